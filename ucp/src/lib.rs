@@ -23,6 +23,7 @@
 //! | Messages with no receive posted | [`ActiveMessage`], [`Claimed`] |
 //! | No tag, remote data, or a buffer that is free on return | [`Label`], [`Endpoint::inject`] |
 //! | Put, get and atomics | [`Region`], [`ArrayAtomic`] |
+//! | A GPU's memory | [`GpuBuffer`], [`GpuRegion`] |
 //! | Waiting for many things, or in other ways | [`CompletionQueue`], [`Counter`], [`WaitBy`], [`AutoProgress`] |
 //! | Clients, servers and byte streams | [`Listener`], [`Stream`] |
 //! | Threads | [`Single`], [`Serialized`], [`Multi`] |

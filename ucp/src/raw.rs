@@ -3,7 +3,7 @@
 //! Buffers are pointers, which the caller keeps valid until the operation has ended. Nothing here
 //! calls back: what happens is queued, and the caller takes it with [`Entered::next_event`].
 
-pub use rucx_uct::{Domain, RemoteAddress, Span, registration};
+pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, registration};
 
 pub(crate) use crate::engine::active::Charge;
 pub use crate::engine::address::Address;
@@ -14,6 +14,7 @@ pub use crate::engine::calls::Entered;
 pub use crate::engine::context::Context;
 pub use crate::engine::elements::{ArrayOp, Datatype};
 pub use crate::engine::key::RemoteKey;
+pub use crate::engine::local::Pinned;
 pub use crate::engine::memory::{Access, Atomic, AtomicOp, AtomicWidth};
 pub use crate::engine::region::{Region, RegionId};
 pub use crate::engine::types::*;

@@ -14,12 +14,31 @@ pub static TLS: Setting<NameList> = Setting::new(
     "TLS",
     "all",
     "The transports to use, by name or alias. `sm` and `shm` stand for shm and cma; `mm`, `posix` and `sysv` \
-     for shm alone; `rc` and `ib` for verbs. A leading ^ excludes the list instead; `^posix` and `^rc_x` leave \
-     shm and verbs in, as UCX has another of each. A worker always reaches itself through self.",
+     for shm alone; `rc` and `ib` for verbs; `cuda` for cuda_ipc. A leading ^ excludes the list instead; `^posix` \
+     and `^rc_x` leave shm and verbs in, as UCX has another of each. A worker always reaches itself through self, \
+     and a GPU through cuda_copy.",
 );
 
-static COMPONENTS: &[&dyn Component] =
-    &[&crate::local::Local, &crate::shm::Shm, &crate::cma::Cma, &crate::tcp::Tcp, &crate::verbs::Verbs];
+static COMPONENTS: &[&dyn Component] = &[
+    &crate::local::Local,
+    &crate::shm::Shm,
+    &crate::cma::Cma,
+    &crate::tcp::Tcp,
+    &crate::verbs::Verbs,
+    &crate::cuda::CudaCopy,
+    &crate::cuda::CudaIpc,
+];
+
+/// What a component does with a GPU's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuRole {
+    /// Its domain pins the host's memory for a GPU, and its interface's costs are those of a copy between the two.
+    Copying,
+    /// Its endpoints say whose [`Export`](crate::gpu::Export)s can be mapped, and its costs are those of a copy
+    /// through one.
+    Sharing,
+}
 
 /// A kind of transport.
 pub trait Component: Sync {
@@ -50,6 +69,11 @@ pub trait Component: Sync {
     /// Whether it opens whatever `UCX_TLS` says.
     fn is_essential(&self) -> bool {
         false
+    }
+
+    /// What it does with a GPU's memory. Such a component carries nothing else.
+    fn gpu_role(&self) -> Option<GpuRole> {
+        None
     }
 
     /// The settings that it reads.

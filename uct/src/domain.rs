@@ -13,7 +13,7 @@ use rucx_ucs::tree::{Dir, Published};
 use rucx_ucs::{Result, Status};
 
 use crate::registration::Registry;
-use crate::{Component, Iface, IfaceAttr, Placement, Registrar, Span};
+use crate::{Component, GpuRole, Iface, IfaceAttr, Placement, Registrar, Span};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -204,6 +204,11 @@ impl Domain {
     /// The component's name, which is also its transport's.
     pub fn component(&self) -> &'static str {
         self.component.name()
+    }
+
+    /// See [`Component::gpu_role`].
+    pub fn gpu_role(&self) -> Option<GpuRole> {
+        self.component.gpu_role()
     }
 
     /// The domain's name.

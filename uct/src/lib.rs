@@ -6,6 +6,7 @@
 pub mod registration;
 
 mod cma;
+mod cuda;
 mod local;
 mod shm;
 mod tcp;
@@ -18,6 +19,7 @@ mod endpoints;
 mod framing;
 mod iface;
 mod mapping;
+mod memory_type;
 mod message;
 mod misnamed;
 mod network;
@@ -26,11 +28,13 @@ mod report;
 mod span;
 mod transfer;
 
-pub use component::{Component, Domains, TLS, Unavailable, components, open_domains, settings};
+pub use component::{Component, Domains, GpuRole, TLS, Unavailable, components, open_domains, settings};
 pub use control::{Control, Credentials};
+pub use cuda::gpu;
 pub use domain::{Allocation, Attachment, Domain, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes};
 pub use iface::{Endpoint, Iface, IfaceAttr, Link, MAX_IOV, Offer, Path, Reach, Role, Side};
 pub use mapping::{Mapping, Placement};
+pub use memory_type::MemoryType;
 pub use message::{Arrival, Found, Glance, Header, MAX_SHORT, Method, PeerToken, Sent, Short, Ticket};
 pub use misnamed::misnamed;
 pub use network::{NET_DEVICES, Network};

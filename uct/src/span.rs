@@ -82,6 +82,12 @@ impl Span {
         (offset <= self.len && len <= self.len - offset).then(|| self.skip(offset).take(len))
     }
 
+    /// Whether all of `inner` lies inside.
+    #[inline]
+    pub fn covers(self, inner: Span) -> bool {
+        self.part(inner.start.addr().wrapping_sub(self.start.addr()), inner.len).is_some()
+    }
+
     /// The bytes in all of `spans`.
     #[inline(always)]
     pub fn total(spans: &[Span]) -> usize {

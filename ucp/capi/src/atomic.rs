@@ -2,11 +2,11 @@
 
 use std::ffi::{c_uint, c_void};
 
-use rucx_ucp::raw::{Atomic, AtomicOp, AtomicWidth, RemoteAddress};
+use rucx_ucp::raw::{Atomic, AtomicOp, AtomicWidth, RemoteAddress, Span, gpu};
 use rucx_ucs::Result;
 
 use crate::abi::*;
-use crate::boundary::guard;
+use crate::boundary::{guard, report};
 use crate::convert::{handle, invalid, non_null};
 use crate::datatype::Datatype;
 use crate::endpoint::{enter_endpoint, worker_of};
@@ -25,11 +25,14 @@ fn width(size: Option<usize>) -> Result<AtomicWidth> {
 }
 
 #[inline(always)]
-unsafe fn read(value: *const c_void, width: AtomicWidth) -> u64 {
-    match width {
-        AtomicWidth::Bits32 => value.cast::<u32>().read_unaligned().into(),
-        AtomicWidth::Bits64 => value.cast::<u64>().read_unaligned(),
-    }
+unsafe fn read(value: *const c_void, width: AtomicWidth) -> Result<u64> {
+    let (mut word, value) = ([0; 8], Span::new(value.cast_mut().cast(), width.bytes()));
+    gpu::copy(Span::of_mut(&mut word), value)?;
+    let [a, b, c, d, ..] = word;
+    Ok(match width {
+        AtomicWidth::Bits32 => u32::from_ne_bytes([a, b, c, d]).into(),
+        AtomicWidth::Bits64 => u64::from_ne_bytes(word),
+    })
 }
 
 #[inline(always)]
@@ -60,7 +63,7 @@ unsafe fn describe(
         (OR, _) => (AtomicOp::Or, value),
         (XOR, _) => (AtomicOp::Xor, value),
         (SWAP, Some(_)) => (AtomicOp::Swap, value),
-        (CSWAP, Some(reply)) => (AtomicOp::CompareSwap { expected: value }, read(reply, width)),
+        (CSWAP, Some(reply)) => (AtomicOp::CompareSwap { expected: value }, read(reply, width)?),
         (SWAP | CSWAP, None) => return Err(invalid("a swap needs a reply_buffer")),
         _ => return Err(invalid(format!("{opcode} is not an atomic operation"))),
     };
@@ -126,8 +129,14 @@ unsafe fn swap_if_equal<T: Into<u64>>(
     at: (u64, ucp_rkey_h),
     result: *mut T,
 ) -> ucs_status_t {
-    if !result.is_null() {
-        result.write(swap);
+    let (place, swap) = (
+        Span::new(result.cast(), size_of::<T>()),
+        Span::new((&raw const swap).cast_mut().cast(), size_of::<T>()),
+    );
+    if !result.is_null()
+        && let Err(error) = gpu::copy(place, swap)
+    {
+        return report(error);
     }
     fetch_blocking(ep, UCP_ATOMIC_OP_CSWAP, compare, at, result)
 }
@@ -146,7 +155,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
 ) -> ucs_status_ptr_t {
     let value = |width| {
         non_null(buffer, "the operand")?;
-        if count == 1 { Ok(read(buffer, width)) } else { Err(invalid("an atomic's count must be 1")) }
+        if count == 1 { read(buffer, width) } else { Err(invalid("an atomic's count must be 1")) }
     };
     start(ep, opcode, value, (remote_addr, rkey), param)
 }

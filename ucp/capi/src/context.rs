@@ -10,6 +10,7 @@ use crate::abi::*;
 use crate::boundary::{guard, made_here, status};
 use crate::config::Config;
 use crate::convert::{boxed, entity_name, hand_over, handle, non_null, text};
+use crate::memory::c_memory_type;
 use crate::request::{Request, Shape};
 
 pub struct Context {
@@ -114,7 +115,9 @@ pub unsafe extern "C" fn ucp_context_query(
         non_null(attr, "attr")?;
         answer!(attr, UCP_ATTR_FIELD_REQUEST_SIZE, request_size = size_of::<Request>());
         answer!(attr, UCP_ATTR_FIELD_THREAD_MODE, thread_mode = UCS_THREAD_MODE_MULTI);
-        answer!(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types = 1 << UCS_MEMORY_TYPE_HOST as u64);
+        let memory_types =
+            context.raw.memory_types().iter().map(|kind| 1 << c_memory_type(*kind) as u64).sum();
+        answer!(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types = memory_types);
         answer!(attr, UCP_ATTR_FIELD_NAME, name = entity_name(context.raw.name()));
         answer!(attr, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, device_counter_size = 0);
         Ok(())

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::{Block, Data, Generic, Span};
+use rucx_ucp::raw::{Block, Data, Generic, Span, gpu};
 use rucx_ucs::{Error, Result};
 
 use crate::abi::*;
@@ -170,7 +170,7 @@ pub unsafe fn gather(mut data: Data, limit: usize) -> Result<Option<Block>> {
         }
     }
     for piece in pieces(&data) {
-        ptr::copy_nonoverlapping(piece.start(), copy[offset..].as_mut_ptr(), piece.len());
+        gpu::copy(Span::of_mut(&mut copy[offset..]), *piece)?;
         offset += piece.len();
     }
     Ok(Some(copy))
@@ -183,7 +183,7 @@ pub unsafe fn scatter(mut bytes: &[u8], mut data: Data) -> Result<()> {
     }
     for piece in pieces(&data) {
         let (part, rest) = bytes.split_at(piece.len().min(bytes.len()));
-        ptr::copy(part.as_ptr(), piece.start(), part.len());
+        gpu::copy(*piece, Span::of(part))?;
         bytes = rest;
     }
     Ok(())

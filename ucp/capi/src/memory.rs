@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{self, Access, EndpointId, Region, RemoteAddress, Span};
+use rucx_ucp::raw::{self, Access, EndpointId, MemoryType, Region, RemoteAddress, Span};
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status};
 
@@ -26,9 +26,9 @@ pub struct RemoteKey {
     epoch: Epoch,
 }
 
-/// Refuses memory that the processor cannot load from and store to.
+/// Refuses a kind of memory that rucx cannot move. It finds out for itself which of the others a buffer is.
 #[inline(never)]
-pub fn host_accessible(memory_type: u32) -> Result<()> {
+pub fn check_memory_type(memory_type: u32) -> Result<()> {
     let unknown = UCS_MEMORY_TYPE_LAST;
     let accessible = [
         UCS_MEMORY_TYPE_HOST,
@@ -38,11 +38,30 @@ pub fn host_accessible(memory_type: u32) -> Result<()> {
         UCS_MEMORY_TYPE_ZE_MANAGED,
         unknown,
     ];
-    if accessible.map(|known| known as u32).contains(&memory_type) {
-        return Ok(());
+    let cause = match memory_type == UCS_MEMORY_TYPE_CUDA as u32 {
+        _ if accessible.map(|known| known as u32).contains(&memory_type) => return Ok(()),
+        true if raw::gpu::is_loaded() => return Ok(()),
+        true => "the memory is said to be CUDA's, but this process has not loaded a CUDA driver".into(),
+        false => format!(
+            "memory type {memory_type} is neither the host's nor CUDA's, which are all that rucx moves"
+        ),
+    };
+    Err(Status::Unsupported.because(cause))
+}
+
+/// UCX's name for a kind of memory.
+pub fn c_memory_type(kind: MemoryType) -> ucs_memory_type_t {
+    match kind {
+        MemoryType::Cuda => UCS_MEMORY_TYPE_CUDA,
+        MemoryType::CudaManaged => UCS_MEMORY_TYPE_CUDA_MANAGED,
+        _ => UCS_MEMORY_TYPE_HOST,
     }
-    Err(Status::Unsupported
-        .because(format!("memory type {memory_type} is not host memory, which is all that rucx moves")))
+}
+
+fn allocatable(memory_type: u32) -> Result<MemoryType> {
+    let kind = MemoryType::ALL.iter().copied().find(|kind| c_memory_type(*kind) as u32 == memory_type);
+    kind.or((memory_type == UCS_MEMORY_TYPE_LAST as u32).then_some(MemoryType::Host))
+        .ok_or_else(|| Status::Unsupported.because("rucx allocates only the host's memory and CUDA's"))
 }
 
 impl Memory {
@@ -65,7 +84,10 @@ impl Memory {
         let flag = |flag: ucp_mem_map_flags| flags & flag as u32 != 0;
         let memory_type = given!(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type as u32);
         let memory_type = memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST as u32);
-        host_accessible(memory_type)?;
+        let kind = match flag(UCP_MEM_MAP_ALLOCATE) {
+            true => allocatable(memory_type)?,
+            false => check_memory_type(memory_type).map(|()| MemoryType::Host)?,
+        };
         let mut access = Access::all();
         if let Some(rights) = given!(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot) {
             access.set(Access::REMOTE_READ, rights & UCP_MEM_MAP_PROT_REMOTE_READ as u32 != 0);
@@ -76,12 +98,12 @@ impl Memory {
         }
         let is_page = !address.is_null() && address.addr().is_multiple_of(rustix::param::page_size());
         let region = match (flag(UCP_MEM_MAP_ALLOCATE), flag(UCP_MEM_MAP_FIXED)) {
-            (true, _)
-                if ![UCS_MEMORY_TYPE_HOST as u32, UCS_MEMORY_TYPE_LAST as u32].contains(&memory_type) =>
-            {
-                return Err(Status::Unsupported.because("rucx allocates only host memory"));
+            (true, true) if kind != MemoryType::Host => {
+                return Err(
+                    Status::Unsupported.because("a GPU's memory cannot be allocated at a given address")
+                );
             }
-            (true, false) => context.allocate(length, None, access)?,
+            (true, false) => context.allocate_on(kind, length, access)?,
             (true, true) if is_page => context.allocate_over(Span::new(address, length), access)?,
             (_, true) => {
                 return Err(invalid(
@@ -93,7 +115,7 @@ impl Memory {
             }
             (false, false) => context.map(Span::new(address, length), access)?,
         };
-        let locked = flag(UCP_MEM_MAP_LOCK) && length != 0;
+        let locked = flag(UCP_MEM_MAP_LOCK) && length != 0 && region.memory_type() != MemoryType::Cuda;
         if locked {
             rustix::mm::mlock(region.span().start().cast(), length)
                 .map_err(|error| Error::os(format_args!("lock {length} bytes (see ulimit -l)"), error))?;
@@ -141,11 +163,12 @@ pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
     status(|| {
-        let span = Memory::of(memh)?.region.span();
+        let region = &Memory::of(memh)?.region;
+        let span = region.span();
         non_null(attr, "attr")?;
         answer!(attr, UCP_MEM_ATTR_FIELD_ADDRESS, address = span.start().cast());
         answer!(attr, UCP_MEM_ATTR_FIELD_LENGTH, length = span.len());
-        answer!(attr, UCP_MEM_ATTR_FIELD_MEM_TYPE, mem_type = UCS_MEMORY_TYPE_HOST);
+        answer!(attr, UCP_MEM_ATTR_FIELD_MEM_TYPE, mem_type = c_memory_type(region.memory_type()));
         Ok(())
     })
 }
@@ -260,6 +283,10 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     guard(|| {
         let key = handle(rkey, "the key")?;
         non_null(addr_p, "addr_p")?;
+        // Those who ask go on to load and store.
+        if key.raw.memory_type() == MemoryType::Cuda {
+            return Ok(Status::Unreachable.into());
+        }
         match enter(key.worker)?.raw.key_pointer(key.endpoint, &key.raw, RemoteAddress(raddr)) {
             Ok(pointer) => addr_p.write(pointer.cast()),
             // Programs ask in order to find out, so this answer is not worth a line in the log.

@@ -13,7 +13,7 @@ use crate::boundary::{end_process, report};
 use crate::convert::{boxed, non_null};
 use crate::datatype::{BYTES, Datatype};
 use crate::endpoint::Endpoint;
-use crate::memory::host_accessible;
+use crate::memory::check_memory_type;
 use crate::progress::ucp_worker_progress;
 use crate::request::{Owner, Request};
 use crate::worker::{Entered, Worker};
@@ -67,7 +67,7 @@ impl Params {
         non_null(fields, "the request parameters")?;
         let params = Params { mask: (*fields).op_attr_mask, calls_back_inside: false, fields };
         if params.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
-            host_accessible((&raw const (*fields).memory_type).cast::<u32>().read())?;
+            check_memory_type((&raw const (*fields).memory_type).cast::<u32>().read())?;
         }
         Ok(params)
     }

@@ -13,6 +13,7 @@ use rucx_ucs::{Result, Status};
 use crate::abi::*;
 use crate::boundary::{guard, shortcut, status};
 use crate::convert::{copy_text, invalid, non_null};
+use crate::memory::c_memory_type;
 use crate::operation::Operation;
 use crate::worker::{Worker, enter};
 
@@ -319,7 +320,7 @@ pub unsafe extern "C" fn ucp_request_query(
         non_null(request, "the request")?;
         non_null(attr, "attr")?;
         answer!(attr, UCP_REQUEST_ATTR_FIELD_STATUS, status = ucp_request_check_status(request));
-        answer!(attr, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, mem_type = UCS_MEMORY_TYPE_HOST);
+        answer!(attr, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, mem_type = memory_type(Request::of_handle(request))?);
         if let Some(to) = given!(attr, UCP_REQUEST_ATTR_FIELD_INFO_STRING, debug_string) {
             non_null(to, "debug_string")?;
             let room = given!(attr, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE, debug_string_size)
@@ -328,6 +329,14 @@ pub unsafe extern "C" fn ucp_request_query(
         }
         Ok(())
     })
+}
+
+/// A request that has ended no longer has a buffer.
+unsafe fn memory_type(request: *mut Request) -> Result<ucs_memory_type_t> {
+    if ucp_request_is_completed(Request::handle(request)) != 0 {
+        return Ok(UCS_MEMORY_TYPE_HOST);
+    }
+    Ok(c_memory_type(enter((*request).worker)?.raw.memory_type_of((*request).id)))
 }
 
 unsafe fn describe(request: *mut Request) -> Result<String> {

@@ -26,7 +26,7 @@ impl<S: Writable> Sink for S {}
 /// |---|---|
 /// | `Vec<T>` | `T` is plain data (`zerocopy`'s `IntoBytes`), such as `u8` or `f64` |
 /// | `Box<T>`, `Arc<T>`, `&'static T` | `T: AsRef<[u8]>`, such as `[u8]`, an array, `str` or `bytes::Bytes` |
-/// | `String`, [`Block`] | |
+/// | `String`, [`Block`], [`GpuBuffer`](crate::GpuBuffer) | |
 /// | [`Lent`](crate::Lent), [`LentMut`](crate::LentMut) | inside a [`Scope`](crate::Scope) |
 ///
 /// A slice that is merely borrowed is not one, since forgetting the request would end the borrow early:
@@ -40,8 +40,8 @@ impl<S: Writable> Sink for S {}
 pub trait Buffer: Stable {}
 impl<B: Stable> Buffer for B {}
 
-/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`Block`] or
-/// [`LentMut`](crate::LentMut). A `Vec` offers its length, not its capacity, and keeps that length.
+/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`Block`],
+/// [`GpuBuffer`](crate::GpuBuffer) or [`LentMut`](crate::LentMut). A `Vec` offers its length, not its capacity, and keeps that length.
 ///
 /// ```compile_fail,E0277
 /// # let worker = rucx_ucp::Context::new().unwrap().worker().unwrap();
@@ -330,16 +330,15 @@ fn contain<T>(name: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Copies as much of `bytes` as fits, and says how much that was.
 pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
     let fill = |spans: &[Span]| {
-        spans.iter().fold(0, |done, span| {
+        spans.iter().try_fold(0, |done, span| {
             let part = &bytes[done..][..span.len().min(bytes.len() - done)];
             // SAFETY: the span is writable while `into` is borrowed, and `part` is no longer than it.
-            unsafe { span.start().copy_from_nonoverlapping(part.as_ptr(), part.len()) };
-            done + part.len()
+            unsafe { raw::gpu::copy(*span, Span::of(part)) }.map(|()| done + part.len())
         })
     };
     let copy = |data: Data<'_>| match data {
-        Data::Bytes(span) => Ok(fill(&[span])),
-        Data::Pieces(spans) => Ok(fill(spans)),
+        Data::Bytes(span) => fill(&[span]),
+        Data::Pieces(spans) => fill(spans),
         Data::Generic(mut value) => {
             let part = &bytes[..value.packed_size().min(bytes.len())];
             value.unpack(0, part).map(|()| part.len())

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 use std::{fmt, slice};
 
-use super::{Access, Context, Endpoint, Failed, Mode, RegionId, RemoteKey, Result, Status};
+use super::{Access, Context, Endpoint, Failed, MemoryType, Mode, RegionId, RemoteKey, Result, Status};
 use crate::raw::{self, Span};
 
 const WORD: usize = size_of::<AtomicU64>();
@@ -287,6 +287,9 @@ impl<M: Mode> Endpoint<M> {
     /// Maps a readable and writable region that a peer on this host has [`allocate`](Context::allocate)d.
     /// Any other region gives an error.
     pub fn map(&self, key: &RemoteKey) -> Result<Mapping> {
+        if key.memory_type() == MemoryType::Cuda {
+            return Err(Status::Unreachable.because("the processor cannot reach a GPU's memory"));
+        }
         let start = self.worker.driver.enter().raw.key_pointer(self.id, key, key.address());
         self.worker.driver.note_use();
         Ok(Mapping {

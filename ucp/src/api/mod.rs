@@ -10,6 +10,7 @@ mod context;
 mod counter;
 mod driver;
 mod endpoint;
+mod gpu;
 mod inject;
 mod issue;
 mod listener;
@@ -36,6 +37,7 @@ pub use self::buffer::{Buffer, BufferMut, Pack, Packed, Pieces, Sink, Source, Un
 pub use self::context::Context;
 pub use self::counter::Counter;
 pub use self::endpoint::Endpoint;
+pub use self::gpu::{GpuBuffer, GpuRegion};
 pub use self::listener::Listener;
 pub use self::memory::{Mapping, Region, SharedMemory};
 pub use self::mode::{Mode, Multi, Parcel, Serialized, Single};
@@ -50,6 +52,6 @@ pub use self::waiting::{AutoProgress, Condition, Descriptor, WaitBy};
 pub use self::worker::{Signal, Worker};
 pub use crate::raw::{
     Access, Address, AmDelivery, AmId, AmOptions, Armed, ArrayOp, Block, ConnectionRequest, Datatype,
-    EndpointId, EndpointInfo, EndpointOptions, Label, RegionId, RemoteAccess, RemoteData, RemoteKey,
-    Resource, Tag, TagMask, Traffic,
+    EndpointId, EndpointInfo, EndpointOptions, Label, MemoryType, RegionId, RemoteAccess, RemoteData,
+    RemoteKey, Resource, Tag, TagMask, Traffic,
 };

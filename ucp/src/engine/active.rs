@@ -88,7 +88,11 @@ impl Core {
         let request = self.requests.get(id)?;
         let Job::AmSend { label, delivery, .. } = request.job else { return None };
         let (peer, len, tables) = (request.peer, request.end, &self.link(request.peer)?.tables);
-        let mut protocol = tables.protocol(operation(delivery, request.buffer.contiguous().is_some()), len);
+        let operation = match request.buffer.staged() {
+            Some(_) if delivery == AmDelivery::ByCost => Operation::GpuMessage,
+            _ => operation(delivery, request.buffer.contiguous().is_some()),
+        };
+        let mut protocol = tables.protocol(operation, len);
         if delivery == AmDelivery::ByCost && request.buffer.len() == 0 {
             protocol = tables.eager(len).0;
         }

@@ -17,7 +17,6 @@ use super::region::{RegionId, stale_key};
 use super::request::{Job, Request, Stage, done};
 use super::types::{Cookie, EndpointId, Issued, RequestId};
 use super::wire::{Message, Word, violation};
-use crate::select::Protocol;
 
 /// An atomic on an array, less its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +83,27 @@ impl Array {
         unsafe { elements::apply(self.op, self.datatype, target, inputs, old) };
         Ok(())
     }
+
+    /// [`Array::run`] at the side that started it.
+    ///
+    /// # Safety
+    /// As for that.
+    pub(super) unsafe fn run_mapped(
+        self,
+        memory: Span,
+        bounds: Bounds,
+        at: RemoteAddress,
+        inputs: &Block,
+        old: &Buffer,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let run = |old| unsafe { self.run(memory, bounds, at, inputs.span(), old) };
+        match old.contiguous() {
+            Some(old) => run(old),
+            None => Block::new(old.len())
+                .and_then(|copy| run(copy.span()).map(|()| old.write(0, Bytes::of(&copy)))),
+        }
+    }
 }
 
 impl Word for Array {
@@ -142,33 +162,6 @@ impl Core {
         self.enqueue_into(ep, old, cookie, Job::Array { key: key.clone(), at, array, inputs })
     }
 
-    pub(super) fn run_mapped_array(&mut self, id: RequestId, memory: Span) {
-        let Some(&Request {
-            job: Job::Array { ref key, at, array, ref inputs },
-            ref buffer,
-            peer,
-            endpoint,
-            ..
-        }) = self.requests.get(id)
-        else {
-            return;
-        };
-        // SAFETY: the key keeps the region mapped, and the lengths were checked as the request was started.
-        let run = |old| unsafe { array.run(memory, key.0.bounds, at, inputs.span(), old) };
-        let ran = match buffer.contiguous() {
-            Some(old) => run(old),
-            None => Block::new(buffer.len())
-                .and_then(|old| run(old.span()).map(|()| buffer.write(0, Bytes::of(&old)))),
-        };
-        match ran {
-            Ok(()) => {
-                self.count_sent(peer, endpoint, Protocol::Mapped, array.length);
-                self.complete(id);
-            }
-            Err(error) => self.abort(id, error),
-        }
-    }
-
     /// Gives the array's length, unless it must wait.
     pub(super) fn send_array(&mut self, id: RequestId, region: RegionId) -> Option<usize> {
         let &Request { job: Job::Array { at, array, .. }, peer, end, .. } = self.requests.get(id)? else {
@@ -215,7 +208,8 @@ impl Core {
             let table = self.context.0.regions.read();
             let entry = table.get(&region).ok_or_else(stale_key)?;
             // SAFETY: the region is valid while the table is being read, and the lengths are the array's.
-            unsafe { array.run(entry.memory, entry.bounds, at, inputs.span(), old.span()) }.map(|()| old)
+            let run = |memory| unsafe { array.run(memory, entry.bounds, at, inputs.span(), old.span()) };
+            entry.update(array.admit(entry.bounds, at)?, array.length, run)?.map(|()| old)
         });
         match old {
             Ok(old) if fetches => self.answer(peer, Ok(0), Bytes::of(&old)),

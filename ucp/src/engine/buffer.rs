@@ -1,15 +1,17 @@
 //! The caller's data, in whatever layout, as spans that the engine can move.
 //!
 //! A generic datatype is user code, which never runs under the worker's lock. It is packed whole
-//! before a send starts, and unpacked whole as a receive is handed back.
+//! before a send starts, and unpacked whole as a receive is handed back. A GPU's memory is never shown as it
+//! is: its spans are those of staging buffers.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell, RefMut};
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::{mem, ptr, slice};
 
 use rucx_ucs::{Result, Status};
+use rucx_uct::gpu::{self, Gpu, Staged};
 use rucx_uct::{MAX_IOV, Span};
 
 use super::block::Block;
@@ -41,6 +43,8 @@ pub(crate) struct Source<'a> {
     whole: Span,
     pieces: Option<&'a [Span]>,
     packed: Block,
+    /// Set if it is a GPU's. It then has no parts.
+    staged: Option<Box<Extra>>,
 }
 
 impl<'a> Source<'a> {
@@ -48,18 +52,28 @@ impl<'a> Source<'a> {
     /// The data must stay readable for as long as this, and the buffer that `keep` gives, exist.
     #[inline(always)]
     pub unsafe fn new(data: Data<'a>) -> Result<Source<'a>> {
-        match data {
-            Data::Bytes(whole) | Data::Pieces(&[whole]) => {
-                Ok(Source { whole, pieces: None, packed: Block::default() })
-            }
-            Data::Pieces(pieces) => {
-                let whole = Span::new(ptr::null_mut(), Span::total(pieces));
-                Ok(Source { whole, pieces: Some(pieces), packed: Block::default() })
-            }
-            Data::Generic(generic) => {
-                pack(generic).map(|packed| Source { whole: packed.span(), pieces: None, packed })
-            }
+        let source = |whole, pieces, packed, staged| Source { whole, pieces, packed, staged };
+        // SAFETY: the caller's promise.
+        if gpu::may_be_loaded()
+            && let Some(Buffer { whole, extra }) = unsafe { Buffer::on_gpu(&data, false) }?
+        {
+            return Ok(source(whole, Some(&[][..]), Block::default(), extra));
         }
+        match data {
+            Data::Bytes(whole) | Data::Pieces(&[whole]) => Ok(source(whole, None, Block::default(), None)),
+            Data::Pieces(pieces) => Ok(source(
+                Span::new(ptr::null_mut(), Span::total(pieces)),
+                Some(pieces),
+                Block::default(),
+                None,
+            )),
+            Data::Generic(generic) => pack(generic).map(|packed| source(packed.span(), None, packed, None)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_on_gpu(&self) -> bool {
+        self.staged.is_some()
     }
 
     #[inline(always)]
@@ -77,6 +91,9 @@ impl<'a> Source<'a> {
     pub fn keep(&mut self) -> Result<Buffer> {
         if self.pieces.is_none() && self.packed.span().is_empty() {
             return Ok(Buffer::of(self.whole));
+        }
+        if self.is_on_gpu() {
+            return Ok(Buffer { whole: self.whole, extra: self.staged.take() });
         }
         let pieces = self.pieces.map(copy_list).transpose()?;
         let extra = Extra { pieces, block: mem::take(&mut self.packed), ..Extra::default() };
@@ -123,6 +140,8 @@ pub(crate) struct Extra {
     cursor: Cell<(usize, usize)>,
     block: Block,
     unpacker: Option<Box<dyn Generic>>,
+    /// A GPU's memory, and whether it is a sink. There are then no pieces.
+    staged: Option<(RefCell<Staged>, bool)>,
 }
 
 impl Default for Buffer {
@@ -138,12 +157,70 @@ impl Buffer {
         Buffer { whole, extra: None }
     }
 
+    /// [`Buffer::sink`] for memory that is known to be the host's.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn host_sink(whole: Span) -> Buffer {
+        Buffer::of(whole)
+    }
+
+    /// `data`, if any of it is a GPU's.
+    ///
+    /// # Safety
+    /// It must stay readable, or writable for a sink, for as long as the buffer exists.
+    #[inline(never)]
+    unsafe fn on_gpu(data: &Data<'_>, is_sink: bool) -> Result<Option<Buffer>> {
+        let pieces = match data {
+            Data::Bytes(whole) => slice::from_ref(whole),
+            Data::Pieces(pieces) => pieces,
+            Data::Generic(_) => return Ok(None),
+        };
+        let mut first = None;
+        for piece in pieces {
+            // Each one, since looking also orders the program's own copies to it before ours.
+            first = first.or(gpu::locate(*piece)?);
+        }
+        let Some(located) = first else { return Ok(None) };
+        // SAFETY: the caller's promise.
+        let staged = Some((RefCell::new(unsafe { Staged::new(located.gpu, pieces) }?), is_sink));
+        let extra = Extra { pieces: Some(Vec::new()), staged, ..Extra::default() };
+        Ok(Some(Buffer {
+            whole: Span::new(ptr::null_mut(), Span::total(pieces)),
+            extra: Some(Box::new(extra)),
+        }))
+    }
+
+    /// Set if it is a GPU's.
+    #[inline(always)]
+    pub fn staged(&self) -> Option<RefMut<'_, Staged>> {
+        self.extra.as_ref()?.staged.as_ref()?.0.try_borrow_mut().ok()
+    }
+
+    /// The GPU that would copy between this and a peer's device memory.
+    pub fn gpu_to_copy(&self) -> Option<Gpu> {
+        self.staged().map(|staged| staged.gpu()).or_else(Gpu::at_hand)
+    }
+
+    /// Returns once no GPU is using the memory, and all that was written is there.
+    #[inline(always)]
+    pub fn settle(&self) -> Result<()> {
+        self.staged().map_or(Ok(()), |mut staged| staged.settle())
+    }
+
     /// A place to receive into.
     ///
     /// # Safety
     /// The memory must stay writable for as long as the buffer exists.
     #[inline(always)]
     pub unsafe fn sink(data: Data<'_>) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        if gpu::may_be_loaded()
+            && let Some(buffer) = unsafe { Buffer::on_gpu(&data, true) }?
+        {
+            return Ok(buffer);
+        }
         match data {
             Data::Bytes(whole) | Data::Pieces(&[whole]) => Ok(Buffer::of(whole)),
             Data::Pieces(pieces) => Buffer::scattered(pieces),
@@ -192,13 +269,18 @@ impl Buffer {
         Ok(())
     }
 
-    /// Appends to `parts` as much as fits of the `len` bytes at `offset`.
+    /// Appends to `parts` as much as fits of the `len` bytes at `offset`. For a GPU's memory they hold until the
+    /// next call, a sink must be told how many were written, and after a failure there are none.
     #[inline]
     pub fn window(&self, offset: usize, mut len: usize, parts: &mut Parts) {
         let Some((extra, pieces)) = self.extra.as_ref().and_then(|e| Some((e, e.pieces.as_ref()?))) else {
             parts.push(self.whole.skip(offset).take(len));
             return;
         };
+        if let (Some(mut staged), Some((_, is_sink))) = (self.staged().filter(|_| len > 0), &extra.staged) {
+            parts.push(if *is_sink { staged.room(offset) } else { staged.read(offset) }.take(len));
+            return;
+        }
         let (mut index, mut start) = Some(extra.cursor.get()).filter(|at| at.1 <= offset).unwrap_or((0, 0));
         while let Some(piece) = pieces.get(index).filter(|piece| start + piece.len() <= offset) {
             (index, start) = (index + 1, start + piece.len());
@@ -216,8 +298,11 @@ impl Buffer {
 
     /// Calls `each` with the parts of the `len` bytes at `offset`, and with each one's offset among those.
     #[inline]
-    pub fn for_each_part(&self, offset: usize, len: usize, mut each: impl FnMut(usize, Span)) {
+    fn for_each_part(&self, offset: usize, len: usize, mut each: impl FnMut(usize, Span)) {
         let (len, mut done) = (len.min(self.len().saturating_sub(offset)), 0);
+        if let Some(staged) = self.staged() {
+            return staged.parts(offset..offset + len).for_each(|(at, part)| each(at, part));
+        }
         while done < len {
             let mut parts = Parts::default();
             self.window(offset + done, len - done, &mut parts);
@@ -228,6 +313,32 @@ impl Buffer {
         }
     }
 
+    /// Fills `to`, of any kind of memory, with the bytes from `offset` on.
+    ///
+    /// # Safety
+    /// `to` must be writable.
+    pub unsafe fn copy_out(&self, offset: usize, to: Span) -> Result<()> {
+        let mut copied = Ok(());
+        // SAFETY: the caller's promise, and a source is readable.
+        self.for_each_part(offset, to.len(), |at, part| {
+            copied = copied.clone().and_then(|()| unsafe { gpu::copy(to.skip(at), part) })
+        });
+        copied
+    }
+
+    /// Writes `from`, of any kind of memory, at `offset` of a sink.
+    ///
+    /// # Safety
+    /// `from` must be readable.
+    pub unsafe fn copy_in(&self, offset: usize, from: Span) -> Result<()> {
+        let mut copied = Ok(());
+        // SAFETY: the caller's promise, and a sink is writable.
+        self.for_each_part(offset, from.len(), |at, part| {
+            copied = copied.clone().and_then(|()| unsafe { gpu::copy(part, from.skip(at)) })
+        });
+        copied
+    }
+
     /// Writes as much of `bytes` at `offset` of a sink as fits.
     #[inline(always)]
     pub fn write(&self, offset: usize, Bytes(bytes, _): Bytes<'_>) {
@@ -235,10 +346,21 @@ impl Buffer {
         unsafe {
             match self.plain() {
                 Some(whole) => _ = whole.skip(offset).copy_from(bytes),
-                None => {
-                    self.for_each_part(offset, bytes.len(), |at, part| _ = part.copy_from(bytes.skip(at)))
-                }
+                None => self.scatter(offset, bytes),
             }
+        }
+    }
+
+    /// # Safety
+    /// `bytes` must be the host's, and readable.
+    #[inline(never)]
+    unsafe fn scatter(&self, offset: usize, bytes: Span) {
+        // SAFETY: the caller's promise, and a sink is writable.
+        unsafe {
+            if let Some(mut staged) = self.staged() {
+                return staged.write(offset, bytes);
+            }
+            self.for_each_part(offset, bytes.len(), |at, part| _ = part.copy_from(bytes.skip(at)))
         }
     }
 }
@@ -288,10 +410,15 @@ impl<'a> Bytes<'a> {
 }
 
 impl Extra {
-    /// Hands what was received to the generic datatype, if there is one. Never call it under the lock.
+    /// Hands what was received to the GPU or the generic datatype, if there is one. Never call it under the lock.
     #[inline(never)]
     pub fn finish(self, outcome: &mut Outcome) {
         let arrived = outcome.error.as_ref().is_none_or(|error| error.status() == Status::MessageTruncated);
+        if let Some(Err(error)) =
+            self.staged.filter(|_| arrived).map(|(staged, _)| staged.into_inner().settle())
+        {
+            outcome.error = Some(error);
+        }
         let bytes = &self.block[..outcome.length.min(self.block.len())];
         if let Some(mut unpacker) = self.unpacker.filter(|_| arrived && !bytes.is_empty())
             && let Err(error) = unpacker.unpack(0, bytes)

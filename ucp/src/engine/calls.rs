@@ -63,9 +63,13 @@ impl<'a> Entered<'a> {
         Some(call(&mut core))
     }
 
-    /// [`Entered::look`] for a shortcut, which does nothing while the service thread is inside.
+    /// [`Entered::look`] for a shortcut, which does nothing while the service thread is inside, or if its buffer
+    /// may be a GPU's.
     #[inline(always)]
     pub(super) fn try_look<T>(&self, call: impl FnOnce(&mut Core) -> Option<T>) -> Option<T> {
+        if rucx_uct::gpu::may_be_loaded() {
+            return None;
+        }
         // SAFETY: as in `look`.
         call(&mut *unsafe { self.worker.core.try_own() }?)
     }
@@ -491,6 +495,7 @@ impl<'a> Entered<'a> {
     }
 
     /// Where a peer's address lies in this process, for as long as `key` exists. It waits for the endpoint to connect.
+    /// For a region of device memory it is a device's address.
     pub fn key_pointer(&self, ep: EndpointId, key: &RemoteKey, at: RemoteAddress) -> Result<*mut u8> {
         self.await_connection(ep)?;
         self.act(|core| core.key_pointer(ep, key, at))

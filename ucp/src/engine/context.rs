@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rucx_ucs::config::Config;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status, identity, log};
-use rucx_uct::{Domain, Domains, Network, Reach, TLS};
+use rucx_uct::{Domain, Domains, GpuRole, MemoryType, Network, Reach, TLS, Unavailable};
 use serde::{Deserialize, Serialize};
 
 use super::region::Regions;
@@ -92,6 +92,15 @@ impl Context {
         self.domains().iter().enumerate().flat_map(of).collect()
     }
 
+    /// The kinds of memory that its operations take.
+    pub fn memory_types(&self) -> &'static [MemoryType] {
+        if self.gpu_domain(GpuRole::Copying).is_some() { MemoryType::ALL } else { &[MemoryType::Host] }
+    }
+
+    pub(crate) fn gpu_domain(&self, role: GpuRole) -> Option<&Arc<Domain>> {
+        self.domains().iter().find(|domain| domain.gpu_role() == Some(role))
+    }
+
     pub(crate) fn check_ours(&self) -> Result<()> {
         if self.0.epoch.is_current() { Ok(()) } else { Err(inherited()) }
     }
@@ -123,6 +132,13 @@ pub(crate) fn inherited() -> Error {
     Status::NotConnected.because("this belongs to the parent process; make a new context after a fork")
 }
 
+/// The components that did not open, less those that would only have served GPUs.
+pub(super) fn missing_transports(domains: &Domains) -> impl Iterator<Item = &Unavailable> {
+    let is_for_gpus =
+        |name| rucx_uct::components().iter().any(|c| c.name() == name && c.gpu_role().is_some());
+    domains.unavailable.iter().filter(move |missing| !is_for_gpus(missing.component))
+}
+
 /// Refuses settings that leave none of the transports that they name.
 fn check_transports(config: &Config, domains: &Domains) -> Result<()> {
     let (components, allowed) = (rucx_uct::components(), config.get(&TLS));
@@ -132,8 +148,8 @@ fn check_transports(config: &Config, domains: &Domains) -> Result<()> {
         return Ok(());
     }
     let reasons: Vec<_> =
-        domains.unavailable.iter().map(|u| format!("{}: {}", u.component, u.reason)).collect();
-    let names: Vec<_> = components.iter().map(|component| component.name()).collect();
+        missing_transports(domains).map(|u| format!("{}: {}", u.component, u.reason)).collect();
+    let names: Vec<_> = components.iter().filter(|c| c.gpu_role().is_none()).map(|c| c.name()).collect();
     Err(Status::NoDevice.because(format!(
         "no transport is available ({}); set UCX_TLS to all, or to some of {}",
         reasons.join("; "),

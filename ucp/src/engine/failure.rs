@@ -96,9 +96,8 @@ impl Core {
         let Some(link) = peer.link.take() else { return };
         *self.sent_to_departed.entry(link.model.messages.name).or_default() += peer.sent;
         link.rails.iter().for_each(|rails| self.close_rails(rails, link.messages));
-        for lane in
-            [Some(link.messages), link.copier.filter(|copier| *copier != link.messages)].into_iter().flatten()
-        {
+        let copier = link.copier.filter(|copier| *copier != link.messages);
+        for lane in [Some(link.messages), copier, link.gpu.and_then(|gpu| gpu.lane)].into_iter().flatten() {
             self.ifaces[lane.iface.index()].close(lane.ep);
         }
         self.watchful = true;

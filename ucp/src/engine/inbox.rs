@@ -12,11 +12,13 @@ use super::array::Order;
 use super::block::Block;
 use super::buffer::{Bytes, Parts};
 use super::device::RailKeys;
+use super::gpu::End;
 use super::memory::Access;
 use super::peer::{IfaceId, PeerId};
 use super::region::RegionId;
 use super::rendezvous::Announcement;
 use super::tag::Body;
+use super::transfer::{Chunks, Share};
 use super::types::{EndpointId, Label, MessageId, RemoteAccess, RequestId, Tag};
 use super::wire::{Message, violation};
 
@@ -42,6 +44,8 @@ pub(crate) enum Destination {
     /// The inputs of an atomic.
     Array(Order, Block),
     Stream(EndpointId),
+    /// What maps one end of a transfer.
+    Export(Share, End, Block),
 }
 
 /// A peer's unfinished message.
@@ -182,6 +186,7 @@ impl Core {
                 return self.on_array(peer, Order { region, at, array, fetches }, total, part);
             }
             Answer { failure, value } => return self.on_answer(peer, failure, value, total, part),
+            Exported { share, end } => return self.on_exported(peer, share, end, total, part),
             _ if total != 0 => return Err(violation("a control message has a payload")),
             Announce { tag, send, length, address, share } => {
                 self.on_announce(peer, tag, Announcement { send, length, address, share })?;
@@ -192,7 +197,7 @@ impl Core {
             }
             Withdraw { tag, send } => self.on_withdraw(peer, tag, send),
             Invite { send, receive, address, length, alone } => {
-                self.on_invite(peer, send, receive, address, super::transfer::Chunks { length, alone })?;
+                self.on_invite(peer, send, receive, address, Chunks::new(length, alone))?;
             }
             Pull { send, receive, length } => self.on_pull(peer, send, receive, length)?,
             Done { send, failure } => self.on_done(peer, send, failure),
@@ -299,6 +304,11 @@ impl Core {
             Destination::Receive(request) | Destination::Answer(request) => {
                 let request = self.requests.get(*request)?;
                 request.buffer.window(request.done, left, &mut room);
+                if let Some(mut staged) = request.buffer.staged().filter(|_| !room.is_empty()) {
+                    let filled = fill(&mut *self.ifaces[lane.iface.index()], lane.ep, &room);
+                    staged.filled(filled);
+                    return Some(filled);
+                }
                 None
             }
             Destination::Unexpected(message) => {
@@ -313,7 +323,7 @@ impl Core {
                 room.push(data.span().skip(at.saturating_sub(header.span().len())));
                 None
             }
-            Destination::Array(_, inputs) => {
+            Destination::Array(_, inputs) | Destination::Export(_, _, inputs) => {
                 room.push(inputs.span().skip(at));
                 None
             }
@@ -321,6 +331,10 @@ impl Core {
                 let table = regions.read();
                 let entry = table.get(region)?;
                 let offset = entry.bounds.admit(start.offset(at), left, Access::REMOTE_WRITE).ok()?;
+                if let Some(gpu) = &entry.gpu {
+                    let iface = &mut *self.ifaces[lane.iface.index()];
+                    return gpu.fill(offset, left, |room| fill(iface, lane.ep, &[room]));
+                }
                 room.push(entry.memory.skip(offset).take(left));
                 Some(table)
             }
@@ -334,9 +348,12 @@ impl Core {
         let Some(inflow) = self.peers.get_mut(id).map(|peer| &mut peer.inflow) else { return Ok(()) };
         match inflow.into {
             Destination::Stream(ep) => return self.append_to_stream(ep, part),
-            Destination::Region(..) | Destination::Noticed(..) => {
+            Destination::Region(region, _) | Destination::Noticed(RemoteAccess { region, .. }, _) => {
                 inflow.into = Destination::Nowhere;
-                self.report_fault(id, super::region::stale_key())?;
+                self.report_fault(
+                    id,
+                    self.settle_region(region).err().unwrap_or_else(super::region::stale_key),
+                )?;
             }
             _ => {}
         }
@@ -360,7 +377,14 @@ impl Core {
             Destination::Receive(request) => self.end_receive_if_whole(request),
             Destination::Answer(_) => self.end_answer(id),
             Destination::Active(incoming) => self.park_active(id, incoming)?,
-            Destination::Noticed(access, _) => self.park_notice(id, access)?,
+            Destination::Region(region, _) => {
+                self.settle_region(region).or_else(|error| self.report_fault(id, error))?
+            }
+            Destination::Noticed(access, _) => match self.settle_region(access.region) {
+                Ok(()) => self.park_notice(id, access)?,
+                Err(error) => self.report_fault(id, error)?,
+            },
+            Destination::Export(share, end, bytes) => self.keep_export(id, share, end, &bytes)?,
             Destination::Array(order, inputs) => self.serve_array(id, order, Bytes::of(&inputs))?,
             _ => {}
         }

@@ -6,10 +6,12 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::Result;
-use rucx_uct::{Attachment, RemoteAddress};
+use rucx_uct::gpu::Pinnable;
+use rucx_uct::{Attachment, MemoryType, RemoteAddress};
 use serde::{Deserialize, Serialize};
 
 use super::context::ContextId;
+use super::gpu::{GpuKey, GpuPart};
 use super::memory::{Access, Bounds};
 use super::region::{Backing, RegionId};
 use super::seal::Seal;
@@ -31,9 +33,18 @@ pub(super) struct PackedKey {
     pub is_counted: bool,
 }
 
+impl PackedKey {
+    fn part_for(&self, transport: &str) -> Option<&[u8]> {
+        self.transports.iter().find(|(name, _)| name == transport).map(|(_, bytes)| &bytes[..])
+    }
+}
+
 pub(super) struct Key {
     pub bounds: Bounds,
     pub packed: PackedKey,
+    pub gpu: Option<Box<GpuKey>>,
+    /// Lets a GPU pin the mapping. Declared, and so dropped, before that.
+    pub pinnable: OnceLock<Option<Pinnable>>,
     /// The owner's memory mapped here, or `None` if that was tried and failed.
     pub attachment: OnceLock<Option<Attachment>>,
     /// Keeps our own context's memory mapped once a pointer to it has been given out.
@@ -50,7 +61,9 @@ impl RemoteKey {
         let packed: PackedKey = SEAL.open(bytes)?;
         let access = Access::from_bits_truncate(packed.access);
         let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len, access };
-        Ok(RemoteKey(Arc::new(Key { bounds, packed, attachment: OnceLock::new(), own: OnceLock::new() })))
+        let gpu = packed.part_for(GpuPart::NAME).map(GpuKey::unpack).transpose()?;
+        let (pinnable, attachment, own) = Default::default();
+        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own })))
     }
 
     /// [`RemoteKey::unpack`], with no length.
@@ -79,6 +92,11 @@ impl RemoteKey {
         self.len() == 0
     }
 
+    /// What kind of memory the region is.
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.gpu.as_ref().map_or(MemoryType::Host, |gpu| gpu.kind())
+    }
+
     /// Whether the region's owner wants notice of each operation through this key.
     #[inline]
     pub fn is_counted(&self) -> bool {
@@ -87,7 +105,7 @@ impl RemoteKey {
 
     /// The part of the key that is `transport`'s own.
     pub(super) fn part_for(&self, transport: &str) -> Option<&[u8]> {
-        self.0.packed.transports.iter().find(|(name, _)| name == transport).map(|(_, bytes)| &bytes[..])
+        self.0.packed.part_for(transport)
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod endpoint;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 pub(crate) mod key;
+pub(crate) mod local;
 pub(crate) mod memory;
 pub(crate) mod peer;
 pub(crate) mod region;
@@ -29,6 +30,7 @@ mod credit;
 mod device;
 mod failure;
 mod flush;
+mod gpu;
 mod idle;
 mod inbox;
 mod labelled;

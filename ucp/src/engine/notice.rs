@@ -2,7 +2,6 @@
 //!
 //! A notice is the header of a put's last message. After stores to mapped memory, or any other operation, it
 //! travels alone. It waits for the owner as an active message does, and so needs credit.
-#![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::RemoteAddress;
@@ -20,7 +19,6 @@ use super::request::{Job, Request};
 use super::types::{Cookie, EndpointId, Issued, RemoteAccess, RemoteData, RequestId};
 use super::wire::{Message, NoticeForm, violation};
 use super::{Core, try_push};
-use crate::select::Protocol;
 
 /// What was done, apart from where.
 #[derive(Clone, Copy)]
@@ -79,7 +77,7 @@ impl Core {
         let (key, left) = (key.clone(), end - done);
         // A message could overtake what a device is still doing.
         (self.peers.get(peer)?.remote.underway.all == 0).then_some(())?;
-        let memory = match if left > 0 { self.mapped(peer, &key) } else { Ok(None) } {
+        let memory = match if left > 0 { self.direct_way(id, peer, &key) } else { Ok(None) } {
             Ok(memory) => memory,
             Err(error) => {
                 self.abort(id, error);
@@ -92,12 +90,9 @@ impl Core {
         (memory.is_none() || self.settle_messages(peer)).then_some(())?;
         self.has_credit(peer, 0, Need::Must)?;
         let message = notice.message(key.0.packed.region, at);
-        if let Some(memory) = memory {
-            let place = memory.skip(at.0.wrapping_sub(key.address().0) as usize).take(left);
-            let buffer = &self.requests.get(id)?.buffer;
-            // SAFETY: it was admitted as it was started, the key keeps the region mapped, and a source is readable.
-            buffer.for_each_part(0, left, |done, part| _ = unsafe { place.skip(done).copy_from(part) });
-            self.count_sent(peer, endpoint, Protocol::Mapped, left);
+        if let Some(Err(error)) = memory.as_ref().map(|way| self.apply_directly(id, &key, way)) {
+            self.abort(id, error);
+            return Some(true);
         }
         if memory.is_none() && left > 0 {
             self.emit_put(id, peer, message, left)?;

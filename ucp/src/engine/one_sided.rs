@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{RemoteAddress, Span};
+use rucx_uct::{MemoryType, RemoteAddress, Span};
 
 use super::buffer::{Buffer, Bytes, Source};
 use super::credit::OVERHEAD;
@@ -30,6 +30,12 @@ pub(super) const PUT_PIECE: usize = 1 << 20;
 pub(super) const GET_PIECE: usize = 128 << 10;
 /// The most that the answers which a target owes us can take of its memory.
 pub(super) const ANSWER_WINDOW: usize = 4 * (GET_PIECE + OVERHEAD);
+
+/// A peer's region, within this process's reach.
+pub(super) enum Direct {
+    Mapped(Span),
+    Imported(rucx_uct::gpu::Import),
+}
 
 struct Question {
     request: RequestId,
@@ -77,6 +83,9 @@ impl Core {
                 .ok()
                 .filter(|attachment| attachment.span().is_none_or(|memory| memory.len() >= key.len()))
                 .filter(|_| key.address().0.is_multiple_of(8))
+                .inspect(|attachment| {
+                    key.0.pinnable.get_or_init(|| self.context.pinnable(attachment.span()?));
+                })
         });
         attachment.as_ref().map(|attachment| attachment.span().ok_or_else(stale_key)).transpose()
     }
@@ -104,7 +113,8 @@ impl Core {
             return Ok(done(0));
         }
         let offset = key.0.bounds.admit(at, source.len(), Access::REMOTE_WRITE)?;
-        let Some(memory) = self.mapped_now(ep, key, source.len())? else {
+        let memory = if source.is_on_gpu() { None } else { self.mapped_now(ep, key, source.len())? };
+        let Some(memory) = memory else {
             return self.put_by_message(ep, source, at, key, cookie);
         };
         // SAFETY: the key keeps the region mapped, and a source is readable.
@@ -147,7 +157,9 @@ impl Core {
     ) -> Result<Issued> {
         let id = self.endpoint(ep)?.peer;
         let has_rails = self.link(id).is_some_and(|link| link.rails.is_some());
-        let is_prompt = source.len() <= PUT_PIECE && !has_rails && self.mapped(id, key)?.is_none();
+        let is_on_host = !source.is_on_gpu() && key.0.gpu.is_none();
+        let is_prompt =
+            source.len() <= PUT_PIECE && !has_rails && is_on_host && self.mapped(id, key)?.is_none();
         let message = Message::Put { region: key.0.packed.region, at };
         let prompt =
             Prompt { message, operation: Operation::RegisteredMemory, prefix: &[], needs_credit: false };
@@ -176,7 +188,8 @@ impl Core {
         }
         let offset = key.0.bounds.admit(at, len, Access::REMOTE_READ)?;
         into.prepare(len)?;
-        let Some(memory) = self.mapped_now(ep, key, len)? else {
+        let memory = if into.staged().is_some() { None } else { self.mapped_now(ep, key, len)? };
+        let Some(memory) = memory else {
             return self.enqueue_into(ep, into, cookie, Job::Get { key: key.clone(), at, asked: 0 });
         };
         // SAFETY: the key keeps the region mapped.
@@ -232,6 +245,9 @@ impl Core {
             .get(id)
             .and_then(|peer| peer.profile.as_ref())
             .is_some_and(|profile| profile.worker == self.wireup.address.worker_id());
+        if key.memory_type() == MemoryType::Cuda && !is_ours {
+            return self.gpu_pointer(id, key, at);
+        }
         let memory = if is_ours {
             let backing = self
                 .context
@@ -268,15 +284,32 @@ impl Core {
                 Way::Other => {}
             }
         }
-        match self.mapped(peer, &key) {
-            Err(error) => self.abort(id, error),
+        let applied = match self.direct_way(id, peer, &key) {
             Ok(None) => return self.send_one_sided(id, peer, &key),
-            Ok(Some(memory)) => {
+            Ok(Some(way)) => {
                 self.settle_messages(peer).then_some(())?;
-                self.apply_mapped(id, &key, memory);
+                self.apply_directly(id, &key, &way)
             }
+            Err(error) => Err(error),
+        };
+        match applied {
+            Ok(()) => self.complete(id),
+            Err(error) => self.abort(id, error),
         }
         Some(true)
+    }
+
+    /// How a queued operation can reach the peer's region with no message, if it can.
+    pub(super) fn direct_way(
+        &mut self,
+        id: RequestId,
+        peer: PeerId,
+        key: &RemoteKey,
+    ) -> Result<Option<Direct>> {
+        match key.0.gpu {
+            Some(_) => Ok(self.import_for(id, key)?.map(Direct::Imported)),
+            None => Ok(self.mapped(peer, key)?.map(Direct::Mapped)),
+        }
     }
 
     /// Whether our one-sided messages are known to have taken effect. If not, the peer is asked.
@@ -290,30 +323,37 @@ impl Core {
         false
     }
 
-    fn apply_mapped(&mut self, id: RequestId, key: &RemoteKey, memory: Span) {
-        let Some(Request { job, buffer, peer, endpoint, .. }) = self.requests.get(id) else { return };
-        if matches!(job, Job::Array { .. }) {
-            return self.run_mapped_array(id, memory);
-        }
+    /// Carries out a queued operation, but does not end it.
+    pub(super) fn apply_directly(&mut self, id: RequestId, key: &RemoteKey, way: &Direct) -> Result<()> {
+        let memory = match way {
+            Direct::Imported(import) => return self.copy_imported(id, key, import),
+            Direct::Mapped(memory) => *memory,
+        };
+        let Request { job, buffer, peer, endpoint, done, .. } =
+            self.requests.get(id).ok_or(Status::NoElem)?;
         let (bounds, mut len) = (key.0.bounds, buffer.len());
         let place =
             |at: &RemoteAddress| memory.skip(at.0.wrapping_sub(bounds.start.0) as usize).take(buffer.len());
         // SAFETY: each was admitted as it was started, and the key keeps the region mapped.
         unsafe {
             match job {
-                Job::Put { at, .. } => {
-                    buffer.for_each_part(0, len, |done, part| _ = place(at).skip(done).copy_from(part))
+                Job::Put { at, .. } | Job::Notice { at, .. } => {
+                    buffer.copy_out(*done, place(at).skip(*done))?
                 }
-                Job::Get { at, .. } => buffer.write(0, Bytes::new(place(at))),
+                Job::Get { at, .. } => buffer.copy_in(0, place(at))?,
                 Job::Atomic { at, atomic, .. } => {
                     atomic.width.store(bounds.apply(memory, *at, *atomic), buffer);
                     len = atomic.width.bytes();
+                }
+                Job::Array { at, array, inputs, .. } => {
+                    array.run_mapped(memory, bounds, *at, inputs, buffer)?;
+                    len = array.length;
                 }
                 _ => {}
             }
         }
         self.count_sent(*peer, *endpoint, Protocol::Mapped, len);
-        self.complete(id);
+        Ok(())
     }
 
     pub(super) fn send_one_sided(&mut self, id: RequestId, peer: PeerId, key: &RemoteKey) -> Option<bool> {
@@ -448,7 +488,7 @@ impl Core {
 }
 
 #[inline(always)]
-fn can_map(peer: &Peer, key: &RemoteKey) -> bool {
+pub(super) fn can_map(peer: &Peer, key: &RemoteKey) -> bool {
     peer.link.as_ref().is_some_and(|link| link.model.messages.attr.mapped.is_some())
         && peer.profile.as_ref().is_some_and(|profile| profile.context == key.0.packed.context)
 }

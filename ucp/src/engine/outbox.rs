@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use rucx_ucs::Result;
+use rucx_ucs::{Error, Result};
 use rucx_uct::{MAX_IOV, Method, Sent, Span, Ticket};
 
 use super::block::Block;
@@ -108,6 +108,12 @@ impl Request {
         self.buffer.window(self.done.saturating_sub(prefix.len()), len - of_prefix.len(), &mut parts);
         parts
     }
+
+    /// Why those could not be fetched from a GPU.
+    #[inline]
+    fn staging_failure(&self) -> Option<Error> {
+        self.buffer.staged()?.failure().cloned()
+    }
 }
 
 impl Core {
@@ -123,7 +129,8 @@ impl Core {
     ) -> Result<Issued> {
         self.reserve_request()?;
         let total = source.len() + prompt.as_ref().map_or(0, |prompt| prompt.prefix.len());
-        match prompt.and_then(|prompt| self.send_promptly(ep, prompt, source)) {
+        match prompt.filter(|_| !source.is_on_gpu()).and_then(|prompt| self.send_promptly(ep, prompt, source))
+        {
             Some((Sent { bytes, held: None }, _)) if bytes == total => Ok(done(source.len())),
             Some((sent, method)) => self.continue_send(ep, source, cookie, job(), sent, method),
             None => self.enqueue_send(ep, source, cookie, job()?),
@@ -305,6 +312,10 @@ impl Core {
         let (peer, end) = (request.peer, request.done + len);
         let Some(lane) = self.link(peer).map(|link| link.messages) else { return false };
         let parts = request.next_parts(len);
+        if let Some(error) = request.staging_failure() {
+            self.abort(id, error);
+            return false;
+        }
         // SAFETY: a send's buffer is readable.
         let sent =
             unsafe { self.ifaces[lane.iface.index()].send(lane.ep, &message.header(), &parts, len, method) };
@@ -335,6 +346,8 @@ impl Core {
         if request.done < request.end {
             return;
         }
+        // Its staging buffers can serve the next send. Nothing was fetched that has not left.
+        let _ = request.buffer.settle();
         let is_eager = !matches!(request.stage, Stage::Pipelined { .. });
         if is_eager && matches!(request.job, Job::TagSend { mode: SendMode::Synchronous, .. }) {
             request.stage = Stage::Unmatched(None);
@@ -375,6 +388,9 @@ impl Core {
         while !room.is_empty() {
             // SAFETY: the block is ours, and a send's buffer is readable.
             let copied = unsafe { room.gather(&request.next_parts(room.len()), 0) };
+            if let Some(error) = request.staging_failure() {
+                return self.doom(peer_id, error);
+            }
             (request.done, room) = (request.done + copied, room.skip(copied));
         }
         peer.outbox.rest = Some(Rest::Owned { block, at: 0 });
@@ -453,9 +469,14 @@ impl Core {
             }
             &mut Some(Rest::Of { request: request_id, end, method }) => {
                 let request = self.requests.get(request_id)?;
+                let parts = request.next_parts(end - request.done);
+                if let Some(error) = request.staging_failure() {
+                    // Half a message cannot be taken back.
+                    self.doom(id, error);
+                    return None;
+                }
                 // SAFETY: a send's buffer is readable.
-                let sent =
-                    unsafe { iface.send_more(lane.ep, &request.next_parts(end - request.done), method) }?;
+                let sent = unsafe { iface.send_more(lane.ep, &parts, method) }?;
                 outbox.rest = None;
                 self.note_sent(id, request_id, sent, end, method);
                 return Some(true);

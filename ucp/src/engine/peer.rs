@@ -13,6 +13,7 @@ use super::address::{Address, Profile};
 use super::credit::{Account, Credit};
 use super::device::Rails;
 use super::endpoint::Channel;
+use super::gpu::GpuLink;
 use super::inbox::Inflow;
 use super::one_sided::Remote;
 use super::outbox::Outbox;
@@ -49,6 +50,8 @@ pub(crate) struct Link {
     pub copier: Option<Lane>,
     /// Devices that reach the peer's registered memory. The first may be the lane for messages.
     pub(super) rails: Option<Box<Rails>>,
+    /// Set if the peer's device memory can be mapped.
+    pub(super) gpu: Option<Box<GpuLink>>,
     pub tables: Arc<Tables>,
     /// Tagged messages shorter than this are short ones, and the tables send them inline.
     pub short_below: usize,

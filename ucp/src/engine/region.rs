@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use rucx_ucs::{Error, Result, Status, identity};
-use rucx_uct::{Allocation, DomainFlags, Mapping, Placement, Span};
+use rucx_uct::gpu::{self, Pinnable};
+use rucx_uct::{Allocation, Domain, DomainFlags, Mapping, MemoryType, Placement, Span};
 use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
 use super::device::pin_region;
+use super::gpu::{GpuPart, GpuRegion};
 use super::key::{PackedKey, SEAL};
 use super::memory::{Access, Bounds};
 
@@ -24,6 +26,7 @@ pub(crate) enum Backing {
     /// By this transport's domain, so that its peers can map it.
     Shared(&'static str, Box<dyn Allocation>),
     Private(Mapping),
+    Gpu(gpu::Memory),
 }
 
 impl Backing {
@@ -31,6 +34,7 @@ impl Backing {
         match self {
             Backing::Shared(_, allocation) => allocation.span(),
             Backing::Private(mapping) => mapping.span(),
+            Backing::Gpu(memory) => memory.span(),
         }
     }
 }
@@ -38,7 +42,22 @@ impl Backing {
 pub(crate) struct Entry {
     pub memory: Span,
     pub bounds: Bounds,
+    /// Set if the processor cannot touch the memory.
+    pub gpu: Option<Box<GpuRegion>>,
+    _pinnable: Option<Pinnable>,
+    /// Declared, and so dropped, last.
     pub backing: Option<Arc<Backing>>,
+}
+
+impl Entry {
+    /// Lets `change` run atomics on the `len` bytes at `offset` of the memory that it is given.
+    #[inline(always)]
+    pub fn update<T>(&self, offset: usize, len: usize, change: impl FnOnce(Span) -> T) -> Result<T> {
+        match &self.gpu {
+            Some(gpu) => gpu.update(offset, len, change),
+            None => Ok(change(self.memory)),
+        }
+    }
 }
 
 /// A context's regions. The memory of one stays valid for as long as the table is being read.
@@ -62,13 +81,14 @@ pub struct Region {
     context: Context,
     id: RegionId,
     memory: Span,
+    memory_type: MemoryType,
     is_allocated: bool,
     packed_key: Vec<u8>,
     _pins: Vec<rucx_uct::registration::Region>,
 }
 
 impl Context {
-    /// Lets peers reach the caller's memory.
+    /// Lets peers reach the caller's memory, which may be a GPU's.
     ///
     /// # Safety
     /// `memory` must stay valid, and writable if `access` lets peers write, until the region is dropped.
@@ -91,13 +111,27 @@ impl Context {
         self.allocate_at(place.len(), unsafe { Placement::over(place.start()) }, access)
     }
 
+    /// [`Context::allocate`], of any kind of memory. A GPU's comes from the calling thread's CUDA context or, if it
+    /// has none, from the first device.
+    pub fn allocate_on(&self, kind: MemoryType, len: usize, access: Access) -> Result<Region> {
+        if kind == MemoryType::Host {
+            return self.allocate(len, None, access);
+        }
+        let memory = gpu::Memory::new(kind, len)?;
+        self.add_region(memory.span(), access, Some(Arc::new(Backing::Gpu(memory))))
+    }
+
+    /// The domain that allocates what peers can map.
+    pub(super) fn sharing_domain(&self) -> Option<&Arc<Domain>> {
+        let shares = DomainFlags::ALLOC | DomainFlags::RKEY_PTR;
+        self.domains().iter().find(|domain| domain.query().is_ok_and(|attr| attr.flags.contains(shares)))
+    }
+
     fn allocate_at(&self, len: usize, placement: Placement, access: Access) -> Result<Region> {
         if len == 0 {
             return self.add_region(Span::EMPTY, access, None);
         }
-        let shares = DomainFlags::ALLOC | DomainFlags::RKEY_PTR;
-        let sharer = self.domains().iter().find(|d| d.query().is_ok_and(|attr| attr.flags.contains(shares)));
-        let backing = match sharer {
+        let backing = match self.sharing_domain() {
             Some(domain) => Backing::Shared(domain.component(), domain.allocate(len, placement)?),
             None => Backing::Private(Mapping::private(len, placement)?),
         };
@@ -110,8 +144,16 @@ impl Context {
             return Err(Status::InvalidParam.because("the region runs past the end of memory"));
         }
         let id = RegionId(identity::random()?);
-        let pinned = pin_region(self, memory, access)?;
-        let (mut transports, atomics) = (pinned.keys, pinned.atomics);
+        let located = gpu::locate(memory)?;
+        let pinned = if located.is_none() { pin_region(self, memory, access)? } else { Default::default() };
+        let (mut transports, atomics, mut gpu) = (pinned.keys, pinned.atomics, None);
+        if let Some(located) = located {
+            // SAFETY: the entry holds it, and is dropped before the region's memory may go.
+            let (region, part) = unsafe { GpuRegion::new(self, located, memory, backing.is_some()) }?;
+            let part = postcard::to_allocvec(&part).map_err(|_| Status::NoMemory)?;
+            transports.push((GpuPart::NAME.into(), part));
+            gpu = region.map(Box::new);
+        }
         // A peer that mapped it would run atomics on its processor.
         if let Some(Backing::Shared(name, allocation)) = backing.as_deref().filter(|_| atomics.is_none()) {
             transports.push(((*name).to_owned(), allocation.packed_key()));
@@ -128,8 +170,19 @@ impl Context {
             is_counted: false,
         };
         let (packed_key, is_allocated) = (SEAL.close(&key)?, backing.is_some());
-        self.0.regions.0.write().insert(id, Entry { memory, bounds: Bounds { start, len, access }, backing });
-        Ok(Region { context: self.clone(), id, memory, is_allocated, packed_key, _pins: pinned.pins })
+        let _pinnable = (is_allocated && located.is_none()).then(|| self.pinnable(memory)).flatten();
+        let entry = Entry { memory, bounds: Bounds { start, len, access }, gpu, _pinnable, backing };
+        self.0.regions.0.write().insert(id, entry);
+        let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
+        Ok(Region {
+            context: self.clone(),
+            id,
+            memory,
+            memory_type,
+            is_allocated,
+            packed_key,
+            _pins: pinned.pins,
+        })
     }
 }
 
@@ -137,6 +190,11 @@ impl Region {
     /// The memory.
     pub fn span(&self) -> Span {
         self.memory
+    }
+
+    /// What kind of memory it is.
+    pub fn memory_type(&self) -> MemoryType {
+        self.memory_type
     }
 
     /// Tells it from all other regions.
@@ -163,6 +221,9 @@ impl Region {
     pub fn will_need(&self, part: Span) -> Result<()> {
         let bounds = Bounds { start: self.memory.address(), len: self.memory.len(), access: Access::all() };
         bounds.admit(part.address(), part.len(), Access::empty())?;
+        if self.memory_type != MemoryType::Host {
+            return Ok(());
+        }
         let before = part.start().addr() % rustix::param::page_size();
         let page = part.start().wrapping_sub(before).cast();
         // SAFETY: this advice changes no byte.

@@ -4,18 +4,20 @@
 //! chunks from a shared word; otherwise, or once a copy is refused, the data is pulled in messages.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{RemoteAddress, Side};
+use rucx_uct::{RemoteAddress, Side, Span};
 
 use super::buffer::Bytes;
+use super::gpu::End;
 use super::inbox::Destination;
 use super::peer::PeerId;
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
-use super::transfer::{Chunks, Copier, Share, Standing};
+use super::transfer::{Chunks, Copier, GpuUse, Share, Standing};
 use super::types::RequestId;
 use super::wire::{Message, violation};
 use super::{Core, try_push};
@@ -57,22 +59,27 @@ impl Core {
         if planned == Protocol::RendezvousRdma {
             self.expose(id);
         }
+        let (gpu, export) = self.gpu_use(id);
         let request = self.requests.get_mut(id)?;
         let link = self.peers.get_mut(request.peer)?.link.as_mut()?;
         let helps = link.model.copier.as_ref().is_ok_and(|copier| copier.attr.write_peer.is_some());
         // Being refused ourselves says nothing about whether the receiver is.
-        let offers = planned != Protocol::RendezvousPipeline || link.copier.is_none();
+        let offers = planned != Protocol::RendezvousPipeline || link.copier.is_none() || gpu != GpuUse::None;
         let (lane, index) = (link.messages, link.free_words.trailing_zeros() as u16);
-        let memory = request.buffer.contiguous().filter(|_| offers && link.free_words != 0);
-        let word = memory
+        let address = export.map(|(address, _)| address).or(request.buffer.contiguous().map(Span::address));
+        let address = address.filter(|_| offers && link.free_words != 0);
+        let word = address
             .and_then(|_| self.ifaces[lane.iface.index()].shared_word(lane.ep, Side::Ours, index.into()));
-        let share = word.map(|word| Share::open(word, index, helps));
+        let share = word.map(|word| Share::open(word, index, helps).with(gpu));
         if share.is_some() {
             link.free_words &= !(1 << index);
         }
         request.stage = Stage::Unmatched(share);
-        let address = memory.filter(|_| share.is_some()).map(|memory| memory.address()).unwrap_or_default();
-        Some(Announcement { send: id, length: request.buffer.len(), address, share })
+        let (peer, length) = (request.peer, request.buffer.len());
+        if let Some((share, (_, export))) = share.zip(export) {
+            self.offer_source(peer, share, &export);
+        }
+        Some(Announcement { send: id, length, address: share.and(address).unwrap_or_default(), share })
     }
 
     /// Takes a send's shared word back, so that its buffer is no longer on offer.
@@ -100,6 +107,11 @@ impl Core {
         let Some(link) = self.peers.get(peer).and_then(|peer| peer.link.as_ref()) else {
             return self.abort(id, self.peer_error(peer));
         };
+        if let Some(share) =
+            what.share.filter(|share| share.gpu == GpuUse::Read || request.buffer.staged().is_some())
+        {
+            return self.fetch_on_gpu(id, what, share, length);
+        }
         let (Some(share), Some(memory)) = (what.share, request.buffer.contiguous()) else {
             if link.rails.is_none() || !self.fetch_by_device(id, peer, what.send) {
                 self.pull(id, what.send);
@@ -113,18 +125,38 @@ impl Core {
             Protocol::RendezvousBoth => (true, true),
             _ => return self.pull(id, what.send),
         };
-        if we_copy && try_push(&mut self.copying, id).is_err() {
+        let chunks = Chunks::new(length, we_copy != they_copy);
+        self.start_copying(id, (what, share), chunks, they_copy.then(|| memory.address()));
+    }
+
+    /// [`Core::fetch`], when either buffer is a GPU's.
+    #[inline(never)]
+    fn fetch_on_gpu(&mut self, id: RequestId, what: Announcement, share: Share, length: usize) {
+        let chunks = Chunks { length, alone: true, by_gpu: true };
+        match self.offer_sink(id, share) {
+            None if share.gpu != GpuUse::Read => self.pull(id, what.send),
+            sink => self.start_copying(id, (what, share), chunks, sink),
+        }
+    }
+
+    /// The sender copies if it is given the address of the `sink`. We do unless it does so alone.
+    fn start_copying(
+        &mut self,
+        id: RequestId,
+        (what, share): (Announcement, Share),
+        chunks: Chunks,
+        sink: Option<RemoteAddress>,
+    ) {
+        let Chunks { length, alone, .. } = chunks;
+        if !(alone && sink.is_some()) && try_push(&mut self.copying, id).is_err() {
             return self.pull(id, what.send);
         }
-        let (copier, alone) = (Copier::Receiver, we_copy != they_copy);
-        let chunks = Chunks { length, alone };
+        let Some(request) = self.requests.get_mut(id) else { return };
+        let (peer, copier) = (request.peer, Copier::Receiver);
         request.stage =
             Stage::Copying(Transfer { share, copier, chunks, theirs: what.send, remote: what.address });
-        if they_copy {
-            self.post(
-                peer,
-                Message::Invite { send: what.send, receive: id, address: memory.address(), length, alone },
-            );
+        if let Some(address) = sink {
+            self.post(peer, Message::Invite { send: what.send, receive: id, address, length, alone });
         }
         self.wind_alarm(Urgency::Later);
     }
@@ -167,6 +199,14 @@ impl Core {
         remote: RemoteAddress,
         chunks: Chunks,
     ) -> Result<()> {
+        let share = self.requests.get(send).and_then(|request| match request.stage {
+            Stage::Unmatched(share) => share,
+            _ => None,
+        });
+        let chunks = Chunks {
+            by_gpu: share.is_some_and(|share| self.export_for(peer, share, End::Sink).is_some()),
+            ..chunks
+        };
         let Some(request) = self.offered(peer, send) else {
             self.refuse_withdrawn(peer, receive);
             return Ok(());
@@ -259,6 +299,8 @@ impl Core {
     fn count_copied(&mut self, send: RequestId, was_exposed: bool) {
         let Some(request) = self.requests.get(send) else { return };
         let protocol = match request.stage {
+            Stage::Copying(Transfer { chunks: Chunks { by_gpu: true, .. }, .. })
+            | Stage::Unmatched(Some(Share { gpu: GpuUse::Read, .. })) => Protocol::RendezvousIpc,
             Stage::Copying(Transfer { chunks: Chunks { alone: true, .. }, .. }) => Protocol::RendezvousPut,
             Stage::Copying(_) => Protocol::RendezvousBoth,
             Stage::Unmatched(Some(_)) => Protocol::RendezvousGet,
@@ -306,7 +348,7 @@ impl Core {
         let Stage::Copying(Transfer { share, copier, chunks, theirs, remote }) = request.stage else {
             return None;
         };
-        let (peer, memory) = (request.peer, request.buffer.contiguous()?);
+        let peer = request.peer;
         let Some(chunk) =
             self.shared_word(peer, share, copier).and_then(|word| share.claim(word, copier, chunks))
         else {
@@ -316,19 +358,12 @@ impl Core {
             }
             return None;
         };
-        let (here, there) = (memory.skip(chunk.start).take(chunk.len()), remote.offset(chunk.start));
-        let copied = self.link(peer)?.copier.ok_or_else(|| Status::Unsupported.into()).and_then(|lane| {
-            let iface = &mut self.ifaces[lane.iface.index()];
-            // SAFETY: a receive's buffer is writable and a send's readable; the peer has offered the other side.
-            unsafe {
-                match copier {
-                    Copier::Receiver => iface.read_peer(lane.ep, here, there),
-                    Copier::Sender => iface.write_peer(lane.ep, here, there),
-                }
-            }
-        });
+        let copied = match chunks.by_gpu {
+            true => self.copy_on_gpu(id, (share, copier), chunk, remote),
+            false => self.copy_on_host(id, copier, chunk, remote),
+        };
         let standing = share.release(self.shared_word(peer, share, copier)?, copier, chunks, copied.is_ok());
-        if let Some(error) = copied.err().filter(|_| standing != Standing::Revoked) {
+        if let Some(error) = copied.err().filter(|_| standing != Standing::Revoked && !chunks.by_gpu) {
             self.drop_copier(peer, &error);
         }
         match (standing, copier) {
@@ -348,6 +383,27 @@ impl Core {
             }
         }
         Some(())
+    }
+
+    fn copy_on_host(
+        &mut self,
+        id: RequestId,
+        copier: Copier,
+        chunk: Range<usize>,
+        remote: RemoteAddress,
+    ) -> Result<()> {
+        let request = self.requests.get(id).ok_or(Status::NoElem)?;
+        let lane = self.link(request.peer).and_then(|link| link.copier);
+        let (lane, memory) = lane.zip(request.buffer.contiguous()).ok_or(Status::Unsupported)?;
+        let (here, there) = (memory.skip(chunk.start).take(chunk.len()), remote.offset(chunk.start));
+        let iface = &mut self.ifaces[lane.iface.index()];
+        // SAFETY: a receive's buffer is writable and a send's readable; the peer has offered the other side.
+        unsafe {
+            match copier {
+                Copier::Receiver => iface.read_peer(lane.ep, here, there),
+                Copier::Sender => iface.write_peer(lane.ep, here, there),
+            }
+        }
     }
 
     /// Makes a request's buffer safe to give back, and tells the other side.

@@ -222,6 +222,7 @@ impl Core {
 
     fn end(&mut self, id: RequestId, error: Option<Error>) {
         let Some(mut request) = self.requests.remove(id) else { return };
+        let error = error.or(request.buffer.settle().err());
         let mut outcome = Outcome { error, length: request.buffer.len(), ..Outcome::default() };
         match request.job {
             Job::TagReceive { tag, length, .. } => (outcome.tag, outcome.length) = (tag, length),

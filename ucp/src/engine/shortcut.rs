@@ -8,7 +8,7 @@ use rucx_ucs::clock::Stamp;
 use rucx_uct::{Line, RemoteAddress, Span};
 
 use super::Core;
-use super::buffer::{Buffer, Data};
+use super::buffer::Buffer;
 use super::calls::Entered;
 use super::credit::OVERHEAD;
 use super::key::RemoteKey;
@@ -169,7 +169,7 @@ impl Entered<'_> {
                     |id| core.posted.try_add(tag, mask, id),
                 )?;
                 // SAFETY: the caller's promise.
-                let buffer = unsafe { Buffer::sink(Data::Bytes(into)) }.unwrap_or_default();
+                let buffer = unsafe { Buffer::host_sink(into) };
                 // A recycled request owns nothing.
                 std::mem::forget(std::mem::replace(&mut request.buffer, buffer));
                 (request.cookie, request.since, request.done, request.end) = (cookie, since, 0, into.len());

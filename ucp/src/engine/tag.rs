@@ -95,8 +95,11 @@ impl Core {
             _ => return None,
         };
         let (peer, len) = (request.peer, request.end);
-        let operation =
-            if request.buffer.contiguous().is_some() { Operation::Tag } else { Operation::TagPieces };
+        let operation = match request.buffer.contiguous() {
+            Some(_) => Operation::Tag,
+            None if request.buffer.staged().is_some() => Operation::GpuMessage,
+            None => Operation::TagPieces,
+        };
         let protocol = self.link(peer)?.tables.protocol(operation, len);
         if protocol.method().is_some() && self.has_credit(peer, len, Need::Wish)? {
             return self.emit_on_credit(id, eager, len, protocol);

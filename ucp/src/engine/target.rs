@@ -32,6 +32,7 @@ impl Core {
         let reached = reach(table.get(&region), at, total, Access::REMOTE_WRITE);
         if let Ok(memory) = reached.as_ref().copied()
             && part.len() == total
+            && table.get(&region).is_some_and(|entry| entry.gpu.is_none())
         {
             // SAFETY: the region is writable while the table is being read, and `Bytes` are readable.
             unsafe { memory.copy_from(part.span()) };
@@ -43,6 +44,12 @@ impl Core {
             Err(error) => self.report_fault(peer, error).map(|()| Destination::Nowhere)?,
         };
         self.flow(peer, into, total, part)
+    }
+
+    /// Returns once the puts that have come in messages are in the region.
+    pub(super) fn settle_region(&self, region: RegionId) -> Result<()> {
+        let table = self.context.0.regions.read();
+        table.get(&region).and_then(|entry| entry.gpu.as_ref()).map_or(Ok(()), |gpu| gpu.settle())
     }
 
     pub(super) fn on_get(
@@ -57,10 +64,15 @@ impl Core {
         }
         let context = self.context.clone();
         let table = context.0.regions.read();
-        match reach(table.get(&region), at, length, Access::REMOTE_READ) {
-            // SAFETY: the region is readable while the table is being read.
-            Ok(memory) => self.answer(peer, Ok(0), unsafe { Bytes::new(memory) }),
+        let mut answer = |bytes: Result<Bytes<'_>>| match bytes {
+            Ok(bytes) => self.answer(peer, Ok(0), bytes),
             Err(error) => self.answer(peer, Err(error), Bytes::of(&[])),
+        };
+        let entry = table.get(&region);
+        match (reach(entry, at, length, Access::REMOTE_READ), entry.and_then(|entry| entry.gpu.as_ref())) {
+            (Ok(memory), Some(gpu)) => gpu.read(memory, answer),
+            // SAFETY: the region is readable while the table is being read.
+            (memory, _) => answer(memory.map(|memory| unsafe { Bytes::new(memory) })),
         }
     }
 
@@ -76,7 +88,8 @@ impl Core {
         let old = self.context.0.regions.read().get(&region).ok_or_else(stale_key).and_then(|entry| {
             entry.bounds.admit_atomic(at, atomic)?;
             // SAFETY: it was admitted, and the region is valid while the table is being read.
-            Ok(unsafe { entry.bounds.apply(entry.memory, at, atomic) })
+            let apply = |memory| unsafe { entry.bounds.apply(memory, at, atomic) };
+            entry.update(at.0.wrapping_sub(entry.bounds.start.0) as usize, atomic.width.bytes(), apply)
         });
         match old {
             old if fetches => self.answer(peer, old, Bytes::of(&[])),

@@ -19,6 +19,8 @@ const GENERATIONS: u32 = 1 << 24;
 
 /// Short enough that neither side waits long for the other's last chunk, or spends long in one call.
 const LONGEST_CHUNK: usize = 512 << 10;
+/// A GPU is about a hundred times as fast, and takes longer to start.
+const LONGEST_GPU_CHUNK: usize = 64 << 20;
 const PAGE: usize = 4096;
 
 /// One of the two processes.
@@ -40,12 +42,18 @@ pub(crate) struct Chunks {
     pub length: usize,
     /// Whether only one side copies.
     pub alone: bool,
+    /// Whether a GPU copies. One side then does so alone, and the other need not know.
+    pub by_gpu: bool,
 }
 
 impl Chunks {
+    pub const fn new(length: usize, alone: bool) -> Chunks {
+        Chunks { length, alone, by_gpu: false }
+    }
+
     fn size(self) -> usize {
         let share = if self.alone { self.length } else { self.length.div_ceil(2) };
-        share.next_multiple_of(PAGE).clamp(PAGE, LONGEST_CHUNK)
+        share.next_multiple_of(PAGE).clamp(PAGE, if self.by_gpu { LONGEST_GPU_CHUNK } else { LONGEST_CHUNK })
     }
 
     fn get(self, index: u64) -> Option<Range<usize>> {
@@ -67,6 +75,16 @@ pub(crate) enum Standing {
     Revoked,
 }
 
+/// What a GPU can do with a sender's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GpuUse {
+    None,
+    /// The receiver's can read it, and nothing else can: it is device memory.
+    Read,
+    /// The sender's can write it into the receiver's device memory.
+    Write,
+}
+
 /// One transfer's use of one of the sender's words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Share {
@@ -74,12 +92,17 @@ pub(crate) struct Share {
     pub index: u16,
     /// Whether the sender can copy.
     pub helps: bool,
+    pub gpu: GpuUse,
 }
 
 impl Share {
     /// Starts a transfer on a word that no other is using.
     pub fn open(word: &AtomicU64, index: u16, helps: bool) -> Share {
-        Share { generation: Share::close(word), index, helps }
+        Share { generation: Share::close(word), index, helps, gpu: GpuUse::None }
+    }
+
+    pub fn with(self, gpu: GpuUse) -> Share {
+        Share { gpu, ..self }
     }
 
     /// Ends whatever transfer the word was for.
@@ -128,13 +151,18 @@ fn next_chunk(value: u64) -> u64 {
 impl Word for Option<Share> {
     fn encode(self) -> u64 {
         self.map_or(0, |s| {
-            u64::from(s.generation) << 32 | u64::from(s.index) << 16 | u64::from(s.helps) << 1 | 1
+            u64::from(s.generation) << 32
+                | u64::from(s.index) << 16
+                | (s.gpu as u64) << 2
+                | u64::from(s.helps) << 1
+                | 1
         })
     }
 
     fn decode(word: u64) -> Option<Self> {
+        let gpu = *[GpuUse::None, GpuUse::Read, GpuUse::Write].get((word >> 2 & 3) as usize)?;
         let share =
-            Share { generation: (word >> 32) as u32, index: (word >> 16) as u16, helps: word & 2 != 0 };
+            Share { generation: (word >> 32) as u32, index: (word >> 16) as u16, helps: word & 2 != 0, gpu };
         Some((word & 1 != 0).then_some(share))
     }
 }
@@ -144,7 +172,7 @@ mod tests {
     use super::Copier::{Receiver, Sender};
     use super::*;
 
-    const TWO: Chunks = Chunks { length: 10_000, alone: false };
+    const TWO: Chunks = Chunks::new(10_000, false);
 
     #[test]
     fn the_last_to_stop_copying_hears_that_it_is_complete() {

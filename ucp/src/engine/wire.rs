@@ -1,4 +1,4 @@
-//! The messages between two connected workers. A change here needs a new wire version.
+//! The messages between two connected workers. A change to one needs a new wire version.
 
 use rucx_ucs::{Error, Status};
 use rucx_uct::{Header, RemoteAddress};
@@ -6,6 +6,7 @@ use rucx_uct::{Header, RemoteAddress};
 use super::array::Array;
 use super::credit::{Grant, Need};
 use super::endpoint::Channel;
+use super::gpu::End;
 use super::memory::{Access, Atomic, AtomicOp, AtomicWidth};
 use super::region::RegionId;
 use super::transfer::Share;
@@ -83,6 +84,8 @@ messages! {
     16 Exposed { send: RequestId, address: RemoteAddress, rails: u64, low_keys: u64, high_keys: u64 }
     /// An exposed send has been aborted. Answered by `Done` once nothing is reading it.
     17 Revoke { send: RequestId }
+    /// The buffer that is announced or offered next is a GPU's, and the payload maps it. Only for a peer with such a lane.
+    18 Exported { share: Option<Share>, end: End }
 
     20 Put { region: RegionId, at: RemoteAddress }
     21 Get { region: RegionId, at: RemoteAddress, length: usize }
@@ -153,6 +156,7 @@ plain_words! {
     RegionId: value => value.0, word => Some(RegionId(word));
     RemoteAddress: value => value.0, word => Some(RemoteAddress(word));
     Channel: value => value.0.into(), word => word.try_into().ok().map(Channel);
+    End: value => value as u64, word => [End::Source, End::Sink].get(word as usize).copied();
     Need: value => value as u64, word => [Need::Wish, Need::Must].get(word as usize).copied();
     Grant: value => value as u64, word => [Grant::Unasked, Grant::Answer, Grant::Refusal].get(word as usize).copied();
     Option<Status>: value => value.map_or(0, |status| status as u8).into(),

@@ -3,6 +3,7 @@
 //! Each protocol turns what its lanes report into time as a function of size. The lowest of those
 //! lines, size by size, is a [`Table`].
 
+mod gpu;
 mod models;
 mod rails;
 mod table;
@@ -11,6 +12,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+pub(crate) use gpu::GpuModel;
 pub(crate) use models::{LaneModel, Lanes, Tables};
 pub use table::{Candidate, Range, Table};
 
@@ -43,6 +45,10 @@ pub enum Protocol {
     RdmaZeroCopy,
     /// An atomic that the peer's device runs.
     RdmaAtomic,
+    /// Once matched, copied by a GPU through a mapping of the peer's device memory.
+    RendezvousIpc,
+    /// By a GPU, through a mapping of the peer's device memory.
+    Ipc,
 }
 
 impl Protocol {
@@ -62,6 +68,8 @@ impl Protocol {
             RdmaCopy,
             RdmaZeroCopy,
             RdmaAtomic,
+            RendezvousIpc,
+            Ipc,
         ]
     };
 
@@ -80,6 +88,8 @@ impl Protocol {
             Protocol::RdmaCopy => "rdma-copy",
             Protocol::RdmaZeroCopy => "rdma-zero-copy",
             Protocol::RdmaAtomic => "rdma-atomic",
+            Protocol::RendezvousIpc => "rendezvous-ipc",
+            Protocol::Ipc => "ipc",
         }
     }
 
@@ -124,10 +134,14 @@ pub enum Operation {
     Rendezvous,
     /// The same, when the sender cannot copy.
     RendezvousUnaided,
+    /// A tagged send or an active message from a GPU's memory.
+    GpuMessage,
+    /// Put and get on a peer's device memory.
+    GpuMemory,
 }
 
 impl Operation {
-    /// Every operation, in the order of their discriminants.
+    /// Every operation on the host's memory, in the order of their discriminants.
     pub const ALL: [Operation; 9] = [
         Operation::Tag,
         Operation::TagPieces,
@@ -139,6 +153,9 @@ impl Operation {
         Operation::Rendezvous,
         Operation::RendezvousUnaided,
     ];
+
+    /// Those on a GPU's, which come next.
+    pub const ON_GPUS: &[Operation] = &[Operation::GpuMessage, Operation::GpuMemory];
 }
 
 impl fmt::Display for Operation {
@@ -153,6 +170,8 @@ impl fmt::Display for Operation {
             Operation::RegisteredMemory => "put, get and atomics on registered memory",
             Operation::Rendezvous => "rendezvous receive",
             Operation::RendezvousUnaided => "rendezvous receive, when the sender cannot copy",
+            Operation::GpuMessage => "tagged send or active message, from a GPU's memory",
+            Operation::GpuMemory => "put and get on device memory",
         })
     }
 }

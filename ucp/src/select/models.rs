@@ -3,7 +3,7 @@
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_uct::{IfaceAttr, Method, Path};
 
-use super::{Candidate, Operation, Protocol, Range, Table, rails};
+use super::{Candidate, GpuModel, Operation, Protocol, Range, Table, rails};
 use crate::tuning::{Scheme, Tuning};
 
 /// The copy that a message suffers when it must be buffered at the receiver.
@@ -29,29 +29,40 @@ pub(crate) struct Lanes {
     pub copier: Result<LaneModel, String>,
     /// The devices that reach the peer's registered memory, the one that carries messages first.
     pub rails: Vec<LaneModel>,
+    /// Set if this host has a driver for GPUs.
+    pub gpu: Option<GpuModel>,
     pub same_host: bool,
 }
 
 /// A table for each operation.
-pub(crate) struct Tables([Table; Operation::ALL.len()]);
+pub(crate) struct Tables {
+    tables: [Table; Operation::ALL.len() + Operation::ON_GPUS.len()],
+    has_gpus: bool,
+}
 
 impl Tables {
     pub fn new(lanes: &Lanes, tuning: &Tuning) -> Tables {
         let model = Model { lanes, tuning };
-        Tables(Operation::ALL.map(|operation| Table::new(operation, model.candidates(operation))))
+        let tables = std::array::from_fn(|index| {
+            let operation = *Operation::ALL
+                .get(index)
+                .unwrap_or_else(|| &Operation::ON_GPUS[index - Operation::ALL.len()]);
+            Table::new(operation, model.candidates(operation))
+        });
+        Tables { tables, has_gpus: lanes.gpu.is_some() }
     }
 
     pub fn all(&self) -> &[Table] {
-        &self.0
+        if self.has_gpus { &self.tables } else { &self.tables[..Operation::ALL.len()] }
     }
 
     #[inline(always)]
     pub fn protocol(&self, operation: Operation, size: usize) -> Protocol {
-        self.0[operation as usize].choice(size as u64).map_or(Protocol::Copy, |range| range.protocol)
+        self.tables[operation as usize].choice(size as u64).map_or(Protocol::Copy, |range| range.protocol)
     }
 
     pub fn choice(&self, operation: Operation, size: usize) -> Option<&Range> {
-        self.0[operation as usize].choice(size as u64)
+        self.tables[operation as usize].choice(size as u64)
     }
 
     /// The least size at which a tagged message is not both short and sent inline.
@@ -95,12 +106,42 @@ impl Model<'_> {
             Operation::AllocatedMemory => [vec![self.mapped()], self.eager(Cost::FREE)].concat(),
             Operation::Rendezvous => self.rendezvous(Copiers::Either),
             Operation::RendezvousUnaided => self.rendezvous(Copiers::Receiver),
+            Operation::GpuMessage => self.gpu_message(&self.lanes.gpu.clone().unwrap_or_default()),
+            Operation::GpuMemory => {
+                let gpu = self.lanes.gpu.clone().unwrap_or_default();
+                let mut all = vec![gpu.mapped(Protocol::Ipc, Cost::FREE)];
+                all.extend(self.eager(Cost::FREE).into_iter().map(|messages| gpu.staged(messages, 2.0)));
+                if all[0].cost.is_some() {
+                    all[1..].iter_mut().for_each(|other| {
+                        other.confine(0, Some(0), "a mapping, which needs nothing of the peer")
+                    });
+                }
+                all
+            }
         }
     }
 
+    /// The sender does not know where the receiver's buffer is, and counts only its own staging.
+    fn gpu_message(&self, gpu: &GpuModel) -> Vec<Candidate> {
+        let buffering = BUFFERING * UNEXPECTED_SHARE;
+        let stage = |messages| gpu.staged(messages, 1.0);
+        let buffer = |candidate: Candidate| Candidate {
+            cost: candidate.cost.map(|cost| cost + buffering),
+            ..candidate
+        };
+        let mut mapped = gpu.mapped(Protocol::RendezvousIpc, self.trip() * 2.0);
+        if self.tuning.scheme == Scheme::Pipeline {
+            mapped.confine(0, Some(0), "UCX_RNDV_SCHEME");
+        }
+        let eager = self.eager(Cost::FREE).into_iter().map(stage).map(buffer).collect();
+        self.with_threshold(eager, vec![mapped, stage(self.pipeline())])
+    }
+
     fn two_sided(&self, copiers: Copiers) -> Vec<Candidate> {
-        let (mut eager, mut rendezvous) =
-            (self.eager(BUFFERING * UNEXPECTED_SHARE), self.rendezvous(copiers));
+        self.with_threshold(self.eager(BUFFERING * UNEXPECTED_SHARE), self.rendezvous(copiers))
+    }
+
+    fn with_threshold(&self, mut eager: Vec<Candidate>, mut rendezvous: Vec<Candidate>) -> Vec<Candidate> {
         let from = self.tuning.rendezvous_from;
         if let Some(size) = if self.lanes.same_host { from.intra } else { from.inter }.given() {
             let end = Some(size.bytes()).filter(|end| *end != u64::MAX);

@@ -81,6 +81,10 @@ impl Pair {
         let worker = || Context::with_config(transport.config(overrides)).unwrap().worker().unwrap();
         let a = worker();
         let b = if transport == Transport::Local { a.clone() } else { worker() };
+        Pair::between(a, b)
+    }
+
+    pub fn between(a: Worker, b: Worker) -> Pair {
         Pair { to_b: a.connect(b.address()).unwrap(), to_a: OnceCell::new(), a, b }
     }
 

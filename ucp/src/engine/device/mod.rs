@@ -57,6 +57,13 @@ fn extent(span: Span) -> Extent {
 }
 
 impl Core {
+    /// Registers `memory` for reading and for writing, with each device that will have it.
+    pub(super) fn pin_everywhere(&self, memory: Span) -> Vec<Region> {
+        let devices = (0..self.ifaces.len() as u8).map(IfaceId).filter(|iface| self.is_device(*iface));
+        let uses = devices.flat_map(|iface| [(iface, Access::READ), (iface, Access::WRITE)]);
+        uses.filter_map(|(iface, access)| Some(self.devices.pin(iface, memory, access)?.1)).collect()
+    }
+
     fn rails(&mut self, peer: PeerId) -> Option<&mut Rails> {
         self.peers.get_mut(peer)?.link.as_mut()?.rails.as_deref_mut()
     }

@@ -50,6 +50,7 @@ pub(crate) fn pin_region(context: &Context, memory: Span, access: Access) -> Res
         .domains()
         .iter()
         .enumerate()
+        .filter(|(_, domain)| domain.gpu_role().is_none())
         .filter_map(|(index, domain)| Some((index, domain, domain.registry()?)));
     for (index, domain, registry) in devices.take(MAX_DEVICES) {
         let runs_atomics = atomic_device.is_some_and(|iface| iface.index() == index);

@@ -9,6 +9,7 @@ use super::frame::NamedOffer;
 use super::routes::Distance;
 use crate::engine::Core;
 use crate::engine::device::{MAX_RAILS, Rail, Rails, label, transport_of};
+use crate::engine::gpu::GpuLink;
 use crate::engine::peer::{IfaceId, Lane, Link, PeerId, Rejection};
 use crate::engine::service::Urgency;
 use crate::engine::types::Resource;
@@ -128,8 +129,17 @@ impl Core {
     pub(super) fn establish(&mut self, id: PeerId, mut joined: Vec<Joined>) {
         self.abandon_handshakes(id);
         let copier = joined.iter().position(|joined| joined.model.attr.read_peer.is_some());
+        // A transfer through a mapping is revoked by a shared word.
+        let has_words = joined.first().is_some_and(|messages| messages.model.attr.shared_words > 0);
+        let gpu_lane = joined.iter().map(Joined::lane).find(|lane| has_words && self.is_gpu_lane(*lane));
+        let is_own = joined.first().is_some_and(|messages| messages.model.attr.reach == Reach::Worker);
+        let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
+        let gpu_model = self.gpu_model((gpu_lane.is_some() || is_own).then_some(()).ok_or_else(unshared));
+        let gpu = gpu_model.as_ref().is_some_and(|model| model.ipc.is_ok()).then(|| GpuLink::over(gpu_lane));
         let spare: Vec<_> = (1..joined.len())
-            .filter(|at| Some(*at) != copier && joined[*at].rail.is_none())
+            .filter(|at| {
+                Some(*at) != copier && joined[*at].rail.is_none() && Some(joined[*at].lane) != gpu_lane
+            })
             .map(|at| joined[at].lane)
             .collect();
         self.close_lanes(&spare);
@@ -155,13 +165,19 @@ impl Core {
                 Some(Rail::new(joined.lane, joined.model.clone(), theirs));
         }
         let rail_models = rails.as_ref().map(|rails| rails.models(messages.lane)).unwrap_or_default();
-        let model =
-            Lanes { messages: messages.model.clone(), copier: copier_model, rails: rail_models, same_host };
+        let model = Lanes {
+            messages: messages.model.clone(),
+            copier: copier_model,
+            rails: rail_models,
+            gpu: gpu_model,
+            same_host,
+        };
         let tables = self.context.tables(model.clone());
         peer.link = Some(Link {
             messages: messages.lane,
             copier: copier.map(|copier| copier.lane),
             rails,
+            gpu,
             short_below: tables.short_below(),
             tables,
             model,

@@ -7,6 +7,7 @@ use rucx_uct::Reach;
 
 use crate::engine::Core;
 use crate::engine::address::{Contents, Profile};
+use crate::engine::context::missing_transports;
 use crate::engine::peer::{IfaceId, Rejection};
 
 /// The socket that a handshake takes.
@@ -54,7 +55,7 @@ impl Core {
     pub(super) fn survey(&self, peer: &Profile) -> (Vec<IfaceId>, Vec<Rejection>) {
         let rejection =
             |transport: &str, reason: String| Rejection { transport: transport.to_owned(), reason };
-        let unavailable = self.context.0.domains.unavailable.iter();
+        let unavailable = missing_transports(&self.context.0.domains);
         let mut rejected: Vec<_> =
             unavailable.map(|u| rejection(u.component, u.reason.to_string())).collect();
         let mut usable = Vec::new();

@@ -1,0 +1,13 @@
+//! Data in a GPU's memory.
+//!
+//! On one host a GPU copies it through a mapping of the peer's allocation. Otherwise it travels in the usual
+//! messages, which a [`Staged`](rucx_uct::gpu::Staged) buffer fills or empties as they go.
+
+mod link;
+mod one_sided;
+mod region;
+mod rendezvous;
+
+pub(crate) use self::link::{End, GpuLink};
+pub(crate) use self::one_sided::GpuKey;
+pub(crate) use self::region::{GpuPart, GpuRegion};

@@ -1,0 +1,95 @@
+//! The CUDA context in which work is done: the application's own wherever it has one.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::{Result, Status};
+
+use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal};
+use super::loader;
+
+/// The primary contexts that rucx has retained, by their devices' ordinals. It never releases one.
+static PRIMARIES: PerProcess<Mutex<BTreeMap<i32, ContextHandle>>> = PerProcess::new(Mutex::default);
+
+/// A GPU, as one of the process's contexts on it.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    pub(super) driver: &'static Driver,
+    handle: ContextHandle,
+    pub(super) id: ContextId,
+    epoch: Epoch,
+}
+
+impl Gpu {
+    pub(super) fn of(driver: &'static Driver, handle: ContextHandle) -> Result<Gpu> {
+        let mut id = ContextId::default();
+        // SAFETY: the driver has just given this handle.
+        driver.check("identify a CUDA context", unsafe { (driver.context_id)(handle, &mut id) })?;
+        Ok(Gpu { driver, handle, id, epoch: Epoch::now() })
+    }
+
+    /// The context that CUDA's runtime uses on a device.
+    pub(super) fn primary(driver: &'static Driver, ordinal: Ordinal) -> Result<Gpu> {
+        let mut primaries = PRIMARIES.get().lock();
+        // A reset leaves it inactive until it is retained again.
+        if let Some(gpu) = primaries.get(&ordinal.0).and_then(|handle| Gpu::of(driver, *handle).ok()) {
+            return Ok(gpu);
+        }
+        let (mut device, mut handle) = (Device::default(), ContextHandle::default());
+        // SAFETY: each call writes only what it is pointed to.
+        unsafe {
+            driver.check("find a GPU", (driver.device_get)(&mut device, ordinal))?;
+            driver.check("start a CUDA context", (driver.primary_retain)(&mut handle, device))?;
+        }
+        primaries.insert(ordinal.0, handle);
+        Gpu::of(driver, handle)
+    }
+
+    fn current(driver: &'static Driver) -> Option<Gpu> {
+        let mut handle = ContextHandle::default();
+        // SAFETY: it writes only the handle.
+        let is_known = unsafe { (driver.context_current)(&mut handle) } == Code::SUCCESS;
+        (is_known && handle != ContextHandle::default()).then(|| Gpu::of(driver, handle).ok())?
+    }
+
+    /// This thread's context, or one that rucx has used. It neither loads the driver nor makes a context.
+    pub fn at_hand() -> Option<Gpu> {
+        let driver = loader::seen()?;
+        Gpu::current(driver).or_else(|| Gpu::of(driver, *PRIMARIES.get().lock().values().next()?).ok())
+    }
+
+    /// This thread's context, or else the first device's primary one, for which the driver is loaded if need be.
+    pub fn start() -> Result<Gpu> {
+        let driver = loader::load()?;
+        // SAFETY: it may be called any number of times.
+        driver.check("start CUDA", unsafe { (driver.init)(0) })?;
+        Gpu::current(driver).map_or_else(|| Gpu::primary(driver, Ordinal(0)), Ok)
+    }
+
+    /// Makes driver calls in this context, and leaves the thread as it was.
+    pub(super) fn run(self, action: &str, calls: impl FnOnce(&Driver) -> Code) -> Result<()> {
+        let (driver, mut mode, mut popped) = (self.driver, CaptureMode::RELAXED, ContextHandle::default());
+        if !self.epoch.is_current() {
+            return Err(Status::NotConnected.because("the CUDA context belongs to the parent process"));
+        }
+        // SAFETY: the push is matched by the pop, and the exchange by another.
+        unsafe {
+            driver.check(action, (driver.context_push)(self.handle))?;
+            // Otherwise waiting for our stream would spoil a graph that the application is capturing.
+            let _ = (driver.exchange_capture_mode)(&mut mode);
+            let code = calls(driver);
+            let _ = (driver.exchange_capture_mode)(&mut mode);
+            let _ = (driver.context_pop)(&mut popped);
+            driver.check(action, code)
+        }
+    }
+
+    /// Frees something, unless the application has destroyed the context, and all that was in it.
+    pub(super) fn release(self, call: impl FnOnce(&Driver) -> Code) {
+        if self.epoch.is_current() && Gpu::of(self.driver, self.handle).is_ok_and(|now| now.id == self.id) {
+            self.run("free a CUDA resource", call).unwrap_or_else(|error| tracing::debug!("{error}"));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A shared page that says who is copying to or from a region of device memory, so that its owner can take it back.
+//!
+//! The first word is non-zero while the gate is open. A peer puts its name in another, and then reads the first;
+//! the owner clears the first, and then reads the others. So one always sees the other.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::time::Duration;
+use std::{fs, slice, thread};
+
+use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::{Result, Status};
+
+use crate::{Allocation, Attachment, Span};
+
+const FREE: u64 = 0;
+const PID_BITS: u32 = 22;
+
+static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| name_of(std::process::id().into()));
+
+/// A running process's pid and its time of birth, which no later holder of that pid has.
+fn name_of(pid: u64) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    let (state, threads, birth) = (fields.next()?, fields.nth(16)?, fields.nth(1)?.parse::<u64>().ok()?);
+    // The first thread is a zombie as soon as it ends, though others may still be copying.
+    (!matches!(state, "Z" | "X") || threads != "1").then_some(birth << PID_BITS | pid)
+}
+
+/// # Safety
+/// `page` must stay mapped for `'a`, from a page boundary.
+unsafe fn words<'a>(page: Span) -> &'a [AtomicU64] {
+    // SAFETY: the caller's promise; any bits make a valid word.
+    unsafe { slice::from_raw_parts(page.start().cast(), page.len().min(Gate::SIZE) / size_of::<u64>()) }
+}
+
+/// The owner's side. Dropping it returns once every peer that is inside has left or died.
+pub struct Gate {
+    page: Box<dyn Allocation>,
+    epoch: Epoch,
+}
+
+impl Gate {
+    /// The length of its page.
+    pub const SIZE: usize = 4096;
+
+    /// Whether this process can open or enter one.
+    pub fn works_here() -> bool {
+        OUR_NAME.get().is_some()
+    }
+
+    /// Opens a gate on a fresh page that peers can map.
+    pub fn open(page: Box<dyn Allocation>) -> Result<Gate> {
+        let no_proc =
+            || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
+        Gate::works_here().then_some(()).ok_or_else(no_proc)?;
+        let gate = Gate { page, epoch: Epoch::now() };
+        gate.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
+        Ok(gate)
+    }
+
+    /// What a peer attaches.
+    pub fn packed_key(&self) -> Vec<u8> {
+        self.page.packed_key()
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the allocation is a mapping, and ours.
+        unsafe { words(self.page.span()) }
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        let Some((open, places)) = self.words().split_first().filter(|_| self.epoch.is_current()) else {
+            return;
+        };
+        open.store(0, SeqCst);
+        let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
+        for place in places {
+            while is_alive(place.load(SeqCst)) {
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+}
+
+/// A peer's stay inside a gate.
+pub struct Pass<'a>(&'a AtomicU64);
+
+impl<'a> Pass<'a> {
+    /// Enters the gate whose `page` this is. `None` if it has been shut.
+    pub fn enter(page: &'a Attachment) -> Result<Option<Pass<'a>>> {
+        // SAFETY: an attachment keeps its mapping.
+        let Some((open, places)) = page.span().and_then(|page| unsafe { words(page) }.split_first()) else {
+            return Ok(None);
+        };
+        let claim =
+            |name| places.iter().find(|place| place.compare_exchange(FREE, name, SeqCst, SeqCst).is_ok());
+        let full =
+            || Status::NoResource.because(format!("{} peers are copying the region already", places.len()));
+        let pass = Pass(OUR_NAME.get().and_then(claim).ok_or_else(full)?);
+        Ok((open.load(SeqCst) != 0).then_some(pass))
+    }
+}
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        self.0.store(FREE, Release);
+    }
+}

@@ -1,0 +1,224 @@
+//! Mapping another process's device memory. Opening a handle is slow, so the process keeps its mappings.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ffi::c_uint;
+use std::ptr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rucx_ucs::fork::PerProcess;
+use rucx_ucs::rcache::Extent;
+use rucx_ucs::tree::Dir;
+use rucx_ucs::{Result, Status, identity};
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
+use super::context::Gpu;
+use super::driver::{ContextId, IpcHandle};
+use super::memory::{BufferId, locate};
+use crate::{MemoryType, RemoteAddress, Span};
+
+/// A mapping keeps its memory on the device after the owner has freed it, so only this many are kept.
+const MAX_MAPPINGS: usize = 256;
+const ENABLE_PEER_ACCESS: c_uint = 1;
+
+static PROCESS: PerProcess<Result<ProcessId>> = PerProcess::new(|| identity::random().map(ProcessId));
+static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new(Mutex::default);
+
+/// Tells a process from all others. Buffer ids are unique only within one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ProcessId(pub u64);
+
+impl ProcessId {
+    pub fn ours() -> Result<ProcessId> {
+        PROCESS.get().clone()
+    }
+}
+
+/// What another process of this host needs to map an allocation.
+#[derive(Clone, Copy)]
+pub struct Export {
+    process: ProcessId,
+    buffer: BufferId,
+    /// As its owner sees it.
+    allocation: Extent,
+    handle: IpcHandle,
+}
+
+type Packed = [u64; 12];
+
+impl Export {
+    /// The length of [`Export::to_bytes`].
+    pub const SIZE: usize = size_of::<Packed>();
+
+    /// For all of the allocation that `memory` is a part of, since a handle names no less.
+    pub fn of(memory: Span) -> Result<Export> {
+        let located =
+            locate(memory)?.filter(|it| it.kind == MemoryType::Cuda && it.allocation.covers(memory));
+        let located =
+            located.ok_or_else(|| Status::Unsupported.because("it is not within one device allocation"))?;
+        let (allocation, mut handle) = (located.allocation, IpcHandle([0; 64]));
+        // SAFETY: it writes only the handle.
+        located.gpu.run("share a GPU's memory", |driver| unsafe {
+            (driver.ipc_export)(&mut handle, allocation.start())
+        })?;
+        let allocation = Extent::new(allocation.start().addr(), allocation.len());
+        Ok(Export { process: ProcessId::ours()?, buffer: located.buffer, allocation, handle })
+    }
+
+    /// As it travels.
+    pub fn to_bytes(&self) -> [u8; Export::SIZE] {
+        let Extent { start, len } = self.allocation;
+        let mut words: Packed = [0; 12];
+        words[..4].copy_from_slice(&[self.process.0, self.buffer.0, start as u64, len as u64]);
+        words[4..].as_mut_bytes().copy_from_slice(&self.handle.0);
+        transmute!(words)
+    }
+
+    /// Reads what [`Export::to_bytes`] gave.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Export> {
+        let [process, buffer, start, len, handle @ ..] = Packed::read_from_bytes(bytes).ok()?;
+        start.checked_add(len)?;
+        Some(Export {
+            process: ProcessId(process),
+            buffer: BufferId(buffer),
+            allocation: Extent::new(start as usize, len as usize),
+            handle: IpcHandle(transmute!(handle)),
+        })
+    }
+
+    /// Closes its mappings, once nothing uses them.
+    pub fn forget(&self) {
+        let is_other =
+            |entry: &Entry| (entry.export.process, entry.export.buffer) != (self.process, self.buffer);
+        CACHE.get().lock().entries.retain(is_other);
+    }
+
+    /// Maps it for `gpu`, or finds it mapped.
+    pub fn import(&self, gpu: Gpu) -> Result<Import> {
+        let theirs = self.allocation;
+        if self.process != ProcessId::ours()? {
+            let mapping = CACHE.get().lock().map(self, gpu)?;
+            return Ok(Import { theirs, ours: mapping.memory, _mapping: Some(mapping) });
+        }
+        // The driver opens no handle in the process that made it.
+        let start = Span::new(ptr::with_exposed_provenance_mut(theirs.start), 1);
+        let located = locate(start)?.filter(|it| it.buffer == self.buffer);
+        let located =
+            located.ok_or_else(|| Status::InvalidAddr.because("the GPU's memory has been freed"))?;
+        Ok(Import { theirs, ours: located.allocation, _mapping: None })
+    }
+}
+
+/// A peer's allocation, mapped for as long as this lives.
+pub struct Import {
+    theirs: Extent,
+    ours: Span,
+    _mapping: Option<Arc<Mapping>>,
+}
+
+impl Import {
+    /// Where the `len` bytes that the owner has at `at` lie here.
+    pub fn part(&self, at: RemoteAddress, len: usize) -> Result<Span> {
+        let part = self.ours.part((at.0 as usize).wrapping_sub(self.theirs.start), len);
+        part.ok_or_else(|| Status::OutOfRange.because("the bytes lie outside the peer's allocation"))
+    }
+}
+
+struct Mapping {
+    gpu: Gpu,
+    memory: Span,
+}
+
+impl Mapping {
+    fn open(export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
+        let mut start = ptr::null_mut();
+        // SAFETY: the driver checks the handle, and writes only the pointer.
+        gpu.run("map a peer's GPU memory", |driver| unsafe {
+            (driver.ipc_open)(&mut start, export.handle, ENABLE_PEER_ACCESS)
+        })?;
+        let mut mapping = Mapping { gpu, memory: Span::new(start, export.allocation.len) };
+        // The length is the peer's word.
+        let is_whole = locate(mapping.memory)?.is_some_and(|it| it.allocation.covers(mapping.memory));
+        mapping.memory = mapping.memory.take(if is_whole { usize::MAX } else { 0 });
+        Ok(Arc::new(mapping))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the address that was opened, and no copy is using it.
+        self.gpu.release(|driver| unsafe { (driver.ipc_close)(self.memory.start()) });
+    }
+}
+
+struct Entry {
+    export: Export,
+    context: ContextId,
+    /// A refusal is kept too, as between two devices that do not reach each other.
+    mapping: Result<Arc<Mapping>>,
+}
+
+#[derive(Default)]
+struct Cache {
+    /// The most recently used first.
+    entries: VecDeque<Entry>,
+    hits: u64,
+    misses: u64,
+    invalidations: u64,
+}
+
+impl Cache {
+    fn map(&mut self, export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
+        let is_it = |entry: &Entry| {
+            (entry.export.process, entry.export.buffer, entry.context)
+                == (export.process, export.buffer, gpu.id)
+        };
+        let entry = match self.entries.iter().position(is_it).and_then(|at| self.entries.remove(at)) {
+            Some(entry) => {
+                self.hits += 1;
+                entry
+            }
+            None => self.open(export, gpu)?,
+        };
+        let mapping = entry.mapping.clone();
+        self.entries.push_front(entry);
+        mapping
+    }
+
+    fn open(&mut self, export: &Export, gpu: Gpu) -> Result<Entry> {
+        self.misses += 1;
+        // A freed address comes back under another id.
+        let before = self.entries.len();
+        self.entries.retain(|Entry { export: old, .. }| {
+            old.process != export.process
+                || old.buffer == export.buffer
+                || !old.allocation.overlaps(export.allocation)
+        });
+        self.invalidations += (before - self.entries.len()) as u64;
+        self.entries.truncate(MAX_MAPPINGS - 1);
+        self.entries.try_reserve(1)?;
+        // Small allocations share a block, which the driver will not map under two handles.
+        let mapping = Mapping::open(export, gpu).or_else(|_| {
+            self.entries.retain(|entry| entry.export.process != export.process || entry.mapping.is_err());
+            Mapping::open(export, gpu)
+        });
+        if let Err(error) = &mapping {
+            tracing::info!("reaching a peer's GPU memory by messages: {error}");
+        }
+        Ok(Entry { export: *export, context: gpu.id, mapping })
+    }
+}
+
+/// Unmaps what a process has exported, so that its device gets the memory back.
+pub(super) fn forget(process: ProcessId) {
+    CACHE.get().lock().entries.retain(|entry| entry.export.process != process);
+}
+
+pub(super) fn describe(dir: &mut Dir) {
+    let cache = CACHE.get().lock();
+    dir.file("open", cache.entries.iter().filter(|entry| entry.mapping.is_ok()).count());
+    dir.file("hits", cache.hits);
+    dir.file("misses", cache.misses);
+    dir.file("invalidations", cache.invalidations);
+}

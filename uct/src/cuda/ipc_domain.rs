@@ -1,0 +1,131 @@
+//! The `cuda_ipc` component. An endpoint stands for a peer whose [`Export`]s may be mapped.
+
+use std::sync::Arc;
+
+use rucx_ucs::config::{AnySetting, Config, Setting};
+use rucx_ucs::cost::{Bandwidth, Seconds};
+use rucx_ucs::identity::Pid;
+use rucx_ucs::tree::Dir;
+use rucx_ucs::{Result, Status};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::copy_domain::COPY_OVERHEAD;
+use super::ipc::{self, Export, ProcessId};
+use super::loader;
+use crate::endpoints::Endpoints;
+use crate::{
+    Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, MemoryDomain,
+    MemoryTypes, Offer, PeerToken, Reach, Registrar, Role,
+};
+
+static BANDWIDTH: Setting<Bandwidth> = Setting::new(
+    "CUDA_IPC_BW",
+    "200000MBps",
+    "The cost model's estimate of how fast a GPU copies between the device memory of two processes.",
+);
+static SETTINGS: [&dyn AnySetting; 1] = [&BANDWIDTH];
+
+/// Making a handle, and finding its mapping.
+const LOOKUP: Seconds = Seconds::nanos(2000.0);
+
+pub(crate) struct CudaIpc;
+
+impl Component for CudaIpc {
+    fn name(&self) -> &'static str {
+        "cuda_ipc"
+    }
+
+    fn aliases(&self) -> &'static [&'static str] {
+        &["cuda"]
+    }
+
+    fn gpu_role(&self) -> Option<GpuRole> {
+        Some(GpuRole::Sharing)
+    }
+
+    fn settings(&self) -> &'static [&'static dyn AnySetting] {
+        &SETTINGS
+    }
+
+    fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
+        loader::look()?;
+        Ok(vec![Arc::new(IpcDomain(IfaceAttr::new(
+            Reach::Machine,
+            LOOKUP,
+            COPY_OVERHEAD,
+            config.get(&BANDWIDTH),
+        )))])
+    }
+}
+
+struct IpcDomain(IfaceAttr);
+
+impl MemoryDomain for IpcDomain {
+    fn name(&self) -> &str {
+        "cuda_ipc"
+    }
+
+    fn query(&self) -> Result<DomainAttr> {
+        Ok(DomainAttr {
+            flags: DomainFlags::REG
+                | DomainFlags::NEED_RKEY
+                | DomainFlags::RKEY_PTR
+                | DomainFlags::INVALIDATE,
+            max_reg: u64::MAX,
+            reg_mem_types: MemoryTypes::CUDA,
+            access_mem_types: MemoryTypes::CUDA,
+            rkey_packed_size: Export::SIZE,
+            ..DomainAttr::host()
+        })
+    }
+
+    fn devices(&self) -> Vec<String> {
+        vec!["cuda".into()]
+    }
+
+    fn iface_attr(&self) -> IfaceAttr {
+        self.0
+    }
+
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
+        Ok(Box::new(IpcIface { attr: self.0, peers: Endpoints::default() }))
+    }
+
+    fn describe(&self, dir: &mut Dir) {
+        dir.dir("mappings", ipc::describe);
+    }
+}
+
+struct IpcIface {
+    attr: IfaceAttr,
+    peers: Endpoints<Option<ProcessId>>,
+}
+
+impl Iface for IpcIface {
+    fn attr(&self) -> &IfaceAttr {
+        &self.attr
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+        let bytes = [ProcessId::ours()?.0, std::process::id().into()].as_bytes().to_vec();
+        Ok((self.peers.insert(None), Offer { bytes, fds: Vec::new() }))
+    }
+
+    fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
+        let (Ok([process, pid]), Some(control), Some(peer)) =
+            (<[u64; 2]>::read_from_bytes(&theirs.bytes), control, self.peers.get_mut(ep))
+        else {
+            return Err(Status::InvalidParam.because("the peer's offer is malformed"));
+        };
+        // A region's gate knows by their pids whether those inside are alive.
+        if control.credentials()?.pid != u32::try_from(pid).ok().map(Pid) {
+            return Err(Status::Unreachable.because("the peer is in another pid namespace"));
+        }
+        *peer = Some(ProcessId(process));
+        Ok(Link { device: "cuda".into(), attr: self.attr })
+    }
+
+    fn close(&mut self, ep: Endpoint) {
+        self.peers.remove(ep).flatten().into_iter().for_each(ipc::forget);
+    }
+}

@@ -1,0 +1,155 @@
+//! Telling a GPU's memory from the host's, and allocating it.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+
+use rucx_ucs::{Result, Status};
+
+use super::context::Gpu;
+use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal};
+use super::loader;
+use super::queue::Queue;
+use crate::{MemoryType, Span};
+
+const HOST_MEMORY: u64 = 1;
+const DEVICE_MEMORY: u64 = 2;
+/// Managed memory that any stream may use.
+const ATTACH_GLOBAL: c_uint = 1;
+
+/// Tells an allocation from all others that its process has made, at that address or any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BufferId(pub u64);
+
+/// Memory that a GPU's driver allocated.
+#[derive(Clone, Copy)]
+pub struct Located {
+    /// Never [`MemoryType::Host`].
+    pub kind: MemoryType,
+    /// Where it was allocated.
+    pub gpu: Gpu,
+    /// All of the allocation, of which an application often hands out parts.
+    pub(super) allocation: Span,
+    pub(super) buffer: BufferId,
+}
+
+/// What the driver knows of an address. All is zero for one that it does not know.
+struct Answers {
+    kind: u64,
+    is_managed: bool,
+    is_synchronous: bool,
+    context: ContextHandle,
+    ordinal: Ordinal,
+    buffer: BufferId,
+    allocation: Span,
+}
+
+fn ask(driver: &Driver, address: *mut u8) -> Option<Answers> {
+    use Attribute as A;
+    const ASKED: [A; 8] = [
+        A::MEMORY_TYPE,
+        A::IS_MANAGED,
+        A::SYNC_MEMOPS,
+        A::CONTEXT,
+        A::DEVICE_ORDINAL,
+        A::BUFFER_ID,
+        A::RANGE_START,
+        A::RANGE_SIZE,
+    ];
+    // The driver runs only on little-endian machines, where a narrower answer fills the low end of its word.
+    let mut words = [0u64; ASKED.len()];
+    let places = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
+    // SAFETY: no answer is wider than its word, and any address may be asked about.
+    let code =
+        unsafe { (driver.get_attributes)(ASKED.len() as c_uint, ASKED.as_ptr(), places.as_ptr(), address) };
+    let [kind, is_managed, is_synchronous, context, ordinal, buffer, start, len] = words;
+    // Before `cuInit`, and in a forked child, it fails and there is no such memory.
+    (code == Code::SUCCESS).then(|| Answers {
+        kind,
+        is_managed: is_managed != 0,
+        is_synchronous: is_synchronous != 0,
+        context: ContextHandle(context as usize),
+        ordinal: Ordinal(ordinal as c_int),
+        buffer: BufferId(buffer),
+        allocation: Span::new(ptr::with_exposed_provenance_mut(start as usize), len as usize),
+    })
+}
+
+/// Where `memory` is, unless it is the host's.
+#[inline(always)]
+pub fn locate(memory: Span) -> Result<Option<Located>> {
+    if loader::may_be_loaded() { look_up(memory) } else { Ok(None) }
+}
+
+#[inline(never)]
+fn look_up(memory: Span) -> Result<Option<Located>> {
+    let Some(driver) = loader::loaded().filter(|_| !memory.is_empty()) else { return Ok(None) };
+    let Some(found) = ask(driver, memory.start()).filter(|it| it.is_managed || it.kind == DEVICE_MEMORY)
+    else {
+        return Ok(None);
+    };
+    // Memory from a pool, or mapped by hand, belongs to no context.
+    let gpu = match found.context == ContextHandle::default() {
+        true => Gpu::primary(driver, found.ordinal)?,
+        false => Gpu::of(driver, found.context)?,
+    };
+    if !found.is_synchronous {
+        // The application's `cudaMemcpy` may return before it has written, and our streams would not wait for it.
+        let on: c_uint = 1;
+        // SAFETY: this attribute is an unsigned integer. Memory that is mapped by hand refuses it.
+        let _ = gpu.run("order copies", |driver| unsafe {
+            (driver.set_attribute)((&raw const on).cast(), Attribute::SYNC_MEMOPS, memory.start())
+        });
+    }
+    let kind = if found.is_managed { MemoryType::CudaManaged } else { MemoryType::Cuda };
+    Ok(Some(Located { kind, gpu, allocation: found.allocation, buffer: found.buffer }))
+}
+
+/// Whether all of `memory` lies in one range of the host's that the driver has pinned.
+pub(super) fn is_pinned(driver: &Driver, memory: Span) -> bool {
+    ask(driver, memory.start()).is_some_and(|it| it.kind == HOST_MEMORY && it.allocation.covers(memory))
+}
+
+/// Device or managed memory, freed on drop.
+pub struct Memory {
+    gpu: Gpu,
+    span: Span,
+}
+
+impl Memory {
+    /// `len` zero bytes, in the context that [`Gpu::start`] gives.
+    pub fn new(kind: MemoryType, len: usize) -> Result<Memory> {
+        if kind == MemoryType::Host {
+            return Err(Status::InvalidParam.because("the host's memory is not a GPU's"));
+        }
+        let (gpu, mut start) = (Gpu::start()?, ptr::null_mut());
+        if len == 0 {
+            return Ok(Memory { gpu, span: Span::EMPTY });
+        }
+        // SAFETY: each writes only the pointer.
+        gpu.run(&format!("allocate {len} bytes of {kind} memory"), |driver| unsafe {
+            match kind {
+                MemoryType::CudaManaged => (driver.allocate_managed)(&mut start, len, ATTACH_GLOBAL),
+                _ => (driver.allocate)(&mut start, len),
+            }
+        })?;
+        let (memory, mut queue) = (Memory { gpu, span: Span::new(start, len) }, Queue::take(gpu)?);
+        // SAFETY: the memory is ours, and outlives the wait.
+        unsafe { queue.clear(memory.span) }?;
+        queue.wait().map(|()| memory)
+    }
+
+    /// The memory.
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if !self.span.is_empty() {
+            // SAFETY: the allocation is ours.
+            self.gpu.release(|driver| unsafe { (driver.free)(self.span.start()) });
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! NVIDIA's GPUs, through the driver that the program has loaded.
+//!
+//! The `cuda_copy` component finds, allocates and copies their memory, whatever `UCX_TLS` says. `cuda_ipc` lets the
+//! processes of one host map each other's.
+
+mod context;
+mod copy;
+mod copy_domain;
+mod driver;
+mod gate;
+mod ipc;
+mod ipc_domain;
+mod loader;
+mod memory;
+mod pinning;
+mod queue;
+mod staged;
+
+pub(crate) use self::copy_domain::CudaCopy;
+pub(crate) use self::ipc_domain::CudaIpc;
+
+/// A GPU's memory, which the processor cannot touch.
+pub mod gpu {
+    pub use super::context::Gpu;
+    pub use super::copy::copy;
+    pub use super::gate::{Gate, Pass};
+    pub use super::ipc::{Export, Import};
+    pub use super::loader::{is_loaded, may_be_loaded};
+    pub use super::memory::{Located, Memory, locate};
+    pub use super::pinning::{Pinnable, is_pinnable};
+    pub use super::staged::Staged;
+}
