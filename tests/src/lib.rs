@@ -9,11 +9,13 @@
 //! | run a test file of `rucx matrix` | [`run_matrix`] |
 //! | give processes separate networks | [`Host`] |
 //! | look at a running job | [`Watched`], [`Mount`] |
+//! | give a process a CUDA driver | [`on_gpu`], [`with_driver`] |
 //! | leave a test out where a tool is missing | [`skip`] |
 //!
 //! Every function panics, with the output of the process concerned, when something goes wrong.
 
 mod evidence;
+mod gpu;
 mod job;
 mod matrix;
 mod mpi;
@@ -23,6 +25,7 @@ mod setup;
 mod watched;
 
 pub use evidence::{Evidence, Transport};
+pub use gpu::{is_real_gpu, on_gpu, with_driver};
 pub use job::{Job, RunningJob};
 pub use matrix::run_matrix;
 pub use mpi::Mpi;

@@ -1,0 +1,431 @@
+// A stand-in for NVIDIA's driver, for tests on machines with no GPU. It is never installed.
+//
+// It is as unforgiving as the driver's documentation allows. Device addresses fault when the processor touches
+// them, a copy happens only once somebody waits for it, and a freed address comes back at once.
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
+enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
+enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
+static const size_t DEVICE_SIZE = (size_t)16 << 30;
+
+typedef struct {
+    uint64_t id;  // 0 once destroyed
+} context_t;
+
+typedef enum { DEVICE, POOLED, IMPORTED, MANAGED, PINNED, REGISTERED_HOST } kind_t;
+typedef struct range {
+    struct range *next;
+    kind_t kind;
+    char *start, *bytes;  // its address, and where the processor finds its contents
+    size_t len;
+    context_t *context;
+    uint64_t id;
+    int fd, opens;
+    ino_t file;
+    bool is_synchronous;
+} range_t;
+
+typedef struct work {
+    struct work *next;
+    char *to, *from, *snapshot;  // a fill has no source
+    size_t len;
+} work_t;
+
+typedef struct {
+    context_t *context;
+    work_t *first;
+} stream_t;
+
+typedef struct {
+    int pid, fd;
+    ino_t file;
+    size_t len;
+    char unused[40];
+} handle_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pid_t started_in;
+static char *device;
+static range_t *ranges;
+static context_t primary;
+static stream_t default_stream;
+static uint64_t last_id;
+static long copies_left = -1, waiting;
+static __thread context_t *contexts[16];
+static __thread int depth, capture_mode;
+
+static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
+#define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
+#define STARTED \
+    LOCKED;     \
+    if (started_in != getpid()) return NOT_INITIALIZED
+#define IN_CONTEXT                       \
+    STARTED;                             \
+    if (!depth) return INVALID_CONTEXT;  \
+    context_t *context = contexts[depth - 1]; \
+    if (!context->id) return DESTROYED
+
+static range_t *range_at(const char *address) {
+    range_t *range = ranges;
+    while (range && (size_t)(address - range->start) >= range->len) range = range->next;
+    return range;
+}
+
+static range_t *overlapping(const char *start, size_t len) {
+    range_t *range = ranges;
+    while (range && (range->start >= start + len || start >= range->start + range->len)) range = range->next;
+    return range;
+}
+
+static range_t *add(kind_t kind, char *start, char *bytes, size_t len, context_t *context) {
+    range_t *range = malloc(sizeof *range);
+    *range = (range_t){ranges, kind, start, bytes, len, context, ++last_id, .fd = -1};
+    return ranges = range;
+}
+
+static void discard(range_t *range) {
+    range_t **link = &ranges;
+    while (*link != range) link = &(*link)->next;
+    *link = range->next;
+    if (range->kind != REGISTERED_HOST) munmap(range->bytes, range->len);
+    if (range->fd >= 0) close(range->fd);
+    free(range);
+}
+
+// Maps a file, and gives it the lowest device address that is free.
+static range_t *map_device(kind_t kind, int fd, size_t len, context_t *context) {
+    char *start = device;
+    for (range_t *taken; (taken = overlapping(start, len));) start = taken->start + (taken->len + PAGE - 1) / PAGE * PAGE;
+    if (len > DEVICE_SIZE - (size_t)(start - device)) return NULL;
+    struct stat file;
+    char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED || fstat(fd, &file)) return NULL;
+    range_t *range = add(kind, start, bytes, len, context);
+    range->fd = fd, range->file = file.st_ino;
+    return range;
+}
+
+// Null if the bytes are a device's that it does not have, or only partly pinned.
+static char *contents(char *address, size_t len) {
+    range_t *range = range_at(address);
+    if (!range) return (size_t)(address - device) < DEVICE_SIZE ? NULL : address;
+    return len <= range->len - (size_t)(address - range->start) ? range->bytes + (address - range->start) : NULL;
+}
+
+static int finish(stream_t *stream) {
+    int result = OK;
+    for (work_t *work; (work = stream->first); free(work->snapshot), free(work), waiting--) {
+        stream->first = work->next;
+        char *to = contents(work->to, work->len);
+        char *from = work->snapshot ? work->snapshot : work->from ? contents(work->from, work->len) : NULL;
+        if (!to || (work->from && !from) || copies_left == 0) result = ILLEGAL_ADDRESS;
+        else if (from) memcpy(to, from, work->len);
+        else memset(to, 0, work->len);
+        copies_left -= copies_left > 0;
+    }
+    return result;
+}
+
+static int enqueue(stream_t *stream, char *to, char *from, size_t len) {
+    if (!len) return OK;
+    if (!contents(to, len) || (from && !contents(from, len))) return INVALID_VALUE;
+    work_t **last = &stream->first, *work = malloc(sizeof *work);
+    *work = (work_t){.to = to, .from = from, .len = len};
+    while (*last) last = &(*last)->next;
+    *last = work, waiting++;
+    range_t *target = range_at(to);
+    if (!target) return finish(stream);
+    // The driver stages pageable memory before it returns. It may write pinned memory at any time from now on.
+    if (from && !range_at(from)) work->snapshot = memcpy(malloc(len), from, len);
+    if (target->kind >= PINNED && stream->first == work) memset(to, POISON, len);
+    return OK;
+}
+
+int cuInit(unsigned flags) {
+    LOCKED;
+    if (flags) return INVALID_VALUE;
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && !*visible) return NO_DEVICE;
+    if (started_in) return started_in == getpid() ? OK : NOT_INITIALIZED;
+    device = mmap(NULL, DEVICE_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (device == MAP_FAILED) return OUT_OF_MEMORY;
+    started_in = getpid();
+    return OK;
+}
+
+int cuGetErrorString(int code, const char **text) {
+    *text = code == OUT_OF_MEMORY ? "out of memory" : code == NO_DEVICE ? "no device" : "the stand-in refuses";
+    return OK;
+}
+
+int cuDeviceGet(int *found, int ordinal) {
+    STARTED;
+    *found = 0;
+    return ordinal ? INVALID_DEVICE : OK;
+}
+
+int cuDevicePrimaryCtxRetain(context_t **context, int of) {
+    STARTED;
+    if (!primary.id) primary.id = ++last_id;
+    *context = &primary;
+    return of ? INVALID_DEVICE : OK;
+}
+
+int cuDevicePrimaryCtxGetState(int of, unsigned *flags, int *is_active) {
+    STARTED;
+    *flags = 0, *is_active = primary.id != 0;
+    return of ? INVALID_DEVICE : OK;
+}
+
+int cuCtxPushCurrent_v2(context_t *context) {
+    STARTED;
+    if (!context) return INVALID_CONTEXT;
+    contexts[depth++] = context;
+    return OK;
+}
+
+int cuCtxPopCurrent_v2(context_t **context) {
+    STARTED;
+    if (!depth) return INVALID_CONTEXT;
+    *context = contexts[--depth];
+    return OK;
+}
+
+int cuCtxCreate_v2(context_t **context, unsigned flags, int on) {
+    STARTED;
+    if (flags || on) return INVALID_VALUE;
+    contexts[depth++] = *context = malloc(sizeof **context);
+    (*context)->id = ++last_id;
+    return OK;
+}
+
+int cuCtxDestroy_v2(context_t *context) {
+    STARTED;
+    for (range_t *range = ranges, *next; range; range = next) {
+        next = range->next;
+        if (range->context == context) discard(range);
+    }
+    depth -= depth && contexts[depth - 1] == context;
+    context->id = 0;
+    return OK;
+}
+
+int cuCtxGetCurrent(context_t **context) {
+    STARTED;
+    *context = depth ? contexts[depth - 1] : NULL;
+    return OK;
+}
+
+int cuCtxGetId(context_t *context, uint64_t *id) {
+    STARTED;
+    *id = context->id;
+    return *id ? OK : DESTROYED;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int old = capture_mode;
+    capture_mode = *mode, *mode = old;
+    return OK;
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address) {
+    STARTED;
+    range_t *found = range_at(address), range = found ? *found : (range_t){0};
+    for (unsigned i = 0; i < count; i++) {
+        switch (attributes[i]) {
+            case 1: *(context_t **)answers[i] = range.context; break;
+            case 2: *(unsigned *)answers[i] = !found ? 0 : range.kind >= PINNED ? 1 : 2; break;
+            case 6: *(unsigned *)answers[i] = range.is_synchronous; break;
+            case 7: *(uint64_t *)answers[i] = range.id; break;
+            case 8: *(unsigned *)answers[i] = found && range.kind == MANAGED; break;
+            case 9: *(int *)answers[i] = found ? 0 : -2; break;
+            case 11: *(char **)answers[i] = range.start; break;
+            case 12: *(size_t *)answers[i] = range.len; break;
+            default: return INVALID_VALUE;
+        }
+    }
+    return OK;
+}
+
+int cuPointerSetAttribute(const unsigned *value, int attribute, char *address) {
+    STARTED;
+    range_t *range = range_at(address);
+    if (!range || attribute != 6) return INVALID_VALUE;
+    range->is_synchronous = *value;
+    return finish(&default_stream);
+}
+
+static int allocate(kind_t kind, char **start, size_t len, context_t *context) {
+    if (!len) return INVALID_VALUE;
+    if (len > DEVICE_SIZE) return OUT_OF_MEMORY;
+    range_t *range = NULL;
+    if (kind <= POOLED) {
+        int fd = memfd_create("stand-in", MFD_CLOEXEC);
+        if (fd < 0 || ftruncate(fd, len) || !(range = map_device(kind, fd, len, context))) return close(fd), OUT_OF_MEMORY;
+    } else {
+        char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (bytes == MAP_FAILED) return OUT_OF_MEMORY;
+        range = add(kind, bytes, bytes, len, context);
+    }
+    memset(range->bytes, POISON, len < PAGE ? len : PAGE);
+    *start = range->start;
+    return OK;
+}
+
+static int release(char *start, kind_t first, kind_t last) {
+    range_t *range = range_at(start);
+    if (!range || range->start != start || range->kind < first || range->kind > last) return INVALID_VALUE;
+    if (--range->opens <= 0) discard(range);
+    return OK;
+}
+
+int cuMemAlloc_v2(char **start, size_t len) {
+    IN_CONTEXT;
+    return allocate(DEVICE, start, len, context);
+}
+
+// Such memory belongs to no context, and has no handle.
+int cuMemAllocAsync(char **start, size_t len, stream_t *stream) {
+    IN_CONTEXT;
+    return stream ? INVALID_VALUE : allocate(POOLED, start, len, NULL);
+}
+
+int cuMemAllocManaged(char **start, size_t len, unsigned flags) {
+    IN_CONTEXT;
+    return flags == 1 ? allocate(MANAGED, start, len, context) : INVALID_VALUE;
+}
+
+int cuMemFree_v2(char *start) {
+    IN_CONTEXT;
+    finish(&default_stream);
+    return release(start, DEVICE, POOLED) ? release(start, MANAGED, MANAGED) : OK;
+}
+
+int cuMemHostAlloc(char **start, size_t len, unsigned flags) {
+    IN_CONTEXT;
+    return flags > 1 ? INVALID_VALUE : allocate(PINNED, start, len, context);
+}
+
+int cuMemFreeHost(char *start) {
+    IN_CONTEXT;
+    return release(start, PINNED, PINNED);
+}
+
+int cuMemHostRegister_v2(char *start, size_t len, unsigned flags) {
+    IN_CONTEXT;
+    if (overlapping(start, len)) return REGISTERED;
+    if (flags > 1 || !len || msync(start - (uintptr_t)start % PAGE, len, MS_ASYNC)) return INVALID_VALUE;
+    return add(REGISTERED_HOST, start, start, len, context), OK;
+}
+
+int cuMemHostUnregister(char *start) {
+    IN_CONTEXT;
+    // By now the driver would have been copying to pages that are no longer the program's.
+    if (msync(start - (uintptr_t)start % PAGE, 1, MS_ASYNC)) abort();
+    return release(start, REGISTERED_HOST, REGISTERED_HOST) ? UNREGISTERED : OK;
+}
+
+// A stream that blocks would wait for the application's kernels.
+int cuStreamCreate(stream_t **stream, unsigned flags) {
+    IN_CONTEXT;
+    if (flags != 1) return INVALID_VALUE;
+    *(*stream = malloc(sizeof **stream)) = (stream_t){context, NULL};
+    return OK;
+}
+
+#define ON_OWN_STREAM \
+    IN_CONTEXT;       \
+    if (!stream || stream->context != context) return INVALID_HANDLE
+
+int cuStreamDestroy_v2(stream_t *stream) {
+    ON_OWN_STREAM;
+    finish(stream), free(stream);
+    return OK;
+}
+
+int cuStreamSynchronize(stream_t *stream) {
+    ON_OWN_STREAM;
+    // Another thread might be capturing a graph.
+    return capture_mode == RELAXED ? finish(stream) : INVALID_VALUE;
+}
+
+int cuCtxSynchronize(void) {
+    IN_CONTEXT;
+    return finish(&default_stream);
+}
+
+int cuMemcpyAsync(char *to, char *from, size_t len, stream_t *stream) {
+    ON_OWN_STREAM;
+    return enqueue(stream, to, from, len);
+}
+
+int cuMemsetD8Async(char *start, unsigned char value, size_t len, stream_t *stream) {
+    ON_OWN_STREAM;
+    return value ? INVALID_VALUE : enqueue(stream, start, NULL, len);
+}
+
+// A copy to a device has only begun when it returns, unless its target has been made synchronous.
+int cuMemcpy(char *to, char *from, size_t len) {
+    IN_CONTEXT;
+    int result = enqueue(&default_stream, to, from, len);
+    range_t *target = range_at(to);
+    return result || (target && target->kind <= IMPORTED && !target->is_synchronous) ? result : finish(&default_stream);
+}
+
+int cuIpcGetMemHandle(handle_t *handle, char *start) {
+    IN_CONTEXT;
+    range_t *range = range_at(start);
+    if (!range || range->kind != DEVICE || range->start != start) return INVALID_VALUE;
+    *handle = (handle_t){getpid(), range->fd, range->file, range->len, {0}};
+    return range->context == context ? OK : INVALID_CONTEXT;
+}
+
+int cuIpcOpenMemHandle_v2(char **start, handle_t handle, unsigned flags) {
+    IN_CONTEXT;
+    if (flags != 1) return INVALID_VALUE;
+    if (handle.pid == getpid()) return INVALID_CONTEXT;
+    if (getenv("STAND_IN_REFUSES_IPC")) return MAP_FAILED_;
+    range_t *range = ranges;
+    while (range && !(range->kind == IMPORTED && range->file == handle.file)) range = range->next;
+    if (range && range->context != context) return MAP_FAILED_;
+    if (!range) {
+        char path[64];
+        struct stat file;
+        snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.fd);
+        int fd = open(path, O_RDWR | O_CLOEXEC);
+        bool is_it = fd >= 0 && !fstat(fd, &file) && file.st_ino == handle.file;
+        if (!is_it || !(range = map_device(IMPORTED, fd, handle.len, context))) return close(fd), INVALID_HANDLE;
+    }
+    range->opens++, *start = range->start;
+    return OK;
+}
+
+int cuIpcCloseMemHandle(char *start) {
+    IN_CONTEXT;
+    return release(start, IMPORTED, IMPORTED);
+}
+
+// What only the stand-in has.
+
+// Every copy after the next `count` fails, as after a kernel's fault. With -1, none does.
+void stand_in_fail_after(long count) {
+    LOCKED;
+    copies_left = count;
+}
+
+// The copies that have been started, and that nobody has waited for.
+long stand_in_waiting(void) {
+    LOCKED;
+    return waiting;
+}

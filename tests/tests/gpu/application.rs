@@ -1,0 +1,145 @@
+//! CUDA as an application uses it, behind rucx's back.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int, c_long};
+use std::{mem, ptr};
+
+use rucx_ucp::GpuBuffer;
+
+const NAME: &CStr = c"libcuda.so.1";
+
+pub fn is_driver_loaded() -> bool {
+    // SAFETY: it loads nothing.
+    !unsafe { libc::dlopen(NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
+}
+
+/// Calls a function whose arguments are all integers or pointers, after loading the driver.
+fn call(name: &CStr, [a, b, c]: [usize; 3]) -> c_long {
+    // SAFETY: a callee ignores the registers that it has no argument for, and each caller below passes what it needs.
+    unsafe {
+        let symbol = libc::dlsym(libc::dlopen(NAME.as_ptr(), libc::RTLD_LAZY), name.as_ptr());
+        assert!(!symbol.is_null(), "the driver has no {name:?}");
+        mem::transmute::<*mut libc::c_void, extern "C" fn(usize, usize, usize) -> c_long>(symbol)(a, b, c)
+    }
+}
+
+#[track_caller]
+fn succeed(name: &CStr, arguments: [usize; 3]) {
+    assert_eq!(call(name, arguments) as c_int, 0, "{name:?} failed");
+}
+
+/// The result of a function that takes the place for it first.
+#[track_caller]
+fn made(name: &CStr, b: usize, c: usize) -> usize {
+    let mut result = 0usize;
+    succeed(name, [(&raw mut result).expose_provenance(), b, c]);
+    result
+}
+
+pub fn start_cuda() {
+    succeed(c"cuInit", [0; 3]);
+}
+
+pub fn current_context() -> usize {
+    made(c"cuCtxGetCurrent", 0, 0)
+}
+
+pub fn is_primary_context_active() -> bool {
+    let (mut flags, mut is_active) = (0u32, 0 as c_int);
+    succeed(
+        c"cuDevicePrimaryCtxGetState",
+        [0, (&raw mut flags).expose_provenance(), (&raw mut is_active).expose_provenance()],
+    );
+    is_active != 0
+}
+
+/// A context of the application's own, which is this thread's until it is destroyed.
+pub struct OwnContext(pub usize);
+
+impl OwnContext {
+    pub fn new() -> OwnContext {
+        start_cuda();
+        OwnContext(made(c"cuCtxCreate_v2", 0, 0))
+    }
+
+    /// Leaves the thread with no context.
+    pub fn put_away(&self) {
+        made(c"cuCtxPopCurrent_v2", 0, 0);
+    }
+
+    pub fn destroy(self) {
+        succeed(c"cuCtxDestroy_v2", [self.0, 0, 0]);
+    }
+}
+
+/// An address that the driver has given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pointer(usize);
+
+impl Pointer {
+    pub fn device(len: usize) -> Pointer {
+        Pointer(made(c"cuMemAlloc_v2", len, 0))
+    }
+
+    /// As `cudaMallocAsync` gives: it has no context, and no handle for other processes.
+    pub fn pooled(len: usize) -> Pointer {
+        let pointer = Pointer(made(c"cuMemAllocAsync", len, 0));
+        succeed(c"cuCtxSynchronize", [0; 3]);
+        pointer
+    }
+
+    pub fn managed(len: usize) -> Pointer {
+        Pointer(made(c"cuMemAllocManaged", len, 1))
+    }
+
+    pub fn pinned(len: usize) -> Pointer {
+        Pointer(made(c"cuMemHostAlloc", len, 0))
+    }
+
+    pub fn free(self) {
+        succeed(c"cuMemFree_v2", [self.0, 0, 0]);
+    }
+
+    pub fn add(self, offset: usize) -> Pointer {
+        Pointer(self.0 + offset)
+    }
+
+    pub fn as_ptr(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    pub fn buffer(self, len: usize) -> GpuBuffer {
+        // SAFETY: each test frees its memory only after its last use of the buffer.
+        unsafe { GpuBuffer::from_raw(self.as_ptr(), len, ()) }.unwrap()
+    }
+
+    /// As `cudaMemcpy`, which may return before the device has the bytes.
+    pub fn upload(self, bytes: &[u8]) {
+        succeed(c"cuMemcpy", [self.0, bytes.as_ptr().expose_provenance(), bytes.len()]);
+    }
+
+    pub fn download(self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        succeed(c"cuMemcpy", [bytes.as_mut_ptr().expose_provenance(), self.0, len]);
+        bytes
+    }
+}
+
+/// Whether the application could pin these bytes itself, which it cannot while rucx has.
+pub fn can_pin(start: *mut u8, len: usize) -> bool {
+    let is_pinned = call(c"cuMemHostRegister_v2", [start.addr(), len, 0]) as c_int == 0;
+    if is_pinned {
+        succeed(c"cuMemHostUnregister", [start.addr(), 0, 0]);
+    }
+    is_pinned
+}
+
+/// Has the stand-in fail every copy after the next `count`, or none.
+pub fn fail_copies_after(count: Option<usize>) {
+    call(c"stand_in_fail_after", [count.unwrap_or(usize::MAX), 0, 0]);
+}
+
+/// The stand-in's copies that have been started and not waited for.
+pub fn copies_under_way() -> usize {
+    call(c"stand_in_waiting", [0; 3]) as usize
+}

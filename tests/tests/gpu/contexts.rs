@@ -1,0 +1,63 @@
+//! Living beside the application's own use of CUDA.
+
+use rucx_tests::on_gpu;
+use rucx_ucp::{MemoryType, Tag};
+
+use crate::application::{OwnContext, Pointer, current_context, is_primary_context_active};
+use crate::over_each_route;
+use crate::route::{Route, device_room, receive_into, send_from, succeed};
+use crate::support::child::Child;
+use crate::support::{LARGE, Pair, Transport, assert_same, pattern};
+
+over_each_route!(work_is_done_in_the_applications_context_and_no_other_is_made);
+
+fn work_is_done_in_the_applications_context_and_no_other_is_made(route: Route) {
+    let child = Child::spawn(|line| {
+        let (own, endpoint) = (OwnContext::new(), line.connect(&route.worker()));
+        let room = device_room(LARGE);
+        assert_eq!(current_context(), own.0);
+        own.put_away();
+        let receive = endpoint.worker().recv(Tag(1), room);
+        // The service thread, which has no context, does the work.
+        line.hear();
+        assert_same(&succeed(receive).1.to_vec().unwrap(), &pattern(1, LARGE));
+        assert_eq!((current_context(), is_primary_context_active()), (0, false));
+    });
+    let (own, endpoint) = (OwnContext::new(), child.line.connect(&route.worker()));
+    send_from(MemoryType::Cuda, &endpoint, Tag(1), pattern(1, LARGE));
+    assert_eq!((current_context(), is_primary_context_active()), (own.0, false));
+    child.line.tell(b"");
+    child.succeeds();
+}
+
+#[test]
+fn a_send_sees_what_the_applications_own_copy_has_yet_to_write() {
+    on_gpu(|| {
+        let (_own, pair) = (OwnContext::new(), Pair::new(Transport::Local));
+        let memory = Pointer::device(4000);
+        for seed in [1, 2] {
+            memory.upload(&pattern(seed, 4000));
+            let send = pair.to_b.send(Tag(1), memory.buffer(4000));
+            assert_same(&receive_into(MemoryType::Host, &pair.b, Tag(1), 4000), &pattern(seed, 4000));
+            succeed(send);
+        }
+    });
+}
+
+#[test]
+fn nothing_of_a_destroyed_context_is_used_again() {
+    on_gpu(|| {
+        let pair = Pair::new(Transport::Tcp);
+        for seed in 0..3 {
+            let own = OwnContext::new();
+            let (from, to, outlives) = (Pointer::device(LARGE), Pointer::device(LARGE), device_room(8));
+            from.upload(&pattern(seed, LARGE));
+            let send = pair.to_b.send(Tag(1), from.buffer(LARGE));
+            pair.finish(pair.b.recv(Tag(1), to.buffer(LARGE))).unwrap();
+            pair.finish(send).unwrap();
+            assert_same(&to.download(LARGE), &pattern(seed, LARGE));
+            own.destroy();
+            drop(outlives);
+        }
+    });
+}

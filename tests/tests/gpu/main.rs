@@ -1,0 +1,16 @@
+//! A GPU's memory, on the stand-in driver or, with `RUCX_GPU=real`, on the machine's own.
+//!
+//! Each test runs inside `on_gpu`. On a real GPU this one program needs nothing else from the checkout.
+
+#[path = "../../../ucp/tests/support/mod.rs"]
+mod support;
+
+mod application;
+mod route;
+
+mod contexts;
+mod detection;
+mod faults;
+mod messages;
+mod one_sided;
+mod pinning;
