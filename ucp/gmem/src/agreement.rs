@@ -1,0 +1,71 @@
+//! What ranks must agree on to create a segment: its shape, its addresses, and that each step went well.
+
+use rucx_ucs::{Result, Status};
+
+use crate::ids::SpaceId;
+use crate::mapping::Mapping;
+use crate::store::wire::Party;
+use crate::{Group, Memory, Segment};
+
+const ATTEMPTS: usize = 32;
+
+pub(crate) struct Creators<'a> {
+    pub group: &'a Group,
+    pub id: SpaceId,
+}
+
+impl Creators<'_> {
+    /// Every rank's word.
+    fn poll(&self, word: u64) -> Result<Vec<u64>> {
+        let all = self.group.everybody(Party::Creators(self.id)).allgather(&word.to_le_bytes())?;
+        Ok(all.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+    }
+
+    /// Fails in every rank if it has in any.
+    pub fn confirm<T>(&self, outcome: Result<T>) -> Result<T> {
+        let codes = self.poll(outcome.as_ref().err().map_or(0, |error| error.status() as u64));
+        let value = outcome?;
+        let Some((rank, code)) = codes?.into_iter().enumerate().find(|(_, code)| *code != 0) else {
+            return Ok(value);
+        };
+        let status = Status::from_code(code as i8).unwrap_or(Status::Io);
+        Err(status.because(format!("cannot create {}: rank {rank} failed: {}", self.id, status.text())))
+    }
+
+    pub fn compare(&self, memory: Memory, len: usize) -> Result<()> {
+        let shapes = self.poll((len * Memory::ALL.len() + memory as usize) as u64)?;
+        let Some(odd) = shapes.iter().position(|shape| *shape != shapes[0]) else { return Ok(()) };
+        let [first, other] = [shapes[0], shapes[odd]].map(|shape| {
+            let (len, memory) = (shape as usize / Memory::ALL.len(), shape as usize % Memory::ALL.len());
+            format!("{len} bytes of {} memory", Memory::ALL[memory])
+        });
+        let cause = format!("cannot create {}: rank 0 asks for {first}, and rank {odd} for {other}", self.id);
+        Err(Status::InvalidParam.because(cause))
+    }
+
+    /// Reserves the same addresses in every rank. One rank proposes; the first that has no room there is next.
+    pub fn reserve(&self, len: usize) -> Result<Mapping> {
+        // Kept to the end, so that nobody proposes the same again.
+        let mut declined = Vec::new();
+        let mut proposer = 0;
+        for _ in 0..ATTEMPTS {
+            let proposes = proposer == self.group.rank().0 as usize;
+            let own =
+                self.confirm(proposes.then(|| Mapping::reserve(None, len, Segment::GRANULE)).transpose())?;
+            let base = self.poll(own.as_ref().map_or(0, |own| own.span().address().0))?[proposer];
+            let reserved = own.or_else(|| Mapping::reserve(Some(base as usize), len, Segment::GRANULE).ok());
+            match (self.poll(reserved.is_some().into())?.iter().position(|has_room| *has_room == 0), reserved)
+            {
+                (None, Some(reserved)) => return Ok(reserved),
+                (objector, reserved) => {
+                    proposer = objector.unwrap_or(proposer);
+                    declined.extend(reserved.filter(|_| proposes));
+                }
+            }
+        }
+        Err(Status::NoMemory.because(format!(
+            "cannot create {}: no {len} bytes of addresses are free in every rank",
+            self.id
+        )))
+    }
+}

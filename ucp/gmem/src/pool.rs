@@ -1,0 +1,238 @@
+//! Memory that ranks contribute as they come and go, behind one range of addresses.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::os::fd::OwnedFd;
+
+use parking_lot::Mutex;
+use rucx_ucp::raw::Span;
+use rucx_ucs::{Result, Status};
+
+use crate::address::Layout;
+use crate::ids::SpaceId;
+use crate::mapping::Mapping;
+use crate::registered::Registrations;
+use crate::space::{Claim, Job, Share, Space};
+use crate::{GlobalAddress, Group, Location, Memory, PoolId, Rank, Reach, Transfer, limits};
+
+/// How much of each memory a pool has. Every size is rounded up to a multiple of [`Pool::GRANULE`].
+#[derive(Debug, Default)]
+#[must_use]
+pub struct PoolOptions {
+    shares: [usize; 2],
+    strides: [Option<usize>; 2],
+    host_file: Option<OwnedFd>,
+}
+
+impl PoolOptions {
+    /// No memory yet.
+    pub fn new() -> PoolOptions {
+        PoolOptions::default()
+    }
+
+    /// The bytes that this rank contributes.
+    pub fn share(mut self, memory: Memory, bytes: usize) -> PoolOptions {
+        self.shares[memory as usize] = bytes;
+        self
+    }
+
+    /// The most bytes that any rank contributes, if not this rank's share. All members must have the same.
+    pub fn stride(mut self, memory: Memory, bytes: usize) -> PoolOptions {
+        self.strides[memory as usize] = Some(bytes);
+        self
+    }
+
+    /// Takes the host share from the start of a shared-memory file, which keeps its contents and must not shrink.
+    /// Other ranks do not map such a share.
+    pub fn host_file(self, file: OwnedFd) -> PoolOptions {
+        PoolOptions { host_file: Some(file), ..self }
+    }
+
+    /// The share and the stride.
+    fn rounded(&self, memory: Memory) -> Result<(usize, usize)> {
+        let share = self.shares[memory as usize];
+        let stride = self.strides[memory as usize].unwrap_or(share);
+        limits::check(&format!("the {memory} stride"), stride, 0..=limits::STRIDE)?;
+        limits::check(&format!("the {memory} share"), share, 0..=stride)?;
+        Ok((share.next_multiple_of(Pool::GRANULE), stride.next_multiple_of(Pool::GRANULE)))
+    }
+}
+
+/// The memory of all ranks that have joined. Any thread may copy at any time. Dropping it leaves.
+///
+/// A copy fails with [`Status::NotConnected`] unless both this rank and the owner are members. Copies that touch
+/// the same bytes at the same time are not ordered, and one that fails may have written some of its destination.
+pub struct Pool {
+    /// First, so that it ends before the pool is left.
+    started: Mutex<Job>,
+    pub(crate) registrations: Registrations,
+    pub(crate) space: Space,
+    shares: [usize; 2],
+    host_file: Option<OwnedFd>,
+}
+
+impl Group {
+    /// Describes a pool in this rank alone. It has no memory until it joins.
+    pub fn pool(&self, id: PoolId, options: PoolOptions) -> Result<Pool> {
+        let id = SpaceId::Pool(id);
+        let (host, device) = (options.rounded(Memory::Host)?, options.rounded(Memory::Device)?);
+        let (shares, strides) = ([host.0, device.0], [host.1, device.1]);
+        if strides == [0; 2] {
+            return Err(Status::InvalidParam.because("a pool needs a share or a stride of some memory"));
+        }
+        let space = Space::new(Claim::new(self, id)?, Layout::unmapped(id, strides, self.size()));
+        let (started, registrations) = Default::default();
+        Ok(Pool { started, registrations, space, shares, host_file: options.host_file })
+    }
+}
+
+impl Pool {
+    /// Shares and strides are multiples of this.
+    pub const GRANULE: usize = 2 << 20;
+
+    /// Contributes this rank's shares, zeroed. The other members need call nothing, and joining twice is harmless.
+    pub fn join(&self) -> Result<()> {
+        let context = &self.space.group.0.context;
+        let share = |memory| match (self.shares[memory as usize], &self.host_file) {
+            (0, _) => Ok(None),
+            (len, Some(file)) if memory == Memory::Host => {
+                Share::of_file(context, Mapping::file(file, len)?).map(Some)
+            }
+            (len, _) => Share::allocate(context, memory, len).map(Some),
+        };
+        self.space.join(|| Ok([share(Memory::Host)?, share(Memory::Device)?]))
+    }
+
+    /// Waits as [`Pool::wait`] does, and then frees this rank's shares. No other address moves.
+    pub fn leave(&self) -> Result<()> {
+        let waited = self.wait();
+        self.space.leave().and(waited)
+    }
+
+    /// The ranks that are members, as far as this one has heard. None, unless it is one itself.
+    pub fn members(&self) -> Vec<Rank> {
+        self.space.members()
+    }
+
+    /// Where a rank's share starts, whether or not it has joined. `None` for a rank outside the group, or for
+    /// memory that the pool lacks.
+    pub fn address(&self, memory: Memory, rank: Rank) -> Option<GlobalAddress> {
+        self.space.roster.layout.address(memory, rank)
+    }
+
+    /// Whose share an address falls in, and where.
+    pub fn locate(&self, address: GlobalAddress) -> Option<Location> {
+        self.space.roster.layout.locate(address.0 as usize)
+    }
+
+    /// The bytes from one rank's share to the next one's.
+    pub fn stride(&self, memory: Memory) -> usize {
+        self.space.roster.layout.strides[memory as usize]
+    }
+
+    /// The bytes that a member contributes. This rank's are known before it joins.
+    pub fn share(&self, memory: Memory, rank: Rank) -> Result<usize> {
+        let shares =
+            if rank == self.space.roster.rank { self.shares } else { self.space.member(rank)?.shares };
+        Ok(shares[memory as usize])
+    }
+
+    /// Where this rank's own share lies in this process until it leaves, for loads, stores and kernels.
+    pub fn local(&self, memory: Memory) -> Option<*mut u8> {
+        self.space.member(self.space.roster.rank).ok()?.share_here(memory).ok()?.map(Span::start)
+    }
+
+    /// How a member is reached. It connects, if no copy has yet.
+    pub fn can_reach(&self, rank: Rank) -> Result<Reach> {
+        self.space.reach(rank)
+    }
+
+    /// Copies a slice in. On return every rank can read it.
+    #[inline]
+    pub fn put(&self, to: GlobalAddress, from: &[u8]) -> Result<()> {
+        self.copy(Transfer::put(to, from))
+    }
+
+    /// Fills a slice.
+    #[inline]
+    pub fn get(&self, to: &mut [u8], from: GlobalAddress) -> Result<()> {
+        self.copy(Transfer::get(to, from))
+    }
+
+    /// Runs one copy to its end.
+    #[inline]
+    pub fn copy(&self, transfer: Transfer<'_>) -> Result<()> {
+        self.space.copy(transfer)
+    }
+
+    /// Runs many at once, in no order. If one is invalid, none is started.
+    pub fn copy_batch(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        self.space.copy_batch(transfers)
+    }
+
+    /// Lets `body` start copies and do other work, and then waits for them all.
+    pub fn scope<'env, T>(&self, body: impl FnOnce(&mut Scope<'_, 'env>) -> Result<T>) -> Result<T> {
+        let mut job = Job::default();
+        let result = body(&mut Scope { space: &self.space, job: &mut job, buffers: PhantomData });
+        let finished = job.finish();
+        result.and_then(|value| finished.map(|()| value))
+    }
+
+    /// Starts copies that [`Pool::wait`] ends.
+    ///
+    /// # Safety
+    /// Their private buffers must stay valid, and otherwise unused, until a later `wait` returns or the pool is
+    /// dropped. That holds even if this fails.
+    pub unsafe fn start(&self, transfers: &[Transfer<'_>]) -> Result<()> {
+        self.space.group.client().check_ours()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.space.start(&mut self.started.lock(), transfers) }
+    }
+
+    /// Waits for the copies that any thread has given to [`Pool::start`], and reports the first that failed.
+    pub fn wait(&self) -> Result<()> {
+        self.space.group.client().check_ours()?;
+        self.started.lock().finish()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.space.group.client().is_inherited() {
+            self.started.get_mut().abandon();
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} of {:?})", self.space.roster.id, self.space.group)
+    }
+}
+
+/// Starts copies whose buffers stay borrowed until [`Pool::scope`] returns.
+///
+/// ```compile_fail,E0597
+/// # use rucx_gmem::*;
+/// # fn early(pool: &Pool, at: GlobalAddress) -> Result<()> {
+/// pool.scope(|scope| {
+///     let gone_too_soon = [0; 8];
+///     scope.start([Transfer::put(at, &gone_too_soon)])
+/// })
+/// # }
+/// ```
+pub struct Scope<'scope, 'env> {
+    space: &'scope Space,
+    job: &'scope mut Job,
+    /// Invariant, so that it cannot shrink to fit a shorter borrow.
+    buffers: PhantomData<&'env mut &'env ()>,
+}
+
+impl<'env> Scope<'_, 'env> {
+    /// Starts a batch. If one of it is invalid, none is started.
+    pub fn start(&mut self, transfers: impl IntoIterator<Item = Transfer<'env>>) -> Result<()> {
+        // SAFETY: the buffers are borrowed for `'env`, which outlasts the job even if the body panics.
+        unsafe { self.space.start(self.job, &Vec::from_iter(transfers)) }
+    }
+}

@@ -1,0 +1,215 @@
+//! What pools and segments have in common: members with shares of memory, and copies between them.
+#![allow(unsafe_code)]
+
+mod carrier;
+mod job;
+mod member;
+mod peer;
+mod plan;
+mod roster;
+mod share;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rucx_ucp::raw::{MemoryType, Span};
+use rucx_ucs::tree::{self, Published};
+use rucx_ucs::{Result, Status};
+
+use self::carrier::Carrier;
+pub(crate) use self::job::Job;
+pub(crate) use self::member::Member;
+pub use self::member::Reach;
+pub(crate) use self::roster::Roster;
+use self::roster::Usher;
+pub(crate) use self::share::Share;
+use crate::address::{Layout, can_be_private};
+use crate::ids::SpaceId;
+use crate::store::Subscription;
+use crate::store::wire::{self, Request, Subject};
+use crate::transfer::Role;
+use crate::{Group, Memory, Rank, Transfer};
+
+/// A longer copy does not hold its owner's seat, so that news of that member never waits long.
+const SHORT_COPY: usize = 64 << 10;
+
+/// Keeps an id from being used twice in this rank.
+pub(crate) struct Claim(Group, SpaceId);
+
+impl Claim {
+    pub fn new(group: &Group, id: SpaceId) -> Result<Claim> {
+        id.check().and(group.client().check_ours())?;
+        if !group.0.spaces.lock().insert(id) {
+            return Err(Status::AlreadyExists.because(format!("{id} already exists in this rank")));
+        }
+        Ok(Claim(group.clone(), id))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.0.client().is_inherited() {
+            self.0.0.spaces.lock().remove(&self.1);
+        }
+    }
+}
+
+/// From a join to a leave.
+struct Stay {
+    usher: Arc<Usher>,
+    _notices: Subscription,
+}
+
+pub(crate) struct Space {
+    pub group: Group,
+    pub roster: Arc<Roster>,
+    stay: Mutex<Option<Stay>>,
+    _published: Published,
+    _claim: Claim,
+}
+
+impl Space {
+    pub fn new(claim: Claim, layout: Layout) -> Space {
+        let (group, (kind, number)) = (claim.0.clone(), claim.1.kind_and_number());
+        let roster = Arc::new(Roster::new(claim.1, layout, group.rank()));
+        let path = format!("{}/{kind}/{number}", group.0.published.path());
+        let published = tree::publish(&path, Arc::downgrade(&roster) as _);
+        Space { group, roster, stay: Mutex::default(), _published: published, _claim: claim }
+    }
+
+    fn new_carrier(&self) -> Result<Carrier> {
+        let (kind, number) = self.roster.id.kind_and_number();
+        Carrier::new(&self.group.0.context, &format!("{kind}-{number}"), self.group.client().timeout)
+    }
+
+    /// That of this rank's stay, or one for the occasion.
+    pub fn carrier(&self) -> Result<Arc<Carrier>> {
+        self.group.client().check_ours()?;
+        let current = self.stay.lock().as_ref().and_then(|stay| stay.usher.carrier());
+        current.map_or_else(|| self.new_carrier().map(Arc::new), Ok)
+    }
+
+    /// Does nothing if this rank is a member. On return it knows the others.
+    pub fn join(&self, shares: impl FnOnce() -> Result<[Option<Share>; 2]>) -> Result<()> {
+        let (client, Roster { id, layout, rank, .. }) = (self.group.client(), &*self.roster);
+        client.check_ours()?;
+        let mut stay = self.stay.lock();
+        if stay.is_some() {
+            return Ok(());
+        }
+        let carrier = self.new_carrier()?;
+        let (own, card) = Member::own(*rank, shares()?, &carrier)?;
+        let usher = Arc::new(Usher::new(self.roster.clone(), carrier));
+        let entry = Request::Enter { space: *id, strides: layout.strides, card: wire::encode(&card) };
+        let entered = client.watch(Subject::Members(*id), usher.clone()).and_then(|notices| {
+            // An entry that timed out may yet be made.
+            client.call::<()>(entry).inspect_err(|_| client.tell(&Request::Withdraw(*id))).map(|()| notices)
+        });
+        let notices = entered.inspect_err(|_| usher.clear())?;
+        self.roster.seat(*rank, Some(Arc::new(own)));
+        *stay = Some(Stay { usher, _notices: notices });
+        Ok(())
+    }
+
+    pub fn leave(&self) -> Result<()> {
+        self.group.client().check_ours()?;
+        let mut current = self.stay.lock();
+        let stay = current.take().ok_or_else(|| self.absence(self.roster.rank))?;
+        // With no store, the others find out from this rank's memory and connections.
+        let _ = self.group.client().call::<()>(Request::Withdraw(self.roster.id));
+        stay.usher.clear();
+        Ok(())
+    }
+
+    /// News of a join may still be on its way here, so a rank is not called absent before the store has been asked.
+    pub fn member(&self, rank: Rank) -> Result<Arc<Member>> {
+        self.group.client().check_ours()?;
+        let present = |rank| self.roster.member(rank).filter(|member| member.is_present());
+        if let Some(member) = present(rank) {
+            return Ok(member);
+        }
+        self.group.check_rank(rank)?;
+        present(self.roster.rank).ok_or_else(|| self.absence(self.roster.rank))?;
+        let _ = self.group.client().call::<()>(Request::Sync);
+        present(rank).ok_or_else(|| self.absence(rank))
+    }
+
+    fn absence(&self, rank: Rank) -> rucx_ucs::Error {
+        Status::NotConnected.because(match self.roster.id {
+            id if rank == self.roster.rank => format!("this rank has not joined {id}"),
+            id => format!("rank {} is not a member of {id}: it has not joined, or has left or died", rank.0),
+        })
+    }
+
+    pub fn members(&self) -> Vec<Rank> {
+        let seated = (!self.group.client().is_inherited()).then(|| self.roster.members());
+        seated.into_iter().flatten().filter(|member| member.is_present()).map(|member| member.rank).collect()
+    }
+
+    pub fn reach(&self, rank: Rank) -> Result<Reach> {
+        let member = self.member(rank)?;
+        member.judge(member.reach())
+    }
+
+    #[inline(always)]
+    pub fn copy(&self, transfer: Transfer<'_>) -> Result<()> {
+        if self.copy_directly(&transfer).is_some() { Ok(()) } else { self.copy_batch(&mut [transfer]) }
+    }
+
+    /// A short copy between the caller's host memory and a share that is mapped here. Anything else, errors
+    /// included, is left to the general way.
+    #[inline(always)]
+    fn copy_directly(&self, transfer: &Transfer<'_>) -> Option<()> {
+        let locate = |span: Span| self.roster.layout.locate_in(Memory::Host, span.start().addr());
+        let is_put = match transfer.direction.roles() {
+            (Role::Host, _) => true,
+            (_, Role::Host) => false,
+            (Role::Any, _) => locate(transfer.to).is_some(),
+            _ => return None,
+        };
+        let (global, private) =
+            if is_put { (transfer.to, transfer.from) } else { (transfer.from, transfer.to) };
+        let (place, len) = (locate(global)?, private.len());
+        let is_plain = (1..=SHORT_COPY).contains(&len)
+            && can_be_private(private.start().addr(), len)
+            && !self.group.client().is_inherited()
+            && (transfer.is_slice
+                || locate(private).is_none()
+                    && self.group.0.context.memory_type(private) == MemoryType::Host);
+        let seat = self.roster.seats.get(place.rank.0 as usize).filter(|_| is_plain)?.0.read();
+        let direct = seat.as_ref()?.known_direct()?;
+        let shared = direct.shares[Memory::Host as usize]?.part(place.offset, len)?;
+        // A store to memory that has been freed would bring a page of it back.
+        direct.presence.holds().then_some(())?;
+        // SAFETY: a transfer's private side is valid, and the seat keeps the share mapped.
+        unsafe { if is_put { shared.copy_from(private) } else { private.copy_from(shared) } };
+        direct.presence.holds().then_some(())
+    }
+
+    #[inline(never)]
+    pub fn copy_batch(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        let mut job = Job::default();
+        // SAFETY: the job ends here, within the borrow of the buffers.
+        unsafe { self.start(&mut job, transfers) }.and(job.finish())
+    }
+
+    /// # Safety
+    /// The transfers' buffers must stay as they promise until `job` has finished.
+    pub unsafe fn start(&self, job: &mut Job, transfers: &[Transfer<'_>]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.plan(transfers)?
+            .into_iter()
+            .try_for_each(|step| unsafe { job.start(&self.group.0.context, step) })
+    }
+}
+
+impl Drop for Space {
+    fn drop(&mut self) {
+        if self.group.client().is_inherited() {
+            // A thread that no longer exists may hold the locks on the way.
+            std::mem::forget((self.stay.get_mut().take(), self.roster.clone()));
+        } else {
+            let _ = self.leave();
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The way to another member's memory.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rucx_ucp::raw::{Address, CloseMode, Cookie, EndpointId, EndpointInfo, EndpointOptions, RemoteKey};
+use rucx_ucs::identity::Place;
+use rucx_ucs::{Result, Status};
+
+use super::carrier::Carrier;
+use super::share::Card;
+
+/// It connects on first use, so that a member costs nothing until it is copied to.
+pub(super) struct Peer {
+    pub carrier: Arc<Carrier>,
+    pub presence: RemoteKey,
+    pub keys: [Option<RemoteKey>; 2],
+    /// Only then may its memory be mapped here.
+    pub is_near: bool,
+    worker: Address,
+    name: String,
+    endpoint: Mutex<Option<EndpointId>>,
+}
+
+impl Peer {
+    pub fn new(card: &Card, name: String, carrier: &Arc<Carrier>, here: Place) -> Result<Peer> {
+        let [host, device] =
+            card.keys.each_ref().map(|key| key.as_deref().map(RemoteKey::unpack).transpose());
+        Ok(Peer {
+            carrier: carrier.clone(),
+            presence: RemoteKey::unpack(&card.presence)?,
+            keys: [host?, device?],
+            is_near: card.place == here,
+            worker: Address::from_bytes(&card.worker)?,
+            name,
+            endpoint: Mutex::default(),
+        })
+    }
+
+    pub fn endpoint(&self) -> Result<EndpointId> {
+        // The worker's turn keeps threads apart. The lock is only held briefly, since the tree takes it.
+        let entered = self.carrier.worker.enter();
+        let known = *self.endpoint.lock();
+        let connect = || {
+            let options =
+                EndpointOptions { name: Some(self.name.clone()), handles_errors: true, ..Default::default() };
+            entered.connect(&self.worker, options)
+        };
+        known.map_or_else(|| connect().inspect(|&endpoint| *self.endpoint.lock() = Some(endpoint)), Ok)
+    }
+
+    /// Waits for the connection while other threads go on using the worker.
+    pub fn connect(&self) -> Result<(EndpointId, EndpointInfo)> {
+        let endpoint = self.endpoint()?;
+        let look = || self.carrier.worker.enter().endpoint_info(endpoint);
+        if !self.carrier.drive(|| !look().is_ok_and(|info| info.lanes.is_empty() && info.error.is_none())) {
+            return Err(
+                Status::TimedOut.because(format!("it has not answered for {:?}", self.carrier.patience))
+            );
+        }
+        look().and_then(|info| info.error.clone().map_or(Ok((endpoint, info)), Err))
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.endpoint.lock().is_some()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        let Some(endpoint) = *self.endpoint.lock() else { return false };
+        self.carrier.worker.enter().endpoint_info(endpoint).is_ok_and(|info| info.error.is_some())
+    }
+
+    /// Cancels all that is under way to it. The next use makes a new endpoint.
+    pub fn hang_up(&self) {
+        let Some(endpoint) = self.endpoint.lock().take() else { return };
+        let _ = self.carrier.worker.enter().close(endpoint, CloseMode::Force, Cookie::default());
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.hang_up();
+    }
+}
