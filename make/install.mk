@@ -31,7 +31,8 @@ install:
 	    install -m 755 "$(STAGE)/lib$$name.so.0" "$(UCX)/lib" || exit; \
 	done
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
-	install -D -m 644 -t "$(UCX)/lib/pkgconfig" ucp/capi/ucx.pc
+	install -D -m 644 -t "$(UCX)/lib/pkgconfig" ucp/capi/ucx.pc ucp/capi/rucx-gmem.pc
+	install -D -m 644 -t "$(UCX)/include/rucx" ucp/capi/include/rucx/gmem.h
 	install -D -m 644 -t "$(UCX)/include/ucp/api" ucp/capi/include/ucp/api/*.h
 	for part in $(HEADER_PARTS); do \
 	    install -d "$(UCX)/include/$${part%/*}" && ln -sf ../../ucp/api/ucp.h "$(UCX)/include/$$part" || exit; \

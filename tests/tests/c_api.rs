@@ -187,7 +187,8 @@ fn the_page_lists_every_export_and_the_cases_use_all_that_work() {
     let exported = symbols(&folder.join("libucp.so.0"), "--defined-only");
     let (working, load_only) = (on_this_machine(listed("Working")), listed("Load-only"));
     assert!(working.is_disjoint(&load_only));
-    assert_eq!(&exported ^ &(&working | &load_only), BTreeSet::new(), "the page and the library differ");
+    let on_the_page = &(&working | &load_only) | &listed("Global memory");
+    assert_eq!(&exported ^ &on_the_page, BTreeSet::new(), "the page and the library differ");
     let used = symbols(&Program::on_rucx("cc -pthread", &case_sources()).path, "--extern-only");
     assert_eq!(&working - &used, BTreeSet::new(), "listed as working, but no case uses them");
 

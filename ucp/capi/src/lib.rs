@@ -18,6 +18,8 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
+/// cbindgen:ignore
+mod gmem;
 mod lent;
 mod listener;
 mod memory;

@@ -1,4 +1,4 @@
-//! The checked-in header is the one that the source gives. `UPDATE_HEADER=1` rewrites it.
+//! The checked-in headers are those that the source gives. `UPDATE_HEADER=1` rewrites them.
 
 use std::path::Path;
 use std::{env, fs};
@@ -17,21 +17,29 @@ fn declared_types(folder: &Path) -> Vec<String> {
     names
 }
 
-#[test]
-fn the_header_is_current() {
+fn assert_current(settings: &str, source: &str, types: &str, header: &str) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let mut config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
-    config.export.include = declared_types(&root.join("src/abi"));
+    let mut config = cbindgen::Config::from_file(root.join(settings)).unwrap();
+    config.export.include = declared_types(&root.join(types));
     let mut generated = Vec::new();
-    let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
+    let builder = cbindgen::Builder::new().with_config(config).with_src(root.join(source));
     builder.generate().unwrap().write(&mut generated);
 
-    let header = root.join("include/ucp/api/ucp.h");
     if env::var_os("UPDATE_HEADER").is_some() {
-        fs::write(&header, &generated).unwrap();
+        fs::write(root.join(header), &generated).unwrap();
     }
     assert!(
-        fs::read(&header).unwrap() == generated,
-        "ucp.h is stale: run `UPDATE_HEADER=1 cargo test -p rucx-capi --test header`"
+        fs::read(root.join(header)).unwrap() == generated,
+        "{header} is stale: run `UPDATE_HEADER=1 cargo test -p rucx-capi --test header`"
     );
+}
+
+#[test]
+fn the_header_is_current() {
+    assert_current("cbindgen.toml", "src/lib.rs", "src/abi", "include/ucp/api/ucp.h");
+}
+
+#[test]
+fn the_header_of_global_memory_is_current() {
+    assert_current("cbindgen-gmem.toml", "src/gmem/mod.rs", "src/gmem", "include/rucx/gmem.h");
 }

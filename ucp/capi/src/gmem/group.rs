@@ -1,0 +1,203 @@
+//! Groups, their collectives, and a standalone store.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::ptr;
+use std::time::Duration;
+
+use rucx_gmem::{Group, Number, Options, Rank, Server};
+use rucx_ucs::Result;
+
+use super::boundary::*;
+use super::types::rucx_gmem_group_flags::*;
+use super::types::*;
+use crate::abi::ucs_status_t;
+use crate::convert::{boxed, handle, invalid, non_null};
+
+/// This process as one rank of many.
+pub struct rucx_gmem_group(Group);
+
+/// A store that belongs to no rank.
+pub struct rucx_gmem_server {
+    _server: Server,
+    url: CString,
+}
+
+pub(super) unsafe fn group_of<'a>(group: *const rucx_gmem_group) -> Result<&'a Group> {
+    Ok(&handle(group, "the group")?.0)
+}
+
+/// Serves a store until it is stopped. With port 0 the kernel chooses one. The secret may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_server_start(
+    url: *const c_char,
+    secret: *const c_void,
+    secret_length: usize,
+    server: *mut *mut rucx_gmem_server,
+) -> ucs_status_t {
+    answer(server, || {
+        let server = Server::start(string(url, "the URL")?, secret_of(secret, secret_length)?)?;
+        Ok(boxed(rucx_gmem_server { url: CString::new(server.url()).unwrap_or_default(), _server: server }))
+    })
+}
+
+/// Where ranks find it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_server_url(server: *const rucx_gmem_server) -> *const c_char {
+    server.as_ref().map_or(ptr::null(), |server| server.url.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_server_stop(server: *mut rucx_gmem_server) {
+    destroy(server)
+}
+
+/// Waits for the store to admit this process, but not for the other ranks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_group_connect(
+    params: *const rucx_gmem_group_params,
+    group: *mut *mut rucx_gmem_group,
+) -> ucs_status_t {
+    answer(group, || {
+        let params = sized(params)?;
+        let known =
+            [RUCX_GMEM_GROUP_RANK_GIVEN, RUCX_GMEM_GROUP_RANK_FROM_STORE, RUCX_GMEM_GROUP_STANDALONE_STORE];
+        let [has_rank, asks_store, is_standalone] = flags(params.flags, known.map(|flag| flag as u32))?;
+        let mut options = Options::new(string(params.url, "the URL")?)
+            .secret(secret_of(params.secret, params.secret_length)?);
+        if params.size != 0 {
+            options = options.size(params.size as usize);
+        }
+        if params.timeout_ms != 0 {
+            options = options.timeout(Duration::from_millis(params.timeout_ms.into()));
+        }
+        if has_rank {
+            options = options.rank(Rank(params.rank));
+        }
+        if asks_store {
+            options = options.rank_from_store();
+        }
+        if is_standalone {
+            options = options.standalone_store();
+        }
+        Ok(boxed(rucx_gmem_group(Group::connect(options)?)))
+    })
+}
+
+/// The rank disconnects once its pools, segments and watches are destroyed too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_group_destroy(group: *mut rucx_gmem_group) {
+    destroy(group)
+}
+
+/// UINT32_MAX for NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_group_rank(group: *const rucx_gmem_group) -> u32 {
+    group.as_ref().map_or(u32::MAX, |group| group.0.rank().0)
+}
+
+/// 0 for NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_group_size(group: *const rucx_gmem_group) -> u32 {
+    group.as_ref().map_or(0, |group| group.0.size() as u32)
+}
+
+/// Returns once every rank has called it. If it fails, it does for all who wait, and can be tried again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_barrier(group: *const rucx_gmem_group) -> ucs_status_t {
+    call(|| group_of(group)?.barrier())
+}
+
+unsafe fn gather(
+    ranks: usize,
+    (input, length): (*const c_void, usize),
+    (output, room): (*mut c_void, usize),
+    allgather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+) -> Result<()> {
+    non_null(output, "the output")?;
+    if ranks.checked_mul(length) != Some(room) {
+        return Err(invalid(format!("the output has {room} bytes, and {ranks} ranks give {length} each")));
+    }
+    allgather(bytes(input, length, "the input")?).map(|all| ptr::copy(all.as_ptr(), output.cast(), all.len()))
+}
+
+/// Gives every rank's 1 to 65536 bytes in the order of the ranks. The output has exactly room for them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_allgather(
+    group: *const rucx_gmem_group,
+    input: *const c_void,
+    length: usize,
+    output: *mut c_void,
+    output_length: usize,
+) -> ucs_status_t {
+    call(|| {
+        let group = group_of(group)?;
+        gather(group.size(), (input, length), (output, output_length), |bytes| group.allgather(bytes))
+    })
+}
+
+/// A barrier among the `size` ranks that use this name, of which this one is `rank`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_subgroup_barrier(
+    group: *const rucx_gmem_group,
+    name: *const c_char,
+    size: u32,
+    rank: u32,
+) -> ucs_status_t {
+    call(|| group_of(group)?.subgroup(string(name, "the name")?, size as usize, Rank(rank)).barrier())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_subgroup_allgather(
+    group: *const rucx_gmem_group,
+    name: *const c_char,
+    size: u32,
+    rank: u32,
+    input: *const c_void,
+    length: usize,
+    output: *mut c_void,
+    output_length: usize,
+) -> ucs_status_t {
+    call(|| {
+        let subgroup = group_of(group)?.subgroup(string(name, "the name")?, size as usize, Rank(rank));
+        gather(size as usize, (input, length), (output, output_length), |bytes| subgroup.allgather(bytes))
+    })
+}
+
+/// Takes the lowest number below `limit` that no rank holds, until it is released or this rank disconnects.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_number_allocate(
+    group: *const rucx_gmem_group,
+    limit: u32,
+    number: *mut u32,
+) -> ucs_status_t {
+    answer(number, || Ok(group_of(group)?.allocate_number(limit as usize)?.0))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_number_release(
+    group: *const rucx_gmem_group,
+    number: u32,
+) -> ucs_status_t {
+    call(|| group_of(group)?.release_number(Number(number)))
+}
+
+/// Passes `status` to the exit handler of every rank, this one included. Only the group's first call counts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_exit(group: *const rucx_gmem_group, status: c_int) -> ucs_status_t {
+    call(|| group_of(group)?.exit(status))
+}
+
+/// Sets or replaces this rank's exit handler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_on_exit(
+    group: *const rucx_gmem_group,
+    handler: rucx_gmem_exit_handler,
+    argument: *mut c_void,
+) -> ucs_status_t {
+    call(|| {
+        let (handler, argument) =
+            (handler.ok_or_else(|| invalid("the handler is NULL"))?, argument.expose_provenance());
+        group_of(group)?
+            .on_exit(move |rank, status| handler(ptr::with_exposed_provenance_mut(argument), rank.0, status))
+    })
+}

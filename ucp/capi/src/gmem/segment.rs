@@ -1,0 +1,109 @@
+//! Symmetric segments.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use rucx_gmem::{Rank, Segment, SegmentId, Transfer};
+use rucx_ucs::Result;
+
+use super::boundary::*;
+use super::group::{group_of, rucx_gmem_group};
+use crate::abi::ucs_status_t;
+use crate::convert::{boxed, handle, non_null};
+
+/// A part for every rank: rank r's starts at base + r * stride, and the base is the same in all.
+pub struct rucx_gmem_segment(Segment);
+
+unsafe fn segment_of<'a>(segment: *const rucx_gmem_segment) -> Result<&'a Segment> {
+    Ok(&handle(segment, "the segment")?.0)
+}
+
+/// Creates zeroed parts of a rucx_gmem_memory. Every rank must call this alike. The id is below 64.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_create(
+    group: *const rucx_gmem_group,
+    id: u32,
+    memory: u32,
+    length: usize,
+    segment: *mut *mut rucx_gmem_segment,
+) -> ucs_status_t {
+    answer(segment, || {
+        Ok(boxed(rucx_gmem_segment(group_of(group)?.segment(SegmentId(id), memory_of(memory)?, length)?)))
+    })
+}
+
+/// It is not collective. The others' loads and stores to this rank's part still do not fault.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_destroy(segment: *mut rucx_gmem_segment) {
+    destroy(segment)
+}
+
+/// In a host segment it is a real address, from which the parts of the ranks on this host are mapped.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_base(segment: *const rucx_gmem_segment) -> *mut c_void {
+    segment.as_ref().map_or(ptr::null_mut(), |segment| segment.0.base().as_ptr().cast())
+}
+
+/// The length, rounded up to a multiple of 64 KiB.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_stride(segment: *const rucx_gmem_segment) -> usize {
+    segment.as_ref().map_or(0, |segment| segment.0.stride())
+}
+
+/// Where loads and stores reach a rank's part, or NULL if they do not.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_pointer(
+    segment: *const rucx_gmem_segment,
+    rank: u32,
+) -> *mut c_void {
+    segment.as_ref().and_then(|segment| segment.0.pointer(Rank(rank))).unwrap_or(ptr::null_mut()).cast()
+}
+
+/// Gives flags of rucx_gmem_reach.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_can_reach(
+    segment: *const rucx_gmem_segment,
+    rank: u32,
+    reach: *mut u32,
+) -> ucs_status_t {
+    answer(reach, || Ok(segment_of(segment)?.can_reach(Rank(rank))?.bits()))
+}
+
+/// Copies in a rucx_gmem_direction, where G is the segment. It reaches the parts on other hosts too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_copy(
+    segment: *const rucx_gmem_segment,
+    to: *mut c_void,
+    from: *const c_void,
+    length: usize,
+    direction: u32,
+) -> ucs_status_t {
+    call(|| {
+        segment_of(segment)?.copy(Transfer::raw(to.cast(), from.cast(), length, direction_of(direction)?))
+    })
+}
+
+/// Keeps 1 to 65536 host bytes in the segment's kind of memory, for this rank's kernels.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_set_extra_context(
+    segment: *const rucx_gmem_segment,
+    context: *const c_void,
+    length: usize,
+) -> ucs_status_t {
+    call(|| segment_of(segment)?.set_extra_context(bytes(context, length, "the extra context")?))
+}
+
+/// Where the extra context is kept, or NULL if there is none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rucx_gmem_segment_extra_context(
+    segment: *const rucx_gmem_segment,
+    context: *mut *const c_void,
+    length: *mut usize,
+) -> ucs_status_t {
+    answer(context, || {
+        non_null(length, "the place for the length")?;
+        let (start, len) = segment_of(segment)?.extra_context().unwrap_or((ptr::null(), 0));
+        length.write(len);
+        Ok(start.cast())
+    })
+}
