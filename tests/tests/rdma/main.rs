@@ -3,6 +3,7 @@
 #[allow(dead_code)]
 #[path = "../faults/confine.rs"]
 mod confine;
+mod gmem;
 mod loading;
 mod matrix;
 mod mpich;

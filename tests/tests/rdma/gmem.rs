@@ -1,0 +1,38 @@
+//! The scenarios of global memory, on verbs.
+
+#[macro_use]
+#[path = "../gmem/scenarios.rs"]
+mod scenarios;
+#[path = "../gmem/site.rs"]
+mod site;
+
+use rucx_gmem::Memory;
+use rucx_tests::Transport;
+
+scenarios!(site::Site::new(Transport::Verbs, Memory::Host), #[ignore = "runs in the RDMA guest"]);
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_registered_buffer_is_pinned_and_copied_from_in_place() {
+    const LEN: usize = 1 << 20;
+    site::Site::new(Transport::Verbs, Memory::Host).run(site::PAIR, |group| {
+        let pool = scenarios::joined(&group, Memory::Host, LEN);
+        let [own, theirs] =
+            [group.rank(), scenarios::next(&group)].map(|rank| pool.address(Memory::Host, rank).unwrap());
+        group.barrier().and(pool.put(theirs, b"connect")).unwrap();
+        let before = pinned();
+        let buffer = pool.register(scenarios::pattern(LEN, 3)).unwrap();
+        let registered = pinned();
+        pool.put(theirs, &buffer).and(group.barrier()).unwrap();
+        assert!(registered >= before + LEN && pinned() == registered, "{before}, {registered}, {}", pinned());
+        assert!(site::endpoint_file(scenarios::next(&group), "sent").contains("rdma-zero-copy"));
+        assert!(scenarios::read(&pool, own, LEN) == *buffer);
+    });
+}
+
+/// The bytes that the kernel has pinned for this process's devices.
+fn pinned() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+}
