@@ -5,6 +5,7 @@
 
 include make/verbs.mk
 include make/faults.mk
+include make/gpu.mk
 -include make/install.mk
 
 # Where the tests and benchmarks install rucx.

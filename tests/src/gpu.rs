@@ -20,9 +20,14 @@ pub fn is_real_gpu() -> bool {
     }
 }
 
+/// Where the loader must look for the driver, unless it is the machine's own.
+pub fn driver_path() -> Option<PathBuf> {
+    (!is_real_gpu()).then(stand_in)
+}
+
 /// Lets `command`, and what it starts, find the driver.
 pub fn with_driver(command: &mut Command) -> &mut Command {
-    if is_real_gpu() { command } else { command.env("LD_LIBRARY_PATH", stand_in()) }
+    command.envs(driver_path().map(|path| ("LD_LIBRARY_PATH", path)))
 }
 
 /// Runs `body` in a process of its own that can find the driver, and has yet to load it.
@@ -37,6 +42,11 @@ pub fn on_gpu(body: impl FnOnce()) {
     again.args(["--exact", &name, "--include-ignored", "--nocapture"]).env(INSIDE, "1");
     let finished = Process::spawn(with_driver(&mut again), LIMIT).succeed();
     assert!(finished.stdout.contains("1 passed"), "the test did not run: {finished}");
+    finished
+        .stdout
+        .lines()
+        .filter(|line| !line.is_empty() && !line.contains("test"))
+        .for_each(|line| println!("{line}"));
 }
 
 /// The folder with the stand-in, built if its source is newer.

@@ -25,7 +25,7 @@ mod setup;
 mod watched;
 
 pub use evidence::{Evidence, Transport};
-pub use gpu::{is_real_gpu, on_gpu, with_driver};
+pub use gpu::{driver_path, is_real_gpu, on_gpu, with_driver};
 pub use job::{Job, RunningJob};
 pub use matrix::run_matrix;
 pub use mpi::Mpi;

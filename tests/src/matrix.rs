@@ -14,7 +14,10 @@ use crate::setup::scratch;
 pub fn run_matrix(mut rucx: Command, file: &Path, transport: &str, limit: Duration) -> (usize, Vec<Value>) {
     let folder = scratch();
     let results = folder.path().join("results.json");
-    rucx.args(["matrix", "--quick", "--tls", transport, "--json"]).arg(&results).arg("-u").arg(file);
+    if !rucx.get_args().any(|argument| argument == "matrix") {
+        rucx.arg("matrix");
+    }
+    rucx.args(["--quick", "--tls", transport, "--json"]).arg(&results).arg("-u").arg(file);
     let finished = Process::spawn(&mut rucx, limit).succeed();
     eprintln!("{} over {transport}: {}", file.display(), finished.stdout.lines().last().unwrap_or_default());
     let results: Value = serde_json::from_slice(&std::fs::read(results).unwrap()).unwrap();

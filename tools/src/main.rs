@@ -10,6 +10,7 @@ mod output;
 mod partner;
 mod perf;
 mod prefix;
+mod region;
 mod run;
 mod settings;
 mod snapshot;

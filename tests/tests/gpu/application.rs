@@ -118,6 +118,12 @@ impl Pointer {
         succeed(c"cuMemcpy", [self.0, bytes.as_ptr().expose_provenance(), bytes.len()]);
     }
 
+    /// The driver's own copy, and the wait for it.
+    pub fn copy_from(self, from: *mut u8, len: usize) {
+        succeed(c"cuMemcpy", [self.0, from.expose_provenance(), len]);
+        succeed(c"cuCtxSynchronize", [0; 3]);
+    }
+
     pub fn download(self, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         succeed(c"cuMemcpy", [bytes.as_mut_ptr().expose_provenance(), self.0, len]);

@@ -106,7 +106,7 @@ fn a_driver_with_no_gpu_gives_a_reason_and_then_claims_nothing() {
 fn bad_requests_are_refused() {
     on_gpu(|| {
         assert_eq!(status(GpuBuffer::new(MemoryType::Cuda, 1 << 50)), Status::NoMemory);
-        assert_eq!(status(GpuBuffer::new(MemoryType::Host, 8)), Status::InvalidParam);
+        assert_eq!(status(device_room(8).split_off(9)), Status::OutOfRange);
         assert_eq!(status(device_room(8).write(5, b"four")), Status::OutOfRange);
         // SAFETY: it is refused.
         assert_eq!(status(unsafe { GpuBuffer::from_raw([0u8; 8].as_mut_ptr(), 8, ()) }), Status::InvalidAddr);

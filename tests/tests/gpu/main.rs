@@ -14,3 +14,4 @@ mod faults;
 mod messages;
 mod one_sided;
 mod pinning;
+mod speed;

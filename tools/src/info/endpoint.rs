@@ -53,6 +53,8 @@ impl Features {
         let letters: &[char] = match operation {
             Operation::Tag | Operation::TagPieces => &['t'],
             Operation::ActiveMessage | Operation::ActiveMessagePieces => &['m'],
+            Operation::GpuMessage => &['t', 'm'],
+            Operation::GpuMemory => &['r'],
             Operation::Stream => &['s'],
             Operation::AllocatedMemory | Operation::RegisteredMemory => &['r', 'a'],
             _ => &['t', 'm'],

@@ -12,8 +12,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rucx_ucp::Context;
 use rucx_ucp::settings::RNDV_THRESH;
+use rucx_ucp::{Context, MemoryType};
 use rucx_ucs::config::{Config, Size, Value};
 use rucx_ucs::{Error, Result, Status};
 use serde::Serialize;
@@ -61,9 +61,9 @@ pub struct Args {
     #[arg(short = 'w')]
     worker: bool,
 
-    /// What allocating so much memory gives
-    #[arg(short = 'm', value_name = "SIZE[,host]", value_parser = host_memory)]
-    memory: Option<Size>,
+    /// What allocating so much memory gives: host, cuda or cuda-managed
+    #[arg(short = 'm', value_name = "SIZE[,TYPE]", value_parser = memory)]
+    memory: Option<(Size, MemoryType)>,
 
     /// The build's configuration
     #[arg(short = 'b')]
@@ -181,8 +181,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.worker {
         report.add("worker", objects::worker(&context()?)?)?;
     }
-    if let Some(size) = args.memory {
-        report.add("memory", objects::memory(&context()?, size)?)?;
+    if let Some((size, kind)) = args.memory {
+        report.add("memory", objects::memory(&context()?, size, kind)?)?;
     }
     if args.endpoint || args.peer.svg.is_some() {
         let protocols = Protocols::query(&args.peer.context(config()?)?, &args.peer)?;
@@ -223,9 +223,9 @@ impl Report {
     }
 }
 
-fn host_memory(text: &str) -> Result<Size, &'static str> {
-    match text.split_once(',').unwrap_or((text, "host")) {
-        (size, "host") => Size::parse(size.trim()).ok_or("expected a size such as 512, 8K or 1.5M"),
-        _ => Err("the only memory type is host"),
-    }
+fn memory(text: &str) -> Result<(Size, MemoryType)> {
+    let (size, kind) = text.split_once(',').unwrap_or((text, "host"));
+    let size = Size::parse(size.trim())
+        .ok_or_else(|| Status::InvalidParam.because("expected a size such as 512, 8K or 1.5M"))?;
+    Ok((size, kind.trim().parse()?))
 }

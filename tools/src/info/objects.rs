@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use clap::ValueEnum;
-use rucx_ucp::{Access, Context, Resource};
+use rucx_ucp::{Context, MemoryType, Resource};
 use rucx_ucs::config::{Config, Size};
 use rucx_ucs::{Result, Status};
 use rucx_uct::Reach;
 
 use super::facts::Facts;
+use crate::region::AnyRegion;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Devices {
@@ -63,8 +64,8 @@ pub fn worker(context: &Context) -> Result<Facts> {
         .with("Creation microseconds", taken.as_micros() as u64))
 }
 
-pub fn memory(context: &Context, size: Size) -> Result<Facts> {
-    let region = context.allocate(size.bytes() as usize, Access::all())?;
+pub fn memory(context: &Context, size: Size, kind: MemoryType) -> Result<Facts> {
+    let region = AnyRegion::allocate(context, kind, size.bytes() as usize)?;
     Ok(Facts::default()
         .with("Allocated bytes", region.len())
         .with("Page size", rustix::param::page_size())

@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rucx_ucp::MemoryType;
+
 /// Run the tests that one of libfabric's ubertest files describes
 ///
 /// With a file, starts both ends on this host. Between hosts, run `rucx matrix` on one and
@@ -82,7 +84,7 @@ pub struct Args {
     #[arg(short = 'F', value_name = "FORMAT", ignore_case = true, hide_possible_values = true, value_parser = FORMATS)]
     address_format: Option<String>,
 
-    /// A kind of device memory. rucx has none, so every case is skipped
+    /// Keep buffers and regions in a GPU's memory: cuda or cuda-managed. With another kind, every case is skipped
     #[arg(short = 'D', value_name = "KIND")]
     pub device_memory: Option<String>,
 
@@ -116,6 +118,11 @@ struct Inert {
 impl Args {
     pub fn is_ipv6(&self) -> bool {
         self.address_format.as_ref().is_some_and(|format| format.eq_ignore_ascii_case("fi_sockaddr_in6"))
+    }
+
+    /// What `-D` asks for.
+    pub fn memory(&self) -> rucx_ucs::Result<MemoryType> {
+        self.device_memory.as_deref().map_or(Ok(MemoryType::Host), str::parse)
     }
 
     /// `-s`, or else one of these by the address format.

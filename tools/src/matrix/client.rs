@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use rucx_ucp::GpuBuffer;
 use rucx_ucs::{Result, Status};
 
 use super::Args;
@@ -32,7 +33,8 @@ pub fn run(args: &Args, path: &Path) -> Result<ExitCode> {
         return list(args, cases).map(|()| ExitCode::SUCCESS);
     }
 
-    let providers = Providers::new(settings::read()?, args.tls.as_deref(), args.devices.as_deref())?;
+    let providers = Providers::new(settings::read()?, args.tls.as_deref(), args.devices.as_deref())?
+        .with_gpus(args.device_memory.is_some());
     let mut run = Run { args, providers, conductor: Conductor::new(args)?, missing: HashMap::new() };
     let mut exports = Exports::create(args.json.as_deref(), args.junit.as_deref())?;
     let mut score = Score::new(last - first + 1);
@@ -60,8 +62,10 @@ pub fn run(args: &Args, path: &Path) -> Result<ExitCode> {
 fn admit(args: &Args, case: &Case) -> Step {
     if let Some(flaw) = case.flaw(args.device_memory.is_some()) {
         return Err(Verdict::Invalid.because(format!("invalid: {flaw}")));
-    } else if args.device_memory.is_some() {
-        return Err(Verdict::Unsupported.because("rucx has no device memory"));
+    }
+    if args.device_memory.is_some() {
+        let memory = args.memory().and_then(|kind| GpuBuffer::new(kind, 0));
+        memory.map_err(|error| Verdict::Unsupported.because(error.to_string()))?;
     }
     end::check_supported(case)
 }

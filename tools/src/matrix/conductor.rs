@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rucx_ucp::MemoryType;
 use rucx_ucs::{Error, Result, Status};
 
 use super::Args;
@@ -43,6 +44,7 @@ pub struct Conductor {
     far: Far,
     heard: Receiver<Heard>,
     sites: [Site; 2],
+    memory: MemoryType,
     timeout: Duration,
     /// Once this is set, no further case can run.
     pub lost_server: Option<Error>,
@@ -71,7 +73,15 @@ impl Conductor {
         let site =
             |source, port| Site { devices: args.devices.clone(), source, host: host.to_string(), port };
         let sites = [site(args.source, args.destination_port), site(None, args.source_port)];
-        Ok(Conductor { near, far, heard, sites, timeout: args.timeout, lost_server: None })
+        Ok(Conductor {
+            near,
+            far,
+            heard,
+            sites,
+            memory: args.memory().unwrap_or_default(),
+            timeout: args.timeout,
+            lost_server: None,
+        })
     }
 
     /// Runs a case. `is_alone` if the transports reach only the worker itself.
@@ -94,6 +104,7 @@ impl Conductor {
                 case: case.clone(),
                 role,
                 transports: transports.into(),
+                memory: self.memory,
                 timeout: self.timeout,
                 site: self.sites[end as usize].clone(),
             };

@@ -3,13 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rucx_ucp::MemoryType;
 use serde::{Deserialize, Serialize};
 
 use super::case::{Case, CaseNumber};
 use super::verdict::{Findings, Step};
 
 /// Changes with the messages below, and with what the ends do for a case.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -56,6 +57,8 @@ pub struct Job {
     pub role: Role,
     /// As in `UCX_TLS`.
     pub transports: String,
+    /// That of buffers and regions.
+    pub memory: MemoryType,
     pub timeout: Duration,
     pub site: Site,
 }

@@ -19,6 +19,7 @@ pub struct Providers {
     /// What `--tls` says.
     forced: Option<String>,
     usual: String,
+    uses_gpus: bool,
 }
 
 impl Providers {
@@ -32,7 +33,11 @@ impl Providers {
             let opened = config.set("TLS", list).and_then(|()| Context::with_config(config));
             opened.map_err(|error| error.context("--tls"))?;
         }
-        Ok(Providers { forced: forced.map(str::to_owned), usual })
+        Ok(Providers { forced: forced.map(str::to_owned), usual, uses_gpus: false })
+    }
+
+    pub fn with_gpus(self, uses_gpus: bool) -> Providers {
+        Providers { uses_gpus, ..self }
     }
 
     pub fn transports(&self, prov_name: Option<&str>) -> Step<&str> {
@@ -44,6 +49,7 @@ impl Providers {
             return Ok(&self.usual);
         };
         match NEAREST.iter().find(|(names, _)| names.iter().any(|known| known.eq_ignore_ascii_case(core))) {
+            Some((_, Some("sm"))) if self.uses_gpus => Ok("sm,cuda"),
             Some((_, transports)) => Ok(transports.unwrap_or(&self.usual)),
             None => Err(Verdict::NoTransport
                 .because(format!("no transport stands in for {name}; choose one with --tls"))),

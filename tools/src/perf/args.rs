@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use rucx_ucp::MemoryType;
 use rucx_ucs::config::{Size, Value};
 
 use super::plan::{Layout, MOST_PIECES, Method, Plan, Test};
@@ -63,6 +64,10 @@ pub struct Args {
     /// Data layout, contig or iov: SEND[,RECEIVE] [default: contig]
     #[arg(short = 'D', value_name = "LAYOUT", value_parser = layouts)]
     layouts: Option<(Layout, Layout)>,
+
+    /// Memory type, host, cuda or cuda-managed: SEND[,RECEIVE] [default: host]
+    #[arg(short = 'm', value_name = "TYPE", value_parser = memory_types)]
+    memory: Option<(MemoryType, MemoryType)>,
 
     /// CPUs for the threads, in order. A second process that this one starts takes those that follow
     #[arg(short = 'c', value_name = "CPU,...", value_delimiter = ',', action = clap::ArgAction::Set)]
@@ -129,10 +134,6 @@ pub struct Format {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Accepted from ucx_perftest, without effect")]
 struct Inert {
-    /// Memory type: only host
-    #[arg(short = 'm', value_name = "TYPE", value_parser = ["host", "host,host"], hide_possible_values = true)]
-    memory: Option<String>,
-
     /// Distance between pieces: each is a separate allocation
     #[arg(short = 'i', value_name = "BYTES")]
     stride: Option<usize>,
@@ -160,12 +161,15 @@ pub struct Sizes(pub Vec<usize>);
 impl Args {
     pub fn plan(&self, test: Test, pieces: &[usize]) -> Plan {
         let (send_layout, receive_layout) = self.layouts.unwrap_or((Layout::Contig, Layout::Contig));
+        let (send_memory, receive_memory) = self.memory.unwrap_or_default();
         Plan {
             test,
             pieces: pieces.to_vec(),
             window: self.window.filter(|&window| window > 0).unwrap_or(test.usual_window()),
             send_layout,
             receive_layout,
+            send_memory,
+            receive_memory,
             method: self.method.clone(),
         }
     }
@@ -189,6 +193,11 @@ fn layouts(text: &str) -> Result<(Layout, Layout), String> {
         |name: &str| clap::ValueEnum::from_str(name.trim(), true).map_err(|_| "expected contig or iov");
     let (send, receive) = text.split_once(',').unwrap_or((text, "contig"));
     Ok((layout(send)?, layout(receive)?))
+}
+
+fn memory_types(text: &str) -> rucx_ucs::Result<(MemoryType, MemoryType)> {
+    let (send, receive) = text.split_once(',').unwrap_or((text, text));
+    Ok((send.trim().parse()?, receive.trim().parse()?))
 }
 
 fn percentile(text: &str) -> Result<f64, &'static str> {

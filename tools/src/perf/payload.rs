@@ -2,24 +2,26 @@
 
 use std::sync::Arc;
 
-use rucx_ucp::{Pieces, Sink, Source};
+use rucx_ucp::{GpuBuffer, Pieces, Sink, Source};
 use rucx_ucs::{Result, Status};
+
+use super::plan::Shape;
 
 /// Something to send. Copies share their bytes, as `ucx_perftest`'s sends share one buffer.
 pub trait Outgoing: Source + Sized + 'static {
-    fn cut(message: Vec<u8>, pieces: &[usize]) -> Self;
+    fn cut(message: Vec<u8>, shape: &Shape) -> Result<Self>;
     fn share(&self) -> Self;
 }
 
 /// Room to receive into.
 pub trait Incoming: Sink + Sized + 'static {
-    fn blank(pieces: &[usize]) -> Result<Self>;
+    fn blank(shape: &Shape) -> Result<Self>;
     fn check(&self) -> Result<()>;
 }
 
 impl Outgoing for Arc<Vec<u8>> {
-    fn cut(message: Vec<u8>, _: &[usize]) -> Self {
-        Arc::new(message)
+    fn cut(message: Vec<u8>, _: &Shape) -> Result<Self> {
+        Ok(Arc::new(message))
     }
 
     fn share(&self) -> Self {
@@ -28,9 +30,9 @@ impl Outgoing for Arc<Vec<u8>> {
 }
 
 impl Outgoing for Pieces<Arc<Vec<u8>>> {
-    fn cut(message: Vec<u8>, pieces: &[usize]) -> Self {
+    fn cut(message: Vec<u8>, shape: &Shape) -> Result<Self> {
         let mut rest = message.into_iter();
-        Pieces(pieces.iter().map(|&size| Arc::new(rest.by_ref().take(size).collect())).collect())
+        Ok(Pieces(shape.pieces.iter().map(|&size| Arc::new(rest.by_ref().take(size).collect())).collect()))
     }
 
     fn share(&self) -> Self {
@@ -39,9 +41,8 @@ impl Outgoing for Pieces<Arc<Vec<u8>>> {
 }
 
 impl Incoming for Vec<u8> {
-    fn blank(pieces: &[usize]) -> Result<Self> {
-        // Not zeros, so that every page is really there before the clock starts.
-        repeated(&[u8::MAX], pieces.iter().sum())
+    fn blank(shape: &Shape) -> Result<Self> {
+        blank(shape.pieces.iter().sum())
     }
 
     fn check(&self) -> Result<()> {
@@ -50,13 +51,42 @@ impl Incoming for Vec<u8> {
 }
 
 impl Incoming for Pieces<Vec<u8>> {
-    fn blank(pieces: &[usize]) -> Result<Self> {
-        pieces.iter().map(|&size| Vec::blank(&[size])).collect::<Result<_>>().map(Pieces)
+    fn blank(shape: &Shape) -> Result<Self> {
+        shape.pieces.iter().map(|&size| blank(size)).collect::<Result<_>>().map(Pieces)
     }
 
     fn check(&self) -> Result<()> {
         check(&self.0.concat())
     }
+}
+
+impl Outgoing for Pieces<Arc<GpuBuffer>> {
+    fn cut(message: Vec<u8>, shape: &Shape) -> Result<Self> {
+        let (Pieces(mut pieces), mut rest) = (Pieces::<GpuBuffer>::blank(shape)?, &message[..]);
+        for piece in &mut pieces {
+            piece.write(0, rest.split_off(..piece.len()).unwrap_or_default())?;
+        }
+        Ok(Pieces(pieces.into_iter().map(Arc::new).collect()))
+    }
+
+    fn share(&self) -> Self {
+        Pieces(self.0.clone())
+    }
+}
+
+impl Incoming for Pieces<GpuBuffer> {
+    fn blank(shape: &Shape) -> Result<Self> {
+        shape.pieces.iter().map(|&size| GpuBuffer::new(shape.memory, size)).collect::<Result<_>>().map(Pieces)
+    }
+
+    fn check(&self) -> Result<()> {
+        check(&self.0.iter().map(GpuBuffer::to_vec).collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+/// Not zeros, so that every page is really there before the clock starts.
+fn blank(size: usize) -> Result<Vec<u8>> {
+    repeated(&[u8::MAX], size)
 }
 
 /// The first `size` bytes of the pattern.
@@ -97,6 +127,7 @@ mod tests {
         assert_eq!(bytes.check(), Ok(()));
         bytes[700] ^= 1;
         assert_eq!(bytes.check().unwrap_err().to_string(), "the data that arrived is wrong at byte 700");
-        assert!(Pieces::blank(&[1, 2]).unwrap().check().is_err());
+        let shape = Shape { pieces: vec![1, 2], memory: Default::default() };
+        assert!(Pieces::<Vec<u8>>::blank(&shape).unwrap().check().is_err());
     }
 }

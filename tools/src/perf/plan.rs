@@ -1,7 +1,7 @@
 //! What one test does. The side that measures sends this to the side that responds.
 
 use clap::ValueEnum;
-use rucx_ucp::Worker;
+use rucx_ucp::{MemoryType, Worker};
 use rucx_ucs::config::Size;
 use rucx_ucs::{Result, Status};
 use serde::{Deserialize, Serialize};
@@ -162,12 +162,31 @@ pub struct Plan {
     pub window: usize,
     pub send_layout: Layout,
     pub receive_layout: Layout,
+    /// That of the buffers with which operations are started, a get's included.
+    pub send_memory: MemoryType,
+    /// That of receives and regions.
+    pub receive_memory: MemoryType,
     pub method: Method,
+}
+
+pub struct Shape {
+    pub pieces: Vec<usize>,
+    pub memory: MemoryType,
 }
 
 impl Plan {
     pub fn size(&self) -> usize {
         self.pieces.iter().fold(0, |sum, piece| sum.saturating_add(*piece))
+    }
+
+    /// If so, the host's buffers are pinned ones.
+    pub fn uses_gpu(&self) -> bool {
+        [self.send_memory, self.receive_memory] != [MemoryType::Host; 2]
+    }
+
+    /// What each buffer of this layout is made of.
+    pub fn shape(&self, layout: Layout, memory: MemoryType) -> Shape {
+        Shape { pieces: if layout == Layout::Iov { self.pieces.clone() } else { vec![self.size()] }, memory }
     }
 
     /// Both sides ask, since a plan may come over the network.

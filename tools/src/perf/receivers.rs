@@ -3,18 +3,19 @@
 use std::rc::Rc;
 
 use rucx_ucp::op::{Read, Receive};
-use rucx_ucp::{Block, Mode, Pieces, Region, Selector};
+use rucx_ucp::{Block, GpuBuffer, MemoryType, Mode, Pieces, Selector};
 use rucx_ucs::Result;
 
 use super::payload::{self, Incoming};
 use super::pipeline::{Link, Pipeline, Receiver, Steps};
 use super::plan::{Layout, Plan, StreamReceive, Test};
 use super::senders::{AM, DATA, MARKS, rooms};
+use crate::region::AnyRegion;
 
 pub fn receiver<M: Mode>(
     link: &Rc<Link<M>>,
     plan: &Plan,
-    region: Option<Rc<Region>>,
+    region: Option<Rc<AnyRegion>>,
 ) -> Result<Box<dyn Receiver>> {
     let takes_blocks = matches!(plan.test, Test::StreamLat | Test::StreamBw)
         && plan.method.stream_receive == StreamReceive::RecvData;
@@ -22,21 +23,24 @@ pub fn receiver<M: Mode>(
     match region {
         Some(region) => Ok(Box::new(Puts { link: shared, region, turn: 0 })),
         None if takes_blocks => Ok(Box::new(Blocks { link: shared, size, unread: 0, last: None })),
-        None if plan.receive_layout == Layout::Iov => into_buffers::<Pieces<_>, M>(link, plan),
+        None if plan.uses_gpu() => into_buffers::<Pieces<GpuBuffer>, M>(link, plan),
+        None if plan.receive_layout == Layout::Iov => into_buffers::<Pieces<Vec<u8>>, M>(link, plan),
         None => into_buffers::<Vec<u8>, M>(link, plan),
     }
 }
 
 fn into_buffers<B: Incoming, M: Mode>(link: &Rc<Link<M>>, plan: &Plan) -> Result<Box<dyn Receiver>> {
+    let memory = plan.receive_memory;
     match plan.test {
         Test::UcpAmLat | Test::UcpAmBw => {
-            let (room, copies) = (Some(B::blank(&plan.pieces)?), plan.method.am_copy);
+            let (room, copies) =
+                (rooms::<B>(plan, memory, 1)?.pop(), plan.method.am_copy || memory != MemoryType::Host);
             Ok(Box::new(ActiveMessages { link: link.clone(), room, copies, last: None }))
         }
         Test::StreamLat | Test::StreamBw => {
             let start = |link: &Link<M>, room: B| Ok(link.endpoint.stream_recv_exact(room));
             let steps = Steps::<_, Read<B>, B> { start, end: |read| Ok(read?.1), check: B::check };
-            Ok(Pipeline::boxed(link, rooms(plan, 1)?, steps))
+            Ok(Pipeline::boxed(link, rooms(plan, memory, 1)?, steps))
         }
         _ => {
             let selector = if plan.method.wildcard { Selector::ANY } else { DATA.into() };
@@ -49,7 +53,7 @@ fn into_buffers<B: Incoming, M: Mode>(link: &Rc<Link<M>>, plan: &Plan) -> Result
                 Ok(worker.recv(selector, room))
             };
             let steps = Steps::<_, Receive<B>, B> { start, end: |received| Ok(received?.1), check: B::check };
-            Ok(Pipeline::boxed(link, rooms(plan, if unexpected { 1 } else { plan.window })?, steps))
+            Ok(Pipeline::boxed(link, rooms(plan, memory, if unexpected { 1 } else { plan.window })?, steps))
         }
     }
 }
@@ -111,7 +115,7 @@ impl<M: Mode> Receiver for Blocks<M> {
 /// Watches the last byte of our region. A store by the peer wakes nobody, so this always polls.
 struct Puts<M: Mode> {
     link: Rc<Link<M>>,
-    region: Rc<Region>,
+    region: Rc<AnyRegion>,
     turn: usize,
 }
 

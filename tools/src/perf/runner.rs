@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use rucx_ucp::{Access, Address, Atomic, Mode, Region, RemoteKey, Tag, Worker};
+use rucx_ucp::{Address, Atomic, Mode, RemoteKey, Tag, Worker};
 use rucx_ucs::{Result, Status};
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,7 @@ use super::pipeline::{Link, Receiver, Sender};
 use super::plan::{Pattern, Plan, Test};
 use super::samples::{Samples, Stopwatch};
 use super::{payload, receivers, senders};
+use crate::region::AnyRegion;
 
 /// Carries the length of the next round, 0 for none, and the responder's answers.
 const ROUND: Tag = Tag(2);
@@ -31,14 +32,14 @@ pub struct Route {
 /// A runner that has not met its counterpart yet.
 pub struct Unpaired<M: Mode> {
     worker: Worker<M>,
-    region: Option<Rc<Region>>,
+    region: Option<Rc<AnyRegion>>,
 }
 
 impl<M: Mode> Unpaired<M> {
     pub fn new(worker: Worker<M>, plan: &Plan) -> Result<Self> {
         let mut region = None;
         if plan.test.needs_region() {
-            let memory = worker.context().allocate(plan.size(), Access::all())?;
+            let memory = AnyRegion::allocate(&worker.context(), plan.receive_memory, plan.size())?;
             if plan.test == Test::UcpGet {
                 memory.write(0, &payload::message(plan.size())?)?;
             }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rucx_ucp::op::{Fetch, Plain, Transfer};
-use rucx_ucp::{AmId, Atomic, Mode, Pieces, RemoteKey, Tag, Word};
+use rucx_ucp::{AmId, Atomic, GpuBuffer, MemoryType, Mode, Pieces, RemoteKey, Tag, Word};
 use rucx_ucs::{Result, Status};
 
 use super::payload::{self, Incoming, Outgoing};
@@ -22,8 +22,9 @@ const RECEIVE_BUDGET: usize = 256 << 10;
 
 pub fn sender<M: Mode>(link: &Rc<Link<M>>, plan: &Plan, key: Option<RemoteKey>) -> Result<Box<dyn Sender>> {
     match (plan.test, key) {
+        (Test::UcpGet, Some(key)) if plan.uses_gpu() => gets::<Pieces<GpuBuffer>, M>(link, plan, key),
         (Test::UcpGet, Some(key)) if plan.receive_layout == Layout::Iov => {
-            gets::<Pieces<_>, M>(link, plan, key)
+            gets::<Pieces<Vec<u8>>, M>(link, plan, key)
         }
         (Test::UcpGet, Some(key)) => gets::<Vec<u8>, M>(link, plan, key),
         (test, Some(key)) if test.is_atomic() && plan.size() == 4 => Ok(atomics::<u32, M>(link, plan, key)),
@@ -31,15 +32,17 @@ pub fn sender<M: Mode>(link: &Rc<Link<M>>, plan: &Plan, key: Option<RemoteKey>) 
         (test, None) if test.needs_region() => {
             Err(Status::InvalidParam.because("the other side sent no key"))
         }
-        (_, key) if plan.send_layout == Layout::Iov => sends::<Pieces<_>, M>(link, plan, key),
+        (_, key) if plan.uses_gpu() => sends::<Pieces<Arc<GpuBuffer>>, M>(link, plan, key),
+        (_, key) if plan.send_layout == Layout::Iov => sends::<Pieces<Arc<Vec<u8>>>, M>(link, plan, key),
         (_, key) => sends::<Arc<_>, M>(link, plan, key),
     }
 }
 
 /// Up to `window` buffers to receive into.
-pub fn rooms<B: Incoming>(plan: &Plan, window: usize) -> Result<Vec<B>> {
+pub fn rooms<B: Incoming>(plan: &Plan, memory: MemoryType, window: usize) -> Result<Vec<B>> {
+    let shape = plan.shape(plan.receive_layout, memory);
     let count = (RECEIVE_BUDGET / plan.size().max(1)).clamp(1, window);
-    (0..count).map(|_| B::blank(&plan.pieces)).collect()
+    (0..count).map(|_| B::blank(&shape)).collect()
 }
 
 fn sends<B: Outgoing, M: Mode>(
@@ -48,12 +51,12 @@ fn sends<B: Outgoing, M: Mode>(
     key: Option<RemoteKey>,
 ) -> Result<Box<dyn Sender>> {
     let (test, header) = (plan.test, vec![0; plan.method.am_header]);
+    let shape = plan.shape(plan.send_layout, plan.send_memory);
     let buffers = if test == Test::UcpPutLat {
-        let marked =
-            |mark| Ok(B::cut([payload::message(plan.size() - 1)?, vec![mark]].concat(), &plan.pieces));
+        let marked = |mark| B::cut([payload::message(plan.size() - 1)?, vec![mark]].concat(), &shape);
         MARKS.into_iter().map(marked).collect::<Result<_>>()?
     } else {
-        let message = B::cut(payload::message(plan.size())?, &plan.pieces);
+        let message = B::cut(payload::message(plan.size())?, &shape)?;
         (0..plan.window).map(|_| message.share()).collect()
     };
     let start = move |Link { endpoint, .. }: &Link<M>, data: B| {
@@ -72,7 +75,7 @@ fn sends<B: Outgoing, M: Mode>(
 fn gets<B: Incoming, M: Mode>(link: &Rc<Link<M>>, plan: &Plan, key: RemoteKey) -> Result<Box<dyn Sender>> {
     let start = move |link: &Link<M>, room: B| Ok(link.endpoint.get(&key, 0, room));
     let steps = Steps::<_, Transfer<B>, B> { start, end: |got| Ok(got?), check: B::check };
-    Ok(Pipeline::boxed(link, rooms(plan, plan.window)?, steps))
+    Ok(Pipeline::boxed(link, rooms(plan, plan.send_memory, plan.window)?, steps))
 }
 
 fn atomics<W: Word + From<u8> + 'static, M: Mode>(

@@ -16,7 +16,7 @@ use super::samples::Samples;
 use crate::partner::{self, Partner};
 
 /// Changes with the messages below, and with what a [`Plan`] means.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 enum Message {

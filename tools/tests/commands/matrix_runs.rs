@@ -53,7 +53,7 @@ fn a_case_that_cannot_run_is_skipped_with_its_reason_in_every_report() {
     assert_eq!((named("testcase").count(), named("skipped").count()), (7, 4));
     has(named("skipped").next().unwrap().attribute("message").unwrap(), "no transport stands in for <odd&>");
 
-    has(&shell.text("rucx matrix -u a.test -z 1 -D cuda -i 0 -H -R"), "skipped: rucx has no device memory");
+    has(&shell.text("rucx matrix -u a.test -z 1 -D ze -i 0 -H -R"), "skipped: \"ze\" is not a memory type");
 }
 
 #[test]

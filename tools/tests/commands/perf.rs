@@ -149,7 +149,7 @@ fn mistakes_are_refused_with_their_cause() {
         ("-s 8x", "expected sizes such as"),
         ("-s 1T", "at most 4G"),
         ("-t tag_lat -T 0", "from 1 to 256 threads"),
-        ("-t tag_lat -m cuda", "host"),
+        ("-t tag_lat -m host,rocm", "there are host, cuda and cuda-managed"),
         ("-t tag_lat -c 100000", "may not run on CPU 100000"),
         ("-s 0 -n 1 --svg chart.svg", "nothing to draw"),
         ("-s 8 -n 1 --svg missing/chart.svg", "cannot write missing/chart.svg"),

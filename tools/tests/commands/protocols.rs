@@ -116,6 +116,6 @@ fn contexts_workers_and_memory_are_described() {
     assert_eq!(report["context"]["resources"], json!(["self/memory", "shm/memory", "cma/memory"]));
     assert_eq!(report["memory"]["allocated_bytes"], 3 << 19);
     assert!(report["worker"]["address_bytes"].as_u64() > Some(8), "{report}");
-    shell().refuses("rucx info -m 1k,cuda", "the only memory type is host");
+    shell().refuses("rucx info -m 1k,rocm", "there are host, cuda and cuda-managed");
     shell().refuses("rucx info -m inf", "more than this machine has");
 }

@@ -7,7 +7,7 @@ use super::driver::Inside;
 use super::next::Arrival;
 use super::observers::{Audience, CounterId, Tally};
 use super::op::Operation;
-use super::{Access, Mode, Next, Region, Request, Result, Single, Worker};
+use super::{Access, Mode, Next, Region, RegionId, Request, Result, Single, Worker};
 
 /// Counts the requests that are [`counted_by`](Request::counted_by) it, and peers' operations on the regions that
 /// it [`watch`](Counter::watch)es.
@@ -64,12 +64,22 @@ impl<M: Mode> Counter<M> {
     /// its [`counted_key`](Region::counted_key), and puts with remote data through any key. They must come over
     /// an endpoint to this counter's worker.
     pub fn watch(&self, region: &Region, access: Access) {
-        self.with(|tally| *tally.regions.entry(region.id()).or_insert(access) |= access);
+        self.watch_id(region.id(), access);
+    }
+
+    /// [`watch`](Counter::watch)es a region of any kind, such as a [`GpuRegion`](crate::GpuRegion).
+    pub fn watch_id(&self, region: RegionId, access: Access) {
+        self.with(|tally| *tally.regions.entry(region).or_insert(access) |= access);
     }
 
     /// Stops counting the operations on `region`.
     pub fn unwatch(&self, region: &Region) {
-        self.with(|tally| tally.regions.remove(&region.id()));
+        self.unwatch_id(region.id());
+    }
+
+    /// The same, by its id.
+    pub fn unwatch_id(&self, region: RegionId) {
+        self.with(|tally| tally.regions.remove(&region));
     }
 
     fn with<T>(&self, call: impl FnOnce(&mut Tally) -> T) -> T {

@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::buffer::{Stable, StableMut, zeroed};
 use super::{Access, Context, Failed, MemoryType, RegionId, Result, Status};
 use crate::raw::{self, Span, gpu};
 
-/// Device or managed memory, which any operation takes as it takes a `Vec<u8>`.
+/// Memory from a GPU's driver, which any operation takes as it takes a `Vec<u8>`. In an `Arc`, several sends share it.
 ///
 /// rucx copies on streams of its own. Wait for the kernels that write a buffer before sending it.
 ///
@@ -26,14 +27,15 @@ use crate::raw::{self, Span, gpu};
 pub struct GpuBuffer {
     span: Span,
     kind: MemoryType,
-    _owner: Box<dyn Send + Sync>,
+    owner: Arc<dyn Send + Sync>,
 }
 
 impl GpuBuffer {
     /// `len` zero bytes, in this thread's CUDA context or, if it has none, on the first device.
+    /// [`MemoryType::Host`] gives pinned memory, which a GPU copies with no staging.
     pub fn new(kind: MemoryType, len: usize) -> Result<GpuBuffer> {
         let memory = gpu::Memory::new(kind, len)?;
-        Ok(GpuBuffer { span: memory.span(), kind, _owner: Box::new(memory) })
+        Ok(GpuBuffer { span: memory.span(), kind, owner: Arc::new(memory) })
     }
 
     /// Memory that the program has allocated, such as a tensor's. `owner` is dropped with the buffer.
@@ -48,7 +50,14 @@ impl GpuBuffer {
         let located = if gpu::is_loaded() { gpu::locate(Span::new(start, 1))? } else { None };
         let located =
             located.ok_or_else(|| Status::InvalidAddr.because(format!("{start:p} is not a GPU's memory")))?;
-        Ok(GpuBuffer { span: Span::new(start, len), kind: located.kind, _owner: Box::new(owner) })
+        Ok(GpuBuffer { span: Span::new(start, len), kind: located.kind, owner: Arc::new(owner) })
+    }
+
+    /// Gives up the bytes from `offset` on, as a buffer of their own. The memory is freed with its last part.
+    pub fn split_off(&mut self, offset: usize) -> Result<GpuBuffer> {
+        let front = self.part(0, offset)?;
+        let back = std::mem::replace(&mut self.span, front).skip(offset);
+        Ok(GpuBuffer { span: back, kind: self.kind, owner: self.owner.clone() })
     }
 
     /// Its length in bytes.
@@ -101,8 +110,15 @@ impl GpuBuffer {
     }
 }
 
-// SAFETY: the memory is on the GPU, and stays for as long as its owner. The raw layer recognises it.
+// SAFETY: the memory stays for as long as its owner. The raw layer recognises it.
 unsafe impl Stable for GpuBuffer {
+    fn span(&self) -> Span {
+        self.span
+    }
+}
+
+// SAFETY: as above; and only a region, which owns its buffer, writes through a shared reference.
+unsafe impl Stable for Arc<GpuBuffer> {
     fn span(&self) -> Span {
         self.span
     }

@@ -7,6 +7,9 @@ use std::ptr;
 use libloading::os::unix::Library;
 use rucx_ucs::{Error, Result, Status};
 
+/// Pinned for every context, not only the current one.
+pub const PORTABLE: c_uint = 1;
+
 /// A `CUresult`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]

@@ -4,10 +4,10 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::Result;
 
 use super::context::Gpu;
-use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal};
+use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal, PORTABLE};
 use super::loader;
 use super::queue::Queue;
 use crate::{MemoryType, Span};
@@ -110,32 +110,36 @@ pub(super) fn is_pinned(driver: &Driver, memory: Span) -> bool {
     ask(driver, memory.start()).is_some_and(|it| it.kind == HOST_MEMORY && it.allocation.covers(memory))
 }
 
-/// Device or managed memory, freed on drop.
+/// Memory from the driver, freed on drop: device, managed, or the host's and pinned.
 pub struct Memory {
     gpu: Gpu,
+    kind: MemoryType,
     span: Span,
 }
 
 impl Memory {
     /// `len` zero bytes, in the context that [`Gpu::start`] gives.
     pub fn new(kind: MemoryType, len: usize) -> Result<Memory> {
-        if kind == MemoryType::Host {
-            return Err(Status::InvalidParam.because("the host's memory is not a GPU's"));
-        }
         let (gpu, mut start) = (Gpu::start()?, ptr::null_mut());
         if len == 0 {
-            return Ok(Memory { gpu, span: Span::EMPTY });
+            return Ok(Memory { gpu, kind, span: Span::EMPTY });
         }
         // SAFETY: each writes only the pointer.
         gpu.run(&format!("allocate {len} bytes of {kind} memory"), |driver| unsafe {
             match kind {
                 MemoryType::CudaManaged => (driver.allocate_managed)(&mut start, len, ATTACH_GLOBAL),
-                _ => (driver.allocate)(&mut start, len),
+                MemoryType::Cuda => (driver.allocate)(&mut start, len),
+                MemoryType::Host => (driver.host_allocate)(&mut start, len, PORTABLE),
             }
         })?;
-        let (memory, mut queue) = (Memory { gpu, span: Span::new(start, len) }, Queue::take(gpu)?);
+        let (memory, mut queue) = (Memory { gpu, kind, span: Span::new(start, len) }, Queue::take(gpu)?);
         // SAFETY: the memory is ours, and outlives the wait.
-        unsafe { queue.clear(memory.span) }?;
+        unsafe {
+            match kind {
+                MemoryType::Host => start.write_bytes(0, len),
+                _ => queue.clear(memory.span)?,
+            }
+        }
         queue.wait().map(|()| memory)
     }
 
@@ -148,8 +152,10 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if !self.span.is_empty() {
+            let free =
+                if self.kind == MemoryType::Host { self.gpu.driver.host_free } else { self.gpu.driver.free };
             // SAFETY: the allocation is ours.
-            self.gpu.release(|driver| unsafe { (driver.free)(self.span.start()) });
+            self.gpu.release(|_| unsafe { free(self.span.start()) });
         }
     }
 }

@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ffi::c_uint;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -16,14 +15,13 @@ use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::{Class, Extent};
 
 use super::context::Gpu;
+use super::driver::{Code, PORTABLE};
 use super::memory::is_pinned;
 use crate::registration::{Access, DeviceKeys, Pin, Pinner, Region};
 use crate::{Domain, Span};
 
 /// What staging adds: the processor's copy to or from the staging buffer.
 const STAGING: Cost = Cost::new(Seconds(0.0), Bandwidth::gigabytes(12.0));
-/// Pinned for every context, not only the current one.
-const PORTABLE: c_uint = 1;
 
 /// By first address, and then by the record's own.
 type Known = BTreeMap<(usize, usize), Weak<Record>>;
@@ -119,7 +117,7 @@ impl Record {
                     tracing::info!("staging {} bytes of the host's memory: {error}", self.memory.len());
                     State::Refused
                 });
-                super::driver::Code::SUCCESS
+                Code::SUCCESS
             });
         }
         matches!(*state, State::Pinned { .. })

@@ -79,6 +79,9 @@ impl Policy {
         match self.cache.unmaps {
             Unmaps::Watched if keeps => rcache::can_watch_unmaps(),
             Unmaps::Reported if keeps => Ok(()),
+            Unmaps::Reported if !self.cache.lazy => {
+                Err(rucx_ucs::Status::Unsupported.because("a pin lasts only for as long as it is held"))
+            }
             _ => Err(rucx_ucs::Status::Unsupported.because("the cache is turned off")),
         }
     }

@@ -80,8 +80,8 @@ impl<M: Mode, B: Buffer> Side<'_, M, B> {
         let (count, action) = (wanted.min(POOL_BYTES / self.size), self.case.action());
         self.contents = Contents::new(self.job, self.size, round)?;
         let has_buffers = sends && !self.case.class_function.injects() && action != Action::Update;
-        self.sources.stock(self.size, if has_buffers { count } else { 0 }, &self.contents.sent);
-        self.sinks.stock(self.size, if receives && action == Action::Send { count } else { 0 }, &[]);
+        self.sources.stock(self.size, if has_buffers { count } else { 0 }, &self.contents.sent)?;
+        self.sinks.stock(self.size, if receives && action == Action::Send { count } else { 0 }, &[])?;
         Ok(count as u64)
     }
 
@@ -151,12 +151,12 @@ impl<M: Mode, B: Buffer> Side<'_, M, B> {
             if self.leads() {
                 self.initiate()?;
                 if let Some(fetched) = self.deliver()?.filter(|_| self.case.action().fetches()) {
-                    verify("what was fetched", fetched.pieces(), &self.contents.before)?;
+                    verify("what was fetched", &fetched.contents()?, &self.contents.before)?;
                 }
             }
             if self.follows() {
                 match self.accept()? {
-                    Some(received) => verify("the message", received.pieces(), &self.contents.after)?,
+                    Some(received) => verify("the message", &received.contents()?, &self.contents.after)?,
                     None => self.verify_target()?,
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use rucx_ucp::{Access, Address, Endpoint, EndpointOptions, Error, Mode, Region, RemoteKey, Worker};
+use rucx_ucp::{Access, Address, Endpoint, EndpointOptions, Error, MemoryType, Mode, RemoteKey, Worker};
 
 use super::line::Line;
 use super::sizes;
@@ -12,6 +12,7 @@ use crate::matrix::protocol::{Card, Job, Order, Report, Role};
 use crate::matrix::verdict::Step;
 use crate::matrix::words::{Action, CompType, EpType, MrMode, TestType};
 use crate::partner;
+use crate::region::AnyRegion;
 
 /// Follows the bytes that an operation may change.
 pub const GUARD: &[u8] = b"<past the end!>";
@@ -20,7 +21,7 @@ const ALIGNMENT: usize = 16;
 
 pub struct Link<M: Mode> {
     pub endpoint: Endpoint<M>,
-    region: Option<Region>,
+    region: Option<AnyRegion>,
     key: Option<RemoteKey>,
 }
 
@@ -32,11 +33,12 @@ impl<M: Mode> Link<M> {
     pub fn connect(worker: Worker<M>, job: &Job, line: &Line, waits: &Waits<'_>) -> Step<Link<M>> {
         let case = &job.case;
         let is_target = job.role != Role::Client || case.test_type == TestType::Latency;
-        let region =
-            (is_target && case.action() != Action::Send).then(|| region(&worker, case)).transpose()?;
+        let region = (is_target && case.action() != Action::Send)
+            .then(|| region(&worker, case, job.memory))
+            .transpose()?;
         let key = match &region {
             Some(region) if case.comp_type != CompType::Queue => Some(region.counted_key()?),
-            region => region.as_ref().map(Region::packed_key),
+            region => region.as_ref().map(AnyRegion::packed_key),
         };
         let (is_connected, port) = (case.ep_type == EpType::Msg, case.fixed.service.or(job.site.port));
         let host = case.fixed.node.as_deref().unwrap_or(&job.site.host);
@@ -67,7 +69,7 @@ impl<M: Mode> Link<M> {
     }
 
     /// Our region, and the offset of the bytes under test.
-    pub fn ours(&self) -> Step<(&Region, usize)> {
+    pub fn ours(&self) -> Step<(&AnyRegion, usize)> {
         let region = self.region.as_ref().ok_or_else(partner::stranger)?;
         Ok((region, aligning_offset(region.as_ptr().addr() as u64)))
     }
@@ -84,12 +86,14 @@ impl<M: Mode> Link<M> {
     }
 }
 
-fn region<M: Mode>(worker: &Worker<M>, case: &Case) -> Step<Region> {
+fn region<M: Mode>(worker: &Worker<M>, case: &Case, memory: MemoryType) -> Step<AnyRegion> {
     let length = sizes::of(case).map(|size| size.bytes).max().unwrap_or(0) + GUARD.len() + ALIGNMENT;
-    if case.fixed.mr_mode.contains(&MrMode::VirtAddr) {
-        return Ok(worker.context().register(vec![0; length], Access::all()).map_err(Error::from)?);
+    if case.fixed.mr_mode.contains(&MrMode::VirtAddr) && memory == MemoryType::Host {
+        return Ok(AnyRegion::Host(
+            worker.context().register(vec![0; length], Access::all()).map_err(Error::from)?,
+        ));
     }
-    Ok(worker.context().allocate(length, Access::all())?)
+    Ok(AnyRegion::allocate(&worker.context(), memory, length)?)
 }
 
 fn resolve(host: &str, port: u16) -> Step<SocketAddr> {

@@ -14,7 +14,7 @@ mod waits;
 use std::collections::HashMap;
 use std::process::ExitCode;
 
-use rucx_ucp::{Config, Context, Mode, Multi, Pieces, Single, Worker};
+use rucx_ucp::{Config, Context, GpuBuffer, MemoryType, Mode, Multi, Pieces, Single, Worker};
 use rucx_ucs::{Result, Status};
 
 use self::line::Line;
@@ -76,6 +76,9 @@ fn perform(context: &Context, job: &Job, line: &Line) -> Step {
 fn perform_on<M: Mode>(worker: Worker<M>, job: &Job, line: &Line, waits: &Waits<'_>) -> Step {
     let link = Link::connect(worker, job, line, waits)?;
     let sizes = match job.case.class_function.takes_vectors() {
+        _ if job.memory != MemoryType::Host => {
+            Side::<M, Pieces<GpuBuffer>>::new(job, &link, waits).and_then(Side::run)
+        }
         true => Side::<M, Pieces<Vec<u8>>>::new(job, &link, waits).and_then(Side::run),
         false => Side::<M, Vec<u8>>::new(job, &link, waits).and_then(Side::run),
     };

@@ -1,60 +1,95 @@
 //! Buffers, whole or cut into vectors.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::slice;
 
 use fastrand::Rng;
-use rucx_ucp::{Pieces, Sink, Source};
+use rucx_ucp::{GpuBuffer, MemoryType, Pieces, Result, Sink, Source};
 
 /// How many pieces each vector in turn has.
 pub const PIECE_COUNTS: [usize; 15] = [1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256];
 /// What a new buffer holds: no letter of a payload.
 const UNWRITTEN: u8 = 0xa5;
 
-/// `Vec<u8>`, or `Pieces` of them for the functions that take vectors.
-pub trait Buffer: Source + Sink {
-    fn new(size: usize, cutter: &mut Cutter) -> Self;
-    fn pieces(&self) -> &[Vec<u8>];
-    fn pieces_mut(&mut self) -> &mut [Vec<u8>];
-
+/// `Vec<u8>`, `Pieces` of them for the functions that take vectors, or a GPU's memory for either.
+pub trait Buffer: Source + Sink + Sized {
+    fn new(size: usize, shape: &mut Shape) -> Result<Self>;
+    fn contents(&self) -> Result<Cow<'_, [Vec<u8>]>>;
     /// Overwrites as much of its start as `bytes` cover.
-    fn write(&mut self, mut bytes: &[u8]) {
-        for piece in self.pieces_mut() {
-            if bytes.is_empty() {
-                break;
-            }
-            let (part, rest) = bytes.split_at(piece.len().min(bytes.len()));
-            piece[..part.len()].copy_from_slice(part);
-            bytes = rest;
+    fn write(&mut self, bytes: &[u8]) -> Result<()>;
+}
+
+/// What a case's buffers are made of.
+pub struct Shape {
+    pub cutter: Cutter,
+    pub is_vector: bool,
+    pub memory: MemoryType,
+}
+
+/// Overwrites as much of the start of `pieces` as `bytes` cover.
+pub fn overwrite(pieces: &mut [Vec<u8>], mut bytes: &[u8]) {
+    for piece in pieces {
+        if bytes.is_empty() {
+            break;
         }
+        let (part, rest) = bytes.split_at(piece.len().min(bytes.len()));
+        piece[..part.len()].copy_from_slice(part);
+        bytes = rest;
     }
 }
 
 impl Buffer for Vec<u8> {
-    fn new(size: usize, _: &mut Cutter) -> Self {
-        vec![UNWRITTEN; size]
+    fn new(size: usize, _: &mut Shape) -> Result<Self> {
+        Ok(vec![UNWRITTEN; size])
     }
 
-    fn pieces(&self) -> &[Vec<u8>] {
-        slice::from_ref(self)
+    fn contents(&self) -> Result<Cow<'_, [Vec<u8>]>> {
+        Ok(slice::from_ref(self).into())
     }
 
-    fn pieces_mut(&mut self) -> &mut [Vec<u8>] {
-        slice::from_mut(self)
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        overwrite(slice::from_mut(self), bytes);
+        Ok(())
     }
 }
 
 impl Buffer for Pieces<Vec<u8>> {
-    fn new(size: usize, cutter: &mut Cutter) -> Self {
-        Pieces(cutter.lengths(size).into_iter().map(|length| vec![UNWRITTEN; length]).collect())
+    fn new(size: usize, shape: &mut Shape) -> Result<Self> {
+        Ok(Pieces(shape.cutter.lengths(size).into_iter().map(|length| vec![UNWRITTEN; length]).collect()))
     }
 
-    fn pieces(&self) -> &[Vec<u8>] {
-        &self.0
+    fn contents(&self) -> Result<Cow<'_, [Vec<u8>]>> {
+        Ok(self.0.as_slice().into())
     }
 
-    fn pieces_mut(&mut self) -> &mut [Vec<u8>] {
-        &mut self.0
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        overwrite(&mut self.0, bytes);
+        Ok(())
+    }
+}
+
+impl Buffer for Pieces<GpuBuffer> {
+    fn new(size: usize, shape: &mut Shape) -> Result<Self> {
+        let mut whole = GpuBuffer::new(shape.memory, size)?;
+        whole.write(0, &vec![UNWRITTEN; size])?;
+        let lengths = if shape.is_vector { shape.cutter.lengths(size) } else { vec![size] };
+        // From the back, so that pieces which were taken for one buffer would be in the wrong order.
+        lengths
+            .into_iter()
+            .map(|length| whole.split_off(whole.len() - length))
+            .collect::<Result<_>>()
+            .map(Pieces)
+    }
+
+    fn contents(&self) -> Result<Cow<'_, [Vec<u8>]>> {
+        self.0.iter().map(GpuBuffer::to_vec).collect::<Result<Vec<_>>>().map(Cow::from)
+    }
+
+    fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.0.iter_mut().try_for_each(|piece| {
+            piece.write(0, bytes.split_off(..piece.len().min(bytes.len())).unwrap_or_default())
+        })
     }
 }
 
@@ -95,27 +130,27 @@ impl Cutter {
 
 /// The buffers of one size. A timed test makes them beforehand, and uses each in turn.
 pub struct Pool<B> {
-    cutter: Cutter,
+    shape: Shape,
     size: usize,
     idle: VecDeque<B>,
 }
 
 impl<B: Buffer> Pool<B> {
-    pub fn new(random: Rng) -> Pool<B> {
-        Pool { cutter: Cutter::new(random), size: 0, idle: VecDeque::new() }
+    pub fn new(shape: Shape) -> Pool<B> {
+        Pool { shape, size: 0, idle: VecDeque::new() }
     }
 
     /// Replaces the buffers by `count` of `size` bytes, which start with `bytes`.
-    pub fn stock(&mut self, size: usize, count: usize, bytes: &[u8]) {
+    pub fn stock(&mut self, size: usize, count: usize, bytes: &[u8]) -> Result<()> {
         (self.size, self.idle) = (size, VecDeque::new());
         for _ in 0..count {
-            self.idle.push_back(B::new(size, &mut self.cutter));
+            self.idle.push_back(B::new(size, &mut self.shape)?);
         }
-        self.idle.iter_mut().for_each(|buffer| buffer.write(bytes));
+        self.idle.iter_mut().try_for_each(|buffer| buffer.write(bytes))
     }
 
-    pub fn take(&mut self) -> B {
-        self.idle.pop_front().unwrap_or_else(|| B::new(self.size, &mut self.cutter))
+    pub fn take(&mut self) -> Result<B> {
+        self.idle.pop_front().map_or_else(|| B::new(self.size, &mut self.shape), Ok)
     }
 
     pub fn give(&mut self, buffer: Option<B>) {

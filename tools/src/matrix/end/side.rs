@@ -1,6 +1,7 @@
 //! The steps that a test is made of: each of a case's functions, as calls of the library.
 
 use std::rc::Rc;
+use std::slice;
 
 use fastrand::Rng;
 use rucx_ucp::{
@@ -10,7 +11,7 @@ use rucx_ucp::{
 use super::contents::{Contents, Round};
 use super::link::Link;
 use super::operands::{array_op, datatype};
-use super::pool::{Buffer, Cutter, Pool};
+use super::pool::{Buffer, Cutter, Pool, Shape, overwrite};
 use super::tracker::Tracker;
 use super::waits::Waits;
 use crate::matrix::case::Case;
@@ -69,9 +70,12 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
                 Action::Fetch if case.op == Op::Read => Access::REMOTE_READ,
                 _ => Access::REMOTE_WRITE,
             };
-            incoming.counter.watch(region, access);
+            incoming.counter.watch_id(region.id(), access);
         }
         let mut random = Rng::with_seed(job.number.0 << 1 | u64::from(job.role == Role::Server));
+        let is_vector = case.class_function.takes_vectors();
+        let mut pool =
+            || Pool::new(Shape { cutter: Cutter::new(random.fork()), is_vector, memory: job.memory });
         Ok(Side {
             job,
             case,
@@ -79,8 +83,8 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
             waits,
             outgoing: Tracker::new(worker, case, waits, "the end of an operation", is_quiet),
             incoming,
-            sources: Pool::new(random.fork()),
-            sinks: Pool::new(random.fork()),
+            sources: pool(),
+            sinks: pool(),
             size: 0,
             contents: Contents::default(),
             cutter: Cutter::new(random),
@@ -113,7 +117,7 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
         if self.case.action() != Action::Send {
             return Ok(());
         }
-        let (Round(round), room) = (self.next_in, self.sinks.take());
+        let (Round(round), room) = (self.next_in, self.sinks.take()?);
         self.next_in.0 += 1;
         let receive = match self.tag(round) {
             // A wildcard shows that the tag is the sender's, and a plain tag that it is matched.
@@ -156,19 +160,19 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
             return self.inject(round, label);
         }
         let mut source = || {
-            let mut source = self.sources.take();
-            source.write(if is_unit { &self.contents.sent } else { &[] });
-            source.write(&round.stamp());
-            source
+            let mut source = self.sources.take()?;
+            source.write(if is_unit { &self.contents.sent } else { &[] })?;
+            source.write(&round.stamp()).map(|()| source)
         };
         let request = match self.case.action() {
-            Action::Send => endpoint.send_labelled(label, source()),
+            Action::Send => endpoint.send_labelled(label, source()?),
             Action::Write => match (self.link.theirs()?, data) {
-                ((key, offset), Some(data)) => endpoint.put_with_data(key, offset, source(), data),
-                ((key, offset), None) => endpoint.put(key, offset, source()),
+                ((key, offset), Some(data)) => endpoint.put_with_data(key, offset, source()?, data),
+                ((key, offset), None) => endpoint.put(key, offset, source()?),
             },
             Action::Read => {
-                self.link.theirs().map(|(key, offset)| endpoint.get(key, offset, self.sources.take()))?
+                let (key, offset) = self.link.theirs()?;
+                endpoint.get(key, offset, self.sources.take()?)
             }
             Action::Update | Action::Fetch | Action::Compare => return self.atomic(round),
         };
@@ -178,7 +182,7 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
     /// A timed test has one payload for each size, and tells its rounds apart by their stamps.
     fn stamp_timed(&mut self, round: Round) {
         if self.case.test_type != TestType::Unit {
-            Rc::make_mut(&mut self.contents.sent).write(&round.stamp());
+            overwrite(slice::from_mut(Rc::make_mut(&mut self.contents.sent)), &round.stamp());
         }
     }
 
@@ -198,7 +202,7 @@ impl<'a, M: Mode, B: Buffer> Side<'a, M, B> {
             Action::Update => self.outgoing.add(Token(round.0), endpoint.post_array(key, offset, atomic)),
             _ => self
                 .outgoing
-                .add(Token(round.0), endpoint.fetch_array(key, offset, atomic, self.sources.take())),
+                .add(Token(round.0), endpoint.fetch_array(key, offset, atomic, self.sources.take()?)),
         }
     }
 
