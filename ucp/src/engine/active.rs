@@ -3,13 +3,14 @@
 use rucx_ucs::{Result, Status};
 
 use super::block::Block;
-use super::buffer::{Buffer, Bytes, Source};
+use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
 use super::inbox::{Destination, landing_block};
 use super::outbox::Prompt;
 use super::peer::PeerId;
 use super::rendezvous::Announcement;
 use super::request::Job;
+use super::source::Source;
 use super::types::{
     ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Announced, Cookie, EndpointId, Event, Issued,
     RemoteAccess, RequestId, Tag,

@@ -37,86 +37,6 @@ pub trait Generic: Send {
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()>;
 }
 
-/// Data to send, for the length of the call that starts the send.
-pub(crate) struct Source<'a> {
-    /// Its length, and its place unless it is in pieces.
-    whole: Span,
-    pieces: Option<&'a [Span]>,
-    packed: Block,
-    /// Set if it is a GPU's. It then has no parts.
-    staged: Option<Box<Extra>>,
-}
-
-impl<'a> Source<'a> {
-    /// # Safety
-    /// The data must stay readable for as long as this, and the buffer that `keep` gives, exist.
-    #[inline(always)]
-    pub unsafe fn new(data: Data<'a>) -> Result<Source<'a>> {
-        let source = |whole, pieces, packed, staged| Source { whole, pieces, packed, staged };
-        // SAFETY: the caller's promise.
-        if gpu::may_be_loaded()
-            && let Some(Buffer { whole, extra }) = unsafe { Buffer::on_gpu(&data, false) }?
-        {
-            return Ok(source(whole, Some(&[][..]), Block::default(), extra));
-        }
-        match data {
-            Data::Bytes(whole) | Data::Pieces(&[whole]) => Ok(source(whole, None, Block::default(), None)),
-            Data::Pieces(pieces) => Ok(source(
-                Span::new(ptr::null_mut(), Span::total(pieces)),
-                Some(pieces),
-                Block::default(),
-                None,
-            )),
-            Data::Generic(generic) => pack(generic).map(|packed| source(packed.span(), None, packed, None)),
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_on_gpu(&self) -> bool {
-        self.staged.is_some()
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.whole.len()
-    }
-
-    #[inline(always)]
-    pub fn parts(&self) -> &[Span] {
-        self.pieces.unwrap_or(slice::from_ref(&self.whole))
-    }
-
-    /// The data for a send that outlasts its call.
-    #[inline(always)]
-    pub fn keep(&mut self) -> Result<Buffer> {
-        if self.pieces.is_none() && self.packed.span().is_empty() {
-            return Ok(Buffer::of(self.whole));
-        }
-        if self.is_on_gpu() {
-            return Ok(Buffer { whole: self.whole, extra: self.staged.take() });
-        }
-        let pieces = self.pieces.map(copy_list).transpose()?;
-        let extra = Extra { pieces, block: mem::take(&mut self.packed), ..Extra::default() };
-        Ok(Buffer { whole: self.whole, extra: Some(Box::new(extra)) })
-    }
-}
-
-#[inline(never)]
-fn pack(mut generic: Box<dyn Generic>) -> Result<Block> {
-    let (block, mut done) = (Block::new(generic.packed_size())?, 0);
-    while done < block.len() {
-        let room = block.span().skip(done);
-        match generic.pack(done, room)? {
-            packed if (1..=room.len()).contains(&packed) => done += packed,
-            packed => {
-                let cause = format!("a generic datatype packed {packed} bytes when asked for {}", room.len());
-                return Err(Status::InvalidParam.because(cause));
-            }
-        }
-    }
-    Ok(block)
-}
-
 fn copy_list(pieces: &[Span]) -> Result<Vec<Span>> {
     let mut list = Vec::new();
     list.try_reserve_exact(pieces.len())?;
@@ -127,7 +47,7 @@ fn copy_list(pieces: &[Span]) -> Result<Vec<Span>> {
 /// The memory of an operation under way.
 pub(crate) struct Buffer {
     /// Its length, and its place unless it is in pieces.
-    whole: Span,
+    pub(super) whole: Span,
     /// Dropping this may run the caller's code.
     pub extra: Option<Box<Extra>>,
 }
@@ -153,8 +73,14 @@ impl Default for Buffer {
 
 impl Buffer {
     #[inline(always)]
-    fn of(whole: Span) -> Buffer {
+    pub(super) fn of(whole: Span) -> Buffer {
         Buffer { whole, extra: None }
+    }
+
+    /// A send's data, with its own list of `pieces` and the `block` that it was packed into.
+    pub(super) fn owning(whole: Span, pieces: Option<&[Span]>, block: Block) -> Result<Buffer> {
+        let extra = Extra { pieces: pieces.map(copy_list).transpose()?, block, ..Extra::default() };
+        Ok(Buffer { whole, extra: Some(Box::new(extra)) })
     }
 
     /// [`Buffer::sink`] for memory that is known to be the host's.
@@ -171,7 +97,7 @@ impl Buffer {
     /// # Safety
     /// It must stay readable, or writable for a sink, for as long as the buffer exists.
     #[inline(never)]
-    unsafe fn on_gpu(data: &Data<'_>, is_sink: bool) -> Result<Option<Buffer>> {
+    pub(super) unsafe fn on_gpu(data: &Data<'_>, is_sink: bool) -> Result<Option<Buffer>> {
         let pieces = match data {
             Data::Bytes(whole) => slice::from_ref(whole),
             Data::Pieces(pieces) => pieces,
@@ -215,8 +141,8 @@ impl Buffer {
     /// The memory must stay writable for as long as the buffer exists.
     #[inline(always)]
     pub unsafe fn sink(data: Data<'_>) -> Result<Buffer> {
-        // SAFETY: the caller's promise.
         if gpu::may_be_loaded()
+            // SAFETY: the caller's promise.
             && let Some(buffer) = unsafe { Buffer::on_gpu(&data, true) }?
         {
             return Ok(buffer);
@@ -319,8 +245,8 @@ impl Buffer {
     /// `to` must be writable.
     pub unsafe fn copy_out(&self, offset: usize, to: Span) -> Result<()> {
         let mut copied = Ok(());
-        // SAFETY: the caller's promise, and a source is readable.
         self.for_each_part(offset, to.len(), |at, part| {
+            // SAFETY: the caller's promise, and a source is readable.
             copied = copied.clone().and_then(|()| unsafe { gpu::copy(to.skip(at), part) })
         });
         copied
@@ -332,8 +258,8 @@ impl Buffer {
     /// `from` must be readable.
     pub unsafe fn copy_in(&self, offset: usize, from: Span) -> Result<()> {
         let mut copied = Ok(());
-        // SAFETY: the caller's promise, and a sink is writable.
         self.for_each_part(offset, from.len(), |at, part| {
+            // SAFETY: the caller's promise, and a sink is writable.
             copied = copied.clone().and_then(|()| unsafe { gpu::copy(part, from.skip(at)) })
         });
         copied

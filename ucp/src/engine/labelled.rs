@@ -7,11 +7,12 @@ use std::collections::{HashMap, VecDeque};
 use rucx_ucs::Result;
 
 use super::Core;
-use super::buffer::{Buffer, Bytes, Source};
+use super::buffer::{Buffer, Bytes};
 use super::outbox::Prompt;
 use super::peer::PeerId;
 use super::rendezvous::Announcement;
 use super::request::{Job, Stage};
+use super::source::Source;
 use super::tag::Body;
 use super::types::{Cookie, EndpointId, Issued, Label, MessageId, RemoteData, RequestId, Tag};
 use super::wire::{LabelParts, Message};

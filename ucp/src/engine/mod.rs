@@ -46,6 +46,7 @@ mod seal;
 mod service;
 mod shortcut;
 mod slab;
+mod source;
 mod stream;
 mod target;
 mod transfer;

@@ -7,7 +7,7 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::RemoteAddress;
 
 use super::active::Parked;
-use super::buffer::{Bytes, Source};
+use super::buffer::Bytes;
 use super::credit::{Need, OVERHEAD};
 use super::inbox::Destination;
 use super::key::RemoteKey;
@@ -16,6 +16,7 @@ use super::one_sided::PUT_PIECE;
 use super::peer::PeerId;
 use super::region::{RegionId, stale_key};
 use super::request::{Job, Request};
+use super::source::Source;
 use super::types::{Cookie, EndpointId, Issued, RemoteAccess, RemoteData, RequestId};
 use super::wire::{Message, NoticeForm, violation};
 use super::{Core, try_push};

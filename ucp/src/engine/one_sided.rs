@@ -10,7 +10,7 @@ use std::mem;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryType, RemoteAddress, Span};
 
-use super::buffer::{Buffer, Bytes, Source};
+use super::buffer::{Buffer, Bytes};
 use super::credit::OVERHEAD;
 use super::device::{Underway, Way};
 use super::inbox::Destination;
@@ -20,6 +20,7 @@ use super::outbox::Prompt;
 use super::peer::{Peer, PeerId};
 use super::region::stale_key;
 use super::request::{Job, Request, Stage, done};
+use super::source::Source;
 use super::types::{Cookie, EndpointId, Issued, RequestId};
 use super::wire::{AtomicForm, Message, violation};
 use super::{Core, try_push};

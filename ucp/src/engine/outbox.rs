@@ -10,11 +10,12 @@ use rucx_ucs::{Error, Result};
 use rucx_uct::{MAX_IOV, Method, Sent, Span, Ticket};
 
 use super::block::Block;
-use super::buffer::{Bytes, Parts, Source};
+use super::buffer::{Bytes, Parts};
 use super::credit::OVERHEAD;
 use super::peer::PeerId;
 use super::request::{Job, Request, Stage, done};
 use super::service::Urgency;
+use super::source::Source;
 use super::types::{Cookie, EndpointId, Issued, RequestId, SendMode};
 use super::wire::Message;
 use super::{Core, try_push};

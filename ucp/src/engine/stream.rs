@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use rucx_ucs::{Error, Result};
 
 use super::block::Block;
-use super::buffer::{Buffer, Bytes, Source};
+use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
 use super::endpoint::Channel;
 use super::inbox::Destination;
 use super::outbox::Prompt;
 use super::peer::PeerId;
 use super::request::{Job, Request, Stage, done};
+use super::source::Source;
 use super::types::{Cookie, EndpointId, Issued, RequestId};
 use super::wire::Message;
 use super::{Core, try_push};

@@ -5,7 +5,7 @@ use rucx_ucs::{Result, Status};
 
 use super::Core;
 use super::block::Block;
-use super::buffer::{Buffer, Bytes, Source};
+use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
 use super::inbox::{Destination, landing_block};
 use super::labelled::Departure;
@@ -13,6 +13,7 @@ use super::outbox::Prompt;
 use super::peer::PeerId;
 use super::rendezvous::Announcement;
 use super::request::{Job, Stage};
+use super::source::Source;
 use super::types::{
     Cookie, EndpointId, Issued, MessageId, Outcome, Probed, RequestId, SendMode, Tag, TagMask,
 };
