@@ -15,3 +15,4 @@ mod gmem;
 mod messages;
 mod one_sided;
 mod pinning;
+mod speed;
