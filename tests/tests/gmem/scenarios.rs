@@ -11,23 +11,22 @@ use rucx_tests::Transport;
 
 use super::site::{Cast, PAIR, PATIENCE, Site, TRIO, call_late_rank, die};
 
-/// Makes a test of each scenario, at `$site`. This module must be in scope.
+/// Makes a test of each scenario, or of the named ones, at `$site`. This module must be in scope.
 macro_rules! scenarios {
-    ($site:expr $(, #[$attribute:meta])?) => {
-        scenarios!(@each $site, [$(#[$attribute])?], acceptance_symmetric_create acceptance_pool_copy acceptance_visibility
+    ($site:expr) => {
+        scenarios!($site =>
+            acceptance_symmetric_create acceptance_pool_copy acceptance_visibility
             acceptance_a_late_rank_leaves acceptance_a_late_rank_is_killed
             blocks_move_in_batches_and_in_the_background two_other_ranks_copy_between_them
-            copies_that_race_with_leaves_and_a_death_fail_or_are_right);
+            copies_that_race_with_leaves_and_a_death_fail_or_are_right
+        );
     };
-    (@each $site:expr, $attributes:tt, $($name:ident)*) => {
-        $(scenarios!(@one $site, $attributes, $name);)*
-    };
-    (@one $site:expr, [$($attribute:tt)*], $name:ident) => {
-        #[test]
-        $($attribute)*
+    ($site:expr => $($(#[$attribute:meta])? $name:ident)*) => {
+        $(#[test]
+        $(#[$attribute])?
         fn $name() {
             scenarios::$name($site);
-        }
+        })*
     };
 }
 
@@ -209,8 +208,8 @@ pub fn blocks_move_in_batches_and_in_the_background(site: Site) {
 }
 
 pub fn two_other_ranks_copy_between_them(site: Site) {
-    // More than one buffer of the relay, except in the slow guest.
-    let len = if site.transport == Transport::Verbs { 100_001 } else { (4 << 20) + 1001 };
+    // More than one buffer of the relay.
+    let len = (4 << 20) + 1001;
     site.run(TRIO, |group| {
         let pool = joined(&group, site.memory, 2 * len + 8);
         let [own, one, two] = [0, 1, 2].map(|rank| pool.address(site.memory, Rank(rank)).unwrap());

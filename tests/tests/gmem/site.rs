@@ -18,6 +18,14 @@ const RANK: &str = "TEST_GMEM_RANK";
 /// What rank 0 prints when the late rank may start.
 const CALL_LATE: &str = "the late rank may come";
 const DYING: &str = "this rank is about to be killed";
+/// Few buffers, and no measuring of registration: that is slow in the guest, and would sway the choice of protocol.
+const QUICK_VERBS: [(&str, &str); 5] = [
+    ("UCX_NET_DEVICES", "rxe0:1"),
+    ("UCX_RXE0_REG_OVERHEAD", "1us"),
+    ("UCX_RXE0_REG_GROWTH", "0"),
+    ("UCX_IB_RX_QUEUE_LEN", "128"),
+    ("UCX_IB_TX_MAX_BUFS", "32"),
+];
 
 /// Where the ranks run, and which memory they contribute. Over TCP, odd and even ranks are on different hosts.
 #[derive(Clone, Copy)]
@@ -83,6 +91,9 @@ impl Site {
             }
             let on_host = |hosts: &[Host; 2]| hosts[rank as usize % 2].command(&program);
             let mut command = hosts.as_ref().map_or_else(|| Command::new(&program), on_host);
+            if self.transport == Transport::Verbs {
+                command.envs(QUICK_VERBS);
+            }
             if self.memory == Memory::Device {
                 with_driver(&mut command);
             }

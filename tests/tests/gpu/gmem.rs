@@ -208,6 +208,10 @@ fn private_memory_is_classified_and_registered() {
 
         let mut registered = pool.register(vec![0; 1 << 20]).unwrap();
         assert!(!can_pin(registered.as_mut_ptr(), registered.len()));
+        group.barrier().and(pool.leave()).unwrap();
+        assert!(can_pin(registered.as_mut_ptr(), registered.len()));
+        pool.join().unwrap();
+        assert!(!can_pin(registered.as_mut_ptr(), registered.len()));
         let mut bytes = registered.into_vec();
         assert!(can_pin(bytes.as_mut_ptr(), bytes.len()));
         group.barrier().unwrap();

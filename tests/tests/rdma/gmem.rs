@@ -1,6 +1,7 @@
 //! The scenarios of global memory, on verbs.
 
 #[macro_use]
+#[allow(dead_code)]
 #[path = "../gmem/scenarios.rs"]
 mod scenarios;
 #[path = "../gmem/site.rs"]
@@ -9,7 +10,15 @@ mod site;
 use rucx_gmem::Memory;
 use rucx_tests::Transport;
 
-scenarios!(site::Site::new(Transport::Verbs, Memory::Host), #[ignore = "runs in the RDMA guest"]);
+// The guest is slow. The test of visibility runs all of the pool copy first.
+scenarios!(site::Site::new(Transport::Verbs, Memory::Host) =>
+    #[ignore = "runs in the RDMA guest"] acceptance_symmetric_create
+    #[ignore = "runs in the RDMA guest"] acceptance_visibility
+    #[ignore = "runs in the RDMA guest"] acceptance_a_late_rank_leaves
+    #[ignore = "runs in the RDMA guest"] acceptance_a_late_rank_is_killed
+    #[ignore = "runs in the RDMA guest"] blocks_move_in_batches_and_in_the_background
+    #[ignore = "runs in the RDMA guest"] copies_that_race_with_leaves_and_a_death_fail_or_are_right
+);
 
 #[test]
 #[ignore = "runs in the RDMA guest"]

@@ -64,7 +64,6 @@ impl PoolOptions {
 /// A copy fails with [`Status::NotConnected`] unless both this rank and the owner are members. Copies that touch
 /// the same bytes at the same time are not ordered, and one that fails may have written some of its destination.
 pub struct Pool {
-    /// First, so that it ends before the pool is left.
     started: Mutex<Job>,
     pub(crate) registrations: Registrations,
     pub(crate) space: Space,
@@ -82,7 +81,7 @@ impl Group {
             return Err(Status::InvalidParam.because("a pool needs a share or a stride of some memory"));
         }
         let space = Space::new(Claim::new(self, id)?, Layout::unmapped(id, strides, self.size()));
-        let (started, registrations) = Default::default();
+        let (started, registrations) = (Mutex::default(), Registrations::new());
         Ok(Pool { started, registrations, space, shares, host_file: options.host_file })
     }
 }
@@ -101,13 +100,17 @@ impl Pool {
             }
             (len, _) => Share::allocate(context, memory, len).map(Some),
         };
-        self.space.join(|| Ok([share(Memory::Host)?, share(Memory::Device)?]))
+        self.space.join(|| Ok([share(Memory::Host)?, share(Memory::Device)?]))?;
+        self.registrations.renew(&self.space);
+        Ok(())
     }
 
     /// Waits as [`Pool::wait`] does, and then frees this rank's shares. No other address moves.
     pub fn leave(&self) -> Result<()> {
         let waited = self.wait();
-        self.space.leave().and(waited)
+        self.space.leave()?;
+        self.registrations.renew(&self.space);
+        waited
     }
 
     /// The ranks that are members, as far as this one has heard. None, unless it is one itself.
@@ -202,6 +205,8 @@ impl Drop for Pool {
         if self.space.group.client().is_inherited() {
             self.started.get_mut().abandon();
         }
+        let _ = self.started.get_mut().finish();
+        self.registrations.clear();
     }
 }
 

@@ -4,31 +4,68 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rucx_ucp::raw::{Pinned, Span};
+use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Result, Status};
 
 use crate::Pool;
 use crate::address::can_be_private;
+use crate::space::Space;
 
-/// The length and the registration of the buffer at each address.
-pub(crate) type Registrations = Mutex<BTreeMap<usize, (usize, Pinned)>>;
+/// By first address. A pin belongs to a worker, and so there is one only while the rank is a member.
+type Buffers = BTreeMap<usize, (Span, Option<Pinned>)>;
+
+/// A pool's buffers, each of which stays valid for as long as it is listed.
+#[derive(Clone)]
+pub(crate) struct Registrations {
+    buffers: Arc<Mutex<Buffers>>,
+    epoch: Epoch,
+}
+
+impl Registrations {
+    pub fn new() -> Registrations {
+        Registrations { buffers: Arc::default(), epoch: Epoch::now() }
+    }
+
+    /// `None` in a forked child, where a thread that no longer exists may hold the lock.
+    fn lock(&self) -> Option<MutexGuard<'_, Buffers>> {
+        self.epoch.is_current().then(|| self.buffers.lock())
+    }
+
+    /// Follows a join or a leave. A buffer that cannot be pinned is copied as any other.
+    pub fn renew(&self, space: &Space) {
+        for (buffer, pinned) in self.lock().iter_mut().flat_map(|buffers| buffers.values_mut()) {
+            // SAFETY: it is listed.
+            *pinned = unsafe { space.pin(*buffer) }.ok().flatten();
+        }
+    }
+
+    fn remove(&self, start: *const u8) {
+        self.lock().and_then(|mut buffers| buffers.remove(&start.addr()));
+    }
+
+    pub fn clear(&self) {
+        self.lock().into_iter().for_each(|mut buffers| buffers.clear());
+    }
+}
 
 /// Bytes that stay registered with the RDMA devices and the GPU until they are dropped. They are used as a slice.
 pub struct Registered {
-    /// First, so that it ends before the bytes are freed.
-    _pinned: Pinned,
+    registrations: Registrations,
     bytes: Vec<u8>,
 }
 
 impl Pool {
-    /// Registers a buffer once, so that no copy has to register it or go through another.
+    /// Keeps a buffer registered whenever this rank is a member, so that no copy pays for that.
     ///
     /// CUDA pins whole pages, and refuses a copy of the program's own that runs from pinned pages into others.
     pub fn register(&self, mut bytes: Vec<u8>) -> Result<Registered> {
-        // SAFETY: the bytes neither move nor are freed while `Registered` has them.
-        Ok(Registered { _pinned: unsafe { self.pin(Span::of_mut(&mut bytes)) }?, bytes })
+        // SAFETY: the bytes neither move nor are freed until `Registered` has unregistered them.
+        unsafe { self.register_raw(bytes.as_mut_ptr(), bytes.len()) }?;
+        Ok(Registered { registrations: self.registrations.clone(), bytes })
     }
 
     /// The same for host or device memory that the caller keeps. Repeating it with the same length is harmless.
@@ -37,15 +74,20 @@ impl Pool {
     /// The `len` bytes at `start` must stay valid until they are unregistered, or the pool is dropped.
     pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<()> {
         self.space.group.client().check_ours()?;
-        let mut registrations = self.registrations.lock();
-        match registrations.get(&start.addr()) {
-            Some(&(known, _)) if known == len => Ok(()),
-            Some((known, _)) => Err(Status::AlreadyExists
+        if len == 0 || !can_be_private(start.addr(), len) {
+            return Err(
+                Status::InvalidParam.because(format!("{len} bytes at {start:p} are no private buffer"))
+            );
+        }
+        let (buffer, mut buffers) = (Span::new(start, len), self.registrations.buffers.lock());
+        match buffers.get(&start.addr()).map(|(known, _)| known.len()) {
+            Some(known) if known == len => Ok(()),
+            Some(known) => Err(Status::AlreadyExists
                 .because(format!("{start:p} is registered with {known} bytes, not {len}"))),
             None => {
                 // SAFETY: the caller's promise.
-                let pinned = unsafe { self.pin(Span::new(start, len)) }?;
-                registrations.insert(start.addr(), (len, pinned));
+                let pinned = unsafe { self.space.pin(buffer) }?;
+                buffers.insert(start.addr(), (buffer, pinned));
                 Ok(())
             }
         }
@@ -53,29 +95,21 @@ impl Pool {
 
     /// Undoes [`Pool::register_raw`]. An address that is not registered is harmless.
     pub fn unregister(&self, start: *mut u8) {
-        if !self.space.group.client().is_inherited() {
-            self.registrations.lock().remove(&start.addr());
-        }
-    }
-
-    /// # Safety
-    /// `buffer` must outlive the result.
-    unsafe fn pin(&self, buffer: Span) -> Result<Pinned> {
-        let (start, len) = (buffer.start(), buffer.len());
-        if len == 0 || !can_be_private(start.addr(), len) {
-            return Err(
-                Status::InvalidParam.because(format!("{len} bytes at {start:p} are no private buffer"))
-            );
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.space.carrier()?.worker.enter().pin(buffer) }
+        self.registrations.remove(start);
     }
 }
 
 impl Registered {
     /// Ends the registration.
-    pub fn into_vec(self) -> Vec<u8> {
-        self.bytes
+    pub fn into_vec(mut self) -> Vec<u8> {
+        self.registrations.remove(self.bytes.as_ptr());
+        std::mem::take(&mut self.bytes)
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.registrations.remove(self.bytes.as_ptr());
     }
 }
 

@@ -17,7 +17,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 new_key_type! {
     /// Names some operations that are waited for together.
-    pub(crate) struct Ticket;
+    pub(super) struct Ticket;
 }
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ struct Tally {
     error: Option<Error>,
 }
 
-pub(crate) struct Carrier {
+pub(super) struct Carrier {
     pub worker: Worker,
     /// How long operations may make no headway.
     pub patience: Duration,

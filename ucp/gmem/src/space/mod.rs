@@ -12,7 +12,7 @@ mod share;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rucx_ucp::raw::{MemoryType, Span};
+use rucx_ucp::raw::{MemoryType, Pinned, Span};
 use rucx_ucs::tree::{self, Published};
 use rucx_ucs::{Result, Status};
 
@@ -77,16 +77,14 @@ impl Space {
         Space { group, roster, stay: Mutex::default(), _published: published, _claim: claim }
     }
 
-    fn new_carrier(&self) -> Result<Carrier> {
-        let (kind, number) = self.roster.id.kind_and_number();
-        Carrier::new(&self.group.0.context, &format!("{kind}-{number}"), self.group.client().timeout)
-    }
-
-    /// That of this rank's stay, or one for the occasion.
-    pub fn carrier(&self) -> Result<Arc<Carrier>> {
-        self.group.client().check_ours()?;
-        let current = self.stay.lock().as_ref().and_then(|stay| stay.usher.carrier());
-        current.map_or_else(|| self.new_carrier().map(Arc::new), Ok)
+    /// Registers a buffer with the worker of this rank's stay, if it is a member.
+    ///
+    /// # Safety
+    /// `buffer` must outlive the result.
+    pub unsafe fn pin(&self, buffer: Span) -> Result<Option<Pinned>> {
+        let carrier = self.stay.lock().as_ref().and_then(|stay| stay.usher.carrier());
+        // SAFETY: the caller's promise.
+        carrier.map(|carrier| unsafe { carrier.worker.enter().pin(buffer) }).transpose()
     }
 
     /// Does nothing if this rank is a member. On return it knows the others.
@@ -97,7 +95,8 @@ impl Space {
         if stay.is_some() {
             return Ok(());
         }
-        let carrier = self.new_carrier()?;
+        let (kind, number) = id.kind_and_number();
+        let carrier = Carrier::new(&self.group.0.context, &format!("{kind}-{number}"), client.timeout)?;
         let (own, card) = Member::own(*rank, shares()?, &carrier)?;
         let usher = Arc::new(Usher::new(self.roster.clone(), carrier));
         let entry = Request::Enter { space: *id, strides: layout.strides, card: wire::encode(&card) };
