@@ -8,10 +8,11 @@ use rucx_tests::Host;
 use rucx_ucp::{Address, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag, Worker};
 
 use crate::confine::move_to;
+use crate::guest::{CutSockets, over_verbs};
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, assert_same, deadline, finish, pattern, status};
 use crate::talk::{
-    default_worker, echo_once, failure, lanes, ping, ping_each_protocol, shown, worker, worker_with,
+    admit, default_worker, echo_once, failure, lanes, ping, ping_each_protocol, shown, worker, worker_with,
 };
 
 /// Runs many commands of `ip` at once.
@@ -89,8 +90,8 @@ fn ipv6_only() {
     });
 }
 
-#[test]
-fn many_interfaces() {
+/// Two hosts with 250 interfaces each, besides the cable and loopback.
+pub fn crowded_hosts() -> [Host; 2] {
     let hosts = Host::pair();
     for (host, side) in hosts.iter().zip(1..) {
         // As on a cluster's nodes, both have the same subnets, and only one of them joins the two.
@@ -101,15 +102,12 @@ fn many_interfaces() {
             }),
         );
     }
-    alone(|| {
-        move_to(&hosts[0]);
-        let _worker = default_worker();
-        let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-        eprintln!("a context and a worker took {:?} of processor time", Duration::try_from(spent).unwrap());
-    });
-    let start = Instant::now();
-    check_connects(&hosts);
-    eprintln!("connecting took {:?}", start.elapsed());
+    hosts
+}
+
+#[test]
+fn many_interfaces() {
+    check_connects(&crowded_hosts());
 }
 
 #[test]
@@ -186,6 +184,36 @@ fn a_partition_fails_the_peer() {
     connected.into_iter().for_each(Peer::succeeds);
 }
 
+/// A queue pair with nothing to send never notices a lost host, so the socket beside it must: when idle, and when
+/// a send that the device has delivered waits for its match.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_partition_fails_the_peer_over_verbs() {
+    over_verbs(|verbs| {
+        let cases = [false, true].map(|is_sending| {
+            let case = Peer::start(|line| {
+                let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s")]);
+                let (_peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
+                ping(&endpoint, 8);
+                line.tell(b"");
+                line.hear();
+                if is_sending {
+                    assert_eq!(status(finish(endpoint.send_sync(Tag(1), "lost"))), Status::EndpointTimeout);
+                }
+                assert_eq!(failure(&endpoint).status(), Status::EndpointTimeout);
+            });
+            case.line.hear();
+            case
+        });
+        let cut = CutSockets::now();
+        cases.iter().for_each(|case| case.line.tell(b""));
+        // A panic here would not unwind, and would leave the later tests without TCP.
+        let endings = cases.map(Peer::has_succeeded);
+        drop(cut);
+        assert_eq!(endings, [true; 2]);
+    });
+}
+
 const WINDOWFUL: usize = 48 << 20;
 
 /// Stops the peer in the middle of a message that no window or ring can hold.
@@ -206,18 +234,30 @@ fn fill_window(peer: &Peer, endpoint: &Endpoint) -> rucx_ucp::Request<rucx_ucp::
     fill_window(peer, endpoint)
 }
 
+fn stand_still(peer: &Peer, endpoint: Endpoint, lane: &str) {
+    ping(&endpoint, 8);
+    assert!(lanes(&endpoint).starts_with(lane));
+    let mut send = fill_window(peer, &endpoint);
+    assert!(!send.ready_by(Instant::now() + Duration::from_secs(6)));
+    peer.resume();
+    assert_same(&finish(send).unwrap(), &pattern(1, WINDOWFUL));
+    ping_each_protocol(&endpoint);
+}
+
+/// A listener's client, so that the socket beside the queue pair is TCP, as between hosts.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_stopped_peer_is_not_dead_over_verbs() {
+    over_verbs(|verbs| {
+        let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s"), ("RC_TIMEOUT", "300ms")]);
+        let (peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
+        stand_still(&peer, endpoint, "verbs");
+    });
+}
+
 #[test]
 fn a_stopped_peer_is_not_dead() {
     let hosts = Host::pair();
-    let stand_still = |peer: &Peer, endpoint: Endpoint, lane| {
-        ping(&endpoint, 8);
-        assert!(lanes(&endpoint).starts_with(lane));
-        let mut send = fill_window(peer, &endpoint);
-        assert!(!send.ready_by(Instant::now() + Duration::from_secs(6)));
-        peer.resume();
-        assert_same(&finish(send).unwrap(), &pattern(1, WINDOWFUL));
-        ping_each_protocol(&endpoint);
-    };
     let near = Peer::start(|_| {
         let worker =
             worker_with(Transport::Cma, &[("TCP_PARTITION_TIMEOUT", "1s"), ("CONNECT_TIMEOUT", "1s")]);

@@ -9,12 +9,14 @@ use rdma_sys::ibv_wc_status::*;
 use rucx_ucs::{Error, Result, Status};
 
 use super::lifecycle::Live;
-use crate::tcp::liveness::is_partitioned;
+use crate::control::peer_gone;
+use crate::tcp::liveness::{is_partitioned, unacknowledged};
 use crate::verbs::address::Envelope;
 use crate::verbs::connection::Phase;
 use crate::verbs::library::text;
 use crate::verbs::outbox::RequestName;
 use crate::verbs::queues::{BATCH, QpNumber, Segment};
+use crate::verbs::refusal;
 use crate::{Arrival, Completion, Endpoint, Found, Header, Posted, Sent, Span, Target, TransferToken, Work};
 
 /// This many messages to one peer leave one by one between two rounds of receiving. The rest share segments.
@@ -137,7 +139,9 @@ impl Live {
         }
         if completion.status != IBV_WC_SUCCESS {
             connection.has_erred = true;
-            self.failing.push((name.ep, self.failure(completion)));
+            let is_refusal = matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
+            let has_died = is_refusal && connection.control.as_deref().is_some_and(refusal::has_died);
+            self.failing.push((name.ep, if has_died { peer_gone() } else { self.failure(completion) }));
         }
     }
 
@@ -288,6 +292,7 @@ impl Live {
         let is_new = std::mem::replace(&mut connection.nudged, connection.staged) != connection.staged;
         let is_new = is_new || connection.credits == 0 && connection.phase == Phase::Open;
         connection.control.iter().filter(|_| is_new).for_each(|control| control.wake());
-        is_new
+        // Only a later call can find that a wake-up stays unanswered.
+        is_new || connection.control.as_deref().is_some_and(|control| unacknowledged(control) > 0)
     }
 }
