@@ -52,6 +52,11 @@ static RNDV_SCHEME: Setting<Scheme> = Setting::new(
      transports cannot do that, it is the pipeline. Over RDMA, the first three all mean a \
      read by the receiver.",
 );
+static BCOPY_THRESH: Setting<Auto<Size>> = Setting::new(
+    "BCOPY_THRESH",
+    "auto",
+    "The size from which data goes through the transport's buffers, and no longer beside its header.",
+);
 static ZCOPY_THRESH: Setting<Auto<Size>> = Setting::new(
     "ZCOPY_THRESH",
     "auto",
@@ -84,6 +89,7 @@ static PROTO_INFO: Setting<String> = Setting::new(
 pub static SETTINGS: &[&dyn AnySetting] = &[
     &RNDV_THRESH,
     &RNDV_SCHEME,
+    &BCOPY_THRESH,
     &ZCOPY_THRESH,
     &MAX_RNDV_RAILS,
     &ATOMIC_MODE,
@@ -98,6 +104,7 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
 pub(crate) struct Tuning {
     pub rendezvous_from: ByLocality<Auto<Size>>,
     pub scheme: Scheme,
+    pub copy_from: Auto<Size>,
     pub zero_copy_from: Auto<Size>,
     pub max_rails: usize,
     pub atomics: AtomicMode,
@@ -116,6 +123,7 @@ impl Tuning {
         Tuning {
             rendezvous_from: config.get(&RNDV_THRESH),
             scheme: config.get(&RNDV_SCHEME),
+            copy_from: config.get(&BCOPY_THRESH),
             zero_copy_from: config.get(&ZCOPY_THRESH),
             max_rails: config.get(&MAX_RNDV_RAILS),
             atomics: config.get(&ATOMIC_MODE),

@@ -17,6 +17,7 @@ pub struct Peer {
     pub line: Line,
     pub pid: Pid,
     ending: Option<WaitStatus>,
+    is_detached: bool,
 }
 
 impl Peer {
@@ -39,7 +40,13 @@ impl Peer {
             std::process::exit(0);
         };
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        Peer { line: Line(ours), pid, ending: None }
+        Peer { line: Line(ours), pid, ending: None, is_detached: false }
+    }
+
+    /// Closes the line, and lets the process run on until this one ends.
+    #[allow(dead_code, reason = "only the benchmarks do")]
+    pub fn detach(mut self) {
+        self.is_detached = true;
     }
 
     /// Returns once every thread has stopped.
@@ -79,7 +86,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if self.ending.is_none() && kill_process(self.pid, Signal::KILL).is_ok() {
+        if self.ending.is_none() && !self.is_detached && kill_process(self.pid, Signal::KILL).is_ok() {
             let _ = waitpid(Some(self.pid), WaitOptions::empty());
         }
     }

@@ -167,6 +167,11 @@ impl Model<'_> {
             candidate(Protocol::Copy, attr.copy, Cost::FREE),
             candidate(Protocol::ZeroCopy, attr.zero_copy, *reg_cost),
         ];
+        if let Some((size, path)) = self.tuning.copy_from.given().zip(attr.inline) {
+            let ([inline, copy, _], end) = (&mut all, size.bytes().min(path.max as u64 + 1));
+            inline.confine(0, Some(end), "UCX_BCOPY_THRESH");
+            copy.confine(end, None, "UCX_BCOPY_THRESH");
+        }
         if let Some(size) = self.tuning.zero_copy_from.given().filter(|_| attr.zero_copy.is_some()) {
             let [inline, copy, zero_copy] = &mut all;
             zero_copy.confine(size.bytes(), None, "UCX_ZCOPY_THRESH");
