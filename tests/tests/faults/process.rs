@@ -17,6 +17,7 @@ pub struct Peer {
     pub line: Line,
     pub pid: Pid,
     ending: Option<WaitStatus>,
+    is_detached: bool,
 }
 
 impl Peer {
@@ -39,7 +40,13 @@ impl Peer {
             std::process::exit(0);
         };
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        Peer { line: Line(ours), pid, ending: None }
+        Peer { line: Line(ours), pid, ending: None, is_detached: false }
+    }
+
+    /// Closes the line, and lets the process run on until this one ends.
+    #[allow(dead_code, reason = "only the benchmarks do")]
+    pub fn detach(mut self) {
+        self.is_detached = true;
     }
 
     /// Returns once every thread has stopped.
@@ -64,6 +71,10 @@ impl Peer {
         assert_eq!(self.reap().exit_status(), Some(0), "the peer failed");
     }
 
+    pub fn has_succeeded(mut self) -> bool {
+        self.reap().exit_status() == Some(0)
+    }
+
     fn reap(&mut self) -> WaitStatus {
         *self.ending.insert(self.wait(WaitOptions::empty()))
     }
@@ -75,7 +86,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if self.ending.is_none() && kill_process(self.pid, Signal::KILL).is_ok() {
+        if self.ending.is_none() && !self.is_detached && kill_process(self.pid, Signal::KILL).is_ok() {
             let _ = waitpid(Some(self.pid), WaitOptions::empty());
         }
     }
@@ -92,6 +103,11 @@ pub fn await_death() -> ! {
     loop {
         std::thread::park();
     }
+}
+
+/// Ends the process by SIGKILL, with `_kept` not dropped.
+pub fn die<T>(_kept: T) {
+    kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
 }
 
 /// A line of `/proc/self/status`, such as `RssAnon`, in bytes.
@@ -112,13 +128,21 @@ pub fn heap_in_use() -> usize {
 pub struct Holdings {
     pub descriptors: usize,
     pub shared_mappings: usize,
+    /// Soft-RoCE maps each of its queues, a queue pair's among them.
+    pub device_queues: usize,
 }
 
 impl Holdings {
     pub fn now() -> Holdings {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        // The first registration opens this one, for the whole process.
+        let is_for_peers = |entry: &fs::DirEntry| {
+            !fs::read_link(entry.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[userfaultfd]")
+        };
         Holdings {
-            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
-            shared_mappings: fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:rucx").count(),
+            descriptors: fs::read_dir("/proc/self/fd").unwrap().flatten().filter(is_for_peers).count(),
+            shared_mappings: maps.matches("memfd:rucx").count(),
+            device_queues: maps.matches("/dev/infiniband/uverbs").count(),
         }
     }
 }
