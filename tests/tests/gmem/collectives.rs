@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use rucx_gmem::{Group, Rank, Status, limits};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::in_process::*;
 use crate::scenarios::pattern;
@@ -84,4 +85,18 @@ fn a_barrier_fails_while_a_rank_is_disconnected() {
     });
     let successor = Group::connect(rank(&server, 2, 1)).unwrap();
     assert_eq!(together(&[one, successor], Group::barrier), [Ok(()), Ok(())]);
+}
+
+#[test]
+#[ignore = "takes seconds, and two thousand threads"]
+fn the_largest_group_meets() {
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors }).unwrap();
+    let server = server();
+    let connect =
+        |_| Group::connect(options(&server.url(), limits::RANKS, "self").standalone_store()).unwrap();
+    let (groups, all) =
+        (Vec::from_iter((0..limits::RANKS).map(connect)), (0..1024_u32).flat_map(u32::to_le_bytes));
+    let all = Vec::from_iter(all);
+    together(&groups, |group| assert!(group.allgather(&group.rank().0.to_le_bytes()).unwrap() == all));
 }

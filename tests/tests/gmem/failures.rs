@@ -2,11 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
 use rucx_gmem::Memory::Host;
 use rucx_gmem::{Group, Options, Rank, Status, Transfer};
-use rucx_tests::{Transport, wait_until};
+use rucx_tests::{Transport, run, wait_until};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use crate::in_process::*;
@@ -143,5 +144,21 @@ fn nothing_is_kept_of_a_member_that_has_left() {
         }
         group.barrier().unwrap();
         assert_eq!(shares_mapped(), 1 - group.rank().0 as usize);
+    });
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_rank_whose_host_is_cut_off_is_given_up() {
+    Site::new(Transport::Tcp, Host).run(PAIR, |group| {
+        let (pool, lost) = (joined(&group, Host, 1), group.store().watch_lost_ranks().unwrap());
+        let theirs = pool.address(Host, next(&group)).unwrap();
+        group.barrier().and(pool.put(theirs, b"a")).and(group.barrier()).unwrap();
+        if group.rank() == Rank(1) {
+            run(Command::new("ip").args(["link", "set", rucx_tests::Host::DEVICE, "down"]));
+            return assert_fails(lost.next_rank(PATIENCE), Status::NotConnected, "is lost");
+        }
+        assert_eq!(lost.next_rank(PATIENCE), Ok(Rank(1)));
+        assert_fails(pool.put(theirs, b"a"), Status::NotConnected, "rank 1 is not a member");
     });
 }

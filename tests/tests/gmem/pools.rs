@@ -42,10 +42,8 @@ fn the_owner_goes_by_the_stride_and_the_bounds_by_its_own_share() {
     assert_fails(pool.copy_batch(&mut batch), Status::InvalidParam, "entry 1 of the batch");
     assert_eq!(read(&pools[1], third, 4), [0; 4]);
     // SAFETY: that is the end of rank 2's share.
-    assert_eq!(
-        unsafe { pools[2].local(Host).unwrap().add(3 * GRANULE - 2).cast::<[u8; 2]>().read() },
-        *b"ab"
-    );
+    let last = unsafe { pools[2].local(Host).unwrap().add(3 * GRANULE - 2).cast::<[u8; 2]>().read() };
+    assert_eq!(&last, b"ab");
 }
 
 #[test]

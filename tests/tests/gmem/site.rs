@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, process, thread};
 
 use rucx_gmem::{Group, Memory, Options, Rank, Reach};
-use rucx_tests::{Evidence, Host, Process, Transport, with_driver};
+use rucx_tests::{Evidence, Host, Process, Transport, is_real_gpu, with_driver};
 use rucx_ucs::tree::{self, Dir, Node};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -81,7 +81,7 @@ impl Site {
             let options = Options::new(url).size(cast.size as usize).rank(Rank(rank.parse().unwrap()));
             return part(Group::connect(options.timeout(PATIENCE)).unwrap());
         }
-        let hosts = (self.transport == Transport::Tcp).then(Host::pair);
+        let hosts = self.has_two_hosts().then(Host::pair);
         let url = if hosts.is_some() { format!("tcp://{}:{PORT}", Host::ADDRESSES[0]) } else { own_url() };
         let (program, evidence, mut ranks) =
             (env::current_exe().unwrap(), Evidence::default(), Vec::<Process>::new());
@@ -93,6 +93,8 @@ impl Site {
             let mut command = hosts.as_ref().map_or_else(|| Command::new(&program), on_host);
             if self.transport == Transport::Verbs {
                 command.envs(QUICK_VERBS);
+            } else if hosts.is_none() {
+                command.env("UCX_NET_DEVICES", "lo");
             }
             if self.memory == Memory::Device {
                 with_driver(&mut command);
@@ -109,6 +111,11 @@ impl Site {
         }
     }
 
+    /// A machine with a real GPU need not let a test make namespaces.
+    fn has_two_hosts(self) -> bool {
+        self.transport == Transport::Tcp && !(self.memory == Memory::Device && is_real_gpu())
+    }
+
     fn tls(self, cast: Cast) -> String {
         let also = |is_wanted, names| if is_wanted { names } else { "" };
         [self.transport.tls(), also(cast.is_mixed, ",sm"), also(self.memory == Memory::Device, ",cuda")]
@@ -120,7 +127,7 @@ impl Site {
         let is_on_our_host = env::var(RANK).unwrap().parse::<u32>().unwrap() % 2 == rank.0 % 2;
         let (lane, ways) = match self.transport {
             Transport::Shm => ("shm/", Reach::LOAD_STORE),
-            Transport::Tcp if is_on_our_host => ("tcp/lo", Reach::empty()),
+            Transport::Tcp if is_on_our_host || !self.has_two_hosts() => ("tcp/lo", Reach::empty()),
             Transport::Tcp => ("tcp/cable0", Reach::empty()),
             Transport::Verbs => ("verbs/", Reach::RDMA),
         };

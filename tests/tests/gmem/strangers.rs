@@ -143,3 +143,10 @@ fn a_server_of_something_else_is_named_as_such() {
         );
     });
 }
+
+#[test]
+#[ignore = "takes ten seconds"]
+fn a_silent_connection_is_dropped() {
+    let server = server();
+    assert!(!drain(&dial(&server)).is_empty());
+}

@@ -30,7 +30,7 @@ mod by_ipc {
     }
 }
 
-mod over_tcp_between_namespaces {
+mod over_tcp {
     use super::*;
 
     scenarios!(Site::new(Transport::Tcp, Device));

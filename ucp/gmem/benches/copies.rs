@@ -11,8 +11,10 @@ const SHARE: usize = 256 << 20;
 const PAGE: usize = 4096;
 const OWNER: Rank = Rank(1);
 /// The copy and its yardstick take turns, so that both see the same machine. The medians count.
-const ROUNDS: usize = 31;
-const BYTES_PER_ROUND: usize = 128 << 20;
+const ROUNDS: usize = 61;
+/// Short, so that most rounds are not interrupted.
+const BYTES_PER_ROUND: usize = 8 << 20;
+const WORDS_PER_ROUND: usize = 20_000;
 const LEAST_RATIO: f64 = 0.9;
 const LONGEST_WORD_COPY: Duration = Duration::from_nanos(50);
 
@@ -114,7 +116,7 @@ fn measure(pool: &Pool) -> Result<bool> {
             "put" => pool.put(black_box(theirs), black_box(&word[..])),
             _ => pool.get(black_box(&mut word[..]), black_box(theirs)),
         };
-        let rounds: Result<Vec<_>> = (0..ROUNDS).map(|_| seconds_each(200_000, &mut copy)).collect();
+        let rounds: Result<Vec<_>> = (0..ROUNDS).map(|_| seconds_each(WORDS_PER_ROUND, &mut copy)).collect();
         let time = median(rounds?.into_iter());
         let ratio = time / LONGEST_WORD_COPY.as_secs_f64();
         println!("{:<9} {way} {:>10.1} {:>12} {ratio:>6.2}  {}", "8 B", time * 1e9, "", verdict(ratio < 1.0));
