@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_gmem::{Memory::Host, Rank, SegmentId, Status, Transfer};
 use rucx_tests::Transport;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::in_process::{assert_fails, world};
 use crate::scenarios::next;
@@ -56,17 +56,23 @@ fn a_part_does_not_fault_after_its_owner_has_gone() {
 
 #[test]
 fn the_base_avoids_what_any_rank_has_mapped() {
+    const GIB: usize = 1 << 30;
+    let map = |start: usize, len, flags| {
+        // SAFETY: it replaces nothing.
+        unsafe { mmap_anonymous(start as *mut _, len, ProtFlags::empty(), MapFlags::PRIVATE | flags) }
+    };
     Site::new(Transport::Shm, Host).run(PAIR, |group| {
-        let usual = group.segment(SegmentId(0), Host, 1 << 30).unwrap().base();
-        // Rank 0 would propose that again, or something near it.
-        let taken = usual.0 - (32 << 30)..=usual.0 + (1 << 30);
-        for start in taken.clone().step_by(1 << 29).filter(|_| group.rank() == Rank(1)) {
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
-            // SAFETY: it replaces nothing.
-            let _ = unsafe { mmap_anonymous(start as *mut _, 4096, ProtFlags::empty(), flags) };
-        }
-        let segment = group.segment(SegmentId(0), Host, 1 << 30).unwrap();
-        assert!(!taken.contains(&segment.base().0), "{segment:?} is near {usual:?}");
+        // Each rank puts obstacles where the other's kernel would place the segment.
+        let probe = map(0, 2 * GIB, MapFlags::empty()).unwrap();
+        // SAFETY: nothing uses it.
+        unsafe { munmap(probe, 2 * GIB) }.unwrap();
+        let usual = group.allgather(&probe.addr().to_ne_bytes()).unwrap();
+        let theirs = usize::from_ne_bytes(usual.as_chunks().0[next(&group).0 as usize]);
+        let taken = theirs - 32 * GIB..=theirs + GIB;
+        taken.clone().step_by(GIB / 2).for_each(|start| _ = map(start, 4096, MapFlags::FIXED_NOREPLACE));
+
+        let segment = group.segment(SegmentId(0), Host, GIB).unwrap();
+        assert!(!taken.contains(&(segment.base().0 as usize)), "{segment:?} is in {taken:x?}");
         segment.words(next(&group)).unwrap()[0].store(segment.base().0, SeqCst);
         group.barrier().unwrap();
         assert_eq!(segment.words(group.rank()).unwrap()[0].load(SeqCst), segment.base().0);

@@ -1,6 +1,6 @@
 //! What ranks must agree on to create a segment: its shape, its addresses, and that each step went well.
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Result, Status, identity};
 
 use crate::ids::SpaceId;
 use crate::mapping::Mapping;
@@ -45,22 +45,22 @@ impl Creators<'_> {
 
     /// Reserves the same addresses in every rank. One rank proposes; the first that has no room there is next.
     pub fn reserve(&self, len: usize) -> Result<Mapping> {
-        // Kept to the end, so that nobody proposes the same again.
-        let mut declined = Vec::new();
-        let mut proposer = 0;
-        for _ in 0..ATTEMPTS {
+        let (mut proposer, mut base) = (0, 0);
+        for attempt in 0..ATTEMPTS {
+            // The kernel's own choices may go round in a circle, so every third is steered far from the last.
+            let hint = identity::random()
+                .ok()
+                .filter(|_| attempt % 3 == 2)
+                .map(|random| base / 2 + random as usize % (base / 4 + 1));
             let proposes = proposer == self.group.rank().0 as usize;
             let own =
-                self.confirm(proposes.then(|| Mapping::reserve(None, len, Segment::GRANULE)).transpose())?;
-            let base = self.poll(own.as_ref().map_or(0, |own| own.span().address().0))?[proposer];
-            let reserved = own.or_else(|| Mapping::reserve(Some(base as usize), len, Segment::GRANULE).ok());
+                self.confirm(proposes.then(|| Mapping::reserve(hint, len, Segment::GRANULE)).transpose())?;
+            base = self.poll(own.as_ref().map_or(0, |own| own.span().address().0))?[proposer] as usize;
+            let reserved = own.or_else(|| Mapping::reserve_at(base, len));
             match (self.poll(reserved.is_some().into())?.iter().position(|has_room| *has_room == 0), reserved)
             {
                 (None, Some(reserved)) => return Ok(reserved),
-                (objector, reserved) => {
-                    proposer = objector.unwrap_or(proposer);
-                    declined.extend(reserved.filter(|_| proposes));
-                }
+                (objector, _) => proposer = objector.unwrap_or(proposer),
             }
         }
         Err(Status::NoMemory.because(format!(

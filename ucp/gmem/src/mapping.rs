@@ -12,23 +12,30 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 pub(crate) struct Mapping(Span);
 
 impl Mapping {
-    /// Claims addresses and no memory: those at `place`, or any that start at a multiple of `alignment`.
-    pub fn reserve(place: Option<usize>, len: usize, alignment: usize) -> Result<Mapping> {
-        let (fixed, slack) =
-            if place.is_some() { (MapFlags::FIXED_NOREPLACE, 0) } else { (MapFlags::empty(), alignment) };
-        let (wish, flags) =
-            (ptr::without_provenance_mut(place.unwrap_or(0)), MapFlags::PRIVATE | MapFlags::NORESERVE);
-        // SAFETY: it replaces nothing.
-        let start = unsafe { mm::mmap_anonymous(wish, len + slack, ProtFlags::empty(), flags | fixed) }
-            .map_err(|error| Error::os(format_args!("reserve {len} bytes of addresses"), error))?;
-        let (whole, start) = (Mapping(Span::new(start.cast(), len + slack)), start.expose_provenance());
-        // An old kernel takes the place as a hint.
-        if place.is_some_and(|place| place != start) {
-            return Err(Status::AlreadyExists.because("the addresses are in use"));
-        }
-        let (_before, rest) =
-            whole.split_at(if place.is_some() { 0 } else { start.next_multiple_of(alignment) - start });
-        Ok(rest.split_at(len).0)
+    /// Claims addresses and no memory, from a multiple of `alignment`: near `hint` if there is room, or anywhere.
+    pub fn reserve(hint: Option<usize>, len: usize, alignment: usize) -> Result<Mapping> {
+        let whole = Mapping::claim(hint.unwrap_or(0), len + alignment, MapFlags::empty())?;
+        let start = whole.0.start().addr();
+        Ok(whole.split_at(start.next_multiple_of(alignment) - start).1.split_at(len).0)
+    }
+
+    /// Claims exactly these addresses, if they are free.
+    pub fn reserve_at(start: usize, len: usize) -> Option<Mapping> {
+        // An old kernel takes the address as a hint.
+        Mapping::claim(start, len, MapFlags::FIXED_NOREPLACE)
+            .ok()
+            .filter(|made| made.0.start().addr() == start)
+    }
+
+    fn claim(wish: usize, len: usize, flags: MapFlags) -> Result<Mapping> {
+        let flags = flags | MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: with neither caller's flags does it replace anything.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::without_provenance_mut(wish), len, ProtFlags::empty(), flags) }
+                .map_err(|error| Error::os(format_args!("reserve {len} bytes of addresses"), error))?;
+        // Programs make pointers into it from the segment's base.
+        start.expose_provenance();
+        Ok(Mapping(Span::new(start.cast(), len)))
     }
 
     pub fn file(file: impl AsFd, len: usize) -> Result<Mapping> {
