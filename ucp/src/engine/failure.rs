@@ -11,6 +11,7 @@ use super::peer::PeerId;
 use super::request::Request;
 use super::service::Urgency;
 use super::tag::Body;
+use super::types::RemoteAccess;
 use super::wire::Message;
 
 impl Core {
@@ -73,8 +74,13 @@ impl Core {
         // The lanes are still open, since a buffer is given back only once the peer has stopped writing it.
         self.abort_all(|request| request.peer == id, &error);
         self.disconnect(id);
-        if let Destination::Unexpected(message) = inflow.into {
-            self.lose_unfinished(id, message, error.status());
+        match inflow.into {
+            Destination::Unexpected(message) => self.lose_unfinished(id, message, error.status()),
+            // What is still staged would otherwise reach the device with the next put, over newer data.
+            Destination::Region(region, _) | Destination::Noticed(RemoteAccess { region, .. }, _) => {
+                _ = self.settle_region(region)
+            }
+            _ => {}
         }
         self.forget_if_unused(id);
     }
