@@ -314,6 +314,10 @@ impl Core {
         let Some(lane) = self.link(peer).map(|link| link.messages) else { return false };
         let parts = request.next_parts(len);
         if let Some(error) = request.staging_failure() {
+            // Its reader could not tell that bytes are missing.
+            if request.done > 0 && matches!(request.job, Job::StreamSend { .. }) {
+                self.doom(peer, error.clone());
+            }
             self.abort(id, error);
             return false;
         }
