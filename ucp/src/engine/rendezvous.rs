@@ -409,9 +409,13 @@ impl Core {
     /// Makes a request's buffer safe to give back, and tells the other side.
     pub(super) fn abandon_rendezvous(&mut self, id: RequestId) {
         let Some(&Request { peer, stage, ref job, .. }) = self.requests.get(id) else { return };
+        // Unlike the kernel, a GPU's driver does not survive reading memory that has been freed.
+        if let Stage::Unmatched(Some(share @ Share { gpu: GpuUse::Read, .. })) = stage {
+            self.outwait_copier(peer, share, Copier::Receiver);
+        }
         match (stage, job.sent_tag()) {
             (Stage::Copying(Transfer { copier: Copier::Receiver, share, .. }), _) => {
-                return self.outwait_sender(peer, share);
+                return self.outwait_copier(peer, share, Copier::Sender);
             }
             (Stage::Copying(Transfer { theirs: receive, .. }) | Stage::Pipelined { receive }, _) => {
                 self.close_share(id);
@@ -423,13 +427,13 @@ impl Core {
         self.close_share(id);
     }
 
-    /// The one wait that has no deadline: a sender in the middle of a chunk is writing our buffer.
-    fn outwait_sender(&self, peer: PeerId, share: Share) {
-        let (Some(word), Some(link)) = (self.shared_word(peer, share, Copier::Receiver), self.link(peer))
-        else {
+    /// The one wait that has no deadline: the `other` side, in the middle of a chunk, is using our buffer.
+    fn outwait_copier(&self, peer: PeerId, share: Share, other: Copier) {
+        let we = if other == Copier::Sender { Copier::Receiver } else { Copier::Sender };
+        let (Some(word), Some(link)) = (self.shared_word(peer, share, we), self.link(peer)) else {
             return;
         };
-        while share.stop(word) && self.ifaces[link.messages.iface.index()].is_alive(link.messages.ep) {
+        while share.stop(word, other) && self.ifaces[link.messages.iface.index()].is_alive(link.messages.ep) {
             std::thread::sleep(Duration::from_micros(100));
         }
     }

@@ -11,7 +11,7 @@ use super::wire::Word;
 
 const SENDER: u64 = 1;
 const RECEIVER: u64 = 2;
-/// No more chunks may be claimed: a copy was refused, or the receiver is leaving.
+/// No more chunks may be claimed: a copy was refused, or one side is leaving.
 const STOPPED: u64 = 4;
 const CHUNK_SHIFT: u32 = 3;
 const GENERATION_SHIFT: u32 = 40;
@@ -136,11 +136,11 @@ impl Share {
         }
     }
 
-    /// For the receiver: lets the sender claim no more. True while it is still writing a chunk.
-    pub fn stop(self, word: &AtomicU64) -> bool {
+    /// Lets no more be claimed. True while the `other` side is still copying a chunk.
+    pub fn stop(self, word: &AtomicU64, other: Copier) -> bool {
         let stopped =
             word.fetch_update(Release, Acquire, |value| self.owns(value).then_some(value | STOPPED));
-        stopped.is_ok_and(|value| value & SENDER != 0)
+        stopped.is_ok_and(|value| value & other.bit() != 0)
     }
 }
 
@@ -191,9 +191,9 @@ mod tests {
         let share = Share::open(&word, 0, true);
         assert!(share.claim(&word, Receiver, TWO).and(share.claim(&word, Sender, TWO)).is_some());
         assert_eq!(share.release(&word, Receiver, TWO, false), Standing::Open);
-        assert!(share.stop(&word));
+        assert!(share.stop(&word, Sender));
         assert_eq!(share.release(&word, Sender, TWO, true), Standing::Stopped);
-        assert!(!share.stop(&word));
+        assert!(!share.stop(&word, Sender));
     }
 
     #[test]
