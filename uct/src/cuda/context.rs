@@ -68,10 +68,15 @@ impl Gpu {
         Gpu::current(driver).map_or_else(|| Gpu::primary(driver, Ordinal(0)), Ok)
     }
 
+    /// False in a forked child.
+    pub(super) fn is_ours(self) -> bool {
+        self.epoch.is_current()
+    }
+
     /// Makes driver calls in this context, and leaves the thread as it was.
     pub(super) fn run(self, action: &str, calls: impl FnOnce(&Driver) -> Code) -> Result<()> {
         let (driver, mut mode, mut popped) = (self.driver, CaptureMode::RELAXED, ContextHandle::default());
-        if !self.epoch.is_current() {
+        if !self.is_ours() {
             return Err(Status::NotConnected.because("the CUDA context belongs to the parent process"));
         }
         // SAFETY: the push is matched by the pop, and the exchange by another.
@@ -86,10 +91,8 @@ impl Gpu {
         }
     }
 
-    /// Frees something, unless the application has destroyed the context, and all that was in it.
+    /// Frees something. The context must still exist: see [`Held`](super::memory::Held).
     pub(super) fn release(self, call: impl FnOnce(&Driver) -> Code) {
-        if self.epoch.is_current() && Gpu::of(self.driver, self.handle).is_ok_and(|now| now.id == self.id) {
-            self.run("free a CUDA resource", call).unwrap_or_else(|error| tracing::debug!("{error}"));
-        }
+        self.run("free a CUDA resource", call).unwrap_or_else(|error| tracing::debug!("{error}"));
     }
 }

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::context::Gpu;
 use super::driver::{ContextId, IpcHandle};
-use super::memory::{BufferId, locate};
+use super::memory::{BufferId, Held, locate};
 use crate::{MemoryType, RemoteAddress, Span};
 
 /// A mapping keeps its memory on the device after the owner has freed it, so only this many are kept.
@@ -99,7 +99,7 @@ impl Export {
         let theirs = self.allocation;
         if self.process != ProcessId::ours()? {
             let mapping = CACHE.get().lock().map(self, gpu)?;
-            return Ok(Import { theirs, ours: mapping.memory, _mapping: Some(mapping) });
+            return Ok(Import { theirs, ours: mapping.0.span, _mapping: Some(mapping) });
         }
         // The driver opens no handle in the process that made it.
         let start = Span::new(ptr::with_exposed_provenance_mut(theirs.start), 1);
@@ -125,10 +125,7 @@ impl Import {
     }
 }
 
-struct Mapping {
-    gpu: Gpu,
-    memory: Span,
-}
+struct Mapping(Held);
 
 impl Mapping {
     fn open(export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
@@ -137,10 +134,12 @@ impl Mapping {
         gpu.run("map a peer's GPU memory", |driver| unsafe {
             (driver.ipc_open)(&mut start, export.handle, ENABLE_PEER_ACCESS)
         })?;
-        let mut mapping = Mapping { gpu, memory: Span::new(start, export.allocation.len) };
+        let memory = Span::new(start, export.allocation.len);
+        let mapping = Mapping(Held::new(gpu, memory));
         // The length is the peer's word.
-        let is_whole = locate(mapping.memory)?.is_some_and(|it| it.allocation.covers(mapping.memory));
-        mapping.memory = mapping.memory.take(if is_whole { usize::MAX } else { 0 });
+        if !locate(memory)?.is_some_and(|it| it.allocation.covers(memory)) {
+            return Err(Status::OutOfRange.because("the mapping is shorter than its owner says"));
+        }
         Ok(Arc::new(mapping))
     }
 }
@@ -148,7 +147,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the address that was opened, and no copy is using it.
-        self.gpu.release(|driver| unsafe { (driver.ipc_close)(self.memory.start()) });
+        self.0.release(|driver, start| unsafe { (driver.ipc_close)(start) });
     }
 }
 

@@ -16,7 +16,7 @@ use rucx_ucs::rcache::{Class, Extent};
 
 use super::context::Gpu;
 use super::driver::{Code, PORTABLE};
-use super::memory::is_pinned;
+use super::memory::{Held, is_pinned, pinned_range};
 use crate::registration::{Access, DeviceKeys, Pin, Pinner, Region};
 use crate::{Domain, Span};
 
@@ -29,7 +29,7 @@ static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new(Mutex::default);
 
 pub(super) struct HostPinner;
 
-struct Unpinner(Gpu, Span);
+struct Unpinner(Held);
 
 impl Pinner for HostPinner {
     fn pin(&self, pages: Extent, _: Class) -> Result<Pin> {
@@ -39,14 +39,14 @@ impl Pinner for HostPinner {
         gpu.run("pin memory for a GPU", |driver| unsafe {
             (driver.host_register)(memory.start(), memory.len(), PORTABLE)
         })?;
-        Ok(Pin::new(DeviceKeys::default(), Unpinner(gpu, memory)))
+        Ok(Pin::new(DeviceKeys::default(), Unpinner(Held::new(gpu, memory))))
     }
 }
 
 impl Drop for Unpinner {
     fn drop(&mut self) {
         // SAFETY: this is the address that was registered.
-        self.0.release(|driver| unsafe { (driver.host_unregister)(self.1.start()) });
+        self.0.release(|driver, start| unsafe { (driver.host_unregister)(start) });
     }
 }
 
@@ -111,6 +111,9 @@ impl Record {
         if let State::Staged(wasted) = &mut *state {
             wasted.0 += STAGING.at(len as u64).0;
             let wasted = *wasted;
+            if self.is_in_anothers_pin(gpu) {
+                return false;
+            }
             // In the copy's own context, so that pinning makes no other.
             let _ = gpu.run("pin memory for a GPU", |_| {
                 *state = self.weigh(wasted).unwrap_or_else(|error| {
@@ -121,6 +124,13 @@ impl Record {
             });
         }
         matches!(*state, State::Pinned { .. })
+    }
+
+    /// Sharing such a pin would keep it after the rest of its memory has been freed.
+    fn is_in_anothers_pin(&self, gpu: Gpu) -> bool {
+        let extent = |memory: Span| Extent::new(memory.start().addr(), memory.len());
+        let pinned = pinned_range(gpu.driver, self.memory.start()).zip(extent(self.memory).pages());
+        pinned.is_some_and(|(pinned, ours)| !ours.covers(extent(pinned)))
     }
 
     fn weigh(&self, wasted: Seconds) -> Result<State> {
