@@ -126,7 +126,7 @@ impl Buffer {
 
     /// The GPU that would copy between this and a peer's device memory.
     pub fn gpu_to_copy(&self) -> Option<Gpu> {
-        self.staged().map(|staged| staged.gpu()).or_else(Gpu::at_hand)
+        self.staged().map(|staged| staged.gpu()).or_else(|| Gpu::for_host(self.whole))
     }
 
     /// Returns once no GPU is using the memory, and all that was written is there.

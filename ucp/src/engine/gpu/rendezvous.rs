@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::RemoteAddress;
-use rucx_uct::gpu::{self, Export, Gpu};
+use rucx_uct::gpu::{self, Export};
 
 use super::End;
 use crate::engine::Core;
@@ -38,7 +38,7 @@ impl Core {
         if let Some(export) = export(request) {
             return (GpuUse::Read, Some(export));
         }
-        let memory = request.buffer.plain().zip(Gpu::at_hand());
+        let memory = request.buffer.plain().zip(request.buffer.gpu_to_copy());
         let can_write = memory.is_some_and(|(memory, gpu)| gpu::is_pinnable(gpu, memory));
         (if can_write { GpuUse::Write } else { GpuUse::None }, None)
     }
