@@ -14,7 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEINITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
 enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
 enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
 static const size_t DEVICE_SIZE = (size_t)16 << 30;
@@ -56,6 +56,7 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pid_t started_in;
+static bool is_shut_down;
 static char *device;
 static range_t *ranges;
 static context_t primary;
@@ -67,8 +68,9 @@ static __thread int depth, capture_mode;
 
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
-#define STARTED \
-    LOCKED;     \
+#define STARTED                             \
+    LOCKED;                                 \
+    if (is_shut_down) return DEINITIALIZED; \
     if (started_in != getpid()) return NOT_INITIALIZED
 #define IN_CONTEXT                       \
     STARTED;                             \
@@ -191,6 +193,7 @@ int cuDevicePrimaryCtxGetState(int of, unsigned *flags, int *is_active) {
 int cuCtxPushCurrent_v2(context_t *context) {
     STARTED;
     if (!context) return INVALID_CONTEXT;
+    if (!context->id) abort();
     contexts[depth++] = context;
     return OK;
 }
@@ -229,8 +232,10 @@ int cuCtxGetCurrent(context_t **context) {
 
 int cuCtxGetId(context_t *context, uint64_t *id) {
     STARTED;
+    // A destroyed context's handle points to freed memory.
+    if (!context->id) abort();
     *id = context->id;
-    return *id ? OK : DESTROYED;
+    return OK;
 }
 
 int cuThreadExchangeStreamCaptureMode(int *mode) {
@@ -428,4 +433,10 @@ void stand_in_fail_after(long count) {
 long stand_in_waiting(void) {
     LOCKED;
     return waiting;
+}
+
+// Every call fails from now on, as while the process exits.
+void stand_in_shut_down(void) {
+    LOCKED;
+    is_shut_down = true;
 }

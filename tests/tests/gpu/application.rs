@@ -149,3 +149,8 @@ pub fn fail_copies_after(count: Option<usize>) {
 pub fn copies_under_way() -> usize {
     call(c"stand_in_waiting", [0; 3]) as usize
 }
+
+/// Has the stand-in fail every call, as a driver does while its process exits.
+pub fn shut_driver_down() {
+    call(c"stand_in_shut_down", [0; 3]);
+}

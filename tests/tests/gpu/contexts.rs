@@ -1,11 +1,11 @@
 //! Living beside the application's own use of CUDA.
 
 use rucx_tests::on_gpu;
-use rucx_ucp::{MemoryType, Tag};
+use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
 
 use crate::application::{OwnContext, Pointer, current_context, is_primary_context_active};
 use crate::over_each_route;
-use crate::route::{Route, device_room, receive_into, send_from, succeed};
+use crate::route::{Route, counted, device_room, receive_into, send_from, succeed};
 use crate::support::child::Child;
 use crate::support::{LARGE, Pair, Transport, assert_same, pattern};
 
@@ -59,5 +59,35 @@ fn nothing_of_a_destroyed_context_is_used_again() {
             own.destroy();
             drop(outlives);
         }
+    });
+}
+
+/// As a program that ends its use of CUDA before `MPI_Finalize`.
+#[test]
+fn mappings_and_pins_may_outlive_their_context() {
+    on_gpu(|| {
+        let child = Child::spawn(|line| {
+            let context = Route::Ipc.context();
+            let region = context.register_gpu(device_room(LARGE), Access::all()).unwrap();
+            let _endpoint = line.connect(&context.worker().unwrap());
+            line.tell(&region.packed_key());
+            line.hear();
+        });
+        let free_pins = [("CUDA_COPY_REG_OVERHEAD", "0"), ("CUDA_COPY_REG_GROWTH", "0")];
+        let (own, context) =
+            (OwnContext::new(), Context::with_config(Route::Ipc.config(&free_pins)).unwrap());
+        let endpoint = child.line.connect(&context.worker().unwrap());
+        let key = RemoteKey::unpack(&child.line.hear()).unwrap();
+        let region = context.allocate(LARGE, Access::all()).unwrap();
+        let (ours, near) = (RemoteKey::unpack(&region.packed_key()).unwrap(), context.worker().unwrap());
+        let data = succeed(endpoint.get(&key, 0, device_room(LARGE)));
+        let to_near = endpoint.worker().connect(near.address()).unwrap();
+        drop(succeed(to_near.put(&ours, 0, data)));
+        assert_eq!((counted("cuda_ipc", "mappings/open"), counted("cuda_copy", "copies/pinned")), (1, 1));
+        own.destroy();
+        drop((ours, to_near, region, key, endpoint));
+        assert_eq!((counted("cuda_ipc", "mappings/open"), counted("cuda_copy", "cache/bytes")), (0, 0));
+        child.line.tell(b"");
+        child.succeeds();
     });
 }

@@ -1,19 +1,21 @@
 //! Peers that die or stop, and a driver that refuses.
 #![allow(unsafe_code)]
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use rucx_tests::{is_real_gpu, on_gpu};
-use rucx_ucp::{Access, MemoryType, RemoteKey, Status, Tag};
+use rucx_ucp::{Access, Atomic, MemoryType, Pieces, RemoteKey, Status, Tag};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::application::fail_copies_after;
+use crate::application::{OwnContext, Pointer, fail_copies_after, shut_driver_down};
 use crate::over_each_route;
 use crate::route::{Route, device_room, on_device, receive_into, send_from, sent_by, succeed};
 use crate::support::child::Child;
-use crate::support::{LARGE, PATIENCE, Pair, Transport, assert_same, deadline, finish, pattern, status};
+use crate::support::{
+    LARGE, PATIENCE, Pair, Transport, assert_same, deadline, finish, pattern, progress_until, status,
+};
 
 over_each_route!(a_killed_peer_fails_what_involves_its_device_memory);
 
@@ -165,5 +167,92 @@ fn a_copy_that_fails_is_an_error_and_never_wrong_data_nor_a_hang() {
             assert!(message > 0 && put > 0 && get > 0, "{route:?} succeeded with no copy that worked");
         }
         Pair::new(Transport::Tcp).settle();
+    });
+}
+
+#[test]
+fn half_a_put_from_a_dead_peer_does_not_land_later() {
+    on_gpu(|| {
+        const SIZE: usize = 4 << 20;
+        let mut child = Child::spawn(|line| {
+            let (endpoint, data) = (line.connect(&Route::Shm.worker()), Arc::<[u8]>::from(vec![1; SIZE]));
+            let key = RemoteKey::unpack(&line.hear()).unwrap();
+            succeed(endpoint.put(&key, 0, data.clone()));
+            line.tell(b"putting");
+            while finish(endpoint.put(&key, 0, data.clone())).is_ok() {}
+        });
+        let context = Route::Shm.context();
+        let region = context.register_gpu(device_room(SIZE), Access::all()).unwrap();
+        let endpoint = child.line.connect(&context.worker().unwrap());
+        child.line.tell(&region.packed_key());
+        child.line.hear();
+        // Its messages are longer than the ring, so it is nearly always in the middle of one.
+        thread::sleep(Duration::from_millis(20));
+        child.kill();
+        endpoint.failure().wait_until(deadline()).unwrap();
+        region.write(0, &vec![0; SIZE]).unwrap();
+        let to_self = endpoint.worker().connect(endpoint.worker().address()).unwrap();
+        succeed(to_self.put(&RemoteKey::unpack(&region.packed_key()).unwrap(), 0, vec![0u8]));
+        succeed(to_self.flush());
+        assert_same(&region.buffer().to_vec().unwrap(), &vec![0; SIZE]);
+    });
+}
+
+#[test]
+fn an_aborted_send_is_not_given_back_while_its_receiver_is_reading_it() {
+    on_gpu(|| {
+        const SIZE: usize = 20_000 * 256;
+        let (_own, sender, (tell, hear)) = (OwnContext::new(), Route::Ipc.worker(), mpsc::channel());
+        let room = Pointer::device(SIZE);
+        room.upload(&vec![0; SIZE]);
+        let receiver = thread::spawn(move || {
+            let (worker, pieces) =
+                (Route::Ipc.worker(), (0..SIZE).step_by(256).map(|at| room.add(at).buffer(256)));
+            tell.send(worker.address().clone()).unwrap();
+            drop(finish(worker.recv(Tag(1), Pieces(pieces.collect()))));
+        });
+        let endpoint = sender.connect(&hear.recv_timeout(PATIENCE).unwrap()).unwrap();
+        let send = endpoint.send(Tag(1), on_device(&vec![1; SIZE]));
+        progress_until(&[&sender], || (room.download(1) == [1]).then_some(()));
+        drop(endpoint.abort());
+        let _buffer = finish(send);
+        assert_eq!(room.add(SIZE - 1).download(1), [1], "the buffer could have been freed under the copy");
+        receiver.join().unwrap();
+    });
+}
+
+#[test]
+fn a_stream_does_not_go_on_after_a_gap() {
+    if is_real_gpu() {
+        return eprintln!("skipped: only the stand-in fails on request");
+    }
+    on_gpu(|| {
+        const PIECE: usize = 256 << 10;
+        let (pair, data) = (Pair::with(Transport::Shm, &[("TLS", "posix")]), device_room(2 * PIECE));
+        let receive = pair.to_a().stream_recv_exact(vec![0u8; PIECE + 4]);
+        fail_copies_after(Some(1));
+        assert_eq!(status(pair.finish(pair.to_b.stream_send(data))), Status::Io);
+        drop(pair.to_b.stream_send(b"next".to_vec()));
+        assert!(pair.finish(receive).is_err(), "it read bytes that do not follow each other");
+    });
+}
+
+/// The service thread goes on working while the process exits.
+#[test]
+fn device_memory_is_not_taken_for_the_hosts_once_the_driver_has_shut_down() {
+    if is_real_gpu() {
+        return eprintln!("skipped: only the stand-in shuts down on request");
+    }
+    on_gpu(|| {
+        let context = Route::Shm.context();
+        let (pair, data) = (Pair::between(Route::Shm.worker(), context.worker().unwrap()), device_room(8));
+        let region = context.register_gpu(device_room(8), Access::all()).unwrap();
+        let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+        shut_driver_down();
+        assert_eq!(status(pair.finish(pair.to_b.fetch_atomic(&key, 0, Atomic::Add(1u64)))), Status::Io);
+        assert_eq!(status(data.to_vec()), Status::Io);
+        assert_eq!(status(pair.finish(pair.to_b.send(Tag(1), data))), Status::Io);
+        let _send = pair.to_b.send(Tag(1), b"host".to_vec());
+        assert_eq!(pair.finish(pair.b.recv(Tag(1), vec![0u8; 4])).unwrap().1, b"host");
     });
 }

@@ -95,13 +95,32 @@ fn a_sender_copies_pinned_memory_straight_into_the_receivers_device() {
                 &pattern(1, LARGE),
             );
         });
-        let (_own, endpoint) = (OwnContext::new(), child.line.connect(&Route::Ipc.worker()));
+        let (own, endpoint) = (OwnContext::new(), child.line.connect(&Route::Ipc.worker()));
         // SAFETY: the memory is this test's, and never freed.
         let bytes = unsafe { std::slice::from_raw_parts_mut(Pointer::pinned(LARGE).as_ptr(), LARGE) };
         bytes.copy_from_slice(&pattern(1, LARGE));
+        // The service thread, which may be the one to do the work, has no context either.
+        own.put_away();
         endpoint.send_blocking(Tag(1), bytes).unwrap();
         assert_eq!(sent_by(&endpoint, "rendezvous-ipc"), 1);
         assert_eq!(["pinned", "staged"].map(|how| counted("cuda_copy", &format!("copies/{how}"))), [1, 0]);
         child.succeeds();
+    });
+}
+
+#[test]
+fn a_pin_of_a_part_does_not_keep_the_rest_pinned() {
+    on_gpu(|| {
+        let (context, _own, mut bytes) = (context(&[]), OwnContext::new(), vec![0u8; 4 * MIB]);
+        let whole = Span::of_mut(&mut bytes);
+        // SAFETY: this thread alone uses the worker.
+        let worker = unsafe { raw::Worker::new(&context, raw::ThreadMode::Single, None) }.unwrap();
+        // SAFETY: the vector outlives the pins.
+        let [of_whole, _of_part] =
+            [whole, whole.take(MIB)].map(|it| unsafe { worker.enter().pin(it) }.unwrap());
+        assert_eq!(round_trip(&context, whole.take(MIB)), 2);
+        drop(of_whole);
+        assert!(can_pin(whole.skip(2 * MIB).start(), MIB), "memory that may now be freed is still pinned");
+        assert_eq!(round_trip(&context, whole.take(MIB)), 2);
     });
 }
