@@ -11,6 +11,7 @@ mod route;
 mod contexts;
 mod detection;
 mod faults;
+mod matching;
 mod messages;
 mod one_sided;
 mod pinning;

@@ -12,6 +12,7 @@ over_each_route! {
     each_kind_of_buffer_is_put_to_and_got_from_each_kind_of_region,
     atomics_on_device_memory_keep_their_order_among_puts,
     a_put_with_data_has_landed_when_its_owner_hears_of_it,
+    a_counted_put_has_landed_when_it_is_counted,
     nothing_outside_a_region_or_after_its_end_is_touched,
 }
 
@@ -110,6 +111,29 @@ fn a_put_with_data_has_landed_when_its_owner_hears_of_it(route: Route) {
         child.line.hear();
     }
     assert_eq!(sent_by(&endpoint, "ipc"), if route == Route::Ipc { 3 } else { 0 });
+    child.succeeds();
+}
+
+fn a_counted_put_has_landed_when_it_is_counted(route: Route) {
+    let child = Child::spawn(|line| {
+        let context = route.context();
+        let region = context.register_gpu(device_room(LARGE), Access::all()).unwrap();
+        let endpoint = line.connect(&context.worker().unwrap());
+        let counter = endpoint.worker().counter();
+        counter.watch_id(region.id(), Access::REMOTE_WRITE);
+        line.tell(&region.counted_key().unwrap());
+        for (count, size) in (1..).zip(SIZES) {
+            assert_eq!(counter.reaches(count).wait_until(deadline()).unwrap().unwrap(), count);
+            assert_same(&region.buffer().to_vec().unwrap()[..size], &pattern(size as u64, size));
+            line.tell(b"");
+        }
+    });
+    let endpoint = child.line.connect(&route.worker());
+    let key = hear_key(&child.line);
+    for size in SIZES {
+        succeed(endpoint.put(&key, 0, on_device(&pattern(size as u64, size))));
+        child.line.hear();
+    }
     child.succeeds();
 }
 
