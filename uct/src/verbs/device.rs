@@ -10,7 +10,7 @@ use rucx_ucs::config::{NameList, Size};
 use rucx_ucs::{Error, Result, Status};
 use rustix::process::{Resource, getrlimit};
 
-use super::library::{Blank, Ibv, Lent, Owned, check, lend, text};
+use super::library::{Blank, Ibv, Lent, Owned, check, lend, spare_descriptors, text};
 use super::port::Port;
 use super::settings::Tuning;
 use crate::registration::{Class, DeviceKeys, Extent, Pin, Pinner};
@@ -34,6 +34,7 @@ pub struct Device {
 
 /// Opens each device that `allowed` may name a port of. An error names the device.
 pub fn open_all(allowed: &NameList, tuning: Tuning) -> Result<Vec<Result<Device>>> {
+    spare_descriptors()?;
     let (ibv, mut count) = (Ibv::get()?, 0);
     // SAFETY: the list is ours, and holds `count` devices until it is freed. Open devices outlive it.
     unsafe {

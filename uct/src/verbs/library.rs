@@ -6,12 +6,21 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use libc::sockaddr;
 use rdma_sys::*;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status};
+use rustix::event::{EventfdFlags, eventfd};
+
+/// Fails unless the libraries could open the few files that they hold at once. Without them libibverbs finds no
+/// device, and never looks for its providers again.
+pub fn spare_descriptors() -> Result<()> {
+    const NEEDED: usize = 4;
+    let taken: Result<Vec<_>, _> = (0..NEEDED).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
+    taken.map(drop).map_err(|error| Error::os("look for RDMA devices", error))
+}
 
 macro_rules! library {
     ($table:ident, $file:literal, $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -24,12 +33,17 @@ macro_rules! library {
 
         impl $table {
             pub fn get() -> Result<&'static $table> {
+                static TABLE: OnceLock<$table> = OnceLock::new();
+                if let Some(table) = TABLE.get() {
+                    return Ok(table);
+                }
                 // SAFETY: the library's initialisers are sound, it is never closed, and the types are checked above.
-                static TABLE: LazyLock<Result<$table, libloading::Error>> = LazyLock::new(|| unsafe {
+                let load = || unsafe {
                     let library = std::mem::ManuallyDrop::new(libloading::Library::new($file)?);
                     Ok($table { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)* })
-                });
-                TABLE.as_ref().map_err(|error| Status::NoDevice.because(format!("{error}; install rdma-core")))
+                };
+                let missing = |error: libloading::Error| Status::NoDevice.because(format!("{error}; install rdma-core"));
+                load().map(|table| TABLE.get_or_init(|| table)).map_err(missing)
             }
         }
     };
