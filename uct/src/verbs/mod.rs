@@ -28,6 +28,8 @@ mod port;
 #[cfg(feature = "verbs")]
 mod queues;
 #[cfg(feature = "verbs")]
+mod refusal;
+#[cfg(feature = "verbs")]
 mod tally;
 
 use std::sync::Arc;

@@ -18,6 +18,7 @@ use crate::verbs::inbox::Inbox;
 use crate::verbs::manager::{Handshake, Manager};
 use crate::verbs::outbox::Outbox;
 use crate::verbs::queues::{Completions, QueuePair, Route};
+use crate::verbs::refusal;
 use crate::verbs::tally::Tally;
 use crate::{Control, Endpoint, Interest, PeerToken, Registrar, Role, Token};
 
@@ -200,6 +201,10 @@ impl Live {
 
     /// Reads `ep`'s control connection, which carries only wake-ups and the peer's end.
     pub fn hear(&mut self, ep: Endpoint) {
+        // A completion that names the cause more exactly comes first.
+        if self.poll_all() {
+            self.bury();
+        }
         let control = self.connection(ep).and_then(|connection| connection.control.as_ref());
         if let Some(Err(error)) = control.map(|control| control.clear_wakes()) {
             self.fail(ep, error);
@@ -215,6 +220,7 @@ impl Live {
         for (casualty, error) in self.alarm.take() {
             for (ep, connection) in self.connections.iter_mut() {
                 if shared.contains(&casualty) || casualty == Casualty::Connection(connection.number) {
+                    connection.control.iter().for_each(|control| refusal::own_up(control));
                     self.failing.push((ep, error.clone()));
                 }
             }

@@ -9,12 +9,14 @@ use rdma_sys::ibv_wc_status::*;
 use rucx_ucs::{Error, Result, Status};
 
 use super::lifecycle::Live;
+use crate::control::peer_gone;
 use crate::tcp::liveness::is_partitioned;
 use crate::verbs::address::Envelope;
 use crate::verbs::connection::Phase;
 use crate::verbs::library::text;
 use crate::verbs::outbox::RequestName;
 use crate::verbs::queues::{BATCH, QpNumber, Segment};
+use crate::verbs::refusal;
 use crate::{Arrival, Completion, Endpoint, Found, Header, Posted, Sent, Span, Target, TransferToken, Work};
 
 /// This many messages to one peer leave one by one between two rounds of receiving. The rest share segments.
@@ -137,7 +139,9 @@ impl Live {
         }
         if completion.status != IBV_WC_SUCCESS {
             connection.has_erred = true;
-            self.failing.push((name.ep, self.failure(completion)));
+            let is_refusal = matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
+            let has_died = is_refusal && connection.control.as_deref().is_some_and(refusal::has_died);
+            self.failing.push((name.ep, if has_died { peer_gone() } else { self.failure(completion) }));
         }
     }
 

@@ -1,0 +1,58 @@
+//! Telling a peer that refused an access from one that is dying.
+//!
+//! The kernel takes a dying process's registrations away before its queue pairs, so its device refuses sound keys for
+//! a moment. Either way the control connection may close next; only a living peer says why first.
+
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use crate::Control;
+
+/// Any other byte is a wake-up.
+const DEVICE_ENDED_IT: u8 = 1;
+/// How far a dying process's socket may lag behind its registrations.
+const LAG: Duration = Duration::from_millis(100);
+
+/// Says that we live, and that our device has ended the connection.
+pub fn own_up(control: &Control) {
+    let _ = send(control, &[DEVICE_ENDED_IT], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+}
+
+/// Whether the peer whose device has just refused a request has died. It may take [`LAG`] to say no.
+pub fn has_died(control: &Control) -> bool {
+    let (mut watched, mut bytes) = ([PollFd::new(control, PollFlags::RDHUP)], [0; 256]);
+    if poll(&mut watched, Some(&Timespec::try_from(LAG).unwrap_or_default())) != Ok(1) {
+        return false;
+    }
+    while let Ok((len @ 1.., _)) = recv(control, &mut bytes, RecvFlags::DONTWAIT) {
+        if bytes[..len].contains(&DEVICE_ENDED_IT) {
+            return false;
+        }
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+
+    #[test]
+    fn only_a_peer_that_closes_without_a_word_has_died() {
+        for (owns_up, closes) in [(false, false), (true, true), (false, true)] {
+            let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+            let (ours, theirs) = (Control::new(ours), Control::new(theirs));
+            (0..100).for_each(|_| theirs.wake());
+            if owns_up {
+                own_up(&theirs);
+            }
+            if closes {
+                theirs.socket().shutdown(std::net::Shutdown::Both).unwrap();
+            }
+            assert_eq!(has_died(&ours), closes && !owns_up);
+        }
+    }
+}
