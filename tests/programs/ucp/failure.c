@@ -1,26 +1,13 @@
-// Peers in processes of their own, which die.
-#include "harness.h"
-
-#include <signal.h>
-#include <sys/wait.h>
+// Peers in processes of their own, which die or stand still.
+#include "process.h"
 
 // Whether the peer also starts a large send, with tag 2.
 static bool announces;
 
 // Forks a peer that sends `a` one word and then stops, and connects `a` to it.
 static pid_t start_peer(void) {
-    int ends[2];
-    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0);
-    pid_t child = fork();
-    CHECK(child >= 0);
-    open_peer(&a);
-    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    OK(ucp_worker_query(a.worker, &attr));
-    char theirs[4096];
-    CHECK(write(ends[!child], attr.address, attr.address_length) > 0 && read(ends[!child], theirs, sizeof theirs) > 0);
-    connect_to(&a, (ucp_address_t *)theirs);
+    pid_t child = fork_peer();
     if (!child) {
-        alarm(30);
         if (announces) CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(a.ep, zeroed(LARGE), LARGE, 2, &plain)));
         DONE(ucp_tag_send_nbx(a.ep, "last", 5, 1, &plain));
         DONE(ucp_ep_flush_nbx(a.ep, &plain));
@@ -35,7 +22,7 @@ static pid_t start_peer(void) {
 static ucs_status_t lose_peer(void) {
     pid_t peer = start_peer();
     void *send = ucp_tag_send_sync_nbx(a.ep, zeroed(LARGE), LARGE, 0, &plain);
-    CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+    kill_peer(peer);
     return finish(send);
 }
 
@@ -88,7 +75,7 @@ OWN_CASE(an_unhandled_failure_is_returned_on_request) {
 
 OWN_CASE(closing_towards_a_dead_peer_succeeds) {
     pid_t peer = start_peer();
-    CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+    kill_peer(peer);
     DONE(ucp_disconnect_nb(a.ep));
 }
 
@@ -120,7 +107,7 @@ OWN_CASE(sending_to_a_dead_peer_raises_no_signal_and_no_disposition_changes) {
     for (int number = 1; number < NSIG; number++) sigaction(number, NULL, &before[number]);
     handle_errors(&a);
     pid_t peer = start_peer();
-    CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+    kill_peer(peer);
     // With no progress in between, these reach the closed socket before its end is noticed.
     for (int count = 0; count < 50; count++) {
         void *send = ucp_tag_send_nbx(a.ep, zeroed(1000), 1000, 0, &plain);
@@ -147,7 +134,7 @@ OWN_CASE(an_unhandled_receive_of_a_dead_peers_message_ends_the_process) {
         pid_t peer = start_peer();
         ucp_tag_recv_info_t info;
         UNTIL(ucp_tag_probe_nb(a.worker, 2, EXACT, 0, &info));
-        CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+        kill_peer(peer);
         dup2(output[1], STDERR_FILENO);
         finish(ucp_tag_recv_nbx(a.worker, zeroed(LARGE), LARGE, 2, EXACT, &plain));
         _Exit(0);
@@ -155,4 +142,35 @@ OWN_CASE(an_unhandled_receive_of_a_dead_peers_message_ends_the_process) {
     CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 1);
     char said[4096] = "";
     CHECK(read(output[0], said, sizeof said - 1) > 0 && strstr(said, "receive failed"));
+}
+
+OWN_CASE(a_stopped_peer_is_not_dead) {
+    enum { SIZE = 16 << 20 };
+    setenv("UCX_TCP_PARTITION_TIMEOUT", "200ms", 1);
+    handle_errors(&a);
+    pid_t peer = fork_peer();
+    exchange_greetings();
+    char *message = filled(1, SIZE), *copy = zeroed(SIZE);
+    size_t length;
+    ucp_request_param_t whole = with_flags(UCP_STREAM_RECV_FLAG_WAITALL);
+    if (!peer) {
+        // Taking one stream's worth first widens the credit, so that the next one fills the window.
+        DONE(ucp_stream_recv_nbx(a.ep, copy, SIZE, &length, &whole));
+        void *receive = ucp_stream_recv_nbx(a.ep, memset(copy, 0, SIZE), SIZE, &length, &whole);
+        raise(SIGSTOP);
+        DONE(receive);
+        CHECK(memcmp(copy, message, SIZE) == 0);
+        exit(0);
+    }
+    DONE(ucp_stream_send_nbx(a.ep, message, SIZE, &plain));
+    UNTIL(waitpid(peer, NULL, WUNTRACED | WNOHANG) == peer);
+    void *send = ucp_stream_send_nbx(a.ep, message, SIZE, &plain);
+    for (int round = 0; round < 600; round++) {
+        progress();
+        usleep(1000);
+    }
+    CHECK(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS && !a.failure.calls);
+    CHECK(kill(peer, SIGCONT) == 0);
+    DONE(send);
+    await_peer(peer);
 }
