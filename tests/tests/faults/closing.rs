@@ -3,14 +3,15 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use rucx_ucp::{Access, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag};
+use rucx_ucp::{Access, Address, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag};
 
+use crate::guest::over_verbs;
 use crate::over_each_transport;
-use crate::process::{Peer, await_death};
+use crate::process::{Peer, await_death, die};
 use crate::support::{Transport, assert_same, deadline, finish, pattern};
 use crate::talk::{echo, failure, hear_key, meet, ping, worker, worker_with};
 
-over_each_transport! { apart:
+over_each_transport! { and_verbs:
     completed_sends_survive_close,
     completed_sends_survive_destroying_the_worker,
     completed_sends_survive_exit,
@@ -54,35 +55,81 @@ fn receive_slowly(transport: Transport, leave: fn(Endpoint)) -> u64 {
     unreachable!()
 }
 
+fn close_by_force(endpoint: Endpoint) {
+    let worker = endpoint.worker().clone();
+    finish(endpoint.abort()).unwrap();
+    sleep(Duration::from_millis(50));
+    drop(worker);
+}
+
+fn destroy_the_worker(endpoint: Endpoint) {
+    drop(endpoint);
+    die(());
+}
+
+fn exit(_kept: Endpoint) {
+    std::process::exit(0);
+}
+
 fn completed_sends_survive_close(transport: Transport) {
-    let close = |endpoint: Endpoint| {
-        let worker = endpoint.worker().clone();
-        finish(endpoint.abort()).unwrap();
-        sleep(Duration::from_millis(50));
-        drop(worker);
-    };
-    assert_eq!(receive_slowly(transport, close), MESSAGES);
+    assert_eq!(receive_slowly(transport, close_by_force), MESSAGES);
 }
 
 fn completed_sends_survive_destroying_the_worker(transport: Transport) {
-    let destroy = |endpoint| {
-        drop(endpoint);
-        die(());
-    };
-    assert_eq!(receive_slowly(transport, destroy), MESSAGES);
+    assert_eq!(receive_slowly(transport, destroy_the_worker), MESSAGES);
 }
 
 fn completed_sends_survive_exit(transport: Transport) {
-    assert_eq!(receive_slowly(transport, |_| std::process::exit(0)), MESSAGES);
+    assert_eq!(receive_slowly(transport, exit), MESSAGES);
 }
 
 fn a_killed_sender_leaves_a_prefix(transport: Transport) {
     let received = receive_slowly(transport, die);
-    assert!(received == MESSAGES || transport == Transport::Tcp && received > 0, "{received}");
+    let is_remote = matches!(transport, Transport::Tcp | Transport::Verbs);
+    assert!(received == MESSAGES || is_remote && received > 0, "{received}");
 }
 
-fn die<T>(_kept: T) {
-    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
+/// More senders than a stopped receiver has buffers for: sends complete that its device has not taken.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn completed_sends_that_wait_for_buffers_survive_over_verbs() {
+    const EACH: u64 = 6;
+    let ways: [fn(Endpoint); 3] = [close_by_force, destroy_the_worker, exit];
+    let leavers = || (0..9).map(Tag).zip(ways.into_iter().cycle());
+    over_verbs(|verbs| {
+        let receiver = Peer::start(|line| {
+            let worker = worker_with(verbs, &[("IB_RX_QUEUE_LEN", "32"), ("MAX_RNDV_RAILS", "1")]);
+            line.tell(&worker.address().to_bytes());
+            for tag in leavers().map(|(tag, _)| tag) {
+                finish(worker.recv(tag, Vec::<u8>::new())).unwrap();
+            }
+            for (tag, number) in leavers().flat_map(|(tag, _)| (0..EACH).map(move |number| (tag, number))) {
+                assert_same(&finish(worker.recv(tag, vec![0u8; 5000])).unwrap().1, &pattern(number, 5000));
+            }
+        });
+        let address = Address::from_bytes(&receiver.line.hear()).unwrap();
+        let start = |(tag, leave): (Tag, fn(Endpoint))| {
+            let sender = Peer::start(|line| {
+                let settings = [("RNDV_THRESH", "inf"), ("LINGER", "inf")];
+                let endpoint = worker_with(verbs, &settings).connect(&address).unwrap();
+                finish(endpoint.send_sync(tag, "")).unwrap();
+                line.tell(b"");
+                line.hear();
+                (0..EACH).for_each(|number| drop(finish(endpoint.send(tag, pattern(number, 5000))).unwrap()));
+                line.tell(b"");
+                leave(endpoint);
+            });
+            sender.line.hear();
+            sender
+        };
+        let senders: Vec<_> = leavers().map(start).collect();
+        receiver.stop();
+        senders.iter().for_each(|sender| sender.line.tell(b""));
+        senders.iter().for_each(|sender| drop(sender.line.hear()));
+        sleep(Duration::from_millis(1500));
+        receiver.resume();
+        receiver.succeeds();
+    });
 }
 
 fn closing_needs_nothing_of_the_peer(transport: Transport) {

@@ -15,7 +15,8 @@ use crate::process::{Peer, alone, await_death};
 use crate::support::child::Line;
 use crate::support::{Transport, assert_same, finish, pattern};
 use crate::talk::{
-    default_worker, echo, hear_key, lanes, meet, ping_each_protocol, shown, worker, worker_with,
+    admit, default_worker, echo, hear_key, lanes, listen, meet, ping_each_protocol, shown, worker,
+    worker_with,
 };
 
 const CMA: [i64; 2] = [SYS_process_vm_readv, SYS_process_vm_writev];
@@ -189,16 +190,30 @@ fn nothing_is_left_after_a_kill_at_any_moment_of_start_up() {
 
 #[test]
 fn every_descriptor_is_closed_on_exec_and_in_a_forked_child() {
+    check_descriptors(Transport::Tcp);
+}
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn every_descriptor_is_closed_on_exec_and_in_a_forked_child_over_verbs() {
+    crate::guest::over_verbs(check_descriptors);
+}
+
+fn check_descriptors(remote: Transport) {
     let open = || -> BTreeSet<_> {
         let names: Vec<_> =
             fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect();
         names.into_iter().filter_map(|name| Some((fs::read_link(&name).ok()?, name))).collect()
     };
     alone(|| {
+        if remote == Transport::Verbs {
+            // librdmacm keeps descriptors of its own, which a child needs in order to use it.
+            ping_each_protocol(&admit(&worker(remote), remote, |endpoint| echo(&endpoint)).1);
+        }
         let before = open();
-        let [a, b] = [default_worker(), worker(Transport::Tcp)];
-        let c = default_worker();
-        let listener = a.listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let [a, b] = [default_worker(), worker(remote)];
+        let c = if remote == Transport::Verbs { worker(remote) } else { default_worker() };
+        let listener = listen(&a, remote);
         let client = c.dial(listener.local_address()).unwrap();
         let endpoints =
             [a.accept(listener.next_request().wait()).unwrap(), client, a.connect(b.address()).unwrap()];

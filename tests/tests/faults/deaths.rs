@@ -8,12 +8,15 @@ use rucx_ucp::{
 };
 
 use crate::over_each_transport;
-use crate::process::{Holdings, Peer, alone, await_death, heap_in_use, memory};
+use crate::process::{Holdings, Peer, alone, await_death, die, heap_in_use, memory};
 use crate::support::{LARGE, Transport, assert_same, deadline, finish, pattern, progress_until, status};
-use crate::talk::{echo, failure, hear_key, lanes, meet, ping, ping_each_protocol, worker, worker_with};
+use crate::talk::{
+    admit, echo, failure, hear_key, lanes, listen, meet, ping, ping_each_protocol, worker, worker_with,
+};
 
-over_each_transport! { apart:
+over_each_transport! { and_verbs:
     a_death_fails_all_that_involves_the_peer_and_nothing_else,
+    a_death_in_mid_transfer_is_reported_as_one,
     a_death_wakes_a_worker_that_sleeps,
     a_forked_child_does_not_hide_its_parents_death,
     a_server_outlives_its_clients,
@@ -23,6 +26,11 @@ over_each_transport! { apart:
 const ANNOUNCED: AmOptions = AmOptions { reply: false, delivery: AmDelivery::Announced };
 
 fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transport) {
+    kill_with_all_pending(transport, |_| {});
+}
+
+/// `judge` is given the time from the kill to the last operation's failure.
+pub fn kill_with_all_pending(transport: Transport, judge: impl FnOnce(Duration)) {
     alone(|| {
         let worker = worker_with(transport, &[("RNDV_THRESH", "1M")]);
         let (_bystander, other) = meet(&worker, transport, |_, endpoint| echo(&endpoint));
@@ -31,7 +39,7 @@ fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transpor
         let mut peer = Peer::start(|line| {
             let endpoint = line.connect(&worker_with(transport, &[("RNDV_THRESH", "1M")]));
             let region = endpoint.worker().context().register(vec![0u8; LARGE], Access::all()).unwrap();
-            let _open = [2, 3].map(|tag| endpoint.send(Tag(tag), vec![0u8; 64 << 20]));
+            let _open = [2, 3].map(|tag| endpoint.send(Tag(tag), vec![1u8; 64 << 20]));
             let _announced = endpoint.send_am_with(AmId(1), b"", vec![0u8; LARGE], ANNOUNCED);
             finish(endpoint.send(Tag(1), "last words")).unwrap();
             line.tell(&region.packed_key());
@@ -43,6 +51,7 @@ fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transpor
         let expected = match transport {
             Transport::Cma => "shm cma",
             Transport::Tcp => "tcp",
+            Transport::Verbs => "verbs verbs",
             _ => "shm",
         };
         assert_eq!(lanes(&endpoint), expected);
@@ -51,8 +60,9 @@ fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transpor
         let mut unmatched = worker.recv(Tag(9), vec![0u8; 8]);
         let begun = worker.recv(Tag(2), vec![0u8; 64 << 20]);
         let reads = endpoint.stream_recv(vec![0u8; 8]);
-        let (get, add) =
-            (endpoint.get(&key, 0, vec![0u8; LARGE]), endpoint.fetch_atomic(&key, 0, Atomic::Add(1u64)));
+        // The atomic needs the peer's processor, and holds back the get, which a device could serve.
+        let (add, get) =
+            (endpoint.fetch_atomic(&key, 0, Atomic::Add(1u64)), endpoint.get(&key, 0, vec![0u8; LARGE]));
         let sends = [
             endpoint.send(Tag(1), vec![0u8; LARGE]),
             endpoint.send_sync(Tag(1), vec![0u8; 8]),
@@ -65,15 +75,20 @@ fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transpor
         let killed = Instant::now();
         peer.kill();
 
-        let mut statuses =
-            vec![status(finish(begun)), status(finish(reads)), status(finish(get)), status(finish(add))];
+        let mut statuses = vec![status(finish(reads)), status(finish(get)), status(finish(add))];
+        let begun = finish(begun);
         statuses.extend(sends.map(|send| status(finish(send))));
         statuses.extend(flushes.map(|flush| status(finish(flush))));
-        eprintln!("all had failed {:?} after the kill", killed.elapsed());
+        judge(killed.elapsed());
+        match begun {
+            // A device can read the whole of a stopped peer's message.
+            Ok((_, bytes)) if transport == Transport::Verbs => assert_same(&bytes, &vec![1u8; 64 << 20]),
+            begun => assert_eq!(status(begun), Status::ConnectionReset),
+        }
         statuses.push(status(finish(worker.recv(Tag(3), vec![0u8; 8]))));
         statuses.push(status(finish(worker.next_am(AmId(1)).wait().fetch_to_vec())));
         statuses.push(status(finish(endpoint.send(Tag(1), "too late"))));
-        assert_eq!(statuses, [Status::ConnectionReset; 14]);
+        assert_eq!(statuses, [Status::ConnectionReset; 13]);
         assert!(failure(&endpoint).to_string().contains(&format!(":{}", peer.pid.as_raw_nonzero())));
         assert_eq!(finish(worker.recv(Tag(1), vec![0u8; 10])).unwrap().1, b"last words");
         assert!(!unmatched.is_ready());
@@ -84,11 +99,42 @@ fn a_death_fails_all_that_involves_the_peer_and_nothing_else(transport: Transpor
     });
 }
 
+/// A dying process loses its registrations, its queues and its sockets one after another.
+fn a_death_in_mid_transfer_is_reported_as_one(transport: Transport) {
+    const SIZE: usize = 256 << 10;
+    let worker = worker(transport);
+    for round in 0..12 {
+        let (peer, endpoint) = meet(&worker, transport, |line, endpoint| {
+            endpoint.protocols().unwrap();
+            let region = endpoint.worker().context().register(vec![1u8; SIZE], Access::all()).unwrap();
+            let _offered: Vec<_> = (0..8).map(|_| endpoint.send(Tag(round), vec![1u8; SIZE])).collect();
+            line.tell(&region.packed_key());
+            line.hear();
+            sleep(Duration::from_millis(round));
+            die(());
+        });
+        let key = hear_key(&peer.line);
+        peer.line.tell(b"");
+        let transfer = || {
+            let claimed = (round % 3 == 0).then(|| worker.claim(Tag(round)).now()).flatten();
+            match claimed {
+                Some(message) => assert_same(&finish(message.recv_to_vec())?.1, &vec![1u8; SIZE]),
+                None if round % 3 == 1 => drop(finish(endpoint.put(&key, 0, vec![1u8; SIZE]))?),
+                None => assert_same(&finish(endpoint.get(&key, 0, vec![0u8; SIZE]))?, &vec![1u8; SIZE]),
+            }
+            finish(endpoint.flush())
+        };
+        for error in [progress_until(&[&worker], || transfer().err()), failure(&endpoint)] {
+            assert_eq!(error.status(), Status::ConnectionReset, "round {round}: {error}");
+        }
+    }
+}
+
 fn a_death_wakes_a_worker_that_sleeps(transport: Transport) {
     let (_peer, endpoint) = meet(&worker(transport), transport, |_, endpoint| {
         finish(endpoint.worker().recv(Tag(1), Vec::<u8>::new())).unwrap();
         sleep(Duration::from_millis(100));
-        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
+        die(());
     });
     finish(endpoint.send(Tag(1), "")).unwrap();
     let deadline = deadline();
@@ -152,13 +198,19 @@ fn large_number_of_clients_are_outlived() {
         .for_each(Peer::succeeds);
 }
 
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn large_number_of_clients_are_outlived_over_verbs() {
+    crate::guest::over_verbs(|verbs| outlive(verbs, 1000));
+}
+
 fn outlive(transport: Transport, clients: usize) {
     alone(|| {
         let server = worker(transport);
-        let listener = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = listen(&server, transport);
         let region = server.context().register(vec![0u8; 200_000], Access::all()).unwrap();
         let (key, address, door) = (region.packed_key(), server.address(), listener.local_address());
-        let (_bystander, other) = meet(&server, transport, |_, endpoint| echo(&endpoint));
+        let (_bystander, other) = admit(&server, transport, |endpoint| echo(&endpoint));
         ping_each_protocol(&other);
         let (before, mut rng, mut accepted) = (Holdings::now(), fastrand::Rng::with_seed(1), Vec::new());
         let mut marks = Vec::new();

@@ -11,7 +11,7 @@ use crate::process::{Peer, alone, await_death, heap_in_use, memory};
 use crate::support::{Transport, assert_same, deadline, finish, progress_until};
 use crate::talk::{echo, failure, meet, ping, worker, worker_with};
 
-over_each_transport! { apart:
+over_each_transport! { and_verbs:
     a_flood_stays_within_the_budget,
     a_flood_under_a_memory_cap_loses_nothing,
     a_cap_that_comes_between_two_floods_is_noticed,
@@ -62,6 +62,8 @@ fn check_flood(transport: Transport, budget: usize, count: usize) {
             line.hear();
             flood(&endpoint, count);
         });
+        // Connecting makes the transport's own buffers.
+        endpoint.protocols().unwrap();
         let before = memory("RssAnon");
         peer.line.tell(b"");
         let open = await_flood(&endpoint);
@@ -212,21 +214,42 @@ fn a_message_that_can_never_be_held_fails_at_its_sender() {
     assert_eq!(sent.unwrap_err().error.status(), Status::ConnectionReset);
 }
 
-/// `make test-large`.
+/// `make test-large` and `make test-rdma-large`.
 mod large {
     use super::*;
+    use crate::guest::over_verbs;
 
     const TRANSPORTS: [Transport; 3] = [Transport::Cma, Transport::Shm, Transport::Tcp];
 
     #[test]
     #[ignore = "needs half a gigabyte"]
     fn a_flood_stays_within_the_default_budget() {
-        TRANSPORTS.into_iter().for_each(|transport| check_flood(transport, 128 * MIB, 200_000));
+        TRANSPORTS.into_iter().for_each(check_default_budget);
+    }
+
+    #[test]
+    #[ignore = "runs in the RDMA guest"]
+    fn a_flood_stays_within_the_default_budget_over_verbs() {
+        over_verbs(check_default_budget);
+    }
+
+    fn check_default_budget(transport: Transport) {
+        check_flood(transport, 128 * MIB, 200_000);
     }
 
     #[test]
     #[ignore = "needs 5 GiB"]
     fn messages_past_32_bits_arrive_whole() {
+        check_past_32_bits(&TRANSPORTS);
+    }
+
+    #[test]
+    #[ignore = "runs in the RDMA guest"]
+    fn messages_past_32_bits_arrive_whole_over_verbs() {
+        over_verbs(|verbs| check_past_32_bits(&[verbs]));
+    }
+
+    fn check_past_32_bits(transports: &[Transport]) {
         const STRIDE: usize = 16 * MIB - 1;
         let marks = |size: usize| (0..size).step_by(STRIDE).chain([size - 1]).zip((1..=255).cycle());
         // Pages that are never written cost the sender nothing.
@@ -236,7 +259,7 @@ mod large {
             bytes
         };
         let (sizes, mut room) = ([(1 << 31) + 100, (1 << 32) + 1], vec![0u8; (1 << 32) + 2]);
-        for transport in TRANSPORTS {
+        for &transport in transports {
             let peer = Peer::start(|line| {
                 let endpoint = line.connect(&worker(transport));
                 sizes.iter().for_each(|size| endpoint.send_blocking(Tag(1), &message(*size)).unwrap());

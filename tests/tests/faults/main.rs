@@ -4,6 +4,7 @@
 mod support;
 
 mod confine;
+mod guest;
 mod process;
 mod talk;
 
@@ -14,4 +15,5 @@ mod deaths;
 mod floods;
 mod networks;
 mod regions;
+mod timed;
 mod workload;

@@ -8,10 +8,11 @@ use rucx_tests::Host;
 use rucx_ucp::{Address, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag, Worker};
 
 use crate::confine::move_to;
+use crate::guest::over_verbs;
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, assert_same, deadline, finish, pattern, status};
 use crate::talk::{
-    default_worker, echo_once, failure, lanes, ping, ping_each_protocol, shown, worker, worker_with,
+    admit, default_worker, echo_once, failure, lanes, ping, ping_each_protocol, shown, worker, worker_with,
 };
 
 /// Runs many commands of `ip` at once.
@@ -89,8 +90,8 @@ fn ipv6_only() {
     });
 }
 
-#[test]
-fn many_interfaces() {
+/// Two hosts with 250 interfaces each, besides the cable and loopback.
+pub fn crowded_hosts() -> [Host; 2] {
     let hosts = Host::pair();
     for (host, side) in hosts.iter().zip(1..) {
         // As on a cluster's nodes, both have the same subnets, and only one of them joins the two.
@@ -101,15 +102,12 @@ fn many_interfaces() {
             }),
         );
     }
-    alone(|| {
-        move_to(&hosts[0]);
-        let _worker = default_worker();
-        let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-        eprintln!("a context and a worker took {:?} of processor time", Duration::try_from(spent).unwrap());
-    });
-    let start = Instant::now();
-    check_connects(&hosts);
-    eprintln!("connecting took {:?}", start.elapsed());
+    hosts
+}
+
+#[test]
+fn many_interfaces() {
+    check_connects(&crowded_hosts());
 }
 
 #[test]
@@ -206,18 +204,30 @@ fn fill_window(peer: &Peer, endpoint: &Endpoint) -> rucx_ucp::Request<rucx_ucp::
     fill_window(peer, endpoint)
 }
 
+fn stand_still(peer: &Peer, endpoint: Endpoint, lane: &str) {
+    ping(&endpoint, 8);
+    assert!(lanes(&endpoint).starts_with(lane));
+    let mut send = fill_window(peer, &endpoint);
+    assert!(!send.ready_by(Instant::now() + Duration::from_secs(6)));
+    peer.resume();
+    assert_same(&finish(send).unwrap(), &pattern(1, WINDOWFUL));
+    ping_each_protocol(&endpoint);
+}
+
+/// A listener's client, so that the socket beside the queue pair is TCP, as between hosts.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_stopped_peer_is_not_dead_over_verbs() {
+    over_verbs(|verbs| {
+        let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s"), ("RC_TIMEOUT", "300ms")]);
+        let (peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
+        stand_still(&peer, endpoint, "verbs");
+    });
+}
+
 #[test]
 fn a_stopped_peer_is_not_dead() {
     let hosts = Host::pair();
-    let stand_still = |peer: &Peer, endpoint: Endpoint, lane| {
-        ping(&endpoint, 8);
-        assert!(lanes(&endpoint).starts_with(lane));
-        let mut send = fill_window(peer, &endpoint);
-        assert!(!send.ready_by(Instant::now() + Duration::from_secs(6)));
-        peer.resume();
-        assert_same(&finish(send).unwrap(), &pattern(1, WINDOWFUL));
-        ping_each_protocol(&endpoint);
-    };
     let near = Peer::start(|_| {
         let worker =
             worker_with(Transport::Cma, &[("TCP_PARTITION_TIMEOUT", "1s"), ("CONNECT_TIMEOUT", "1s")]);

@@ -94,6 +94,11 @@ pub fn await_death() -> ! {
     }
 }
 
+/// Ends the process by SIGKILL, with `_kept` not dropped.
+pub fn die<T>(_kept: T) {
+    kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
+}
+
 /// A line of `/proc/self/status`, such as `RssAnon`, in bytes.
 pub fn memory(field: &str) -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -112,13 +117,21 @@ pub fn heap_in_use() -> usize {
 pub struct Holdings {
     pub descriptors: usize,
     pub shared_mappings: usize,
+    /// Soft-RoCE maps each of its queues, a queue pair's among them.
+    pub device_queues: usize,
 }
 
 impl Holdings {
     pub fn now() -> Holdings {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        // The first registration opens this one, for the whole process.
+        let is_for_peers = |entry: &fs::DirEntry| {
+            !fs::read_link(entry.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[userfaultfd]")
+        };
         Holdings {
-            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
-            shared_mappings: fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:rucx").count(),
+            descriptors: fs::read_dir("/proc/self/fd").unwrap().flatten().filter(is_for_peers).count(),
+            shared_mappings: maps.matches("memfd:rucx").count(),
+            device_queues: maps.matches("/dev/infiniband/uverbs").count(),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! What the tests do with a worker again and again.
 
-use rucx_ucp::{Context, Endpoint, RemoteKey, Tag, Worker};
+use rucx_ucp::{Context, Endpoint, Listener, RemoteKey, Tag, Worker};
 use rucx_ucs::tree::{self, Dir, Node};
 
+use crate::guest::rail_address;
 use crate::process::Peer;
 use crate::support::child::Line;
 use crate::support::{LARGE, Transport, assert_same, deadline, finish, pattern};
@@ -28,6 +29,19 @@ pub fn meet(ours: &Worker, transport: Transport, part: impl FnOnce(&Line, Endpoi
     let peer = Peer::start(|line| part(line, line.connect(&worker(transport))));
     let endpoint = peer.line.connect(ours);
     (peer, endpoint)
+}
+
+pub fn listen(worker: &Worker, transport: Transport) -> Listener {
+    let address = if transport == Transport::Verbs { rail_address() } else { [127, 0, 0, 1].into() };
+    worker.listen((address, 0).into()).unwrap()
+}
+
+/// Like [`meet`], but the peer calls a listener.
+pub fn admit(ours: &Worker, transport: Transport, part: impl FnOnce(Endpoint)) -> (Peer, Endpoint) {
+    let listener = listen(ours, transport);
+    let door = listener.local_address();
+    let peer = Peer::start(|_| part(worker(transport).dial(door).unwrap()));
+    (peer, ours.accept(listener.next_request().wait_until(deadline()).unwrap()).unwrap())
 }
 
 /// Sends back each of [`ping`]'s messages, until it is killed.

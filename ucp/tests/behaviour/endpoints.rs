@@ -30,6 +30,7 @@ fn the_lanes_are_those_that_the_settings_allow(transport: Transport) {
         Transport::Cma => &["cma", "shm"],
         Transport::Shm => &["shm"],
         Transport::Tcp => &["tcp"],
+        Transport::Verbs => &["verbs", "verbs"],
     };
     assert_eq!((info.name.as_str(), &lanes[..], info.error), ("named", expected, None));
 }

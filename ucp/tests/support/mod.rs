@@ -23,7 +23,17 @@ pub enum Transport {
     /// Shared memory without CMA.
     Shm,
     Tcp,
+    /// Soft-RoCE, in the guest that `tests/bin/rdma-vm` boots.
+    Verbs,
 }
+
+/// So that the choice of protocol does not hang on a measurement.
+const CHEAP_REGISTRATION: &[(&str, &str)] = &[
+    ("RXE0_REG_OVERHEAD", "1us"),
+    ("RXE0_REG_GROWTH", "0"),
+    ("RXE1_REG_OVERHEAD", "1us"),
+    ("RXE1_REG_GROWTH", "0"),
+];
 
 impl Transport {
     pub fn config(self, overrides: &[(&str, &str)]) -> Config {
@@ -32,9 +42,15 @@ impl Transport {
             Transport::Cma => "sm,self",
             Transport::Shm => "posix,self",
             Transport::Tcp => "tcp",
+            Transport::Verbs => "rc",
+        };
+        let (devices, costs) = match self {
+            Transport::Verbs => ("all", CHEAP_REGISTRATION),
+            _ => ("lo", [].as_slice()),
         };
         let mut config = Config::defaults(&settings::schema());
-        for (name, value) in [("TLS", allowed), ("NET_DEVICES", "lo")].iter().chain(overrides) {
+        for (name, value) in [("TLS", allowed), ("NET_DEVICES", devices)].iter().chain(costs).chain(overrides)
+        {
             config.set(name, value).unwrap();
         }
         config
@@ -45,9 +61,20 @@ impl Transport {
     }
 }
 
-/// Makes a test of each function for each transport. After `apart:`, for those between two workers.
+/// Makes a test of each function for each transport. After `apart:`, for those between two workers. After
+/// `and_verbs:`, for those and for verbs, which only the guest runs.
 #[macro_export]
 macro_rules! over_each_transport {
+    (and_verbs: $($name:ident),* $(,)?) => {
+        $crate::over_each_transport!(apart: $($name),*);
+        mod verbs {
+            $(#[test]
+            #[ignore = "runs in the RDMA guest"]
+            fn $name() {
+                $crate::guest::over_verbs(super::$name);
+            })*
+        }
+    };
     (apart: $($name:ident),* $(,)?) => {
         $($crate::over_each_transport!(@tests $name: cma Cma, shm Shm, tcp Tcp);)*
     };

@@ -15,31 +15,58 @@ use fastrand::Rng;
 use rucx_ucp::{Context, Endpoint, RemoteKey, Worker};
 
 use self::session::{Session, Terms, regions};
+use crate::guest::over_verbs;
 use crate::process::{Holdings, Peer, alone, await_death};
 use crate::support::child::Line;
 use crate::support::{Transport, deadline, progress_until, sizes};
+use crate::talk::{echo, meet, ping};
 
+const EVERY_HOST: &[Transport] = &[Transport::Cma, Transport::Shm, Transport::Tcp];
 const PEERS: usize = 3;
 const LIVES_PER_SEED: u16 = 8;
 
 #[test]
 fn a_few_seeds() {
-    (1..=4).for_each(|seed| alone(|| run(seed)));
+    (1..=4).for_each(|seed| alone(|| run(seed, EVERY_HOST)));
+}
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_few_seeds_over_verbs() {
+    (1..=2).for_each(|seed| over_verbs(|verbs| run(seed, &[verbs])));
 }
 
 /// `make soak`.
 #[test]
 #[ignore = "runs for SOAK_SECONDS, from the seed SOAK_SEED on"]
 fn soak() {
-    let number = |name| env::var(name).ok().and_then(|value| value.parse().ok()).expect(name);
-    let end = Instant::now() + Duration::from_secs(number("SOAK_SECONDS"));
-    (number("SOAK_SEED")..).take_while(|_| Instant::now() < end).for_each(|seed| alone(|| run(seed)));
+    soak_seeds().for_each(|seed| alone(|| run(seed, EVERY_HOST)));
 }
 
-fn worker(rng: &mut Rng, transports: &str) -> Worker {
+/// `make soak-rdma`.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn soak_over_verbs() {
+    soak_seeds().for_each(|seed| over_verbs(|verbs| run(seed, &[verbs])));
+}
+
+fn soak_seeds() -> impl Iterator<Item = u64> {
+    let number = |name| env::var(name).ok().and_then(|value| value.parse().ok()).expect(name);
+    let end = Instant::now() + Duration::from_secs(number("SOAK_SECONDS"));
+    (number("SOAK_SEED")..).take_while(move |_| Instant::now() < end)
+}
+
+fn worker(rng: &mut Rng, transports: &[Transport]) -> Worker {
+    let name = |transport: &Transport| match transport {
+        Transport::Cma => "sm",
+        Transport::Tcp => "tcp",
+        Transport::Verbs => "rc",
+        _ => "posix",
+    };
+    let names: Vec<_> = transports.iter().map(name).collect();
     let mut pick = |values: &[&'static str]| *rng.choice(values).unwrap();
-    let config = Transport::Tcp.config(&[
-        ("TLS", transports),
+    let config = transports[0].config(&[
+        ("TLS", &names.join(",")),
         ("RNDV_SCHEME", pick(&["auto", "auto", "get", "put", "both", "pipeline"])),
         ("RNDV_THRESH", pick(&["auto", "auto", "auto", "1", "2M"])),
         ("ZCOPY_THRESH", pick(&["auto", "auto", "1", "inf"])),
@@ -74,8 +101,8 @@ fn pause(worker: &Worker, rng: &mut Rng, is_busy: bool, waits_for: impl FnOnce()
 }
 
 /// A peer's whole life.
-fn follow(line: &Line, mut rng: Rng, transports: &str, number: u16, [theirs, ours]: [u64; 2]) {
-    let worker = worker(&mut rng, transports);
+fn follow(line: &Line, mut rng: Rng, transport: Transport, number: u16, [theirs, ours]: [u64; 2]) {
+    let worker = worker(&mut rng, &[transport]);
     let endpoint = line.connect(&worker);
     let sizes = line.hear().as_chunks().0.iter().map(|size| usize::from_ne_bytes(*size)).collect();
     let mut session = begin(line, endpoint, Terms { number, seeds: [ours, theirs], sizes });
@@ -86,7 +113,7 @@ fn follow(line: &Line, mut rng: Rng, transports: &str, number: u16, [theirs, our
         }
     };
     line.0.set_nonblocking(true).unwrap();
-    assert!((&line.0).read(&mut [0]).is_ok(), "over {transports}, with no warning: {error}");
+    assert!((&line.0).read(&mut [0]).is_ok(), "over {transport:?}, with no warning: {error}");
     await_death();
 }
 
@@ -98,9 +125,9 @@ struct Conversation {
 }
 
 impl Conversation {
-    fn new(worker: &Worker, rng: &mut Rng, number: u16) -> Conversation {
-        let (seeds, transports) = ([rng.u64(..), rng.u64(..)], rng.choice(["sm", "posix", "tcp"]).unwrap());
-        let peer = Peer::start(|line| follow(line, Rng::with_seed(seeds[0]), transports, number, seeds));
+    fn new(worker: &Worker, rng: &mut Rng, transports: &[Transport], number: u16) -> Conversation {
+        let (seeds, transport) = ([rng.u64(..), rng.u64(..)], *rng.choice(transports).unwrap());
+        let peer = Peer::start(|line| follow(line, Rng::with_seed(seeds[0]), transport, number, seeds));
         let endpoint = peer.line.connect(worker);
         let sizes = sizes_for(&endpoint);
         peer.line.tell(&sizes.iter().flat_map(|size| size.to_ne_bytes()).collect::<Vec<_>>());
@@ -124,22 +151,26 @@ impl Conversation {
     }
 }
 
-fn run(seed: u64) {
+fn run(seed: u64, transports: &[Transport]) {
     eprint!("seed {seed}: ");
     let mut rng = Rng::with_seed(seed);
-    let worker = worker(&mut rng, "sm,tcp");
+    let worker = worker(&mut rng, transports);
     let mut monologue = {
         let (endpoint, regions) = (worker.connect(worker.address()).unwrap(), regions(&worker));
         let keys = regions.each_ref().map(|region| RemoteKey::unpack(&region.packed_key()).unwrap());
         let terms = Terms { number: 0, seeds: [seed; 2], sizes: sizes_for(&endpoint) };
         Session::new(endpoint, terms, regions, keys)
     };
+    // A transport may make its queues for the first peer, and keep them.
+    let (_bystander, other) = meet(&worker, transports[0], |_, endpoint| echo(&endpoint));
+    ping(&other, 8);
     let (before, mut operations) = (Holdings::now(), 0);
     let (mut lives, mut conversations) = (1..=LIVES_PER_SEED, Vec::new());
     let (mut timing, mut monologue_rounds) = (rng.fork(), 0);
     loop {
         let vacancies = lives.by_ref().take(PEERS - conversations.len());
-        conversations.extend(vacancies.map(|number| Conversation::new(&worker, &mut rng, number)));
+        conversations
+            .extend(vacancies.map(|number| Conversation::new(&worker, &mut rng, transports, number)));
         if conversations.is_empty() {
             break;
         }
@@ -164,5 +195,6 @@ fn run(seed: u64) {
         pause(&worker, &mut timing, is_busy, waits_for);
     }
     progress_until(&[&worker], || (Holdings::now() == before).then_some(()));
+    ping(&other, 8);
     eprintln!("{} operations", operations + monologue.operations);
 }
