@@ -11,7 +11,7 @@ use rucx_uct::{Piece, Posted, RemoteAddress, Span, Target, Work};
 use super::flight::{Flight, Local, Task};
 use crate::engine::Core;
 use crate::engine::key::RemoteKey;
-use crate::engine::memory::{Access, Atomic, AtomicOp, AtomicWidth, Bounds};
+use crate::engine::memory::{Atomic, AtomicOp, AtomicWidth, Bounds};
 use crate::engine::peer::{Lane, PeerId};
 use crate::engine::request::{Job, Stage};
 use crate::engine::types::RequestId;
@@ -54,6 +54,7 @@ pub(crate) enum Way {
 pub(super) struct DeviceAtomic {
     atomic: Atomic,
     at: RemoteAddress,
+    region: Bounds,
     /// What the aligned 64 bits around the word are taken to hold.
     guess: u64,
 }
@@ -75,9 +76,15 @@ impl DeviceAtomic {
 
     /// The operation's result, and what the 64 bits become, if the guess is right.
     fn outcome(self) -> (u64, u64) {
-        let (mut word, bounds) = (self.guess, Bounds { start: self.word(), len: 8, access: Access::all() });
+        // The part of them that is in the region: the rest must read as zero.
+        let (mut word, first) = (self.guess, self.word().0);
+        let start = first.max(self.region.start.0);
+        let end = first.saturating_add(8).min(self.region.start.0.saturating_add(self.region.len as u64));
+        let bounds =
+            Bounds { start: RemoteAddress(start), len: end.saturating_sub(start) as usize, ..self.region };
+        let inside = Span::new((&raw mut word).cast(), 8).skip((start - first) as usize);
         // SAFETY: the atomic was admitted, so it is aligned and lies within these 64 bits, which are ours.
-        let old = unsafe { bounds.apply(Span::new((&raw mut word).cast(), 8), self.at, self.atomic) };
+        let old = unsafe { bounds.apply(inside, self.at, self.atomic) };
         (old, word)
     }
 
@@ -110,9 +117,13 @@ impl Core {
             return Way::Other;
         }
         let started = match (&request.job, &key.0.packed.atomics) {
-            (&Job::Atomic { at, atomic, .. }, Some(device)) => {
-                self.start_atomic(id, peer_id, DeviceAtomic { atomic, at, guess: 0 }, key, device)
-            }
+            (&Job::Atomic { at, atomic, .. }, Some(device)) => self.start_atomic(
+                id,
+                peer_id,
+                DeviceAtomic { atomic, at, region: key.0.bounds, guess: 0 },
+                key,
+                device,
+            ),
             (&Job::Put { at, .. }, _) => self.start_transfer(id, peer_id, at, request.done, key),
             (&Job::Get { at, asked, .. }, _) => self.start_transfer(id, peer_id, at, asked, key),
             _ => Ok(Way::Other),
