@@ -36,7 +36,7 @@ pub(crate) fn keep_alive(control: &Control, timeout: Duration) {
 }
 
 /// How many of our bytes the peer's kernel has not acknowledged.
-pub(super) fn unacknowledged(control: &Control) -> usize {
+pub(crate) fn unacknowledged(control: &Control) -> usize {
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request, also known as SIOCOUTQ, writes one int.
     unsafe { libc::ioctl(control.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };

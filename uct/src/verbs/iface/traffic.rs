@@ -10,7 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::lifecycle::Live;
 use crate::control::peer_gone;
-use crate::tcp::liveness::is_partitioned;
+use crate::tcp::liveness::{is_partitioned, unacknowledged};
 use crate::verbs::address::Envelope;
 use crate::verbs::connection::Phase;
 use crate::verbs::library::text;
@@ -292,6 +292,7 @@ impl Live {
         let is_new = std::mem::replace(&mut connection.nudged, connection.staged) != connection.staged;
         let is_new = is_new || connection.credits == 0 && connection.phase == Phase::Open;
         connection.control.iter().filter(|_| is_new).for_each(|control| control.wake());
-        is_new
+        // Only a later call can find that a wake-up stays unanswered.
+        is_new || connection.control.as_deref().is_some_and(|control| unacknowledged(control) > 0)
     }
 }
