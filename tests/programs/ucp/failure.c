@@ -44,6 +44,27 @@ static void close_endpoint(void *seen, ucp_ep_h ep, ucs_status_t status) {
     ((seen_t *)seen)->calls++;
 }
 
+static char *transports(void) {
+    connect_pair();
+    ucp_transport_entry_t lanes[8];
+    ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS,
+                          .transports = {lanes, COUNT(lanes), sizeof *lanes}};
+    OK(ucp_ep_query(a.ep, &attr));
+    char *names = zeroed(256);
+    for (unsigned i = 0; i < attr.transports.num_entries; i++) strcat(names, lanes[i].transport_name);
+    close_peer(&a);
+    close_peer(&b);
+    return names;
+}
+
+OWN_CASE(asking_to_hear_of_errors_keeps_shared_memory) {
+    setenv("UCX_TLS", "sm,tcp", 1);
+    char *without = transports();
+    handle_errors(&a);
+    handle_errors(&b);
+    CHECK(strstr(without, "shm") && strcmp(transports(), without) == 0);
+}
+
 OWN_CASE(an_error_handler_closes_its_endpoint) {
     handle_errors(&a);
     a.ep_params.err_handler.cb = close_endpoint;
@@ -165,9 +186,9 @@ OWN_CASE(a_stopped_peer_is_not_dead) {
     DONE(ucp_stream_send_nbx(a.ep, message, SIZE, &plain));
     UNTIL(waitpid(peer, NULL, WUNTRACED | WNOHANG) == peer);
     void *send = ucp_stream_send_nbx(a.ep, message, SIZE, &plain);
-    for (int round = 0; round < 600; round++) {
+    for (int round = 0; round < 60; round++) {
         progress();
-        usleep(1000);
+        usleep(10000);
     }
     CHECK(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS && !a.failure.calls);
     CHECK(kill(peer, SIGCONT) == 0);

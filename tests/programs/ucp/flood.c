@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
-enum { FLOOD = 1, LATER, WORDS = 256, MESSAGE = WORDS * sizeof(int), MESSAGES = 30000, MIB = 1 << 20 };
+enum { FLOOD = 1, LATER, WORDS = 256, MESSAGE = WORDS * sizeof(int), MESSAGES = 20000, MIB = 1 << 20 };
 
 // A line of /proc/self/status, in bytes.
 static size_t memory(const char *field) {

@@ -2,6 +2,9 @@
 
 use std::fs;
 use std::net::IpAddr;
+use std::process::Command;
+
+use rucx_tests::run;
 
 use crate::process::alone;
 use crate::support::Transport;
@@ -17,6 +20,34 @@ pub fn over_verbs(test: impl FnOnce(Transport)) {
 /// The first device's address. A listener there connects its clients through rdma_cm.
 pub fn rail_address() -> IpAddr {
     std::env::var("RDMA_VM_RAILS").unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+/// Until it is dropped, TCP's packets go to a neighbour that does not exist, and vanish. The devices' still arrive.
+pub struct CutSockets(());
+
+impl CutSockets {
+    const CHANGES: [(&str, &str); 3] = [
+        ("neighbour", "198.51.100.3 dev rail0 lladdr 02:00:00:00:00:03"),
+        ("route", "default via 198.51.100.3 dev rail0 table 9"),
+        ("rule", "pref 5 ipproto tcp lookup 9"),
+    ];
+
+    pub fn now() -> CutSockets {
+        CutSockets::apply("add");
+        CutSockets(())
+    }
+
+    fn apply(action: &str) {
+        for (object, words) in CutSockets::CHANGES {
+            run(Command::new("ip").args([object, action]).args(words.split(' ')));
+        }
+    }
+}
+
+impl Drop for CutSockets {
+    fn drop(&mut self) {
+        CutSockets::apply("del");
+    }
 }
 
 fn packets() -> u64 {

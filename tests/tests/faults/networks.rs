@@ -8,7 +8,7 @@ use rucx_tests::Host;
 use rucx_ucp::{Address, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag, Worker};
 
 use crate::confine::move_to;
-use crate::guest::over_verbs;
+use crate::guest::{CutSockets, over_verbs};
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, assert_same, deadline, finish, pattern, status};
 use crate::talk::{
@@ -182,6 +182,36 @@ fn a_partition_fails_the_peer() {
         assert_eq!(failure(&endpoint).status(), Status::Unreachable);
     });
     connected.into_iter().for_each(Peer::succeeds);
+}
+
+/// A queue pair with nothing to send never notices a lost host, so the socket beside it must: when idle, and when
+/// a send that the device has delivered waits for its match.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_partition_fails_the_peer_over_verbs() {
+    over_verbs(|verbs| {
+        let cases = [false, true].map(|is_sending| {
+            let case = Peer::start(|line| {
+                let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s")]);
+                let (_peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
+                ping(&endpoint, 8);
+                line.tell(b"");
+                line.hear();
+                if is_sending {
+                    assert_eq!(status(finish(endpoint.send_sync(Tag(1), "lost"))), Status::EndpointTimeout);
+                }
+                assert_eq!(failure(&endpoint).status(), Status::EndpointTimeout);
+            });
+            case.line.hear();
+            case
+        });
+        let cut = CutSockets::now();
+        cases.iter().for_each(|case| case.line.tell(b""));
+        // A panic here would not unwind, and would leave the later tests without TCP.
+        let endings = cases.map(Peer::has_succeeded);
+        drop(cut);
+        assert_eq!(endings, [true; 2]);
+    });
 }
 
 const WINDOWFUL: usize = 48 << 20;

@@ -64,6 +64,10 @@ impl Peer {
         assert_eq!(self.reap().exit_status(), Some(0), "the peer failed");
     }
 
+    pub fn has_succeeded(mut self) -> bool {
+        self.reap().exit_status() == Some(0)
+    }
+
     fn reap(&mut self) -> WaitStatus {
         *self.ending.insert(self.wait(WaitOptions::empty()))
     }

@@ -7,10 +7,11 @@ use crate::over_each_transport;
 use crate::process::Peer;
 use crate::support::child::Line;
 use crate::support::{Transport, assert_same, finish, pattern, status};
-use crate::talk::{failure, hear_key, meet, worker};
+use crate::talk::{failure, hear_key, meet, worker, worker_with};
 
 over_each_transport! { and_verbs:
     access_outside_a_region_or_without_the_right_fails,
+    a_word_across_the_edge_can_only_be_read,
     a_stale_key_fails,
     the_target_does_not_believe_a_forged_key,
 }
@@ -120,6 +121,45 @@ fn access_outside_a_region_or_without_the_right_fails(transport: Transport) {
             [Status::InvalidParam; 4]
         );
     });
+}
+
+/// Open MPI adds zero to the aligned word around its target, which a region may hold only in part.
+fn a_word_across_the_edge_can_only_be_read(transport: Transport) {
+    let modes = if transport == Transport::Verbs { ["cpu", "device"].as_slice() } else { &["cpu"] };
+    for mode in modes {
+        let worker = || worker_with(transport, &[("ATOMIC_MODE", mode)]);
+        let peer = Peer::start(|line| {
+            let endpoint = line.connect(&worker());
+            // What lies beyond the region's three bytes is not zero.
+            let mut memory = vec![0xff_u8; 16];
+            memory.truncate(3);
+            let region = endpoint.worker().context().register(memory, Access::all()).unwrap();
+            line.tell(&region.packed_key());
+            line.hear();
+            assert_eq!(region.to_vec().unwrap(), [0xff; 3]);
+        });
+        let (endpoint, key) = (peer.line.connect(&worker()), hear_key(&peer.line));
+        let add = |offset, value: u64| finish(endpoint.fetch_atomic(&key, offset, Atomic::Add(value)));
+        assert_eq!(add(0, 0).unwrap().to_ne_bytes(), [0xff, 0xff, 0xff, 0, 0, 0, 0, 0], "{mode}");
+        let narrow = finish(endpoint.fetch_atomic(&key, 0, Atomic::Add(0u32))).unwrap();
+        assert_eq!(narrow.to_ne_bytes(), [0xff, 0xff, 0xff, 0], "{mode}");
+        assert_eq!([add(0, 1), add(8, 0)].map(status), [Status::OutOfRange; 2]);
+        peer.line.tell(b"");
+        peer.succeeds();
+    }
+}
+
+/// A counter, a clock or an address would leave some bit of the name the same in all.
+#[test]
+fn one_key_does_not_give_away_the_next() {
+    let context = Transport::Tcp.context();
+    let name = |_| {
+        let key = context.allocate(8, Access::all()).unwrap().packed_key();
+        let field = key[10..].split_inclusive(|byte| *byte < 0x80).nth(1).unwrap();
+        field.iter().rev().fold(0, |name, byte| name << 7 | u64::from(byte & 0x7f))
+    };
+    let (any, all) = (0..64).map(name).fold((0, !0), |(any, all), name| (any | name, all & name));
+    assert_eq!((any, all), (!0, 0));
 }
 
 fn a_stale_key_fails(transport: Transport) {
