@@ -21,33 +21,47 @@ use crate::support::child::Line;
 use crate::support::{Transport, deadline, progress_until, sizes};
 use crate::talk::{echo, meet, ping};
 
-const EVERY_HOST: &[Transport] = &[Transport::Cma, Transport::Shm, Transport::Tcp];
 const PEERS: usize = 3;
 const LIVES_PER_SEED: u16 = 8;
 
+/// What all the workers of a run must agree on.
+#[derive(Clone, Copy)]
+struct Setup<'a> {
+    transports: &'a [Transport],
+    atomic_mode: &'static str,
+}
+
+const ANY_HOST: Setup =
+    Setup { transports: &[Transport::Cma, Transport::Shm, Transport::Tcp], atomic_mode: "cpu" };
+
+fn run_over_verbs(seed: u64) {
+    let atomic_mode = if seed.is_multiple_of(2) { "device" } else { "cpu" };
+    over_verbs(|verbs| run(seed, Setup { transports: &[verbs], atomic_mode }));
+}
+
 #[test]
 fn a_few_seeds() {
-    (1..=4).for_each(|seed| alone(|| run(seed, EVERY_HOST)));
+    (1..=4).for_each(|seed| alone(|| run(seed, ANY_HOST)));
 }
 
 #[test]
 #[ignore = "runs in the RDMA guest"]
 fn a_few_seeds_over_verbs() {
-    (1..=2).for_each(|seed| over_verbs(|verbs| run(seed, &[verbs])));
+    (1..=2).for_each(run_over_verbs);
 }
 
 /// `make soak`.
 #[test]
 #[ignore = "runs for SOAK_SECONDS, from the seed SOAK_SEED on"]
 fn soak() {
-    soak_seeds().for_each(|seed| alone(|| run(seed, EVERY_HOST)));
+    soak_seeds().for_each(|seed| alone(|| run(seed, ANY_HOST)));
 }
 
 /// `make soak-rdma`.
 #[test]
 #[ignore = "runs in the RDMA guest"]
 fn soak_over_verbs() {
-    soak_seeds().for_each(|seed| over_verbs(|verbs| run(seed, &[verbs])));
+    soak_seeds().for_each(run_over_verbs);
 }
 
 fn soak_seeds() -> impl Iterator<Item = u64> {
@@ -56,7 +70,7 @@ fn soak_seeds() -> impl Iterator<Item = u64> {
     (number("SOAK_SEED")..).take_while(move |_| Instant::now() < end)
 }
 
-fn worker(rng: &mut Rng, transports: &[Transport]) -> Worker {
+fn worker(rng: &mut Rng, Setup { transports, atomic_mode }: Setup) -> Worker {
     let name = |transport: &Transport| match transport {
         Transport::Cma => "sm",
         Transport::Tcp => "tcp",
@@ -67,6 +81,7 @@ fn worker(rng: &mut Rng, transports: &[Transport]) -> Worker {
     let mut pick = |values: &[&'static str]| *rng.choice(values).unwrap();
     let config = transports[0].config(&[
         ("TLS", &names.join(",")),
+        ("ATOMIC_MODE", atomic_mode),
         ("RNDV_SCHEME", pick(&["auto", "auto", "get", "put", "both", "pipeline"])),
         ("RNDV_THRESH", pick(&["auto", "auto", "auto", "1", "2M"])),
         ("ZCOPY_THRESH", pick(&["auto", "auto", "1", "inf"])),
@@ -101,8 +116,8 @@ fn pause(worker: &Worker, rng: &mut Rng, is_busy: bool, waits_for: impl FnOnce()
 }
 
 /// A peer's whole life.
-fn follow(line: &Line, mut rng: Rng, transport: Transport, number: u16, [theirs, ours]: [u64; 2]) {
-    let worker = worker(&mut rng, &[transport]);
+fn follow(line: &Line, mut rng: Rng, setup: Setup, number: u16, [theirs, ours]: [u64; 2]) {
+    let worker = worker(&mut rng, setup);
     let endpoint = line.connect(&worker);
     let sizes = line.hear().as_chunks().0.iter().map(|size| usize::from_ne_bytes(*size)).collect();
     let mut session = begin(line, endpoint, Terms { number, seeds: [ours, theirs], sizes });
@@ -113,7 +128,7 @@ fn follow(line: &Line, mut rng: Rng, transport: Transport, number: u16, [theirs,
         }
     };
     line.0.set_nonblocking(true).unwrap();
-    assert!((&line.0).read(&mut [0]).is_ok(), "over {transport:?}, with no warning: {error}");
+    assert!((&line.0).read(&mut [0]).is_ok(), "over {:?}, with no warning: {error}", setup.transports);
     await_death();
 }
 
@@ -125,9 +140,10 @@ struct Conversation {
 }
 
 impl Conversation {
-    fn new(worker: &Worker, rng: &mut Rng, transports: &[Transport], number: u16) -> Conversation {
-        let (seeds, transport) = ([rng.u64(..), rng.u64(..)], *rng.choice(transports).unwrap());
-        let peer = Peer::start(|line| follow(line, Rng::with_seed(seeds[0]), transport, number, seeds));
+    fn new(worker: &Worker, rng: &mut Rng, setup: Setup, number: u16) -> Conversation {
+        let (seeds, transport) = ([rng.u64(..), rng.u64(..)], *rng.choice(setup.transports).unwrap());
+        let setup = Setup { transports: &[transport], ..setup };
+        let peer = Peer::start(|line| follow(line, Rng::with_seed(seeds[0]), setup, number, seeds));
         let endpoint = peer.line.connect(worker);
         let sizes = sizes_for(&endpoint);
         peer.line.tell(&sizes.iter().flat_map(|size| size.to_ne_bytes()).collect::<Vec<_>>());
@@ -151,10 +167,10 @@ impl Conversation {
     }
 }
 
-fn run(seed: u64, transports: &[Transport]) {
+fn run(seed: u64, setup: Setup) {
     eprint!("seed {seed}: ");
     let mut rng = Rng::with_seed(seed);
-    let worker = worker(&mut rng, transports);
+    let worker = worker(&mut rng, setup);
     let mut monologue = {
         let (endpoint, regions) = (worker.connect(worker.address()).unwrap(), regions(&worker));
         let keys = regions.each_ref().map(|region| RemoteKey::unpack(&region.packed_key()).unwrap());
@@ -162,15 +178,14 @@ fn run(seed: u64, transports: &[Transport]) {
         Session::new(endpoint, terms, regions, keys)
     };
     // A transport may make its queues for the first peer, and keep them.
-    let (_bystander, other) = meet(&worker, transports[0], |_, endpoint| echo(&endpoint));
+    let (_bystander, other) = meet(&worker, setup.transports[0], |_, endpoint| echo(&endpoint));
     ping(&other, 8);
     let (before, mut operations) = (Holdings::now(), 0);
     let (mut lives, mut conversations) = (1..=LIVES_PER_SEED, Vec::new());
     let (mut timing, mut monologue_rounds) = (rng.fork(), 0);
     loop {
         let vacancies = lives.by_ref().take(PEERS - conversations.len());
-        conversations
-            .extend(vacancies.map(|number| Conversation::new(&worker, &mut rng, transports, number)));
+        conversations.extend(vacancies.map(|number| Conversation::new(&worker, &mut rng, setup, number)));
         if conversations.is_empty() {
             break;
         }
