@@ -103,6 +103,8 @@ fn completed_sends_that_wait_for_buffers_survive_over_verbs() {
             for tag in leavers().map(|(tag, _)| tag) {
                 finish(worker.recv(tag, Vec::<u8>::new())).unwrap();
             }
+            // The receives' patience must not run while this process is stopped.
+            line.hear();
             for (tag, number) in leavers().flat_map(|(tag, _)| (0..EACH).map(move |number| (tag, number))) {
                 assert_same(&finish(worker.recv(tag, vec![0u8; 5000])).unwrap().1, &pattern(number, 5000));
             }
@@ -128,6 +130,7 @@ fn completed_sends_that_wait_for_buffers_survive_over_verbs() {
         senders.iter().for_each(|sender| drop(sender.line.hear()));
         sleep(Duration::from_millis(1500));
         receiver.resume();
+        receiver.line.tell(b"");
         receiver.succeeds();
     });
 }
