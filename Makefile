@@ -1,11 +1,12 @@
 # `make` builds the command; docs/testing.md describes the other targets.
 .DEFAULT_GOAL := build
-.PHONY: build test lint peers test-prefix test-rdma test-mpi4py bench bench-tree
+.PHONY: build test lint peers test-prefix test-rdma test-mpi4py
 .NOTPARALLEL:
 
 include make/verbs.mk
 include make/faults.mk
 include make/gpu.mk
+include make/bench.mk
 -include make/install.mk
 
 # Where the tests and benchmarks install rucx.
@@ -44,17 +45,3 @@ test-rdma: peers test-prefix
 
 test-mpi4py: peers test-prefix
 	tests/bin/mpi4py-suite target/mpi4py --rucx $(TEST_PREFIX)/bin/rucx $(ARGS)
-
-# The second prefix holds a library that keeps no counters and no ages.
-bench-tree: peers test-prefix
-	RUSTFLAGS='--cfg uncounted' cargo build --release -p rucx -p rucx-capi --features '$(FEATURES)' \
-	    --target-dir target/uncounted
-	cp -aT $(TEST_PREFIX) target/uncounted/prefix
-	install target/uncounted/release/libucp.so target/uncounted/prefix/lib/rucx/lib/libucp.so.0
-	RUCX_PREFIX=$(TEST_PREFIX) cargo bench -p rucx-tests --bench tree -- $(ARGS)
-
-SUITES ?= mpich openmpi perftest
-bench: peers test-prefix
-	status=0; for suite in $(SUITES); do for tls in shm tcp; do \
-	    bench/compare $(TEST_PREFIX)/lib/rucx/lib $$suite $$tls $(ARGS) || status=1; \
-	done; done; exit $$status

@@ -168,3 +168,13 @@ fn nothing_outside_a_region_or_after_its_end_is_touched(route: Route) {
     child.line.tell(b"");
     child.succeeds();
 }
+
+#[test]
+fn pinned_host_memory_is_no_gpu_region() {
+    rucx_tests::on_gpu(|| {
+        let pinned = holding(MemoryType::Host, b"kept");
+        let failed = Route::Ipc.context().register_gpu(pinned, Access::all()).unwrap_err();
+        assert_eq!(failed.error.status(), Status::InvalidParam);
+        assert_eq!(failed.buffer.to_vec().unwrap(), b"kept");
+    });
+}

@@ -154,7 +154,13 @@ impl Context {
     }
 
     /// Makes a region of `buffer`, in place. [`GpuRegion::into_buffer`] gives it back.
+    ///
+    /// Pinned host memory is refused, since threads could race on it: [`Context::allocate`] makes host regions.
     pub fn register_gpu(&self, buffer: GpuBuffer, access: Access) -> Result<GpuRegion, Failed<GpuBuffer>> {
+        if buffer.kind == MemoryType::Host {
+            let error = Status::InvalidParam.because("the buffer is host memory: use Context::allocate");
+            return Err(Failed::new(error, buffer));
+        }
         // SAFETY: the region owns the buffer, and frees it after revoking the key.
         match unsafe { self.raw.map(buffer.span, access) } {
             Ok(raw) => Ok(GpuRegion { raw, buffer }),

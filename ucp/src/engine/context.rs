@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::Mutex;
 use rucx_ucs::config::Config;
 use rucx_ucs::fork::Epoch;
-use rucx_ucs::{Error, Result, Status, identity, log};
+use rucx_ucs::{Error, Result, Status, barrier, identity, log};
 use rucx_uct::{Domain, Domains, GpuRole, MemoryType, Network, Reach, TLS, Unavailable};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,7 @@ impl Context {
         static MADE: AtomicU32 = AtomicU32::new(0);
         Error::prepare();
         log::init(&config);
+        barrier::prepare();
         let domains = rucx_uct::open_domains(&config);
         check_transports(&config, &domains)?;
         let leaves_host =

@@ -16,6 +16,9 @@ const FLOOR: usize = 64 << 10;
 /// One peer's window is at most this part of the budget.
 const WINDOWS_PER_BUDGET: usize = 16;
 
+/// After buffering this much, the memory is returned to the kernel once it has been received.
+const FLOOD: usize = 8 << 20;
+
 /// Credit is given only while the process could have this much more, for announcements and for the program.
 const HEADROOM: usize = 8 << 20;
 /// The program may take the memory itself, so the kernel is asked again after this long.
@@ -73,7 +76,9 @@ pub(crate) struct Budget {
     granted: usize,
     pub buffered: usize,
     /// The most that has been buffered since memory was last returned.
-    pub peak: usize,
+    peak: usize,
+    /// Whether the end of a flood was still buffered then.
+    has_dregs: bool,
     /// The kernel has been seen to allow this much, granted and buffered.
     proven: usize,
     proven_at: Instant,
@@ -81,7 +86,15 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub fn new(limit: usize) -> Budget {
-        Budget { limit, granted: 0, buffered: 0, peak: 0, proven: 0, proven_at: Instant::now() }
+        Budget {
+            limit,
+            granted: 0,
+            buffered: 0,
+            peak: 0,
+            has_dregs: false,
+            proven: 0,
+            proven_at: Instant::now(),
+        }
     }
 
     pub fn open(&mut self, account: &Account) {
@@ -110,6 +123,16 @@ impl Budget {
         account.in_order += if need == Need::Must { cost } else { 0 };
         self.buffered += cost;
         self.peak = self.peak.max(self.buffered);
+    }
+
+    /// True when most of a flood has been received, and again when no message waits any more.
+    pub fn claim_ebb(&mut self, is_any_waiting: bool) -> bool {
+        let is_drained = self.buffered == 0 && !is_any_waiting;
+        let is_due = self.peak > FLOOD && self.buffered < FLOOD / 8 || self.has_dregs && is_drained;
+        if is_due {
+            (self.peak, self.has_dregs) = (0, !is_drained);
+        }
+        is_due
     }
 
     /// How much of `wanted` can be promised to a peer.
@@ -228,5 +251,23 @@ impl Core {
         } else if peer.error.is_some() {
             self.forget_if_unused(id);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_returned_near_the_end_of_a_flood_and_at_it() {
+        let mut budget = Budget::new(2 * FLOOD);
+        budget.hold(&mut Account::default(), FLOOD, Need::Wish);
+        let ebbs = [(FLOOD, true), (1000, true), (500, true), (0, true), (0, false), (0, false)].map(
+            |(left, waits)| {
+                budget.buffered = left;
+                budget.claim_ebb(waits)
+            },
+        );
+        assert_eq!(ebbs, [false, true, false, false, true, false]);
     }
 }

@@ -13,9 +13,6 @@ use super::service::Urgency;
 use super::types::Armed;
 use super::worker::sleep_on;
 
-/// After buffering this much, the memory is returned to the kernel once it has all been received.
-const FLOOD: usize = 8 << 20;
-
 impl Core {
     /// Non-zero if anything happened, or an event is waiting.
     #[inline(always)]
@@ -154,8 +151,7 @@ impl Core {
             self.completed = Default::default();
             freed = true;
         }
-        if self.budget.peak > FLOOD && self.budget.buffered < FLOOD / 8 {
-            self.budget.peak = 0;
+        if self.budget.claim_ebb(!self.unexpected.is_empty()) {
             self.events.shrink_to_fit();
             freed = true;
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::ReentrantMutex;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::lock::BiasedLock;
-use rucx_ucs::{Error, Result, barrier, clock};
+use rucx_ucs::{Error, Result, clock};
 use rucx_uct::Poller;
 use rustix::event::{PollFd, PollFlags, epoll, poll};
 
@@ -63,7 +63,6 @@ impl Worker {
     /// [`Worker::wait`] at once, and each call must happen before the next.
     pub unsafe fn new(context: &Context, mode: ThreadMode, name: Option<&str>) -> Result<Worker> {
         context.check_ours()?;
-        barrier::prepare();
         clock::prepare();
         let (poller, pulse) = (Poller::new()?, Arc::new(Pulse::new()?));
         let core = Core::new(context, poller.clone(), pulse.clone())?;
