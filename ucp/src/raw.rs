@@ -6,6 +6,7 @@
 pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, registration};
 
 pub(crate) use crate::engine::active::Charge;
+pub use crate::engine::active::SHORT_MESSAGE;
 pub use crate::engine::address::Address;
 pub use crate::engine::array::Array;
 pub use crate::engine::block::Block;
@@ -17,6 +18,7 @@ pub use crate::engine::key::RemoteKey;
 pub use crate::engine::local::Pinned;
 pub use crate::engine::memory::{Access, Atomic, AtomicOp, AtomicWidth};
 pub use crate::engine::region::{Region, RegionId};
+pub use crate::engine::shortcut::ShortMessage;
 pub use crate::engine::types::*;
 pub use crate::engine::wireup::listener::ConnectionRequest;
 pub use crate::engine::worker::Worker;

@@ -1,10 +1,10 @@
 //! Active messages. The older calls and the newer share one table of ids and one order.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block};
+use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, SHORT_MESSAGE, ShortMessage};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
@@ -24,21 +24,40 @@ enum Handler {
     Newer(ucp_am_recv_callback_t, *mut c_void),
 }
 
-/// A worker's handlers, indexed by id.
+impl Handler {
+    #[cold]
+    #[inline(never)]
+    fn drop_message(self, AmId(id): AmId) -> ucs_status_t {
+        if let Handler::Older(Some(_), _) = self {
+            return report(Status::Unsupported.because(format!(
+                "dropped a rendezvous active message: id {id} needs a handler from ucp_worker_set_am_recv_handler"
+            )));
+        }
+        tracing::warn!("dropped an active message: id {id} has no handler");
+        ucs_status_t::OK
+    }
+}
+
+/// A worker's handlers.
 #[derive(Default)]
-pub struct Handlers(RefCell<Vec<Handler>>);
+pub struct Handlers {
+    by_id: RefCell<Vec<Handler>>,
+    /// Room for the next short message's data.
+    spare: Cell<Option<Block>>,
+}
 
 impl Handlers {
     fn set(&self, id: AmId, handler: Handler) {
-        let (mut handlers, index) = (self.0.borrow_mut(), usize::from(id.0));
+        let (mut handlers, index) = (self.by_id.borrow_mut(), usize::from(id.0));
         if handlers.len() <= index {
             handlers.resize(index + 1, Handler::None);
         }
         handlers[index] = handler;
     }
 
+    #[inline(always)]
     fn get(&self, id: AmId) -> Handler {
-        self.0.borrow().get(usize::from(id.0)).copied().unwrap_or_default()
+        self.by_id.borrow().get(usize::from(id.0)).copied().unwrap_or_default()
     }
 }
 
@@ -50,18 +69,51 @@ impl Entered<'_> {
     #[inline(never)]
     pub unsafe fn deliver(&self, message: ActiveMessage) {
         let ActiveMessage { id, reply_to, header, body } = message;
-        let (mut item, length, kind) = match body {
+        let (item, length) = match body {
             AmBody::Arrived(block) => {
                 let length = block.len();
-                (self.aligned(block), length, UCP_AM_RECV_ATTR_FLAG_DATA)
+                (self.aligned(block), length)
             }
             AmBody::Announced(body) => {
                 let length = body.len();
-                (Item::Announced(body), length, UCP_AM_RECV_ATTR_FLAG_RNDV)
+                (Item::Announced(body), length)
             }
         };
-        let is_whole = matches!(item, Item::Bytes(..));
         let reply_ep = reply_to.map_or(ptr::null_mut(), |id| self.receiving_endpoint(id));
+        self.run_handler(id, reply_ep, &header, item, length);
+    }
+
+    /// Delivers the short messages that come next, all in one block until a handler keeps that.
+    #[inline(never)]
+    pub unsafe fn deliver_short(&self) {
+        #[repr(align(16))]
+        struct Header([u8; SHORT_MESSAGE]);
+        let mut header = Header([0; SHORT_MESSAGE]);
+        while self.am_alignment <= align_of::<Header>()
+            && let Some(mut block) = self.handlers.spare.take().or_else(|| Block::new(SHORT_MESSAGE).ok())
+        {
+            let next = block.first_chunk_mut().and_then(|data| self.raw.next_short_message(&mut header.0, data));
+            let Some(ShortMessage { id, header_len, data_len, answer_line, .. }) = next else {
+                return self.handlers.spare.set(Some(block));
+            };
+            let (header, item) = (&header.0[..header_len], Item::Bytes(block, 0..data_len));
+            self.handlers.spare.set(self.run_handler(id, ptr::null_mut(), header, item, data_len));
+            answer_line.into_iter().for_each(|line| line.summon());
+        }
+    }
+
+    /// Gives back the data's block if the handler has no more use for it.
+    #[inline(always)]
+    unsafe fn run_handler(
+        &self,
+        id: AmId,
+        reply_ep: ucp_ep_h,
+        header: &[u8],
+        mut item: Item,
+        length: usize,
+    ) -> Option<Block> {
+        let is_whole = matches!(item, Item::Bytes(..));
+        let kind = if is_whole { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
         let data = self.lent.pointer_to(&mut item);
         let (verdict, unused) = self.lent.during(data, item, || match self.handlers.get(id) {
             Handler::Newer(Some(handler), arg) => {
@@ -72,20 +124,15 @@ impl Entered<'_> {
             Handler::Older(Some(handler), arg) if is_whole => {
                 handler(arg, data, length, reply_ep, UCP_CB_PARAM_FLAG_DATA as c_uint)
             }
-            Handler::Older(Some(_), _) => report(Status::Unsupported.because(format!(
-                "dropped a rendezvous active message: id {} needs a handler from ucp_worker_set_am_recv_handler",
-                id.0
-            ))),
-            _ => {
-                tracing::warn!("dropped an active message: id {} has no handler", id.0);
-                ucs_status_t::OK
-            }
+            unfit => unfit.drop_message(id),
         });
         match unused {
             Some(item) if verdict == ucs_status_t::IN_PROGRESS => self.lent.keep(data, item),
             Some(Item::Announced(body)) => self.raw.am_decline(body, verdict.failure()),
-            _ => {}
+            Some(Item::Bytes(block, _)) => return Some(block),
+            None => {}
         }
+        None
     }
 
     /// Short of memory for an aligned copy, the message is delivered where it lies rather than lost.

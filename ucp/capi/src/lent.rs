@@ -45,6 +45,7 @@ impl Lent {
     }
 
     /// The pointer that names `item`. One with no bytes to point to gets an aligned token.
+    #[inline(always)]
     pub fn pointer_to(&self, item: &mut Item) -> *mut c_void {
         match item {
             Item::Bytes(block, part) if part.start < part.end => block[part.clone()].as_mut_ptr().cast(),
@@ -59,6 +60,7 @@ impl Lent {
     }
 
     /// Lends `item` while `handler` runs, and returns it unless the handler has used it up.
+    #[inline(always)]
     pub fn during<T>(
         &self,
         pointer: *mut c_void,

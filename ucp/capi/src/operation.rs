@@ -209,12 +209,7 @@ impl Call<'_> {
             Ok(Issued::Pending(id)) => self.keep(request, id),
             Ok(Issued::Done(outcome)) => {
                 let info = info_of(&outcome);
-                let status = self.worker.settle(self.operation, outcome);
-                if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-                    self.complete_with_request(request, status, info)
-                } else {
-                    self.complete_at_once(request, status, info)
-                }
+                self.ended(request, self.worker.settle(self.operation, outcome), info)
             }
             Err(error) => {
                 let status = self.worker.refused(self.endpoint, self.operation, error);
@@ -229,10 +224,7 @@ impl Call<'_> {
         self,
         issue: impl FnOnce(Cookie) -> Option<RequestId>,
     ) -> Option<ucs_status_ptr_t> {
-        let request = match self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
-            true => Request::of_handle(ptr::NonNull::new((*self.params.fields).request)?.as_ptr()),
-            false => self.worker.requests.take_free()?,
-        };
+        let request = self.request_at_hand()?;
         // First, so that the parameters need no registers afterwards.
         let handle = self.keep(request, RequestId::default());
         let Some(id) = issue(Request::cookie(request)) else {
@@ -243,6 +235,41 @@ impl Call<'_> {
         };
         (*request).id = id;
         Some(handle)
+    }
+
+    /// [`Call::start`] for a receive that `issue` either ends, with this tag and length, or does not start.
+    #[inline(always)]
+    pub unsafe fn try_at_once(self, issue: impl FnOnce() -> Option<(Tag, usize)>) -> Option<ucs_status_ptr_t> {
+        let request = self.request_at_hand()?;
+        let Some((tag, length)) = issue() else {
+            if !self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+                self.worker.requests.put(request);
+            }
+            return None;
+        };
+        Some(self.ended(request, ucs_status_t::OK, ucp_tag_recv_info_t { sender_tag: tag.0, length }))
+    }
+
+    #[inline(always)]
+    unsafe fn request_at_hand(self) -> Option<*mut Request> {
+        match self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            true => Some(Request::of_handle(ptr::NonNull::new((*self.params.fields).request)?.as_ptr())),
+            false => self.worker.requests.take_free(),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn ended(
+        self,
+        request: *mut Request,
+        status: ucs_status_t,
+        info: ucp_tag_recv_info_t,
+    ) -> ucs_status_ptr_t {
+        if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            self.complete_with_request(request, status, info)
+        } else {
+            self.complete_at_once(request, status, info)
+        }
     }
 
     /// What to return for a send that ended without the need for a request.

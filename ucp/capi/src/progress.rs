@@ -47,6 +47,9 @@ impl Entered<'_> {
             while let Some((cookie, tag, length)) = self.raw.next_success() {
                 self.succeed(cookie, tag, length);
             }
+            if self.raw.has_events() {
+                self.deliver_short();
+            }
             if self.raw.has_events() || self.has_deferred() {
                 self.run_callbacks();
             }

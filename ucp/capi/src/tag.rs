@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{MessageId, SendMode, Tag, TagMask};
+use rucx_ucp::raw::{MessageId, SendMode, Span, Tag, TagMask};
 
 use crate::abi::*;
 use crate::boundary::{guard, shortcut};
@@ -105,9 +105,26 @@ unsafe fn try_post(
     param: *const ucp_request_param_t,
 ) -> Option<ucs_status_ptr_t> {
     let (params, into) = Params::plain(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32, buffer, count)?;
+    if worker.raw.is_behind() {
+        return try_receive(worker, params, into, (tag, mask));
+    }
     Call { worker, endpoint: None, operation: Operation::TagReceive, params }.try_start(
         #[inline(always)]
         |cookie| worker.raw.try_post_receive(Tag(tag), TagMask(mask), into, cookie),
+    )
+}
+
+#[inline(never)]
+unsafe fn try_receive(
+    worker: &Entered,
+    params: Params,
+    into: Span,
+    (tag, mask): (ucp_tag_t, ucp_tag_t),
+) -> Option<ucs_status_ptr_t> {
+    let params = params.calling_back_inside(!leaves_a_field_open(mask));
+    Call { worker, endpoint: None, operation: Operation::TagReceive, params }.try_at_once(
+        #[inline(always)]
+        || worker.raw.try_receive(Tag(tag), TagMask(mask), into, 1),
     )
 }
 

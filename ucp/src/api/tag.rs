@@ -79,12 +79,11 @@ impl<M: Mode> Endpoint<M> {
     /// [`send`](Endpoint::send)s a borrowed slice and waits.
     #[inline]
     pub fn send_blocking(&self, tag: Tag, data: &[u8]) -> Result<()> {
-        scope::send_blocking::<M>(
-            &self.worker.driver,
-            self.id,
-            Outgoing::Tagged(tag, SendMode::Standard),
-            data,
-        )
+        let call = Outgoing::Tagged(tag, SendMode::Standard);
+        if issue::try_at_once(&self.worker.driver, self.id, &call, data) {
+            return Ok(());
+        }
+        scope::send_blocking::<M>(&self.worker.driver, self.id, call, data)
     }
 }
 
@@ -105,7 +104,11 @@ impl<M: Mode> Worker<M> {
     /// [`recv`](Worker::recv)s into a borrowed slice and waits.
     #[inline]
     pub fn recv_blocking(&self, selector: impl Into<Selector>, into: &mut [u8]) -> Result<Envelope> {
-        let call = Incoming::Tagged(selector.into());
+        let selector = selector.into();
+        if let Some((tag, length)) = issue::try_receive(&self.driver, selector, into) {
+            return Ok(Envelope { tag, length, data: None });
+        }
+        let call = Incoming::Tagged(selector);
         Ok(scope::receive_blocking::<Receive<_>, M>(&self.driver, call, into)?.0)
     }
 

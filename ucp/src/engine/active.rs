@@ -2,7 +2,7 @@
 
 use rucx_ucs::{Result, Status};
 
-use super::block::Block;
+use super::block::{Block, Few};
 use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
 use super::inbox::{Destination, landing_block};
@@ -18,6 +18,9 @@ use super::types::{
 use super::wire::{AmLabel, MAX_AM_HEADER, Message, violation};
 use super::{Core, try_push};
 use crate::select::{Operation, Protocol};
+
+/// The most bytes of header and data that an active message can have and wait with no allocation.
+pub const SHORT_MESSAGE: usize = 48;
 
 /// An active message that is arriving, or waiting for the owner.
 pub(crate) struct Incoming {
@@ -37,6 +40,8 @@ impl Incoming {
 /// Something other than a completion that waits for the owner.
 pub(crate) enum Parked {
     Active(PeerId, Incoming),
+    /// One that wants no reply: its header's length, then header and data.
+    Short(PeerId, AmId, u8, Few<SHORT_MESSAGE>),
     Notice(PeerId, RemoteAccess),
     Other(Box<Event>),
 }
@@ -124,7 +129,33 @@ impl Core {
         Some(true)
     }
 
-    #[inline]
+    /// An active message whose data comes with it.
+    #[inline(always)]
+    pub(super) fn on_whole_active(
+        &mut self,
+        id: PeerId,
+        label: AmLabel,
+        total: usize,
+        part: Bytes<'_>,
+    ) -> Result<()> {
+        let is_short = total <= SHORT_MESSAGE && part.len() == total && usize::from(label.header_len) <= total;
+        if !is_short || label.reply.is_some() {
+            return self.on_active(id, label, None, total, part);
+        }
+        let is_low = self.admit(id, total)?;
+        let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
+        try_push(&mut self.events, Parked::Short(id, label.id, label.header_len as u8, Few::NONE))?;
+        if let Some(Parked::Short(.., bytes)) = self.events.back_mut() {
+            bytes.fill(part);
+        }
+        self.budget.hold(&mut peer.account, total, Need::Must);
+        if is_low {
+            self.top_up(id);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
     pub(super) fn on_active(
         &mut self,
         peer: PeerId,
@@ -178,6 +209,16 @@ impl Core {
                 Parked::Active(peer, incoming) => {
                     let charge = Charge { peer, buffered: incoming.buffered() };
                     return Some((Event::Message(self.hand_over(peer, incoming)), Some(charge)));
+                }
+                Parked::Short(peer, id, header_len, bytes) => {
+                    let (all, at) = (bytes.bytes(), usize::from(header_len));
+                    let (Ok(header), Ok(data)) = (all.take(at).to_block(), all.skip(at).to_block()) else {
+                        // It waits until there is memory.
+                        self.events.push_front(Parked::Short(peer, id, header_len, bytes));
+                        return None;
+                    };
+                    let message = ActiveMessage { id, reply_to: None, header, body: AmBody::Arrived(data) };
+                    return Some((Event::Message(message), Some(Charge { peer, buffered: all.len() })));
                 }
                 Parked::Notice(peer, access) => {
                     return Some((Event::Accessed(access), Some(Charge { peer, buffered: 0 })));

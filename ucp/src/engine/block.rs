@@ -9,6 +9,8 @@ use std::ptr::NonNull;
 use rucx_ucs::{Result, Status};
 use rucx_uct::Span;
 
+use super::buffer::Bytes;
+
 const ALIGN: usize = 16;
 
 /// Bytes that rucx allocated, aligned to 16.
@@ -54,7 +56,8 @@ impl Block {
         if len == 0 {
             return Ok(Block::default());
         }
-        let layout = Layout::from_size_align(len, ALIGN).map_err(|_| Status::NoMemory)?;
+        // For less than its alignment, the allocator takes a slower path.
+        let layout = Layout::from_size_align(len.max(ALIGN), ALIGN).map_err(|_| Status::NoMemory)?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { by(layout) }).ok_or(Status::NoMemory)?;
         Ok(Block { start, len })
@@ -63,6 +66,29 @@ impl Block {
     #[inline(always)]
     pub(crate) fn span(&self) -> Span {
         Span::new(self.start.as_ptr(), self.len)
+    }
+}
+
+/// A few bytes in place, where a [`Block`] would cost more to allocate than they do to copy.
+#[derive(Clone, Copy)]
+pub(crate) struct Few<const N: usize> {
+    bytes: [u8; N],
+    len: u8,
+}
+
+impl<const N: usize> Few<N> {
+    pub const NONE: Few<N> = Few { bytes: [0; N], len: 0 };
+
+    /// Takes as many of `source` as fit.
+    #[inline(always)]
+    pub fn fill(&mut self, source: Bytes<'_>) {
+        // SAFETY: the array is ours, and `Bytes` are readable.
+        self.len = unsafe { Span::of_mut(&mut self.bytes).copy_from(source.span()) } as u8;
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> Bytes<'_> {
+        Bytes::of(&self.bytes).take(self.len.into())
     }
 }
 
@@ -118,7 +144,7 @@ impl Drop for Block {
         if self.len != 0 {
             // SAFETY: this is the layout that `allocate` made.
             unsafe {
-                alloc::dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.len, ALIGN))
+                alloc::dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.len.max(ALIGN), ALIGN))
             };
         }
     }

@@ -239,7 +239,7 @@ impl Core {
     }
 
     /// Accounts for buffered data that the owner has taken.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, id: PeerId, length: usize, need: Need) {
         let cost = length + OVERHEAD;
         self.budget.buffered -= cost;

@@ -4,7 +4,7 @@
 use std::mem;
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Arrival, Found, Glance, Iface, PeerToken, RemoteAddress, Short, Span};
+use rucx_uct::{Arrival, Found, Iface, RemoteAddress, Span};
 
 use super::Core;
 use super::active::Incoming;
@@ -19,13 +19,11 @@ use super::region::RegionId;
 use super::rendezvous::Announcement;
 use super::tag::Body;
 use super::transfer::{Chunks, Share};
-use super::types::{EndpointId, Label, MessageId, RemoteAccess, RequestId, Tag};
+use super::types::{EndpointId, Label, MessageId, RemoteAccess, RequestId};
 use super::wire::{Message, violation};
 
 /// The most arrivals taken from one interface in one progress call.
-const TURN: usize = 256;
-/// Short messages are taken this many at a time.
-const BATCH: usize = 16;
+pub(super) const TURN: usize = 256;
 const SCRATCH: usize = 128 << 10;
 
 /// Where a payload goes.
@@ -64,48 +62,6 @@ pub(super) fn landing_block(len: usize) -> Result<Block> {
 }
 
 impl Core {
-    #[inline(always)]
-    pub(super) fn receive_from(&mut self, iface: IfaceId) -> usize {
-        let mut short = Short::default();
-        match self.ifaces[iface.index()].glance(Message::eager_kind(), &mut short) {
-            Glance::Nothing => 0,
-            Glance::Short => self.receive_shorts(iface, &mut short),
-            Glance::Unclear => self.receive_all(iface),
-        }
-    }
-
-    #[inline(never)]
-    fn receive_shorts(&mut self, iface: IfaceId, short: &mut Short) -> usize {
-        if !self.on_short(short.peer, short.word, short.data) || short.is_alone {
-            self.answer_line = short.answer_line;
-            return 1;
-        }
-        1 + self.receive_followers(iface, short.peer)
-    }
-
-    /// Takes the rest of a burst of short messages.
-    #[inline(never)]
-    fn receive_followers(&mut self, iface: IfaceId, peer: PeerToken) -> usize {
-        let (mut work, mut batch) = (0, [(0, Span::EMPTY); BATCH]);
-        loop {
-            let count = self.ifaces[iface.index()].take_followers(Message::eager_kind(), &mut batch);
-            work += count;
-            let is_open = batch[..count].iter().all(|&(word, data)| self.on_short(peer, word, data));
-            if !is_open || count < BATCH || work >= TURN {
-                return work;
-            }
-        }
-    }
-
-    /// False if it has ended the connection.
-    #[inline(always)]
-    fn on_short(&mut self, peer: PeerToken, word: u64, data: Span) -> bool {
-        // SAFETY: it stays readable until the next look or `close`, and neither comes before its last use.
-        let (peer, data) = (PeerId(peer.0), unsafe { Bytes::new(data) });
-        let handled = self.on_eager(peer, Tag(word), None, data.len(), data);
-        handled.map_err(|error| self.fail_peer(peer, error)).is_ok()
-    }
-
     /// Handles every message that an interface's device has delivered by now.
     pub(super) fn catch_up(&mut self, iface: IfaceId) {
         self.ifaces[iface.index()].catch_up();
@@ -140,7 +96,10 @@ impl Core {
     #[inline(always)]
     fn dispatch(&mut self, peer: PeerId, arrival: &Arrival, part: Bytes<'_>) -> Result<()> {
         match Message::parse(&arrival.header) {
-            Some(Message::Eager { tag }) => self.on_eager(peer, tag, None, arrival.total, part),
+            Some(Message::Eager { tag }) => {
+                self.lookout.kind = Message::eager_kind();
+                self.on_eager(peer, tag, None, arrival.total, part)
+            }
             Some(message) => self.dispatch_other(peer, message, arrival.total, part),
             None => Err(violation("it sent a message of no known form")),
         }
@@ -161,7 +120,10 @@ impl Core {
             Labelled { parts, tag, data } => {
                 return self.on_labelled(peer, Label::from_words(parts, tag, data), total, part);
             }
-            Active { label } => return self.on_active(peer, label, None, total, part),
+            Active { label } => {
+                self.lookout.kind = Message::active_kind();
+                return self.on_whole_active(peer, label, total, part);
+            }
             ActiveAnnounce { label, send, length, address, share } => {
                 return self.on_active(
                     peer,

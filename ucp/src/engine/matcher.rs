@@ -34,6 +34,11 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.fresh.len() - self.first + self.hashed.receives.len()
+    }
+
     /// Makes sure that the next `add` allocates nothing.
     #[inline(always)]
     pub fn reserve(&mut self) -> Result<()> {

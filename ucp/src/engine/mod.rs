@@ -19,6 +19,7 @@ pub(crate) mod memory;
 pub(crate) mod peer;
 pub(crate) mod region;
 pub(crate) mod request;
+pub(crate) mod shortcut;
 pub(crate) mod tag;
 pub(crate) mod types;
 pub(crate) mod wireup;
@@ -44,7 +45,7 @@ mod receiving;
 mod rendezvous;
 mod seal;
 mod service;
-mod shortcut;
+mod shorts;
 mod slab;
 mod source;
 mod stream;
@@ -73,6 +74,7 @@ use self::peer::{Peer, PeerId};
 use self::receiving::Receiving;
 use self::request::Request;
 use self::service::Pulse;
+use self::shorts::Lookout;
 use self::slab::Slab;
 use self::tag::Arrived;
 use self::types::{EndpointId, RequestId, WorkerId};
@@ -99,8 +101,7 @@ pub(crate) struct Core {
     /// One for each of the context's domains, in their order.
     pub ifaces: Vec<Box<dyn Iface>>,
     receiving: Receiving,
-    /// Where the answer to the last message will be written, if one is likely.
-    answer_line: Option<rucx_uct::Line>,
+    lookout: Lookout,
     pub peers: Slab<PeerId, Peer>,
     /// The peers that were, or can be, reached by their address.
     by_worker: HashMap<WorkerId, PeerId>,
@@ -159,7 +160,7 @@ impl Core {
             context: context.clone(),
             ifaces: context.domains().iter().enumerate().map(open).collect::<Result<_>>()?,
             receiving: Receiving::default(),
-            answer_line: None,
+            lookout: Lookout::default(),
             peers: Slab::default(),
             by_worker: HashMap::new(),
             endpoints: Slab::default(),
@@ -195,7 +196,7 @@ impl Core {
 }
 
 /// Appends to a queue whose length follows the traffic.
-#[inline]
+#[inline(always)]
 fn try_push<T>(queue: &mut VecDeque<T>, item: T) -> Result<()> {
     if queue.len() == queue.capacity() {
         queue.try_reserve(1)?;

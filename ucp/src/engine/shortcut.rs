@@ -8,34 +8,60 @@ use rucx_ucs::clock::Stamp;
 use rucx_uct::{Line, RemoteAddress, Span};
 
 use super::Core;
+use super::active::{Parked, SHORT_MESSAGE};
 use super::buffer::Buffer;
 use super::calls::Entered;
-use super::credit::OVERHEAD;
+use super::credit::{Need, OVERHEAD};
 use super::key::RemoteKey;
 use super::request::{Job, Stage};
+use super::shorts::Sighting;
 use super::types::{AmDelivery, AmId, Cookie, EndpointId, Label, RequestId, Tag, TagMask};
-use super::wire::{AmLabel, MAX_AM_HEADER, Message};
+use super::wire::{AmLabel, MAX_AM_HEADER, Message, Word};
 use crate::select::{Operation, Protocol};
 
 /// A cookie, and the tag and length that its request ended with.
 type Success = (Cookie, Tag, usize);
 
+/// What [`Entered::next_short_message`] has copied out.
+#[non_exhaustive]
+pub struct ShortMessage {
+    /// Which handler it is for.
+    pub id: AmId,
+    /// The bytes of its header.
+    pub header_len: usize,
+    /// The bytes of its data.
+    pub data_len: usize,
+    /// The line to summon once the program has heard of it.
+    pub answer_line: Option<Line>,
+}
+
 impl Core {
+    /// Whether a progress call would do nothing but look for messages in one interface.
+    #[inline(always)]
+    fn is_unoccupied(&self) -> bool {
+        self.requests.is_empty() && self.busy.is_empty() && self.receiving.polled(1).is_none()
+    }
+
     /// # Safety
     /// `data` must be readable.
     #[inline(always)]
-    unsafe fn send_tagged(&mut self, ep: EndpointId, tag: Tag, data: Span) -> Option<()> {
+    unsafe fn send_short(
+        &mut self,
+        ep: EndpointId,
+        (kind, word): (u8, u64),
+        data: Span,
+        send_longer: impl FnOnce(&mut Core) -> Option<()>,
+    ) -> Option<()> {
         let endpoint = self.endpoints.get_mut(ep)?;
         let peer = self.peers.get_mut(endpoint.peer).filter(|peer| peer.outbox.is_clear && !self.armed)?;
         let Some(lane) =
             peer.link.as_ref().filter(|link| data.len() < link.short_below).map(|link| link.messages)
         else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.send_longer(ep, tag, data) };
+            return send_longer(self);
         };
         let credit_left = peer.credit.available.checked_sub(data.len() + OVERHEAD)?;
         // SAFETY: the caller's promise.
-        unsafe { self.ifaces[lane.iface.index()].send_short(lane.ep, Message::eager_kind(), tag.0, data) }
+        unsafe { self.ifaces[lane.iface.index()].send_short(lane.ep, kind, word, data) }
             .then(|| {
                 peer.credit.available = credit_left;
                 peer.sent += 1;
@@ -49,6 +75,22 @@ impl Core {
     unsafe fn send_longer(&mut self, ep: EndpointId, tag: Tag, data: Span) -> Option<()> {
         // SAFETY: the caller's promise.
         unsafe { self.send_whole(ep, Message::Eager { tag }, Operation::Tag, &[], data) }
+    }
+
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(never)]
+    unsafe fn send_active(
+        &mut self,
+        ep: EndpointId,
+        label: AmLabel,
+        delivery: AmDelivery,
+        header: &[u8],
+        data: Span,
+    ) -> Option<()> {
+        let table = super::active::operation(delivery, true);
+        // SAFETY: the caller's promise.
+        unsafe { self.send_whole(ep, Message::Active { label }, table, header, data) }
     }
 
     /// # Safety
@@ -88,7 +130,9 @@ impl Entered<'_> {
         let sent = self.try_look(
             #[inline(always)]
             // SAFETY: the caller's promise.
-            |core| unsafe { core.send_tagged(ep, tag, data) },
+            |core| unsafe {
+                core.send_short(ep, (Message::eager_kind(), tag.0), data, |core| core.send_longer(ep, tag, data))
+            },
         );
         sent.is_some()
     }
@@ -118,15 +162,21 @@ impl Entered<'_> {
         data: Span,
         delivery: AmDelivery,
     ) -> bool {
-        let message = Message::Active { label: AmLabel { id, header_len: header.len() as u16, reply: None } };
-        let table = super::active::operation(delivery, true);
+        let label = AmLabel { id, header_len: header.len() as u16, reply: None };
         if header.len() > MAX_AM_HEADER {
             return false;
         }
         let sent = self.try_look(
             #[inline(always)]
-            // SAFETY: the caller's promise.
-            |core| unsafe { core.send_whole(ep, message, table, header, data) },
+            |core| {
+                // SAFETY: the caller's promise.
+                let send = |core: &mut Core| unsafe { core.send_active(ep, label, delivery, header, data) };
+                if !header.is_empty() || delivery == AmDelivery::Announced {
+                    return send(core);
+                }
+                // SAFETY: as above.
+                unsafe { core.send_short(ep, (Message::active_kind(), label.encode()), data, send) }
+            },
         );
         sent.is_some()
     }
@@ -184,6 +234,65 @@ impl Entered<'_> {
         )
     }
 
+    /// Whether the last progress call left a burst of messages for [`Entered::try_receive`] to find.
+    #[inline(always)]
+    pub fn is_behind(&self) -> bool {
+        self.try_look(|core| core.lookout.is_behind.then_some(())).is_some()
+    }
+
+    /// [`Entered::tag_recv`], if its message is short and is the next to arrive, within so many `looks`. Gives the
+    /// message's tag and length, or `None` if nothing was received.
+    ///
+    /// # Safety
+    /// `into` must be writable.
+    #[inline(always)]
+    pub unsafe fn try_receive(&self, tag: Tag, mask: TagMask, into: Span, looks: u32) -> Option<(Tag, usize)> {
+        self.try_look(
+            #[inline(always)]
+            |core| {
+                // With other work waiting, only progress may spin.
+                let looks = if core.is_unoccupied() { looks } else { 1 };
+                for _ in 0..looks {
+                    // SAFETY: the caller's promise.
+                    match unsafe { core.look_for(tag, mask, into) } {
+                        Sighting::Received(tag, length) => return Some((tag, length)),
+                        Sighting::NothingYet => {}
+                        Sighting::Unclear => break,
+                    }
+                }
+                None
+            },
+        )
+    }
+
+    /// [`Entered::next_event`], if that is an active message of at most [`SHORT_MESSAGE`] bytes that wants no reply.
+    /// Its header and data are copied out.
+    #[inline(always)]
+    pub fn next_short_message(
+        &self,
+        header: &mut [u8; SHORT_MESSAGE],
+        data: &mut [u8; SHORT_MESSAGE],
+    ) -> Option<ShortMessage> {
+        self.look(
+            #[inline(always)]
+            |core| {
+                let (Some(&Parked::Short(peer, id, at, ref bytes)), true) =
+                    (core.events.front(), core.completed.is_empty())
+                else {
+                    return None;
+                };
+                let (all, at) = (bytes.bytes().span(), usize::from(at));
+                // SAFETY: all three are arrays.
+                let (header_len, data_len) = unsafe {
+                    (Span::of_mut(header).copy_from(all.take(at)), Span::of_mut(data).copy_from(all.skip(at)))
+                };
+                std::mem::forget(core.events.pop_front());
+                core.release(peer, all.len(), Need::Must);
+                Some(ShortMessage { id, header_len, data_len, answer_line: core.lookout.answer_line.take() })
+            },
+        )?
+    }
+
     /// [`Entered::next_event`], if that is a success with nothing to unpack.
     #[inline(always)]
     pub fn next_success(&self) -> Option<Success> {
@@ -202,7 +311,7 @@ impl Entered<'_> {
             |core| match core.progress() {
                 0 => (0, None),
                 work if core.waiting_events() == 1 => {
-                    (work, core.completed.pop_success().map(|success| (success, core.answer_line.take())))
+                    (work, core.completed.pop_success().map(|success| (success, core.lookout.answer_line.take())))
                 }
                 work => (work, None),
             },

@@ -4,7 +4,7 @@ use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 
 use super::Core;
-use super::block::Block;
+use super::block::{Block, Few};
 use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
 use super::inbox::{Destination, landing_block};
@@ -20,6 +20,9 @@ use super::types::{
 use super::wire::Message;
 use crate::select::{Operation, Protocol};
 
+/// The most bytes of a message that wait in its entry.
+const FEW: usize = 30;
+
 /// A message that came before its receive.
 pub(crate) struct Arrived {
     pub peer: PeerId,
@@ -33,6 +36,7 @@ pub(crate) enum Body {
         data: Block,
         confirm: Option<RequestId>,
     },
+    Few(Few<FEW>),
     Announced(Announcement),
     /// The data could not be kept, or never finished coming. The receive that matches it fails.
     Lost {
@@ -46,13 +50,14 @@ impl Body {
     pub fn length(&self) -> usize {
         match self {
             Body::Eager { data, .. } => data.span().len(),
+            Body::Few(data) => data.bytes().len(),
             Body::Announced(Announcement { length, .. }) | Body::Lost { length, .. } => *length,
         }
     }
 
     /// The bytes of data that it holds here.
     pub fn buffered(&self) -> usize {
-        if let Body::Eager { data, .. } = self { data.span().len() } else { 0 }
+        if matches!(self, Body::Eager { .. } | Body::Few(_)) { self.length() } else { 0 }
     }
 
     /// The sender's request, if that is still open.
@@ -60,6 +65,17 @@ impl Body {
         match self {
             Body::Eager { confirm, .. } | Body::Lost { confirm, .. } => *confirm,
             Body::Announced(what) => Some(what.send),
+            Body::Few(_) => None,
+        }
+    }
+
+    /// The data, if nobody waits to hear that it was received. Unless its peer `is_quiet`, it may be still arriving.
+    #[inline(always)]
+    fn whole(&self, is_quiet: bool) -> Option<Bytes<'_>> {
+        match self {
+            Body::Few(data) => Some(data.bytes()),
+            Body::Eager { data, confirm: None } if is_quiet => Some(Bytes::of(data)),
+            _ => None,
         }
     }
 }
@@ -170,11 +186,9 @@ impl Core {
         let (tag, Arrived { peer, body, .. }) = (waiting.tag, waiting.message);
         let (length, buffered, label) = (body.length(), body.buffered(), self.labelled.take_label(message));
         let is_quiet = self.peers.get(peer).is_some_and(|peer| peer.inflow.left == 0);
-        let issued = match body {
-            Body::Eager { data, confirm: None }
-                if is_quiet && into.plain().is_some_and(|room| length <= room.len()) =>
-            {
-                into.write(0, Bytes::of(&data));
+        let issued = match body.whole(is_quiet) {
+            Some(data) if into.plain().is_some_and(|room| length <= room.len()) => {
+                into.write(0, data);
                 Issued::Done(Outcome {
                     tag,
                     length,
@@ -182,7 +196,7 @@ impl Core {
                     ..Outcome::default()
                 })
             }
-            body => {
+            _ => {
                 let job = match label {
                     Some(label) => Job::LabelledReceive { label, length },
                     None => Job::TagReceive { tag, mask: TagMask::ALL, length },
@@ -209,14 +223,11 @@ impl Core {
         }
         match body {
             Body::Eager { data, .. } => {
-                if !self.redirect(peer, message, &data, id)
-                    && let Some(request) = self.requests.get_mut(id)
-                {
-                    request.buffer.write(0, Bytes::of(&data));
-                    request.done = data.len();
-                    self.end_receive_if_whole(id);
+                if !self.redirect(peer, message, &data, id) {
+                    self.receive_whole(id, Bytes::of(&data));
                 }
             }
+            Body::Few(data) => self.receive_whole(id, data.bytes()),
             Body::Announced(what) => self.fetch(id, what),
             Body::Lost { cause: Status::NoMemory, confirm, length } => {
                 confirm.into_iter().for_each(|send| {
@@ -230,6 +241,13 @@ impl Core {
             }
             Body::Lost { .. } => self.abort(id, self.peer_error(peer)),
         }
+    }
+
+    fn receive_whole(&mut self, id: RequestId, data: Bytes<'_>) {
+        let Some(request) = self.requests.get_mut(id) else { return };
+        request.buffer.write(0, data);
+        request.done = data.len();
+        self.end_receive_if_whole(id);
     }
 
     /// Ties a receive to a message. False if that has ended it.
@@ -327,6 +345,11 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<MessageId> {
         let is_whole = part.len() == length;
+        if is_whole && length <= FEW && confirm.is_none() {
+            let mut data = Few::NONE;
+            data.fill(part);
+            return self.keep_unexpected(peer, tag, Body::Few(data));
+        }
         let body = match if is_whole { part.to_block() } else { landing_block(length) } {
             Ok(data) => Body::Eager { data, confirm },
             Err(error) => Body::Lost { length, cause: error.status(), confirm },
@@ -338,7 +361,7 @@ impl Core {
         Ok(message)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep_unexpected(&mut self, id: PeerId, tag: Tag, body: Body) -> Result<MessageId> {
         let (peer, buffered) = (self.peers.get_mut(id).ok_or(Status::NotConnected)?, body.buffered());
         let message = self.unexpected.add(tag, Arrived { peer: id, since: Stamp::now(), body })?;

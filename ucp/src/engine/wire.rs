@@ -115,6 +115,12 @@ impl Message {
     pub fn eager_kind() -> u8 {
         Message::Eager { tag: Tag(0) }.header().kind()
     }
+
+    /// The kind of [`Message::Active`], whose one word is its label.
+    #[inline(always)]
+    pub fn active_kind() -> u8 {
+        Message::Active { label: AmLabel { id: AmId(0), header_len: 0, reply: None } }.header().kind()
+    }
 }
 
 /// The error for a peer that has sent what no rucx would.

@@ -32,7 +32,7 @@ pub(super) fn unexpected(core: &Core) -> Queue {
         queue.tally(message.body.length());
         if queue.oldest.len() < QUEUE_ENTRIES {
             let stage = match message.body {
-                Body::Eager { .. } => "buffered",
+                Body::Eager { .. } | Body::Few(_) => "buffered",
                 Body::Announced(_) => "announced",
                 Body::Lost { .. } => "lost",
             };

@@ -58,6 +58,22 @@ struct Connected {
     closed: bool,
 }
 
+impl Connected {
+    /// Has a ring that is being visited polled from now on, if it is busy and few are.
+    #[inline(never)]
+    fn start_polling(&mut self, polled: &mut usize) -> bool {
+        let is_busy = self.recent_records >= BUSY_RECORDS && self.ending.is_none();
+        let starts =
+            is_busy && self.attention == Attention::Visited && *polled < MAX_POLLED && barrier::is_asymmetric();
+        if starts {
+            self.pair.segment.incoming().flags().polled.store(1, Relaxed);
+            self.attention = Attention::Polled;
+            *polled += 1;
+        }
+        starts
+    }
+}
+
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and is on the fast path")]
 enum Slot {
     Offered { peer: PeerToken, segment: Option<PairSegment> },
@@ -193,11 +209,7 @@ impl ShmIface {
     fn end_visit(&mut self, ep: Endpoint, arrival: &mut Arrival) -> bool {
         let Some(connected) = self.endpoints.connected(ep) else { return false };
         connected.pair.release(true);
-        let busy = connected.recent_records >= BUSY_RECORDS && connected.ending.is_none();
-        if busy && self.polled < MAX_POLLED && barrier::is_asymmetric() {
-            connected.pair.segment.incoming().flags().polled.store(1, Relaxed);
-            connected.attention = Attention::Polled;
-            self.polled += 1;
+        if connected.start_polling(&mut self.polled) {
             self.cursor += 1;
             return false;
         }
@@ -418,6 +430,8 @@ impl Iface for ShmIface {
             // A reply should not wait for the release of what it answers: that is left until the ring is quiet.
             connected.pair.release(connected.empty_looks >= QUIET_LOOKS);
             if self.taken == TURN {
+                // A ring that is never empty would otherwise have its doorbell rung for each record.
+                connected.start_polling(&mut self.polled);
                 (self.cursor, self.taken) = (self.cursor + 1, 0);
                 continue;
             }
