@@ -148,6 +148,11 @@ impl Line {
         Line(ptr::NonNull::from(place).addr())
     }
 
+    #[inline(always)]
+    pub(crate) fn at(start: Span) -> Line {
+        Line(NonZeroUsize::new(start.start.addr()).unwrap_or(NonZeroUsize::MIN))
+    }
+
     /// Starts its trip to this core, without waiting. That is harmless even once it is unmapped.
     #[inline(always)]
     pub fn summon(self) {

@@ -51,7 +51,7 @@ impl std::str::FromStr for Features {
 impl Features {
     fn include(&self, operation: Operation) -> bool {
         let letters: &[char] = match operation {
-            Operation::Tag | Operation::TagPieces => &['t'],
+            Operation::Tag | Operation::TagBurst | Operation::TagPieces => &['t'],
             Operation::ActiveMessage | Operation::ActiveMessagePieces => &['m'],
             Operation::GpuMessage => &['t', 'm'],
             Operation::GpuMemory => &['r'],

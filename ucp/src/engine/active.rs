@@ -118,7 +118,7 @@ impl Core {
     ) -> Option<bool> {
         self.has_credit(peer, label.header_len.into(), Need::Must)?;
         self.peers.get_mut(peer)?.credit.available -= usize::from(label.header_len) + super::credit::OVERHEAD;
-        let Announcement { send, length, address, share } = self.announce(id, planned)?;
+        let Announcement { send, length, address, share } = self.announce(id, planned, Operation::ActiveMessage)?;
         let Job::AmSend { header, .. } = &mut self.requests.get_mut(id)?.job else { return None };
         let header = std::mem::take(header);
         self.post_with(

@@ -33,7 +33,7 @@ use crate::select::Table;
 /// ended: until its call returns anything but [`Issued::Pending`], or its completion is taken. That is
 /// the safety condition of each unsafe method here.
 pub struct Entered<'a> {
-    worker: &'a Shared,
+    pub(super) worker: &'a Shared,
     _turn: Option<ReentrantMutexGuard<'a, ()>>,
 }
 
@@ -214,7 +214,7 @@ impl<'a> Entered<'a> {
         self.await_connection(ep)?;
         self.act(|core| {
             let peer = core.endpoint(ep)?.peer;
-            core.link(peer).map(|link| link.tables.all().to_vec()).ok_or_else(|| core.peer_error(peer))
+            core.link(peer).map(|link| link.tables.all().cloned().collect()).ok_or_else(|| core.peer_error(peer))
         })
     }
 

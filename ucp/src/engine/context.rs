@@ -114,7 +114,7 @@ impl Context {
         }
         let tables = Arc::new(Tables::new(&lanes, &self.0.tuning));
         if let Some(wanted) = &self.0.tuning.printed_tables {
-            let printed = tables.all().iter().filter(|table| table.operation.to_string().contains(wanted));
+            let printed = tables.all().filter(|table| table.operation.to_string().contains(wanted));
             let text: String = printed.map(|table| table.to_string()).collect();
             let _ = write!(
                 std::io::stdout(),

@@ -9,6 +9,8 @@ use rucx_ucs::clock::COUNTING;
 use rucx_ucs::{Error, Result};
 
 use super::Core;
+use rucx_uct::IfaceAttr;
+
 use super::address::{Address, Profile};
 use super::credit::{Account, Credit};
 use super::device::Rails;
@@ -19,7 +21,7 @@ use super::one_sided::Remote;
 use super::outbox::Outbox;
 use super::slab::ids;
 use super::types::{EndpointId, Resource};
-use crate::select::{Lanes, Tables};
+use crate::select::{Operation, Lanes, Tables};
 
 ids! {
     pub(crate) struct PeerId;
@@ -58,6 +60,27 @@ pub(crate) struct Link {
     pub model: Lanes,
     /// A bit for each shared word of ours that no transfer is using.
     pub free_words: u128,
+    /// How many more long sends count as part of a burst. The first of one finds no other open.
+    pub burst_left: u8,
+}
+
+impl Link {
+    /// A bit for each shared word that a lane has.
+    pub fn words_of(lane: &IfaceAttr) -> u128 {
+        u128::MAX.checked_shr(128 - lane.shared_words.min(128) as u32).unwrap_or(0)
+    }
+
+    /// Notes a long send, which may have to queue.
+    pub fn note_long_send(&mut self, is_queued: bool) {
+        let is_beside_others = is_queued || self.free_words != Link::words_of(&self.model.messages.attr);
+        self.burst_left = if is_beside_others { 2 } else { self.burst_left.saturating_sub(1) };
+    }
+
+    /// The table for a tagged send from one buffer.
+    #[inline(always)]
+    pub fn tag_table(&self) -> Operation {
+        if self.burst_left > 0 { Operation::TagBurst } else { Operation::Tag }
+    }
 }
 
 /// Why a transport does not carry a peer's traffic.

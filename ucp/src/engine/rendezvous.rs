@@ -54,8 +54,8 @@ impl Core {
         self.ifaces[lane.iface.index()].shared_word(lane.ep, side, share.index.into())
     }
 
-    /// Offers a send's data to its receiver. `planned` is what our own tables would use.
-    pub(super) fn announce(&mut self, id: RequestId, planned: Protocol) -> Option<Announcement> {
+    /// Offers a send's data to its receiver. `planned` is what our own table for this `operation` would use.
+    pub(super) fn announce(&mut self, id: RequestId, planned: Protocol, operation: Operation) -> Option<Announcement> {
         if planned == Protocol::RendezvousRdma {
             self.expose(id);
         }
@@ -70,7 +70,8 @@ impl Core {
         let address = address.filter(|_| offers && link.free_words != 0);
         let word = address
             .and_then(|_| self.ifaces[lane.iface.index()].shared_word(lane.ep, Side::Ours, index.into()));
-        let share = word.map(|word| Share::open(word, index, helps).with(gpu));
+        let in_burst = operation == Operation::TagBurst;
+        let share = word.map(|word| Share::open(word, index, helps).with(gpu, in_burst));
         if share.is_some() {
             link.free_words &= !(1 << index);
         }
@@ -118,7 +119,12 @@ impl Core {
             }
             return;
         };
-        let table = if share.helps { Operation::Rendezvous } else { Operation::RendezvousUnaided };
+        let burst = || link.tables.protocol(Operation::TagBurst, length);
+        let table = match share.helps {
+            true if share.in_burst && burst() == Protocol::RendezvousBoth => Operation::TagBurst,
+            true => Operation::Rendezvous,
+            false => Operation::RendezvousUnaided,
+        };
         let (we_copy, they_copy) = match link.tables.protocol(table, length) {
             Protocol::RendezvousGet => (true, false),
             Protocol::RendezvousPut => (false, true),

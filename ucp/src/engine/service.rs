@@ -50,6 +50,8 @@ pub(crate) struct Pulse {
     pub progress: AtomicU64,
     /// Asks the owner to look at its descriptors.
     pub attention: AtomicBool,
+    /// Whether a burst was left in the transport, since every receive had been matched.
+    pub is_behind: AtomicBool,
     /// The urgency with which the alarm is ticking, or zero. It changes only under the lock.
     ticking: AtomicU8,
     /// The greatest urgency of the work left behind since the last tick.
@@ -65,6 +67,7 @@ impl Pulse {
         Ok(Pulse {
             progress: AtomicU64::default(),
             attention: AtomicBool::default(),
+            is_behind: AtomicBool::default(),
             ticking: AtomicU8::default(),
             wound: AtomicU8::default(),
             progress_at_tick: AtomicU64::default(),

@@ -4,6 +4,8 @@
 //! for every earlier store, and the store to a peer's ring takes a trip between cores.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use rucx_ucs::clock::Stamp;
 use rucx_uct::{Line, RemoteAddress, Span};
 
@@ -237,7 +239,7 @@ impl Entered<'_> {
     /// Whether the last progress call left a burst of messages for [`Entered::try_receive`] to find.
     #[inline(always)]
     pub fn is_behind(&self) -> bool {
-        self.try_look(|core| core.lookout.is_behind.then_some(())).is_some()
+        self.worker.pulse.is_behind.load(Relaxed)
     }
 
     /// [`Entered::tag_recv`], if its message is short and is the next to arrive, within so many `looks`. Gives the

@@ -1,6 +1,8 @@
 //! The quick way in for short messages, of whichever kind came last: tagged or active.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use rucx_ucs::Result;
 use rucx_uct::{Glance, Line, PeerToken, Short, Span};
 
@@ -22,8 +24,6 @@ pub(super) struct Lookout {
     /// The interface of the last, and how many receives may look there before a progress call serves the others.
     iface: IfaceId,
     looks_left: u8,
-    /// Whether a burst was left in the transport, since every receive had been matched.
-    pub is_behind: bool,
 }
 
 impl Default for Lookout {
@@ -33,7 +33,6 @@ impl Default for Lookout {
             answer_line: None,
             iface: IfaceId(0),
             looks_left: 0,
-            is_behind: false,
         }
     }
 }
@@ -86,7 +85,7 @@ impl Core {
         loop {
             let room = if ACTIVE || !self.unexpected.is_empty() { BATCH } else { self.posted.len().min(BATCH) };
             if room == 0 {
-                self.lookout.is_behind = true;
+                self.pulse.is_behind.store(true, Relaxed);
                 return work;
             }
             let count = self.ifaces[iface.index()].take_followers(kind, &mut batch[..room]);
@@ -171,12 +170,13 @@ impl Core {
             }
             Glance::Short => self.keep_sighted(&short),
             Glance::Nothing => {
-                self.lookout.is_behind = false;
+                self.pulse.is_behind.store(false, Relaxed);
                 return Sighting::NothingYet;
             }
             Glance::Unclear => {}
         }
-        (self.lookout.looks_left, self.lookout.is_behind) = (0, false);
+        self.lookout.looks_left = 0;
+        self.pulse.is_behind.store(false, Relaxed);
         Sighting::Unclear
     }
 

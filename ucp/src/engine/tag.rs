@@ -90,10 +90,22 @@ impl Core {
         mode: SendMode,
         cookie: Cookie,
     ) -> Result<Issued> {
-        let operation = if source.parts().len() == 1 { Operation::Tag } else { Operation::TagPieces };
+        let operation = match source.parts() {
+            [only] if only.len() > rucx_uct::MAX_SHORT => self.note_long_send(ep).unwrap_or(Operation::Tag),
+            [_] => Operation::Tag,
+            _ => Operation::TagPieces,
+        };
         let prompt = Prompt { message: Message::Eager { tag }, operation, prefix: &[], needs_credit: true };
         let prompt = (mode == SendMode::Standard).then_some(prompt);
         self.send(ep, prompt, source, cookie, || Ok(Job::TagSend { tag, mode }))
+    }
+
+    /// Gives its table.
+    fn note_long_send(&mut self, ep: EndpointId) -> Option<Operation> {
+        let peer = self.peers.get_mut(self.endpoints.get(ep)?.peer)?;
+        let link = peer.link.as_mut()?;
+        link.note_long_send(!peer.outbox.is_clear);
+        Some(link.tag_table())
     }
 
     pub(super) fn start_tag_send(&mut self, id: RequestId) -> Option<bool> {
@@ -113,7 +125,7 @@ impl Core {
         };
         let (peer, len) = (request.peer, request.end);
         let operation = match request.buffer.contiguous() {
-            Some(_) => Operation::Tag,
+            Some(_) => self.link(peer)?.tag_table(),
             None if request.buffer.staged().is_some() => Operation::GpuMessage,
             None => Operation::TagPieces,
         };
@@ -121,7 +133,7 @@ impl Core {
         if protocol.method().is_some() && self.has_credit(peer, len, Need::Wish)? {
             return self.emit_on_credit(id, eager, len, protocol);
         }
-        let what = self.announce(id, protocol)?;
+        let what = self.announce(id, protocol, operation)?;
         self.post(peer, label.announce(what));
         Some(true)
     }

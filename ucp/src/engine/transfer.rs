@@ -51,15 +51,12 @@ impl Chunks {
         Chunks { length, alone, by_gpu: false }
     }
 
-    fn size(self) -> usize {
-        let share = if self.alone { self.length } else { self.length.div_ceil(2) };
+    /// In a burst, the other side has the next message to copy.
+    fn size(self, in_burst: bool) -> usize {
+        let share = if self.alone || in_burst { self.length } else { self.length.div_ceil(2) };
         share.next_multiple_of(PAGE).clamp(PAGE, if self.by_gpu { LONGEST_GPU_CHUNK } else { LONGEST_CHUNK })
     }
 
-    fn get(self, index: u64) -> Option<Range<usize>> {
-        let start = (index as usize).saturating_mul(self.size());
-        (start < self.length).then(|| start..self.length.min(start + self.size()))
-    }
 }
 
 /// How a transfer stands once a chunk has been copied.
@@ -93,16 +90,18 @@ pub(crate) struct Share {
     /// Whether the sender can copy.
     pub helps: bool,
     pub gpu: GpuUse,
+    /// Whether the sender has other sends open.
+    pub in_burst: bool,
 }
 
 impl Share {
     /// Starts a transfer on a word that no other is using.
     pub fn open(word: &AtomicU64, index: u16, helps: bool) -> Share {
-        Share { generation: Share::close(word), index, helps, gpu: GpuUse::None }
+        Share { generation: Share::close(word), index, helps, gpu: GpuUse::None, in_burst: false }
     }
 
-    pub fn with(self, gpu: GpuUse) -> Share {
-        Share { gpu, ..self }
+    pub fn with(self, gpu: GpuUse, in_burst: bool) -> Share {
+        Share { gpu, in_burst, ..self }
     }
 
     /// Ends whatever transfer the word was for.
@@ -116,12 +115,19 @@ impl Share {
         value >> GENERATION_SHIFT == u64::from(self.generation)
     }
 
+    /// The next chunk, by the word's `value`.
+    fn next_chunk(self, chunks: Chunks, value: u64) -> Option<Range<usize>> {
+        let (index, size) = ((value & ((1 << GENERATION_SHIFT) - 1)) >> CHUNK_SHIFT, chunks.size(self.in_burst));
+        let start = (index as usize).saturating_mul(size);
+        (start < chunks.length).then(|| start..chunks.length.min(start + size))
+    }
+
     /// Takes the next chunk, unless there is none for `copier`.
     pub fn claim(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<Range<usize>> {
         let open =
-            |value| self.owns(value) && value & STOPPED == 0 && chunks.get(next_chunk(value)).is_some();
+            |value| self.owns(value) && value & STOPPED == 0 && self.next_chunk(chunks, value).is_some();
         let take = |value| open(value).then(|| (value + (1 << CHUNK_SHIFT)) | copier.bit());
-        chunks.get(next_chunk(word.fetch_update(AcqRel, Acquire, take).ok()?))
+        self.next_chunk(chunks, word.fetch_update(AcqRel, Acquire, take).ok()?)
     }
 
     /// Ends the copy of a claimed chunk.
@@ -131,7 +137,7 @@ impl Share {
             Err(_) => Standing::Revoked,
             Ok(value) if value & (SENDER | RECEIVER) != 0 => Standing::Open,
             Ok(value) if value & STOPPED != 0 => Standing::Stopped,
-            Ok(value) if chunks.get(next_chunk(value)).is_none() => Standing::Complete,
+            Ok(value) if self.next_chunk(chunks, value).is_none() => Standing::Complete,
             Ok(_) => Standing::Open,
         }
     }
@@ -144,15 +150,12 @@ impl Share {
     }
 }
 
-fn next_chunk(value: u64) -> u64 {
-    (value & ((1 << GENERATION_SHIFT) - 1)) >> CHUNK_SHIFT
-}
-
 impl Word for Option<Share> {
     fn encode(self) -> u64 {
         self.map_or(0, |s| {
             u64::from(s.generation) << 32
                 | u64::from(s.index) << 16
+                | u64::from(s.in_burst) << 4
                 | (s.gpu as u64) << 2
                 | u64::from(s.helps) << 1
                 | 1
@@ -162,7 +165,7 @@ impl Word for Option<Share> {
     fn decode(word: u64) -> Option<Self> {
         let gpu = *[GpuUse::None, GpuUse::Read, GpuUse::Write].get((word >> 2 & 3) as usize)?;
         let share =
-            Share { generation: (word >> 32) as u32, index: (word >> 16) as u16, helps: word & 2 != 0, gpu };
+            Share { generation: (word >> 32) as u32, index: (word >> 16) as u16, helps: word & 2 != 0, gpu, in_burst: word & 16 != 0 };
         Some((word & 1 != 0).then_some(share))
     }
 }

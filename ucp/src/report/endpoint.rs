@@ -126,7 +126,7 @@ impl<'a> View<'a> {
         });
         if let Some(link) = &peer.link {
             dir.file_with("protocols", || {
-                link.tables.all().iter().map(ToString::to_string).collect::<String>()
+                link.tables.all().map(ToString::to_string).collect::<String>()
             });
         }
         if let Some((local, remote)) = peer.sockets {

@@ -138,10 +138,12 @@ pub enum Operation {
     GpuMessage,
     /// Put and get on a peer's device memory.
     GpuMemory,
+    /// A tagged send from one buffer while others are open. It is judged by the processors' time, not by its delay.
+    TagBurst,
 }
 
 impl Operation {
-    /// Every operation on the host's memory, in the order of their discriminants.
+    /// The first operations on the host's memory, in the order of their discriminants.
     pub const ALL: [Operation; 9] = [
         Operation::Tag,
         Operation::TagPieces,
@@ -162,6 +164,7 @@ impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Operation::Tag => "tagged send",
+            Operation::TagBurst => "tagged send, in a burst",
             Operation::TagPieces => "tagged send, in pieces",
             Operation::ActiveMessage => "active message",
             Operation::ActiveMessagePieces => "active message, in pieces",

@@ -1,7 +1,7 @@
 //! What each protocol costs on a peer's lanes.
 
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
-use rucx_uct::{IfaceAttr, Method, Path};
+use rucx_uct::{IfaceAttr, Method, Path, Reach};
 
 use super::{Candidate, GpuModel, Operation, Protocol, Range, Table, rails};
 use crate::tuning::{Scheme, Tuning};
@@ -9,7 +9,9 @@ use crate::tuning::{Scheme, Tuning};
 /// The copy that a message suffers when it must be buffered at the receiver.
 const BUFFERING: Cost = Cost::new(Seconds(0.0), Bandwidth::gigabytes(16.0));
 /// The share of messages taken to arrive before anybody has said where they go.
-const UNEXPECTED_SHARE: f64 = 0.25;
+const UNEXPECTED_SHARE: f64 = 1.0 / 16.0;
+/// What the protocol does about a control message, at its two ends.
+const HANDLING: Seconds = Seconds::nanos(150.0);
 
 /// What the model knows of one lane.
 #[derive(Clone, PartialEq)]
@@ -36,7 +38,7 @@ pub(crate) struct Lanes {
 
 /// A table for each operation.
 pub(crate) struct Tables {
-    tables: [Table; Operation::ALL.len() + Operation::ON_GPUS.len()],
+    tables: [Table; Operation::TagBurst as usize + 1],
     has_gpus: bool,
 }
 
@@ -44,16 +46,14 @@ impl Tables {
     pub fn new(lanes: &Lanes, tuning: &Tuning) -> Tables {
         let model = Model { lanes, tuning };
         let tables = std::array::from_fn(|index| {
-            let operation = *Operation::ALL
-                .get(index)
-                .unwrap_or_else(|| &Operation::ON_GPUS[index - Operation::ALL.len()]);
+            let operation = *Operation::ALL.iter().chain(Operation::ON_GPUS).nth(index).unwrap_or(&Operation::TagBurst);
             Table::new(operation, model.candidates(operation))
         });
         Tables { tables, has_gpus: lanes.gpu.is_some() }
     }
 
-    pub fn all(&self) -> &[Table] {
-        if self.has_gpus { &self.tables } else { &self.tables[..Operation::ALL.len()] }
+    pub fn all(&self) -> impl Iterator<Item = &Table> {
+        self.tables.iter().filter(|table| self.has_gpus || !Operation::ON_GPUS.contains(&table.operation))
     }
 
     #[inline(always)]
@@ -101,6 +101,7 @@ impl Model<'_> {
                 rails::one_sided(&self.lanes.rails[0], self.tuning)
             }
             Operation::Tag | Operation::ActiveMessage => self.two_sided(Copiers::Either),
+            Operation::TagBurst => self.burst(),
             Operation::TagPieces | Operation::ActiveMessagePieces => self.two_sided(Copiers::Neither),
             Operation::Stream | Operation::RegisteredMemory => self.eager(Cost::FREE),
             Operation::AllocatedMemory => [vec![self.mapped()], self.eager(Cost::FREE)].concat(),
@@ -139,6 +140,18 @@ impl Model<'_> {
 
     fn two_sided(&self, copiers: Copiers) -> Vec<Candidate> {
         self.with_threshold(self.eager(BUFFERING * UNEXPECTED_SHARE), self.rendezvous(copiers))
+    }
+
+    /// Where data passes through shared memory, both cores copy all of it; a direct copy is made once.
+    fn burst(&self) -> Vec<Candidate> {
+        let direct = self.direct(Protocol::RendezvousGet, Copiers::Either);
+        let is_free_to_choose = self.tuning.scheme == Scheme::Auto && self.lanes.messages.attr.reach == Reach::Machine;
+        if direct.cost.is_none() || !is_free_to_choose {
+            return self.two_sided(Copiers::Either);
+        }
+        let on_both = |candidate: Candidate| Candidate { cost: candidate.cost.map(|cost| cost * 2.0), ..candidate };
+        let eager = self.eager(BUFFERING * UNEXPECTED_SHARE * 0.5).into_iter().map(on_both).collect();
+        self.with_threshold(eager, vec![Candidate { protocol: Protocol::RendezvousBoth, ..direct }])
     }
 
     fn with_threshold(&self, mut eager: Vec<Candidate>, mut rendezvous: Vec<Candidate>) -> Vec<Candidate> {
@@ -193,7 +206,7 @@ impl Model<'_> {
     /// One control message.
     fn trip(&self) -> Cost {
         let attr = &self.lanes.messages.attr;
-        Cost::fixed(attr.latency) + Cost::fixed(attr.overhead)
+        Cost::fixed(attr.latency) + Cost::fixed(attr.overhead) + Cost::fixed(HANDLING)
     }
 
     fn rendezvous(&self, copiers: Copiers) -> Vec<Candidate> {

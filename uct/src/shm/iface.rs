@@ -402,6 +402,9 @@ impl Iface for ShmIface {
         }
         let Some(seen) = pair.peek() else {
             connected.empty_looks = looks.saturating_add(1);
+            if pair.has_cold_lines() {
+                pair.warm(&mut self.pool, self.ours.pool());
+            }
             return Glance::Nothing;
         };
         let Some((word, data)) = pair.take_short(seen, kind) else { return Glance::Unclear };
@@ -456,6 +459,9 @@ impl Iface for ShmIface {
             }
             (self.taken, connected.empty_looks) = (0, connected.empty_looks.saturating_add(1));
             if connected.attention == Attention::Polled {
+                if connected.pair.has_cold_lines() {
+                    connected.pair.warm(&mut self.pool, self.ours.pool());
+                }
                 self.cursor += 1;
             } else if self.end_visit(ep, arrival) {
                 return Found::Closed;

@@ -4,16 +4,17 @@
 //! total length and the place of its next piece in the sender's staging pool.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rucx_ucs::barrier;
 
 use super::heap::PeerHeap;
-use super::hints::{Distance, Streak};
+use super::hints::{CACHE_LINE, Distance, Stores, Streak};
 use super::layout::{Channel, PairSegment, WorkerSegment};
 use super::ring::{CELL, Consumer, Corrupt, Position, Producer, Seen};
-use super::staging::{Lease, Pool};
+use super::staging::{BLOCK, Lease, Pool};
 use crate::{Arrival, Control, Found, Header, Line, Span};
 
 /// The longest payload that fits in a record.
@@ -24,6 +25,10 @@ pub(super) const MAX_IN_CELL: usize = CELL - 16;
 
 /// A staged payload up to this long is one record.
 pub(super) const SHORTEST_PIECE: usize = 4 << 10;
+
+/// How much of the pool is made ready for the next message, and in steps of how much.
+const WARMED: usize = 2 * BLOCK;
+const WARMED_AT_ONCE: usize = 1 << 10;
 
 /// The consumer returns cells in batches, since each return moves a cache line between the cores.
 const RELEASE_BATCH: usize = 96;
@@ -40,11 +45,13 @@ pub(super) struct Pair {
     consumer: Consumer,
     /// Payload bytes of the peer's current message that are still to come.
     owed: usize,
-    /// Whether an unreleased record holds a piece of the peer's pool.
-    holds_piece: bool,
+    /// How much of the peer's pool the unreleased records hold.
+    held: usize,
     /// The length of the pieces of our current message.
     piece: usize,
     lease: Lease,
+    /// The part of what the next staged message may take whose lines have yet to be summoned.
+    cold: Range<usize>,
     pub streak: Streak,
     distance: Distance,
     nudged_at: Option<Position>,
@@ -67,9 +74,10 @@ impl Pair {
             producer: Producer::default(),
             consumer: Consumer::default(),
             owed: 0,
-            holds_piece: false,
+            held: 0,
             piece: 0,
             lease: Lease::default(),
+            cold: 0..0,
             streak: Default::default(),
             distance: Distance::default(),
             nudged_at: None,
@@ -101,8 +109,19 @@ impl Pair {
     /// As there.
     #[inline(never)]
     pub unsafe fn send_cells(&mut self, kind: u8, word: u64, data: Span) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_inline(&Header::new(kind, [word]), &[data], data.len()) }
+        let (channel, header) = (self.segment.outgoing(), Header::new(kind, [word]));
+        let cells = self.producer.length_of(16 + data.len());
+        let Some(cell) = self.producer.reserve(channel, cells) else { return false };
+        let body = channel.body(cell, cells);
+        // The consumer watches the first line, and would take it back while the others are written.
+        let watched = CACHE_LINE - cell * CELL % CACHE_LINE - 16;
+        // SAFETY: the record is reserved, and long enough for the word and the payload.
+        unsafe {
+            body.skip(8 + watched).copy_from(data.skip(watched));
+            write_words(body, &[word]).copy_from(data.take(watched));
+        }
+        self.publish(cells, label_of(&header) | (data.len() as u32) << LENGTH_SHIFT);
+        true
     }
 
     /// Copies `parts` into our pool, at `staging`, piece by piece, for as long as there is room.
@@ -117,9 +136,12 @@ impl Pair {
         pool: &mut Pool,
         staging: Span,
     ) -> Option<usize> {
+        let warmed = self.cold.start;
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second.
             self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, 32 << 10);
+            let is_cached = self.distance.resolve(pool.stores) == Stores::Cached;
+            self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
         }
         let (available, mut sent) = (Span::total(parts), None);
         while start.is_some() || sent.unwrap_or(0) < available {
@@ -129,7 +151,8 @@ impl Pair {
                 Some((header, total)) => (header.words(), total, label_of(header)),
                 None => (&[][..], 0, CONTINUES),
             };
-            if self.lease.is_short_of(len.max(1)) {
+            // Blocks that came back now would be given out before those that are warm.
+            if self.lease.is_short_of(len.max(1)) && !(done < warmed && self.lease.may_grow(pool)) {
                 self.reclaim(pool);
             }
             let (channel, cells) = (self.segment.outgoing(), self.producer.length_of(8 * (3 + words.len())));
@@ -165,6 +188,26 @@ impl Pair {
         if self.their_worker.doorbell().ring(self.our_bit) {
             self.control.wake();
         }
+    }
+
+    #[inline(always)]
+    pub fn has_cold_lines(&self) -> bool {
+        !self.cold.is_empty()
+    }
+
+    /// Uses an idle moment to take some of the next message's lines back from the peer's core. Supposing that it is
+    /// as long as the last, it can then be written at the speed of this core's cache.
+    #[inline(never)]
+    pub fn warm(&mut self, pool: &mut Pool, staging: Span) {
+        if self.cold.start == 0 {
+            self.reclaim(pool);
+        }
+        let (step, piece) = (self.cold.len().min(WARMED_AT_ONCE), self.piece.min(self.cold.end));
+        if let Some(offset) = self.lease.foresee(pool, self.cold.start, piece) {
+            let lines = (offset..offset + step).step_by(CACHE_LINE);
+            lines.for_each(|at| Line::at(staging.skip(at)).summon());
+        }
+        self.cold.start += step;
     }
 
     /// Returns to the pool what the peer has read.
@@ -222,7 +265,7 @@ impl Pair {
 
     #[inline(always)]
     pub fn is_release_due(&self) -> bool {
-        self.consumer.unreleased() >= RELEASE_BATCH || self.holds_piece
+        self.consumer.unreleased() >= RELEASE_BATCH || self.held >= BLOCK / 2
     }
 
     /// Releases the records taken so far if that is due, or if `idle`.
@@ -236,7 +279,7 @@ impl Pair {
     #[inline(never)]
     fn release_now(&mut self) {
         let channel = self.segment.incoming();
-        self.holds_piece = false;
+        self.held = 0;
         self.consumer.release(channel);
         let wants_room = &channel.flags().wants_room;
         if wants_room.load(SeqCst) != 0 && wants_room.swap(0, SeqCst) != 0 {
@@ -292,7 +335,7 @@ impl Pair {
         arrival.part = self.their_worker.pool().part(place >> 32, place & 0xffff_ffff).ok_or(Corrupt)?;
         let expected = if continues { self.owed } else { total };
         self.owed = expected.checked_sub(arrival.part.len()).ok_or(Corrupt)?;
-        self.holds_piece = true;
+        self.held += arrival.part.len();
         Ok(if continues { Found::More } else { Found::Message })
     }
 }

@@ -56,8 +56,11 @@ impl Suspects {
 
     #[inline(always)]
     fn add(&mut self, cells: std::ops::Range<usize>) {
-        for cell in cells {
-            self.0[cell / 64 % 8] |= 1 << (cell % 64);
+        let mut cell = cells.start;
+        while cell < cells.end {
+            let count = (64 - cell % 64).min(cells.end - cell);
+            self.0[cell / 64 % 8] |= u64::MAX >> (64 - count) << (cell % 64);
+            cell += count;
         }
     }
 }

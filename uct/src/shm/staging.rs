@@ -45,10 +45,25 @@ impl Lease {
         self.room < len
     }
 
+    /// Whether the peer can have another block.
+    pub fn may_grow(&self, pool: &Pool) -> bool {
+        self.held.len() < if pool.is_low() { 1 } else { SHARE }
+    }
+
+    /// Where in the pool the byte `ahead` of the next will lie, in pieces of `piece` bytes.
+    pub fn foresee(&self, pool: &Pool, ahead: usize, piece: usize) -> Option<usize> {
+        let usable = self.room - self.room.checked_rem(piece)?;
+        let (block, within) = match ahead.checked_sub(usable) {
+            None => (self.held.back()?.0, BLOCK - self.room + ahead),
+            Some(beyond) => (*pool.free.iter().nth_back(beyond / BLOCK)?, beyond % BLOCK),
+        };
+        Some(usize::from(block.0) * BLOCK + within)
+    }
+
     /// Finds room for `len` bytes (at most a block), and gives its offset in the pool.
     pub fn reserve(&mut self, pool: &mut Pool, len: usize) -> Option<usize> {
         if self.is_short_of(len) {
-            if self.held.len() >= if pool.is_low() { 1 } else { SHARE } {
+            if !self.may_grow(pool) {
                 return None;
             }
             self.held.push_back((pool.free.pop()?, Position::default()));

@@ -148,8 +148,8 @@ impl Core {
             != Some(Distance::OtherHost);
         let (Some(peer), Some(messages)) = (self.peers.get_mut(id), joined.first()) else { return };
 
-        let words = messages.model.attr.shared_words.min(128) as u32;
-        let copier = joined.iter().find(|joined| joined.model.attr.read_peer.is_some()).filter(|_| words > 0);
+        let free_words = Link::words_of(&messages.model.attr);
+        let copier = joined.iter().find(|joined| joined.model.attr.read_peer.is_some()).filter(|_| has_words);
         peer.rejected
             .retain(|rejection| joined.iter().all(|joined| joined.resource.transport != rejection.transport));
         let no_copier = || match messages.model.attr.reach {
@@ -181,7 +181,8 @@ impl Core {
             short_below: tables.short_below(),
             tables,
             model,
-            free_words: u128::MAX.checked_shr(128 - words).unwrap_or(0),
+            free_words,
+            burst_left: 0,
         });
         peer.lanes = joined.iter().map(|joined| joined.resource.clone()).collect();
         tracing::info!("connected to {peer} over {}", messages.resource);
