@@ -6,7 +6,7 @@
 
 use rucx_ucs::{Result, Status};
 
-use crate::{Arrival, Found, Header, Span};
+use crate::{Arrival, Found, Header, MAX_SHORT, Span};
 
 /// The longest that a frame can be before its payload.
 pub(crate) const MAX_PREAMBLE: usize = 8 * (1 + Header::MAX_WORDS);
@@ -18,7 +18,7 @@ pub(crate) fn first_word(header: &Header, total: usize) -> u64 {
 }
 
 /// Appends the start of a frame. The caller has reserved [`MAX_PREAMBLE`] bytes.
-#[inline]
+#[inline(always)]
 pub(crate) fn push_preamble(out: &mut Vec<u8>, header: &Header, total: usize) {
     out.extend_from_slice(&first_word(header, total).to_le_bytes());
     for word in header.words() {
@@ -30,7 +30,7 @@ pub(crate) fn push_preamble(out: &mut Vec<u8>, header: &Header, total: usize) {
 ///
 /// # Safety
 /// `parts` must be readable.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn push_payload(out: &mut Vec<u8>, parts: &[Span]) -> usize {
     let spare = out.spare_capacity_mut();
     // SAFETY: the spare capacity is ours to write, and `gather` initialises the bytes that it counts.
@@ -39,6 +39,18 @@ pub(crate) unsafe fn push_payload(out: &mut Vec<u8>, parts: &[Span]) -> usize {
         out.set_len(out.len() + copied);
         copied
     }
+}
+
+/// The word and payload of the frame that opens `bytes`, if it is all there and is a short message of `kind`.
+#[inline(always)]
+pub(crate) fn take_short(bytes: &mut &[u8], kind: u8) -> Option<(u64, Span)> {
+    let (first, rest) = bytes.split_first_chunk()?;
+    let (first, (word, rest)) = (u64::from_le_bytes(*first), rest.split_first_chunk()?);
+    let len = (first >> 16) as usize;
+    let is_short = first == first_word(&Header::new(kind, [0]), len) && len <= MAX_SHORT;
+    let (data, rest) = rest.split_at_checked(len).filter(|_| is_short)?;
+    *bytes = rest;
+    Some((u64::from_le_bytes(*word), Span::of(data)))
 }
 
 /// Cuts one connection's bytes into messages and parts.

@@ -216,6 +216,15 @@ pub trait Iface: Send {
         unsafe { self.send_whole(ep, &Header::new(kind, [word]), &[], data, Method::Inline) }
     }
 
+    /// Adds a whole message, whose header has one word, to those that are being held back. If none are, or it does
+    /// not fit, it does nothing, and `send` is the way.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    unsafe fn gather(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> Option<Ticket> {
+        None
+    }
+
     /// Continues the unfinished message with `parts`, which must not pass its total.
     ///
     /// # Safety
@@ -272,6 +281,12 @@ pub trait Iface: Send {
 
     /// Whether `receive` finds things only after `on_ready`, so that each round must ask the poller.
     fn needs_events(&self) -> bool {
+        false
+    }
+
+    /// Lets arrivals no longer wake the poller, where that slows them and `receive` finds them anyway. True if they
+    /// do not, until the next `arm`.
+    fn unwatch(&mut self) -> bool {
         false
     }
 

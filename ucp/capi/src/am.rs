@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, SHORT_MESSAGE, ShortMessage};
+use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, EndpointId, SHORT_MESSAGE, ShortMessage, Span};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
@@ -215,10 +215,22 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
             let header = slice(header.cast::<u8>(), header_length, "the header").ok()?;
             let worker = (*endpoint.worker).enter_if_ours()?;
             let call = endpoint.call(&worker, Operation::AmSend, params);
-            worker.raw.try_am_send(endpoint.id, id, header, data, delivery).then(|| call.sent())
+            if worker.raw.try_am_send(endpoint.id, id, header, data, delivery) {
+                return Some(call.sent());
+            }
+            let may_wait = header.is_empty() && !params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+            may_wait.then(|| send_in_burst(call, endpoint.id, id, data, delivery))?
         },
     );
     sent.unwrap_or_else(|| send_any(ep, id, header, header_length, buffer, count, param))
+}
+
+#[inline(never)]
+unsafe fn send_in_burst(call: Call, to: EndpointId, id: AmId, data: Span, delivery: AmDelivery) -> Option<ucs_status_ptr_t> {
+    call.try_start(
+        #[inline(always)]
+        |cookie| call.worker.raw.try_gather_active(to, id, data, delivery, cookie),
+    )
 }
 
 #[inline(never)]

@@ -30,7 +30,30 @@ unsafe fn send(
             try_send(&(*endpoint.worker).enter_freely()?, endpoint, buffer, count, tag, param)
         },
     );
-    sent.unwrap_or_else(|| send_any(ep, buffer, count, tag, param))
+    sent.unwrap_or_else(|| send_in_burst(ep, buffer, count, tag, param))
+}
+
+#[inline(never)]
+unsafe fn send_in_burst(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let gathered = shortcut(
+        #[inline(always)]
+        || {
+            let (params, data) = Params::plain(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32, buffer, count)?;
+            let endpoint = ep.as_ref()?;
+            let worker = (*endpoint.worker).enter_if_ours()?;
+            endpoint.call(&worker, Operation::TagSend, params).try_start(
+                #[inline(always)]
+                |cookie| worker.raw.try_gather_tagged(endpoint.id, Tag(tag), data, cookie),
+            )
+        },
+    );
+    gathered.unwrap_or_else(|| send_any(ep, buffer, count, tag, param))
 }
 
 #[inline(always)]

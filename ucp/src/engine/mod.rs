@@ -138,6 +138,8 @@ pub(crate) struct Core {
     idle: Idle,
     /// Whether the next progress must ask the poller.
     watchful: bool,
+    /// Whether some arrivals would not wake the poller.
+    is_unwatched: bool,
     /// Whether the owner may be asleep on the wake-up descriptor.
     pub armed: bool,
     /// Whether a peer has been waiting on this worker since the last takeover began.
@@ -185,6 +187,7 @@ impl Core {
             pulse,
             idle: Idle::default(),
             watchful: false,
+            is_unwatched: false,
             armed: false,
             served: false,
             is_shut_down: false,

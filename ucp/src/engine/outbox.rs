@@ -62,6 +62,18 @@ impl Outbox {
         self.takes_control() && self.bulk.is_empty() && self.operations.is_empty()
     }
 
+    /// Whether a send can join those that the transport is holding back, with no allocation.
+    #[inline(always)]
+    pub fn is_gathering(&self) -> bool {
+        self.is_clear && self.last_held.is_some() && self.held.len() != self.held.capacity()
+    }
+
+    #[inline(always)]
+    pub fn hold(&mut self, ticket: Ticket, id: RequestId) {
+        self.held.push_back((ticket, id));
+        self.last_held = Some(ticket);
+    }
+
     pub fn has_operations(&self) -> bool {
         !self.operations.is_empty()
     }

@@ -42,6 +42,9 @@ impl Core {
         if pastime == Pastime::Nap && self.arm_transports() && self.waiting_events() == 0 {
             sleep_on(&[&self.poller], Some(NAP));
         }
+        if pastime == Pastime::Chores {
+            self.unwatch_transports();
+        }
         let work = self.do_chores() + self.advance() + self.waiting_events();
         if work != 0 {
             self.idle.note_work();
@@ -80,7 +83,21 @@ impl Core {
     #[inline(never)]
     fn attend(&mut self) -> usize {
         let is_called = self.pulse.attention.load(Relaxed) && self.pulse.attention.swap(false, Relaxed);
-        if is_called { self.do_chores() } else { self.poll_descriptors() }
+        if !is_called {
+            return self.poll_descriptors();
+        }
+        self.unwatch_transports();
+        self.do_chores()
+    }
+
+    /// Spares the service thread a wake-up for each message. The alarm tells it instead when the owner has gone.
+    fn unwatch_transports(&mut self) {
+        for iface in self.receiving.all().iter().filter(|_| !self.armed) {
+            self.is_unwatched |= self.ifaces[iface.index()].unwatch();
+        }
+        if self.is_unwatched {
+            self.wind_alarm(Urgency::Later);
+        }
     }
 
     /// What costs a system call, or a look at every peer that we wait on, and so is not done in each round.
@@ -143,6 +160,7 @@ impl Core {
             && self.retiring.is_empty()
             && self.copying.is_empty()
             && self.devices.is_idle())
+            || self.is_unwatched
     }
 
     fn trim(&mut self) {
@@ -167,7 +185,9 @@ impl Core {
             return false;
         }
         self.watchful = true;
-        self.receiving.all().iter().all(|iface| self.ifaces[iface.index()].arm())
+        let is_armed = self.receiving.all().iter().all(|iface| self.ifaces[iface.index()].arm());
+        self.is_unwatched &= !is_armed;
+        is_armed
     }
 
     pub(super) fn arm(&mut self) -> Armed {

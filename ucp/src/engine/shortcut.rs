@@ -4,6 +4,7 @@
 //! for every earlier store, and the store to a peer's ring takes a trip between cores.
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucs::clock::Stamp;
@@ -11,13 +12,15 @@ use rucx_uct::{Line, RemoteAddress, Span};
 
 use super::Core;
 use super::active::{Parked, SHORT_MESSAGE};
+use super::block::Block;
 use super::buffer::Buffer;
 use super::calls::Entered;
 use super::credit::{Need, OVERHEAD};
 use super::key::RemoteKey;
-use super::request::{Job, Stage};
+use super::request::{Job, Request, Stage};
+use super::service::Urgency;
 use super::shorts::Sighting;
-use super::types::{AmDelivery, AmId, Cookie, EndpointId, Label, RequestId, Tag, TagMask};
+use super::types::{AmDelivery, AmId, Cookie, EndpointId, Label, RequestId, SendMode, Tag, TagMask};
 use super::wire::{AmLabel, MAX_AM_HEADER, Message, Word};
 use crate::select::{Operation, Protocol};
 
@@ -122,7 +125,90 @@ impl Core {
     }
 }
 
+impl Core {
+    /// Adds a send to a burst that the transport is holding back.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    unsafe fn gather(
+        &mut self,
+        ep: EndpointId,
+        (kind, word): (u8, u64),
+        (table, job): (Operation, impl FnOnce() -> Job),
+        data: Span,
+        cookie: Cookie,
+    ) -> Option<RequestId> {
+        let (since, endpoint) = (Stamp::reused()?, self.endpoints.get_mut(ep)?);
+        let peer = self.peers.get_mut(endpoint.peer).filter(|peer| peer.outbox.is_gathering() && !self.armed)?;
+        let link = peer.link.as_ref().filter(|link| link.tables.protocol(table, data.len()) == Protocol::Copy)?;
+        let credit_left = peer.credit.available.checked_sub(data.len().checked_add(OVERHEAD)?)?;
+        if !self.completed.has_room(self.requests.len() + 1) {
+            return None;
+        }
+        let (lane, iface) = (link.messages, &mut self.ifaces[link.messages.iface.index()]);
+        let (id, request) = self.requests.reuse_if(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |id| unsafe { iface.gather(lane.ep, kind, word, data) }.map(|at| peer.outbox.hold(at, id)).is_some(),
+        )?;
+        // SAFETY: the transport has its copy, so the buffer only tells the send's length.
+        request.renew(cookie, unsafe { Buffer::host_sink(data) }, job(), Stage::Held, since);
+        (request.peer, request.endpoint, request.done) = (endpoint.peer, ep, data.len());
+        peer.credit.available = credit_left;
+        peer.sent += u64::from(rucx_ucs::clock::COUNTING);
+        endpoint.sent[Protocol::Copy as usize].add(data.len());
+        self.wind_alarm(Urgency::Soon);
+        Some(id)
+    }
+}
+
+impl Request {
+    /// Fills in a recycled request, which owns nothing.
+    #[inline(always)]
+    fn renew(&mut self, cookie: Cookie, buffer: Buffer, job: Job, stage: Stage, since: Stamp) {
+        (self.cookie, self.since, self.end, self.stage) = (cookie, since, buffer.len(), stage);
+        mem::forget((mem::replace(&mut self.buffer, buffer), mem::replace(&mut self.job, job)));
+    }
+}
+
 impl Entered<'_> {
+    /// [`Entered::tag_send`], if it joins a burst that the transport is holding back. `None` if nothing was done.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub unsafe fn try_gather_tagged(&self, ep: EndpointId, tag: Tag, data: Span, cookie: Cookie) -> Option<RequestId> {
+        let job = || Job::TagSend { tag, mode: SendMode::Standard };
+        self.try_look(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |core| unsafe { core.gather(ep, (Message::eager_kind(), tag.0), (Operation::Tag, job), data, cookie) },
+        )
+    }
+
+    /// The same for [`Entered::am_send`] with no header and no reply endpoint.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub unsafe fn try_gather_active(
+        &self,
+        ep: EndpointId,
+        id: AmId,
+        data: Span,
+        delivery: AmDelivery,
+        cookie: Cookie,
+    ) -> Option<RequestId> {
+        let (label, table) = (AmLabel { id, header_len: 0, reply: None }, super::active::operation(delivery, true));
+        let job = || Job::AmSend { label, delivery, header: Block::default() };
+        self.try_look(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |core| unsafe { core.gather(ep, (Message::active_kind(), label.encode()), (table, job), data, cookie) },
+        )
+    }
+
     /// [`Entered::tag_send`], if it can end at once. False if nothing was done.
     ///
     /// # Safety
@@ -222,15 +308,8 @@ impl Entered<'_> {
                 )?;
                 // SAFETY: the caller's promise.
                 let buffer = unsafe { Buffer::host_sink(into) };
-                // A recycled request owns nothing.
-                std::mem::forget(std::mem::replace(&mut request.buffer, buffer));
-                (request.cookie, request.since, request.done, request.end) = (cookie, since, 0, into.len());
-                (request.peer, request.endpoint) = Default::default();
-                std::mem::forget(std::mem::replace(
-                    &mut request.job,
-                    Job::TagReceive { tag, mask, length: 0 },
-                ));
-                request.stage = Stage::Posted;
+                request.renew(cookie, buffer, Job::TagReceive { tag, mask, length: 0 }, Stage::Posted, since);
+                (request.peer, request.endpoint, request.done) = Default::default();
                 Some(id)
             },
         )
@@ -288,7 +367,7 @@ impl Entered<'_> {
                 let (header_len, data_len) = unsafe {
                     (Span::of_mut(header).copy_from(all.take(at)), Span::of_mut(data).copy_from(all.skip(at)))
                 };
-                std::mem::forget(core.events.pop_front());
+                mem::forget(core.events.pop_front());
                 core.release(peer, all.len(), Need::Must);
                 Some(ShortMessage { id, header_len, data_len, answer_line: core.lookout.answer_line.take() })
             },

@@ -445,7 +445,7 @@ impl Iface for ShmIface {
                 return self.report_corruption(ep, arrival);
             };
             if found != Found::Nothing {
-                let was_active = std::mem::take(&mut connected.empty_looks) <= 1;
+                let was_active = std::mem::take(&mut connected.empty_looks) <= 1 || connected.pair.is_owed();
                 arrival.peer = connected.peer;
                 connected.recent_records = connected.recent_records.saturating_add(1);
                 // The first after a pause is likely alone, and looking for a second can cost a trip between cores.

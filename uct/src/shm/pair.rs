@@ -258,6 +258,12 @@ impl Pair {
         self.streak.is_dialogue().then(|| Line::of(self.producer.next_word(self.segment.outgoing())))
     }
 
+    /// Whether the peer's current message has more to come.
+    #[inline(always)]
+    pub fn is_owed(&self) -> bool {
+        self.owed > 0
+    }
+
     #[inline(always)]
     pub fn peek(&self) -> Option<Seen> {
         self.consumer.peek(self.segment.incoming())

@@ -15,8 +15,8 @@ use super::output::{Output, Round, Spares};
 use super::{TcpDomain, liveness};
 use crate::endpoints::Endpoints;
 use crate::{
-    Arrival, Control, Endpoint, Found, Header, Iface, IfaceAttr, Interest, Link, MemoryDomain, Method, Offer,
-    PeerToken, Ready, Registrar, Role, Sent, Span, Ticket, Token,
+    Arrival, Control, Endpoint, Found, Glance, Header, Iface, IfaceAttr, Interest, Link, MemoryDomain, Method, Offer,
+    PeerToken, Ready, Registrar, Role, Sent, Short, Span, Ticket, Token,
 };
 
 /// Up to this many connections, reading each is quicker than asking the poller first.
@@ -65,6 +65,8 @@ pub(super) struct TcpIface {
     /// How many more reads the first may have.
     reads_left: u32,
     in_round: bool,
+    /// What the poller watches the connections for, apart from room.
+    interest: Interest,
     round: Round,
     input: Input,
     holding: Vec<Endpoint>,
@@ -85,6 +87,7 @@ impl TcpIface {
             readable: VecDeque::new(),
             reads_left: TURN,
             in_round: false,
+            interest: Interest::Read,
             round: Round::default(),
             input: Input::default(),
             holding: Vec::new(),
@@ -123,6 +126,17 @@ impl TcpIface {
             self.timer.iter().for_each(|timer| timer.start(PARTITION_CHECK));
         }
         sent
+    }
+
+    fn watch_for(&mut self, interest: Interest) {
+        if std::mem::replace(&mut self.interest, interest) == interest {
+            return;
+        }
+        for &ep in &self.connected {
+            let Some(connection) = self.endpoints.connection(ep) else { continue };
+            connection.awaits_room = false;
+            self.events.change(&*connection.socket, Token(ep.0.into()), interest);
+        }
     }
 
     fn mark_readable(&mut self, ep: Endpoint) {
@@ -212,6 +226,7 @@ impl Iface for TcpIface {
             // Loopback has no congestion to model, and pacing it only slows it. Reno is always allowed.
             let _ = socket.socket().set_tcp_congestion(b"reno");
         }
+        self.watch_for(Interest::Read);
         self.events.add(&**socket, Token(ep.0.into()), Interest::Read)?;
         if let Some(slot) = self.endpoints.get_mut(ep) {
             *slot = Slot::Connected(Connection {
@@ -255,6 +270,12 @@ impl Iface for TcpIface {
         unsafe { self.write(ep, Some((header, total)), parts, method) }
     }
 
+    unsafe fn gather(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> Option<Ticket> {
+        let connection = self.endpoints.connection(ep).filter(|connection| connection.ending.is_none())?;
+        // SAFETY: the caller's promise.
+        unsafe { connection.output.gather(&Header::new(kind, [word]), data) }
+    }
+
     unsafe fn send_more(&mut self, ep: Endpoint, parts: &[Span], method: Method) -> Option<Sent> {
         // SAFETY: the caller's promise.
         unsafe { self.write(ep, None, parts, method) }
@@ -285,6 +306,41 @@ impl Iface for TcpIface {
         // The end of file also makes the peer acknowledge at once.
         let _ = connection.socket.socket().shutdown(Shutdown::Write);
         connection.output.broken.is_some() || liveness::unacknowledged(&connection.socket) == 0
+    }
+
+    fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
+        let (&[ep], [], false) = (&self.connected[..], &self.holding[..], self.in_round) else {
+            return Glance::Unclear;
+        };
+        let is_plain = |c: &&mut Connection| c.ending.is_none() && c.stream.is_between_messages();
+        let Some(connection) = self.endpoints.connection(ep).filter(is_plain) else { return Glance::Unclear };
+        short.peer = connection.peer;
+        if self.input.is_empty() {
+            self.round.0 += 1;
+            let result = self.input.fill(&connection.socket, &mut connection.stream);
+            if matches!(result, Ok(Yield::Nothing)) {
+                self.end_turn();
+                return Glance::Nothing;
+            }
+            self.mark_readable(ep);
+            self.reads_left = TURN;
+            self.note_read(result);
+        }
+        let mut first = [(0, Span::EMPTY)];
+        if self.take_followers(kind, &mut first) == 0 {
+            return Glance::Unclear;
+        }
+        ([(short.word, short.data)], short.is_alone) = (first, self.input.is_empty());
+        Glance::Short
+    }
+
+    #[inline]
+    fn take_followers(&mut self, kind: u8, into: &mut [(u64, Span)]) -> usize {
+        let count = self.input.take_shorts(kind, into);
+        if count > 0 && self.input.is_empty() {
+            self.end_turn();
+        }
+        count
     }
 
     fn receive(&mut self, arrival: &mut Arrival) -> Found {
@@ -340,7 +396,7 @@ impl Iface for TcpIface {
         let ep = Endpoint(ready.token.0 as u32);
         if let Some(connection) = self.endpoints.connection(ep).filter(|_| ready.writable) {
             (connection.awaits_room, connection.output.full) = (false, false);
-            self.events.change(&*connection.socket, ready.token, Interest::Read);
+            self.events.change(&*connection.socket, ready.token, self.interest);
         }
         self.mark_readable(ep);
     }
@@ -349,7 +405,15 @@ impl Iface for TcpIface {
         self.connected.len() > MAX_READ_BLINDLY
     }
 
+    fn unwatch(&mut self) -> bool {
+        if !self.connected.is_empty() && !self.needs_events() {
+            self.watch_for(Interest::None);
+        }
+        self.interest == Interest::None
+    }
+
     fn arm(&mut self) -> bool {
+        self.watch_for(Interest::Read);
         self.push();
         for &ep in &self.holding {
             let Some(connection) = self.endpoints.connection(ep) else { continue };

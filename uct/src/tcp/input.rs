@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use crate::control::peer_gone;
-use crate::framing::{Deframer, MAX_PREAMBLE};
+use crate::framing::{Deframer, MAX_PREAMBLE, take_short};
 use crate::{Arrival, Control, Found, MAX_IOV, Span};
 
 const BUFFER: usize = 128 << 10;
@@ -36,6 +36,10 @@ impl Default for Stream {
 }
 
 impl Stream {
+    pub fn is_between_messages(&self) -> bool {
+        self.deframer.owed == 0
+    }
+
     pub fn wants_destination(&self) -> bool {
         self.deframer.owed >= DIRECT
     }
@@ -94,6 +98,16 @@ impl Input {
             _ => {}
         }
         Ok(found)
+    }
+
+    /// Takes short messages of `kind`, as many as come next and fit, and says how many. None may be unfinished.
+    #[inline(always)]
+    pub fn take_shorts(&mut self, kind: u8, into: &mut [(u64, Span)]) -> usize {
+        let mut unread = &self.bytes[self.start..self.end];
+        let shorts = std::iter::from_fn(|| take_short(&mut unread, kind));
+        let count = into.iter_mut().zip(shorts).map(|(place, short)| *place = short).count();
+        self.start = self.end - unread.len();
+        count
     }
 
     /// Reads into the buffer, which must be empty.

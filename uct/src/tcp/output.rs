@@ -134,6 +134,23 @@ impl Output {
         (start.is_some() || bytes > 0).then_some(Sent { bytes, held })
     }
 
+    /// Adds a whole message to the batch, if there is one and it has room.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub unsafe fn gather(&mut self, header: &Header, data: Span) -> Option<Ticket> {
+        let before = self.batch.len();
+        if before == 0 || data.len() > BATCH || before + MAX_PREAMBLE + data.len() > BATCH || self.broken.is_some() {
+            return None;
+        }
+        framing::push_preamble(&mut self.batch, header, data.len());
+        // SAFETY: the caller's promise.
+        unsafe { framing::push_payload(&mut self.batch, &[data]) };
+        self.taken += (self.batch.len() - before) as u64;
+        Some(Ticket(self.taken))
+    }
+
     /// Lets everything leave, as far as the socket has room.
     pub fn push(&mut self, socket: &Control, round: Round, spares: &mut Spares) {
         if !self.batch.is_empty() {
