@@ -10,6 +10,13 @@ use crate::support::{assert_same, pattern};
 
 const DATA: Tag = Tag(1);
 const SIGN: Tag = Tag(2);
+const PAGE: usize = 4096;
+
+/// As the buffers of `limits.c` and `mpi_bench.c` are.
+fn from_page_start(buffer: &mut [u8]) -> &mut [u8] {
+    let start = buffer.as_ptr().align_offset(PAGE);
+    &mut buffer[start..]
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pattern {
@@ -51,7 +58,8 @@ impl Duet {
             || configs.iter().map(|config| Context::with_config(config.clone()).unwrap().worker().unwrap());
         let peer = Peer::start(|line| {
             let endpoints: Vec<_> = workers().map(|worker| line.connect(&worker)).collect();
-            let (_held, mut buffer) = (Held::to(1), vec![1; largest]);
+            let (_held, mut buffer) = (Held::to(1), vec![1; largest + PAGE]);
+            let buffer = from_page_start(&mut buffer);
             loop {
                 let (which, is_stream, size, count): (usize, bool, usize, usize) =
                     serde_json::from_slice(&line.hear()).unwrap();
@@ -72,12 +80,14 @@ impl Duet {
             }
         });
         let endpoints = workers().map(|worker| peer.line.connect(&worker)).collect();
-        Duet { endpoints, buffer: pattern(1, largest), peer, _held: Held::to(0) }
+        let mut buffer = vec![0; largest + PAGE];
+        from_page_start(&mut buffer)[..largest].copy_from_slice(&pattern(1, largest));
+        Duet { endpoints, buffer, peer, _held: Held::to(0) }
     }
 
     /// The seconds that a message takes, one way.
     pub fn time(&mut self, which: usize, pattern: Pattern, size: usize, count: usize) -> f64 {
-        let (endpoint, data) = (&self.endpoints[which], &mut self.buffer[..size]);
+        let (endpoint, data) = (&self.endpoints[which], &mut from_page_start(&mut self.buffer)[..size]);
         self.peer.line.tell(&serde_json::to_vec(&(which, pattern == Pattern::Stream, size, count)).unwrap());
         endpoint.worker().recv_blocking(SIGN, &mut []).unwrap();
         let start = Instant::now();

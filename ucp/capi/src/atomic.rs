@@ -6,10 +6,10 @@ use rucx_ucp::raw::{Atomic, AtomicOp, AtomicWidth, RemoteAddress, Span, gpu};
 use rucx_ucs::Result;
 
 use crate::abi::*;
-use crate::boundary::{guard, report};
+use crate::boundary::{guard, report, shortcut};
 use crate::convert::{handle, invalid, non_null};
 use crate::datatype::Datatype;
-use crate::endpoint::{enter_endpoint, worker_of};
+use crate::endpoint::{Endpoint, enter_endpoint, worker_of};
 use crate::operation::{DETACHED, Operation, Params, blocking, without_waiting};
 
 // The older fetching call numbers its operations as the newest does.
@@ -151,6 +151,44 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     count: usize,
     remote_addr: u64,
     rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let applied = shortcut(
+        #[inline(always)]
+        || try_add(ep.as_ref()?, opcode, (buffer, count), (remote_addr, rkey), param),
+    );
+    applied.unwrap_or_else(|| start_any(ep, opcode, (buffer, count), (remote_addr, rkey), param))
+}
+
+/// Adds to a word of eight bytes that is mapped here. `None` if nothing was done.
+#[inline(always)]
+unsafe fn try_add(
+    endpoint: &Endpoint,
+    opcode: c_uint,
+    (buffer, count): (*const c_void, usize),
+    (remote_addr, rkey): (u64, ucp_rkey_h),
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    let demands = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+    let (params, operand) = Params::plain(param, demands, buffer, count)?;
+    let reply = params.has(UCP_OP_ATTR_FIELD_REPLY_BUFFER).then(|| (*param).reply_buffer.cast::<u64>());
+    let has_null = buffer.is_null() || reply.is_some_and(|reply| reply.is_null());
+    if opcode != UCP_ATOMIC_OP_ADD as c_uint || (count, operand.len()) != (1, 8) || has_null {
+        return None;
+    }
+    let (worker, key) = ((*endpoint.worker).enter_if_ours()?, rkey.as_ref()?);
+    let add = || Some(Atomic { op: AtomicOp::Add, width: AtomicWidth::Bits64, operand: buffer.cast::<u64>().read_unaligned() });
+    let old = worker.raw.try_atomic(endpoint.id, add, RemoteAddress(remote_addr), &key.raw)?;
+    reply.into_iter().for_each(|reply| reply.write_unaligned(old));
+    Some(endpoint.call(&worker, Operation::Atomic, params).sent())
+}
+
+#[inline(never)]
+unsafe fn start_any(
+    ep: ucp_ep_h,
+    opcode: c_uint,
+    (buffer, count): (*const c_void, usize),
+    (remote_addr, rkey): (u64, ucp_rkey_h),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let value = |width| {

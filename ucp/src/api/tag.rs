@@ -80,9 +80,6 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn send_blocking(&self, tag: Tag, data: &[u8]) -> Result<()> {
         let call = Outgoing::Tagged(tag, SendMode::Standard);
-        if issue::try_at_once(&self.worker.driver, self.id, &call, data) {
-            return Ok(());
-        }
         scope::send_blocking::<M>(&self.worker.driver, self.id, call, data)
     }
 }

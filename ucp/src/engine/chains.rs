@@ -108,11 +108,13 @@ impl Chains {
     /// The slots pushed under `key`, oldest first, among a few others.
     #[inline(always)]
     pub fn candidates(&self, key: u64) -> impl Iterator<Item = u32> {
-        let mut slot = self.buckets[self.index(hash(key))].first;
-        std::iter::from_fn(move || {
-            let next = self.links.get(slot as usize)?.next;
-            Some(std::mem::replace(&mut slot, next))
-        })
+        let (wanted, is_single) = (hash(key), self.buckets.len() == 1);
+        let mut slot = self.buckets[self.index(wanted)].first;
+        let chain = std::iter::from_fn(move || {
+            let link = self.links.get(slot as usize)?;
+            Some((std::mem::replace(&mut slot, link.next), link.hash))
+        });
+        chain.filter(move |&(_, hash)| hash == wanted || is_single).map(|(slot, _)| slot)
     }
 
     #[inline(always)]

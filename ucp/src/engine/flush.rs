@@ -28,6 +28,7 @@ impl Core {
         // For the stores to mapped memory.
         fence(Ordering::SeqCst);
         let id = self.endpoint(ep)?.peer;
+        self.peers.get_mut(id).into_iter().for_each(|peer| peer.remote.note_flush());
         if self
             .peers
             .get(id)
@@ -82,10 +83,13 @@ impl Core {
         let request = self.requests.get(id)?;
         let closes = if let Job::Close { channel } = request.job { Some(channel) } else { None };
         let peer = request.peer;
-        let remote = Some(&self.peers.get(peer)?.remote).filter(|remote| remote.underway.all == 0)?;
+        let remote = Some(&mut self.peers.get_mut(peer)?.remote).filter(|remote| remote.underway.all == 0)?;
+        remote.note_flush();
         let is_settled = remote.is_settled();
         if !is_settled {
-            self.ask(peer, Message::Flush {}, id, 0)?;
+            if !remote.adopt_question(id) {
+                self.ask(peer, Message::Flush {}, id, 0)?;
+            }
             self.requests.get_mut(id)?.stage = Stage::Asked;
         }
         closes.into_iter().for_each(|channel| self.post(peer, Message::Closed { channel }));

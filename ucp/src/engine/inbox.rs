@@ -52,6 +52,7 @@ pub(crate) struct Inflow {
     pub into: Destination,
     at: usize,
     pub left: usize,
+    ends_in_flush: bool,
 }
 
 /// Room for a payload that the inbox fills. Nothing else reads it before it is whole.
@@ -136,6 +137,12 @@ impl Core {
             Stream { channel } => return self.on_stream(peer, channel, total, part),
             Data { receive } => return self.on_data(peer, receive, total, part),
             Put { region, at } => return self.on_put(peer, region, at, total, part),
+            PutAndFlush { region, at } => {
+                self.on_put(peer, region, at, total, part)?;
+                let inflow = self.peers.get_mut(peer).map(|peer| &mut peer.inflow);
+                let Some(inflow) = inflow.filter(|inflow| inflow.left > 0) else { return self.on_flush(peer) };
+                inflow.ends_in_flush = true;
+            }
             Notice { region, at, length, form, data } => {
                 let notice = super::notice::Notice {
                     length,
@@ -193,7 +200,7 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<()> {
         let Some(peer) = self.peers.get_mut(id) else { return Ok(()) };
-        peer.inflow = Inflow { into, at: 0, left: total };
+        peer.inflow = Inflow { into, at: 0, left: total, ends_in_flush: false };
         if total == 0 { self.note_landed(id, 0) } else { self.land(id, part) }
     }
 
@@ -260,7 +267,7 @@ impl Core {
         fill: impl FnOnce(&mut dyn Iface, rucx_uct::Endpoint, &[Span]) -> usize,
     ) -> Option<usize> {
         let peer = self.peers.get(id)?;
-        let (lane, &Inflow { ref into, at, left }) = (peer.link.as_ref()?.messages, &peer.inflow);
+        let (lane, &Inflow { ref into, at, left, .. }) = (peer.link.as_ref()?.messages, &peer.inflow);
         let (mut room, regions) = (Parts::default(), &self.context.0.regions);
         let _table = match into {
             Destination::Receive(request) | Destination::Answer(request) => {
@@ -335,6 +342,7 @@ impl Core {
             self.served = true;
             return Ok(());
         }
+        let ends_in_flush = mem::take(&mut inflow.ends_in_flush);
         match mem::take(&mut inflow.into) {
             Destination::Receive(request) => self.end_receive_if_whole(request),
             Destination::Answer(_) => self.end_answer(id),
@@ -350,6 +358,6 @@ impl Core {
             Destination::Array(order, inputs) => self.serve_array(id, order, Bytes::of(&inputs))?,
             _ => {}
         }
-        Ok(())
+        if ends_in_flush { self.on_flush(id) } else { Ok(()) }
     }
 }

@@ -52,12 +52,33 @@ pub(crate) struct Remote {
     confirmed: u64,
     questions: VecDeque<Question>,
     window_used: usize,
+    /// The puts since the last flush, and whether that followed a single one.
+    puts: u8,
+    flushes_each_put: bool,
     pub(super) underway: Underway,
     /// The target refused an operation that had no answer, and no flush has said so.
     pub fault: Option<Error>,
 }
 
 impl Remote {
+    /// Counts a put. True if a flush is likely to come next, so that one message should carry both.
+    fn foresees_flush(&mut self) -> bool {
+        self.puts = self.puts.saturating_add(1);
+        self.puts == 1 && self.flushes_each_put && self.questions.is_empty()
+    }
+
+    pub(super) fn note_flush(&mut self) {
+        if self.puts > 0 {
+            self.flushes_each_put = mem::take(&mut self.puts) == 1;
+        }
+    }
+
+    /// Has `flush` end with an answer that nothing else waits for, if that will confirm all that was sent.
+    pub(super) fn adopt_question(&mut self, flush: RequestId) -> bool {
+        let is_spare = |last: &&mut Question| last.request == RequestId::default() && last.confirms == self.sent;
+        self.questions.back_mut().filter(is_spare).map(|last| last.request = flush).is_some()
+    }
+
     /// Whether all that was sent is known to have taken effect.
     #[inline(always)]
     pub fn is_settled(&self) -> bool {
@@ -135,16 +156,31 @@ impl Core {
         at: RemoteAddress,
         key: &RemoteKey,
     ) -> Option<()> {
-        let memory = key.0.attachment.get()?.as_ref()?.span().filter(|_| !data.is_empty())?;
-        let offset = key.0.bounds.admit(at, data.len(), Access::REMOTE_WRITE).ok()?;
-        let endpoint = self.endpoints.get_mut(ep)?;
-        let peer =
-            self.peers.get_mut(endpoint.peer).filter(|peer| is_unobstructed(peer) && can_map(peer, key))?;
-        peer.sent += 1;
-        endpoint.sent[Protocol::Mapped as usize].add(data.len());
+        let offset = key.0.bounds.admit(at, data.len(), Access::REMOTE_WRITE).ok().filter(|_| !data.is_empty())?;
+        let memory = self.mapped_already(ep, key, data.len())?;
         // SAFETY: the key keeps the region mapped, and the caller vouches for `data`.
         unsafe { memory.skip(offset).copy_from(data) };
         Some(())
+    }
+
+    /// The same for [`Core::atomic`]. Gives the old value.
+    #[inline(always)]
+    pub(super) fn atomic_mapped(&mut self, ep: EndpointId, atomic: Atomic, at: RemoteAddress, key: &RemoteKey) -> Option<u64> {
+        key.0.bounds.admit_atomic(at, atomic).ok()?;
+        let memory = self.mapped_already(ep, key, atomic.width.bytes())?;
+        // SAFETY: it was admitted, and the key keeps the region mapped.
+        Some(unsafe { key.0.bounds.apply(memory, at, atomic) })
+    }
+
+    /// [`Core::mapped_now`], unless that would have to map it or fail.
+    #[inline(always)]
+    fn mapped_already(&mut self, ep: EndpointId, key: &RemoteKey, len: usize) -> Option<Span> {
+        let (memory, endpoint) = (key.0.attachment.get()?.as_ref()?.span()?, self.endpoints.get_mut(ep)?);
+        let peer =
+            self.peers.get_mut(endpoint.peer).filter(|peer| is_unobstructed(peer) && can_map(peer, key))?;
+        peer.sent += 1;
+        endpoint.sent[Protocol::Mapped as usize].add(len);
+        Some(memory)
     }
 
     #[inline(never)]
@@ -161,17 +197,19 @@ impl Core {
         let is_on_host = !source.is_on_gpu() && key.0.gpu.is_none();
         let is_prompt =
             source.len() <= PUT_PIECE && !has_rails && is_on_host && self.mapped(id, key)?.is_none();
-        let message = Message::Put { region: key.0.packed.region, at };
+        let (region, total) = (key.0.packed.region, source.len());
+        let asks = is_prompt && self.peers.get_mut(id).is_some_and(|peer| peer.remote.foresees_flush());
+        let message = if asks { Message::PutAndFlush { region, at } } else { Message::Put { region, at } };
         let prompt =
             Prompt { message, operation: Operation::RegisteredMemory, prefix: &[], needs_credit: false };
-        let issued = self
-            .send(ep, is_prompt.then_some(prompt), source, cookie, || Ok(Job::Put { key: key.clone(), at }));
-        // If it was queued it is counted again as it leaves, which does no harm.
-        if let Some(peer) = self.peers.get_mut(id).filter(|peer| is_prompt && peer.link.is_some()) {
+        self.reserve_request()?;
+        let begun = is_prompt.then(|| self.send_promptly(ep, prompt, source)).flatten();
+        if let Some(peer) = self.peers.get_mut(id).filter(|_| begun.is_some()) {
             peer.remote.sent += 1;
+            asks.then(|| self.await_answer(id, RequestId::default(), 0));
             self.await_peer(id);
         }
-        issued
+        self.follow_prompt(ep, (begun, total), source, cookie, || Ok(Job::Put { key: key.clone(), at }))
     }
 
     #[inline(always)]

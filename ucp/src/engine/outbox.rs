@@ -142,8 +142,21 @@ impl Core {
     ) -> Result<Issued> {
         self.reserve_request()?;
         let total = source.len() + prompt.as_ref().map_or(0, |prompt| prompt.prefix.len());
-        match prompt.filter(|_| !source.is_on_gpu()).and_then(|prompt| self.send_promptly(ep, prompt, source))
-        {
+        let begun = prompt.filter(|_| !source.is_on_gpu()).and_then(|prompt| self.send_promptly(ep, prompt, source));
+        self.follow_prompt(ep, (begun, total), source, cookie, job)
+    }
+
+    /// The rest of [`Core::send`], given what has left of a message of `total` bytes.
+    #[inline(always)]
+    pub(super) fn follow_prompt(
+        &mut self,
+        ep: EndpointId,
+        (begun, total): (Option<(Sent, Method)>, usize),
+        source: &mut Source<'_>,
+        cookie: Cookie,
+        job: impl FnOnce() -> Result<Job>,
+    ) -> Result<Issued> {
+        match begun {
             Some((Sent { bytes, held: None }, _)) if bytes == total => Ok(done(source.len())),
             Some((sent, method)) => self.continue_send(ep, source, cookie, job(), sent, method),
             None => self.enqueue_send(ep, source, cookie, job()?),
@@ -151,7 +164,7 @@ impl Core {
     }
 
     #[inline(always)]
-    fn send_promptly(
+    pub(super) fn send_promptly(
         &mut self,
         ep: EndpointId,
         prompt: Prompt<'_>,

@@ -17,6 +17,7 @@ use super::buffer::Buffer;
 use super::calls::Entered;
 use super::credit::{Need, OVERHEAD};
 use super::key::RemoteKey;
+use super::memory::Atomic;
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
 use super::shorts::Sighting;
@@ -281,6 +282,23 @@ impl Entered<'_> {
             |core| unsafe { core.put_mapped(ep, data, to, key) },
         );
         copied.is_some()
+    }
+
+    /// [`Entered::atomic`], if the memory is mapped here. Gives the old value, or `None` if nothing was done.
+    /// `atomic` is called only where no memory can be a GPU's.
+    #[inline(always)]
+    pub fn try_atomic(
+        &self,
+        ep: EndpointId,
+        atomic: impl FnOnce() -> Option<Atomic>,
+        at: RemoteAddress,
+        key: &RemoteKey,
+    ) -> Option<u64> {
+        let atomic = (!rucx_uct::gpu::may_be_loaded()).then(atomic)??;
+        self.try_look(
+            #[inline(always)]
+            |core| core.atomic_mapped(ep, atomic, at, key),
+        )
     }
 
     /// [`Entered::tag_recv`], if no message is waiting and nothing has to be made for it. `None` if nothing was done.

@@ -99,6 +99,8 @@ messages! {
     26 Notice { region: RegionId, at: RemoteAddress, length: usize, form: NoticeForm, data: RemoteData }
     /// An atomic on an array: its operands, then its compare values.
     27 Array { region: RegionId, at: RemoteAddress, array: Array, fetches: bool }
+    /// A `Put` and then a `Flush`.
+    28 PutAndFlush { region: RegionId, at: RemoteAddress }
 
     /// The next message needs this much credit.
     30 Ask { bytes: usize, need: Need }

@@ -65,8 +65,8 @@ pub(super) struct TcpIface {
     /// How many more reads the first may have.
     reads_left: u32,
     in_round: bool,
-    /// What the poller watches the connections for, apart from room.
-    interest: Interest,
+    /// The connections that the poller has been told to forget.
+    unwatched: Vec<Endpoint>,
     round: Round,
     input: Input,
     holding: Vec<Endpoint>,
@@ -87,7 +87,7 @@ impl TcpIface {
             readable: VecDeque::new(),
             reads_left: TURN,
             in_round: false,
-            interest: Interest::Read,
+            unwatched: Vec::new(),
             round: Round::default(),
             input: Input::default(),
             holding: Vec::new(),
@@ -128,15 +128,16 @@ impl TcpIface {
         sent
     }
 
-    fn watch_for(&mut self, interest: Interest) {
-        if std::mem::replace(&mut self.interest, interest) == interest {
-            return;
+    /// Undoes `unwatch`.
+    fn watch(&mut self) -> Result<()> {
+        while let Some(&ep) = self.unwatched.last() {
+            if let Some(connection) = self.endpoints.connection(ep).filter(|connection| !connection.closed) {
+                self.events.add(&*connection.socket, Token(ep.0.into()), Interest::Read)?;
+                connection.awaits_room = false;
+            }
+            self.unwatched.pop();
         }
-        for &ep in &self.connected {
-            let Some(connection) = self.endpoints.connection(ep) else { continue };
-            connection.awaits_room = false;
-            self.events.change(&*connection.socket, Token(ep.0.into()), interest);
-        }
+        Ok(())
     }
 
     fn mark_readable(&mut self, ep: Endpoint) {
@@ -226,7 +227,7 @@ impl Iface for TcpIface {
             // Loopback has no congestion to model, and pacing it only slows it. Reno is always allowed.
             let _ = socket.socket().set_tcp_congestion(b"reno");
         }
-        self.watch_for(Interest::Read);
+        self.watch()?;
         self.events.add(&**socket, Token(ep.0.into()), Interest::Read)?;
         if let Some(slot) = self.endpoints.get_mut(ep) {
             *slot = Slot::Connected(Connection {
@@ -256,6 +257,7 @@ impl Iface for TcpIface {
         self.connected.retain(|other| *other != ep);
         self.readable.retain(|other| *other != ep);
         self.holding.retain(|other| *other != ep);
+        self.unwatched.retain(|other| *other != ep);
     }
 
     unsafe fn send(
@@ -322,6 +324,7 @@ impl Iface for TcpIface {
                 self.end_turn();
                 return Glance::Nothing;
             }
+            connection.output.note_input();
             self.mark_readable(ep);
             self.reads_left = TURN;
             self.note_read(result);
@@ -354,6 +357,7 @@ impl Iface for TcpIface {
         while let Some(connection) = self.readable.front().and_then(|ep| self.endpoints.connection(*ep)) {
             arrival.peer = connection.peer;
             if !self.input.is_empty() {
+                connection.output.note_input();
                 match self.input.next(&mut connection.stream, arrival) {
                     Ok(Found::Nothing) => {}
                     Ok(found) => return found,
@@ -396,7 +400,7 @@ impl Iface for TcpIface {
         let ep = Endpoint(ready.token.0 as u32);
         if let Some(connection) = self.endpoints.connection(ep).filter(|_| ready.writable) {
             (connection.awaits_room, connection.output.full) = (false, false);
-            self.events.change(&*connection.socket, ready.token, self.interest);
+            self.events.change(&*connection.socket, ready.token, Interest::Read);
         }
         self.mark_readable(ep);
     }
@@ -406,14 +410,19 @@ impl Iface for TcpIface {
     }
 
     fn unwatch(&mut self) -> bool {
-        if !self.connected.is_empty() && !self.needs_events() {
-            self.watch_for(Interest::None);
+        if self.unwatched.is_empty() && !self.needs_events() {
+            self.unwatched.clone_from(&self.connected);
+            for &ep in &self.connected {
+                self.endpoints.connection(ep).into_iter().for_each(|connection| self.events.remove(&*connection.socket));
+            }
         }
-        self.interest == Interest::None
+        !self.unwatched.is_empty()
     }
 
     fn arm(&mut self) -> bool {
-        self.watch_for(Interest::Read);
+        if self.watch().is_err() {
+            return false;
+        }
         self.push();
         for &ep in &self.holding {
             let Some(connection) = self.endpoints.connection(ep) else { continue };

@@ -16,6 +16,12 @@ const BATCH: usize = 128 << 10;
 /// A send this long after the last write starts a new burst, even with no progress call between.
 const PAUSE: Duration = Duration::from_micros(20);
 
+/// After a burst of so many, with nothing heard since, a progress call is no sign that the sender has paused.
+const STREAM: u32 = 8;
+
+/// From this size on, a write is not worth holding back for the sake of its last segment.
+const UNCORKED: usize = 32 << 10;
+
 /// Counts the interface's rounds of receiving. Sends within one round form a burst.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Round(pub u64);
@@ -56,6 +62,9 @@ pub(super) struct Output {
     /// The kernel holds a last, short segment back for what we said would follow.
     corked: bool,
     last_write: Option<(Round, Instant)>,
+    /// The messages in the batch, and in the last that left if nothing has been heard since.
+    gathered: u32,
+    last_gathered: u32,
     /// The last write found the socket's buffer full.
     pub full: bool,
     /// A write failed. The cause is reported by the reading half, after what the peer had sent.
@@ -69,6 +78,11 @@ impl Output {
 
     pub fn departed(&self) -> Ticket {
         Ticket(self.departed)
+    }
+
+    #[inline(always)]
+    pub fn note_input(&mut self) {
+        self.last_gathered = 0;
     }
 
     /// Whether `push` has anything to do.
@@ -104,10 +118,11 @@ impl Output {
             self.batch = spares.take()?;
         }
         let in_burst = self.departed < self.taken
-            || self.last_write.is_some_and(|(last, at)| last == round && at.elapsed() < PAUSE);
+            || self.last_write.is_some_and(|(last, at)| (last == round || self.last_gathered >= STREAM) && at.elapsed() < PAUSE);
         let before = self.batch.len();
         if let Some((header, total)) = start {
             framing::push_preamble(&mut self.batch, header, total);
+            self.gathered += 1;
         }
         let mut bytes = 0;
         if method != Method::ZeroCopy {
@@ -123,7 +138,7 @@ impl Output {
                 .map(|part| unsafe { IoSlice::new(std::slice::from_raw_parts(part.start(), part.len())) });
             let mut direct = [IoSlice::new(&[]); MAX_IOV];
             let count = direct.iter_mut().zip(slices).map(|(slot, slice)| *slot = slice).count();
-            bytes = self.write(socket, &direct[..count], in_burst, round);
+            bytes = self.write(socket, &direct[..count], in_burst && Span::total(parts) < UNCORKED, round);
         } else if !in_burst {
             self.write(socket, &[], false, round);
         }
@@ -145,6 +160,7 @@ impl Output {
             return None;
         }
         framing::push_preamble(&mut self.batch, header, data.len());
+        self.gathered += 1;
         // SAFETY: the caller's promise.
         unsafe { framing::push_payload(&mut self.batch, &[data]) };
         self.taken += (self.batch.len() - before) as u64;
@@ -198,7 +214,7 @@ impl Output {
         }
         if self.batch_written == self.batch.len() {
             self.batch.clear();
-            self.batch_written = 0;
+            (self.batch_written, self.last_gathered) = (0, std::mem::take(&mut self.gathered));
         }
         written - of_batch
     }
