@@ -144,7 +144,10 @@ impl Core {
 
     pub(super) fn close(&mut self, ep: EndpointId, mode: CloseMode, cookie: Cookie) -> Result<Issued> {
         let Some(id) = self.endpoints.get(ep).map(|endpoint| endpoint.peer) else { return Ok(done(0)) };
-        self.reserve_operation(id)?;
+        // A forced close is how a program gets its buffers back, so it must work with no memory to spare.
+        if mode == CloseMode::Flush {
+            self.reserve_operation(id)?;
+        }
         let cancelled = Status::Canceled.because("the endpoint was closed");
         self.abort_readers(ep, &cancelled);
         if mode == CloseMode::Force {
