@@ -1,9 +1,13 @@
 //! The store's keys, watches, numbers and global exit.
+#![allow(unsafe_code)]
 
 use std::sync::mpsc;
 use std::time::Duration;
+use std::{ptr, slice};
 
 use rucx_gmem::{Group, Number, Rank, Secret, Server, Status, limits};
+use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 use crate::in_process::*;
 use crate::site::PATIENCE;
@@ -36,6 +40,29 @@ fn ranks_share_values() {
     assert_fails(theirs.append("long", b"x"), Status::ExceedsLimit, "1048576");
     drop(one);
     assert!(other.store().get("long", PATIENCE).unwrap() == longest);
+}
+
+#[test]
+fn a_value_that_is_too_long_is_not_even_read() {
+    let ((_server, [group]), len) = (world(), limits::VALUE + 1);
+    // The file gets pages only as they are read.
+    let file = memfd_create("value", MemfdFlags::CLOEXEC).unwrap();
+    ftruncate(&file, len as u64).unwrap();
+    // SAFETY: it replaces nothing, and is never written or unmapped.
+    let long = unsafe {
+        let start = mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, &file, 0).unwrap();
+        slice::from_raw_parts(start.cast(), len)
+    };
+    let store = group.store();
+    for result in [
+        store.set("key", long),
+        store.append("key", long).map(drop),
+        store.compare_swap("key", None, long).map(drop),
+        store.compare_swap("key", Some(long), b"").map(drop),
+    ] {
+        assert_fails(result, Status::InvalidParam, "a value's length is 1048577");
+    }
+    assert_eq!(fstat(&file).unwrap().st_blocks, 0);
 }
 
 #[test]

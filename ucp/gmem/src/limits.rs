@@ -45,6 +45,14 @@ pub(crate) fn check(what: &str, value: usize, allowed: RangeInclusive<usize>) ->
     Err(Status::InvalidParam.because(format!("{what} is {value}, and must be from {least} to {most}")))
 }
 
+pub(crate) fn check_key(key: &str) -> Result<()> {
+    check("a key's length", key.len(), 1..=NAME)
+}
+
+pub(crate) fn check_value(value: &[u8]) -> Result<()> {
+    check("a value's length", value.len(), 0..=VALUE)
+}
+
 pub(crate) fn check_place(rank: Option<Rank>, size: usize) -> Result<()> {
     check("the number of ranks", size, 1..=RANKS)?;
     rank.map_or(Ok(()), |Rank(rank)| check("the rank", rank as usize, 0..=size - 1))

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::dial::{Admission, Application, read_frame, write_frame};
 use super::server::Server;
+use super::socket::Patient;
 use super::wire::{self, CallId, Request, Subject};
 use crate::Rank;
 
@@ -183,7 +184,7 @@ fn listen(url: &str, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
         Ok(())
     };
     let cause = loop {
-        if let Err(cause) = read_frame(stream, wire::MAX_REPLY).and_then(dispatch) {
+        if let Err(cause) = read_frame(Patient(stream), wire::MAX_REPLY).and_then(dispatch) {
             break cause;
         }
     };

@@ -48,6 +48,10 @@ impl Connection {
         )
     }
 
+    pub fn check_host(&self) -> Result<()> {
+        super::socket::check_host(&self.stream).map_err(|error| Error::os("reach its host", error))
+    }
+
     /// Takes in what has come. An error once nothing more will.
     pub fn read(&mut self) -> Result<()> {
         let mut bytes = [0; LONGEST_READ];

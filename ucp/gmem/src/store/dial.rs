@@ -12,7 +12,7 @@ use socket2::SockRef;
 
 use super::secret::{Nonce, Prover, Secret};
 use super::server::Server;
-use super::socket::{resolve, tune};
+use super::socket::{INSPECTION, resolve, tune};
 use super::wire::{self, CallId, Challenge, Header, Hello, Welcome};
 use crate::Rank;
 
@@ -88,7 +88,7 @@ impl Application<'_> {
             .set_read_timeout(Some(left.max(LONGEST_CONNECT)))
             .and(stream.set_write_timeout(Some(self.timeout)))
             .map_err(failed)?;
-        let challenge: Challenge = wire::decode(&read_frame(&stream, wire::MAX_GREETING)?.1)?;
+        let challenge: Challenge = wire::decode(&read_frame(&*stream, wire::MAX_GREETING)?.1)?;
         if challenge.magic != wire::MAGIC {
             return Err(wire::foreign());
         }
@@ -96,12 +96,12 @@ impl Application<'_> {
         let proof = self.secret.prove(Prover::Client, nonces)?;
         let hello = Hello { nonce: nonces[1], proof, size: self.size, rank: self.rank, is_host };
         write_frame(&stream, CallId::default(), &hello)?;
-        let Welcome { proof, rank } = wire::decode_reply(&read_frame(&stream, wire::MAX_GREETING)?.1)?;
+        let Welcome { proof, rank } = wire::decode_reply(&read_frame(&*stream, wire::MAX_GREETING)?.1)?;
         self.secret.verify(Prover::Store, nonces, &proof)?;
         if rank.0 as usize >= self.size || self.rank.is_some_and(|wanted| wanted != rank) {
             return Err(wire::foreign());
         }
-        stream.set_read_timeout(None).map_err(failed)?;
+        stream.set_read_timeout(Some(INSPECTION)).map_err(failed)?;
         Ok((stream, rank))
     }
 }
@@ -110,7 +110,7 @@ fn is_passing(status: Status) -> bool {
     matches!(status, Status::Unreachable | Status::ConnectionReset | Status::EndpointTimeout | Status::Io)
 }
 
-pub(super) fn read_frame(mut stream: &TcpStream, longest: usize) -> Result<(CallId, Vec<u8>)> {
+pub(super) fn read_frame(mut stream: impl Read, longest: usize) -> Result<(CallId, Vec<u8>)> {
     let failed = |error: io::Error| match error.kind() {
         io::ErrorKind::UnexpectedEof => Status::ConnectionReset.because("it closed the connection"),
         io::ErrorKind::WouldBlock => {

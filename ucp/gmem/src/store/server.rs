@@ -1,7 +1,7 @@
 //! The thread that serves a store.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -11,10 +11,11 @@ use std::{fmt, mem};
 use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, service};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::Errno;
 
 use super::connection::Connection;
 use super::secret::{Nonce, Prover, Secret};
-use super::socket::resolve;
+use super::socket::{INSPECTION, resolve};
 use super::state::{Caller, State};
 use super::wire::{self, CallId, Challenge, Hello, Welcome};
 use crate::{Rank, limits};
@@ -42,7 +43,7 @@ impl Server {
     }
 
     pub(crate) fn bind(addresses: &[SocketAddr], secret: Secret) -> Result<Server> {
-        let started = TcpListener::bind(addresses).map(Fd::new).and_then(|listener| {
+        let started = listen(addresses).map(Fd::new).and_then(|listener| {
             listener.set_nonblocking(true)?;
             rustix::net::listen(&listener, limits::RANKS as i32)?;
             let (address, stop) =
@@ -82,6 +83,18 @@ impl fmt::Debug for Server {
     }
 }
 
+/// Takes the one address that every process on this host would, so that no two of them serve.
+fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
+    // A resolver may give each process another order.
+    let mut addresses = addresses.to_vec();
+    addresses.sort_by_key(|address| (address.ip().is_loopback(), *address));
+    let is_elsewhere = |error: &io::Error| {
+        matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
+    };
+    let mut attempts = addresses.into_iter().map(TcpListener::bind);
+    attempts.find(|bound| !bound.as_ref().is_err_and(is_elsewhere)).unwrap_or(Err(Errno::ADDRNOTAVAIL.into()))
+}
+
 /// A connection that has not yet proved itself.
 struct Stranger {
     connection: Connection,
@@ -103,6 +116,7 @@ struct Serving {
 
 impl Serving {
     fn run(mut self, listener: Fd<TcpListener>, stop: &Fd) {
+        let mut inspection = Instant::now() + INSPECTION;
         loop {
             self.paused_until.take_if(|until| *until <= Instant::now());
             let accepts = if self.paused_until.is_some() { PollFlags::empty() } else { PollFlags::IN };
@@ -110,8 +124,10 @@ impl Serving {
             let connections = self.ranks.values().chain(strangers).map(Connection::interest);
             let doors = [PollFd::new(stop, PollFlags::IN), PollFd::new(&listener, accepts)];
             let greeting = self.strangers.front().map(|stranger| stranger.deadline);
-            let deadline =
-                [self.state.next_deadline(), greeting, self.paused_until].into_iter().flatten().min();
+            let deadline = [self.state.next_deadline(), greeting, self.paused_until, Some(inspection)]
+                .into_iter()
+                .flatten()
+                .min();
             let mut ready = sleep(doors.into_iter().chain(connections).collect(), deadline).into_iter();
             if ready.next() == Some(true) {
                 break;
@@ -133,6 +149,10 @@ impl Serving {
             }
             if is_called {
                 self.accept(&listener);
+            }
+            if inspection <= Instant::now() {
+                self.dismiss_cut_off();
+                inspection = Instant::now() + INSPECTION;
             }
             self.state.end_failed_waits();
             self.deliver();
@@ -214,6 +234,14 @@ impl Serving {
         }
     }
 
+    fn dismiss_cut_off(&mut self) {
+        for rank in Vec::from_iter(self.ranks.keys().copied()) {
+            if let Some(Err(error)) = self.ranks.get(&rank).map(Connection::check_host) {
+                self.dismiss(rank, &error);
+            }
+        }
+    }
+
     fn sort_outbox(&mut self) {
         let mut failed = BTreeMap::new();
         for (Caller { rank, call }, body) in self.state.outbox.drain(..) {
@@ -245,4 +273,20 @@ fn sleep(mut watched: Vec<PollFd<'_>>, deadline: Option<Instant>) -> Vec<bool> {
         std::thread::sleep(PAUSE);
     }
     watched.iter().map(|fd| !fd.revents().is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rucx_ucs::Status;
+
+    use super::*;
+
+    #[test]
+    fn a_name_with_several_addresses_gets_one_store() {
+        let first = Server::start("tcp://127.0.0.1:0", Secret::default()).unwrap();
+        let other = SocketAddr::from(([127, 0, 0, 2], first.address().port()));
+        for addresses in [[first.address(), other], [other, first.address()]] {
+            assert_eq!(Server::bind(&addresses, Secret::default()).unwrap_err().status(), Status::Busy);
+        }
+    }
 }

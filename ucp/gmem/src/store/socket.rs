@@ -1,13 +1,17 @@
 //! Where a store is, and the settings of a connection to it.
 
+use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use rucx_ucs::{Result, Status};
-use socket2::{SockRef, TcpKeepalive};
+use rucx_uct::Control;
+use rustix::io::Errno;
 
 /// A host that answers nothing for this long is lost.
 const SILENCE: Duration = Duration::from_secs(60);
+/// How often [`check_host`] is due.
+pub(super) const INSPECTION: Duration = Duration::from_secs(5);
 
 /// The addresses of `tcp://host:port`. There is at least one.
 pub(crate) fn resolve(url: &str) -> Result<Vec<SocketAddr>> {
@@ -23,8 +27,25 @@ pub(crate) fn resolve(url: &str) -> Result<Vec<SocketAddr>> {
 
 /// Only a host's kernel is judged, so that a rank which is merely stopped stays a member.
 pub(super) fn tune(stream: &TcpStream) {
-    let (socket, pause) = (SockRef::from(stream), SILENCE / 6);
-    let _ = socket.set_tcp_nodelay(true);
-    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause));
-    let _ = socket.set_tcp_user_timeout(Some(SILENCE));
+    let _ = stream.set_nodelay(true);
+    Control::keep_alive(stream, SILENCE);
+}
+
+/// Finds what keep-alive does not: a host that is lost while data waits for it.
+pub(super) fn check_host(stream: &TcpStream) -> io::Result<()> {
+    if Control::is_partitioned(stream, SILENCE) { Err(Errno::TIMEDOUT.into()) } else { Ok(()) }
+}
+
+/// Reads past the stream's timeout, for as long as the other host answers.
+pub(super) struct Patient<'a>(pub &'a TcpStream);
+
+impl Read for Patient<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.0.read(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => check_host(self.0)?,
+                other => return other,
+            }
+        }
+    }
 }

@@ -1,6 +1,5 @@
 //! What a store and its clients say to each other, and how it is framed.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rucx_ucs::{Error, Result, Status};
@@ -134,9 +133,7 @@ pub(crate) enum Request {
 impl Request {
     /// Both sides apply this: a client to refuse early, and the store because it trusts no client.
     pub fn check(&self) -> Result<()> {
-        const NAME: RangeInclusive<usize> = 1..=limits::NAME;
-        let key = |key: &str| check("a key's length", key.len(), NAME);
-        let value = |value: &[u8]| check("a value's length", value.len(), 0..=limits::VALUE);
+        let (key, value) = (limits::check_key, limits::check_value);
         match self {
             Request::Set(name, bytes) | Request::Append(name, bytes) => key(name).and(value(bytes)),
             Request::Peek(name) | Request::Add(name, _) | Request::Remove(name) => key(name),
@@ -147,7 +144,7 @@ impl Request {
             }
             Request::Gather(Contribution { party, size, position, bytes, patience }) => {
                 if let Party::Subgroup(name) = party {
-                    check("the length of a subgroup's name", name.len(), NAME)?;
+                    check("the length of a subgroup's name", name.len(), 1..=limits::NAME)?;
                 }
                 limits::check_place(Some(*position), *size)?;
                 check("a contribution's length", bytes.len(), 0..=limits::CONTRIBUTION)?;
