@@ -5,6 +5,7 @@ mod scenarios;
 
 mod bad_input;
 mod collectives;
+mod delays;
 mod failures;
 mod in_process;
 mod pools;

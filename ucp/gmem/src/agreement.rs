@@ -1,5 +1,7 @@
 //! What ranks must agree on to create a segment: its shape, its addresses, and that each step went well.
 
+use std::cell::Cell;
+
 use rucx_ucs::{Result, Status, identity};
 
 use crate::ids::SpaceId;
@@ -9,16 +11,30 @@ use crate::{Group, Memory, Segment};
 
 const ATTEMPTS: usize = 32;
 
+/// One attempt at creating a segment.
 pub(crate) struct Creators<'a> {
-    pub group: &'a Group,
+    group: &'a Group,
     pub id: SpaceId,
+    step: Cell<u64>,
 }
 
 impl Creators<'_> {
-    /// Every rank's word.
+    pub fn new(group: &Group, id: SpaceId) -> Creators<'_> {
+        Creators { group, id, step: Cell::default() }
+    }
+
+    /// Every rank's word. One that has timed out and begun again meets the others at another step, which fails all.
     fn poll(&self, word: u64) -> Result<Vec<u64>> {
-        let all = self.group.everybody(Party::Creators(self.id)).allgather(&word.to_le_bytes())?;
-        Ok(all.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+        let step = self.step.replace(self.step.get() + 1);
+        let own = [step, word].map(u64::to_le_bytes);
+        let all = self.group.everybody(Party::Creators(self.id)).allgather(own.as_flattened())?;
+        let pairs = all.as_chunks().0.as_chunks().0.iter().map(|pair| pair.map(u64::from_le_bytes));
+        let words = pairs.enumerate().map(|(rank, [theirs, word])| {
+            let cause =
+                || format!("cannot create {}: rank {rank} is in another attempt, after a timeout", self.id);
+            if theirs == step { Ok(word) } else { Err(Status::TimedOut.because(cause())) }
+        });
+        words.collect()
     }
 
     /// Fails in every rank if it has in any.

@@ -18,8 +18,9 @@ use crate::{GlobalAddress, Group, Memory, Rank, Reach, SegmentId, Transfer, limi
 
 /// A part for every rank: rank `r`'s starts at `base + r * stride`, and the base is the same in all.
 ///
-/// In a host segment those are real addresses, at which the parts of the ranks on this host are mapped. A part
-/// stays mapped after its owner has gone, so a load or store never faults; a copy tells. Dropping is not collective.
+/// In a host segment those are real addresses, at which the parts of the ranks on this host are mapped. A load or
+/// store there never faults, but finds zeros once the owner has dropped its segment; a copy tells that it has gone.
+/// Dropping is not collective.
 pub struct Segment {
     space: Space,
     memory: Memory,
@@ -34,7 +35,7 @@ pub struct Segment {
 impl Group {
     /// Creates a segment of zeroed memory. Every rank must call this alike, and it fails in all if it does in any.
     pub fn segment(&self, id: SegmentId, memory: Memory, len: usize) -> Result<Segment> {
-        let creators = Creators { group: self, id: SpaceId::Segment(id) };
+        let creators = Creators::new(self, SpaceId::Segment(id));
         creators.id.check()?;
         let claim = limits::check("the size of a segment's part", len, 1..=limits::SEGMENT_PART)
             .and_then(|()| Claim::new(self, creators.id));
@@ -106,6 +107,8 @@ impl Segment {
     }
 
     /// Where loads and stores reach a rank's part, if they do. In a host segment that is its address.
+    ///
+    /// A device's address may be used only until the part's owner drops its segment or dies.
     pub fn pointer(&self, rank: Rank) -> Option<*mut u8> {
         self.parts.get(rank.0 as usize)?.as_ref().map(|(part, _)| part.start())
     }
