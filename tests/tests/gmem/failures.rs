@@ -2,12 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::process::Command;
 use std::time::Duration;
 
 use rucx_gmem::Memory::Host;
 use rucx_gmem::{Group, Options, Rank, Status, Transfer};
 use rucx_tests::{Transport, run, wait_until};
+use rustix::net::{Shutdown, getpeername, getsockname, shutdown};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use crate::in_process::*;
@@ -83,11 +86,15 @@ fn a_copy_to_a_stopped_rank_times_out_and_works_once_it_runs() {
             wait_until("it has stopped", || {
                 fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_stopped)
             });
-            let outcomes = [
-                pool.get(&mut bytes, theirs),
-                pool.scope(|scope| scope.start([Transfer::put(theirs, &bytes)])),
-            ];
+            let (mut bystander, mut blocking) = ([0], Ok(()));
+            let cancelled = pool.scope(|scope| {
+                scope.start([Transfer::get(&mut bystander, theirs)])?;
+                blocking = pool.get(&mut bytes, theirs);
+                Ok(())
+            });
+            let outcomes = [blocking, pool.scope(|scope| scope.start([Transfer::put(theirs, &bytes)]))];
             kill_process(pid, Signal::CONT).unwrap();
+            assert_fails(cancelled, Status::TimedOut, "rank 1: another copy has timed out");
             outcomes
                 .into_iter()
                 .for_each(|outcome| assert_fails(outcome, Status::TimedOut, "rank 1: nothing has moved"));
@@ -97,6 +104,46 @@ fn a_copy_to_a_stopped_rank_times_out_and_works_once_it_runs() {
             assert_eq!(bytes[0], b'b');
         }
         patient.barrier().unwrap();
+    });
+}
+
+/// Breaks this process's TCP connections, but for those with the store.
+fn break_connections(group: &Group) {
+    let store: SocketAddr = group.store().url().trim_start_matches("tcp://").parse().unwrap();
+    for entry in fs::read_dir("/proc/self/fd").unwrap() {
+        // SAFETY: one that has been closed meanwhile only makes the calls fail.
+        let fd =
+            unsafe { BorrowedFd::borrow_raw(entry.unwrap().file_name().to_str().unwrap().parse().unwrap()) };
+        let ends = [getsockname(fd).ok(), getpeername(fd).ok().flatten()];
+        if ends
+            .into_iter()
+            .all(|end| end.and_then(|end| SocketAddr::try_from(end).ok()).is_some_and(|end| end != store))
+        {
+            let _ = shutdown(fd, Shutdown::Both);
+        }
+    }
+}
+
+#[test]
+fn a_broken_connection_fails_its_own_copies_and_no_later_ones() {
+    Site::new(Transport::Tcp, Host).run(PAIR, |group| {
+        let pool = joined(&group, Host, 1);
+        let theirs = pool.address(Host, next(&group)).unwrap();
+        group.barrier().unwrap();
+        for round in (1..3).filter(|_| group.rank() == Rank(0)) {
+            pool.put(theirs, b"a").unwrap();
+            let unconfirmed = pool.scope(|scope| {
+                scope.start([Transfer::put(theirs + 1, b"b")]).unwrap();
+                break_connections(&group);
+                wait_until("copies work again", || pool.put(theirs + 2, &[round]).is_ok());
+                // A put on the new connection must not vouch for the one on the old.
+                scope.start([Transfer::put(theirs + 3, b"c")]).unwrap();
+                Ok(())
+            });
+            assert_fails(unconfirmed, Status::NotConnected, "the connection to rank 1 has ended");
+            assert_eq!(read(&pool, theirs + 2, 2), [round, b'c']);
+        }
+        group.barrier().unwrap();
     });
 }
 
@@ -160,5 +207,26 @@ fn a_rank_whose_host_is_cut_off_is_given_up() {
         }
         assert_eq!(lost.next_rank(PATIENCE), Ok(Rank(1)));
         assert_fails(pool.put(theirs, b"a"), Status::NotConnected, "rank 1 is not a member");
+    });
+}
+
+/// Keep-alive does not run while data waits, as here it does at both ends.
+#[test]
+#[ignore = "takes a minute"]
+fn a_host_that_is_cut_off_is_given_up_while_data_waits_for_it() {
+    Site::new(Transport::Tcp, Host).run(PAIR, |group| {
+        let (pool, store) = (joined(&group, Host, 1), group.store());
+        let (lost, _news) = (store.watch_lost_ranks().unwrap(), store.watch("news").unwrap());
+        group
+            .barrier()
+            .and(pool.put(pool.address(Host, next(&group)).unwrap(), b"a"))
+            .and(group.barrier())
+            .unwrap();
+        if group.rank() == Rank(1) {
+            run(Command::new("ip").args(["link", "set", rucx_tests::Host::DEVICE, "down"]));
+            return assert_fails(store.set("key", b"a"), Status::NotConnected, "is lost");
+        }
+        let is_lost = |_| store.add("news", 1).is_ok() && lost.next_rank(PATIENCE / 100) == Ok(Rank(1));
+        assert!((0..100).any(is_lost));
     });
 }

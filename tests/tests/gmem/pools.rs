@@ -92,7 +92,8 @@ fn a_share_may_be_the_callers_file() {
     let (_server, [one, other]) = world();
     let file = File::from(memfd_create("share", MemfdFlags::CLOEXEC).unwrap());
     file.write_all_at(b"before", 0).unwrap();
-    let options = PoolOptions::new().share(Host, 1).host_file(file.try_clone().unwrap().into());
+    // SAFETY: the file only grows.
+    let options = unsafe { PoolOptions::new().share(Host, 1).host_file(file.try_clone().unwrap().into()) };
     let (owner, user) = (one.pool(PoolId(0), options).unwrap(), joined(&other, Host, 1));
     assert_fails(owner.join(), Status::InvalidParam, "the file has 6 bytes, and the host share 2097152");
     file.set_len(GRANULE as u64).unwrap();
@@ -102,6 +103,27 @@ fn a_share_may_be_the_callers_file() {
     user.put(start + 6, b" after").and(owner.leave()).unwrap();
     file.read_exact_at(&mut seen, 0).unwrap();
     assert_eq!(&seen, b"before after");
+}
+
+#[test]
+fn a_thread_hears_that_its_copy_failed_whoever_waits_first() {
+    let (_server, [one, other]) = world();
+    let (pool, owner) = (joined(&one, Host, 1), joined(&other, Host, 1));
+    let [ours, theirs] = [0, 1].map(|rank| pool.address(Host, Rank(rank)).unwrap());
+    // SAFETY: the bytes are static.
+    let start = |to| unsafe { pool.start(&[Transfer::put(to, b"a")]) };
+    for waits_first in [Pool::wait, Pool::leave] {
+        owner.join().and(start(theirs)).and(owner.leave()).unwrap();
+        assert_fails(
+            together(&[&pool], |pool| waits_first(pool)).remove(0),
+            Status::NotConnected,
+            "rank 1 has left",
+        );
+        assert_fails(pool.wait(), Status::NotConnected, "rank 1 has left");
+        pool.join().unwrap();
+        assert_fails(start(theirs), Status::NotConnected, "rank 1 is not a member");
+        assert_eq!(start(ours).and(pool.wait()), Ok(()));
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ use rucx_gmem::{GpuBuffer, MemoryType, Pool, PoolId, PoolOptions, Rank, SegmentI
 use rucx_tests::Transport;
 
 use self::scenarios::{joined, next, pattern, read};
-use self::site::{PAIR, Site};
+use self::site::{PAIR, Site, TRIO};
 use crate::application::{OwnContext, Pointer, can_pin};
 use crate::route::holding;
 
@@ -182,6 +182,24 @@ fn a_segment_gives_kernels_its_neighbours_parts_and_its_extra_context() {
         segment.set_extra_context(b"for kernels").unwrap();
         let (start, len) = segment.extra_context().unwrap();
         assert_eq!(view(start, len), b"for kernels");
+        group.barrier().unwrap();
+    });
+}
+
+/// Only an operation on its endpoint keeps an owner from freeing its device memory meanwhile.
+#[test]
+fn a_copy_between_two_neighbours_is_an_operation_with_each() {
+    let site = Site::new(Transport::Shm, Device);
+    site.run(TRIO, |group| {
+        let pool = joined(&group, Device, 1);
+        let [one, two] = [1, 2].map(|rank| pool.address(Device, Rank(rank)).unwrap());
+        group.barrier().unwrap();
+        if group.rank() == Rank(0) {
+            pool.copy(Transfer::between(two, one, LEN)).unwrap();
+            [Rank(1), Rank(2)]
+                .into_iter()
+                .for_each(|rank| site.prove_route(rank, pool.can_reach(rank).unwrap()));
+        }
         group.barrier().unwrap();
     });
 }

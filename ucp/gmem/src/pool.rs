@@ -1,13 +1,15 @@
 //! Memory that ranks contribute as they come and go, behind one range of addresses.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::os::fd::OwnedFd;
+use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 use rucx_ucp::raw::Span;
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use crate::address::Layout;
 use crate::ids::SpaceId;
@@ -43,9 +45,12 @@ impl PoolOptions {
         self
     }
 
-    /// Takes the host share from the start of a shared-memory file, which keeps its contents and must not shrink.
-    /// Other ranks do not map such a share.
-    pub fn host_file(self, file: OwnedFd) -> PoolOptions {
+    /// Takes the host share from the start of a shared-memory file, which keeps its contents. Other ranks do not
+    /// map such a share.
+    ///
+    /// # Safety
+    /// The file must not shrink while this rank is a member: a copy past its end would fault.
+    pub unsafe fn host_file(self, file: OwnedFd) -> PoolOptions {
         PoolOptions { host_file: Some(file), ..self }
     }
 
@@ -64,11 +69,19 @@ impl PoolOptions {
 /// A copy fails with [`Status::NotConnected`] unless both this rank and the owner are members. Copies that touch
 /// the same bytes at the same time are not ordered, and one that fails may have written some of its destination.
 pub struct Pool {
-    started: Mutex<Job>,
+    started: Mutex<HashMap<ThreadId, Started>>,
     pub(crate) registrations: Registrations,
     pub(crate) space: Space,
     shares: [usize; 2],
     host_file: Option<OwnedFd>,
+}
+
+/// What one thread has given to [`Pool::start`] since it last waited.
+#[derive(Default)]
+struct Started {
+    job: Job,
+    /// Kept for this thread, even if another's wait has found it.
+    failure: Option<Error>,
 }
 
 impl Group {
@@ -106,11 +119,11 @@ impl Pool {
     }
 
     /// Waits as [`Pool::wait`] does, and then frees this rank's shares. No other address moves.
+    ///
+    /// It also waits for a neighbour that is copying with the device share, even one that is stopped.
     pub fn leave(&self) -> Result<()> {
         let waited = self.wait();
-        self.space.leave()?;
-        self.registrations.renew(&self.space);
-        waited
+        waited.and(self.space.leave().inspect(|()| self.registrations.renew(&self.space)))
     }
 
     /// The ranks that are members, as far as this one has heard. None, unless it is one itself.
@@ -189,23 +202,34 @@ impl Pool {
     /// dropped. That holds even if this fails.
     pub unsafe fn start(&self, transfers: &[Transfer<'_>]) -> Result<()> {
         self.space.group.client().check_ours()?;
+        let mut started = self.started.lock();
+        let own = started.entry(thread::current().id()).or_default();
         // SAFETY: the caller's promise.
-        unsafe { self.space.start(&mut self.started.lock(), transfers) }
+        unsafe { self.space.start(&mut own.job, transfers) }
     }
 
-    /// Waits for the copies that any thread has given to [`Pool::start`], and reports the first that failed.
+    /// Waits for the copies that any thread has given to [`Pool::start`], and reports one that failed.
+    ///
+    /// The thread that started a failed copy hears of it in its next wait, even if another thread has already.
     pub fn wait(&self) -> Result<()> {
         self.space.group.client().check_ours()?;
-        self.started.lock().finish()
+        let (mut started, mut outcome) = (self.started.lock(), Ok(()));
+        for Started { job, failure } in started.values_mut() {
+            outcome = outcome.and(job.finish().inspect_err(|error| _ = failure.get_or_insert(error.clone())));
+        }
+        started.retain(|_, started| started.failure.is_some());
+        started.remove(&thread::current().id()).and_then(|own| own.failure).map_or(outcome, Err)
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         if self.space.group.client().is_inherited() {
-            self.started.get_mut().abandon();
+            // In a forked child nothing is under way, and nothing would ever end.
+            std::mem::forget(std::mem::take(self.started.get_mut()));
         }
-        let _ = self.started.get_mut().finish();
+        // The jobs wait as they are dropped.
+        self.started.get_mut().clear();
         self.registrations.clear();
     }
 }

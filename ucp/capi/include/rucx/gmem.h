@@ -48,6 +48,7 @@ typedef enum rucx_gmem_memory {
 
 typedef enum rucx_gmem_pool_flags {
     // The host share is the start of the shared-memory file host_fd, which the caller may close on return.
+    // The file must not shrink while this rank is a member.
     RUCX_GMEM_POOL_HOST_FD = 1,
 } rucx_gmem_pool_flags;
 
@@ -191,6 +192,7 @@ void rucx_gmem_pool_destroy(struct rucx_gmem_pool *pool);
 ucs_status_t rucx_gmem_pool_join(const struct rucx_gmem_pool *pool);
 
 // Waits for its copies, and frees this rank's shares. No other address moves.
+// It also waits for a neighbour that is copying with the device share, even one that is stopped.
 ucs_status_t rucx_gmem_pool_leave(const struct rucx_gmem_pool *pool);
 
 // The global address of a rank's share of a rucx_gmem_memory. It is for copies, and cannot be dereferenced.
@@ -233,7 +235,8 @@ ucs_status_t rucx_gmem_pool_copy_batch(const struct rucx_gmem_pool *pool,
                                        uint32_t direction,
                                        uint32_t copy_flags);
 
-// Waits for the asynchronous copies of every thread, and reports the first that failed.
+// Waits for the asynchronous copies of every thread, and reports one that failed.
+// The thread that started a failed copy hears of it in its next wait, even if another thread has already.
 ucs_status_t rucx_gmem_pool_wait(const struct rucx_gmem_pool *pool);
 
 // Keeps a private buffer registered with the RDMA devices and the GPU. Repeating it with the same length is harmless.
@@ -251,7 +254,8 @@ ucs_status_t rucx_gmem_segment_create(const struct rucx_gmem_group *group,
                                       size_t length,
                                       struct rucx_gmem_segment **segment);
 
-// It is not collective. The others' loads and stores to this rank's part still do not fault.
+// It is not collective. The others' loads and stores to this rank's part of a host segment still do not
+// fault, and find zeros. Their kernels must have finished with its part of a device segment.
 void rucx_gmem_segment_destroy(struct rucx_gmem_segment *segment);
 
 // In a host segment it is a real address, from which the parts of the ranks on this host are mapped.
@@ -261,6 +265,7 @@ void *rucx_gmem_segment_base(const struct rucx_gmem_segment *segment);
 size_t rucx_gmem_segment_stride(const struct rucx_gmem_segment *segment);
 
 // Where loads and stores reach a rank's part, or NULL if they do not.
+// A device's address may be used only until the part's owner destroys its segment or dies.
 void *rucx_gmem_segment_pointer(const struct rucx_gmem_segment *segment, uint32_t rank);
 
 // Gives flags of rucx_gmem_reach.

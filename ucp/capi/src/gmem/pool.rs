@@ -64,6 +64,7 @@ pub unsafe extern "C" fn rucx_gmem_pool_join(pool: *const rucx_gmem_pool) -> ucs
 }
 
 /// Waits for its copies, and frees this rank's shares. No other address moves.
+/// It also waits for a neighbour that is copying with the device share, even one that is stopped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_leave(pool: *const rucx_gmem_pool) -> ucs_status_t {
     call(|| pool_of(pool)?.leave())
@@ -171,7 +172,8 @@ pub unsafe extern "C" fn rucx_gmem_pool_copy_batch(
     })
 }
 
-/// Waits for the asynchronous copies of every thread, and reports the first that failed.
+/// Waits for the asynchronous copies of every thread, and reports one that failed.
+/// The thread that started a failed copy hears of it in its next wait, even if another thread has already.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_wait(pool: *const rucx_gmem_pool) -> ucs_status_t {
     call(|| pool_of(pool)?.wait())

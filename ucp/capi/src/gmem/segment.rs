@@ -32,7 +32,8 @@ pub unsafe extern "C" fn rucx_gmem_segment_create(
     })
 }
 
-/// It is not collective. The others' loads and stores to this rank's part still do not fault.
+/// It is not collective. The others' loads and stores to this rank's part of a host segment still do not
+/// fault, and find zeros. Their kernels must have finished with its part of a device segment.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_destroy(segment: *mut rucx_gmem_segment) {
     destroy(segment)
@@ -51,6 +52,7 @@ pub unsafe extern "C" fn rucx_gmem_segment_stride(segment: *const rucx_gmem_segm
 }
 
 /// Where loads and stores reach a rank's part, or NULL if they do not.
+/// A device's address may be used only until the part's owner destroys its segment or dies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_pointer(
     segment: *const rucx_gmem_segment,

@@ -73,6 +73,7 @@ pub struct rucx_gmem_group_params {
 #[repr(C)]
 pub enum rucx_gmem_pool_flags {
     /// The host share is the start of the shared-memory file host_fd, which the caller may close on return.
+    /// The file must not shrink while this rank is a member.
     RUCX_GMEM_POOL_HOST_FD = 1,
 }
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use rucx_ucp::raw::{Access, Context, Data, Span};
+use rucx_ucp::raw::{Access, Context, Data, EndpointId, Span};
 use rucx_ucs::{Result, Status};
 
 use super::carrier::Ticket;
@@ -13,7 +13,7 @@ use super::plan::{End, Remote, Step};
 
 /// A copy goes in pieces, so that one which is merely long is seen to make headway.
 const PIECE: usize = 16 << 20;
-/// The buffer for a copy between two other hosts.
+/// The buffer for a copy of which neither end is mapped here.
 const RELAY: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,10 +22,11 @@ enum Way {
     Get,
 }
 
-/// A job's dealings with one member, whose memory it keeps mapped.
+/// A job's dealings with one member, whose memory it keeps mapped, on at most one endpoint.
 struct Leg {
     member: Arc<Member>,
-    ticket: Option<Ticket>,
+    /// A flush of a later endpoint would say nothing of the puts on this one.
+    route: Option<(EndpointId, Ticket)>,
     needs_flush: bool,
 }
 
@@ -43,7 +44,7 @@ impl Job {
     pub(super) unsafe fn start(&mut self, context: &Context, Step { to, from, len }: Step) -> Result<()> {
         for end in [&to, &from] {
             if let End::Here { owner: Some(owner), .. } = end {
-                self.leg(owner);
+                self.leg(owner, None);
             }
         }
         // SAFETY: the caller vouches for private ends, and the legs keep the shares mapped.
@@ -56,14 +57,15 @@ impl Job {
                 (End::Here { span: to, .. }, End::Here { span: from, .. }) => context.copy(to, from),
                 (End::There(to), End::Here { span, .. }) => self.send(Way::Put, &to, 0, span),
                 (End::Here { span, .. }, End::There(from)) => self.send(Way::Get, &from, 0, span),
-                (End::There(to), End::There(from)) => self.relay(context, &to, &from, len),
+                (End::There(to), End::There(from)) => Job::relay(context, &to, &from, len),
             }
         }
     }
 
-    fn leg(&mut self, member: &Arc<Member>) -> &mut Leg {
-        let index = self.legs.iter().rposition(|leg| Arc::ptr_eq(&leg.member, member)).unwrap_or_else(|| {
-            self.legs.push(Leg { member: member.clone(), ticket: None, needs_flush: false });
+    fn leg(&mut self, member: &Arc<Member>, endpoint: Option<EndpointId>) -> &mut Leg {
+        let fits = |leg: &Leg| Arc::ptr_eq(&leg.member, member) && leg.route.map(|route| route.0) == endpoint;
+        let index = self.legs.iter().rposition(fits).unwrap_or_else(|| {
+            self.legs.push(Leg { member: member.clone(), route: None, needs_flush: false });
             self.legs.len() - 1
         });
         &mut self.legs[index]
@@ -72,10 +74,12 @@ impl Job {
     /// # Safety
     /// `local` must stay valid until the job has finished.
     unsafe fn send(&mut self, way: Way, remote: &Remote, skip: usize, local: Span) -> Result<()> {
-        let (leg, owner) = (self.leg(&remote.owner), &remote.owner);
+        let owner = &remote.owner;
         let peer = owner.peer().ok_or(Status::InvalidParam)?;
         let key = peer.keys[remote.memory as usize].as_ref().ok_or(Status::InvalidParam)?;
-        let ticket = *leg.ticket.get_or_insert_with(|| peer.carrier.open());
+        let endpoint = owner.judge(peer.endpoint())?;
+        let leg = self.leg(owner, Some(endpoint));
+        let (_, ticket) = *leg.route.get_or_insert_with(|| (endpoint, peer.carrier.open()));
         leg.needs_flush |= way == Way::Put;
         owner.judge((0..local.len()).step_by(PIECE).try_for_each(|done| {
             let (data, at) = (
@@ -85,22 +89,16 @@ impl Job {
             // SAFETY: the caller's promise.
             peer.carrier.issue(ticket, |entered, cookie| unsafe {
                 match way {
-                    Way::Put => entered.put(peer.endpoint()?, data, at, key, cookie),
-                    Way::Get => entered.get(peer.endpoint()?, data, at, key, cookie),
+                    Way::Put => entered.put(endpoint, data, at, key, cookie),
+                    Way::Get => entered.get(endpoint, data, at, key, cookie),
                 }
             })
         }))
     }
 
-    /// A neighbour's device memory has addresses here. Anything else goes through a buffer, and is waited for.
-    fn relay(&mut self, context: &Context, to: &Remote, from: &Remote, len: usize) -> Result<()> {
-        for (way, near, far) in [(Way::Put, from, to), (Way::Get, to, from)] {
-            if let Some(share) = near.owner.judge(near.owner.share_here(near.memory))? {
-                self.leg(&near.owner);
-                // SAFETY: the leg keeps the share mapped.
-                return unsafe { self.send(way, far, 0, share.skip(near.offset).take(len)) };
-            }
-        }
+    /// Goes through a buffer, and waits. A neighbour's device memory has addresses here, but only ucp's own put and
+    /// get keep its owner from freeing it in the middle of a copy.
+    fn relay(context: &Context, to: &Remote, from: &Remote, len: usize) -> Result<()> {
         let buffer = context.allocate(len.min(RELAY), None, Access::empty())?;
         for done in (0..len).step_by(RELAY) {
             for (way, remote) in [(Way::Get, from), (Way::Put, to)] {
@@ -119,11 +117,6 @@ impl Job {
         // Only now, since one member's memory may have been the buffer of a copy with another.
         std::mem::take(&mut self.legs).iter().zip(ends).try_for_each(|(leg, end)| leg.member.judge(end))
     }
-
-    /// For a forked child, in which nothing is under way and nothing would ever end.
-    pub fn abandon(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.legs));
-    }
 }
 
 impl Drop for Job {
@@ -133,17 +126,19 @@ impl Drop for Job {
 }
 
 impl Leg {
-    fn route(&self) -> Option<(&Peer, Ticket)> {
-        self.member.peer().zip(self.ticket)
+    fn route(&self) -> Option<(&Peer, (EndpointId, Ticket))> {
+        self.member.peer().zip(self.route)
     }
 
     fn flush(&self) -> Result<()> {
-        let Some((peer, ticket)) = self.route().filter(|_| self.needs_flush) else { return Ok(()) };
-        peer.carrier.issue(ticket, |entered, cookie| entered.flush(Some(peer.endpoint()?), cookie))
+        let Some((peer, (endpoint, ticket))) = self.route().filter(|_| self.needs_flush) else {
+            return Ok(());
+        };
+        peer.carrier.issue(ticket, |entered, cookie| entered.flush(Some(endpoint), cookie))
     }
 
     fn wait(&self) -> Result<()> {
-        let Some((peer, ticket)) = self.route() else { return Ok(()) };
+        let Some((peer, (endpoint, ticket))) = self.route() else { return Ok(()) };
         let (carrier, mut outcome) = (&peer.carrier, Ok(()));
         while let pending @ 1.. = carrier.pending(ticket) {
             // It may have left just before an operation began, too early for its departure to cancel that.
@@ -153,7 +148,7 @@ impl Leg {
                     Err(Status::TimedOut.because(format!("nothing has moved for {:?}", carrier.patience)));
             }
             if outcome.is_err() || is_hopeless() {
-                peer.hang_up();
+                peer.close(endpoint);
                 carrier.drive(|| carrier.pending(ticket) == 0);
             }
         }

@@ -174,14 +174,19 @@ impl Member {
 
     /// The outcome of copies that involved it.
     pub(super) fn judge<T>(&self, outcome: Result<T>) -> Result<T> {
-        use Status::{Canceled, ConnectionReset, InvalidParam};
-        let left = |cause: &str| {
-            Status::NotConnected.because(format!("rank {} has left or died{cause}", self.rank.0))
-        };
+        use Status::{Canceled, ConnectionReset, InvalidParam, NotConnected, TimedOut};
+        let rank = self.rank.0;
+        let left = |cause: &str| NotConnected.because(format!("rank {rank} has left or died{cause}"));
         let explain = |error: Error| match error.status() {
             // Ranges were checked before, so a key that is refused is one that has been revoked.
-            Canceled | ConnectionReset | InvalidParam => left(&format!(": {error}")),
-            _ => error.context(format_args!("cannot copy with rank {}", self.rank.0)),
+            InvalidParam => left(&format!(": {error}")),
+            // Only the store knows whether it lives.
+            ConnectionReset | NotConnected => {
+                NotConnected.because(format!("the connection to rank {rank} has ended: {error}"))
+            }
+            // Nothing else closes a working endpoint to a member.
+            Canceled => TimedOut.because(format!("cannot copy with rank {rank}: another copy has timed out")),
+            _ => error.context(format_args!("cannot copy with rank {rank}")),
         };
         if self.is_present() { outcome.map_err(explain) } else { Err(left("")) }
     }

@@ -37,9 +37,13 @@ impl Peer {
         })
     }
 
+    /// One that has failed is replaced, since a connection may break while its member lives.
     pub fn endpoint(&self) -> Result<EndpointId> {
         // The worker's turn keeps threads apart. The lock is only held briefly, since the tree takes it.
         let entered = self.carrier.worker.enter();
+        if self.has_failed() {
+            self.hang_up();
+        }
         let known = *self.endpoint.lock();
         let connect = || {
             let options =
@@ -70,10 +74,17 @@ impl Peer {
         self.carrier.worker.enter().endpoint_info(endpoint).is_ok_and(|info| info.error.is_some())
     }
 
-    /// Cancels all that is under way to it. The next use makes a new endpoint.
     pub fn hang_up(&self) {
-        let Some(endpoint) = self.endpoint.lock().take() else { return };
-        let _ = self.carrier.worker.enter().close(endpoint, CloseMode::Force, Cookie::default());
+        let Some(endpoint) = *self.endpoint.lock() else { return };
+        self.close(endpoint);
+    }
+
+    /// Cancels all that is under way on an endpoint. If that is the current one, the next use makes another.
+    pub fn close(&self, endpoint: EndpointId) {
+        let entered = self.carrier.worker.enter();
+        self.endpoint.lock().take_if(|current| *current == endpoint);
+        // A forced close needs no memory, and so does not fail.
+        let _ = entered.close(endpoint, CloseMode::Force, Cookie::default());
     }
 }
 
