@@ -1,9 +1,10 @@
 //! The example, and a C program on the installed header and library.
 
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
-use rucx_tests::{Evidence, Transport, loopback_only, prefix, repository, run, scratch};
+use rucx_tests::{Evidence, Transport, loopback_only, prefix, repository, run, scratch, with_driver};
 
 /// Cargo builds the examples with the tests, unless it is asked for one test program only.
 #[test]
@@ -18,24 +19,36 @@ fn the_example_moves_kv_blocks() {
     }
 }
 
-#[test]
-fn a_c_program_uses_every_export() {
-    let (folder, libraries) = (scratch(), prefix().join("lib/rucx/lib"));
+/// Leaves `a.out` in `folder`.
+fn compile(folder: &Path, compiler: &str, source: &str) {
+    let libraries = prefix().join("lib/rucx/lib");
     let mut query = Command::new("pkg-config");
     let flags = run(query.env("PKG_CONFIG_PATH", libraries.join("pkgconfig")).args([
         "--cflags",
         "--libs",
         "rucx-gmem",
     ]));
-    let compile = |compiler: &str, source: &str| {
-        let line = format!(
-            "{compiler} -pedantic -Wall -Wextra -Werror {} {flags}",
-            repository().join(source).display()
-        );
-        run(Command::new("sh").current_dir(&folder).args(["-c", &line]))
-    };
-    compile("c++ -std=c++11 -fsyntax-only -x c++", "ucp/capi/include/rucx/gmem.h");
-    compile("cc -std=c11", "tests/programs/gmem/everything.c");
+    let line =
+        format!("{compiler} -pedantic -Wall -Wextra -Werror {} {flags}", repository().join(source).display());
+    run(Command::new("sh").current_dir(folder).args(["-c", &line]));
+}
+
+#[test]
+fn a_c_program_copies_device_memory() {
+    let folder = scratch();
+    compile(folder.path(), "cc -std=c11", "tests/tests/gmem/device.c");
+    for (transport, is_mapped) in [(Transport::Shm, 1), (Transport::Tcp, 0)] {
+        let mut command = loopback_only(folder.path().join("a.out"));
+        let said = run(with_driver(&mut command).env("UCX_TLS", format!("{},cuda", transport.tls())));
+        assert_eq!(said, format!("device: ok, mapped {is_mapped}\n"));
+    }
+}
+
+#[test]
+fn a_c_program_uses_every_export() {
+    let (folder, libraries) = (scratch(), prefix().join("lib/rucx/lib"));
+    compile(folder.path(), "c++ -std=c++11 -fsyntax-only -x c++", "ucp/capi/include/rucx/gmem.h");
+    compile(folder.path(), "cc -std=c11", "tests/programs/gmem/everything.c");
     let program = folder.path().join("a.out");
     for transport in [Transport::Shm, Transport::Tcp] {
         let evidence = Evidence::default();

@@ -208,8 +208,8 @@ pub fn blocks_move_in_batches_and_in_the_background(site: Site) {
 }
 
 pub fn two_other_ranks_copy_between_them(site: Site) {
-    // More than one buffer of the relay.
-    let len = (4 << 20) + 1001;
+    // More than one buffer of the relay, except in the guest, which is slow.
+    let len = if site.transport == Transport::Verbs { 100_001 } else { (4 << 20) + 1001 };
     site.run(TRIO, |group| {
         let pool = joined(&group, site.memory, 2 * len + 8);
         let [own, one, two] = [0, 1, 2].map(|rank| pool.address(site.memory, Rank(rank)).unwrap());

@@ -17,6 +17,7 @@ scenarios!(site::Site::new(Transport::Verbs, Memory::Host) =>
     #[ignore = "runs in the RDMA guest"] acceptance_a_late_rank_leaves
     #[ignore = "runs in the RDMA guest"] acceptance_a_late_rank_is_killed
     #[ignore = "runs in the RDMA guest"] blocks_move_in_batches_and_in_the_background
+    #[ignore = "runs in the RDMA guest"] two_other_ranks_copy_between_them
     #[ignore = "runs in the RDMA guest"] copies_that_race_with_leaves_and_a_death_fail_or_are_right
 );
 
