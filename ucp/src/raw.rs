@@ -3,7 +3,7 @@
 //! Buffers are pointers, which the caller keeps valid until the operation has ended. Nothing here
 //! calls back: what happens is queued, and the caller takes it with [`Entered::next_event`].
 
-pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, registration};
+pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, is_partitioned, keep_alive, registration};
 
 pub(crate) use crate::engine::active::Charge;
 pub use crate::engine::active::SHORT_MESSAGE;

@@ -147,6 +147,14 @@ pub struct VisitorGuard<'a, T> {
     _turn: MutexGuard<'a, ()>,
 }
 
+impl<T> OwnerGuard<'_, T> {
+    /// Drops it. Unlike a drop, this is always inlined.
+    #[inline(always)]
+    pub fn leave(self) {
+        std::mem::ManuallyDrop::new(self).0.flags.owner_leaves();
+    }
+}
+
 macro_rules! guard {
     ($guard:ident, $lock:tt, $leave:ident) => {
         impl<T> Deref for $guard<'_, T> {

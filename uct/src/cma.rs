@@ -14,8 +14,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::control::peer_gone;
 use crate::endpoints::Endpoints;
 use crate::{
-    Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, MemoryDomain, Offer, Path, PeerToken,
-    Reach, Registrar, RemoteAddress, Role, Span,
+    Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, MemoryDomain, Offer, Path,
+    PeerToken, Reach, Registrar, RemoteAddress, Role, Side, Span,
 };
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
@@ -143,24 +143,37 @@ impl Iface for CmaIface {
 
     unsafe fn read_peer(&mut self, ep: Endpoint, into: Span, from: RemoteAddress) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { copy(libc::process_vm_readv, self.process(ep)?.pid, into, from) }?;
-        // Asked afterwards: had the pid been reused meanwhile, these would be a stranger's bytes.
-        if self.is_alive(ep) { Ok(()) } else { Err(peer_gone()) }
+        unsafe { self.copy_pieces(ep, Side::Theirs, &[(into, from)]) }
     }
 
     unsafe fn write_peer(&mut self, ep: Endpoint, from: Span, to: RemoteAddress) -> Result<()> {
-        if !self.is_alive(ep) {
-            return Err(peer_gone());
-        }
         // SAFETY: the caller's promise.
-        unsafe { copy(libc::process_vm_writev, self.process(ep)?.pid, from, to) }
+        unsafe { self.copy_pieces(ep, Side::Ours, &[(from, to)]) }
+    }
+
+    unsafe fn copy_pieces(
+        &mut self,
+        ep: Endpoint,
+        from: Side,
+        pieces: &[(Span, RemoteAddress)],
+    ) -> Result<()> {
+        let (pid, confirm_alive) =
+            (self.process(ep)?.pid, || self.is_alive(ep).then_some(()).ok_or_else(peer_gone));
+        // SAFETY: the caller's promise.
+        unsafe {
+            match from {
+                Side::Ours => confirm_alive().and_then(|()| copy(libc::process_vm_writev, pid, pieces)),
+                // Asked afterwards: had the pid been reused meanwhile, these would be a stranger's bytes.
+                Side::Theirs => copy(libc::process_vm_readv, pid, pieces).and_then(|()| confirm_alive()),
+            }
+        }
     }
 }
 
 fn confirm(pid: Pid, address: RemoteAddress, nonce: u64) -> Result<()> {
     let mut found = 0u64;
     // SAFETY: only `found` is written.
-    unsafe { copy(libc::process_vm_readv, pid, Span::of_mut(found.as_mut_bytes()), address) }?;
+    unsafe { copy(libc::process_vm_readv, pid, &[(Span::of_mut(found.as_mut_bytes()), address)]) }?;
     if found == nonce {
         Ok(())
     } else {
@@ -171,17 +184,25 @@ fn confirm(pid: Pid, address: RemoteAddress, nonce: u64) -> Result<()> {
 type Call = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
 
 /// # Safety
-/// `local` must allow what `call` does to it.
-unsafe fn copy(call: Call, pid: Pid, mut local: Span, mut remote: RemoteAddress) -> Result<()> {
-    while !local.is_empty() {
-        let here = libc::iovec { iov_base: local.start().cast(), iov_len: local.len() };
-        let there = libc::iovec { iov_base: remote.0 as *mut _, iov_len: local.len() };
-        // SAFETY: the kernel checks the remote range, and the caller vouches for the local one.
-        let copied = unsafe { call(pid.0 as i32, &here, 1, &there, 1, 0) };
+/// The local pieces must allow what `call` does to them.
+unsafe fn copy(call: Call, pid: Pid, pieces: &[(Span, RemoteAddress)]) -> Result<()> {
+    let (total, mut done) = (pieces.iter().map(|(local, _)| local.len()).sum(), 0);
+    while done < total {
+        let (mut here, mut there, mut skip, mut count) =
+            ([Span::EMPTY; MAX_IOV], [Span::EMPTY; MAX_IOV], done, 0);
+        for (local, remote) in pieces.iter().take(MAX_IOV) {
+            (here[count], there[count]) =
+                (local.skip(skip), Span::new(remote.0 as *mut u8, local.len()).skip(skip));
+            (skip, count) = (skip.saturating_sub(local.len()), count + 1);
+        }
+        // SAFETY: a span is laid out like an iovec. The kernel checks the remote ones, and the caller vouches for ours.
+        let copied = unsafe {
+            call(pid.0 as i32, here.as_ptr().cast(), count as u64, there.as_ptr().cast(), count as u64, 0)
+        };
         if copied <= 0 {
             return Err(Error::os("use cross-memory attach", io::Error::last_os_error()));
         }
-        (local, remote) = (local.skip(copied as usize), remote.offset(copied as usize));
+        done += copied as usize;
     }
     Ok(())
 }

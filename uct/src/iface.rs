@@ -328,6 +328,26 @@ pub trait Iface: Send {
         Err(Status::Unsupported.into())
     }
 
+    /// `read_peer` or `write_peer` for each of at most [`MAX_IOV`] pieces, by whose memory they come `from`.
+    ///
+    /// # Safety
+    /// As for those.
+    unsafe fn copy_pieces(
+        &mut self,
+        ep: Endpoint,
+        from: Side,
+        pieces: &[(Span, RemoteAddress)],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        pieces.iter().try_for_each(|&(here, there)| unsafe {
+            if from == Side::Ours {
+                self.write_peer(ep, here, there)
+            } else {
+                self.read_peer(ep, here, there)
+            }
+        })
+    }
+
     /// Queues `work` for the device, which starts it by the next `push`. It may overtake earlier reads
     /// and atomics. An error here concerns this call only; one in its completion ends the endpoint.
     ///

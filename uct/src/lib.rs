@@ -41,4 +41,5 @@ pub use network::{NET_DEVICES, Network};
 pub use poller::{Interest, Poller, Ready, Registrar, Source, Token};
 pub use report::{COMPONENTS_DIR, IfaceReport};
 pub use span::{Line, RemoteAddress, Span};
+pub use tcp::liveness::{is_partitioned, keep_alive};
 pub use transfer::{Coherence, Completion, Piece, Posted, Target, TransferAttr, TransferToken, Work};

@@ -19,8 +19,7 @@ use std::process::ExitCode;
 use report::Report;
 
 fn main() -> ExitCode {
-    let all: [(&str, fn(&mut Report)); 3] =
-        [("limits", limits::run), ("model", model::run), ("scale", scale::run)];
+    let all = [("limits", limits::run as fn(&mut Report)), ("model", model::run), ("scale", scale::run)];
     let asked: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let mut report = Report::default();
     for (_, run) in all.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name))

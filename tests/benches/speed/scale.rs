@@ -58,10 +58,9 @@ fn become_ordinary() {
     setrlimit(Resource::Nofile, Rlimit { current: Some(DESCRIPTORS), maximum: Some(DESCRIPTORS) }).unwrap();
     if geteuid().is_root() {
         // SAFETY: none has a precondition. Changing user makes a process undumpable, which an ordinary one is not.
-        assert!(
-            unsafe { libc::setgid(NOBODY) | libc::setuid(NOBODY) | libc::prctl(libc::PR_SET_DUMPABLE, 1) }
-                == 0
-        );
+        let failed =
+            unsafe { libc::setgid(NOBODY) | libc::setuid(NOBODY) | libc::prctl(libc::PR_SET_DUMPABLE, 1) };
+        assert_eq!(failed, 0);
     }
 }
 

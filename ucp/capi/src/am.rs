@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, EndpointId, SHORT_MESSAGE, ShortMessage, Span};
+use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, SHORT_MESSAGE, ShortMessage};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{guard, report, shortcut, status};
 use crate::convert::{handle, invalid, non_null, slice};
 use crate::datatype::{packed_size, scatter};
-use crate::endpoint::enter_endpoint;
+use crate::endpoint::{Endpoint, enter_endpoint};
 use crate::lent::Item;
 use crate::operation::{Call, Operation, Params, done};
 use crate::worker::{Entered, enter};
@@ -56,6 +56,11 @@ impl Handlers {
     }
 
     #[inline(always)]
+    pub fn are_in_use(&self) -> bool {
+        !self.by_id.borrow().is_empty()
+    }
+
+    #[inline(always)]
     fn get(&self, id: AmId) -> Handler {
         self.by_id.borrow().get(usize::from(id.0)).copied().unwrap_or_default()
     }
@@ -76,30 +81,37 @@ impl Entered<'_> {
             }
             AmBody::Announced(body) => {
                 let length = body.len();
-                (Item::Announced(body), length)
+                (Item::Announced(Box::new(body)), length)
             }
         };
         let reply_ep = reply_to.map_or(ptr::null_mut(), |id| self.receiving_endpoint(id));
         self.run_handler(id, reply_ep, &header, item, length);
     }
 
-    /// Delivers the short messages that come next, all in one block until a handler keeps that.
+    /// Delivers the short messages that come next, all in one block until a handler keeps that. True if they
+    /// were all the events.
     #[inline(never)]
-    pub unsafe fn deliver_short(&self) {
+    pub unsafe fn deliver_short(&self) -> bool {
         #[repr(align(16))]
         struct Header([u8; SHORT_MESSAGE]);
         let mut header = Header([0; SHORT_MESSAGE]);
         while self.am_alignment <= align_of::<Header>()
             && let Some(mut block) = self.handlers.spare.take().or_else(|| Block::new(SHORT_MESSAGE).ok())
         {
-            let next = block.first_chunk_mut().and_then(|data| self.raw.next_short_message(&mut header.0, data));
-            let Some(ShortMessage { id, header_len, data_len, answer_line, .. }) = next else {
-                return self.handlers.spare.set(Some(block));
+            let next =
+                block.first_chunk_mut().and_then(|data| self.raw.next_short_message(&mut header.0, data));
+            let Some(ShortMessage { id, header_len, data_len, answer_line, is_last, .. }) = next else {
+                self.handlers.spare.set(Some(block));
+                break;
             };
             let (header, item) = (&header.0[..header_len], Item::Bytes(block, 0..data_len));
             self.handlers.spare.set(self.run_handler(id, ptr::null_mut(), header, item, data_len));
             answer_line.into_iter().for_each(|line| line.summon());
+            if is_last {
+                return true;
+            }
         }
+        false
     }
 
     /// Gives back the data's block if the handler has no more use for it.
@@ -115,20 +127,25 @@ impl Entered<'_> {
         let is_whole = matches!(item, Item::Bytes(..));
         let kind = if is_whole { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
         let data = self.lent.pointer_to(&mut item);
-        let (verdict, unused) = self.lent.during(data, item, || match self.handlers.get(id) {
-            Handler::Newer(Some(handler), arg) => {
-                let reply = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP as u64 };
-                let param = ucp_am_recv_param_t { recv_attr: kind as u64 | reply, reply_ep };
-                handler(arg, header.as_ptr().cast(), header.len(), data, length, &param)
-            }
-            Handler::Older(Some(handler), arg) if is_whole => {
-                handler(arg, data, length, reply_ep, UCP_CB_PARAM_FLAG_DATA as c_uint)
-            }
-            unfit => unfit.drop_message(id),
-        });
+        let (verdict, unused) = self.lent.during(
+            data,
+            item,
+            #[inline(always)]
+            || match self.handlers.get(id) {
+                Handler::Newer(Some(handler), arg) => {
+                    let reply = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP as u64 };
+                    let param = ucp_am_recv_param_t { recv_attr: kind as u64 | reply, reply_ep };
+                    handler(arg, header.as_ptr().cast(), header.len(), data, length, &param)
+                }
+                Handler::Older(Some(handler), arg) if is_whole => {
+                    handler(arg, data, length, reply_ep, UCP_CB_PARAM_FLAG_DATA as c_uint)
+                }
+                unfit => unfit.drop_message(id),
+            },
+        );
         match unused {
             Some(item) if verdict == ucs_status_t::IN_PROGRESS => self.lent.keep(data, item),
-            Some(Item::Announced(body)) => self.raw.am_decline(body, verdict.failure()),
+            Some(Item::Announced(body)) => self.raw.am_decline(*body, verdict.failure()),
             Some(Item::Bytes(block, _)) => return Some(block),
             None => {}
         }
@@ -155,7 +172,7 @@ impl Entered<'_> {
     pub fn give_back(&self, data: *mut c_void) -> Result<()> {
         match self.lent.take(data)? {
             Item::Bytes(block, _) => self.lent.retire(data, block),
-            Item::Announced(body) => self.raw.am_decline(body, None),
+            Item::Announced(body) => self.raw.am_decline(*body, None),
         }
         Ok(())
     }
@@ -207,30 +224,69 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     let sent = shortcut(
         #[inline(always)]
         || {
-            let (params, data) = Params::plain(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, buffer, count)?;
-            let is_plain = !params.has_flag(UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32);
-            let is_eager = params.has_flag(UCP_AM_SEND_FLAG_EAGER as u32);
-            let delivery = if is_eager { AmDelivery::Whole } else { AmDelivery::ByCost };
-            let (id, endpoint) = (AmId(id.try_into().ok()?), ep.as_ref().filter(|_| is_plain)?);
-            let header = slice(header.cast::<u8>(), header_length, "the header").ok()?;
+            let endpoint = ep.as_ref().filter(|_| header_length == 0)?;
+            try_send(&(*endpoint.worker).enter_freely()?, endpoint, (id, &[]), (buffer, count), param)
+        },
+    );
+    sent.unwrap_or_else(|| send_less_plain(ep, id, header, header_length, buffer, count, param))
+}
+
+/// How the data of a message that wants no reply and no rendezvous is delivered.
+#[inline(always)]
+unsafe fn plain_delivery(params: Params) -> Option<AmDelivery> {
+    let is_plain = !params.has_flag(UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32);
+    is_plain.then(|| {
+        if params.has_flag(UCP_AM_SEND_FLAG_EAGER as u32) { AmDelivery::Whole } else { AmDelivery::ByCost }
+    })
+}
+
+#[inline(always)]
+unsafe fn try_send(
+    worker: &Entered,
+    endpoint: &Endpoint,
+    (id, header): (c_uint, &[u8]),
+    (buffer, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    let (params, data) = Params::plain(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, buffer, count)?;
+    let is_sent =
+        worker.raw.try_am_send(endpoint.id, AmId(id.try_into().ok()?), header, data, plain_delivery(params)?);
+    is_sent.then(|| endpoint.call(worker, Operation::AmSend, params).sent())
+}
+
+/// The shortcuts for a message that has a header, needs the worker's mutex, or joins a burst.
+#[inline(never)]
+unsafe fn send_less_plain(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let sent = shortcut(
+        #[inline(always)]
+        || {
+            let (endpoint, header) =
+                (ep.as_ref()?, slice(header.cast::<u8>(), header_length, "the header").ok()?);
             let worker = (*endpoint.worker).enter_if_ours()?;
-            let call = endpoint.call(&worker, Operation::AmSend, params);
-            if worker.raw.try_am_send(endpoint.id, id, header, data, delivery) {
-                return Some(call.sent());
+            let is_untried = !header.is_empty() || worker.shared.takes_turns();
+            if is_untried
+                && let Some(sent) = try_send(&worker, endpoint, (id, header), (buffer, count), param)
+            {
+                return Some(sent);
             }
-            let may_wait = header.is_empty() && !params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-            may_wait.then(|| send_in_burst(call, endpoint.id, id, data, delivery))?
+            let (params, data) = Params::plain(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32, buffer, count)?;
+            let (id, delivery) =
+                (AmId(id.try_into().ok()?), plain_delivery(params).filter(|_| header.is_empty())?);
+            endpoint.call(&worker, Operation::AmSend, params).try_start(
+                #[inline(always)]
+                |cookie| worker.raw.try_gather_active(endpoint.id, id, data, delivery, cookie),
+            )
         },
     );
     sent.unwrap_or_else(|| send_any(ep, id, header, header_length, buffer, count, param))
-}
-
-#[inline(never)]
-unsafe fn send_in_burst(call: Call, to: EndpointId, id: AmId, data: Span, delivery: AmDelivery) -> Option<ucs_status_ptr_t> {
-    call.try_start(
-        #[inline(always)]
-        |cookie| call.worker.raw.try_gather_active(to, id, data, delivery, cookie),
-    )
 }
 
 #[inline(never)]
@@ -297,7 +353,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
         let call = |params| Call { worker: &worker, endpoint: None, operation: Operation::AmReceive, params };
         match item {
             Item::Announced(body) => {
-                let mut body = Some(body);
+                let mut body = Some(*body);
                 let started = prepared.and_then(|(params, into)| {
                     params.refuse_forced()?;
                     // MPICH 5 cannot cope with NULL here.

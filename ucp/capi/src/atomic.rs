@@ -177,7 +177,13 @@ unsafe fn try_add(
         return None;
     }
     let (worker, key) = ((*endpoint.worker).enter_if_ours()?, rkey.as_ref()?);
-    let add = || Some(Atomic { op: AtomicOp::Add, width: AtomicWidth::Bits64, operand: buffer.cast::<u64>().read_unaligned() });
+    let add = || {
+        Some(Atomic {
+            op: AtomicOp::Add,
+            width: AtomicWidth::Bits64,
+            operand: buffer.cast::<u64>().read_unaligned(),
+        })
+    };
     let old = worker.raw.try_atomic(endpoint.id, add, RemoteAddress(remote_addr), &key.raw)?;
     reply.into_iter().for_each(|reply| reply.write_unaligned(old));
     Some(endpoint.call(&worker, Operation::Atomic, params).sent())

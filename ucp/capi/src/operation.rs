@@ -239,7 +239,10 @@ impl Call<'_> {
 
     /// [`Call::start`] for a receive that `issue` either ends, with this tag and length, or does not start.
     #[inline(always)]
-    pub unsafe fn try_at_once(self, issue: impl FnOnce() -> Option<(Tag, usize)>) -> Option<ucs_status_ptr_t> {
+    pub unsafe fn try_at_once(
+        self,
+        issue: impl FnOnce() -> Option<(Tag, usize)>,
+    ) -> Option<ucs_status_ptr_t> {
         let request = self.request_at_hand()?;
         let Some((tag, length)) = issue() else {
             if !self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {

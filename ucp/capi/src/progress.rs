@@ -43,12 +43,11 @@ impl Entered<'_> {
             if self.has_deferred() {
                 self.run_callbacks();
             }
-        } else if happened != 0 {
+        } else if happened != 0
+            && (!(self.handlers.are_in_use() && self.deliver_short()) || self.has_deferred())
+        {
             while let Some((cookie, tag, length)) = self.raw.next_success() {
                 self.succeed(cookie, tag, length);
-            }
-            if self.raw.has_events() {
-                self.deliver_short();
             }
             if self.raw.has_events() || self.has_deferred() {
                 self.run_callbacks();
@@ -60,6 +59,9 @@ impl Entered<'_> {
     /// Runs the callbacks that are due. Those that they defer in turn wait, so that progress returns.
     #[inline(never)]
     unsafe fn run_callbacks(&self) {
+        if self.handlers.are_in_use() {
+            self.deliver_short();
+        }
         while let Some(event) = self.raw.next_event() {
             match event {
                 Event::Completed(cookie, outcome) => self.complete(cookie, outcome),

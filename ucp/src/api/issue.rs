@@ -147,7 +147,11 @@ pub fn try_at_once(driver: &Driver, to: EndpointId, call: &Outgoing<'_>, data: &
 
 /// Receives a short message that comes at once, with no request. `None` if nothing was received.
 #[inline(always)]
-pub fn try_receive(driver: &Driver, Selector { tag, mask }: Selector, into: &mut [u8]) -> Option<(Tag, usize)> {
+pub fn try_receive(
+    driver: &Driver,
+    Selector { tag, mask }: Selector,
+    into: &mut [u8],
+) -> Option<(Tag, usize)> {
     /// About as long as the slowest round trip between two cores.
     const LOOKS: u32 = 128;
     // SAFETY: the slice is borrowed for the length of the call.

@@ -118,7 +118,8 @@ impl Core {
     ) -> Option<bool> {
         self.has_credit(peer, label.header_len.into(), Need::Must)?;
         self.peers.get_mut(peer)?.credit.available -= usize::from(label.header_len) + super::credit::OVERHEAD;
-        let Announcement { send, length, address, share } = self.announce(id, planned, Operation::ActiveMessage)?;
+        let Announcement { send, length, address, share } =
+            self.announce(id, planned, Operation::ActiveMessage)?;
         let Job::AmSend { header, .. } = &mut self.requests.get_mut(id)?.job else { return None };
         let header = std::mem::take(header);
         self.post_with(
@@ -138,14 +139,17 @@ impl Core {
         total: usize,
         part: Bytes<'_>,
     ) -> Result<()> {
-        let is_short = total <= SHORT_MESSAGE && part.len() == total && usize::from(label.header_len) <= total;
+        let is_short =
+            total <= SHORT_MESSAGE && part.len() == total && usize::from(label.header_len) <= total;
         if !is_short || label.reply.is_some() {
             return self.on_active(id, label, None, total, part);
         }
         let is_low = self.admit(id, total)?;
         let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
-        try_push(&mut self.events, Parked::Short(id, label.id, label.header_len as u8, Few::NONE))?;
-        if let Some(Parked::Short(.., bytes)) = self.events.back_mut() {
+        // Filled in place: moving a value that has just been written stalls.
+        try_push(&mut self.events, const { Parked::Short(PeerId(0), AmId(0), 0, Few::NONE) })?;
+        if let Some(Parked::Short(from, to, header_len, bytes)) = self.events.back_mut() {
+            (*from, *to, *header_len) = (id, label.id, label.header_len as u8);
             bytes.fill(part);
         }
         self.budget.hold(&mut peer.account, total, Need::Must);

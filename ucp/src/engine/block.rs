@@ -144,7 +144,10 @@ impl Drop for Block {
         if self.len != 0 {
             // SAFETY: this is the layout that `allocate` made.
             unsafe {
-                alloc::dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.len.max(ALIGN), ALIGN))
+                alloc::dealloc(
+                    self.start.as_ptr(),
+                    Layout::from_size_align_unchecked(self.len.max(ALIGN), ALIGN),
+                )
             };
         }
     }

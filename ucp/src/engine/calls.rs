@@ -61,7 +61,9 @@ impl<'a> Entered<'a> {
         // SAFETY: threads take turns, by the mutex or by the promise made to `Worker::new`; and `call` runs
         // none of the caller's code, so it cannot come back here.
         let mut core = unsafe { self.worker.core.own() }?;
-        Some(call(&mut core))
+        let value = call(&mut core);
+        core.leave();
+        Some(value)
     }
 
     /// [`Entered::look`] for a shortcut, which does nothing while the service thread is inside, or if its buffer
@@ -72,7 +74,10 @@ impl<'a> Entered<'a> {
             return None;
         }
         // SAFETY: as in `look`.
-        call(&mut *unsafe { self.worker.core.try_own() }?)
+        let mut core = unsafe { self.worker.core.try_own() }?;
+        let value = call(&mut core);
+        core.leave();
+        value
     }
 
     /// For a call that may leave work for a thread that is asleep.
@@ -214,7 +219,9 @@ impl<'a> Entered<'a> {
         self.await_connection(ep)?;
         self.act(|core| {
             let peer = core.endpoint(ep)?.peer;
-            core.link(peer).map(|link| link.tables.all().cloned().collect()).ok_or_else(|| core.peer_error(peer))
+            core.link(peer)
+                .map(|link| link.tables.all().cloned().collect())
+                .ok_or_else(|| core.peer_error(peer))
         })
     }
 

@@ -140,7 +140,9 @@ impl Core {
             PutAndFlush { region, at } => {
                 self.on_put(peer, region, at, total, part)?;
                 let inflow = self.peers.get_mut(peer).map(|peer| &mut peer.inflow);
-                let Some(inflow) = inflow.filter(|inflow| inflow.left > 0) else { return self.on_flush(peer) };
+                let Some(inflow) = inflow.filter(|inflow| inflow.left > 0) else {
+                    return self.on_flush(peer);
+                };
                 inflow.ends_in_flush = true;
             }
             Notice { region, at, length, form, data } => {

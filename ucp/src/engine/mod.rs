@@ -27,6 +27,7 @@ pub(crate) mod worker;
 
 mod chains;
 mod completions;
+mod copying;
 mod credit;
 mod device;
 mod failure;

@@ -75,7 +75,8 @@ impl Remote {
 
     /// Has `flush` end with an answer that nothing else waits for, if that will confirm all that was sent.
     pub(super) fn adopt_question(&mut self, flush: RequestId) -> bool {
-        let is_spare = |last: &&mut Question| last.request == RequestId::default() && last.confirms == self.sent;
+        let is_spare =
+            |last: &&mut Question| last.request == RequestId::default() && last.confirms == self.sent;
         self.questions.back_mut().filter(is_spare).map(|last| last.request = flush).is_some()
     }
 
@@ -156,7 +157,8 @@ impl Core {
         at: RemoteAddress,
         key: &RemoteKey,
     ) -> Option<()> {
-        let offset = key.0.bounds.admit(at, data.len(), Access::REMOTE_WRITE).ok().filter(|_| !data.is_empty())?;
+        let offset =
+            key.0.bounds.admit(at, data.len(), Access::REMOTE_WRITE).ok().filter(|_| !data.is_empty())?;
         let memory = self.mapped_already(ep, key, data.len())?;
         // SAFETY: the key keeps the region mapped, and the caller vouches for `data`.
         unsafe { memory.skip(offset).copy_from(data) };
@@ -165,7 +167,13 @@ impl Core {
 
     /// The same for [`Core::atomic`]. Gives the old value.
     #[inline(always)]
-    pub(super) fn atomic_mapped(&mut self, ep: EndpointId, atomic: Atomic, at: RemoteAddress, key: &RemoteKey) -> Option<u64> {
+    pub(super) fn atomic_mapped(
+        &mut self,
+        ep: EndpointId,
+        atomic: Atomic,
+        at: RemoteAddress,
+        key: &RemoteKey,
+    ) -> Option<u64> {
         key.0.bounds.admit_atomic(at, atomic).ok()?;
         let memory = self.mapped_already(ep, key, atomic.width.bytes())?;
         // SAFETY: it was admitted, and the key keeps the region mapped.

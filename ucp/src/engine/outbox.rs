@@ -142,7 +142,8 @@ impl Core {
     ) -> Result<Issued> {
         self.reserve_request()?;
         let total = source.len() + prompt.as_ref().map_or(0, |prompt| prompt.prefix.len());
-        let begun = prompt.filter(|_| !source.is_on_gpu()).and_then(|prompt| self.send_promptly(ep, prompt, source));
+        let begun =
+            prompt.filter(|_| !source.is_on_gpu()).and_then(|prompt| self.send_promptly(ep, prompt, source));
         self.follow_prompt(ep, (begun, total), source, cookie, job)
     }
 

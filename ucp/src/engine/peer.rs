@@ -21,7 +21,7 @@ use super::one_sided::Remote;
 use super::outbox::Outbox;
 use super::slab::ids;
 use super::types::{EndpointId, Resource};
-use crate::select::{Operation, Lanes, Tables};
+use crate::select::{Lanes, Operation, Tables};
 
 ids! {
     pub(crate) struct PeerId;
@@ -70,10 +70,14 @@ impl Link {
         u128::MAX.checked_shr(128 - lane.shared_words.min(128) as u32).unwrap_or(0)
     }
 
+    pub fn has_open_offers(&self) -> bool {
+        self.free_words != Link::words_of(&self.model.messages.attr)
+    }
+
     /// Notes a long send, which may have to queue.
     pub fn note_long_send(&mut self, is_queued: bool) {
-        let is_beside_others = is_queued || self.free_words != Link::words_of(&self.model.messages.attr);
-        self.burst_left = if is_beside_others { 2 } else { self.burst_left.saturating_sub(1) };
+        self.burst_left =
+            if is_queued || self.has_open_offers() { 2 } else { self.burst_left.saturating_sub(1) };
     }
 
     /// The table for a tagged send from one buffer.

@@ -2,9 +2,7 @@
 //!
 //! The receiver picks the scheme. Where the two processes can copy between each other they claim
 //! chunks from a shared word; otherwise, or once a copy is refused, the data is pulled in messages.
-#![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -17,7 +15,7 @@ use super::inbox::Destination;
 use super::peer::PeerId;
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
-use super::transfer::{Chunks, Copier, GpuUse, Share, Standing};
+use super::transfer::{Chunks, Copier, GpuUse, Share};
 use super::types::RequestId;
 use super::wire::{Message, violation};
 use super::{Core, try_push};
@@ -39,23 +37,28 @@ pub(crate) struct Announcement {
 /// One side's part in copying a message.
 #[derive(Clone, Copy)]
 pub(crate) struct Transfer {
-    share: Share,
+    pub(super) share: Share,
     pub copier: Copier,
-    chunks: Chunks,
+    pub(super) chunks: Chunks,
     /// The other side's request and buffer.
-    theirs: RequestId,
-    remote: RemoteAddress,
+    pub(super) theirs: RequestId,
+    pub(super) remote: RemoteAddress,
 }
 
 impl Core {
-    fn shared_word(&self, peer: PeerId, share: Share, copier: Copier) -> Option<&AtomicU64> {
+    pub(super) fn shared_word(&self, peer: PeerId, share: Share, copier: Copier) -> Option<&AtomicU64> {
         let lane = self.link(peer)?.messages;
         let side = if copier == Copier::Sender { Side::Ours } else { Side::Theirs };
         self.ifaces[lane.iface.index()].shared_word(lane.ep, side, share.index.into())
     }
 
     /// Offers a send's data to its receiver. `planned` is what our own table for this `operation` would use.
-    pub(super) fn announce(&mut self, id: RequestId, planned: Protocol, operation: Operation) -> Option<Announcement> {
+    pub(super) fn announce(
+        &mut self,
+        id: RequestId,
+        planned: Protocol,
+        operation: Operation,
+    ) -> Option<Announcement> {
         if planned == Protocol::RendezvousRdma {
             self.expose(id);
         }
@@ -84,7 +87,7 @@ impl Core {
     }
 
     /// Takes a send's shared word back, so that its buffer is no longer on offer.
-    fn close_share(&mut self, id: RequestId) {
+    pub(super) fn close_share(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(id) else { return };
         let (Stage::Unmatched(Some(share)) | Stage::Copying(Transfer { share, .. })) = request.stage else {
             return;
@@ -128,7 +131,8 @@ impl Core {
         let (we_copy, they_copy) = match link.tables.protocol(table, length) {
             Protocol::RendezvousGet => (true, false),
             Protocol::RendezvousPut => (false, true),
-            Protocol::RendezvousBoth => (true, true),
+            // In an exchange of bursts, the peer has ours to copy.
+            Protocol::RendezvousBoth => (true, !(table == Operation::TagBurst && link.has_open_offers())),
             _ => return self.pull(id, what.send),
         };
         let chunks = Chunks::new(length, we_copy != they_copy);
@@ -302,7 +306,7 @@ impl Core {
         }
     }
 
-    fn count_copied(&mut self, send: RequestId, was_exposed: bool) {
+    pub(super) fn count_copied(&mut self, send: RequestId, was_exposed: bool) {
         let Some(request) = self.requests.get(send) else { return };
         let protocol = match request.stage {
             Stage::Copying(Transfer { chunks: Chunks { by_gpu: true, .. }, .. })
@@ -335,81 +339,6 @@ impl Core {
         let who = self.peers.get(peer).map(ToString::to_string).unwrap_or_default();
         Status::ConnectionReset
             .because(format!("{who} closed its endpoint before the message had been copied"))
-    }
-
-    /// Copies one chunk of the oldest transfer that has any left. Non-zero if it did.
-    #[inline(never)]
-    pub(super) fn copy_chunk(&mut self) -> usize {
-        while let Some(&id) = self.copying.front() {
-            if self.copy_chunk_of(id).is_some() {
-                return 1;
-            }
-            self.copying.pop_front();
-        }
-        0
-    }
-
-    fn copy_chunk_of(&mut self, id: RequestId) -> Option<()> {
-        let request = self.requests.get(id)?;
-        let Stage::Copying(Transfer { share, copier, chunks, theirs, remote }) = request.stage else {
-            return None;
-        };
-        let peer = request.peer;
-        let Some(chunk) =
-            self.shared_word(peer, share, copier).and_then(|word| share.claim(word, copier, chunks))
-        else {
-            // Nobody else takes chunks of such a transfer, and no message will say what became of it.
-            if copier == Copier::Receiver && chunks.alone {
-                self.abort(id, self.withdrawn(peer));
-            }
-            return None;
-        };
-        let copied = match chunks.by_gpu {
-            true => self.copy_on_gpu(id, (share, copier), chunk, remote),
-            false => self.copy_on_host(id, copier, chunk, remote),
-        };
-        let standing = share.release(self.shared_word(peer, share, copier)?, copier, chunks, copied.is_ok());
-        if let Some(error) = copied.err().filter(|_| standing != Standing::Revoked && !chunks.by_gpu) {
-            self.drop_copier(peer, &error);
-        }
-        match (standing, copier) {
-            (Standing::Open, _) => {}
-            (Standing::Revoked, _) => self.abort(id, self.withdrawn(peer)),
-            (Standing::Stopped, Copier::Receiver) => self.pull(id, theirs),
-            (Standing::Stopped, Copier::Sender) => self.post(peer, Message::Refused { receive: theirs }),
-            (Standing::Complete, Copier::Receiver) => {
-                self.post(peer, Message::Done { send: theirs, failure: None });
-                self.complete(id);
-            }
-            (Standing::Complete, Copier::Sender) => {
-                self.post(peer, Message::Finished { receive: theirs, failure: None });
-                self.count_copied(id, false);
-                self.close_share(id);
-                self.complete_after_post(peer, id);
-            }
-        }
-        Some(())
-    }
-
-    fn copy_on_host(
-        &mut self,
-        id: RequestId,
-        copier: Copier,
-        chunk: Range<usize>,
-        remote: RemoteAddress,
-    ) -> Result<()> {
-        let request = self.requests.get(id).ok_or(Status::NoElem)?;
-        let lane = self.link(request.peer).and_then(|link| link.copier);
-        let (lane, memory) = lane.zip(request.buffer.contiguous()).ok_or(Status::Unsupported)?;
-        let (here, there) = (memory.skip(chunk.start).take(chunk.len()), remote.offset(chunk.start));
-        let iface = &mut self.ifaces[lane.iface.index()];
-        // SAFETY: a receive's buffer is writable and a send's readable; the peer has offered the other side.
-        unsafe {
-            match copier {
-                Copier::Receiver => iface.read_peer(lane.ep, here, there),
-                Copier::Sender => iface.write_peer(lane.ep, here, there),
-            }
-        }
     }
 
     /// Makes a request's buffer safe to give back, and tells the other side.

@@ -183,7 +183,8 @@ impl Core {
     pub(super) fn complete(&mut self, id: RequestId) {
         // Gathered sends end by the thousand.
         if let Some(Request { job, buffer, cookie, .. }) = self.requests.get(id)
-            && (matches!(job, Job::TagSend { .. }) || matches!(job, Job::AmSend { header, .. } if header.is_empty()))
+            && (matches!(job, Job::TagSend { .. })
+                || matches!(job, Job::AmSend { header, .. } if header.is_empty()))
             && buffer.extra.is_none()
         {
             self.completed.push_success(id, *cookie, Tag::default(), buffer.len());

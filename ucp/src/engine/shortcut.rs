@@ -39,6 +39,8 @@ pub struct ShortMessage {
     pub data_len: usize,
     /// The line to summon once the program has heard of it.
     pub answer_line: Option<Line>,
+    /// Whether no event was waiting behind it.
+    pub is_last: bool,
 }
 
 impl Core {
@@ -67,12 +69,11 @@ impl Core {
         };
         let credit_left = peer.credit.available.checked_sub(data.len() + OVERHEAD)?;
         // SAFETY: the caller's promise.
-        unsafe { self.ifaces[lane.iface.index()].send_short(lane.ep, kind, word, data) }
-            .then(|| {
-                peer.credit.available = credit_left;
-                peer.sent += 1;
-                endpoint.sent[Protocol::Inline as usize].add(data.len());
-            })
+        unsafe { self.ifaces[lane.iface.index()].send_short(lane.ep, kind, word, data) }.then(|| {
+            peer.credit.available = credit_left;
+            peer.sent += 1;
+            endpoint.sent[Protocol::Inline as usize].add(data.len());
+        })
     }
 
     /// # Safety
@@ -89,11 +90,12 @@ impl Core {
     unsafe fn send_active(
         &mut self,
         ep: EndpointId,
-        label: AmLabel,
+        id: AmId,
         delivery: AmDelivery,
         header: &[u8],
         data: Span,
     ) -> Option<()> {
+        let label = AmLabel { id, header_len: header.len() as u16, reply: None };
         let table = super::active::operation(delivery, true);
         // SAFETY: the caller's promise.
         unsafe { self.send_whole(ep, Message::Active { label }, table, header, data) }
@@ -141,8 +143,10 @@ impl Core {
         cookie: Cookie,
     ) -> Option<RequestId> {
         let (since, endpoint) = (Stamp::reused()?, self.endpoints.get_mut(ep)?);
-        let peer = self.peers.get_mut(endpoint.peer).filter(|peer| peer.outbox.is_gathering() && !self.armed)?;
-        let link = peer.link.as_ref().filter(|link| link.tables.protocol(table, data.len()) == Protocol::Copy)?;
+        let peer =
+            self.peers.get_mut(endpoint.peer).filter(|peer| peer.outbox.is_gathering() && !self.armed)?;
+        let link =
+            peer.link.as_ref().filter(|link| link.tables.protocol(table, data.len()) == Protocol::Copy)?;
         let credit_left = peer.credit.available.checked_sub(data.len().checked_add(OVERHEAD)?)?;
         if !self.completed.has_room(self.requests.len() + 1) {
             return None;
@@ -151,7 +155,11 @@ impl Core {
         let (id, request) = self.requests.reuse_if(
             #[inline(always)]
             // SAFETY: the caller's promise.
-            |id| unsafe { iface.gather(lane.ep, kind, word, data) }.map(|at| peer.outbox.hold(at, id)).is_some(),
+            |id| {
+                unsafe { iface.gather(lane.ep, kind, word, data) }
+                    .map(|at| peer.outbox.hold(at, id))
+                    .is_some()
+            },
         )?;
         // SAFETY: the transport has its copy, so the buffer only tells the send's length.
         request.renew(cookie, unsafe { Buffer::host_sink(data) }, job(), Stage::Held, since);
@@ -179,12 +187,20 @@ impl Entered<'_> {
     /// # Safety
     /// `data` must be readable.
     #[inline(always)]
-    pub unsafe fn try_gather_tagged(&self, ep: EndpointId, tag: Tag, data: Span, cookie: Cookie) -> Option<RequestId> {
+    pub unsafe fn try_gather_tagged(
+        &self,
+        ep: EndpointId,
+        tag: Tag,
+        data: Span,
+        cookie: Cookie,
+    ) -> Option<RequestId> {
         let job = || Job::TagSend { tag, mode: SendMode::Standard };
         self.try_look(
             #[inline(always)]
             // SAFETY: the caller's promise.
-            |core| unsafe { core.gather(ep, (Message::eager_kind(), tag.0), (Operation::Tag, job), data, cookie) },
+            |core| unsafe {
+                core.gather(ep, (Message::eager_kind(), tag.0), (Operation::Tag, job), data, cookie)
+            },
         )
     }
 
@@ -201,12 +217,15 @@ impl Entered<'_> {
         delivery: AmDelivery,
         cookie: Cookie,
     ) -> Option<RequestId> {
-        let (label, table) = (AmLabel { id, header_len: 0, reply: None }, super::active::operation(delivery, true));
+        let (label, table) =
+            (AmLabel { id, header_len: 0, reply: None }, super::active::operation(delivery, true));
         let job = || Job::AmSend { label, delivery, header: Block::default() };
         self.try_look(
             #[inline(always)]
             // SAFETY: the caller's promise.
-            |core| unsafe { core.gather(ep, (Message::active_kind(), label.encode()), (table, job), data, cookie) },
+            |core| unsafe {
+                core.gather(ep, (Message::active_kind(), label.encode()), (table, job), data, cookie)
+            },
         )
     }
 
@@ -220,7 +239,9 @@ impl Entered<'_> {
             #[inline(always)]
             // SAFETY: the caller's promise.
             |core| unsafe {
-                core.send_short(ep, (Message::eager_kind(), tag.0), data, |core| core.send_longer(ep, tag, data))
+                core.send_short(ep, (Message::eager_kind(), tag.0), data, |core| {
+                    core.send_longer(ep, tag, data)
+                })
             },
         );
         sent.is_some()
@@ -251,7 +272,7 @@ impl Entered<'_> {
         data: Span,
         delivery: AmDelivery,
     ) -> bool {
-        let label = AmLabel { id, header_len: header.len() as u16, reply: None };
+        let label = AmLabel { id, header_len: 0, reply: None };
         if header.len() > MAX_AM_HEADER {
             return false;
         }
@@ -259,7 +280,7 @@ impl Entered<'_> {
             #[inline(always)]
             |core| {
                 // SAFETY: the caller's promise.
-                let send = |core: &mut Core| unsafe { core.send_active(ep, label, delivery, header, data) };
+                let send = move |core: &mut Core| unsafe { core.send_active(ep, id, delivery, header, data) };
                 if !header.is_empty() || delivery == AmDelivery::Announced {
                     return send(core);
                 }
@@ -345,7 +366,13 @@ impl Entered<'_> {
     /// # Safety
     /// `into` must be writable.
     #[inline(always)]
-    pub unsafe fn try_receive(&self, tag: Tag, mask: TagMask, into: Span, looks: u32) -> Option<(Tag, usize)> {
+    pub unsafe fn try_receive(
+        &self,
+        tag: Tag,
+        mask: TagMask,
+        into: Span,
+        looks: u32,
+    ) -> Option<(Tag, usize)> {
         self.try_look(
             #[inline(always)]
             |core| {
@@ -387,7 +414,8 @@ impl Entered<'_> {
                 };
                 mem::forget(core.events.pop_front());
                 core.release(peer, all.len(), Need::Must);
-                Some(ShortMessage { id, header_len, data_len, answer_line: core.lookout.answer_line.take() })
+                let (answer_line, is_last) = (core.lookout.answer_line.take(), core.events.is_empty());
+                Some(ShortMessage { id, header_len, data_len, answer_line, is_last })
             },
         )?
     }
@@ -409,9 +437,10 @@ impl Entered<'_> {
             #[inline(always)]
             |core| match core.progress() {
                 0 => (0, None),
-                work if core.waiting_events() == 1 => {
-                    (work, core.completed.pop_success().map(|success| (success, core.lookout.answer_line.take())))
-                }
+                work if core.waiting_events() == 1 => (
+                    work,
+                    core.completed.pop_success().map(|success| (success, core.lookout.answer_line.take())),
+                ),
                 work => (work, None),
             },
         );

@@ -28,12 +28,7 @@ pub(super) struct Lookout {
 
 impl Default for Lookout {
     fn default() -> Lookout {
-        Lookout {
-            kind: Message::eager_kind(),
-            answer_line: None,
-            iface: IfaceId(0),
-            looks_left: 0,
-        }
+        Lookout { kind: Message::eager_kind(), answer_line: None, iface: IfaceId(0), looks_left: 0 }
     }
 }
 
@@ -83,7 +78,8 @@ impl Core {
         let (mut work, mut batch) = (0, [(0, Span::EMPTY); BATCH]);
         let kind = if ACTIVE { Message::active_kind() } else { Message::eager_kind() };
         loop {
-            let room = if ACTIVE || !self.unexpected.is_empty() { BATCH } else { self.posted.len().min(BATCH) };
+            let room =
+                if ACTIVE || !self.unexpected.is_empty() { BATCH } else { self.posted.len().min(BATCH) };
             if room == 0 {
                 self.pulse.is_behind.store(true, Relaxed);
                 return work;

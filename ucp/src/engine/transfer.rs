@@ -56,7 +56,6 @@ impl Chunks {
         let share = if self.alone || in_burst { self.length } else { self.length.div_ceil(2) };
         share.next_multiple_of(PAGE).clamp(PAGE, if self.by_gpu { LONGEST_GPU_CHUNK } else { LONGEST_CHUNK })
     }
-
 }
 
 /// How a transfer stands once a chunk has been copied.
@@ -117,7 +116,8 @@ impl Share {
 
     /// The next chunk, by the word's `value`.
     fn next_chunk(self, chunks: Chunks, value: u64) -> Option<Range<usize>> {
-        let (index, size) = ((value & ((1 << GENERATION_SHIFT) - 1)) >> CHUNK_SHIFT, chunks.size(self.in_burst));
+        let (index, size) =
+            ((value & ((1 << GENERATION_SHIFT) - 1)) >> CHUNK_SHIFT, chunks.size(self.in_burst));
         let start = (index as usize).saturating_mul(size);
         (start < chunks.length).then(|| start..chunks.length.min(start + size))
     }
@@ -164,8 +164,13 @@ impl Word for Option<Share> {
 
     fn decode(word: u64) -> Option<Self> {
         let gpu = *[GpuUse::None, GpuUse::Read, GpuUse::Write].get((word >> 2 & 3) as usize)?;
-        let share =
-            Share { generation: (word >> 32) as u32, index: (word >> 16) as u16, helps: word & 2 != 0, gpu, in_burst: word & 16 != 0 };
+        let share = Share {
+            generation: (word >> 32) as u32,
+            index: (word >> 16) as u16,
+            helps: word & 2 != 0,
+            gpu,
+            in_burst: word & 16 != 0,
+        };
         Some((word & 1 != 0).then_some(share))
     }
 }

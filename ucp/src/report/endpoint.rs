@@ -125,9 +125,7 @@ impl<'a> View<'a> {
             lines(peer.rejected.iter().map(|r| format!("{}: {}", r.transport, r.reason)))
         });
         if let Some(link) = &peer.link {
-            dir.file_with("protocols", || {
-                link.tables.all().map(ToString::to_string).collect::<String>()
-            });
+            dir.file_with("protocols", || link.tables.all().map(ToString::to_string).collect::<String>());
         }
         if let Some((local, remote)) = peer.sockets {
             dir.dir("local_address", |dir| describe_socket(local, dir));

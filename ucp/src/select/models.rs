@@ -46,7 +46,8 @@ impl Tables {
     pub fn new(lanes: &Lanes, tuning: &Tuning) -> Tables {
         let model = Model { lanes, tuning };
         let tables = std::array::from_fn(|index| {
-            let operation = *Operation::ALL.iter().chain(Operation::ON_GPUS).nth(index).unwrap_or(&Operation::TagBurst);
+            let operation =
+                *Operation::ALL.iter().chain(Operation::ON_GPUS).nth(index).unwrap_or(&Operation::TagBurst);
             Table::new(operation, model.candidates(operation))
         });
         Tables { tables, has_gpus: lanes.gpu.is_some() }
@@ -145,11 +146,13 @@ impl Model<'_> {
     /// Where data passes through shared memory, both cores copy all of it; a direct copy is made once.
     fn burst(&self) -> Vec<Candidate> {
         let direct = self.direct(Protocol::RendezvousGet, Copiers::Either);
-        let is_free_to_choose = self.tuning.scheme == Scheme::Auto && self.lanes.messages.attr.reach == Reach::Machine;
+        let is_free_to_choose =
+            self.tuning.scheme == Scheme::Auto && self.lanes.messages.attr.reach == Reach::Machine;
         if direct.cost.is_none() || !is_free_to_choose {
             return self.two_sided(Copiers::Either);
         }
-        let on_both = |candidate: Candidate| Candidate { cost: candidate.cost.map(|cost| cost * 2.0), ..candidate };
+        let on_both =
+            |candidate: Candidate| Candidate { cost: candidate.cost.map(|cost| cost * 2.0), ..candidate };
         let eager = self.eager(BUFFERING * UNEXPECTED_SHARE * 0.5).into_iter().map(on_both).collect();
         self.with_threshold(eager, vec![Candidate { protocol: Protocol::RendezvousBoth, ..direct }])
     }

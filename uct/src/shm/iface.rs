@@ -63,8 +63,10 @@ impl Connected {
     #[inline(never)]
     fn start_polling(&mut self, polled: &mut usize) -> bool {
         let is_busy = self.recent_records >= BUSY_RECORDS && self.ending.is_none();
-        let starts =
-            is_busy && self.attention == Attention::Visited && *polled < MAX_POLLED && barrier::is_asymmetric();
+        let starts = is_busy
+            && self.attention == Attention::Visited
+            && *polled < MAX_POLLED
+            && barrier::is_asymmetric();
         if starts {
             self.pair.segment.incoming().flags().polled.store(1, Relaxed);
             self.attention = Attention::Polled;

@@ -10,7 +10,7 @@ use super::doorbell::{self, Doorbell};
 use super::ring::{CELL, Cells};
 use super::staging::{BLOCK, BLOCKS};
 use crate::mapping::{Mapping, Placement};
-use crate::{Role, Span};
+use crate::{Line, Role, Span};
 
 pub(super) const SHARED_WORDS: usize = 128;
 const RING_CELLS: usize = 384;
@@ -60,6 +60,11 @@ impl Cells for Channel {
     #[inline(always)]
     fn first_word(&self, cell: usize) -> &AtomicU64 {
         &self.cells[cell][0]
+    }
+
+    #[inline(always)]
+    fn summon(&self, cell: usize) {
+        Line::of(&self.cells[cell]).summon();
     }
 
     #[inline(always)]

@@ -31,6 +31,9 @@ pub(super) trait Cells {
 
     fn first_word(&self, cell: usize) -> &AtomicU64;
 
+    /// Starts the trip of a cell's line to this core.
+    fn summon(&self, _cell: usize) {}
+
     /// Where the consumer says how far it has read.
     fn tail(&self) -> &AtomicU64;
 }
@@ -125,12 +128,13 @@ impl Producer {
     #[inline(always)]
     pub fn claim_ahead<L: Cells>(&mut self, ring: &L, cells: usize) {
         if self.claimed < self.head + (cells + WATCHED) as u64 {
-            self.claim_batch(ring, cells.max(L::COUNT / 12));
+            self.claim_batch(ring, cells);
         }
     }
 
     #[inline(never)]
-    fn claim_batch<L: Cells>(&mut self, ring: &L, cells: usize) {
+    fn claim_batch<L: Cells>(&mut self, ring: &L, record: usize) {
+        let cells = record.max(L::COUNT / 12);
         let start = self.claimed.max(self.head + WATCHED as u64).next_multiple_of(2);
         let end = (self.head + (WATCHED + cells) as u64).max(start + cells as u64 / 2);
         if end > self.tail + L::COUNT as u64 {
@@ -138,7 +142,9 @@ impl Producer {
         }
         self.claimed = end.min(self.tail + L::COUNT as u64).max(start);
         for position in (start..self.claimed).step_by(2) {
-            ring.first_word((position % L::COUNT as u64) as usize).store(0, Relaxed);
+            let cell = (position % L::COUNT as u64) as usize;
+            // After each long record, so many stores would hold up the next.
+            if record > WATCHED { ring.summon(cell) } else { ring.first_word(cell).store(0, Relaxed) }
         }
     }
 

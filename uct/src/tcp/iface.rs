@@ -15,8 +15,8 @@ use super::output::{Output, Round, Spares};
 use super::{TcpDomain, liveness};
 use crate::endpoints::Endpoints;
 use crate::{
-    Arrival, Control, Endpoint, Found, Glance, Header, Iface, IfaceAttr, Interest, Link, MemoryDomain, Method, Offer,
-    PeerToken, Ready, Registrar, Role, Sent, Short, Span, Ticket, Token,
+    Arrival, Control, Endpoint, Found, Glance, Header, Iface, IfaceAttr, Interest, Link, MemoryDomain,
+    Method, Offer, PeerToken, Ready, Registrar, Role, Sent, Short, Span, Ticket, Token,
 };
 
 /// Up to this many connections, reading each is quicker than asking the poller first.
@@ -413,7 +413,10 @@ impl Iface for TcpIface {
         if self.unwatched.is_empty() && !self.needs_events() {
             self.unwatched.clone_from(&self.connected);
             for &ep in &self.connected {
-                self.endpoints.connection(ep).into_iter().for_each(|connection| self.events.remove(&*connection.socket));
+                self.endpoints
+                    .connection(ep)
+                    .into_iter()
+                    .for_each(|connection| self.events.remove(&*connection.socket));
             }
         }
         !self.unwatched.is_empty()

@@ -15,20 +15,8 @@ use crate::Control;
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 
 /// For TCP sockets that the layers above keep for themselves.
-impl Control {
-    /// Has the kernel fail an idle connection after `timeout` of silence.
-    pub fn keep_alive(socket: &impl AsFd, timeout: Duration) {
-        keep_alive(socket, timeout);
-    }
-
-    /// Whether the peer's kernel has ignored what was sent for `timeout`.
-    pub fn is_partitioned(socket: &impl AsFd, timeout: Duration) -> bool {
-        is_partitioned(socket, timeout)
-    }
-}
-
 /// Has the kernel fail an idle connection after `timeout` of silence.
-pub(crate) fn keep_alive(control: &impl AsFd, timeout: Duration) {
+pub fn keep_alive(control: &impl AsFd, timeout: Duration) {
     const PROBES: u32 = 4;
     let pause = (timeout / (PROBES + 1)).clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64));
     let probes = TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(PROBES);
@@ -57,7 +45,7 @@ pub(crate) fn unacknowledged(control: &Control) -> usize {
 }
 
 /// Whether the peer's kernel has ignored us for `timeout`. Keep-alive does not run while data waits.
-pub(crate) fn is_partitioned(control: &impl AsFd, timeout: Duration) -> bool {
+pub fn is_partitioned(control: &impl AsFd, timeout: Duration) -> bool {
     // SAFETY: the struct is plain integers, and the kernel writes at most `len` bytes of it.
     let info = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();

@@ -118,7 +118,9 @@ impl Output {
             self.batch = spares.take()?;
         }
         let in_burst = self.departed < self.taken
-            || self.last_write.is_some_and(|(last, at)| (last == round || self.last_gathered >= STREAM) && at.elapsed() < PAUSE);
+            || self.last_write.is_some_and(|(last, at)| {
+                (last == round || self.last_gathered >= STREAM) && at.elapsed() < PAUSE
+            });
         let before = self.batch.len();
         if let Some((header, total)) = start {
             framing::push_preamble(&mut self.batch, header, total);
@@ -156,7 +158,11 @@ impl Output {
     #[inline(always)]
     pub unsafe fn gather(&mut self, header: &Header, data: Span) -> Option<Ticket> {
         let before = self.batch.len();
-        if before == 0 || data.len() > BATCH || before + MAX_PREAMBLE + data.len() > BATCH || self.broken.is_some() {
+        if before == 0
+            || data.len() > BATCH
+            || before + MAX_PREAMBLE + data.len() > BATCH
+            || self.broken.is_some()
+        {
             return None;
         }
         framing::push_preamble(&mut self.batch, header, data.len());

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use rucx_ucp::raw::{is_partitioned, keep_alive};
 use rucx_ucs::{Result, Status};
-use rucx_uct::Control;
 use rustix::io::Errno;
 
 /// A host that answers nothing for this long is lost.
@@ -28,12 +28,12 @@ pub(crate) fn resolve(url: &str) -> Result<Vec<SocketAddr>> {
 /// Only a host's kernel is judged, so that a rank which is merely stopped stays a member.
 pub(super) fn tune(stream: &TcpStream) {
     let _ = stream.set_nodelay(true);
-    Control::keep_alive(stream, SILENCE);
+    keep_alive(stream, SILENCE);
 }
 
 /// Finds what keep-alive does not: a host that is lost while data waits for it.
 pub(super) fn check_host(stream: &TcpStream) -> io::Result<()> {
-    if Control::is_partitioned(stream, SILENCE) { Err(Errno::TIMEDOUT.into()) } else { Ok(()) }
+    if is_partitioned(stream, SILENCE) { Err(Errno::TIMEDOUT.into()) } else { Ok(()) }
 }
 
 /// Reads past the stream's timeout, for as long as the other host answers.
