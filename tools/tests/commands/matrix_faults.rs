@@ -18,6 +18,8 @@ use crate::{Shell, column, has};
 const LABELLED: u8 = 8;
 const PUT: u8 = 20;
 const ARRAY: u8 = 27;
+/// It counts as a put.
+const PUT_AND_FLUSH: u8 = 28;
 
 #[derive(Clone, Copy)]
 enum Fault {
@@ -40,7 +42,8 @@ fn spoil(
         let length = if is_handshake { first >> 48 } else { 8 + 8 * u64::from(frame[1]) + (first >> 16) };
         frame.resize(length as usize, 0);
         from.read_exact(&mut frame[8..])?;
-        if frame[0] == kind && seen.fetch_add(1, Relaxed) + 1 == nth {
+        let is_of_kind = frame[0] == kind || (frame[0], kind) == (PUT_AND_FLUSH, PUT);
+        if is_of_kind && seen.fetch_add(1, Relaxed) + 1 == nth {
             match fault {
                 Fault::FlipLastByte => *frame.last_mut().unwrap() ^= 1,
                 Fault::Drop => continue,

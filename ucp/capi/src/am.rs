@@ -81,7 +81,7 @@ impl Entered<'_> {
             }
             AmBody::Announced(body) => {
                 let length = body.len();
-                (Item::Announced(Box::new(body)), length)
+                (Item::Announced(body), length)
             }
         };
         let reply_ep = reply_to.map_or(ptr::null_mut(), |id| self.receiving_endpoint(id));
@@ -145,7 +145,7 @@ impl Entered<'_> {
         );
         match unused {
             Some(item) if verdict == ucs_status_t::IN_PROGRESS => self.lent.keep(data, item),
-            Some(Item::Announced(body)) => self.raw.am_decline(*body, verdict.failure()),
+            Some(Item::Announced(body)) => self.raw.am_decline(body, verdict.failure()),
             Some(Item::Bytes(block, _)) => return Some(block),
             None => {}
         }
@@ -172,7 +172,7 @@ impl Entered<'_> {
     pub fn give_back(&self, data: *mut c_void) -> Result<()> {
         match self.lent.take(data)? {
             Item::Bytes(block, _) => self.lent.retire(data, block),
-            Item::Announced(body) => self.raw.am_decline(*body, None),
+            Item::Announced(body) => self.raw.am_decline(body, None),
         }
         Ok(())
     }
@@ -353,7 +353,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
         let call = |params| Call { worker: &worker, endpoint: None, operation: Operation::AmReceive, params };
         match item {
             Item::Announced(body) => {
-                let mut body = Some(*body);
+                let mut body = Some(body);
                 let started = prepared.and_then(|(params, into)| {
                     params.refuse_forced()?;
                     // MPICH 5 cannot cope with NULL here.

@@ -14,7 +14,7 @@ use crate::convert::invalid;
 pub enum Item {
     /// The data is this part of the block.
     Bytes(Block, Range<usize>),
-    Announced(Box<Announced>),
+    Announced(Announced),
 }
 
 /// A message whose handler is running. It stays out of the table unless the handler keeps it.

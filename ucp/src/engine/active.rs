@@ -27,7 +27,8 @@ pub(crate) struct Incoming {
     label: AmLabel,
     pub header: Block,
     pub data: Block,
-    announced: Option<Box<Announcement>>,
+    /// Empty, or one: unlike a box, it can be allocated with no risk of an abort.
+    announced: Box<[Announcement]>,
 }
 
 impl Incoming {
@@ -169,7 +170,10 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<()> {
         let is_low = self.admit(peer, total)?;
-        let (header_len, announced) = (usize::from(label.header_len), announced.map(Box::new));
+        let (header_len, mut list) = (usize::from(label.header_len), Vec::new());
+        list.try_reserve_exact(announced.iter().len())?;
+        list.extend(announced);
+        let announced = list.into_boxed_slice();
         let data_len = total.checked_sub(header_len).ok_or_else(|| violation("a header is cut short"))?;
         if part.len() == total {
             let (header, data) = (part.take(header_len).to_block()?, part.skip(header_len).to_block()?);
@@ -246,6 +250,7 @@ impl Core {
         let Incoming { label, header, data, announced } = incoming;
         let reply_to = label.reply.and_then(|channel| self.endpoint_on(peer, channel).ok());
         let body = announced
+            .first()
             .map_or(AmBody::Arrived(data), |what| AmBody::Announced(Announced { peer, what: *what }));
         ActiveMessage { id: label.id, reply_to, header, body }
     }

@@ -83,11 +83,13 @@ impl Core {
         let request = self.requests.get(id)?;
         let closes = if let Job::Close { channel } = request.job { Some(channel) } else { None };
         let peer = request.peer;
-        let remote = Some(&mut self.peers.get_mut(peer)?.remote).filter(|remote| remote.underway.all == 0)?;
+        let Peer { remote, outbox, .. } =
+            self.peers.get_mut(peer).filter(|peer| peer.remote.underway.all == 0)?;
         remote.note_flush();
         let is_settled = remote.is_settled();
         if !is_settled {
-            if !remote.adopt_question(id) {
+            // An earlier question says nothing of the sends that are held behind it.
+            if outbox.last_held.is_some() || !remote.adopt_question(id) {
                 self.ask(peer, Message::Flush {}, id, 0)?;
             }
             self.requests.get_mut(id)?.stage = Stage::Asked;

@@ -17,6 +17,7 @@ use super::memory::Access;
 use super::peer::{IfaceId, PeerId};
 use super::region::RegionId;
 use super::rendezvous::Announcement;
+use super::service::Urgency;
 use super::tag::Body;
 use super::transfer::{Chunks, Share};
 use super::types::{EndpointId, Label, MessageId, RemoteAccess, RequestId};
@@ -88,6 +89,10 @@ impl Core {
                 self.fail_peer(peer, error);
                 true
             }));
+            if work == TURN {
+                // The rest may have left its descriptor already, and would wake nobody.
+                self.wind_alarm(Urgency::Later);
+            }
             if work == TURN || arrival.is_alone {
                 return work;
             }

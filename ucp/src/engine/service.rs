@@ -116,6 +116,8 @@ impl Core {
         let start = Instant::now();
         self.counters.takeovers += 1;
         self.served = false;
+        // A thread that was asleep before the owner's last progress would have been woken by the descriptors.
+        let may_have_sleeper = self.is_unwatched;
         let mut work = self.do_chores();
         let is_drained = loop {
             let done = self.advance();
@@ -128,6 +130,7 @@ impl Core {
             }
         };
         if work > 0 || self.waiting_events() > 0 {
+            self.armed |= may_have_sleeper;
             self.wake_sleeper();
         }
         (work, is_drained)

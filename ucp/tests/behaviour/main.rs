@@ -5,6 +5,7 @@ mod support;
 
 mod active_messages;
 mod arrays;
+mod bursts;
 mod cancel;
 mod completions;
 mod datatypes;

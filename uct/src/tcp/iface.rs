@@ -311,7 +311,10 @@ impl Iface for TcpIface {
     }
 
     fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
-        let (&[ep], [], false) = (&self.connected[..], &self.holding[..], self.in_round) else {
+        // What it leaves in the buffer wakes nobody, so somebody must be counting on that already.
+        let (&[ep], [_], [], false) =
+            (&self.connected[..], &self.unwatched[..], &self.holding[..], self.in_round)
+        else {
             return Glance::Unclear;
         };
         let is_plain = |c: &&mut Connection| c.ending.is_none() && c.stream.is_between_messages();

@@ -63,6 +63,7 @@ fn messages_arrive_whole_and_in_order_by_every_method() {
 fn the_shortcuts_keep_their_place_among_other_messages() {
     for mut pair in pairs(IfaceAttr::carries_messages) {
         let (mut sent, mut glanced) = (Vec::new(), 0);
+        pair.end(ACCEPTOR).iface.unwatch();
         for number in 0..3000 {
             let size = if number % 7 == 0 { number % 5000 } else { number % (MAX_SHORT + 1) };
             let (header, payload) =
@@ -90,7 +91,7 @@ fn the_shortcuts_keep_their_place_among_other_messages() {
         }
         pair.run_until(|pair| has_whole(pair, sent.len()));
         assert!(pair.end(ACCEPTOR).inbox == sent);
-        assert_eq!(glanced > 0, pair.domain.name() == "shm");
+        assert_eq!(glanced > 0, matches!(pair.domain.name(), "shm" | "tcp"));
     }
 }
 

@@ -1,0 +1,160 @@
+//! Runs of operations, which take shortcuts that a single one does not, behave like single ones.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rucx_ucp::select::{Operation, Protocol};
+use rucx_ucp::{Access, AmId, RemoteKey, Selector, Status, Tag};
+
+use crate::over_each_transport;
+use crate::support::{LARGE, Pair, Transport, assert_same, finish, pattern, status, traffic};
+
+over_each_transport! {
+    apart:
+    short_messages_match_in_order_whatever_is_asked_for,
+    short_active_messages_keep_their_place_among_long_ones,
+    each_flush_answers_for_its_own_put,
+    a_target_that_stops_polling_is_served_and_woken,
+    a_put_behind_a_short_message_needs_no_more_of_its_target,
+}
+
+/// After this many messages, a worker watches its peer closely.
+const WARM_UP: usize = 64;
+
+fn warm_pair(transport: Transport) -> Pair {
+    let pair = Pair::new(transport);
+    (0..WARM_UP).for_each(|_| pair.settle());
+    pair
+}
+
+fn short_messages_match_in_order_whatever_is_asked_for(transport: Transport) {
+    let (pair, mut random) = (warm_pair(transport), fastrand::Rng::with_seed(1));
+    for round in 0..200u64 {
+        let draw = |index: u64| (Tag(random.u64(..3)), pattern(round * 100 + index, random.usize(..40)));
+        let mut waiting: Vec<_> = (0..40).map(draw).collect();
+        let sends: Vec<_> = waiting.iter().map(|(tag, data)| pair.to_b.send(*tag, data.clone())).collect();
+        sends.into_iter().for_each(|send| drop(finish(send).unwrap()));
+        while !waiting.is_empty() {
+            let tag = waiting[if random.u8(..8) == 0 { random.usize(..waiting.len()) } else { 0 }].0;
+            let (_, sent) = waiting.remove(waiting.iter().position(|(other, _)| *other == tag).unwrap());
+            let mut room = vec![0; if random.u8(..16) == 0 { sent.len() / 2 } else { 40 }];
+            let received = pair.b.recv_blocking(tag, &mut room);
+            if room.len() < sent.len() {
+                assert_eq!(status(received), Status::MessageTruncated);
+            } else {
+                let envelope = received.unwrap();
+                assert_eq!((envelope.tag, &room[..envelope.length]), (tag, &sent[..]));
+            }
+        }
+    }
+    pair.settle();
+    assert_eq!(pair.b.probe(Selector::ANY).now(), None);
+}
+
+fn short_active_messages_keep_their_place_among_long_ones(transport: Transport) {
+    let pair = warm_pair(transport);
+    let shapes = || (0..70).flat_map(|length| [0, 1, 16, 48].map(|header| (header, length)));
+    let send = |(header, length)| pair.to_b.send_am(AmId(1), &pattern(1, header), pattern(2, length));
+    let sends: Vec<_> = shapes().map(send).collect();
+    for (header, length) in shapes() {
+        let message = pair.until(|| pair.b.next_am(AmId(1)).now());
+        assert_same(message.header(), &pattern(1, header));
+        assert_same(message.body().unwrap(), &pattern(2, length));
+    }
+    sends.into_iter().for_each(|send| drop(pair.finish(send).unwrap()));
+}
+
+#[test]
+fn a_burst_of_long_messages_is_copied_once_and_a_lone_one_leaves_at_once() {
+    const SIZE: usize = 40_001;
+    let pair = warm_pair(Transport::Cma);
+    let tables = pair.to_b.protocols().unwrap();
+    let choice = |operation| {
+        tables
+            .iter()
+            .find(|table| table.operation == operation)
+            .unwrap()
+            .choice(SIZE as u64)
+            .unwrap()
+            .protocol
+    };
+    assert_eq!([Operation::Tag, Operation::TagBurst].map(choice), [Protocol::Copy, Protocol::RendezvousBoth]);
+    let copied_twice = |count: u64| {
+        let before = traffic(&pair.to_b).get("copy").copied().unwrap_or(0);
+        let receives: Vec<_> = (0..count).map(|tag| pair.b.recv(Tag(tag), vec![0u8; SIZE])).collect();
+        let sends: Vec<_> = (0..count).map(|tag| pair.to_b.send(Tag(tag), pattern(tag, SIZE))).collect();
+        for (send, receive) in sends.into_iter().zip(receives) {
+            assert_same(&pair.finish(receive).unwrap().1, &pair.finish(send).unwrap());
+        }
+        traffic(&pair.to_b).get("copy").copied().unwrap_or(0) - before
+    };
+    assert_eq!(copied_twice(1), 1);
+    assert!(copied_twice(100) < 20);
+    copied_twice(1);
+    assert_eq!(copied_twice(1), 1);
+}
+
+fn each_flush_answers_for_its_own_put(transport: Transport) {
+    let pair = warm_pair(transport);
+    let register = || pair.b.context().register(vec![0u8; LARGE], Access::all()).unwrap();
+    let (region, stale) = (register(), RemoteKey::unpack(&register().packed_key()).unwrap());
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..300 {
+        let (data, is_stale) = (pattern(round, [8, 5000, 300_000][random.usize(..3)]), random.u8(..5) == 0);
+        for _ in 0..if random.u8(..6) == 0 { 2 } else { 1 } {
+            pair.finish(pair.to_b.put(if is_stale { &stale } else { &key }, 0, data.clone())).unwrap();
+        }
+        // The answer may come before the flush is asked for.
+        if random.bool() {
+            pair.settle();
+        }
+        let flushed = pair.finish(if random.bool() { pair.to_b.flush() } else { pair.a.flush() });
+        assert_eq!(flushed.is_err(), is_stale, "round {round}: {flushed:?}");
+        let mut landed = vec![0; data.len()];
+        region.read(0, &mut landed).unwrap();
+        assert_eq!(landed == data, !is_stale, "round {round}");
+    }
+}
+
+fn a_target_that_stops_polling_is_served_and_woken(transport: Transport) {
+    let pair = warm_pair(transport);
+    let region = pair.b.context().register(pattern(1, 100), Access::all()).unwrap();
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    let spin = || (0..20_000).for_each(|_| _ = pair.b.progress());
+    spin();
+    assert_same(&finish(pair.to_b.get(&key, 0, vec![0; 100])).unwrap(), &pattern(1, 100));
+    spin();
+    let (receive, address) = (pair.b.recv(Tag(1), vec![0u8; 4]), pair.b.address().clone());
+    let sender = thread::spawn(move || {
+        let endpoint = transport.context().worker().unwrap().connect(&address).unwrap();
+        for (tag, text) in [(Tag(2), "soon"), (Tag(1), "late")] {
+            finish(endpoint.send_sync(tag, text)).unwrap();
+            thread::sleep(Duration::from_millis(50));
+        }
+    });
+    finish(pair.b.recv(Tag(2), vec![0u8; 4])).unwrap();
+    spin();
+    assert_eq!(finish(receive).unwrap().1, b"late");
+    sender.join().unwrap();
+}
+
+fn a_put_behind_a_short_message_needs_no_more_of_its_target(transport: Transport) {
+    let pair = warm_pair(transport);
+    let region = pair.b.context().register(vec![0u8; 8], Access::all()).unwrap();
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    for round in 0..20 {
+        let receive = pair.b.recv(Tag(1), vec![0u8; 4]);
+        // It has just been asleep, or else spinning.
+        match round % 2 {
+            0 => drop(pair.b.probe(Tag(2)).wait_until(Instant::now() + Duration::from_millis(2))),
+            _ => (0..5000).for_each(|_| _ = pair.b.progress()),
+        }
+        let (send, put) = (pair.to_b.send(Tag(1), "ping"), pair.to_b.put(&key, 0, pattern(round, 8)));
+        let flush = pair.to_b.flush();
+        finish(receive).unwrap();
+        finish(flush).unwrap();
+        assert_same(&region.to_vec().unwrap(), &finish(put).unwrap());
+        finish(send).unwrap();
+    }
+}
