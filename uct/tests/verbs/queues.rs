@@ -116,8 +116,8 @@ fn the_port_is_chosen_by_the_device_unless_overridden() {
     {
         let mut config = Config::defaults(&settings());
         config.set(name, value).unwrap();
-        let verbs = open_domains(&config).unavailable.pop().unwrap();
-        assert!(verbs.component == "verbs" && verbs.reason.to_string().contains(name), "{}", verbs.reason);
+        let verbs = open_domains(&config).unavailable.into_iter().find(|it| it.component == "verbs").unwrap();
+        assert!(verbs.reason.to_string().contains(name), "{}", verbs.reason);
     }
 }
 
