@@ -15,8 +15,8 @@ use crate::support::{Transport, finish};
 
 const DESCRIPTORS: u64 = 1024;
 const NOBODY: u32 = 65534;
-/// A worker has about eight descriptors, and one for its connection.
-const WORKERS_PER_PROCESS: usize = 100;
+/// A worker has about ten descriptors, and one for its connection.
+const WORKERS_PER_PROCESS: usize = 80;
 const ROUNDS: usize = 15;
 const HELLO: Tag = Tag(1);
 const PING: Tag = Tag(2);
@@ -30,6 +30,7 @@ pub fn run(report: &mut Report) {
             in_child(&mut report, |report| many_peers(report, peers));
         }
         alone(past_the_limit);
+        alone(tcp_peers);
         deep_matching(&mut report);
         two_threads(&mut report);
         line.tell(&report.missed.to_ne_bytes());
@@ -86,11 +87,11 @@ fn start_up(report: &mut Report) {
 }
 
 /// Workers that have each posted a receive, and whose processes then call nothing.
-fn idle_workers(count: usize) -> (Vec<Peer>, Vec<Address>) {
+fn idle_workers(transport: Transport, count: usize) -> (Vec<Peer>, Vec<Address>) {
     let (mut processes, mut addresses) = (Vec::new(), Vec::new());
     for share in (0..count).step_by(WORKERS_PER_PROCESS).map(|first| WORKERS_PER_PROCESS.min(count - first)) {
         let process = Peer::start(|line| {
-            let context = Transport::Cma.context();
+            let context = transport.context();
             let workers: Vec<_> = (0..share).map(|_| context.worker().unwrap()).collect();
             let _receives: Vec<_> = workers.iter().map(|worker| worker.recv(HELLO, vec![0u8; 8])).collect();
             workers.iter().for_each(|worker| line.tell(&worker.address().to_bytes()));
@@ -124,7 +125,7 @@ fn resident() -> usize {
 
 /// One worker with one peer, and one with `peers` more, take turns.
 fn many_peers(report: &mut Report, peers: usize) {
-    let (processes, addresses) = idle_workers(peers);
+    let (processes, addresses) = idle_workers(Transport::Cma, peers);
     without_lines(processes);
     let partner = Peer::start(|line| {
         let (endpoint, _held) = (line.connect(&worker()), Held::to(1));
@@ -178,7 +179,7 @@ fn many_peers(report: &mut Report, peers: usize) {
 }
 
 fn past_the_limit() {
-    let (processes, addresses) = idle_workers(DESCRIPTORS as usize + 76);
+    let (processes, addresses) = idle_workers(Transport::Cma, DESCRIPTORS as usize + 76);
     without_lines(processes);
     let greeted = greet(&worker(), &addresses);
     let errors: Vec<_> =
@@ -190,6 +191,21 @@ fn past_the_limit() {
         greeted.len(),
         errors[0]
     );
+}
+
+/// What a peer on another host costs. It has no target.
+fn tcp_peers() {
+    const PEERS: usize = 800;
+    let (processes, addresses) = idle_workers(Transport::Tcp, PEERS + 1);
+    without_lines(processes);
+    let worker = Transport::Tcp.context().worker().unwrap();
+    let _first = greet(&worker, &addresses[..1]);
+    let (held, before) = (Holdings::now(), resident());
+    let greeted = greet(&worker, &addresses[1..]);
+    greeted.iter().for_each(|(_, sent)| sent.clone().unwrap());
+    let each = (resident() - before) as f64 / PEERS as f64 / 1024.0;
+    let descriptors = Holdings::now().descriptors - held.descriptors;
+    println!("{PEERS} idle TCP peers: {each:.1} KiB resident for each, and {descriptors} descriptors in all");
 }
 
 fn nanos_each(count: usize, step: impl FnMut(usize)) -> f64 {
