@@ -20,9 +20,11 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::Core;
 use super::worker::Shared;
 
-/// How long the owner has to answer an event itself. It grows while the owner keeps doing so.
+/// How long the owner has to answer an event itself. It grows while the owner keeps coming back.
 const SHORTEST_GRACE: Duration = Duration::from_millis(1);
 const LONGEST_GRACE: Duration = Duration::from_millis(16);
+/// An owner that is away for less may only be waiting for a core, and reads its messages at less cost than a takeover.
+const TURN_OF_OTHERS: Duration = Duration::from_millis(32);
 /// The alarm slows to this while nothing moves, as with a stopped peer.
 const SLOWEST_ALARM: Duration = Duration::from_millis(128);
 /// The longest that one takeover keeps the owner, and other workers, waiting.
@@ -141,6 +143,8 @@ impl Core {
 struct Habits {
     grace: Duration,
     progress_at_event: u64,
+    /// When that count was first seen.
+    seen_at: Instant,
     /// The progress count at the last takeover, if a peer was then waiting on this worker.
     served_at: Option<u64>,
     alarm_delay: Duration,
@@ -172,6 +176,7 @@ impl Sentry {
         let habits = Habits {
             grace: SHORTEST_GRACE,
             progress_at_event: 0,
+            seen_at: Instant::now(),
             served_at: None,
             alarm_delay: Duration::ZERO,
         };
@@ -195,19 +200,21 @@ impl Sentry {
         if habits.served_at == Some(progress) && self.visit(worker, &mut habits, true) {
             return self.events.arm();
         }
-        habits.progress_at_event = progress;
+        if std::mem::replace(&mut habits.progress_at_event, progress) != progress {
+            habits.seen_at = Instant::now();
+        }
         self.grace.get().start(habits.grace);
         self.grace.arm();
     }
 
     fn on_grace_over(&self, worker: &Shared) {
         let mut habits = self.habits.lock();
-        if worker.pulse.progress.load(Relaxed) == habits.progress_at_event {
-            habits.grace = SHORTEST_GRACE;
-            self.visit(worker, &mut habits, true);
-        } else {
-            habits.grace = (2 * habits.grace).min(LONGEST_GRACE);
-        }
+        let is_away = worker.pulse.progress.load(Relaxed) == habits.progress_at_event;
+        let was_needed = is_away && self.visit(worker, &mut habits, true) && habits.served_at.is_some();
+        habits.grace = match was_needed || is_away && habits.seen_at.elapsed() >= TURN_OF_OTHERS {
+            true => SHORTEST_GRACE,
+            false => (2 * habits.grace).min(LONGEST_GRACE),
+        };
         self.events.arm();
     }
 
