@@ -123,7 +123,7 @@ fn resident() -> usize {
     ["RssAnon", "RssShmem", "VmPTE"].map(memory).iter().sum()
 }
 
-/// One worker with one peer, and one with `peers` more, take turns.
+/// A worker with one peer is timed before and after it gains `peers` more.
 fn many_peers(report: &mut Report, peers: usize) {
     let (processes, addresses) = idle_workers(Transport::Cma, peers);
     without_lines(processes);
@@ -143,10 +143,11 @@ fn many_peers(report: &mut Report, peers: usize) {
             hub.send_blocking(PING, &[0; 8]).unwrap();
             hub.worker().recv_blocking(PING, &mut [0; 8]).unwrap();
         };
-        let rounds: Vec<_> = (0..ROUNDS)
+        let rounds: Vec<_> = (0..4 * ROUNDS)
             .map(|_| [nanos_each(20_000, ping_pong) / 2.0, nanos_each(2000, |_| _ = hub.worker().progress())])
             .collect();
-        [0, 1].map(|which| median(rounds.iter().map(|round| round[which])))
+        // The two timings cannot take turns, so a median would compare how busy the host was.
+        [0, 1].map(|which| rounds.iter().map(|round| round[which]).fold(f64::MAX, f64::min))
     };
     let (alone, held, before, start) = (measure(), Holdings::now(), resident(), Instant::now());
     let greeted = greet(hub.worker(), &addresses);
