@@ -13,6 +13,9 @@ soak:
 	$(FAULTS) --no-run
 	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_SEED=$(SOAK_SEED) tests/bin/lo $(FAULTS) -- --ignored --nocapture --skip verbs soak
 
+# glibc counts what its per-thread caches hold as in use, which reads as a slow leak.
+test-large test-rdma-large: export GLIBC_TUNABLES := glibc.malloc.tcache_count=0
+
 test-large:
 	$(FAULTS) --no-run
 	tests/bin/lo $(FAULTS) -- --ignored --nocapture --test-threads 1 --skip verbs large

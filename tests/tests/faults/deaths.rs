@@ -246,9 +246,12 @@ fn outlive(transport: Transport, clients: usize) {
                 accepted.retain(|endpoint: &Endpoint| endpoint.failure().now().is_none());
                 (accepted.is_empty() && Holdings::now() == before).then_some(())
             });
-            marks.extend((number % (clients / 4) == 0).then(heap_in_use));
+            if number % (clients / 4) == 0 {
+                // This also brings back TCP's spare batch, which a client may have taken with it.
+                ping_each_protocol(&other);
+                marks.push(heap_in_use());
+            }
         }
-        ping_each_protocol(&other);
         eprintln!("heap after each quarter of {clients} clients: {marks:?}; resident: {}", memory("RssAnon"));
         assert!(clients < 1000 || marks[3] < marks[0] + (32 << 10), "the heap grows: {marks:?}");
     });
