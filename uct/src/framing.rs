@@ -1,7 +1,7 @@
 //! Messages as a stream of bytes.
 //!
-//! A frame is a little-endian word (kind: 8 bits, header words: 8, payload length: 48), the header
-//! words, and the payload.
+//! A frame is a little-endian word (kind: 8 bits, header words: 7, padded: 1, payload length: 48), the
+//! header words, any padding, and the payload.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
@@ -10,6 +10,9 @@ use crate::{Arrival, Found, Header, MAX_SHORT, Span};
 
 /// The longest that a frame can be before its payload.
 pub(crate) const MAX_PREAMBLE: usize = 8 * (1 + Header::MAX_WORDS);
+
+/// In the first word: zeros fill the preamble up to [`MAX_PREAMBLE`].
+const PADDED: u64 = 1 << 15;
 
 /// The word that opens a frame.
 #[inline]
@@ -24,6 +27,17 @@ pub(crate) fn push_preamble(out: &mut Vec<u8>, header: &Header, total: usize) {
     for word in header.words() {
         out.extend_from_slice(&word.to_le_bytes());
     }
+}
+
+/// The same, for a payload that the kernel copies from the caller's buffer.
+///
+/// AMD's string copy is several times slower to a place 1 to 31 bytes further into its page than the source is.
+/// A short preamble would put the payload of every buffer that starts a page just there.
+pub(crate) fn push_padded_preamble(out: &mut Vec<u8>, header: &Header, total: usize) {
+    let end = out.len() + MAX_PREAMBLE;
+    out.extend_from_slice(&(first_word(header, total) | PADDED).to_le_bytes());
+    out.extend(header.words().iter().flat_map(|word| word.to_le_bytes()));
+    out.resize(end, 0);
 }
 
 /// Appends as much of `parts` as `out` has spare capacity for, and says how much.
@@ -72,15 +86,16 @@ impl Deframer {
         } else {
             let Some((first, rest)) = bytes.split_first_chunk() else { return Ok(Found::Nothing) };
             let first = u64::from_le_bytes(*first);
-            let count = (first >> 8) as u8;
+            let count = ((first & !PADDED) >> 8) as u8;
             if usize::from(count) > Header::MAX_WORDS {
                 return Err(Status::Io.because(format!("the peer sent a frame with {count} header words")));
             }
-            let Some((words, rest)) = rest.split_at_checked(8 * usize::from(count)) else {
+            let room = if first & PADDED == 0 { usize::from(count) } else { Header::MAX_WORDS };
+            let Some((words, rest)) = rest.split_at_checked(8 * room) else {
                 return Ok(Found::Nothing);
             };
             (arrival.header.kind, arrival.header.count) = (first as u8, count);
-            for (word, raw) in arrival.header.words.iter_mut().zip(words.as_chunks().0) {
+            for (word, raw) in arrival.header.words.iter_mut().zip(words.as_chunks().0).take(count.into()) {
                 *word = u64::from_le_bytes(*raw);
             }
             arrival.total = (first >> 16) as usize;
@@ -93,5 +108,28 @@ impl Deframer {
         arrival.part = Span::of(part);
         *bytes = rest;
         Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_padded_frame_reads_like_a_plain_one_once_its_padding_is_there() {
+        let (header, mut frame) = (Header::new(5, [7, 8]), Vec::new());
+        push_padded_preamble(&mut frame, &header, 3);
+        assert_eq!(frame.len(), 64);
+        frame.extend(b"abc");
+        let (mut deframer, mut arrival) = (Deframer::default(), Arrival::default());
+        for cut in 0..64 {
+            let mut bytes = &frame[..cut];
+            assert!(
+                matches!(deframer.next(&mut bytes, &mut arrival), Ok(Found::Nothing)) && bytes.len() == cut
+            );
+        }
+        assert!(matches!(deframer.next(&mut &frame[..], &mut arrival), Ok(Found::Message)));
+        assert_eq!((arrival.header.kind, arrival.header.words(), arrival.total), (5, &[7, 8][..], 3));
+        assert_eq!((arrival.part.start().cast_const(), arrival.part.len()), (frame[64..].as_ptr(), 3));
     }
 }

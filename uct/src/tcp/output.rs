@@ -123,7 +123,10 @@ impl Output {
             });
         let before = self.batch.len();
         if let Some((header, total)) = start {
-            framing::push_preamble(&mut self.batch, header, total);
+            match method {
+                Method::ZeroCopy => framing::push_padded_preamble(&mut self.batch, header, total),
+                _ => framing::push_preamble(&mut self.batch, header, total),
+            }
             self.gathered += 1;
         }
         let mut bytes = 0;
