@@ -31,6 +31,8 @@ static ALLOW_PTRACE: Setting<bool> = Setting::new(
 static SETTINGS: [&dyn AnySetting; 2] = [&BANDWIDTH, &ALLOW_PTRACE];
 
 const SYSTEM_CALL: Seconds = Seconds::nanos(700.0);
+/// What a lone copy takes to start on an EPYC. A burst's copies share it.
+const START_ON_AMD: Seconds = Seconds::nanos(3300.0);
 
 pub(crate) struct Cma;
 
@@ -52,7 +54,8 @@ impl Component for Cma {
         let ours = RemoteAddress(&raw const *nonce as u64);
         confirm(Pid(std::process::id()), ours, *nonce)?;
         let bandwidth = config.get(&BANDWIDTH);
-        let copy = Some(Path::unlimited(Cost::new(SYSTEM_CALL, bandwidth)));
+        let start = if crate::processor::is_amd() { START_ON_AMD } else { SYSTEM_CALL };
+        let copy = Some(Path::unlimited(Cost::new(start, bandwidth)));
         let attr = IfaceAttr {
             read_peer: copy,
             write_peer: copy,

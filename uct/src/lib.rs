@@ -8,6 +8,7 @@ pub mod registration;
 mod cma;
 mod cuda;
 mod local;
+mod processor;
 mod shm;
 mod tcp;
 mod verbs;

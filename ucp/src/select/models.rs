@@ -148,13 +148,16 @@ impl Model<'_> {
         let direct = self.direct(Protocol::RendezvousGet, Copiers::Either);
         let is_free_to_choose =
             self.tuning.scheme == Scheme::Auto && self.lanes.messages.attr.reach == Reach::Machine;
-        if direct.cost.is_none() || !is_free_to_choose {
+        let (Some(cost), Ok(copier), true) = (direct.cost, &self.lanes.copier, is_free_to_choose) else {
             return self.two_sided(Copiers::Either);
-        }
+        };
+        // Several messages share a system call, so each pays only the least that one costs.
+        let shared = self.trip() * 2.0 + Cost::fixed(copier.attr.overhead) + copier.reg_cost;
+        let cost = Some(Cost { fixed: shared.fixed, ..cost });
         let on_both =
             |candidate: Candidate| Candidate { cost: candidate.cost.map(|cost| cost * 2.0), ..candidate };
         let eager = self.eager(BUFFERING * UNEXPECTED_SHARE * 0.5).into_iter().map(on_both).collect();
-        self.with_threshold(eager, vec![Candidate { protocol: Protocol::RendezvousBoth, ..direct }])
+        self.with_threshold(eager, vec![Candidate { protocol: Protocol::RendezvousBoth, cost, ..direct }])
     }
 
     fn with_threshold(&self, mut eager: Vec<Candidate>, mut rendezvous: Vec<Candidate>) -> Vec<Candidate> {

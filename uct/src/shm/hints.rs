@@ -111,16 +111,7 @@ impl Stores {
 
     /// AMD's cores lie in groups that share no cache, and a line is slow to take from another group.
     pub fn best_here() -> Stores {
-        #[cfg(target_arch = "x86_64")]
-        {
-            #[allow(unused_unsafe)]
-            // SAFETY: every x86-64 processor has the instruction.
-            let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
-            if [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD" {
-                return Stores::ByDistance;
-            }
-        }
-        Stores::Cached
+        if crate::processor::is_amd() { Stores::ByDistance } else { Stores::Cached }
     }
 
     /// Fills `into` from `parts`, leaving out their first `skip` bytes.
