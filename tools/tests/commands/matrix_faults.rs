@@ -39,7 +39,9 @@ fn spoil(
         from.read_exact(&mut frame)?;
         let first = u64::from_le_bytes(frame[..].try_into().unwrap());
         let is_handshake = frame.starts_with(b"rxHS");
-        let length = if is_handshake { first >> 48 } else { 8 + 8 * u64::from(frame[1]) + (first >> 16) };
+        // The count's top bit says that the header is padded to seven words.
+        let words = if frame[1] & 0x80 == 0 { frame[1] } else { 7 };
+        let length = if is_handshake { first >> 48 } else { 8 + 8 * u64::from(words) + (first >> 16) };
         frame.resize(length as usize, 0);
         from.read_exact(&mut frame[8..])?;
         let is_of_kind = frame[0] == kind || (frame[0], kind) == (PUT_AND_FLUSH, PUT);
