@@ -62,6 +62,8 @@ int main(void) {
     CHECK(size > 1);
     struct symmetric *on_heap = shmem_calloc(1, sizeof *on_heap);
     CHECK(on_heap);
+    // Open MPI clears the block after its own barrier, which can wipe out a quicker process's put.
+    shmem_barrier_all();
     put_and_get(on_heap);
     atomics(on_heap);
     put_and_get(&in_static_data);
