@@ -10,11 +10,13 @@ mod support;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::mem;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_ucp::Tag;
-use rustix::process::{WaitOptions, getppid, waitpid};
+use rustix::process::{WaitOptions, waitpid};
 
-use crate::process::Peer;
+use crate::process::{Peer, await_death};
 use crate::support::{Pair, Transport};
 
 const WARM_UP: usize = 20_000;
@@ -59,7 +61,7 @@ fn exchange(transport: Transport) -> impl FnMut() {
 #[track_caller]
 fn assert_nearly_all_are_free(costs: &[usize]) {
     let paying = costs.iter().filter(|cost| **cost > 0).count();
-    assert!(costs.len() == MESSAGES && paying < MESSAGES / 10, "{paying} of {} messages paid", costs.len());
+    assert!(paying < MESSAGES / 10, "{paying} of {MESSAGES} messages paid");
 }
 
 #[test]
@@ -74,6 +76,8 @@ fn a_small_message_allocates_nothing() {
 
 /// The system calls of the thread that sends and receives, for each message.
 fn system_calls(transport: Transport) -> Vec<usize> {
+    // The tracer reads this. A system call to mark each message would slow it to the pace of the tidying.
+    static FINISHED: AtomicUsize = AtomicUsize::new(0);
     let peer = Peer::start(|_| {
         let mut once = exchange(transport);
         // SAFETY: neither has a precondition.
@@ -81,32 +85,30 @@ fn system_calls(transport: Transport) -> Vec<usize> {
             libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0);
             libc::raise(libc::SIGSTOP);
         }
-        loop {
+        for _ in 0..MESSAGES {
             once();
-            // It marks the end of a message.
-            let _ = getppid();
+            FINISHED.fetch_add(1, SeqCst);
         }
+        await_death()
     });
-    let (pid, mut calls) = (peer.pid.as_raw_nonzero().get(), vec![0]);
+    let (pid, mut calls) = (peer.pid.as_raw_nonzero().get(), vec![0; MESSAGES]);
     let stopped = || assert!(waitpid(Some(peer.pid), WaitOptions::empty()).unwrap().unwrap().1.stopped());
     stopped();
     // SAFETY: the process is stopped at each request, and the kernel writes no more than the size given.
     unsafe {
         assert_eq!(libc::ptrace(libc::PTRACE_SETOPTIONS, pid, 0, libc::PTRACE_O_TRACESYSGOOD), 0);
-        while calls.len() <= MESSAGES {
+        loop {
             libc::ptrace(libc::PTRACE_SYSCALL, pid, 0, 0);
             stopped();
+            let finished = libc::ptrace(libc::PTRACE_PEEKDATA, pid, FINISHED.as_ptr(), 0) as usize;
+            if finished == MESSAGES {
+                return calls;
+            }
             let mut call: libc::ptrace_syscall_info = mem::zeroed();
             libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, pid, size_of_val(&call), &raw mut call);
-            match (call.op, call.u.entry.nr as i64) {
-                (libc::PTRACE_SYSCALL_INFO_ENTRY, libc::SYS_getppid) => calls.push(0),
-                (libc::PTRACE_SYSCALL_INFO_ENTRY, _) => *calls.last_mut().unwrap() += 1,
-                _ => {}
-            }
+            calls[finished] += usize::from(call.op == libc::PTRACE_SYSCALL_INFO_ENTRY);
         }
     }
-    calls.pop();
-    calls
 }
 
 #[test]
