@@ -3,6 +3,22 @@
 
 use std::time::{Duration, Instant};
 
+fn of_this_thread() -> libc::rusage {
+    // SAFETY: the struct is plain integers, and the kernel writes nothing else.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    }
+}
+
+/// Yields the core, and says whether another thread took it. That costs two more system calls.
+pub fn yield_and_count() -> bool {
+    let before = of_this_thread().ru_nivcsw;
+    std::thread::yield_now();
+    of_this_thread().ru_nivcsw > before
+}
+
 /// What the scheduler has given a thread so far.
 #[derive(Clone, Copy)]
 pub struct Usage {
@@ -16,12 +32,7 @@ pub struct Usage {
 impl Usage {
     /// The calling thread's, now.
     pub fn now() -> Usage {
-        // SAFETY: the struct is plain integers, and the kernel writes nothing else.
-        let usage = unsafe {
-            let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-            usage
-        };
+        let usage = of_this_thread();
         let running = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
         Usage {
             at: Instant::now(),

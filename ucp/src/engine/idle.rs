@@ -6,15 +6,17 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_ucs::crowding::Usage;
+use rucx_ucs::crowding::{Usage, yield_and_count};
 
 /// The clock is read once in this many empty progress calls.
 const CALLS_PER_LOOK: u32 = 16;
 /// A caller who takes longer over them has other things to do.
 const SPINNING: Duration = Duration::from_micros(50);
 const LONGEST_SPIN: Duration = Duration::from_micros(256);
-/// A yield that takes longer has let somebody run.
+/// A quicker yield has let nobody run. A slower one may not have either, where system calls are slow.
 const SWITCH: Duration = Duration::from_micros(2);
+/// Once the kernel has counted a switch, this many yields are judged by their time alone.
+const UNCOUNTED_YIELDS: u8 = 31;
 /// Whoever runs for longer was not spinning, or does not yield.
 const SLICE: Duration = Duration::from_micros(200);
 /// Long enough for the answer of a peer that has a core of its own.
@@ -39,6 +41,7 @@ pub(super) struct Idle {
     since: Instant,
     last_look: Instant,
     patience: Duration,
+    uncounted_yields: u8,
     last_chores: Instant,
     usage: Usage,
     /// Whether the last trial found the core crowded. One alone may be a passing process.
@@ -55,6 +58,7 @@ impl Default for Idle {
             since: now,
             last_look: now,
             patience: LONGEST_SPIN,
+            uncounted_yields: 0,
             last_chores: now,
             usage,
             was_crowded: false,
@@ -95,14 +99,15 @@ impl Idle {
     }
 
     fn give_way(&mut self, now: Instant) {
-        std::thread::yield_now();
+        let may_have_switched = if self.uncounted_yields == 0 {
+            yield_and_count()
+        } else {
+            std::thread::yield_now();
+            true
+        };
         self.since = Instant::now();
-        if (SWITCH..SLICE).contains(&(self.since - now)) {
-            self.patience = Duration::ZERO;
-            return;
-        }
-        self.patience = (2 * self.patience).clamp(SWITCH, LONGEST_SPIN);
-        if self.since - self.usage.at() >= TRIAL {
+        self.learn_from_yield(self.since - now, may_have_switched);
+        if !self.patience.is_zero() && self.since - self.usage.at() >= TRIAL {
             let earlier = std::mem::replace(&mut self.usage, Usage::now());
             // The trial that spans the naps proves nothing, so one more like the last is enough.
             if earlier.at() >= self.naps_until {
@@ -114,6 +119,14 @@ impl Idle {
         }
     }
 
+    fn learn_from_yield(&mut self, took: Duration, may_have_switched: bool) {
+        (self.patience, self.uncounted_yields) = if may_have_switched && (SWITCH..SLICE).contains(&took) {
+            (Duration::ZERO, self.uncounted_yields.checked_sub(1).unwrap_or(UNCOUNTED_YIELDS))
+        } else {
+            ((2 * self.patience).clamp(SWITCH, LONGEST_SPIN), 0)
+        };
+    }
+
     /// True, and starts the wait anew, if the chores have not been done lately.
     pub fn claim_chores(&mut self) -> bool {
         let now = Instant::now();
@@ -122,5 +135,24 @@ impl Idle {
             self.last_chores = now;
         }
         due
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_system_calls_do_not_pass_for_a_shared_core() {
+        let mut idle = Idle::default();
+        let mut patience_after = |yields: u8, is_shared: bool| {
+            for _ in 0..yields {
+                idle.learn_from_yield(2 * SWITCH, is_shared || idle.uncounted_yields > 0);
+            }
+            idle.patience
+        };
+        assert_eq!(patience_after(100, false), LONGEST_SPIN);
+        assert_eq!(patience_after(1, true), Duration::ZERO);
+        assert_eq!(patience_after(UNCOUNTED_YIELDS + 8, false), LONGEST_SPIN);
     }
 }
