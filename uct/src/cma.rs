@@ -1,13 +1,15 @@
 //! The `cma` component: copies straight between two processes, by cross-memory attach.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
-use rucx_ucs::config::{AnySetting, Config, Setting};
+use rucx_ucs::config::{AnySetting, Auto, Config, Setting};
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
+use rucx_ucs::fork::PerProcess;
 use rucx_ucs::identity::{self, Pid};
 use rucx_ucs::{Error, Result, Status};
+use rustix::event::{Timespec, poll};
 use rustix::process::{PTracer, set_ptracer};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -15,7 +17,7 @@ use crate::control::peer_gone;
 use crate::endpoints::Endpoints;
 use crate::{
     Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, MemoryDomain, Offer, Path,
-    PeerToken, Reach, Registrar, RemoteAddress, Role, Side, Span,
+    PeerToken, Reach, Registrar, RemoteAddress, Role, Side, Span, calibration, processor,
 };
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
@@ -23,15 +25,21 @@ static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "7500MBps",
     "The cost model's estimate of how fast one core copies between processes.",
 );
+static START: Setting<Auto<Seconds>> = Setting::new(
+    "CMA_START",
+    "auto",
+    "The cost model's estimate of how long a copy between processes takes to start. With auto, each process measures it.",
+);
 static ALLOW_PTRACE: Setting<bool> = Setting::new(
     "CMA_ALLOW_PTRACE",
     "y",
     "Where Yama limits tracing to descendants, let this user's other processes trace this one, as CMA needs.",
 );
-static SETTINGS: [&dyn AnySetting; 2] = [&BANDWIDTH, &ALLOW_PTRACE];
+static SETTINGS: [&dyn AnySetting; 3] = [&BANDWIDTH, &START, &ALLOW_PTRACE];
 
+/// The least that a copy takes to start. A burst's copies share whatever more it takes.
 const SYSTEM_CALL: Seconds = Seconds::nanos(700.0);
-/// What a lone copy takes to start on an EPYC. A burst's copies share it.
+/// What it takes between two cores of an EPYC, which one process cannot time.
 const START_ON_AMD: Seconds = Seconds::nanos(3300.0);
 
 pub(crate) struct Cma;
@@ -51,10 +59,11 @@ impl Component for Cma {
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         let nonce = Box::new(identity::random()?);
-        let ours = RemoteAddress(&raw const *nonce as u64);
-        confirm(Pid(std::process::id()), ours, *nonce)?;
+        let (pid, ours) = (Pid(std::process::id()), RemoteAddress(&raw const *nonce as u64));
+        confirm(pid, ours, *nonce)?;
         let bandwidth = config.get(&BANDWIDTH);
-        let start = if crate::processor::is_amd() { START_ON_AMD } else { SYSTEM_CALL };
+        let start =
+            config.get(&START).given().unwrap_or_else(|| measured_start(|| confirm(pid, ours, *nonce)));
         let copy = Some(Path::unlimited(Cost::new(start, bandwidth)));
         let attr = IfaceAttr {
             read_peer: copy,
@@ -63,6 +72,18 @@ impl Component for Cma {
         };
         Ok(vec![Arc::new(CmaDomain { nonce, attr, allow_ptrace: config.get(&ALLOW_PTRACE) })])
     }
+}
+
+/// What the two system calls of a copy cost here: its own, and the look at whether the peer lives.
+fn measured_start(copy_a_word: impl Fn() -> Result<()>) -> Seconds {
+    static MEASURED: PerProcess<OnceLock<Seconds>> = PerProcess::new(OnceLock::new);
+    let start = *MEASURED.get().get_or_init(|| {
+        calibration::time_of(SYSTEM_CALL, || {
+            let _ = copy_a_word();
+            let _ = poll(&mut [], Some(&Timespec::default()));
+        })
+    });
+    if processor::is_amd() { Seconds(start.0.max(START_ON_AMD.0)) } else { start }
 }
 
 struct CmaDomain {

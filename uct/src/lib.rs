@@ -13,6 +13,7 @@ mod shm;
 mod tcp;
 mod verbs;
 
+mod calibration;
 mod component;
 mod control;
 mod domain;

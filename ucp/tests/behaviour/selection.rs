@@ -71,6 +71,13 @@ fn a_dearer_registration_moves_cmas_threshold_and_the_messages_with_it() {
 }
 
 #[test]
+fn a_slower_start_keeps_longer_messages_in_shared_memory() {
+    let threshold = |start| printed_threshold(&Pair::with(Transport::Cma, &[("CMA_START", start)])).unwrap();
+    let [quick, measured, slow] = ["0.5us", "auto", "6us"].map(threshold);
+    assert!(quick < measured && measured < slow && 4 * quick < slow, "{quick}, {measured} and {slow}");
+}
+
+#[test]
 fn a_registration_that_grows_faster_than_a_copy_rules_cma_out() {
     let pair = Pair::with(Transport::Cma, &[("CMA_REG_GROWTH", "2ns")]);
     assert_eq!(printed_threshold(&pair), None);
