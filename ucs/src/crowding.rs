@@ -27,6 +27,8 @@ pub struct Usage {
     running: Duration,
     sleeps: i64,
     preemptions: i64,
+    /// How long it has waited for a core that another thread had, if the kernel was asked.
+    queued: Option<Duration>,
 }
 
 impl Usage {
@@ -40,7 +42,13 @@ impl Usage {
             running: running.try_into().unwrap_or_default(),
             sleeps: usage.ru_nvcsw,
             preemptions: usage.ru_nivcsw,
+            queued: None,
         }
+    }
+
+    /// [`Usage::now`], with what tells another thread from a hypervisor that took the core. That reads a file.
+    pub fn in_full() -> Usage {
+        Usage { queued: time_queued(), ..Usage::now() }
     }
 
     /// When it was taken.
@@ -50,9 +58,35 @@ impl Usage {
 
     /// Whether, since `earlier`, the thread has wanted its core throughout and had under two thirds of it.
     pub fn was_crowded_since(&self, earlier: &Usage) -> bool {
+        let (passed, queued) = (self.at - earlier.at, self.queued.zip(earlier.queued));
         self.thread == earlier.thread
             && self.sleeps == earlier.sleeps
             && self.preemptions > earlier.preemptions
-            && 3 * self.running.saturating_sub(earlier.running) < 2 * (self.at - earlier.at)
+            && 3 * self.running.saturating_sub(earlier.running) < 2 * passed
+            && queued.is_none_or(|(now, before)| 4 * now.saturating_sub(before) > passed)
+    }
+}
+
+fn time_queued() -> Option<Duration> {
+    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    // A kernel that keeps no such figures gives zeros.
+    figures.split(' ').nth(1)?.parse().ok().filter(|nanos| *nanos > 0).map(Duration::from_nanos)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_that_a_hypervisor_took_is_not_crowding() {
+        let millis = Duration::from_millis;
+        let earlier = Usage { queued: Some(millis(100)), ..Usage::now() };
+        let verdicts = [Some(105), Some(100), None].map(|queued| {
+            let (at, running) = (earlier.at + millis(10), earlier.running + millis(5));
+            let preemptions = earlier.preemptions + 1;
+            Usage { at, running, preemptions, queued: queued.map(millis), ..earlier }
+                .was_crowded_since(&earlier)
+        });
+        assert_eq!(verdicts, [true, false, true]);
     }
 }

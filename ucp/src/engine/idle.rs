@@ -10,8 +10,10 @@ use rucx_ucs::crowding::{Usage, yield_and_count};
 
 /// The clock is read once in this many empty progress calls.
 const CALLS_PER_LOOK: u32 = 16;
-/// A caller who takes longer over them has other things to do.
-const SPINNING: Duration = Duration::from_micros(50);
+/// While naps are due, each call keeps a peer off the core, and over TCP each is a system call.
+const CALLS_PER_NAPPING_LOOK: u32 = 2;
+/// A caller who takes longer over a call has other things to do.
+const SPINNING: Duration = Duration::from_micros(5);
 const LONGEST_SPIN: Duration = Duration::from_micros(256);
 /// A quicker yield has let nobody run. A slower one may not have either, where system calls are slow.
 const SWITCH: Duration = Duration::from_micros(2);
@@ -38,6 +40,8 @@ pub(super) enum Pastime {
 
 pub(super) struct Idle {
     empty_calls: u32,
+    /// A power of two.
+    calls_per_look: u32,
     since: Instant,
     last_look: Instant,
     patience: Duration,
@@ -55,6 +59,7 @@ impl Default for Idle {
         let now = usage.at();
         Idle {
             empty_calls: 0,
+            calls_per_look: CALLS_PER_LOOK,
             since: now,
             last_look: now,
             patience: LONGEST_SPIN,
@@ -76,16 +81,17 @@ impl Idle {
     #[inline(always)]
     pub fn note_nothing(&mut self) -> Pastime {
         self.empty_calls = self.empty_calls.wrapping_add(1);
-        if self.empty_calls.is_multiple_of(CALLS_PER_LOOK) { self.look() } else { Pastime::Spin }
+        if self.empty_calls & (self.calls_per_look - 1) == 0 { self.look() } else { Pastime::Spin }
     }
 
     #[inline(never)]
     fn look(&mut self) -> Pastime {
         let now = Instant::now();
-        let is_spinning = now - std::mem::replace(&mut self.last_look, now) < SPINNING;
-        if self.empty_calls == CALLS_PER_LOOK {
+        let is_spinning = now - std::mem::replace(&mut self.last_look, now) < SPINNING * self.calls_per_look;
+        if self.empty_calls == self.calls_per_look {
             self.since = now;
         }
+        self.calls_per_look = if now < self.naps_until { CALLS_PER_NAPPING_LOOK } else { CALLS_PER_LOOK };
         let waited = now - self.since;
         if now < self.naps_until && is_spinning && waited >= SPIN_BEFORE_NAP {
             self.since = now;
@@ -108,14 +114,22 @@ impl Idle {
         self.since = Instant::now();
         self.learn_from_yield(self.since - now, may_have_switched);
         if !self.patience.is_zero() && self.since - self.usage.at() >= TRIAL {
-            let earlier = std::mem::replace(&mut self.usage, Usage::now());
-            // The trial that spans the naps proves nothing, so one more like the last is enough.
-            if earlier.at() >= self.naps_until {
-                let is_crowded = self.usage.was_crowded_since(&earlier);
-                if std::mem::replace(&mut self.was_crowded, is_crowded) && is_crowded {
-                    self.naps_until = self.since + VERDICT;
-                }
-            }
+            self.end_trial();
+        }
+    }
+
+    fn end_trial(&mut self) {
+        let usage = if self.was_crowded { Usage::in_full() } else { Usage::now() };
+        let earlier = std::mem::replace(&mut self.usage, usage);
+        // The trial that spans the naps proves nothing, so one more like the last is enough.
+        if earlier.at() < self.naps_until {
+            return;
+        }
+        let is_crowded = usage.was_crowded_since(&earlier);
+        match (std::mem::replace(&mut self.was_crowded, is_crowded), is_crowded) {
+            (false, true) => self.usage = Usage::in_full(),
+            (true, true) => self.naps_until = self.since + VERDICT,
+            (_, false) => {}
         }
     }
 
