@@ -1,23 +1,53 @@
 //! Copying the chunks of large messages between two processes.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::{MAX_IOV, RemoteAddress, Side, Span};
 
-use super::Core;
 use super::peer::PeerId;
 use super::rendezvous::Transfer;
 use super::request::Stage;
-use super::transfer::{Copier, Standing};
+use super::transfer::{Chunks, Copier, Standing};
 use super::types::RequestId;
 use super::wire::Message;
+use super::{Core, try_push};
 
 /// The messages of a burst share a system call, up to so many and so much.
 const MESSAGES_AT_ONCE: usize = 8;
-const BYTES_AT_ONCE: usize = 256 << 10;
+pub(super) const BYTES_AT_ONCE: usize = 256 << 10;
 const _: () = assert!(MESSAGES_AT_ONCE <= MAX_IOV);
+
+/// The transfers that may have chunks left for us.
+#[derive(Default)]
+pub(super) struct Copying {
+    /// Receives, and the sends that only we copy.
+    duties: VecDeque<RequestId>,
+    /// Sends that their receivers copy too. They come last: the peer cannot always help with our duties in return.
+    favours: VecDeque<RequestId>,
+}
+
+impl Copying {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.duties.len() | self.favours.len() == 0
+    }
+
+    pub fn add(&mut self, id: RequestId, copier: Copier, chunks: Chunks) -> Result<()> {
+        let is_duty = copier == Copier::Receiver || chunks.alone;
+        try_push(if is_duty { &mut self.duties } else { &mut self.favours }, id)
+    }
+
+    fn next_up(&self) -> &VecDeque<RequestId> {
+        if self.duties.is_empty() { &self.favours } else { &self.duties }
+    }
+
+    fn drop_first(&mut self) {
+        self.duties.pop_front().or_else(|| self.favours.pop_front());
+    }
+}
 
 /// A chunk that the other side will leave to us.
 struct Claim {
@@ -28,10 +58,10 @@ struct Claim {
 }
 
 impl Core {
-    /// Copies a chunk of the oldest transfer that has any left, with those that can go along. Non-zero if it did.
+    /// Copies a chunk of the first transfer that has any left, with those that can go along. Non-zero if it did.
     #[inline(never)]
     pub(super) fn copy_chunk(&mut self) -> usize {
-        while let Some(&id) = self.copying.front() {
+        while let Some(&id) = self.copying.next_up().front() {
             if let Some((peer, transfer)) = self.transfer_of(id) {
                 if let Some(first) = self.claim(id, peer, transfer) {
                     self.copy_from(first);
@@ -42,7 +72,7 @@ impl Core {
                     self.abort(id, self.withdrawn(peer));
                 }
             }
-            self.copying.pop_front();
+            self.copying.drop_first();
         }
         0
     }
@@ -91,7 +121,7 @@ impl Core {
     fn claim_after(&self, first: &Claim) -> impl Iterator<Item = Claim> {
         let (way, mut bytes) = ((first.peer, first.transfer.copier), first.chunk.len());
         let may_share = |transfer: &Transfer| transfer.share.in_burst && !transfer.chunks.by_gpu;
-        let others = self.copying.iter().skip(1).take(if may_share(&first.transfer) {
+        let others = self.copying.next_up().iter().skip(1).take(if may_share(&first.transfer) {
             2 * MESSAGES_AT_ONCE
         } else {
             0
@@ -139,5 +169,30 @@ impl Core {
                 self.complete_after_post(peer, id);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_send_that_its_receiver_copies_too_waits_for_all_else() {
+        let mut copying = Copying::default();
+        let transfers = [
+            (Copier::Sender, false),
+            (Copier::Receiver, false),
+            (Copier::Sender, true),
+            (Copier::Sender, false),
+        ];
+        for (number, (copier, alone)) in (1..).zip(transfers) {
+            copying.add(RequestId(number), copier, Chunks::new(1 << 20, alone)).unwrap();
+        }
+        let mut order = Vec::new();
+        while !copying.is_empty() {
+            order.push(copying.next_up()[0].0);
+            copying.drop_first();
+        }
+        assert_eq!(order, [2, 3, 1, 4]);
     }
 }

@@ -124,8 +124,7 @@ pub(crate) struct Core {
     awaited: Vec<PeerId>,
     /// Peers whose only endpoint has been closed.
     retiring: Vec<PeerId>,
-    /// Transfers in which we may have a chunk to copy, oldest first.
-    copying: VecDeque<RequestId>,
+    copying: copying::Copying,
     devices: Devices,
     /// One-sided operations were lost with a peer, and no flush has said so.
     lost: Option<Error>,
@@ -178,7 +177,7 @@ impl Core {
             busy: Vec::new(),
             awaited: Vec::new(),
             retiring: Vec::new(),
-            copying: VecDeque::new(),
+            copying: copying::Copying::default(),
             devices: Devices::new(context),
             lost: None,
             scratch: Block::default(),

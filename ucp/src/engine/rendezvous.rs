@@ -9,7 +9,9 @@ use std::time::Duration;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{RemoteAddress, Side, Span};
 
+use super::Core;
 use super::buffer::Bytes;
+use super::copying::BYTES_AT_ONCE;
 use super::gpu::End;
 use super::inbox::Destination;
 use super::peer::PeerId;
@@ -18,7 +20,6 @@ use super::service::Urgency;
 use super::transfer::{Chunks, Copier, GpuUse, Share};
 use super::types::RequestId;
 use super::wire::{Message, violation};
-use super::{Core, try_push};
 use crate::select::{Operation, Protocol};
 
 /// Control messages can pass between the pieces of pulled data.
@@ -131,8 +132,10 @@ impl Core {
         let (we_copy, they_copy) = match link.tables.protocol(table, length) {
             Protocol::RendezvousGet => (true, false),
             Protocol::RendezvousPut => (false, true),
-            // In an exchange of bursts, the peer has ours to copy.
-            Protocol::RendezvousBoth => (true, !(table == Operation::TagBurst && link.has_open_offers())),
+            // In an exchange of bursts the peer has ours to copy, and only a long message repays an invitation.
+            Protocol::RendezvousBoth => {
+                (true, length > BYTES_AT_ONCE || !(table == Operation::TagBurst && link.has_open_offers()))
+            }
             _ => return self.pull(id, what.send),
         };
         let chunks = Chunks::new(length, we_copy != they_copy);
@@ -158,7 +161,7 @@ impl Core {
         sink: Option<RemoteAddress>,
     ) {
         let Chunks { length, alone, .. } = chunks;
-        if !(alone && sink.is_some()) && try_push(&mut self.copying, id).is_err() {
+        if !(alone && sink.is_some()) && self.copying.add(id, Copier::Receiver, chunks).is_err() {
             return self.pull(id, what.send);
         }
         let Some(request) = self.requests.get_mut(id) else { return };
@@ -235,7 +238,7 @@ impl Core {
         }
         self.served = true;
         self.wind_alarm(Urgency::Later);
-        try_push(&mut self.copying, send)
+        self.copying.add(send, Copier::Sender, chunks)
     }
 
     pub(super) fn on_pull(
