@@ -207,6 +207,50 @@ CASE(older_and_newer_messages_keep_one_order) {
     }
 }
 
+// A run's messages have every small size of header and data in turn, and each starts at its own place in `bytes`.
+enum { RUN = 20000, STARTS = 251 };
+static struct {
+    char *bytes;
+    int received, kept_number;
+    void *kept;
+} run;
+static size_t header_length_of(int number) { return number % 3 ? 0 : number % 17; }
+static size_t length_of(int number) { return number % 53; }
+static bool wants_reply(int number) { return number % 101 == 0; }
+
+static ucs_status_t follow_run(void *arg, const void *header, size_t header_length, void *data, size_t length,
+                               const ucp_am_recv_param_t *param) {
+    int number = run.received++;
+    char *start = run.bytes + number % STARTS;
+    // The handlers of later messages then run inside this one.
+    if (number % 97 == 0) ucp_worker_progress(b.worker);
+    CHECK(header_length == header_length_of(number) && memcmp(header, start + 1, header_length) == 0);
+    CHECK(length == length_of(number) && memcmp(data, start, length) == 0);
+    CHECK(!!(param->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) == wants_reply(number));
+    if (number % 7 || !length) return UCS_OK;
+    if (run.kept) {
+        CHECK(memcmp(run.kept, run.bytes + run.kept_number % STARTS, length_of(run.kept_number)) == 0);
+        ucp_am_data_release(b.worker, run.kept);
+    }
+    run.kept = data, run.kept_number = number;
+    return UCS_INPROGRESS;
+}
+
+OWN_CASE(a_long_run_of_short_messages_arrives_in_order) {
+    connect_pair();
+    handle(&b, 7, follow_run);
+    run.bytes = filled(9, 2 * STARTS);
+    for (int number = 0; number < RUN; number++) {
+        char *start = run.bytes + number % STARTS;
+        ucp_request_param_t params = with_flags(wants_reply(number) ? UCP_AM_SEND_FLAG_REPLY : 0);
+        DONE(ucp_am_send_nbx(a.ep, 7, start + 1, header_length_of(number), start, length_of(number), &params));
+        // Lone messages, and then a burst.
+        if (number % 100 < 30) UNTIL(run.received > number);
+    }
+    UNTIL(run.received == RUN);
+    ucp_am_data_release(b.worker, run.kept);
+}
+
 OWN_CASE(bad_active_messages_do_no_harm) {
     connect_with_handler();
     char *large = zeroed(LARGE);

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
-use std::ptr;
+use std::{mem, ptr};
 
 use rucx_ucp::raw::{ActiveMessage, AmBody, AmDelivery, AmId, AmOptions, Block, SHORT_MESSAGE, ShortMessage};
 use rucx_ucs::{Result, Status};
@@ -15,6 +15,11 @@ use crate::endpoint::{Endpoint, enter_endpoint};
 use crate::lent::Item;
 use crate::operation::{Call, Operation, Params, done};
 use crate::worker::{Entered, enter};
+
+/// A progress call returns after so many, however fast they come.
+const ARRIVING_AT_ONCE: usize = 256;
+/// After a short message, so many progress calls expect another.
+const HOPEFUL_CALLS: u8 = 16;
 
 #[derive(Clone, Copy, Default)]
 enum Handler {
@@ -44,6 +49,8 @@ pub struct Handlers {
     by_id: RefCell<Vec<Handler>>,
     /// Room for the next short message's data.
     spare: Cell<Option<Block>>,
+    /// How many more progress calls look for a short message first.
+    hope: Cell<u8>,
 }
 
 impl Handlers {
@@ -58,6 +65,11 @@ impl Handlers {
     #[inline(always)]
     pub fn are_in_use(&self) -> bool {
         !self.by_id.borrow().is_empty()
+    }
+
+    #[inline(always)]
+    pub fn expect_short(&self) -> bool {
+        self.hope.get() > 0
     }
 
     #[inline(always)]
@@ -88,30 +100,61 @@ impl Entered<'_> {
         self.run_handler(id, reply_ep, &header, item, length);
     }
 
-    /// Delivers the short messages that come next, all in one block until a handler keeps that. True if they
-    /// were all the events.
+    /// Delivers the short messages that are the next events. True if they were all the events.
     #[inline(never)]
     pub unsafe fn deliver_short(&self) -> bool {
+        self.deliver_each(
+            usize::MAX,
+            #[inline(always)]
+            |header, data| self.raw.next_short_message(header, data),
+        )
+        .1
+    }
+
+    /// Delivers short messages straight from the transport. Says how many, and whether that was as good as a
+    /// progress call.
+    #[inline(never)]
+    pub unsafe fn deliver_arriving(&self) -> (usize, bool) {
+        self.handlers.hope.set(self.handlers.hope.get().saturating_sub(1));
+        self.deliver_each(
+            ARRIVING_AT_ONCE,
+            #[inline(always)]
+            |header, data| self.raw.try_short_message(header, data),
+        )
+    }
+
+    /// Delivers up to `most` messages, all in one block until a handler keeps that. Says how many, and whether
+    /// it stopped before `next` failed.
+    #[inline(always)]
+    unsafe fn deliver_each(
+        &self,
+        most: usize,
+        next: impl Fn(&mut [u8; SHORT_MESSAGE], &mut [u8; SHORT_MESSAGE]) -> Option<ShortMessage>,
+    ) -> (usize, bool) {
         #[repr(align(16))]
         struct Header([u8; SHORT_MESSAGE]);
-        let mut header = Header([0; SHORT_MESSAGE]);
+        let (mut header, mut count) = (Header([0; SHORT_MESSAGE]), 0);
         while self.am_alignment <= align_of::<Header>()
             && let Some(mut block) = self.handlers.spare.take().or_else(|| Block::new(SHORT_MESSAGE).ok())
         {
-            let next =
-                block.first_chunk_mut().and_then(|data| self.raw.next_short_message(&mut header.0, data));
-            let Some(ShortMessage { id, header_len, data_len, answer_line, is_last, .. }) = next else {
+            let message = block.first_chunk_mut().and_then(
+                #[inline(always)]
+                |data| next(&mut header.0, data),
+            );
+            let Some(ShortMessage { id, header_len, data_len, answer_line, is_last, .. }) = message else {
                 self.handlers.spare.set(Some(block));
                 break;
             };
             let (header, item) = (&header.0[..header_len], Item::Bytes(block, 0..data_len));
             self.handlers.spare.set(self.run_handler(id, ptr::null_mut(), header, item, data_len));
             answer_line.into_iter().for_each(|line| line.summon());
-            if is_last {
-                return true;
+            self.handlers.hope.set(HOPEFUL_CALLS);
+            count += 1;
+            if is_last || count == most {
+                return (count, true);
             }
         }
-        false
+        (count, false)
     }
 
     /// Gives back the data's block if the handler has no more use for it.
@@ -127,7 +170,7 @@ impl Entered<'_> {
         let is_whole = matches!(item, Item::Bytes(..));
         let kind = if is_whole { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
         let data = self.lent.pointer_to(&mut item);
-        let (verdict, unused) = self.lent.during(
+        self.lent.during(
             data,
             item,
             #[inline(always)]
@@ -142,14 +185,24 @@ impl Entered<'_> {
                 }
                 unfit => unfit.drop_message(id),
             },
-        );
-        match unused {
+            #[inline(always)]
+            |verdict, unused| match unused {
+                Some(Item::Bytes(block, _)) if verdict != ucs_status_t::IN_PROGRESS => Some(mem::take(block)),
+                _ => {
+                    self.keep_or_decline(data, unused, verdict);
+                    None
+                }
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn keep_or_decline(&self, data: *mut c_void, unused: &mut Option<Item>, verdict: ucs_status_t) {
+        match unused.take() {
             Some(item) if verdict == ucs_status_t::IN_PROGRESS => self.lent.keep(data, item),
             Some(Item::Announced(body)) => self.raw.am_decline(body, verdict.failure()),
-            Some(Item::Bytes(block, _)) => return Some(block),
-            None => {}
+            _ => {}
         }
-        None
     }
 
     /// Short of memory for an aligned copy, the message is delivered where it lies rather than lost.

@@ -59,15 +59,17 @@ impl Lent {
         self.kept.borrow_mut().insert(pointer, item);
     }
 
-    /// Lends `item` while `handler` runs, and returns it unless the handler has used it up.
+    /// Lends `item` while `handler` runs. Then `settle` sees it, unless the handler has used it up: in place, since
+    /// moving it out would stall the processor.
     #[inline(always)]
-    pub fn during<T>(
+    pub fn during<T, U>(
         &self,
         pointer: *mut c_void,
         item: Item,
         handler: impl FnOnce() -> T,
-    ) -> (T, Option<Item>) {
-        let visit = Visit {
+        settle: impl FnOnce(T, &mut Option<Item>) -> U,
+    ) -> U {
+        let mut visit = Visit {
             pointer,
             item: Cell::new(Some(item)),
             spent: Cell::new(None),
@@ -76,7 +78,7 @@ impl Lent {
         self.innermost.set(&visit);
         let returned = handler();
         self.innermost.set(visit.outer);
-        (returned, visit.item.take())
+        settle(returned, visit.item.get_mut())
     }
 
     /// Takes back what `pointer` names.

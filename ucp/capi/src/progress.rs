@@ -34,8 +34,13 @@ impl Entered<'_> {
 
     #[inline(always)]
     unsafe fn progress(&self) -> c_uint {
+        let (delivered, is_enough) =
+            if self.handlers.expect_short() { self.deliver_arriving() } else { (0, false) };
+        if is_enough && !self.has_deferred() {
+            return delivered as c_uint;
+        }
         let (work, only) = self.raw.progress_to_success();
-        let happened = work + usize::from(self.has_deferred());
+        let happened = delivered + work + usize::from(self.has_deferred());
         if let Some(((cookie, tag, length), answer_line)) = only {
             self.succeed(cookie, tag, length);
             // Any sooner, and the peer that watches it would have it back before the answer is written.

@@ -22,6 +22,12 @@ use crate::select::{Operation, Protocol};
 /// The most bytes of header and data that an active message can have and wait with no allocation.
 pub const SHORT_MESSAGE: usize = 48;
 
+/// Whether a message of `total` bytes needs neither an allocation nor an endpoint to reply on.
+#[inline(always)]
+pub(super) fn is_short(label: AmLabel, total: usize) -> bool {
+    total <= SHORT_MESSAGE && usize::from(label.header_len) <= total && label.reply.is_none()
+}
+
 /// An active message that is arriving, or waiting for the owner.
 pub(crate) struct Incoming {
     label: AmLabel,
@@ -140,9 +146,7 @@ impl Core {
         total: usize,
         part: Bytes<'_>,
     ) -> Result<()> {
-        let is_short =
-            total <= SHORT_MESSAGE && part.len() == total && usize::from(label.header_len) <= total;
-        if !is_short || label.reply.is_some() {
+        if part.len() != total || !is_short(label, total) {
             return self.on_active(id, label, None, total, part);
         }
         let is_low = self.admit(id, total)?;

@@ -184,8 +184,10 @@ impl Core {
     #[inline(always)]
     fn mapped_already(&mut self, ep: EndpointId, key: &RemoteKey, len: usize) -> Option<Span> {
         let (memory, endpoint) = (key.0.attachment.get()?.as_ref()?.span()?, self.endpoints.get_mut(ep)?);
-        let peer =
-            self.peers.get_mut(endpoint.peer).filter(|peer| is_unobstructed(peer) && can_map(peer, key))?;
+        let peer = self.peers.get_mut(endpoint.peer)?;
+        if !(is_unobstructed(peer) && can_map(peer, key)) {
+            return None;
+        }
         peer.sent += 1;
         endpoint.sent[Protocol::Mapped as usize].add(len);
         Some(memory)

@@ -17,9 +17,7 @@ impl Core {
     /// Non-zero if anything happened, or an event is waiting.
     #[inline(always)]
     pub(super) fn progress(&mut self) -> usize {
-        self.counters.progress_calls += 1;
-        self.pulse.progress.store(self.counters.progress_calls, Relaxed);
-        self.last_progress = Stamp::now();
+        self.note_progress_call();
         let mut work = 0;
         if self.watchful | self.pulse.attention.load(Relaxed) {
             work += self.attend();
@@ -35,6 +33,13 @@ impl Core {
             }
         }
         work
+    }
+
+    #[inline(always)]
+    pub(super) fn note_progress_call(&mut self) {
+        self.counters.progress_calls += 1;
+        self.pulse.progress.store(self.counters.progress_calls, Relaxed);
+        self.last_progress = Stamp::now();
     }
 
     #[inline(never)]

@@ -7,6 +7,7 @@ use rucx_ucs::Result;
 use rucx_uct::{Glance, Line, PeerToken, Short, Span};
 
 use super::Core;
+use super::active::is_short;
 use super::buffer::Bytes;
 use super::inbox::TURN;
 use super::peer::{IfaceId, PeerId};
@@ -15,6 +16,8 @@ use super::wire::{AmLabel, Message, Word, violation};
 
 /// Short messages are taken this many at a time.
 const BATCH: usize = 16;
+/// With so many in a row, an active message more likely comes during them than during the progress call that follows.
+const ACTIVE_LOOKS: u8 = 8;
 
 /// What the last short messages say about the next.
 pub(super) struct Lookout {
@@ -174,6 +177,43 @@ impl Core {
         self.lookout.looks_left = 0;
         self.pulse.is_behind.store(false, Relaxed);
         Sighting::Unclear
+    }
+
+    /// Hands the transport's next message to `take`, if it is a short active one. No event may be waiting.
+    #[inline(always)]
+    pub(super) fn look_for_active(
+        &mut self,
+        short: &mut Short,
+        take: impl FnOnce(AmLabel, Bytes<'_>),
+    ) -> Option<AmLabel> {
+        let iface = &mut self.ifaces[self.receiving.polled(0)?.index()];
+        let mut glances = (0..ACTIVE_LOOKS).map(|_| iface.glance(Message::active_kind(), short));
+        if glances.find(|seen| *seen != Glance::Nothing)? == Glance::Unclear {
+            return None;
+        }
+        let Some(label) = AmLabel::decode(short.word).filter(|label| is_short(*label, short.data.len()))
+        else {
+            self.keep_sighted_active(short);
+            return None;
+        };
+        let is_taken = self.on_short(
+            short.peer,
+            short.data,
+            #[inline(always)]
+            |core, peer, data| {
+                let is_low = core.admit(peer, data.len())?;
+                take(label, data);
+                is_low.then(|| core.top_up(peer));
+                Ok(())
+            },
+        );
+        is_taken.then_some(label)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn keep_sighted_active(&mut self, short: &Short) {
+        self.on_short_active(short.peer, short.word, short.data);
     }
 
     #[cold]

@@ -394,8 +394,10 @@ impl Iface for ShmIface {
 
     fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
         let is_polled = |connected: &&mut Connected| connected.attention == Attention::Polled;
-        let ([ep], false) = (&self.round[..], self.ours.doorbell().has_rung()) else {
-            return Glance::Unclear;
+        let ep = match (&self.round[..], self.ours.doorbell().has_rung()) {
+            ([ep], false) => ep,
+            ([], false) if self.cursor == 0 && self.taken == 0 => return Glance::Nothing,
+            _ => return Glance::Unclear,
         };
         let Some(connected) = self.endpoints.connected(*ep).filter(is_polled) else { return Glance::Unclear };
         let (pair, looks) = (&mut connected.pair, connected.empty_looks);

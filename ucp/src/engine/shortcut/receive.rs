@@ -4,11 +4,11 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucs::clock::Stamp;
-use rucx_uct::{Line, Span};
+use rucx_uct::{Line, Short, Span};
 
 use crate::engine::Core;
 use crate::engine::active::{Parked, SHORT_MESSAGE};
-use crate::engine::buffer::Buffer;
+use crate::engine::buffer::{Buffer, Bytes};
 use crate::engine::calls::Entered;
 use crate::engine::credit::Need;
 use crate::engine::request::{Job, Stage};
@@ -18,7 +18,7 @@ use crate::engine::types::{AmId, Cookie, RequestId, Tag, TagMask};
 /// A cookie, and the tag and length that its request ended with.
 type Success = (Cookie, Tag, usize);
 
-/// What [`Entered::next_short_message`] has copied out.
+/// What [`Entered::next_short_message`] or [`Entered::try_short_message`] has copied out.
 #[non_exhaustive]
 pub struct ShortMessage {
     /// Which handler it is for.
@@ -29,8 +29,20 @@ pub struct ShortMessage {
     pub data_len: usize,
     /// The line to summon once the program has heard of it.
     pub answer_line: Option<Line>,
-    /// Whether no event was waiting behind it.
+    /// Whether nothing seems to be waiting behind it.
     pub is_last: bool,
+}
+
+/// Copies the first `at` bytes to `header` and the rest to `data`, and says how many each has.
+#[inline(always)]
+fn split(all: Bytes<'_>, at: usize, header: &mut [u8], data: &mut [u8]) -> (usize, usize) {
+    // SAFETY: the slices are writable, and `Bytes` readable.
+    unsafe {
+        (
+            Span::of_mut(header).copy_from(all.take(at).span()),
+            Span::of_mut(data).copy_from(all.skip(at).span()),
+        )
+    }
 }
 
 impl Core {
@@ -38,6 +50,16 @@ impl Core {
     #[inline(always)]
     fn is_unoccupied(&self) -> bool {
         self.requests.is_empty() && self.busy.is_empty() && self.receiving.polled(1).is_none()
+    }
+
+    /// Whether a look for an active message can take the place of a progress call.
+    #[inline(always)]
+    fn awaits_only_active(&self) -> bool {
+        self.is_unoccupied()
+            && self.waiting_events() == 0
+            && !(self.armed | self.watchful | self.pulse.attention.load(Relaxed))
+            && self.receiving.raised().is_none()
+            && self.devices.is_idle()
     }
 }
 
@@ -127,15 +149,42 @@ impl Entered<'_> {
                 else {
                     return None;
                 };
-                let (all, at) = (bytes.bytes().span(), usize::from(at));
-                // SAFETY: all three are arrays.
-                let (header_len, data_len) = unsafe {
-                    (Span::of_mut(header).copy_from(all.take(at)), Span::of_mut(data).copy_from(all.skip(at)))
-                };
+                let (header_len, data_len) = split(bytes.bytes(), at.into(), header, data);
                 mem::forget(core.events.pop_front());
-                core.release(peer, all.len(), Need::Must);
+                core.release(peer, header_len + data_len, Need::Must);
                 let (answer_line, is_last) = (core.lookout.answer_line.take(), core.events.is_empty());
                 Some(ShortMessage { id, header_len, data_len, answer_line, is_last })
+            },
+        )?
+    }
+
+    /// [`Entered::progress`] and then [`Entered::next_short_message`], if such a message is all that they would find.
+    /// It is copied straight from the transport. After `None`, a progress call is still due.
+    #[inline(always)]
+    pub fn try_short_message(
+        &self,
+        header: &mut [u8; SHORT_MESSAGE],
+        data: &mut [u8; SHORT_MESSAGE],
+    ) -> Option<ShortMessage> {
+        self.look(
+            #[inline(always)]
+            |core| {
+                if !core.awaits_only_active() {
+                    return None;
+                }
+                let mut short = Short::default();
+                let label = core.look_for_active(
+                    &mut short,
+                    #[inline(always)]
+                    |label, all| {
+                        split(all, label.header_len.into(), header, data);
+                    },
+                )?;
+                core.note_progress_call();
+                core.idle.note_work();
+                let (id, header_len) = (label.id, usize::from(label.header_len));
+                let (data_len, answer_line) = (short.data.len() - header_len, short.answer_line);
+                Some(ShortMessage { id, header_len, data_len, answer_line, is_last: short.is_alone })
             },
         )?
     }
