@@ -1,6 +1,8 @@
 //! Whether the calling thread has to share its core.
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 fn of_this_thread() -> libc::rusage {
@@ -67,8 +69,11 @@ impl Usage {
     }
 }
 
+/// Progress calls this, so it does not allocate.
 fn time_queued() -> Option<Duration> {
-    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    let mut room = [0; 64];
+    let length = File::open("/proc/thread-self/schedstat").ok()?.read(&mut room).ok()?;
+    let figures = str::from_utf8(&room[..length]).ok()?;
     // A kernel that keeps no such figures gives zeros.
     figures.split(' ').nth(1)?.parse().ok().filter(|nanos| *nanos > 0).map(Duration::from_nanos)
 }

@@ -16,7 +16,7 @@ use crate::lent::Item;
 use crate::operation::{Call, Operation, Params, done};
 use crate::worker::{Entered, enter};
 
-/// A progress call returns after so many, however fast they come.
+/// Other work gets its turn after so many, however fast they come.
 const ARRIVING_AT_ONCE: usize = 256;
 /// After a short message, so many progress calls expect another.
 const HOPEFUL_CALLS: u8 = 16;
@@ -124,7 +124,7 @@ impl Entered<'_> {
     }
 
     /// Delivers up to `most` messages, all in one block until a handler keeps that. Says how many, and whether
-    /// it stopped before `next` failed.
+    /// the last was among them.
     #[inline(always)]
     unsafe fn deliver_each(
         &self,
@@ -134,7 +134,8 @@ impl Entered<'_> {
         #[repr(align(16))]
         struct Header([u8; SHORT_MESSAGE]);
         let (mut header, mut count) = (Header([0; SHORT_MESSAGE]), 0);
-        while self.am_alignment <= align_of::<Header>()
+        while count < most
+            && self.am_alignment <= align_of::<Header>()
             && let Some(mut block) = self.handlers.spare.take().or_else(|| Block::new(SHORT_MESSAGE).ok())
         {
             let message = block.first_chunk_mut().and_then(
@@ -150,7 +151,7 @@ impl Entered<'_> {
             answer_line.into_iter().for_each(|line| line.summon());
             self.handlers.hope.set(HOPEFUL_CALLS);
             count += 1;
-            if is_last || count == most {
+            if is_last {
                 return (count, true);
             }
         }

@@ -17,7 +17,7 @@ use super::{Core, try_push};
 
 /// The messages of a burst share a system call, up to so many and so much.
 const MESSAGES_AT_ONCE: usize = 8;
-pub(super) const BYTES_AT_ONCE: usize = 256 << 10;
+const BYTES_AT_ONCE: usize = 256 << 10;
 const _: () = assert!(MESSAGES_AT_ONCE <= MAX_IOV);
 
 /// The transfers that may have chunks left for us.
@@ -61,6 +61,10 @@ impl Core {
     /// Copies a chunk of the first transfer that has any left, with those that can go along. Non-zero if it did.
     #[inline(never)]
     pub(super) fn copy_chunk(&mut self) -> usize {
+        // Under unending duties, the sends that their receivers have finished would pile up.
+        while self.copying.favours.front().is_some_and(|id| self.requests.get(*id).is_none()) {
+            self.copying.favours.pop_front();
+        }
         while let Some(&id) = self.copying.next_up().front() {
             if let Some((peer, transfer)) = self.transfer_of(id) {
                 if let Some(first) = self.claim(id, peer, transfer) {

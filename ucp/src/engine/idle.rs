@@ -43,6 +43,8 @@ pub(super) struct Idle {
     /// A power of two.
     calls_per_look: u32,
     since: Instant,
+    /// When the caller last had other things to do.
+    spinning_since: Instant,
     last_look: Instant,
     patience: Duration,
     uncounted_yields: u8,
@@ -61,6 +63,7 @@ impl Default for Idle {
             empty_calls: 0,
             calls_per_look: CALLS_PER_LOOK,
             since: now,
+            spinning_since: now,
             last_look: now,
             patience: LONGEST_SPIN,
             uncounted_yields: 0,
@@ -86,14 +89,19 @@ impl Idle {
 
     #[inline(never)]
     fn look(&mut self) -> Pastime {
-        let now = Instant::now();
-        let is_spinning = now - std::mem::replace(&mut self.last_look, now) < SPINNING * self.calls_per_look;
+        self.look_at(Instant::now())
+    }
+
+    fn look_at(&mut self, now: Instant) -> Pastime {
+        if now - std::mem::replace(&mut self.last_look, now) >= SPINNING * self.calls_per_look {
+            self.spinning_since = now;
+        }
         if self.empty_calls == self.calls_per_look {
             self.since = now;
         }
         self.calls_per_look = if now < self.naps_until { CALLS_PER_NAPPING_LOOK } else { CALLS_PER_LOOK };
         let waited = now - self.since;
-        if now < self.naps_until && is_spinning && waited >= SPIN_BEFORE_NAP {
+        if now < self.naps_until && waited.min(now - self.spinning_since) >= SPIN_BEFORE_NAP {
             self.since = now;
             return Pastime::Nap;
         }
@@ -155,6 +163,21 @@ impl Idle {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn on_a_crowded_core_only_a_caller_that_spins_naps() {
+        let naps = |gaps: &[u64]| {
+            let mut idle = Idle { calls_per_look: CALLS_PER_NAPPING_LOOK, ..Idle::default() };
+            let mut now = idle.since;
+            idle.naps_until = now + VERDICT;
+            gaps.iter().cycle().take(100).any(|micros| {
+                now += Duration::from_micros(*micros);
+                idle.look_at(now) == Pastime::Nap
+            })
+        };
+        assert!(naps(&[1]));
+        assert!(!naps(&[20, 1, 1]), "it computes, and polls a few times in between");
+    }
 
     #[test]
     fn slow_system_calls_do_not_pass_for_a_shared_core() {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rucx_uct::Iface;
+use rucx_uct::{Iface, Reach};
 
 use super::peer::IfaceId;
 
@@ -14,6 +14,8 @@ pub(super) struct Receiving {
     all: Vec<IfaceId>,
     /// How many of them, from the first, have to be asked in each round.
     polled: usize,
+    /// The only one that is polled, if a look at it takes no system call.
+    in_memory: Option<IfaceId>,
     /// The last of them, if it shows by a flag when it has input.
     flagged: Option<(IfaceId, Arc<AtomicBool>)>,
 }
@@ -26,8 +28,16 @@ impl Receiving {
         self.all.insert(self.polled, id);
         match iface.input_flag().filter(|_| self.flagged.is_none()) {
             Some(flag) => self.flagged = Some((id, flag)),
-            None => self.polled += 1,
+            None => {
+                self.polled += 1;
+                self.in_memory = (self.polled == 1 && iface.attr().reach == Reach::Machine).then_some(id);
+            }
         }
+    }
+
+    #[inline(always)]
+    pub fn only_memory(&self) -> Option<IfaceId> {
+        self.in_memory
     }
 
     pub fn all(&self) -> &[IfaceId] {

@@ -11,7 +11,6 @@ use rucx_uct::{RemoteAddress, Side, Span};
 
 use super::Core;
 use super::buffer::Bytes;
-use super::copying::BYTES_AT_ONCE;
 use super::gpu::End;
 use super::inbox::Destination;
 use super::peer::PeerId;
@@ -22,6 +21,8 @@ use super::types::RequestId;
 use super::wire::{Message, violation};
 use crate::select::{Operation, Protocol};
 
+/// In an exchange of bursts the peer has ours to copy, and only a longer message repays an invitation.
+const ALWAYS_INVITED_PAST: usize = 256 << 10;
 /// Control messages can pass between the pieces of pulled data.
 const PIECE: usize = 1 << 20;
 
@@ -132,10 +133,10 @@ impl Core {
         let (we_copy, they_copy) = match link.tables.protocol(table, length) {
             Protocol::RendezvousGet => (true, false),
             Protocol::RendezvousPut => (false, true),
-            // In an exchange of bursts the peer has ours to copy, and only a long message repays an invitation.
-            Protocol::RendezvousBoth => {
-                (true, length > BYTES_AT_ONCE || !(table == Operation::TagBurst && link.has_open_offers()))
-            }
+            Protocol::RendezvousBoth => (
+                true,
+                length > ALWAYS_INVITED_PAST || !(table == Operation::TagBurst && link.has_open_offers()),
+            ),
             _ => return self.pull(id, what.send),
         };
         let chunks = Chunks::new(length, we_copy != they_copy);

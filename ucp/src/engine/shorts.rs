@@ -16,7 +16,7 @@ use super::wire::{AmLabel, Message, Word, violation};
 
 /// Short messages are taken this many at a time.
 const BATCH: usize = 16;
-/// With so many in a row, an active message more likely comes during them than during the progress call that follows.
+/// A message that these looks miss takes the slower way, through a progress call.
 const ACTIVE_LOOKS: u8 = 8;
 
 /// What the last short messages say about the next.
@@ -186,7 +186,7 @@ impl Core {
         short: &mut Short,
         take: impl FnOnce(AmLabel, Bytes<'_>),
     ) -> Option<AmLabel> {
-        let iface = &mut self.ifaces[self.receiving.polled(0)?.index()];
+        let iface = &mut self.ifaces[self.receiving.only_memory()?.index()];
         let mut glances = (0..ACTIVE_LOOKS).map(|_| iface.glance(Message::active_kind(), short));
         if glances.find(|seen| *seen != Glance::Nothing)? == Glance::Unclear {
             return None;

@@ -159,7 +159,7 @@ impl Entered<'_> {
     }
 
     /// [`Entered::progress`] and then [`Entered::next_short_message`], if such a message is all that they would find.
-    /// It is copied straight from the transport. After `None`, a progress call is still due.
+    /// It is copied straight from shared memory. Unless it is the last, a progress call is still due.
     #[inline(always)]
     pub fn try_short_message(
         &self,
@@ -180,7 +180,7 @@ impl Entered<'_> {
                         split(all, label.header_len.into(), header, data);
                     },
                 )?;
-                core.note_progress_call();
+                short.is_alone.then(|| core.note_progress_call());
                 core.idle.note_work();
                 let (id, header_len) = (label.id, usize::from(label.header_len));
                 let (data_len, answer_line) = (short.data.len() - header_len, short.answer_line);
