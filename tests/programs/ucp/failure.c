@@ -38,6 +38,35 @@ OWN_CASE(a_dead_peer_fails_its_requests_and_calls_the_handler_once) {
     CHECK(a.failure.calls == 1 && a.failure.status == UCS_ERR_CONNECTION_RESET);
 }
 
+enum { NUMBERS = 3000 };
+
+static ucs_status_t count_up(void *next, const void *header, size_t header_length, void *data, size_t length,
+                             const ucp_am_recv_param_t *param) {
+    CHECK(length == sizeof(int) && memcmp(data, next, length) == 0 && !a.failure.calls);
+    ++*(int *)next;
+    return UCS_OK;
+}
+
+OWN_CASE(a_death_is_reported_after_a_run_of_short_active_messages) {
+    handle_errors(&a);
+    int next = 0;
+    pid_t child = fork_peer();
+    if (!child) {
+        for (int number = 0; number < NUMBERS; number++)
+            DONE(ucp_am_send_nbx(a.ep, 7, NULL, 0, &number, sizeof number, &plain));
+        DONE(ucp_ep_flush_nbx(a.ep, &plain));
+        raise(SIGKILL);
+    }
+    ucp_am_handler_param_t params = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                                                   UCP_AM_HANDLER_PARAM_FIELD_ARG,
+                                     .id = 7,
+                                     .cb = count_up,
+                                     .arg = &next};
+    OK(ucp_worker_set_am_recv_handler(a.worker, &params));
+    UNTIL(a.failure.calls);
+    CHECK(next == NUMBERS && waitpid(child, NULL, 0) == child);
+}
+
 static void close_endpoint(void *seen, ucp_ep_h ep, ucs_status_t status) {
     void *close = ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FORCE);
     if (UCS_PTR_IS_PTR(close)) ucp_request_free(close);

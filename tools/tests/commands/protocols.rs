@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::{Shell, column, has, items};
 
 fn shell() -> Shell {
-    Shell::new().with("UCX_NET_DEVICES", "lo")
+    // Each process would measure its own start, and the tests compare the tables of several.
+    Shell::new().with("UCX_NET_DEVICES", "lo").with("UCX_CMA_START", "1us")
 }
 
 fn tagged_ranges(shell: &Shell, options: &str) -> Value {

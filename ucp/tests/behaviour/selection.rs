@@ -1,7 +1,7 @@
 //! Messages take the protocols that the tables print, and costs and settings move both.
 
 use rucx_ucp::select::{Operation, Protocol, Table};
-use rucx_ucp::{Access, RemoteKey, Tag};
+use rucx_ucp::{Access, Context, RemoteKey, Tag};
 
 use crate::over_each_transport;
 use crate::support::{LARGE, Pair, Transport, assert_same, pattern};
@@ -75,6 +75,17 @@ fn a_slower_start_keeps_longer_messages_in_shared_memory() {
     let threshold = |start| printed_threshold(&Pair::with(Transport::Cma, &[("CMA_START", start)])).unwrap();
     let [quick, measured, slow] = ["0.5us", "auto", "6us"].map(threshold);
     assert!(quick < measured && measured < slow && 4 * quick < slow, "{quick}, {measured} and {slow}");
+}
+
+#[test]
+fn ends_that_measure_different_starts_work_together() {
+    let worker = |start| Context::with_config(Transport::Cma.config(&[("CMA_START", start)]))?.worker();
+    for (sender, receiver) in [("0.7us", "5.6us"), ("5.6us", "0.7us")] {
+        let pair = Pair::between(worker(sender).unwrap(), worker(receiver).unwrap());
+        let taken =
+            [64 << 10, 110 << 10, 400 << 10, 1 << 20].map(|size| is_by_cma(protocol_taken(&pair, size)));
+        assert_eq!(taken, [false, false, false, true], "from {sender} to {receiver}");
+    }
 }
 
 #[test]
