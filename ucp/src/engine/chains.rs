@@ -125,8 +125,13 @@ impl Chains {
 
 /// MPIs keep ranks, tags and communicators in different parts of the word, so every bit must reach the low ones.
 #[inline(always)]
-fn hash(key: u64) -> u32 {
+pub(super) fn mix(key: u64) -> u64 {
     let product = u128::from(key) * 0x9e37_79b9_7f4a_7c15;
     let folded = product as u64 ^ (product >> 64) as u64;
-    (folded ^ folded >> 32) as u32
+    folded ^ folded >> 32
+}
+
+#[inline(always)]
+fn hash(key: u64) -> u32 {
+    mix(key) as u32
 }

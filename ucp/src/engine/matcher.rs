@@ -3,7 +3,8 @@
 use rucx_ucs::Result;
 
 use super::chains::Chains;
-use super::slab::{Id, Slab, ids};
+use super::passed::Passed;
+use super::slab::{Id, KEPT_SLOTS, Slab};
 use super::types::{MessageId, RequestId, Tag, TagMask};
 
 /// A message this near the front is found sooner by looking than by an index.
@@ -11,23 +12,12 @@ const SCANNED: usize = 8;
 /// Each costs every waiting message 20 bytes. MPI needs four: with and without source and tag.
 const MAX_INDEXES: usize = 4;
 
-ids! {
-    struct PostedId;
-}
-
-struct Receive {
-    key: u64,
-    mask: TagMask,
-    sequence: u64,
-    request: RequestId,
-}
-
 /// The receives that wait for a message.
 ///
 /// Most are matched in the order in which they were posted, so one is hashed only once a message has passed it.
 #[derive(Default)]
 pub(crate) struct Posted {
-    hashed: Hashed,
+    hashed: Passed,
     /// Newer than any that is hashed. Those before `first` have gone.
     fresh: Vec<(u64, TagMask, RequestId)>,
     first: usize,
@@ -36,7 +26,7 @@ pub(crate) struct Posted {
 impl Posted {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.fresh.len() - self.first + self.hashed.receives.len()
+        self.fresh.len() - self.first + self.hashed.len()
     }
 
     /// Makes sure that the next `add` allocates nothing.
@@ -76,7 +66,7 @@ impl Posted {
     #[inline(always)]
     pub fn take(&mut self, tag: Tag) -> Option<RequestId> {
         match self.fresh.get(self.first) {
-            Some(&(key, mask, request)) if tag.0 & mask.0 == key && self.hashed.masks.is_empty() => {
+            Some(&(key, mask, request)) if tag.0 & mask.0 == key && self.hashed.is_empty() => {
                 self.drop_first();
                 Some(request)
             }
@@ -90,10 +80,7 @@ impl Posted {
     }
 
     pub fn remove(&mut self, tag: Tag, mask: TagMask, request: RequestId) {
-        let found = self.hashed.find(tag.0 & mask.0, |receive| receive.request == request).map(|(id, _)| id);
-        found
-            .and_then(|id| self.hashed.remove(id))
-            .or_else(|| self.take_fresh(|_, _, other| other == request));
+        self.hashed.remove(tag, mask, request).or_else(|| self.take_fresh(|_, _, other| other == request));
     }
 
     /// Takes the oldest fresh receive that is wanted, and hashes those before it as far as there is memory.
@@ -124,69 +111,9 @@ impl Posted {
 
     pub fn trim(&mut self) -> bool {
         if self.fresh.is_empty() {
-            self.fresh.shrink_to(1 << 14);
+            self.fresh.shrink_to(KEPT_SLOTS);
         }
-        let trimmed = self.hashed.receives.trim();
-        if trimmed {
-            self.hashed = Hashed::default();
-        }
-        trimmed
-    }
-}
-
-struct Hashed {
-    receives: Slab<PostedId, Receive>,
-    chains: Chains,
-    /// The masks in use, and by how many receives.
-    masks: Vec<(TagMask, usize)>,
-    sequence: u64,
-}
-
-impl Default for Hashed {
-    fn default() -> Hashed {
-        Hashed { receives: Slab::default(), chains: Chains::hashed(), masks: Vec::new(), sequence: 0 }
-    }
-}
-
-impl Hashed {
-    fn add(&mut self, key: u64, mask: TagMask, request: RequestId) -> Result<()> {
-        self.receives.reserve()?;
-        self.masks.try_reserve(1)?;
-        self.chains.reserve(self.receives.next_slot())?;
-        self.sequence += 1;
-        let id = self.receives.insert(Receive { key, mask, sequence: self.sequence, request });
-        self.chains.push(id.slot(), key);
-        match self.masks.iter_mut().find(|(other, _)| *other == mask) {
-            Some((_, count)) => *count += 1,
-            None => self.masks.push((mask, 1)),
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn find(&self, key: u64, wanted: impl Fn(&Receive) -> bool) -> Option<(PostedId, &Receive)> {
-        let mut alike = self.chains.candidates(key).filter_map(|slot| self.receives.at(slot));
-        alike.find(|(_, receive)| receive.key == key && wanted(receive))
-    }
-
-    fn take(&mut self, tag: Tag) -> Option<RequestId> {
-        let firsts = self
-            .masks
-            .iter()
-            .filter_map(|&(mask, _)| self.find(tag.0 & mask.0, |receive| receive.mask == mask));
-        let (oldest, _) = firsts.min_by_key(|(_, receive)| receive.sequence)?;
-        self.remove(oldest)
-    }
-
-    fn remove(&mut self, id: PostedId) -> Option<RequestId> {
-        let receive = self.receives.remove(id)?;
-        self.chains.remove(id.slot());
-        let index = self.masks.iter().position(|(mask, _)| *mask == receive.mask)?;
-        self.masks[index].1 -= 1;
-        if self.masks[index].1 == 0 {
-            self.masks.swap_remove(index);
-        }
-        Some(receive.request)
+        self.hashed.trim()
     }
 }
 

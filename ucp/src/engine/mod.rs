@@ -41,6 +41,7 @@ mod matcher;
 mod notice;
 mod one_sided;
 mod outbox;
+mod passed;
 mod progress;
 mod receiving;
 mod rendezvous;

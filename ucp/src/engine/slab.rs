@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use rucx_ucs::{Result, Status};
 
 /// An empty slab gives its memory back if it has more slots than this.
-const KEPT_SLOTS: usize = 1 << 14;
+pub(super) const KEPT_SLOTS: usize = 1 << 14;
 const NONE: u32 = u32::MAX;
 
 /// A generation in the upper half, never zero, and a slot in the lower.
