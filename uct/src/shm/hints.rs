@@ -120,48 +120,14 @@ impl Stores {
     /// `into` must be writable and `parts` readable.
     #[inline(always)]
     pub unsafe fn gather(self, into: Span, parts: &[Span], skip: usize) {
+        if self == Stores::Streaming && into.len() >= Stores::STREAMED_FROM {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the caller's promise.
+            return unsafe { super::streaming::gather(into, parts, skip) };
+        }
         // SAFETY: the caller's promise.
-        unsafe {
-            if self == Stores::Streaming && into.len() >= Stores::STREAMED_FROM {
-                stream(into, parts, skip);
-            } else {
-                into.gather(parts, skip);
-            }
-        }
+        unsafe { into.gather(parts, skip) };
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-unsafe fn stream(mut into: Span, parts: &[Span], mut skip: usize) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    // SAFETY: each copy stays within `into` and one part, and the streamed lines are aligned. The fence orders
-    // them before whatever announces them.
-    unsafe {
-        for part in parts {
-            let mut from = part.skip(skip).take(into.len());
-            skip = skip.saturating_sub(part.len());
-            let head = into.take(into.start().align_offset(CACHE_LINE)).copy_from(from);
-            (into, from) = (into.skip(head), from.skip(head));
-            let (to, source) = (into.start().cast::<__m128i>(), from.start().cast::<__m128i>());
-            let lines = from.len() / CACHE_LINE;
-            for line in 0..lines {
-                let words: [_; 4] = std::array::from_fn(|word| _mm_loadu_si128(source.add(4 * line + word)));
-                words
-                    .into_iter()
-                    .enumerate()
-                    .for_each(|(word, value)| _mm_stream_si128(to.add(4 * line + word), value));
-            }
-            into.skip(lines * CACHE_LINE).copy_from(from.skip(lines * CACHE_LINE));
-            into = into.skip(from.len());
-        }
-        _mm_sfence();
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn stream(into: Span, parts: &[Span], skip: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { into.gather(parts, skip) };
 }
 
 #[cfg(test)]
@@ -177,20 +143,5 @@ mod tests {
         };
         assert!(!streams_after(&[25; 100]) && !streams_after(&[5000]));
         assert!(streams_after(&[120; 7]) && streams_after(&[20]));
-    }
-
-    #[test]
-    fn streaming_gathers_the_same_bytes_at_any_alignment() {
-        let bytes: Vec<u8> = (0..3000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (start, cut, skip) in
-            (0..70).flat_map(|start| [(start, 7, 0), (start, 700, 3), (start, 100, 901)])
-        {
-            let (mut room, len) = (vec![0; 2100], 1900 + start);
-            let parts = [Span::of(&bytes[..cut]), Span::EMPTY, Span::of(&bytes[cut..])];
-            // SAFETY: both are slices.
-            unsafe { Stores::Streaming.gather(Span::of_mut(&mut room[start..][..len]), &parts, skip) };
-            assert_eq!(room[start..][..len], bytes[skip..][..len]);
-            assert!(room[..start].iter().chain(&room[start + len..]).all(|byte| *byte == 0));
-        }
     }
 }

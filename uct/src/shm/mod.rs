@@ -8,6 +8,8 @@ mod layout;
 mod pair;
 mod ring;
 mod staging;
+#[cfg(target_arch = "x86_64")]
+mod streaming;
 
 mod sync {
     pub use std::sync::atomic::{AtomicU64, fence};
