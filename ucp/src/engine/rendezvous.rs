@@ -13,7 +13,7 @@ use super::Core;
 use super::buffer::Bytes;
 use super::gpu::End;
 use super::inbox::Destination;
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
 use super::transfer::{Chunks, Copier, GpuUse, Share};
@@ -66,7 +66,10 @@ impl Core {
         }
         let (gpu, export) = self.gpu_use(id);
         let request = self.requests.get_mut(id)?;
-        let link = self.peers.get_mut(request.peer)?.link.as_mut()?;
+        let Peer { link, profile, .. } = self.peers.get_mut(request.peer)?;
+        let (link, ours) = (link.as_mut()?, self.wireup.address.worker_id());
+        let is_lower = profile.as_ref().is_some_and(|theirs| ours < theirs.worker);
+        let in_front = if is_lower { Copier::Sender } else { Copier::Receiver };
         let helps = link.model.copier.as_ref().is_ok_and(|copier| copier.attr.write_peer.is_some());
         // Being refused ourselves says nothing about whether the receiver is.
         let offers = planned != Protocol::RendezvousPipeline || link.copier.is_none() || gpu != GpuUse::None;
@@ -76,7 +79,7 @@ impl Core {
         let word = address
             .and_then(|_| self.ifaces[lane.iface.index()].shared_word(lane.ep, Side::Ours, index.into()));
         let in_burst = operation == Operation::TagBurst;
-        let share = word.map(|word| Share::open(word, index, helps).with(gpu, in_burst));
+        let share = word.map(|word| Share::open(word, index, helps).with(gpu, in_burst, in_front));
         if share.is_some() {
             link.free_words &= !(1 << index);
         }

@@ -1,7 +1,10 @@
 //! The shared word from which a sender and a receiver claim the chunks of one large message.
 //!
-//! It holds a generation, the next chunk, and who is copying. The sender owns it, and revokes the
-//! transfer by moving to the next generation. Whoever stops copying last tells the other.
+//! It holds a generation, how many chunks each side has claimed, and who is copying. The sender owns it, and
+//! revokes the transfer by moving to the next generation. Whoever stops copying last tells the other.
+//!
+//! One worker of a pair always starts at the front, and the other at the back. Each part of a buffer that is used
+//! again is then copied by the same core as before, and need not be taken from the other's cache.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +16,7 @@ const SENDER: u64 = 1;
 const RECEIVER: u64 = 2;
 /// No more chunks may be claimed: a copy was refused, or one side is leaving.
 const STOPPED: u64 = 4;
-const CHUNK_SHIFT: u32 = 3;
+const MOST_CHUNKS: usize = (1 << 18) - 1;
 const GENERATION_SHIFT: u32 = 40;
 const GENERATIONS: u32 = 1 << 24;
 
@@ -33,6 +36,15 @@ pub(crate) enum Copier {
 impl Copier {
     fn bit(self) -> u64 {
         if self == Copier::Sender { SENDER } else { RECEIVER }
+    }
+
+    /// Where the word counts its chunks.
+    fn shift(self) -> u32 {
+        if self == Copier::Sender { 21 } else { 3 }
+    }
+
+    fn claimed(self, value: u64) -> usize {
+        (value >> self.shift()) as usize & MOST_CHUNKS
     }
 }
 
@@ -54,7 +66,8 @@ impl Chunks {
     /// In a burst, the other side has the next message to copy.
     fn size(self, in_burst: bool) -> usize {
         let share = if self.alone || in_burst { self.length } else { self.length.div_ceil(2) };
-        share.next_multiple_of(PAGE).clamp(PAGE, if self.by_gpu { LONGEST_GPU_CHUNK } else { LONGEST_CHUNK })
+        let longest = if self.by_gpu { LONGEST_GPU_CHUNK } else { LONGEST_CHUNK };
+        share.clamp(PAGE, longest).max(self.length.div_ceil(MOST_CHUNKS)).next_multiple_of(PAGE)
     }
 }
 
@@ -91,16 +104,19 @@ pub(crate) struct Share {
     pub gpu: GpuUse,
     /// Whether the sender has other sends open.
     pub in_burst: bool,
+    /// Who starts at the front.
+    pub in_front: Copier,
 }
 
 impl Share {
     /// Starts a transfer on a word that no other is using.
     pub fn open(word: &AtomicU64, index: u16, helps: bool) -> Share {
-        Share { generation: Share::close(word), index, helps, gpu: GpuUse::None, in_burst: false }
+        let generation = Share::close(word);
+        Share { generation, index, helps, gpu: GpuUse::None, in_burst: false, in_front: Copier::Receiver }
     }
 
-    pub fn with(self, gpu: GpuUse, in_burst: bool) -> Share {
-        Share { gpu, in_burst, ..self }
+    pub fn with(self, gpu: GpuUse, in_burst: bool, in_front: Copier) -> Share {
+        Share { gpu, in_burst, in_front, ..self }
     }
 
     /// Ends whatever transfer the word was for.
@@ -114,20 +130,23 @@ impl Share {
         value >> GENERATION_SHIFT == u64::from(self.generation)
     }
 
-    /// The next chunk, by the word's `value`.
-    fn next_chunk(self, chunks: Chunks, value: u64) -> Option<Range<usize>> {
-        let (index, size) =
-            ((value & ((1 << GENERATION_SHIFT) - 1)) >> CHUNK_SHIFT, chunks.size(self.in_burst));
-        let start = (index as usize).saturating_mul(size);
-        (start < chunks.length).then(|| start..chunks.length.min(start + size))
+    /// The next chunk for `copier`, by the word's `value`.
+    fn next_chunk(self, copier: Copier, chunks: Chunks, value: u64) -> Option<Range<usize>> {
+        let size = chunks.size(self.in_burst);
+        let (count, own) = (chunks.length.div_ceil(size), copier.claimed(value));
+        if Copier::Sender.claimed(value) + Copier::Receiver.claimed(value) >= count {
+            return None;
+        }
+        let start = size * if copier == self.in_front { own } else { count - 1 - own };
+        Some(start..start + size.min(chunks.length - start))
     }
 
     /// Takes the next chunk, unless there is none for `copier`.
     pub fn claim(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<Range<usize>> {
-        let open =
-            |value| self.owns(value) && value & STOPPED == 0 && self.next_chunk(chunks, value).is_some();
-        let take = |value| open(value).then(|| (value + (1 << CHUNK_SHIFT)) | copier.bit());
-        self.next_chunk(chunks, word.fetch_update(AcqRel, Acquire, take).ok()?)
+        let next = |value| self.next_chunk(copier, chunks, value);
+        let open = |value| self.owns(value) && value & STOPPED == 0 && next(value).is_some();
+        let take = |value| open(value).then(|| (value + (1 << copier.shift())) | copier.bit());
+        next(word.fetch_update(AcqRel, Acquire, take).ok()?)
     }
 
     /// Ends the copy of a claimed chunk.
@@ -137,7 +156,7 @@ impl Share {
             Err(_) => Standing::Revoked,
             Ok(value) if value & (SENDER | RECEIVER) != 0 => Standing::Open,
             Ok(value) if value & STOPPED != 0 => Standing::Stopped,
-            Ok(value) if self.next_chunk(chunks, value).is_none() => Standing::Complete,
+            Ok(value) if self.next_chunk(copier, chunks, value).is_none() => Standing::Complete,
             Ok(_) => Standing::Open,
         }
     }
@@ -155,6 +174,7 @@ impl Word for Option<Share> {
         self.map_or(0, |s| {
             u64::from(s.generation) << 32
                 | u64::from(s.index) << 16
+                | u64::from(s.in_front == Copier::Sender) << 5
                 | u64::from(s.in_burst) << 4
                 | (s.gpu as u64) << 2
                 | u64::from(s.helps) << 1
@@ -170,6 +190,7 @@ impl Word for Option<Share> {
             helps: word & 2 != 0,
             gpu,
             in_burst: word & 16 != 0,
+            in_front: if word & 32 != 0 { Copier::Sender } else { Copier::Receiver },
         };
         Some((word & 1 != 0).then_some(share))
     }
@@ -191,6 +212,32 @@ mod tests {
         assert_eq!(share.release(&word, Sender, TWO, true), Standing::Open);
         assert_eq!(share.claim(&word, Sender, TWO), None);
         assert_eq!(share.release(&word, Receiver, TWO, true), Standing::Complete);
+    }
+
+    #[test]
+    fn the_two_sides_work_towards_each_other_and_leave_no_gap() {
+        for length in [1, LONGEST_CHUNK + 1, 16 << 20, (128 << 30) + 1, 1 << 46] {
+            for (senders_turn, in_front) in [(1, Receiver), (2, Sender), (7, Receiver), (usize::MAX, Sender)]
+            {
+                let (word, chunks) = (AtomicU64::default(), Chunks::new(length, false));
+                let share = Share::open(&word, 0, true).with(GpuUse::None, false, in_front);
+                assert_eq!(Word::decode(Some(share).encode()), Some(Some(share)));
+                let mut left = 0..length;
+                for turn in 1.. {
+                    let copier = if turn % senders_turn == 0 { Sender } else { Receiver };
+                    let chunk = share.claim(&word, copier, chunks).unwrap();
+                    if copier == in_front {
+                        assert_eq!(std::mem::replace(&mut left.start, chunk.end), chunk.start);
+                    } else {
+                        assert_eq!(std::mem::replace(&mut left.end, chunk.start), chunk.end);
+                    }
+                    if share.release(&word, copier, chunks, true) != Standing::Open {
+                        break;
+                    }
+                }
+                assert_eq!(left.start, left.end, "{length} B");
+            }
+        }
     }
 
     #[test]
