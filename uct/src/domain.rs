@@ -13,7 +13,7 @@ use rucx_ucs::tree::{Dir, Published};
 use rucx_ucs::{Result, Status};
 
 use crate::registration::Registry;
-use crate::{Component, GpuRole, Iface, IfaceAttr, Placement, Registrar, Span};
+use crate::{Component, GpuRole, Iface, IfaceAttr, Placement, Registrar, Span, processor};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -90,11 +90,9 @@ pub struct DomainAttr {
 impl DomainAttr {
     /// A domain that only accesses ordinary memory, equally well from every processor.
     pub fn host() -> DomainAttr {
-        // SAFETY: `sysconf` has no preconditions.
-        let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) };
         DomainAttr {
             access_mem_types: MemoryTypes::HOST,
-            local_cpus: vec![true; processors.max(1) as usize],
+            local_cpus: vec![true; processor::count()],
             ..DomainAttr::default()
         }
     }

@@ -1,5 +1,15 @@
-//! Who made this machine's processor, where that changes what is quickest.
+//! This machine's processors: how many, and who made them, where that changes what is quickest.
 #![allow(unsafe_code)]
+
+use rucx_ucs::fork::PerProcess;
+
+/// Kept, since the C library reads a file to answer, and each connection asks.
+pub(crate) fn count() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    static COUNT: PerProcess<usize> =
+        PerProcess::new(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize);
+    *COUNT.get()
+}
 
 pub(crate) fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
