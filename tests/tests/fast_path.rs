@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 #![allow(dead_code, reason = "it borrows the fault tests' processes, and uses a part")]
 
-#[path = "faults/process.rs"]
+#[path = "common/process.rs"]
 mod process;
 #[path = "../../ucp/tests/support/mod.rs"]
 mod support;

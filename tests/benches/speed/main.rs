@@ -3,7 +3,7 @@
 //! `make bench` runs it, and fails if a target is missed. Its arguments pick among `limits`, `model` and `scale`.
 #![allow(dead_code, reason = "it borrows the fault tests' processes, and uses a part")]
 
-#[path = "../../tests/faults/process.rs"]
+#[path = "../../tests/common/process.rs"]
 mod process;
 #[path = "../../../ucp/tests/support/mod.rs"]
 mod support;

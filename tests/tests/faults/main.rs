@@ -3,8 +3,10 @@
 #[path = "../../../ucp/tests/support/mod.rs"]
 mod support;
 
+#[path = "../common/confine.rs"]
 mod confine;
 mod guest;
+#[path = "../common/process.rs"]
 mod process;
 mod talk;
 

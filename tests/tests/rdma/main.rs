@@ -1,7 +1,7 @@
 //! The protocols and MPICH over the two Soft-RoCE devices of the guest that `tests/bin/rdma-tests` boots.
 
 #[allow(dead_code)]
-#[path = "../faults/confine.rs"]
+#[path = "../common/confine.rs"]
 mod confine;
 mod gmem;
 mod loading;
