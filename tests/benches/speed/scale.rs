@@ -123,10 +123,8 @@ fn resident() -> usize {
     ["RssAnon", "RssShmem", "VmPTE"].map(memory).iter().sum()
 }
 
-/// A worker with one peer is timed before and after it gains `peers` more.
-fn many_peers(report: &mut Report, peers: usize) {
-    let (processes, addresses) = idle_workers(Transport::Cma, peers);
-    without_lines(processes);
+/// An endpoint of a new worker, to a new process that answers each ping.
+fn to_partner() -> Endpoint {
     let partner = Peer::start(|line| {
         let (endpoint, _held) = (line.connect(&worker()), Held::to(1));
         loop {
@@ -135,33 +133,54 @@ fn many_peers(report: &mut Report, peers: usize) {
             endpoint.send_blocking(PING, &word).unwrap();
         }
     });
-    let hub = partner.line.connect(&worker());
+    let endpoint = partner.line.connect(&worker());
     partner.detach();
-    let measure = || {
-        let _held = Held::to(0);
-        let ping_pong = |_| {
-            hub.send_blocking(PING, &[0; 8]).unwrap();
-            hub.worker().recv_blocking(PING, &mut [0; 8]).unwrap();
-        };
-        let rounds: Vec<_> = (0..4 * ROUNDS)
-            .map(|_| [nanos_each(20_000, ping_pong) / 2.0, nanos_each(2000, |_| _ = hub.worker().progress())])
-            .collect();
-        // The two timings cannot take turns, so a median would compare how busy the host was.
-        [0, 1].map(|which| rounds.iter().map(|round| round[which]).fold(f64::MAX, f64::min))
+    endpoint
+}
+
+/// The nanoseconds of a message in a ping-pong, and of an idle progress call.
+fn timings(partner: &Endpoint) -> [f64; 2] {
+    let _held = Held::to(0);
+    let ping_pong = |_| {
+        partner.send_blocking(PING, &[0; 8]).unwrap();
+        partner.worker().recv_blocking(PING, &mut [0; 8]).unwrap();
     };
-    let (alone, held, before, start) = (measure(), Holdings::now(), resident(), Instant::now());
+    [nanos_each(20_000, ping_pong) / 2.0, nanos_each(2000, |_| _ = partner.worker().progress())]
+}
+
+/// A worker that has `peers` more than its partner takes turns with one that has none, since a virtual machine's
+/// cores move.
+fn many_peers(report: &mut Report, peers: usize) {
+    let (processes, addresses) = idle_workers(Transport::Cma, peers);
+    without_lines(processes);
+    let control = Peer::start(|line| {
+        let partner = to_partner();
+        loop {
+            line.tell(&serde_json::to_vec(&timings(&partner)).unwrap());
+            line.hear();
+        }
+    });
+    let hub = to_partner();
+    timings(&hub);
+    control.line.hear();
+    let (held, before, start) = (Holdings::now(), resident(), Instant::now());
     let greeted = greet(hub.worker(), &addresses);
     let taken = start.elapsed().as_secs_f64();
     greeted.iter().for_each(|(_, sent)| sent.clone().unwrap());
-    let (each, among) = ((resident() - before) as f64 / peers as f64 / 1024.0, measure());
+    let each = (resident() - before) as f64 / peers as f64 / 1024.0;
     assert!(greeted.iter().all(|(endpoint, _)| endpoint.info().unwrap().lanes[0].transport == "shm"));
+    let round = |_| -> [[f64; 2]; 2] {
+        control.line.tell(b"again");
+        [serde_json::from_slice(&control.line.hear()).unwrap(), timings(&hub)]
+    };
+    let rounds: Vec<_> = (0..4 * ROUNDS).map(round).collect();
     for (which, what) in ["a ping-pong", "an idle progress call"].into_iter().enumerate() {
-        let detail = format_args!("{:.1} and {:.1} ns", among[which], alone[which]);
+        let [alone, among] = [0, 1].map(|who| median(rounds.iter().map(|round| round[who][which])));
         report.row(
             &format!("{peers} idle peers: {what}, over that with none"),
-            among[which] / alone[which],
+            median(rounds.iter().map(|[alone, among]| among[which] / alone[which])),
             Target::AtMost(1.2),
-            detail,
+            format_args!("{among:.1} and {alone:.1} ns"),
         );
     }
     let now = Holdings::now();
