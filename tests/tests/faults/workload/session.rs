@@ -13,7 +13,7 @@ use rucx_ucp::{
 };
 
 use super::layout::{Layout, in_any_layout};
-use super::plan::{Active, OWN_TAGS, Place, Plan, REGION, Receive, Send, Shadow};
+use super::plan::{Active, Content, OWN_TAGS, Place, Plan, REGION, Receive, Send, Shadow};
 use crate::support::assert_same;
 
 const VERDICT: Tag = Tag(1 << 20);
@@ -92,6 +92,8 @@ pub struct Session {
 struct Round {
     sends: VecDeque<Send>,
     receives: VecDeque<Receive>,
+    /// The tagged messages that the peer sends.
+    tagged: Vec<(Tag, Content)>,
     actives: VecDeque<Active>,
     /// The stream's bytes that no read has been posted for.
     stream: Vec<u8>,
@@ -157,6 +159,7 @@ impl Session {
         for send in &theirs.sends {
             self.our_memory.apply(send);
             match send {
+                Send::Tagged { tag, content, .. } => self.round.tagged.push((*tag, *content)),
                 Send::Active(active) => self.round.actives.push_back(*active),
                 Send::Stream(content) => self.round.stream.append(&mut content.bytes()),
                 _ => {}
@@ -290,9 +293,7 @@ impl Session {
         let (tag, content) = receive.gets;
         let envelope = got.as_ref().map_or_else(|failed| failed.truncated, |(envelope, _)| Some(*envelope));
         if envelope.is_some_and(|got| (got.tag, got.length) != (self.wire(tag), content.len)) {
-            // A sender that closes by force withdraws messages from the middle of the order.
-            assert!(!self.is_peer_dead, "{receive:?} got {envelope:?}");
-            return Err(Status::NoMessage.because(format!("{receive:?} got {envelope:?}")));
+            return self.out_of_order(format!("{receive:?} got {envelope:?}"));
         }
         let buffer = match got {
             Ok((_, buffer)) if content.len <= receive.room => buffer,
@@ -309,11 +310,27 @@ impl Session {
             }
             Err(failed) => return Err(failed.error),
         };
-        let mut expected = content.bytes();
-        expected.append(&mut vec![UNWRITTEN; receive.room.saturating_sub(content.len)]);
-        assert_same(&buffer.bytes(), &expected[..receive.room]);
+        let filled_with = |content: Content| {
+            let mut bytes = content.bytes();
+            bytes.resize(receive.room, UNWRITTEN);
+            bytes
+        };
+        let (actual, expected) = (buffer.bytes(), filled_with(content));
+        let mut alike =
+            self.round.tagged.iter().filter(|(other, its)| (*other, its.len) == (tag, content.len));
+        if actual != expected && alike.any(|(_, its)| actual == filled_with(*its)) {
+            return self.out_of_order(format!("{receive:?} got another message of that tag and length"));
+        }
+        assert_same(&actual, &expected);
         self.round.delivered.insert(tag);
         Ok(())
+    }
+
+    /// A sender that closes by force withdraws messages from the middle of the order. The caller fails the test
+    /// on this error, unless the peer has warned of such a close.
+    fn out_of_order(&self, what: String) -> Result<()> {
+        assert!(!self.is_peer_dead, "{what}");
+        Err(Status::NoMessage.because(what))
     }
 
     fn take_active(&mut self) -> bool {
