@@ -1,6 +1,6 @@
 //! A small message over shared memory costs no allocation and no system call, at either end.
 #![allow(unsafe_code)]
-#![allow(dead_code, reason = "it borrows the fault tests' processes, and uses a part")]
+#![allow(dead_code, reason = "it uses only a part of the common harness")]
 
 #[path = "common/process.rs"]
 mod process;

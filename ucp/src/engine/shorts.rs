@@ -150,17 +150,11 @@ impl Core {
         match seen {
             Glance::Short if (short.word ^ tag.0) & mask.0 == 0 && short.data.len() <= into.len() => {
                 self.lookout.looks_left -= 1;
-                let is_received = self.on_short(
-                    short.peer,
-                    short.data,
+                let is_received = self.take_sighted(
+                    &short,
                     #[inline(always)]
-                    |core, peer, data| {
-                        let is_low = core.admit(peer, data.len())?;
-                        // SAFETY: the caller's promise, and `Bytes` are readable.
-                        unsafe { into.copy_from(data.span()) };
-                        is_low.then(|| core.top_up(peer));
-                        Ok(())
-                    },
+                    // SAFETY: the caller's promise, and `Bytes` are readable.
+                    |data| _ = unsafe { into.copy_from(data.span()) },
                 );
                 if is_received {
                     short.answer_line.into_iter().for_each(Line::summon);
@@ -196,18 +190,28 @@ impl Core {
             self.keep_sighted_active(short);
             return None;
         };
-        let is_taken = self.on_short(
+        let is_taken = self.take_sighted(
+            short,
+            #[inline(always)]
+            |data| take(label, data),
+        );
+        is_taken.then_some(label)
+    }
+
+    /// Charges a message to its sender's credit, and hands it to `take` unbuffered. False if it has ended the connection.
+    #[inline(always)]
+    fn take_sighted(&mut self, short: &Short, take: impl FnOnce(Bytes<'_>)) -> bool {
+        self.on_short(
             short.peer,
             short.data,
             #[inline(always)]
             |core, peer, data| {
                 let is_low = core.admit(peer, data.len())?;
-                take(label, data);
+                take(data);
                 is_low.then(|| core.top_up(peer));
                 Ok(())
             },
-        );
-        is_taken.then_some(label)
+        )
     }
 
     #[cold]
