@@ -12,6 +12,9 @@ use crate::convert::non_null;
 use crate::request::Request;
 use crate::worker::{Entered, Worker, enter};
 
+/// Of the progress calls that find callbacks already due, one in so many also looks at the transports.
+const CALLS_PER_LOOK: u8 = 16;
+
 /// A request that has ended, but whose callback may not run inside the call that returned it.
 pub struct Deferred(*mut Request, ucs_status_t, ucp_tag_recv_info_t);
 
@@ -32,8 +35,20 @@ impl Entered<'_> {
         unsafe { !(*self.deferred.as_ptr()).is_empty() }
     }
 
+    /// Whether this call only runs the callbacks that are due. The caller most likely waits for one of those, and
+    /// over TCP a look for more is a system call.
+    #[inline(never)]
+    fn skips_look(&self) -> bool {
+        self.skipped_looks.set((self.skipped_looks.get() + 1) % CALLS_PER_LOOK);
+        self.skipped_looks.get() != 0
+    }
+
     #[inline(always)]
     unsafe fn progress(&self) -> c_uint {
+        if self.has_deferred() && self.skips_look() {
+            self.run_callbacks();
+            return 1;
+        }
         let (delivered, is_enough) =
             if self.handlers.expect_short() { self.deliver_arriving() } else { (0, false) };
         if is_enough && !self.has_deferred() {

@@ -28,6 +28,7 @@ pub struct Worker {
     epoch: Epoch,
     pub requests: Pool,
     pub deferred: RefCell<VecDeque<Deferred>>,
+    pub skipped_looks: Cell<u8>,
     /// Whether a thread may be asleep on the wake-up descriptor.
     pub armed: Cell<bool>,
     /// The failure of an operation that had no request, until a flush reports it.
@@ -140,6 +141,7 @@ impl Worker {
             epoch: Epoch::now(),
             requests: Pool::new(context.requests),
             deferred: RefCell::default(),
+            skipped_looks: Cell::new(0),
             armed: Cell::new(false),
             unreported: Cell::new(ucs_status_t::OK),
             forced_copies: Cell::new(0),
