@@ -31,7 +31,7 @@ pub fn prepare() {
             .and_then(|()| membarrier(MembarrierCommand::RegisterGlobalExpedited));
         match registered {
             Ok(()) => ASYMMETRIC.store(true, Relaxed),
-            Err(error) => tracing::info!("membarrier is refused ({error}): using ordinary fences"),
+            Err(error) => crate::info!("membarrier is refused ({error}): using ordinary fences"),
         }
     });
 }
@@ -67,7 +67,7 @@ pub fn heavy(scope: Scope) {
     if let Err(error) = membarrier(command) {
         // A filter was installed after `prepare`. Switch to fences, and outwait stores still buffered.
         if ASYMMETRIC.swap(false, SeqCst) {
-            tracing::info!("membarrier is now refused ({error}): using ordinary fences");
+            crate::info!("membarrier is now refused ({error}): using ordinary fences");
         }
         std::thread::sleep(Duration::from_millis(1));
     }

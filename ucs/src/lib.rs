@@ -17,3 +17,4 @@ pub mod tree;
 mod status;
 
 pub use status::{Error, Result, Status};
+pub use tracing::{debug, error, info, trace, warn};

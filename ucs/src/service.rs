@@ -109,7 +109,7 @@ impl Service {
             let events = match epoll::wait(&self.epoll, &mut buffer, None) {
                 Ok((events, _)) => events,
                 Err(rustix::io::Errno::INTR) => continue,
-                Err(error) => return tracing::error!("the service thread has lost its descriptor: {error}"),
+                Err(error) => return crate::error!("the service thread has lost its descriptor: {error}"),
             };
             for event in events {
                 let key = { event.data }.u64();

@@ -11,11 +11,16 @@ mod process;
 mod talk;
 
 mod bad_bytes;
+mod churn;
 mod closing;
 mod containers;
+mod credit;
 mod deaths;
 mod floods;
 mod networks;
+mod pools;
 mod regions;
+mod storms;
 mod timed;
+mod tracers;
 mod workload;

@@ -38,7 +38,7 @@ impl Handler {
                 "dropped a rendezvous active message: id {id} needs a handler from ucp_worker_set_am_recv_handler"
             )));
         }
-        tracing::warn!("dropped an active message: id {id} has no handler");
+        rucx_ucs::warn!("dropped an active message: id {id} has no handler");
         ucs_status_t::OK
     }
 }

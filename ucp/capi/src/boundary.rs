@@ -115,8 +115,8 @@ pub fn report(error: Error) -> ucs_status_t {
     use Status::*;
     match error.status() {
         Canceled | MessageTruncated | NoResource => {}
-        ConnectionReset | EndpointTimeout | NotConnected | Rejected => tracing::info!("{error}"),
-        _ => tracing::error!("{error}"),
+        ConnectionReset | EndpointTimeout | NotConnected | Rejected => rucx_ucs::info!("{error}"),
+        _ => rucx_ucs::error!("{error}"),
     }
     error.status().into()
 }

@@ -69,7 +69,7 @@ pub unsafe extern "C" fn ucp_config_modify(
         match (*config).settings.set(&name, &value) {
             // Programs try the names of several versions.
             Err(error) if error.status() == Status::NoElem => {
-                tracing::info!("{error}");
+                rucx_ucs::info!("{error}");
                 Ok(Status::NoElem.into())
             }
             result => result.map(|()| ucs_status_t::OK),

@@ -72,7 +72,7 @@ pub unsafe extern "C" fn ucp_init_version(
         };
         non_null(params, "params")?;
         if api_major_version != UCP_API_MAJOR || api_minor_version > UCP_API_MINOR {
-            tracing::warn!(
+            rucx_ucs::warn!(
                 "this program was built for UCP {api_major_version}.{api_minor_version}, \
                  and rucx has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );

@@ -178,7 +178,7 @@ impl Listener for ExitHandler {
         if let Some(handler) = self.0.lock().take()
             && let Err(error) = service::spawn("rucx-gmem-exit", move || handler(rank, status))
         {
-            tracing::error!("{}", Error::os("start the exit handler's thread", error));
+            rucx_ucs::error!("{}", Error::os("start the exit handler's thread", error));
         }
         Ok(())
     }

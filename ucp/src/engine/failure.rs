@@ -44,9 +44,9 @@ impl Core {
             (false, _) => cause.context(format_args!("cannot reach {peer}")),
         };
         if peer.said_goodbye || peer.was_told_goodbye || cause.status() == Status::Canceled {
-            tracing::debug!("{error}");
+            rucx_ucs::debug!("{error}");
         } else {
-            tracing::info!("{error}");
+            rucx_ucs::info!("{error}");
         }
         if peer.link.is_none() {
             self.counters.endpoints_unreached += peer.channels.len() as u64;

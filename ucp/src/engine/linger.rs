@@ -92,7 +92,7 @@ impl Core {
         }
         for id in leaving {
             if let Some(peer) = self.peers.get(id) {
-                tracing::warn!(
+                rucx_ucs::warn!(
                     "{peer} has not taken all that was sent to it; UCX_LINGER sets how long to wait"
                 );
             }
@@ -103,7 +103,7 @@ impl Core {
         }
         self.events.clear();
         for (lane, count) in &self.sent_to_departed {
-            tracing::info!("sent {count} messages over {lane}");
+            rucx_ucs::info!("sent {count} messages over {lane}");
         }
     }
 

@@ -102,7 +102,7 @@ impl Core {
             let transport = self.context.domains()[lane.iface.index()].component();
             let attached = self.ifaces[lane.iface.index()].attach(lane.ep, key.part_for(transport)?);
             attached
-                .inspect_err(|error| tracing::info!("reaching a region of {peer} by messages: {error}"))
+                .inspect_err(|error| rucx_ucs::info!("reaching a region of {peer} by messages: {error}"))
                 .ok()
                 .filter(|attachment| attachment.span().is_none_or(|memory| memory.len() >= key.len()))
                 .filter(|_| key.address().0.is_multiple_of(8))

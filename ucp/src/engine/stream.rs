@@ -1,4 +1,4 @@
-//! Byte streams, one in each direction between two paired endpoints.
+//! The receiving half of a byte stream: what has arrived, and who waits to read it.
 
 use std::collections::VecDeque;
 
@@ -7,19 +7,10 @@ use rucx_ucs::{Error, Result};
 use super::block::Block;
 use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
-use super::endpoint::Channel;
-use super::inbox::Destination;
-use super::outbox::Prompt;
 use super::peer::PeerId;
-use super::request::{Job, Request, Stage, done};
-use super::source::Source;
+use super::request::{Job, Request, Stage};
 use super::types::{Cookie, EndpointId, Issued, RequestId};
-use super::wire::Message;
 use super::{Core, try_push};
-use crate::select::Operation;
-
-/// The longest message of a stream, so that a long send never needs much credit at once.
-const PIECE: usize = 256 << 10;
 
 /// The receiving half. Bytes wait only while no reader does.
 #[derive(Default)]
@@ -47,52 +38,6 @@ impl Request {
 }
 
 impl Core {
-    pub(super) fn stream_send(
-        &mut self,
-        ep: EndpointId,
-        source: &mut Source<'_>,
-        cookie: Cookie,
-    ) -> Result<Issued> {
-        let channel = self.endpoint(ep)?.channel;
-        if source.len() == 0 {
-            return Ok(done(0));
-        }
-        let message = Message::Stream { channel };
-        let prompt = Prompt { message, operation: Operation::Stream, prefix: &[], needs_credit: true };
-        self.send(ep, (source.len() <= PIECE).then_some(prompt), source, cookie, || {
-            Ok(Job::StreamSend { channel })
-        })
-    }
-
-    pub(super) fn start_stream_send(&mut self, id: RequestId) -> Option<bool> {
-        let request = self.requests.get(id)?;
-        let Job::StreamSend { channel } = request.job else { return None };
-        let (peer, len) = (request.peer, PIECE.min(request.end - request.done));
-        self.has_credit(peer, len, Need::Must)?;
-        self.emit_on_credit(id, Message::Stream { channel }, len, self.link(peer)?.tables.eager(len).0)
-    }
-
-    pub(super) fn on_stream(
-        &mut self,
-        id: PeerId,
-        channel: Channel,
-        total: usize,
-        part: Bytes<'_>,
-    ) -> Result<()> {
-        let is_low = self.admit(id, total)?;
-        let is_closed =
-            |peer: &super::Peer| channel < peer.next_channel && !peer.channels.contains_key(&channel);
-        let into = match self.peers.get(id).is_none_or(is_closed) {
-            true => Destination::Nowhere,
-            false => Destination::Stream(self.endpoint_on(id, channel)?),
-        };
-        self.flow(id, into, total, part)?;
-        if is_low {
-            self.top_up(id);
-        }
-        Ok(())
-    }
-
     pub(super) fn append_to_stream(&mut self, ep: EndpointId, mut part: Bytes<'_>) -> Result<()> {
         while let Some(endpoint) = self.endpoints.get_mut(ep).filter(|_| part.len() > 0) {
             let stream = &mut endpoint.stream;

@@ -117,7 +117,7 @@ impl Core {
     #[cold]
     pub(super) fn report_fault(&mut self, id: PeerId, error: Error) -> Result<()> {
         let peer = self.peers.get(id).ok_or(Status::NotConnected)?;
-        tracing::debug!("refused a one-sided operation of {peer}: {error}");
+        rucx_ucs::debug!("refused a one-sided operation of {peer}: {error}");
         // One that has yet to leave says the same, as long as no answer lies behind it.
         if !peer.outbox.ends_with_fault() {
             self.post(id, Message::Fault { failure: Some(error.status()) });

@@ -14,7 +14,7 @@ impl ContextReport {
     /// The first context also makes the process visible. A program runs just as well if that fails.
     pub fn publish(context: &Weak<Shared>, name: &str, config: &Config) -> ContextReport {
         if let Err(error) = tree::serve(config) {
-            tracing::warn!("rucx doctor and rucx vfs will not see this process: {error}");
+            rucx_ucs::warn!("rucx doctor and rucx vfs will not see this process: {error}");
         }
         ContextReport(tree::publish(&format!("ucp/context/{}", escape(name)), context.clone()))
     }

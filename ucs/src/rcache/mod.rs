@@ -225,7 +225,7 @@ impl<B: Backend> Cache<B> {
         let monitor = match (config.unmaps == Unmaps::Watched).then(Monitor::get).transpose() {
             Ok(monitor) => monitor,
             Err(error) => {
-                tracing::info!("memory is deregistered after each use: {error}");
+                crate::info!("memory is deregistered after each use: {error}");
                 config.unmaps = Unmaps::Unknown;
                 None
             }

@@ -93,6 +93,6 @@ impl Gpu {
 
     /// Frees something. The context must still exist: see [`Held`](super::memory::Held).
     pub(super) fn release(self, call: impl FnOnce(&Driver) -> Code) {
-        self.run("free a CUDA resource", call).unwrap_or_else(|error| tracing::debug!("{error}"));
+        self.run("free a CUDA resource", call).unwrap_or_else(|error| rucx_ucs::debug!("{error}"));
     }
 }

@@ -203,7 +203,7 @@ impl Cache {
             Mapping::open(export, gpu)
         });
         if let Err(error) = &mapping {
-            tracing::info!("reaching a peer's GPU memory by messages: {error}");
+            rucx_ucs::info!("reaching a peer's GPU memory by messages: {error}");
         }
         Ok(Entry { export: *export, context: gpu.id, mapping })
     }

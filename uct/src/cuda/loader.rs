@@ -86,7 +86,7 @@ fn open(flags: c_int) -> Result<()> {
     // SAFETY: the driver's initialisers have no preconditions.
     match unsafe { Library::open(Some(NAME), libc::RTLD_LAZY | flags) } {
         Ok(library) => {
-            DRIVER.get_or_init(|| Driver::new(library).inspect_err(|error| tracing::warn!("{error}")));
+            DRIVER.get_or_init(|| Driver::new(library).inspect_err(|error| rucx_ucs::warn!("{error}")));
             watch(&ALWAYS);
             Ok(())
         }

@@ -117,7 +117,7 @@ impl Record {
             // In the copy's own context, so that pinning makes no other.
             let _ = gpu.run("pin memory for a GPU", |_| {
                 *state = self.weigh(wasted).unwrap_or_else(|error| {
-                    tracing::info!("staging {} bytes of the host's memory: {error}", self.memory.len());
+                    rucx_ucs::info!("staging {} bytes of the host's memory: {error}", self.memory.len());
                     State::Refused
                 });
                 Code::SUCCESS

@@ -236,7 +236,7 @@ impl Family {
         if let Err(error) = &outcome
             && !WARNED.swap(true, Relaxed)
         {
-            tracing::warn!("{error}; until then, memory that cannot be pinned is copied");
+            rucx_ucs::warn!("{error}; until then, memory that cannot be pinned is copied");
         }
         outcome
     }

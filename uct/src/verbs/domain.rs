@@ -37,7 +37,7 @@ pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         match device {
             Ok(device) => domains.push(Arc::new(VerbsDomain::new(device, config)?)),
             Err(reason) => {
-                tracing::debug!("not using {reason}");
+                rucx_ucs::debug!("not using {reason}");
                 reasons.push(reason.to_string());
             }
         }
@@ -79,7 +79,7 @@ impl VerbsDomain {
 
     /// Says once why a worker could not get its queues, since another transport may take over unnoticed.
     pub fn report_unusable(&self, error: &Error) {
-        self.reported.call_once(|| tracing::warn!("not using {}: {error}", self.device.name));
+        self.reported.call_once(|| rucx_ucs::warn!("not using {}: {error}", self.device.name));
     }
 
     /// The attributes of a connection whose work requests hold `inline` bytes.

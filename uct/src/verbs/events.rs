@@ -104,9 +104,9 @@ impl Handler for Events {
                     self.raise(casualty, Status::Io.because(format!("{} reports: {what}", device.name)))
                 }
                 None if kind == IBV_EVENT_PORT_ERR as u32 => {
-                    tracing::warn!("a port of {} is down", device.name)
+                    rucx_ucs::warn!("a port of {} is down", device.name)
                 }
-                None => tracing::debug!("{} reports: {what}", device.name),
+                None => rucx_ucs::debug!("{} reports: {what}", device.name),
             }
             *self.seen.lock().entry(what).or_default() += 1;
             if casualty == Some(Casualty::Device) {

@@ -31,7 +31,7 @@ pub(super) fn call(body: impl FnOnce() -> Result<()>) -> ucs_status_t {
 
 #[cold]
 fn remember(error: rucx_ucs::Error) -> ucs_status_t {
-    tracing::debug!("{error}");
+    rucx_ucs::debug!("{error}");
     let _ = LAST_ERROR.try_with(|text| text.replace(CString::new(error.to_string()).unwrap_or_default()));
     error.status().into()
 }

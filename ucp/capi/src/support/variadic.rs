@@ -60,10 +60,10 @@ unsafe extern "C" fn log(file: *const c_char, line: c_uint, level: c_uint, messa
     let (file, message) = (text(file).unwrap_or_default(), text(message).unwrap_or_default());
     let file = file.rsplit('/').next().unwrap_or_default();
     match level {
-        0 | 1 => tracing::error!("{file}:{line}: {message}"),
-        2 => tracing::warn!("{file}:{line}: {message}"),
-        3 | 4 => tracing::info!("{file}:{line}: {message}"),
-        _ => tracing::debug!("{file}:{line}: {message}"),
+        0 | 1 => rucx_ucs::error!("{file}:{line}: {message}"),
+        2 => rucx_ucs::warn!("{file}:{line}: {message}"),
+        3 | 4 => rucx_ucs::info!("{file}:{line}: {message}"),
+        _ => rucx_ucs::debug!("{file}:{line}: {message}"),
     }
 }
 

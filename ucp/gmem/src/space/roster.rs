@@ -75,7 +75,7 @@ impl Listener for Usher {
         let ((rank, card), roster) = (wire::decode::<(Rank, Option<Vec<u8>>)>(notice)?, &self.roster);
         let carrier = self.carrier.lock();
         let Some(carrier) = carrier.as_ref().filter(|_| rank != roster.rank) else { return Ok(()) };
-        tracing::info!(
+        rucx_ucs::info!(
             "rank {} has {} {}",
             rank.0,
             if card.is_some() { "joined" } else { "left" },
@@ -84,7 +84,7 @@ impl Listener for Usher {
         let member = card.and_then(|card| {
             wire::decode(&card)
                 .and_then(|card| Member::other(rank, card, carrier, self.here))
-                .inspect_err(|error| tracing::warn!("rank {} is left out of {}: {error}", rank.0, roster.id))
+                .inspect_err(|error| rucx_ucs::warn!("rank {} is left out of {}: {error}", rank.0, roster.id))
                 .ok()
         });
         roster.seat(rank, member.map(Arc::new));

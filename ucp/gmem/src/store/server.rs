@@ -144,7 +144,7 @@ impl Serving {
                 if (is_ready || stranger.deadline > Instant::now())
                     && let Err(error) = self.greet(stranger, is_ready)
                 {
-                    tracing::info!("the store turned away {from}: {error}");
+                    rucx_ucs::info!("the store turned away {from}: {error}");
                 }
             }
             if is_called {
@@ -181,7 +181,7 @@ impl Serving {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => {
                     if self.strangers.pop_front().is_none() {
-                        tracing::warn!("{}", Error::os("accept a rank at the store", error));
+                        rucx_ucs::warn!("{}", Error::os("accept a rank at the store", error));
                     }
                     self.paused_until = Some(Instant::now() + PAUSE);
                     break;
@@ -227,7 +227,7 @@ impl Serving {
 
     fn dismiss(&mut self, rank: Rank, why: &Error) {
         if self.ranks.remove(&rank).is_some() {
-            tracing::debug!("rank {} has left the store: {why}", rank.0);
+            rucx_ucs::debug!("rank {} has left the store: {why}", rank.0);
             self.state.dismiss(rank);
             // At once, or its successor would get what was meant for it.
             self.sort_outbox();

@@ -48,7 +48,7 @@ impl Devices {
         let pinned = registry
             .register(extent(span), access)
             .and_then(|region| Ok((Piece { span, keys: region.authorize(extent(span), access)? }, region)));
-        pinned.inspect_err(|error| tracing::debug!("copying {} bytes: {error}", span.len())).ok()
+        pinned.inspect_err(|error| rucx_ucs::debug!("copying {} bytes: {error}", span.len())).ok()
     }
 }
 

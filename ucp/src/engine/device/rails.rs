@@ -159,7 +159,7 @@ impl Core {
         link.model.rails = rails.models(link.messages);
         link.tables = self.context.tables(link.model.clone());
         peer.lanes.retain(|resource| resource.domain != lane.iface.index());
-        tracing::warn!("no longer using {} for {peer}: {error}", rail.model.name);
+        rucx_ucs::warn!("no longer using {} for {peer}: {error}", rail.model.name);
         self.close_lanes(&[lane]);
         rail.backlog.into_iter().for_each(|flight| self.end_flight(flight, Err(error.clone())));
     }

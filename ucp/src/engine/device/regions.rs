@@ -67,7 +67,7 @@ pub(crate) fn pin_region(context: &Context, memory: Span, access: Access) -> Res
                 return Err(Status::because(error.status(), format!("UCX_ATOMIC_MODE=device: {error}")));
             }
             Err(error) => {
-                tracing::debug!("peers on {} will reach a region by messages: {error}", domain.name())
+                rucx_ucs::debug!("peers on {} will reach a region by messages: {error}", domain.name())
             }
         }
     }

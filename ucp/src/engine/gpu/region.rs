@@ -55,7 +55,7 @@ impl GpuRegion {
             return Ok((None, part));
         }
         let shared = share(context, memory)
-            .inspect_err(|error| tracing::debug!("peers will reach a GPU's region by messages: {error}"));
+            .inspect_err(|error| rucx_ucs::debug!("peers will reach a GPU's region by messages: {error}"));
         part.shared =
             shared.as_ref().ok().map(|(export, gate)| (export.to_bytes().into(), gate.packed_key()));
         // SAFETY: the caller's promise.

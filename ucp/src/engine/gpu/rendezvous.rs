@@ -26,7 +26,7 @@ fn prefers_mapping(link: &Link) -> bool {
 fn export(request: &Request) -> Option<(RemoteAddress, Export)> {
     let memory = request.buffer.staged()?.whole()?;
     let export =
-        Export::of(memory).inspect_err(|error| tracing::debug!("staging {} bytes: {error}", memory.len()));
+        Export::of(memory).inspect_err(|error| rucx_ucs::debug!("staging {} bytes: {error}", memory.len()));
     Some((memory.address(), export.ok()?))
 }
 

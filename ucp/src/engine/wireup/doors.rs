@@ -165,7 +165,10 @@ impl Core {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => {
                     if !std::mem::replace(&mut door.has_complained, true) {
-                        tracing::warn!("peers are kept waiting: {}", Error::os("accept a connection", error));
+                        rucx_ucs::warn!(
+                            "peers are kept waiting: {}",
+                            Error::os("accept a connection", error)
+                        );
                     }
                     door.is_paused = true;
                     self.wireup.door_events.change(&door.socket, Token(id.slot().into()), Interest::None);

@@ -185,9 +185,9 @@ impl Core {
             burst_left: 0,
         });
         peer.lanes = joined.iter().map(|joined| joined.resource.clone()).collect();
-        tracing::info!("connected to {peer} over {}", messages.resource);
+        rucx_ucs::info!("connected to {peer} over {}", messages.resource);
         for Rejection { transport, reason } in &peer.rejected {
-            tracing::debug!("not using {transport} for {peer}: {reason}");
+            rucx_ucs::debug!("not using {transport} for {peer}: {reason}");
         }
         self.receiving.add(messages.lane.iface, &*self.ifaces[messages.lane.iface.index()]);
         peer.outbox.is_clear = peer.outbox.is_empty();
@@ -221,7 +221,7 @@ impl Core {
         link.model.copier = Err(error.to_string());
         link.tables = self.context.tables(link.model.clone());
         peer.lanes.retain(|resource| resource.domain != lane.iface.index());
-        tracing::info!("large messages to and from {peer} now go through shared memory: {error}");
+        rucx_ucs::info!("large messages to and from {peer} now go through shared memory: {error}");
         self.close_lanes(&[lane]);
         self.reject(id, lane.iface, error.to_string());
     }

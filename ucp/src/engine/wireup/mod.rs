@@ -251,7 +251,7 @@ impl Core {
 
     fn note_stray(&mut self, error: &Error) {
         self.counters.strays += 1;
-        tracing::debug!("dropped a connection that is not from a peer: {error}");
+        rucx_ucs::debug!("dropped a connection that is not from a peer: {error}");
     }
 
     /// Ends all attempts to connect to a peer.

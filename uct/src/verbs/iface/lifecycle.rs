@@ -103,7 +103,7 @@ impl Live {
         let mut ours = Address::ours(&self.device, pair.number, ep);
         let handshake = sockets.and_then(|(local, remote)| {
             self.begin_handshake(ep, role, local, remote)
-                .inspect_err(|why| tracing::debug!("connecting without rdma_cm: {why}"))
+                .inspect_err(|why| rucx_ucs::debug!("connecting without rdma_cm: {why}"))
                 .ok()
         });
         ours.managed_port = handshake.as_ref().map_or(0, |handshake| handshake.port).into();

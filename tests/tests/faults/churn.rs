@@ -1,0 +1,1 @@
+//! Endpoints and connections that come and go.

@@ -1,0 +1,1 @@
+//! Flow control among many peers.

@@ -1,0 +1,1 @@
+//! Who may trace a process, under Yama.

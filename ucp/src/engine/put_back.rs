@@ -1,0 +1,1 @@
+//! Messages whose receive was dropped, which wait for another.

@@ -1,0 +1,1 @@
+//! What a flush and a close promise.

@@ -1,0 +1,1 @@
+//! A program's own subscriber.
