@@ -62,6 +62,10 @@ impl Labelled {
         self.labels.get(&message)?.data
     }
 
+    pub fn is_untagged(&self, message: MessageId) -> bool {
+        self.labels.get(&message).is_some_and(|label| label.tag.is_none())
+    }
+
     pub fn remove_receive(&mut self, id: RequestId) {
         remove_first(&mut self.receives, id);
     }

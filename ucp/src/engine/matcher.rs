@@ -181,6 +181,13 @@ impl<T> Unexpected<T> {
         chains.candidates(key).find_map(|slot| fit(&self.messages, slot))
     }
 
+    pub fn find_claimed(&self, wanted: impl Fn(&T) -> bool) -> Option<MessageId> {
+        self.messages
+            .iter()
+            .find(|(_, waiting)| waiting.claimed && wanted(&waiting.message))
+            .map(|(id, _)| id)
+    }
+
     /// Makes the index for `mask` the last, building it if need be.
     fn index_by(&mut self, mask: TagMask) -> Result<()> {
         if let Some(position) = self.indexes.iter().position(|(other, _)| *other == mask) {

@@ -55,7 +55,7 @@ impl Body {
     }
 
     /// The sender's request, if that is still open.
-    fn send(&self) -> Option<RequestId> {
+    pub(super) fn send(&self) -> Option<RequestId> {
         match self {
             Body::Eager { confirm, .. } | Body::Lost { confirm, .. } => *confirm,
             Body::Announced(what) => Some(what.send),
@@ -311,11 +311,16 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn on_withdraw(&mut self, peer: PeerId, tag: Tag, send: RequestId) {
+    /// The waiting message of a send that is still open.
+    pub(super) fn waiting_from(&mut self, peer: PeerId, tag: Tag, send: RequestId) -> Option<MessageId> {
         let is_it = |message: &Arrived| message.peer == peer && message.body.send() == Some(send);
-        let found = self.unexpected.find_where(tag, TagMask::ALL, is_it).or_else(|| {
-            let mut untagged = self.labelled.untagged.iter().copied();
-            untagged.find(|id| self.unexpected.get(*id).is_some_and(|waiting| is_it(&waiting.message)))
+        self.unexpected.find_where(tag, TagMask::ALL, is_it).or_else(|| self.unexpected.find_claimed(is_it))
+    }
+
+    pub(super) fn on_withdraw(&mut self, peer: PeerId, tag: Tag, send: RequestId) {
+        // A probe has promised a claimed message to the program.
+        let found = self.waiting_from(peer, tag, send).filter(|id| {
+            self.unexpected.get(*id).is_some_and(|waiting| !waiting.claimed) || self.labelled.is_untagged(*id)
         });
         found.and_then(|id| self.labelled.take_label(id));
         if let Some(waiting) = found.and_then(|id| self.unexpected.remove(id)) {
