@@ -14,7 +14,8 @@ pub mod service;
 pub mod timer;
 pub mod tree;
 
+mod fatal;
 mod status;
 
+pub use fatal::end_process;
 pub use status::{Error, Result, Status};
-pub use tracing::{debug, error, info, trace, warn};

@@ -1,27 +1,83 @@
 //! A lock biased to one side: the owner pays plain stores, a visitor pays `membarrier`.
+//!
+//! What its holder logs is held back until it is released, and a panic under it ends the process.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread::panicking;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::fork::Epoch;
+use crate::fork::{Epoch, PerProcess};
+#[cfg(not(loom))]
+use crate::{end_process, log};
 use platform::{AtomicU32, heavy, light, sleep_while_set, wake};
+
+/// The bits of [`Flags::visitor`]. The second is the owner's own note, kept where leaving looks anyway.
+const VISITING: u32 = 1;
+const OWNER_HAS_LOGGED: u32 = 2;
+
+/// Every lock. It is how a thread that logs learns that it owns one, so that owning needs no thread-local.
+static LOCKS: PerProcess<Mutex<Vec<Listed>>> = PerProcess::new(Mutex::default);
+
+#[derive(PartialEq)]
+struct Listed(NonNull<Flags>);
+
+// SAFETY: it stands for a shared reference, and the flags are atomics.
+unsafe impl Send for Listed {}
+
+/// True if this thread owns a lock, which will then call [`log::hand_over`] as it is released.
+pub(crate) fn note_logging() -> bool {
+    let locks = LOCKS.get().lock();
+    // SAFETY: a lock leaves the list before its flags are freed.
+    let mut all = locks.iter().map(|listed| unsafe { listed.0.as_ref() });
+    let owned =
+        all.find(|flags| flags.owner.load(Acquire) != 0 && flags.thread.load(Relaxed) == this_thread());
+    owned.map(|flags| flags.visitor.fetch_or(OWNER_HAS_LOGGED, Relaxed)).is_some()
+}
+
+/// Tells living threads apart. In a shared library, a thread-local would cost a call.
+#[inline(always)]
+fn this_thread() -> usize {
+    let thread: usize;
+    // SAFETY: by the ABI, the thread's control block begins with its own address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(pure, nomem, nostack, preserves_flags));
+    }
+    // SAFETY: it only reads the thread's register.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(pure, nomem, nostack, preserves_flags));
+    }
+    // SAFETY: it has no preconditions.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    unsafe {
+        thread = libc::pthread_self() as usize;
+    }
+    thread
+}
 
 /// The two flags of Dekker's protocol, apart from what they guard so that it can be model-checked.
 #[derive(Default)]
 struct Flags {
     owner: AtomicU32,
     visitor: AtomicU32,
+    /// The thread that last raised `owner`.
+    thread: AtomicUsize,
 }
 
 impl Flags {
     #[inline(always)]
     fn owner_tries(&self) -> bool {
-        self.owner.store(1, Relaxed);
+        self.thread.store(this_thread(), Relaxed);
+        self.owner.store(1, Release);
         light();
         self.visitor.load(Acquire) == 0
     }
@@ -44,12 +100,23 @@ impl Flags {
         self.owner.store(0, Release);
         light();
         if self.visitor.load(Relaxed) != 0 {
-            wake(&self.owner);
+            self.owner_has_left();
+        }
+    }
+
+    /// By its ABI it never unwinds, which its callers would have to prepare for.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn owner_has_left(&self) {
+        wake(&self.owner);
+        if self.visitor.load(Relaxed) & OWNER_HAS_LOGGED != 0 {
+            self.visitor.fetch_and(!OWNER_HAS_LOGGED, Relaxed);
+            log::hand_over();
         }
     }
 
     fn visitor_enters(&self, deadline: Instant) -> bool {
-        self.visitor.store(1, Relaxed);
+        self.visitor.fetch_or(VISITING, Relaxed);
         heavy();
         while self.owner.load(Acquire) != 0 {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
@@ -62,13 +129,16 @@ impl Flags {
     }
 
     fn visitor_leaves(&self) {
-        self.visitor.store(0, Release);
+        self.visitor.fetch_and(!VISITING, Release);
         wake(&self.visitor);
     }
 }
 
 /// Guards a worker's state. The owner is the application's side, on whichever thread it calls from.
-pub struct BiasedLock<T> {
+pub struct BiasedLock<T>(Arc<Inner<T>>);
+
+/// It stays where it is, for the sake of [`LOCKS`].
+struct Inner<T> {
     flags: Flags,
     epoch: Epoch,
     visitors: Mutex<()>,
@@ -77,23 +147,25 @@ pub struct BiasedLock<T> {
 
 // SAFETY: one guard exists at a time: visitors exclude each other by the mutex, owners by the
 // contract of `own`, and the two sides by `Flags`.
-unsafe impl<T: Send> Sync for BiasedLock<T> {}
+unsafe impl<T: Send> Sync for Inner<T> {}
 
 impl<T> BiasedLock<T> {
     /// A free lock.
     pub fn new(value: T) -> BiasedLock<T> {
-        BiasedLock {
+        let inner = Arc::new(Inner {
             flags: Flags::default(),
             epoch: Epoch::now(),
             visitors: Mutex::new(()),
             value: UnsafeCell::new(value),
-        }
+        });
+        LOCKS.get().lock().push(Listed(NonNull::from(&inner.flags)));
+        BiasedLock(inner)
     }
 
     /// True in a forked child, where neither side gets the lock.
     #[inline(always)]
     pub fn is_inherited(&self) -> bool {
-        !self.epoch.is_current()
+        !self.0.epoch.is_current()
     }
 
     /// Locks as the owner. `None` in a forked child.
@@ -102,13 +174,14 @@ impl<T> BiasedLock<T> {
     /// No other `OwnerGuard` of this lock may be alive, and earlier ones must happen before this call.
     #[inline(always)]
     pub unsafe fn own(&self) -> Option<OwnerGuard<'_, T>> {
-        if self.is_inherited() {
+        let lock = &*self.0;
+        if !lock.epoch.is_current() {
             return None;
         }
-        if !self.flags.owner_tries() {
-            self.flags.owner_waits();
+        if !lock.flags.owner_tries() {
+            lock.flags.owner_waits();
         }
-        Some(OwnerGuard(self))
+        Some(OwnerGuard(lock))
     }
 
     /// [`BiasedLock::own`], but `None` too if that would wait. With no call to come back from, it costs less.
@@ -117,14 +190,15 @@ impl<T> BiasedLock<T> {
     /// As for `own`.
     #[inline(always)]
     pub unsafe fn try_own(&self) -> Option<OwnerGuard<'_, T>> {
-        if self.is_inherited() {
+        let lock = &*self.0;
+        if !lock.epoch.is_current() {
             return None;
         }
-        if !self.flags.owner_tries() {
-            self.flags.owner_leaves();
+        if !lock.flags.owner_tries() {
+            lock.flags.owner_leaves();
             return None;
         }
-        Some(OwnerGuard(self))
+        Some(OwnerGuard(lock))
     }
 
     /// Locks from any other thread, unless that takes longer than `patience`.
@@ -132,31 +206,66 @@ impl<T> BiasedLock<T> {
         if self.is_inherited() {
             return None;
         }
-        let deadline = Instant::now() + patience;
-        let turn = self.visitors.try_lock_until(deadline)?;
-        self.flags.visitor_enters(deadline).then(|| VisitorGuard { lock: self, _turn: turn })
+        let (lock, deadline) = (&*self.0, Instant::now() + patience);
+        let deferral = log::Deferral::begin();
+        let turn = lock.visitors.try_lock_until(deadline)?;
+        let guard = || VisitorGuard { lock, was_panicking: panicking(), _turn: turn, _deferral: deferral };
+        lock.flags.visitor_enters(deadline).then(guard)
+    }
+}
+
+impl<T> Drop for BiasedLock<T> {
+    fn drop(&mut self) {
+        LOCKS.get().lock().retain(|listed| *listed != Listed(NonNull::from(&self.0.flags)));
     }
 }
 
 /// The owner's hold on a [`BiasedLock`].
-pub struct OwnerGuard<'a, T>(&'a BiasedLock<T>);
+pub struct OwnerGuard<'a, T>(&'a Inner<T>);
 
 /// A visitor's hold on a [`BiasedLock`]. The owner may be asleep behind it: be brief.
 pub struct VisitorGuard<'a, T> {
-    lock: &'a BiasedLock<T>,
+    lock: &'a Inner<T>,
+    was_panicking: bool,
     _turn: MutexGuard<'a, ()>,
+    _deferral: log::Deferral,
 }
 
 impl<T> OwnerGuard<'_, T> {
-    /// Drops it. Unlike a drop, this is always inlined.
+    /// Releases the lock. Unlike a drop, this is always inlined, and is right for a call that a destructor makes
+    /// while the program is panicking.
     #[inline(always)]
     pub fn leave(self) {
         std::mem::ManuallyDrop::new(self).0.flags.owner_leaves();
     }
 }
 
+impl<T> Drop for OwnerGuard<'_, T> {
+    fn drop(&mut self) {
+        if panicking() {
+            damaged();
+        }
+        self.0.flags.owner_leaves();
+    }
+}
+
+impl<T> Drop for VisitorGuard<'_, T> {
+    fn drop(&mut self) {
+        if panicking() && !self.was_panicking {
+            damaged();
+        }
+        self.lock.flags.visitor_leaves();
+    }
+}
+
+/// The lock stays held, so that no other thread uses what was left half changed.
+#[cold]
+fn damaged() -> ! {
+    end_process("internal error: a panic has left a worker's state damaged")
+}
+
 macro_rules! guard {
-    ($guard:ident, $lock:tt, $leave:ident) => {
+    ($guard:ident, $lock:tt) => {
         impl<T> Deref for $guard<'_, T> {
             type Target = T;
 
@@ -174,18 +283,11 @@ macro_rules! guard {
                 unsafe { &mut *self.$lock.value.get() }
             }
         }
-
-        impl<T> Drop for $guard<'_, T> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.$lock.flags.$leave();
-            }
-        }
     };
 }
 
-guard!(OwnerGuard, 0, owner_leaves);
-guard!(VisitorGuard, lock, visitor_leaves);
+guard!(OwnerGuard, 0);
+guard!(VisitorGuard, lock);
 
 #[cfg(not(loom))]
 mod platform {
@@ -214,7 +316,10 @@ mod platform {
 
 // `tests/models` compiles this file with a platform of its own.
 #[cfg(loom)]
-use crate::platform;
+use {
+    crate::platform,
+    rucx_ucs::{end_process, log},
+};
 
 #[cfg(all(test, not(loom)))]
 mod tests {

@@ -3,20 +3,25 @@
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::{io, ptr, thread};
+use std::{io, mem, ptr, thread};
 
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
 use crate::fork::{Fd, PerProcess};
+use crate::log::Deferral;
 use crate::{Error, Result};
+
+/// A handler that panics so often in a row is called no more, since it would keep the thread spinning.
+const MOST_PANICS: u32 = 16;
 
 /// Reacts to a readable descriptor, on the service thread.
 pub trait Handler: Send + Sync {
     /// Runs once per arming of the [`Watch`]. It must not wait long: all else in the process queues behind it.
+    /// If it panics, the watch is armed again for it.
     fn on_ready(&self);
 }
 
@@ -31,7 +36,7 @@ impl<F: AsFd> Watch<F> {
     /// Prepares to watch `fd`, starting the thread if need be. Nothing is reported before [`Watch::arm`].
     pub fn new(fd: F, handler: Weak<dyn Handler>) -> Result<Watch<F>> {
         let service = Service::running()?;
-        let key = service.handlers.lock().insert(handler);
+        let key = service.handlers.lock().insert(Entry { handler, fd: fd.as_fd().as_raw_fd(), panics: 0 });
         let watch = Watch { fd, service, key };
         epoll::add(&watch.service.epoll, &watch.fd, EventData::new_u64(key), EventFlags::ONESHOT)
             .map_err(|error| Error::os("watch a descriptor", error))?;
@@ -41,9 +46,7 @@ impl<F: AsFd> Watch<F> {
     /// Asks for one call of the handler, as soon as the descriptor is readable.
     pub fn arm(&self) {
         if !self.service.epoll.is_inherited() {
-            let once = EventFlags::IN | EventFlags::ONESHOT;
-            // Changing an entry that exists allocates nothing, so it cannot fail.
-            let _ = epoll::modify(&self.service.epoll, &self.fd, EventData::new_u64(self.key), once);
+            self.service.arm(self.fd.as_fd(), self.key);
         }
     }
 
@@ -68,16 +71,23 @@ impl<F: AsFd> Drop for Watch<F> {
     }
 }
 
+struct Entry {
+    handler: Weak<dyn Handler>,
+    fd: RawFd,
+    /// How many of the latest calls have panicked.
+    panics: u32,
+}
+
 #[derive(Default)]
 struct Handlers {
-    by_key: HashMap<u64, Weak<dyn Handler>>,
+    by_key: HashMap<u64, Entry>,
     last_key: u64,
 }
 
 impl Handlers {
-    fn insert(&mut self, handler: Weak<dyn Handler>) -> u64 {
+    fn insert(&mut self, entry: Entry) -> u64 {
         self.last_key += 1;
-        self.by_key.insert(self.last_key, handler);
+        self.by_key.insert(self.last_key, entry);
         self.last_key
     }
 }
@@ -112,11 +122,34 @@ impl Service {
                 Err(error) => return crate::error!("the service thread has lost its descriptor: {error}"),
             };
             for event in events {
-                let key = { event.data }.u64();
-                let handler = self.handlers.lock().by_key.get(&key).and_then(Weak::upgrade);
-                // A fault in one handler must not leave every other worker unserved.
-                let _ = handler.map(|handler| catch_unwind(AssertUnwindSafe(move || handler.on_ready())));
+                self.call({ event.data }.u64());
             }
+        }
+    }
+
+    fn arm(&self, fd: BorrowedFd<'_>, key: u64) {
+        // Changing an entry that exists allocates nothing, so it cannot fail.
+        let _ = epoll::modify(&self.epoll, fd, EventData::new_u64(key), EventFlags::IN | EventFlags::ONESHOT);
+    }
+
+    fn call(&self, key: u64) {
+        let take = |entry: &mut Entry| Some((entry.handler.upgrade()?, mem::take(&mut entry.panics)));
+        let Some((handler, panics)) = self.handlers.lock().by_key.get_mut(&key).and_then(take) else {
+            return;
+        };
+        // A subscriber that blocks here would stop every worker's background progress.
+        let _deferral = Deferral::begin();
+        if catch_unwind(AssertUnwindSafe(move || handler.on_ready())).is_ok() {
+            return;
+        }
+        if panics + 1 == MOST_PANICS {
+            return crate::error!("a task of the service thread keeps panicking, and is given up");
+        }
+        crate::error!("a task of the service thread has panicked, and will be tried again");
+        if let Some(entry) = self.handlers.lock().by_key.get_mut(&key) {
+            entry.panics = panics + 1;
+            // SAFETY: a watch removes its entry, under this mutex, before it closes its descriptor.
+            self.arm(unsafe { BorrowedFd::borrow_raw(entry.fd) }, key);
         }
     }
 }

@@ -1,28 +1,20 @@
 //! Logging is process-wide, so each case runs in a process of its own.
 #![allow(unsafe_code)]
 
-use std::process::{Command, Output};
-use std::{env, fs, io};
+mod apart;
+
+use std::io::Write;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use rucx_ucs::config::Config;
+use rucx_ucs::lock::BiasedLock;
 use rucx_ucs::log::{self, Level};
-use tracing_subscriber::layer::SubscriberExt;
 
-const INSIDE: &str = "RUCX_TEST_INSIDE";
-
-/// Runs the calling test again in a new process, where this runs `body` and returns `None`.
-fn apart(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Output> {
-    if env::var_os(INSIDE).is_some() {
-        body();
-        return None;
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new("timeout");
-    command.arg("30").arg(env::current_exe().unwrap()).args(["--exact", &test]);
-    let output = command.env(INSIDE, "1").envs(variables.iter().copied()).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    Some(output)
-}
+use crate::apart::{PATIENCE, apart};
 
 fn init() {
     log::init(&Config::read(log::SETTINGS, None).unwrap());
@@ -47,12 +39,12 @@ fn the_level_governs_printing_but_not_the_history() {
             log::set_level(level);
             init();
             assert_eq!(log::level(), level);
-            tracing::debug!(target: "rucx", "step at {level}");
-            tracing::info!(target: "rucx", "news at {level}");
-            tracing::error!(target: "the_program", "not ours");
+            rucx_ucs::debug!("step at {level}");
+            rucx_ucs::info!("news at {level}");
+            tracing::error!("not ours");
         }
         assert_eq!(remembered(), ["news at WARN", "news at DEBUG", "news at FATAL"]);
-        (0..1000).for_each(|count| tracing::info!(target: "rucx", "{count}"));
+        (0..1000).for_each(|count| rucx_ucs::info!("{count}"));
         assert_eq!(remembered(), (872..1000).map(|count| count.to_string()).collect::<Vec<_>>());
     }) else {
         return;
@@ -74,20 +66,133 @@ fn a_misspelt_name_is_reported_once_in_the_file() {
     }
 }
 
+/// Runs `body` under `lock` as its owner, and then as a visitor.
+fn from_both_sides(lock: &BiasedLock<()>, body: impl Fn(&str)) {
+    // SAFETY: this thread is the only owner.
+    let owned = unsafe { lock.own() }.unwrap();
+    body("the owner");
+    owned.leave();
+    let _visit = lock.visit(PATIENCE).unwrap();
+    body("a visitor");
+}
+
+/// Installs a subscriber that gives each line to `take`.
+fn subscribe(take: impl Fn(String) + Clone + Send + Sync + 'static) {
+    struct Writer<F>(F);
+
+    impl<F: Fn(String)> Write for Writer<F> {
+        fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+            self.0(String::from_utf8_lossy(line).trim().to_owned());
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let format =
+        tracing_subscriber::fmt().with_ansi(false).without_time().with_level(false).with_target(false);
+    format.with_writer(move || Writer(take.clone())).init();
+}
+
 #[test]
-fn a_programs_subscriber_stays() {
+fn a_program_installs_its_subscriber_when_it_likes() {
     let Some(output) = apart(&[], || {
-        let own = tracing_subscriber::fmt::layer().with_writer(io::stderr);
-        let own = tracing_subscriber::registry().with(own).with(log::history());
-        tracing::subscriber::set_global_default(own).unwrap();
         init();
-        tracing::error!(target: "rucx", "lost a peer");
-        assert_eq!(remembered(), ["lost a peer"]);
+        rucx_ucs::warn!("before");
+        tracing_subscriber::fmt().with_ansi(false).with_writer(io::stderr).init();
+        init();
+        rucx_ucs::error!("lost a peer");
+        assert_eq!(remembered(), ["before", "lost a peer"]);
     }) else {
         return;
     };
-    assert!(String::from_utf8_lossy(&output.stderr).contains("lost a peer"));
-    assert!(printed(&output.stdout).is_empty());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("ERROR log: lost a peer"), "{output:?}");
+    assert_eq!(printed(&output.stdout), ["WARN  before"]);
+}
+
+#[test]
+fn a_subscriber_may_take_the_lock_under_which_a_message_was_made() {
+    apart(&[], || {
+        let (lock, (tell, told)) = (Arc::new(BiasedLock::new(())), mpsc::channel());
+        let its_lock = lock.clone();
+        subscribe(move |line| tell.send((line, its_lock.visit(PATIENCE).is_some())).unwrap());
+        from_both_sides(&lock, |side| rucx_ucs::info!("from {side}"));
+        for line in ["from the owner", "from a visitor"] {
+            assert_eq!(told.recv_timeout(PATIENCE), Ok((line.to_owned(), true)));
+        }
+    });
+}
+
+#[test]
+fn a_message_is_emitted_at_once_while_another_thread_holds_a_lock() {
+    apart(&[], || {
+        let (lock, (tell, told)) = (BiasedLock::new(()), mpsc::channel());
+        subscribe(move |_| tell.send(thread::current().id()).unwrap());
+        from_both_sides(&lock, |_| {
+            let logger = thread::spawn(|| rucx_ucs::info!("elsewhere"));
+            assert_eq!(told.recv_timeout(PATIENCE), Ok(logger.thread().id()));
+        });
+        rucx_ucs::info!("afterwards");
+        assert_eq!(told.try_recv(), Ok(thread::current().id()));
+    });
+}
+
+#[test]
+fn a_subscriber_that_is_stuck_costs_only_the_newest_messages() {
+    const MADE: usize = 40_000;
+    apart(&[], || {
+        static GATE: Mutex<()> = Mutex::new(());
+        let (closed, (tell, told)) = (GATE.lock(), mpsc::channel());
+        subscribe(move |line| {
+            drop(GATE.lock());
+            tell.send(line).unwrap();
+        });
+        from_both_sides(&BiasedLock::new(()), |_| (0..MADE).for_each(|count| rucx_ucs::warn!("{count}")));
+        drop(closed);
+        let mut lines = (0..).map(|_| told.recv_timeout(PATIENCE).unwrap()).enumerate();
+        let (kept, last) = lines.find(|(count, line)| *line != (count % MADE).to_string()).unwrap();
+        assert!(last.starts_with(&format!("dropped {} messages", 2 * MADE - kept)), "{kept}: {last}");
+    });
+}
+
+#[test]
+fn what_is_still_queued_comes_out_at_exit() {
+    let Some(output) = apart(&[], || {
+        static IS_EXITING: AtomicBool = AtomicBool::new(false);
+        extern "C" fn note_exit() {
+            IS_EXITING.store(true, Relaxed);
+        }
+        // SAFETY: the handler only stores to a static.
+        unsafe { libc::atexit(note_exit) };
+        subscribe(|line| {
+            while !IS_EXITING.load(Relaxed) {
+                thread::sleep(Duration::from_millis(20));
+            }
+            writeln!(io::stderr(), "{line}").unwrap();
+        });
+        from_both_sides(&BiasedLock::new(()), |side| rucx_ucs::info!("from {side}"));
+    }) else {
+        return;
+    };
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "from the owner\nfrom a visitor\n");
+}
+
+#[test]
+fn a_full_pipe_does_not_hold_up_a_lock() {
+    apart(&[("UCX_LOG_FILE", "stderr")], || {
+        let (unread, writer) = io::pipe().unwrap();
+        rustix::pipe::fcntl_setpipe_size(&writer, 4096).unwrap();
+        // SAFETY: this process exists for this test, which owns its standard error.
+        unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&writer), 2) };
+        init();
+        let long = "x".repeat(1 << 17);
+        from_both_sides(&BiasedLock::new(()), |side| rucx_ucs::warn!("{long} from {side}"));
+        let mut lines = io::BufRead::lines(io::BufReader::new(unread));
+        for side in ["the owner", "a visitor"] {
+            assert!(lines.next().unwrap().unwrap().ends_with(side));
+        }
+    });
 }
 
 #[test]
@@ -100,7 +205,7 @@ fn a_closed_pipe_does_not_end_a_c_program() {
             libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&writer), 2);
         }
         init();
-        tracing::error!(target: "rucx", "nobody listens");
+        rucx_ucs::error!("nobody listens");
         assert_eq!(remembered(), ["nobody listens"]);
     });
 }

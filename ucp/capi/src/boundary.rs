@@ -1,11 +1,10 @@
 //! How results, errors and panics leave for C.
 
 use std::ffi::c_void;
-use std::fmt::Display;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
+pub use rucx_ucs::end_process;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status};
 
@@ -77,7 +76,8 @@ impl Returned for () {
     fn failed(_: ucs_status_t) {}
 }
 
-/// Runs the body of an export. C gets only a status, so an error's cause goes to the log.
+/// Runs the body of an export. C gets only a status, so an error's cause goes to the log. A panic becomes
+/// a status too, unless it is under a worker's lock, which ends the process before the panic gets here.
 #[inline(always)]
 pub fn guard<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
     let logged = || body().unwrap_or_else(|error| T::failed(report(error)));
@@ -130,21 +130,6 @@ pub fn made_here(epoch: Epoch) -> Result<()> {
         invalid("this handle was made before fork(); a child must make its own context")
     }
     if epoch.is_current() { Ok(()) } else { Err(inherited()) }
-}
-
-/// Ends the process without running its exit handlers, which may wait for the very peer that is gone.
-#[cold]
-pub fn end_process(why: impl Display) -> ! {
-    unsafe extern "C" {
-        static stdout: *mut libc::FILE;
-    }
-    // One write, so that the lines of several ranks do not mix. Nothing can be done if it fails.
-    let _ = std::io::stderr().write_all(format!("rucx: {why}\n").as_bytes());
-    // SAFETY: `stdout` is libc's own stream, and `_exit` has no preconditions.
-    unsafe {
-        libc::fflush(stdout);
-        libc::_exit(1)
-    }
 }
 
 #[cfg(test)]

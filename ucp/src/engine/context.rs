@@ -1,6 +1,5 @@
 //! What a process's workers share: settings, memory domains, regions and protocol tables.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -113,17 +112,13 @@ impl Context {
             return tables.clone();
         }
         let tables = Arc::new(Tables::new(&lanes, &self.0.tuning));
+        known.push((lanes.clone(), tables.clone()));
+        drop(known);
         if let Some(wanted) = &self.0.tuning.printed_tables {
             let printed = tables.all().filter(|table| table.operation.to_string().contains(wanted));
             let text: String = printed.map(|table| table.to_string()).collect();
-            let _ = write!(
-                std::io::stdout(),
-                "rucx protocols of {} over {}\n{text}",
-                self.name(),
-                lanes.messages.name
-            );
+            log::print(format!("rucx protocols of {} over {}\n{text}", self.name(), lanes.messages.name));
         }
-        known.push((lanes, tables.clone()));
         tables
     }
 }

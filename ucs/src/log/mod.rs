@@ -1,24 +1,28 @@
-//! Where rucx's `tracing` events go: to standard output or a file, and to a short history.
+//! Where rucx's messages go: to a short history, and to the program's `tracing` subscriber or, if it has none,
+//! to standard output or a file.
 //!
-//! A Rust program that has installed a subscriber keeps it, and gets the events there. It can add
-//! [`history`] to that subscriber, so that the mounted tree still shows recent events.
+//! rucx installs no subscriber. A message is emitted at once, unless its thread holds a worker's lock or is the
+//! service thread: then it joins a backlog, which a thread of its own emits.
 
+mod backlog;
+mod macros;
 mod output;
+mod record;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
-use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+#[doc(hidden)]
+pub use tracing;
 use tracing::level_filters::LevelFilter;
-use tracing::{Metadata, Subscriber};
-use tracing_subscriber::field::RecordFields;
-use tracing_subscriber::fmt::format::{DefaultFields, FormatFields, Writer};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
+pub use self::backlog::{Deferral, hand_over};
+use self::output::Output;
+use self::record::Record;
 use crate::config::{AnySetting, Config, Setting, keywords};
 use crate::fork::PerProcess;
 use crate::identity::Identity;
@@ -72,8 +76,9 @@ impl Level {
     const ALL: [Level; 7] =
         [Level::Fatal, Level::Error, Level::Warn, Level::Diag, Level::Info, Level::Debug, Level::Trace];
 
-    fn of(metadata: &Metadata<'_>) -> Level {
-        match *metadata.level() {
+    #[inline]
+    fn of(level: tracing::Level) -> Level {
+        match level {
             tracing::Level::ERROR => Level::Error,
             tracing::Level::WARN => Level::Warn,
             tracing::Level::INFO => Level::Info,
@@ -95,6 +100,19 @@ pub struct Event {
     pub message: String,
 }
 
+impl Event {
+    fn now(level: Level, message: String) -> Event {
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        Event { time, level, message }
+    }
+
+    /// As it is printed.
+    fn line(&self) -> String {
+        let (Event { time, level, message }, Identity { host, pid, .. }) = (self, Identity::ours());
+        format!("[{time:.6}] [{host}:{}] rucx {level:<5} {message}\n", pid.0)
+    }
+}
+
 /// `[1766690338.120731] WARN message`
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -105,21 +123,15 @@ impl fmt::Display for Event {
 static PRINTED: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 static RECENT: PerProcess<Mutex<VecDeque<Event>>> = PerProcess::new(Mutex::default);
 
-/// Starts logging, and warns of misspelt variables. A later call changes only what its `config` sets.
+/// Applies the settings, and warns of misspelt variables. A later call changes only what its `config` sets.
 pub fn init(config: &Config) {
-    static INSTALLED: Once = Once::new();
-
-    INSTALLED.call_once(|| {
-        // This fails if the program has a subscriber of its own, which is then the one to use.
-        let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Printer));
-    });
     if config.is_set(&LEVEL) {
         set_level(config.get(&LEVEL));
     }
     if config.is_set(&FILE)
         && let Err(error) = output::redirect(&config.get(&FILE))
     {
-        tracing::warn!("UCX_LOG_FILE is ignored: {error}");
+        crate::warn!("UCX_LOG_FILE is ignored: {error}");
     }
     let mistakes = config.unused().into_iter().filter(|unused| !unused.known_to_ucx);
     warn_of_names(config, mistakes.map(|unused| unused.to_string()));
@@ -131,7 +143,7 @@ pub fn warn_of_names(config: &Config, mistakes: impl IntoIterator<Item = String>
 
     for mistake in mistakes {
         if config.get(&WARN_UNUSED) && WARNED.get().lock().insert(mistake.clone()) {
-            tracing::warn!("{mistake}");
+            crate::warn!("{mistake}");
         }
     }
 }
@@ -143,9 +155,7 @@ pub fn level() -> Level {
 
 /// Changes what is printed from now on.
 pub fn set_level(level: Level) {
-    if PRINTED.swap(level as u8, Relaxed) != level as u8 {
-        tracing::callsite::rebuild_interest_cache();
-    }
+    PRINTED.store(level as u8, Relaxed);
 }
 
 /// The last events at [`Level::Info`] or above, oldest first, whether or not they were printed.
@@ -153,69 +163,37 @@ pub fn recent() -> Vec<Event> {
     RECENT.get().lock().iter().cloned().collect()
 }
 
-/// A layer that feeds [`recent`] and prints nothing, for a program's own subscriber.
-pub fn history<S: Subscriber>() -> impl Layer<S> {
-    History
+/// Prints `text` on standard output whatever the level, as safely as a message.
+pub fn print(text: String) {
+    backlog::submit(Record::Text(Output::Stdout, text));
 }
 
-struct History;
-
-impl<S: Subscriber> Layer<S> for History {
-    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        if is_ours(event.metadata()) && Level::of(event.metadata()) <= Level::Info {
-            remember(capture(event));
-        }
-    }
+/// Gives the backlog its last chance, and then prints `line` on standard error.
+pub(crate) fn finish_with(line: &str) {
+    backlog::finish();
+    Output::Stderr.print(line);
 }
 
-struct Printer;
-
-impl<S: Subscriber> Layer<S> for Printer {
-    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        metadata.is_event() && is_ours(metadata) && Level::of(metadata) <= level().max(Level::Info)
-    }
-
-    fn register_callsite(&self, _: &'static Metadata<'static>) -> tracing::subscriber::Interest {
-        tracing::subscriber::Interest::sometimes()
-    }
-
-    /// With this, a message that is not wanted costs one load and a comparison.
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(match level() {
-            Level::Trace => LevelFilter::TRACE,
-            Level::Debug => LevelFilter::DEBUG,
-            _ => LevelFilter::INFO,
-        })
-    }
-
-    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        let event = capture(event);
-        if event.level <= level() {
-            let (Event { time, level, message }, Identity { host, pid, .. }) = (&event, Identity::ours());
-            output::print(&format!("[{time:.6}] [{host}:{}] rucx {level:<5} {message}\n", pid.0));
-        }
-        if event.level <= Level::Info {
-            remember(event);
-        }
-    }
+/// Whether a message of this level may go anywhere. It asks the subscriber nothing.
+#[doc(hidden)]
+#[inline]
+pub fn is_wanted(level: tracing::Level) -> bool {
+    Level::of(level) as u8 <= PRINTED.load(Relaxed).max(Level::Info as u8) || level <= LevelFilter::current()
 }
 
-fn is_ours(metadata: &Metadata<'_>) -> bool {
-    // The C library's crate is named after its file.
-    let krate = metadata.target().split("::").next().unwrap_or_default();
-    krate.starts_with("rucx") || krate == "ucp"
-}
-
-fn capture(event: &tracing::Event<'_>) -> Event {
-    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-    Event { time, level: Level::of(event.metadata()), message: text_of(event) }
-}
-
-fn text_of(fields: impl RecordFields) -> String {
-    let mut text = String::new();
-    // Only a field's own `Display` can fail, and what it wrote is still worth having.
-    let _ = DefaultFields::new().format_fields(Writer::new(&mut text), fields);
-    text
+/// The body of the macros. `raise` makes the `tracing` event, which so has the place of the macro's call.
+#[doc(hidden)]
+#[cold]
+pub fn write(severity: tracing::Level, message: fmt::Arguments<'_>, raise: fn(&str)) {
+    let event = Event::now(Level::of(severity), message.to_string());
+    if event.level <= Level::Info {
+        remember(event.clone());
+    }
+    match record::subscriber() {
+        Some(to) if severity <= LevelFilter::current() => backlog::submit(Record::Event { to, event, raise }),
+        None if event.level <= level() => backlog::submit(Record::Text(Output::chosen(), event.line())),
+        _ => {}
+    }
 }
 
 fn remember(event: Event) {

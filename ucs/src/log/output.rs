@@ -14,7 +14,7 @@ use crate::identity::Identity;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
-enum Output {
+pub(super) enum Output {
     #[default]
     Stdout,
     Stderr,
@@ -41,13 +41,19 @@ pub(super) fn redirect(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Prints `line` in one write where possible, so that the lines of several ranks do not mix.
-pub(super) fn print(line: &str) {
-    let output = OUTPUT.get().lock().clone();
-    match output {
-        Output::Stdout => write_quietly(io::stdout().as_fd(), line.as_bytes()),
-        Output::Stderr => write_quietly(io::stderr().as_fd(), line.as_bytes()),
-        Output::File(file) => write_quietly(file.as_fd(), line.as_bytes()),
+impl Output {
+    /// Where `UCX_LOG_FILE` sends lines.
+    pub fn chosen() -> Output {
+        OUTPUT.get().lock().clone()
+    }
+
+    /// Prints `text` in one write where possible, so that the lines of several ranks do not mix.
+    pub fn print(&self, text: &str) {
+        match self {
+            Output::Stdout => write_quietly(io::stdout().as_fd(), text.as_bytes()),
+            Output::Stderr => write_quietly(io::stderr().as_fd(), text.as_bytes()),
+            Output::File(file) => write_quietly(file.as_fd(), text.as_bytes()),
+        }
     }
 }
 
