@@ -1,10 +1,12 @@
 //! Messages take the protocols that the tables print, and costs and settings move both.
 
+mod witness;
+
 use rucx_ucp::select::{Operation, Protocol, Table};
 use rucx_ucp::{Access, Context, RemoteKey, Tag};
 
 use crate::over_each_transport;
-use crate::support::{LARGE, Pair, Transport, assert_same, pattern};
+use crate::support::{LARGE, Pair, Transport, assert_same, pattern, thresholds};
 
 over_each_transport! {
     each_size_takes_the_protocol_in_its_table,
@@ -46,15 +48,18 @@ fn is_by_cma(protocol: Protocol) -> bool {
     matches!(protocol, Protocol::RendezvousGet | Protocol::RendezvousPut | Protocol::RendezvousBoth)
 }
 
+fn is_rendezvous(protocol: Protocol) -> bool {
+    is_by_cma(protocol) || protocol == Protocol::RendezvousPipeline
+}
+
 fn each_size_takes_the_protocol_in_its_table(transport: Transport) {
     let pair = Pair::new(transport);
     let table = table(&pair, Operation::Tag);
     for size in pair.sizes().into_iter().map(|size| size as u64) {
-        assert_eq!(
-            protocol_taken(&pair, size),
-            table.choice(size).unwrap().protocol,
-            "{size} bytes\n{table}"
-        );
+        let chosen = table.choice(size).unwrap().protocol;
+        assert_eq!(protocol_taken(&pair, size), chosen, "{size} bytes\n{table}");
+        let eager = Some(chosen).filter(|chosen| !is_rendezvous(*chosen));
+        assert_eq!(witness::of_message(transport, size as usize), eager, "{size} bytes\n{table}");
     }
 }
 
@@ -116,7 +121,6 @@ fn each_rendezvous_scheme_can_be_asked_for() {
 }
 
 fn a_threshold_that_is_set_replaces_the_models(transport: Transport) {
-    let is_rendezvous = |protocol| is_by_cma(protocol) || protocol == Protocol::RendezvousPipeline;
     for (setting, threshold) in [("100", 100), ("2M", 2 << 20)] {
         let pair = Pair::with(transport, &[("RNDV_THRESH", setting)]);
         assert!(!is_rendezvous(protocol_taken(&pair, threshold - 1)));
@@ -125,14 +129,24 @@ fn a_threshold_that_is_set_replaces_the_models(transport: Transport) {
 }
 
 fn puts_take_the_protocols_in_their_tables(transport: Transport) {
-    let (pair, size) = (Pair::new(transport), 5000);
-    for (operation, region) in [
-        (Operation::AllocatedMemory, pair.b.context().allocate(size, Access::all()).unwrap()),
-        (Operation::RegisteredMemory, pair.b.context().register(vec![0; size], Access::all()).unwrap()),
-    ] {
-        let (table, key) = (table(&pair, operation), RemoteKey::unpack(&region.packed_key()).unwrap());
-        let taken = protocol_of(&pair, || _ = pair.finish(pair.to_b.put(&key, 0, pattern(1, size))).unwrap());
-        pair.finish(pair.to_b.flush()).unwrap();
-        assert_eq!(taken, table.choice(size as u64).unwrap().protocol, "{table}");
+    let pair = Pair::new(transport);
+    for operation in [Operation::AllocatedMemory, Operation::RegisteredMemory] {
+        let table = table(&pair, operation);
+        let edges = thresholds(&table).into_iter().filter(|size| *size > 1).flat_map(|size| [size - 1, size]);
+        for size in edges.chain([8, 5000]) {
+            let region = |context: &Context| match operation {
+                Operation::AllocatedMemory => context.allocate(size, Access::all()).unwrap(),
+                _ => context.register(vec![0; size], Access::all()).unwrap(),
+            };
+            let chosen = table.choice(size as u64).unwrap().protocol;
+            assert_eq!(witness::of_put(transport, region), chosen, "{size} bytes\n{table}");
+
+            let region = region(&pair.b.context());
+            let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+            let counted =
+                protocol_of(&pair, || _ = pair.finish(pair.to_b.put(&key, 0, pattern(1, size))).unwrap());
+            pair.finish(pair.to_b.flush()).unwrap();
+            assert_eq!(counted, chosen, "{size} bytes\n{table}");
+        }
     }
 }
