@@ -43,7 +43,10 @@ impl Control {
     /// Our address and the peer's, if this is an IP socket.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         let plain = |address: socket2::SockAddr| {
-            address.as_socket().map(|at| SocketAddr::new(at.ip().to_canonical(), at.port()))
+            let mut at = address.as_socket()?;
+            // This keeps the scope of a link-local address.
+            at.set_ip(at.ip().to_canonical());
+            Some(at)
         };
         Some((plain(self.0.local_addr().ok()?)?, plain(self.0.peer_addr().ok()?)?))
     }

@@ -39,7 +39,7 @@ pub use mapping::{Mapping, Placement};
 pub use memory_type::MemoryType;
 pub use message::{Arrival, Found, Glance, Header, MAX_SHORT, Method, PeerToken, Sent, Short, Ticket};
 pub use misnamed::misnamed;
-pub use network::{NET_DEVICES, Network};
+pub use network::{NET_DEVICES, Network, Scope};
 pub use poller::{Interest, Poller, Ready, Registrar, Source, Token};
 pub use report::{COMPONENTS_DIR, IfaceReport};
 pub use span::{Line, RemoteAddress, Span};

@@ -21,7 +21,13 @@ struct Entry {
     device: String,
     address: IpAddr,
     allowed: bool,
+    /// Only a link-local address has one.
+    scope: Option<Scope>,
 }
+
+/// This host's number for the link on which a link-local address is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope(pub u32);
 
 /// The addresses of the interfaces that were up at one moment.
 #[derive(Clone, Debug)]
@@ -39,20 +45,20 @@ impl Network {
             }
             for interface in std::iter::successors(list.as_ref(), |interface| interface.ifa_next.as_ref()) {
                 let raw = interface.ifa_addr;
-                let address = match raw.as_ref().map(|address| i32::from(address.sa_family)) {
+                let (address, scope) = match raw.as_ref().map(|address| i32::from(address.sa_family)) {
                     Some(libc::AF_INET) => {
-                        IpAddr::from((*raw.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes())
+                        (IpAddr::from((*raw.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()), None)
                     }
                     Some(libc::AF_INET6) => {
-                        IpAddr::from((*raw.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr)
+                        let v6 = *raw.cast::<libc::sockaddr_in6>();
+                        (IpAddr::from(v6.sin6_addr.s6_addr), Some(Scope(v6.sin6_scope_id)))
                     }
                     _ => continue,
                 };
-                // A link-local address means nothing without the peer's own name for the link.
-                let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-                if interface.ifa_flags & libc::IFF_UP as u32 != 0 && !link_local {
+                if interface.ifa_flags & libc::IFF_UP as u32 != 0 {
                     let device = CStr::from_ptr(interface.ifa_name).to_string_lossy().into_owned();
-                    entries.push(Entry { allowed: allowed.allows(&device, &[]), device, address });
+                    let scope = scope.filter(|_| Network::is_link_local(address));
+                    entries.push(Entry { allowed: allowed.allows(&device, &[]), device, address, scope });
                 }
             }
             libc::freeifaddrs(list);
@@ -68,6 +74,16 @@ impl Network {
     /// The addresses of all devices, for connections that carry no data.
     pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.0.iter().map(|entry| entry.address)
+    }
+
+    /// Whether an address means something only together with a link.
+    pub fn is_link_local(address: IpAddr) -> bool {
+        matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
+    }
+
+    /// The links on which this host has a link-local address: those of the allowed devices, or of any.
+    pub fn links(&self, any_device: bool) -> impl Iterator<Item = Scope> {
+        self.0.iter().filter(move |entry| entry.allowed || any_device).filter_map(|entry| entry.scope)
     }
 
     /// The loopback addresses that work here.

@@ -8,7 +8,10 @@ use std::{fs, ptr};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_int, c_long, sock_filter};
 use rucx_tests::Host;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, Signal, getrlimit, set_dumpable_behavior,
+    set_parent_process_death_signal, setrlimit,
+};
 use rustix::thread::{CapabilitySet, CapabilitySets, move_into_link_name_space, set_capabilities};
 
 #[track_caller]
@@ -47,6 +50,17 @@ pub fn move_to(host: &Host) {
 pub fn drop_privileges() {
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none }).unwrap();
+}
+
+/// The kernel counts descriptors in flight by user, so root becomes a user that no other process is.
+#[allow(dead_code, reason = "only the fault tests do")]
+pub fn become_ordinary_user() {
+    // SAFETY: it has no preconditions. It fails, and nothing changes, for all but the machine's root.
+    unsafe { libc::setuid(1_000_000 + std::process::id()) };
+    drop_privileges();
+    // A change of user clears both.
+    set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
 }
 
 pub fn limit(resource: Resource, most: usize) {

@@ -90,6 +90,49 @@ fn ipv6_only() {
     });
 }
 
+/// Each host also has a link that leads nowhere, and an address does not say which is meant.
+#[test]
+fn link_local_only() {
+    let hosts = Host::pair();
+    for (host, number) in hosts.iter().zip(1..) {
+        host.ip(&format!("address flush dev {}", Host::DEVICE));
+        host.ip(&format!("address add fe80::{number}/64 dev {} nodad", Host::DEVICE));
+        configure(host, dead_end("silent", &format!("fe80::1:{number}/64")));
+    }
+    check_connects(&hosts);
+    // Only one of the two lacks a better address.
+    hosts[1].ip(&format!("address add {}/24 dev {}", Host::ADDRESSES[1], Host::DEVICE));
+    check_connects(&hosts);
+}
+
+#[test]
+fn a_stopped_peer_is_not_called_at_each_of_its_addresses() {
+    let hosts = Host::pair();
+    configure(
+        &hosts[1],
+        (10..20).map(|last| format!("address add 198.51.100.{last}/24 dev {}", Host::DEVICE)),
+    );
+    alone(|| {
+        let peer = Peer::start(|line| {
+            move_to(&hosts[1]);
+            let worker = default_worker();
+            line.tell(&worker.address().to_bytes());
+            await_death();
+        });
+        let address = Address::from_bytes(&peer.line.hear()).unwrap();
+        peer.stop();
+        move_to(&hosts[0]);
+        let mut send = default_worker().connect(&address).unwrap().send(Tag(1), "patience");
+        assert!(!send.ready_by(Instant::now() + Duration::from_millis(2500)));
+        let table = |name| std::fs::read_to_string(format!("/proc/self/net/{name}")).unwrap();
+        let is_established = |line: &&str| line.split_whitespace().nth(3) == Some("01");
+        let calls = (table("tcp") + &table("tcp6")).lines().filter(is_established).count();
+        assert!((1..=2).contains(&calls), "{calls} connections are waiting");
+        peer.resume();
+        finish(send).unwrap();
+    });
+}
+
 /// Two hosts with 250 interfaces each, besides the cable and loopback.
 pub fn crowded_hosts() -> [Host; 2] {
     let hosts = Host::pair();
@@ -113,7 +156,7 @@ fn many_interfaces() {
 #[test]
 fn an_unreachable_peer_is_named_with_each_reason_and_the_remedy() {
     let hosts = Host::pair();
-    hosts[0].ip("address flush scope global");
+    hosts[0].ip(&format!("address flush dev {}", Host::DEVICE));
     across(&hosts, default_worker, |peer, endpoint| {
         let error = failure(&endpoint);
         assert_eq!(error.status(), Status::Unreachable);
@@ -135,7 +178,7 @@ const WHOLE: AmOptions = AmOptions { reply: false, delivery: AmDelivery::Whole }
 
 /// Packets to the second host vanish, and the first is not told.
 fn cut(hosts: &[Host; 2]) {
-    hosts[1].ip("address flush scope global");
+    hosts[1].ip(&format!("address flush dev {}", Host::DEVICE));
 }
 
 /// Idle, sending, against a full window, and in the middle of a handshake. They all wait at once.

@@ -37,6 +37,8 @@ pub(crate) struct Contents {
     /// Where it accepts TCP connections, if it does.
     pub port: Option<u16>,
     pub hosts: Vec<IpAddr>,
+    /// Further addresses, which may carry a fabric's handshake but no data.
+    pub handshake_hosts: Vec<IpAddr>,
 }
 
 /// How to reach a worker. Whoever has it can connect, so treat it as a secret.
@@ -49,6 +51,9 @@ impl Address {
         loop {
             match SEAL.close(&contents) {
                 Ok(bytes) => return Ok(Address(Arc::new((contents, bytes)))),
+                Err(_) if !contents.handshake_hosts.is_empty() => {
+                    contents.handshake_hosts.truncate(contents.handshake_hosts.len() * 7 / 8)
+                }
                 Err(error) if contents.hosts.is_empty() => return Err(error),
                 Err(_) => contents.hosts.truncate(contents.hosts.len() * 7 / 8),
             }

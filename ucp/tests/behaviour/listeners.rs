@@ -122,4 +122,21 @@ fn dialling_a_closed_listener_names_it() {
         Err(error) => error,
     };
     assert!(error.to_string().contains(&address.to_string()), "{error}");
+    assert_eq!(error.status(), Status::NotConnected);
+}
+
+/// The end that closes first keeps its port for a minute, and here that is the server.
+#[test]
+fn a_port_that_the_kernel_chose_can_be_listened_on_again() {
+    let pair = Pair::new(Transport::Tcp);
+    let listener = pair.b.listen(any_port()).unwrap();
+    let address = listener.local_address();
+    let client = pair.a.dial(address).unwrap();
+    let server = pair.b.accept(next_request(&pair, &listener)).unwrap();
+    pair.finish(server.stream_send("bye")).unwrap();
+    pair.finish(server.close()).unwrap();
+    pair.until(|| client.failure().now());
+    drop(listener);
+    let _again = pair.b.listen(address).unwrap();
+    assert_eq!(pair.b.listen(address).unwrap_err().status(), Status::Busy);
 }

@@ -15,6 +15,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::descriptors::{self, Loan, MAX_DESCRIPTORS};
 use crate::engine::address::{Profile, Secret};
 use crate::engine::peer::Rejection;
 use crate::engine::seal::{HEAD, Seal};
@@ -22,10 +23,9 @@ use crate::engine::types::WorkerId;
 
 /// A new socket takes this much in one write.
 pub(super) const SEAL: Seal = Seal { magic: *b"rxHS", what: "the handshake", limit: 12 << 10 };
-const MAX_DESCRIPTORS: usize = 16;
 
 /// Names the connection that a listener has accepted. It cannot be guessed.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct LinkId(pub u64);
 
 /// One lane's offer. The first in a list is for the lane that carries messages.
@@ -48,6 +48,8 @@ pub(super) struct Hello {
     pub offers: Vec<PackedOffer>,
     /// What the dialer has tried already.
     pub rejected: Vec<Rejection>,
+    /// The offers' descriptors, if they are not passed. The acceptor then lends its own too.
+    pub loans: Vec<Loan>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +72,29 @@ pub(super) enum Frame {
         address: Vec<u8>,
         link: LinkId,
     },
+    /// Asks whether the acceptor is reading, before any descriptor is passed to it.
+    Knock {
+        to: WorkerId,
+        secret: Secret,
+    },
+    Proceed,
+    /// The descriptors of the `Welcome` that will follow `Borrowed`.
+    Lent {
+        loans: Vec<Loan>,
+    },
+    Borrowed,
+    /// Descriptors cannot change hands in the way that the dialer has chosen.
+    Congested,
+}
+
+/// Tells the other end why it is turned away, if it is still there.
+pub(super) fn refuse(control: &Control, error: &Error) {
+    let _ = Frame::Refused { reason: error.to_string() }.send(control, &[]);
+}
+
+/// Descriptors in flight count against their sender's user, until their receivers take them.
+pub(super) fn congestion() -> Error {
+    Status::NoProgress.because(Error::os("pass descriptors", Errno::TOOMANYREFS).to_string())
 }
 
 /// Offers as they travel, and the descriptors to pass beside them.
@@ -84,7 +109,7 @@ pub(super) fn pack(offers: Vec<NamedOffer>) -> (Vec<PackedOffer>, Vec<Arc<Fd>>) 
 }
 
 impl Frame {
-    /// `Status::NoResource` means that it may work later, on another socket.
+    /// `Status::NoResource` means that it may work later, on another socket. See also [`congestion`].
     pub fn send(&self, control: &Control, descriptors: &[Arc<Fd>]) -> Result<()> {
         let bytes = SEAL.close(self)?;
         let descriptors: Vec<_> = descriptors.iter().map(|fd| fd.as_fd()).collect();
@@ -99,10 +124,7 @@ impl Frame {
             Ok(_) | Err(Errno::AGAIN) => {
                 Err(Status::NoResource.because("the socket has no room for a handshake"))
             }
-            // Descriptors in flight count against the user's limit, until their receivers take them.
-            Err(error @ Errno::TOOMANYREFS) => {
-                Err(Status::NoResource.because(Error::os("pass descriptors", error).to_string()))
-            }
+            Err(Errno::TOOMANYREFS) => Err(congestion()),
             Err(error) => Err(Error::os("send a handshake", error)),
         }
     }
@@ -121,7 +143,7 @@ impl Reader {
             let (have, head) = (self.bytes.len(), self.bytes.first_chunk());
             let wanted = head.map_or(Ok(HEAD), |head| SEAL.length(head))?;
             if have == wanted {
-                return SEAL.open(&self.bytes).map(Some);
+                return SEAL.open(&std::mem::take(&mut self.bytes)).map(Some);
             }
             self.bytes.try_reserve_exact(wanted - have)?;
             self.bytes.resize(wanted, 0);
@@ -159,6 +181,11 @@ impl Reader {
             return Err(Error::os("receive a peer's descriptors", Errno::MFILE));
         }
         Ok(message.bytes)
+    }
+
+    /// Opens what the peer has lent, as if it had been passed.
+    pub fn borrow(&mut self, control: &Control, loans: &[Loan]) -> Result<()> {
+        descriptors::borrow(control, loans).map(|borrowed| self.descriptors = borrowed)
     }
 
     /// The offers of the frame that was read, with the descriptors that came beside it.

@@ -13,7 +13,7 @@ use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::Control;
 use socket2::SockAddr;
 
-use super::frame::{Frame, LinkId};
+use super::frame::{self, Frame, LinkId, Reader};
 use super::{Step, dial, doors};
 use crate::engine::Core;
 use crate::engine::address::Address;
@@ -97,14 +97,28 @@ impl Core {
         Ok(ep)
     }
 
-    pub(super) fn request_admission(
-        &mut self,
-        id: PeerId,
-        client_id: Option<u64>,
-        control: &Control,
-    ) -> Result<()> {
+    pub(super) fn request_admission(&mut self, id: PeerId, client_id: Option<u64>, control: Arc<Control>) {
         self.peers.get_mut(id).into_iter().for_each(|peer| peer.sockets = control.addresses());
-        Frame::Request { address: self.wireup.address.to_bytes(), client_id }.send(control, &[])
+        let request = Frame::Request { address: self.wireup.address.to_bytes(), client_id };
+        self.send_and_await(control, &request, Step::Requested { peer: id });
+    }
+
+    /// The program gives no reason, and the library does.
+    pub(super) fn on_rejected(&mut self, id: PeerId, reason: &str) {
+        let colon = if reason.is_empty() { "" } else { ": " };
+        let cause = format!("it has rejected the connection{colon}{}", reason.escape_debug());
+        self.fail_peer(id, Status::Rejected.because(cause));
+    }
+
+    /// Turns away some of the clients that were accepted and have yet to connect, which frees their descriptors.
+    pub(super) fn withdraw_invitations(&mut self, count: usize, error: &Error) {
+        let clients: Vec<_> = self.wireup.handshakes.invitations().values().take(count).copied().collect();
+        for client in clients {
+            let handshakes = &self.wireup.handshakes;
+            let calls = handshakes.with(client).filter_map(|(id, _)| handshakes.get(id));
+            calls.for_each(|call| frame::refuse(&call.control, error));
+            self.fail_peer(client, error.clone());
+        }
     }
 
     pub(super) fn on_client(
@@ -158,6 +172,7 @@ impl Core {
                     .get_mut(id)
                     .into_iter()
                     .for_each(|peer| peer.profile = Some(address.contents().profile.clone()));
+                self.await_frame(control.clone(), Reader::default(), Step::Admitted { peer: id });
                 self.start_dial(id, address, Some((link, control)));
             }
             Err(error) => self.fail_peer(id, error),

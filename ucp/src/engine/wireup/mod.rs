@@ -2,19 +2,23 @@
 //!
 //! The dialer opens a socket and sends `Hello` with its offers for one set of lanes. The acceptor
 //! answers `Welcome` with its own, and the interface that carries the messages takes over the socket.
+//! On a Unix socket the offers have descriptors, so the dialer first knocks, and passes none to a peer
+//! that is not reading.
 
 pub(crate) mod listener;
 
 mod accept;
+mod descriptors;
 mod dial;
 mod doors;
 mod frame;
 #[cfg(feature = "fuzz")]
 mod fuzz;
+mod handshakes;
 mod lanes;
 mod routes;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -24,70 +28,32 @@ use rucx_uct::{Control, Interest, Poller, Ready, Registrar, Source, Token};
 
 use self::dial::Dial;
 use self::doors::Door;
-use self::frame::{Frame, LinkId, Reader};
-use self::routes::Route;
+use self::frame::{Frame, Reader};
+use self::handshakes::{Handshake, HandshakeId, Handshakes, Step};
+use self::routes::Via;
 use super::Core;
 use super::address::Address;
 use super::context::Context;
-use super::peer::{Lane, PeerId};
-use super::slab::{Id, Slab, ids};
+use super::peer::PeerId;
+use super::slab::Slab;
 use super::types::ListenerId;
 
 const DOORS: Source = Source(253);
 const HANDSHAKES: Source = Source(254);
 const TIMER: Source = Source(255);
 
-ids! {
-    struct HandshakeId;
-}
-
-/// What a socket that is not yet a connection is waiting for.
-enum Step {
-    /// To be connected, and then say `Hello`.
-    Connecting { peer: PeerId, route: Route },
-    /// The answer to `Hello`.
-    Greeted { peer: PeerId, route: Route, offered: Vec<Lane> },
-    /// To be connected to a listener, and then say `Request`.
-    Calling { peer: PeerId, client_id: Option<u64> },
-    /// The listener's verdict.
-    Requested { peer: PeerId },
-    /// The first words of whoever has come in by a door.
-    Stranger { door: ListenerId },
-    /// The `Hello` of a client that we have accepted, here or on another socket.
-    Invited { peer: PeerId, link: LinkId },
-}
-
-impl Step {
-    fn peer(&self) -> Option<PeerId> {
-        match *self {
-            Step::Connecting { peer, .. }
-            | Step::Greeted { peer, .. }
-            | Step::Calling { peer, .. }
-            | Step::Requested { peer }
-            | Step::Invited { peer, .. } => Some(peer),
-            Step::Stranger { .. } => None,
-        }
-    }
-}
-
-struct Handshake {
-    control: Arc<Control>,
-    reader: Reader,
-    step: Step,
-    /// There is none while we wait on a peer that has been reached: a stopped one is not dead.
-    deadline: Option<Instant>,
-}
-
 pub(crate) struct Wireup {
     pub address: Address,
     doors: Slab<ListenerId, Door>,
-    handshakes: Slab<HandshakeId, Handshake>,
-    dials: HashMap<PeerId, Dial>,
+    /// Those that are not watched just now, for want of descriptors.
+    paused_doors: Vec<ListenerId>,
     door_events: Registrar,
-    events: Registrar,
+    handshakes: Handshakes,
+    dials: HashMap<PeerId, Dial>,
+    /// When each dial that is waiting goes on.
+    resumptions: BTreeSet<(Instant, PeerId)>,
     timer: Timer,
     due: Option<Instant>,
-    context: Context,
 }
 
 impl Wireup {
@@ -97,13 +63,13 @@ impl Wireup {
         Ok(Wireup {
             address: doors::open_own(context, &mut doors, &door_events)?,
             doors,
-            handshakes: Slab::default(),
-            dials: HashMap::new(),
+            paused_doors: Vec::new(),
             door_events,
-            events: poller.registrar(HANDSHAKES),
+            handshakes: Handshakes::new(poller.registrar(HANDSHAKES)),
+            dials: HashMap::new(),
+            resumptions: BTreeSet::new(),
             timer,
             due: None,
-            context: context.clone(),
         })
     }
 
@@ -112,7 +78,7 @@ impl Wireup {
     }
 
     pub fn is_dialling(&self, peer: PeerId) -> bool {
-        self.dials.contains_key(&peer) || self.handshakes.iter().any(|(_, h)| h.step.peer() == Some(peer))
+        self.dials.contains_key(&peer) || self.handshakes.with(peer).next().is_some()
     }
 
     fn schedule(&mut self, at: Instant) {
@@ -123,92 +89,95 @@ impl Wireup {
     }
 
     fn begin(&mut self, control: Arc<Control>, step: Step, deadline: Option<Instant>) -> Result<HandshakeId> {
-        let connecting = matches!(step, Step::Connecting { .. } | Step::Calling { .. });
-        self.handshakes.reserve()?;
-        let token = Token(self.handshakes.next_slot().into());
-        self.events.add(&*control, token, if connecting { Interest::ReadWrite } else { Interest::Read })?;
         deadline.into_iter().for_each(|deadline| self.schedule(deadline));
-        Ok(self.handshakes.insert(Handshake { control, reader: Reader::default(), step, deadline }))
-    }
-
-    /// Has a handshake whose socket has connected wait for an answer.
-    fn await_answer(&mut self, id: HandshakeId, step: Step) {
-        if let Some(handshake) = self.handshakes.get_mut(id) {
-            (handshake.step, handshake.deadline) = (step, None);
-            handshake.control.watch_for_partition(self.context.config());
-            self.events.change(&*handshake.control, Token(id.slot().into()), Interest::Read);
-        }
-    }
-
-    fn take(&mut self, id: HandshakeId) -> Option<Handshake> {
-        self.handshakes.remove(id).inspect(|handshake| self.events.remove(&*handshake.control))
+        let handshake = Handshake { control, reader: Reader::default(), step, deadline };
+        self.handshakes.insert(handshake).map_err(|failed| failed.1)
     }
 }
 
 impl Core {
     pub(super) fn on_wireup_event(&mut self, event: Ready) {
-        let slot = event.token.0 as u32;
         match event.source {
             DOORS => {
-                self.wireup.doors.at(slot).map(|(id, _)| id).into_iter().for_each(|id| self.open_door(id))
+                let door = self.wireup.doors.at(event.token.0 as u32).map(|(id, _)| id);
+                door.into_iter().for_each(|id| self.open_door(id))
             }
             HANDSHAKES => {
-                self.wireup.handshakes.at(slot).map(|(id, _)| id).into_iter().for_each(|id| self.shake(id))
+                self.wireup.handshakes.named_by(event.token).into_iter().for_each(|id| self.shake(id))
             }
             _ => self.on_wireup_timer(),
         }
     }
 
-    /// Takes a handshake as far as it can go now.
+    /// Takes a handshake one step further, if it can go on now.
     fn shake(&mut self, id: HandshakeId) {
-        let Some(handshake) = self.wireup.handshakes.get_mut(id) else { return };
-        let stepped = match handshake.step {
-            Step::Connecting { .. } | Step::Calling { .. } => match is_connected(&handshake.control) {
-                Ok(true) => self.speak_first(id),
-                other => other.map(drop),
-            },
-            _ => handshake.reader.read(&handshake.control).map(|frame| {
-                if let Some((frame, handshake)) = frame.and_then(|frame| Some((frame, self.wireup.take(id)?)))
-                {
-                    self.on_frame(handshake, frame);
-                }
-            }),
+        let is_connecting = self.wireup.handshakes.get(id).is_some_and(|it| it.step.is_connecting());
+        let Some((control, reader)) = self.wireup.handshakes.input(id) else { return };
+        let news = match is_connecting {
+            true => dial::has_connected(control).map(|has| has.then_some(None)),
+            false => reader.read(control).map(|frame| frame.map(Some)),
         };
-        if let Some((error, handshake)) = stepped.err().and_then(|error| Some((error, self.wireup.take(id)?)))
-        {
-            // Another version of rucx reads only the answer's head, and that tells it which this is.
-            if matches!(handshake.step, Step::Stranger { .. }) && handshake.reader.is_other_version() {
-                let _ = Frame::Refused { reason: error.to_string() }.send(&handshake.control, &[]);
+        let Some(news) = news.transpose() else { return };
+        let Some(handshake) = self.wireup.handshakes.remove(id) else { return };
+        match news {
+            Ok(None) => self.speak_first(handshake),
+            Ok(Some(frame)) => self.on_frame(handshake, frame),
+            Err(error) => {
+                // Another version of rucx reads only the answer's head, and that tells it which this is.
+                if matches!(handshake.step, Step::Stranger { .. }) && handshake.reader.is_other_version() {
+                    frame::refuse(&handshake.control, &error);
+                }
+                self.handshake_failed(handshake.step, error);
             }
-            self.handshake_failed(handshake.step, error);
         }
     }
 
-    fn speak_first(&mut self, id: HandshakeId) -> Result<()> {
-        let Some(handshake) = self.wireup.handshakes.get(id) else { return Ok(()) };
-        let control = handshake.control.clone();
-        let step = match handshake.step {
-            Step::Connecting { peer, route } => {
-                Step::Greeted { peer, route, offered: self.say_hello(peer, route, &control)? }
-            }
-            Step::Calling { peer, client_id } => {
-                self.request_admission(peer, client_id, &control).map(|()| Step::Requested { peer })?
-            }
-            _ => return Ok(()),
-        };
-        self.wireup.await_answer(id, step);
-        Ok(())
+    /// Waits, for as long as it takes, on a peer that has been reached.
+    fn await_frame(&mut self, control: Arc<Control>, reader: Reader, step: Step) {
+        if let Err(failed) =
+            self.wireup.handshakes.insert(Handshake { control, reader, step, deadline: None })
+        {
+            let (step, error) = *failed;
+            self.handshake_failed(step, error);
+        }
     }
 
-    fn on_frame(&mut self, Handshake { control, reader, step, .. }: Handshake, frame: Frame) {
+    fn send_and_await(&mut self, control: Arc<Control>, frame: &Frame, step: Step) {
+        match frame.send(&control, &[]) {
+            Ok(()) => self.await_frame(control, Reader::default(), step),
+            Err(error) => self.handshake_failed(step, error),
+        }
+    }
+
+    fn speak_first(&mut self, Handshake { control, step, .. }: Handshake) {
+        control.watch_for_partition(self.context.config());
+        match step {
+            Step::Connecting { peer, route } if route.via == Via::Unix => self.knock(peer, route, control),
+            Step::Connecting { peer, route } => self.say_hello(peer, route, control),
+            Step::Calling { peer, client_id } => self.request_admission(peer, client_id, control),
+            _ => {}
+        }
+    }
+
+    fn on_frame(&mut self, Handshake { control, mut reader, step, .. }: Handshake, frame: Frame) {
         match (step, frame) {
+            (Step::Knocked { peer, route }, Frame::Proceed) => self.say_hello(peer, route, control),
+            (step @ Step::Greeted { .. }, Frame::Lent { loans }) => {
+                match reader.borrow(&control, &loans).and_then(|()| Frame::Borrowed.send(&control, &[])) {
+                    Ok(()) => self.await_frame(control, reader, step),
+                    Err(error) => self.handshake_failed(step, error),
+                }
+            }
             (Step::Greeted { peer, offered, .. }, Frame::Welcome { offers }) => {
                 self.on_welcome(peer, &offered, reader.attach_descriptors(offers), &control);
             }
             (step @ Step::Greeted { .. }, Frame::Crossed) => {
                 self.handshake_failed(step, Status::NoResource.because("it has another connection to us"));
             }
-            (step @ Step::Greeted { .. }, Frame::Refused { reason }) => {
+            (step @ Step::Greeted { .. }, Frame::Congested) => {
+                self.handshake_failed(step, frame::congestion())
+            }
+            (step @ (Step::Knocked { .. } | Step::Greeted { .. }), Frame::Refused { reason }) => {
                 self.handshake_failed(
                     step,
                     Status::Unreachable.because(format!("it refused: {}", reason.escape_debug())),
@@ -217,18 +186,22 @@ impl Core {
             (Step::Requested { peer }, Frame::Accept { address, link }) => {
                 self.on_admitted(peer, &address, link, control)
             }
-            (step @ Step::Requested { .. }, Frame::Refused { .. }) => {
-                self.handshake_failed(step, Status::Rejected.because("it has rejected the connection"));
+            (Step::Requested { peer } | Step::Admitted { peer }, Frame::Refused { reason }) => {
+                self.on_rejected(peer, &reason)
             }
             (Step::Stranger { door }, Frame::Request { address, client_id })
                 if self.wireup.is_listening(door) =>
             {
                 self.on_client(door, &address, client_id, control);
             }
-            (Step::Stranger { .. }, Frame::Hello(hello)) => self.on_hello(hello, None, reader, control),
+            (Step::Stranger { .. }, Frame::Knock { to, secret }) => self.on_knock(to, secret, control),
+            (Step::Stranger { .. } | Step::Expected, Frame::Hello(hello)) => {
+                self.on_hello(hello, None, reader, control)
+            }
             (Step::Invited { peer, .. }, Frame::Hello(hello)) => {
                 self.on_hello(hello, Some(peer), reader, control)
             }
+            (Step::Lending(answer), Frame::Borrowed) => self.on_borrowed(*answer, &control),
             (step, _) => {
                 self.handshake_failed(step, Status::Unreachable.because("it is not what we were calling"))
             }
@@ -236,16 +209,18 @@ impl Core {
     }
 
     fn handshake_failed(&mut self, step: Step, error: Error) {
+        self.close_lanes(step.offered());
         match step {
-            Step::Connecting { peer, route } => self.route_failed(peer, route, error),
-            Step::Greeted { peer, route, offered } => {
-                self.close_lanes(&offered);
-                self.route_failed(peer, route, error);
-            }
+            Step::Connecting { peer, route }
+            | Step::Knocked { peer, route }
+            | Step::Greeted { peer, route, .. } => self.route_failed(peer, route, error),
             Step::Calling { peer, .. } | Step::Requested { peer } | Step::Invited { peer, .. } => {
                 self.fail_peer(peer, error);
             }
+            Step::Lending(answer) => self.forget_caller(answer.peer, error),
             Step::Stranger { .. } => self.note_stray(&error),
+            // The other end closes these once it has a connection by another socket.
+            Step::Admitted { .. } | Step::Expected => {}
         }
     }
 
@@ -256,43 +231,38 @@ impl Core {
 
     /// Ends all attempts to connect to a peer.
     pub(super) fn abandon_handshakes(&mut self, peer: PeerId) {
+        self.wireup.cancel_resumption(peer);
         self.wireup.dials.remove(&peer);
-        let mut cursor = 0;
-        while let Some(id) = self.wireup.handshakes.next_where(&mut cursor, |h| h.step.peer() == Some(peer)) {
-            if let Some(Handshake { step: Step::Greeted { offered, .. }, .. }) = self.wireup.take(id) {
-                self.close_lanes(&offered);
-            }
+        let first = |wireup: &Wireup| wireup.handshakes.with(peer).next().map(|(id, _)| id);
+        while let Some(handshake) = first(&self.wireup).and_then(|id| self.wireup.handshakes.remove(id)) {
+            self.close_lanes(handshake.step.offered());
         }
+        // A descriptor has come free, or is about to.
+        self.wireup.reopen_doors();
     }
 
     fn on_wireup_timer(&mut self) {
-        let (now, mut cursor) = (Instant::now(), 0);
+        let now = Instant::now();
         self.wireup.due = None;
         self.wireup.timer.stop();
         self.wireup.reopen_doors();
-        let is_late = |handshake: &Handshake| handshake.deadline.is_some_and(|deadline| deadline <= now);
-        while let Some(id) = self.wireup.handshakes.next_where(&mut cursor, is_late) {
-            // If this process was the one that stood still, the answer is waiting.
-            self.shake(id);
-            if let Some(late) =
-                self.wireup.handshakes.get(id).is_some_and(is_late).then(|| self.wireup.take(id)).flatten()
-            {
-                self.handshake_failed(
-                    late.step,
-                    Status::EndpointTimeout.because("there was no answer in time"),
-                );
-            }
+        while let Some((_, id)) = self.wireup.handshakes.first_deadline().filter(|(at, _)| *at <= now) {
+            self.end_if_silent(id, Status::EndpointTimeout.because("there was no answer in time"));
         }
-        self.resume_dials(now);
-        let deadlines = self.wireup.handshakes.iter().filter_map(|(_, handshake)| handshake.deadline);
-        let next = deadlines.chain(self.wireup.dials.values().filter_map(|dial| dial.resume_at)).min();
-        next.into_iter().for_each(|next| self.wireup.schedule(next));
+        while let Some(&(_, peer)) = self.wireup.resumptions.first().filter(|(at, _)| *at <= now) {
+            self.wireup.resumptions.pop_first();
+            self.try_next_route(peer);
+        }
+        let deadline = self.wireup.handshakes.first_deadline().map(|(at, _)| at);
+        let resumption = self.wireup.resumptions.first().map(|(at, _)| *at);
+        deadline.into_iter().chain(resumption).for_each(|at| self.wireup.schedule(at));
     }
-}
 
-fn is_connected(control: &Control) -> Result<bool> {
-    match control.socket().take_error() {
-        Ok(None) => Ok(control.socket().peer_addr().is_ok()),
-        Ok(Some(error)) | Err(error) => Err(Error::os("connect", error)),
+    fn end_if_silent(&mut self, id: HandshakeId, error: Error) {
+        // If this process was the one that stood still, the answer is waiting.
+        self.shake(id);
+        if let Some(silent) = self.wireup.handshakes.remove(id) {
+            self.handshake_failed(silent.step, error);
+        }
     }
 }

@@ -1,14 +1,18 @@
 //! The ways in which a peer might be reached, quickest first, and why the others cannot be.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use rucx_uct::Reach;
+use rucx_uct::{Network, Reach};
 
 use crate::engine::Core;
 use crate::engine::address::{Contents, Profile};
 use crate::engine::context::missing_transports;
 use crate::engine::peer::{IfaceId, Rejection};
+
+/// A link-local address does not say which link it is on, so each of the peer's is tried on each of ours. Only the
+/// first few count: the kernel lists cards before the hundreds of devices that containers may add.
+pub(super) const MAX_LINKS: usize = 8;
 
 /// The socket that a handshake takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +29,8 @@ pub(super) struct Route {
     pub iface: IfaceId,
     pub via: Via,
     pub was_retried: bool,
+    /// Whether descriptors are lent instead of passed.
+    pub lends: bool,
 }
 
 /// Where a peer runs, as seen from here.
@@ -90,36 +96,49 @@ impl Core {
     pub(super) fn routes(&self, to: &Contents, has_call: bool) -> (VecDeque<Route>, Vec<Rejection>) {
         let ((usable, mut rejected), mut routes) = (self.survey(&to.profile), VecDeque::new());
         let is_here = self.distance(&to.profile) == Distance::Here;
-        let by_ip =
-            || if has_call { vec![Via::Call] } else { self.sockets_of(to, is_here).map(Via::Ip).collect() };
+        let by_ip = |reach| match has_call {
+            true => vec![Via::Call],
+            false => self.sockets_of(to, reach, is_here).into_iter().map(Via::Ip).collect(),
+        };
         for iface in usable.into_iter().filter(|iface| self.ifaces[iface.index()].attr().carries_messages()) {
             let vias = match self.ifaces[iface.index()].attr().reach {
                 Reach::Machine | Reach::Worker => vec![Via::Unix],
                 Reach::Fabric if is_here && !has_call => vec![Via::Unix],
-                Reach::Fabric | Reach::Network => by_ip(),
+                reach @ (Reach::Fabric | Reach::Network) => by_ip(reach),
             };
             if vias.is_empty() {
                 let reason =
                     "the peer has no address, among its UCX_NET_DEVICES, that is not also this host's".into();
                 rejected.push(Rejection { transport: self.transport(iface).into(), reason });
             }
-            routes.extend(vias.into_iter().map(|via| Route { iface, via, was_retried: false }));
+            routes.extend(vias.into_iter().map(|via| Route { iface, via, was_retried: false, lends: false }));
         }
         (routes, rejected)
     }
 
-    /// Loopback within one host; then the peer's addresses, those most like one of ours first.
-    fn sockets_of(&self, to: &Contents, is_here: bool) -> impl Iterator<Item = SocketAddr> {
-        let mut hosts = Vec::new();
-        if let Some(network) = &self.context.0.network {
-            // A bridge or a container often has the same address on every host.
-            hosts.extend(to.hosts.iter().filter(|host| network.device_of(**host).is_none()));
-            let likeness = |host: &IpAddr| network.addresses().map(|ours| common_prefix(ours, *host)).max();
-            hosts.sort_by_cached_key(|host| std::cmp::Reverse(likeness(host)));
-            hosts.splice(..0, network.loopbacks().take(is_here.into()));
+    /// Loopback within one host; then the peer's addresses, those most like one of ours first, and link-local last.
+    fn sockets_of(&self, to: &Contents, reach: Reach, is_here: bool) -> Vec<SocketAddr> {
+        let (Some(network), Some(port)) = (&self.context.0.network, to.port) else { return Vec::new() };
+        // A fabric's socket carries no data, so it may take any device.
+        let any_device = reach == Reach::Fabric;
+        let hosts = to.hosts.iter().chain(to.handshake_hosts.iter().filter(|_| any_device)).copied();
+        // A bridge or a container often has the same address on every host.
+        let (local, mut routed): (Vec<_>, _) = hosts
+            .filter(|host| network.device_of(*host).is_none())
+            .partition(|host| Network::is_link_local(*host));
+        let ours: Vec<_> =
+            if any_device { network.all_addresses().collect() } else { network.addresses().collect() };
+        let likeness = |host: &IpAddr| ours.iter().map(|ours| common_prefix(*ours, *host)).max();
+        routed.sort_by_cached_key(|host| std::cmp::Reverse(likeness(host)));
+        let routed = network.loopbacks().take(is_here.into()).chain(routed);
+        let mut sockets: Vec<_> = routed.map(|host| SocketAddr::new(host, port)).collect();
+        for link in network.links(any_device).take(MAX_LINKS) {
+            sockets.extend(local.iter().filter_map(|host| match *host {
+                IpAddr::V6(host) => Some(SocketAddr::from(SocketAddrV6::new(host, port, 0, link.0))),
+                IpAddr::V4(_) => None,
+            }));
         }
-        let port = to.port;
-        hosts.into_iter().filter_map(move |host| Some(SocketAddr::new(host, port?)))
+        sockets
     }
 }
 
