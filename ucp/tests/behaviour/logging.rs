@@ -40,6 +40,8 @@ impl<F: Fn(String) + 'static> Subscriber for OnConnection<F> {
 }
 
 fn subscribe(on_connection: impl Fn(String) + Send + Sync + 'static) {
+    // SAFETY: this process exists for this test, and is to end if it deadlocks.
+    unsafe { libc::alarm(2 * PATIENCE.as_secs() as u32) };
     subscriber::set_global_default(OnConnection(on_connection)).unwrap();
 }
 
