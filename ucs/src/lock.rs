@@ -87,7 +87,7 @@ impl Flags {
     fn owner_waits(&self) {
         loop {
             self.owner.store(0, Release);
-            wake(&self.owner);
+            self.owner_has_left();
             sleep_while_set(&self.visitor, None);
             if self.owner_tries() {
                 return;
@@ -95,12 +95,13 @@ impl Flags {
         }
     }
 
+    /// Unless it `may_call`, it leaves the owner's note, which sends the next owner through `owner_waits`.
     #[inline(always)]
-    fn owner_leaves(&self) {
+    fn owner_leaves(&self, may_call: bool) {
         self.owner.store(0, Release);
         light();
         if self.visitor.load(Relaxed) != 0 {
-            self.owner_has_left();
+            if may_call { self.owner_has_left() } else { wake(&self.owner) }
         }
     }
 
@@ -185,17 +186,18 @@ impl<T> BiasedLock<T> {
     }
 
     /// [`BiasedLock::own`], but `None` too if that would wait. With no call to come back from, it costs less.
+    /// What is logged under it comes out at the next `own`, and until then it gives `None`.
     ///
     /// # Safety
     /// As for `own`.
     #[inline(always)]
-    pub unsafe fn try_own(&self) -> Option<OwnerGuard<'_, T>> {
+    pub unsafe fn try_own(&self) -> Option<OwnerGuard<'_, T, false>> {
         let lock = &*self.0;
         if !lock.epoch.is_current() {
             return None;
         }
         if !lock.flags.owner_tries() {
-            lock.flags.owner_leaves();
+            lock.flags.owner_leaves(false);
             return None;
         }
         Some(OwnerGuard(lock))
@@ -221,7 +223,7 @@ impl<T> Drop for BiasedLock<T> {
 }
 
 /// The owner's hold on a [`BiasedLock`].
-pub struct OwnerGuard<'a, T>(&'a Inner<T>);
+pub struct OwnerGuard<'a, T, const MAY_CALL: bool = true>(&'a Inner<T>);
 
 /// A visitor's hold on a [`BiasedLock`]. The owner may be asleep behind it: be brief.
 pub struct VisitorGuard<'a, T> {
@@ -231,21 +233,21 @@ pub struct VisitorGuard<'a, T> {
     _deferral: log::Deferral,
 }
 
-impl<T> OwnerGuard<'_, T> {
+impl<T, const MAY_CALL: bool> OwnerGuard<'_, T, MAY_CALL> {
     /// Releases the lock. Unlike a drop, this is always inlined, and is right for a call that a destructor makes
     /// while the program is panicking.
     #[inline(always)]
     pub fn leave(self) {
-        std::mem::ManuallyDrop::new(self).0.flags.owner_leaves();
+        std::mem::ManuallyDrop::new(self).0.flags.owner_leaves(MAY_CALL);
     }
 }
 
-impl<T> Drop for OwnerGuard<'_, T> {
+impl<T, const MAY_CALL: bool> Drop for OwnerGuard<'_, T, MAY_CALL> {
     fn drop(&mut self) {
         if panicking() {
             damaged();
         }
-        self.0.flags.owner_leaves();
+        self.0.flags.owner_leaves(MAY_CALL);
     }
 }
 
@@ -265,8 +267,8 @@ fn damaged() -> ! {
 }
 
 macro_rules! guard {
-    ($guard:ident, $lock:tt) => {
-        impl<T> Deref for $guard<'_, T> {
+    ($guard:ident, $lock:tt $(, $flag:ident)?) => {
+        impl<T $(, const $flag: bool)?> Deref for $guard<'_, T $(, $flag)?> {
             type Target = T;
 
             #[inline(always)]
@@ -276,7 +278,7 @@ macro_rules! guard {
             }
         }
 
-        impl<T> DerefMut for $guard<'_, T> {
+        impl<T $(, const $flag: bool)?> DerefMut for $guard<'_, T $(, $flag)?> {
             #[inline(always)]
             fn deref_mut(&mut self) -> &mut T {
                 // SAFETY: this is the only guard alive, and it is borrowed mutably.
@@ -286,7 +288,7 @@ macro_rules! guard {
     };
 }
 
-guard!(OwnerGuard, 0);
+guard!(OwnerGuard, 0, MAY_CALL);
 guard!(VisitorGuard, lock);
 
 #[cfg(not(loom))]

@@ -125,6 +125,23 @@ fn a_subscriber_may_take_the_lock_under_which_a_message_was_made() {
 }
 
 #[test]
+fn what_an_owner_that_only_tried_has_logged_comes_out_at_its_next_call() {
+    apart(&[], || {
+        let (lock, (tell, told)) = (BiasedLock::new(()), mpsc::channel());
+        subscribe(move |line| tell.send(line).unwrap());
+        // SAFETY: this thread is the only owner, and holds one guard at a time.
+        unsafe {
+            let tried = lock.try_own().unwrap();
+            rucx_ucs::info!("in a hurry");
+            tried.leave();
+            lock.own().unwrap().leave();
+            assert!(lock.try_own().is_some());
+        }
+        assert_eq!(told.recv_timeout(PATIENCE).unwrap(), "in a hurry");
+    });
+}
+
+#[test]
 fn a_message_is_emitted_at_once_while_another_thread_holds_a_lock() {
     apart(&[], || {
         let (lock, (tell, told)) = (BiasedLock::new(()), mpsc::channel());

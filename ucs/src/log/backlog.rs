@@ -72,7 +72,9 @@ impl Deferral {
 impl Drop for Deferral {
     fn drop(&mut self) {
         DEFERRALS.set(DEFERRALS.get() - 1);
-        hand_over();
+        if QUEUED.get().is_some() {
+            hand_over();
+        }
     }
 }
 
@@ -91,11 +93,9 @@ pub(super) fn submit(record: Record) {
     state.records.push_back(record);
 }
 
-/// Has what this thread has queued emitted. It is for a thread that has just released a lock.
+/// Has the backlog emitted, and waits briefly for this thread's part. It is for one that has just released a lock.
 pub fn hand_over() {
-    if let Some(awaited) = QUEUED.take() {
-        BACKLOG.get().drain_to(awaited);
-    }
+    BACKLOG.get().drain_to(QUEUED.take().unwrap_or(0));
 }
 
 /// Waits for the whole backlog, and has every later message waited for too.
