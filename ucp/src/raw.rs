@@ -19,6 +19,7 @@ pub use crate::engine::local::Pinned;
 pub use crate::engine::memory::{Access, Atomic, AtomicOp, AtomicWidth};
 pub use crate::engine::region::{Region, RegionId};
 pub use crate::engine::shortcut::ShortMessage;
+pub(crate) use crate::engine::tag::{Home, Ordinal, Recalled};
 pub use crate::engine::types::*;
 pub use crate::engine::wireup::listener::ConnectionRequest;
 pub use crate::engine::worker::Worker;

@@ -1,6 +1,9 @@
 //! Active messages: a header and a body, queued at the receiver by id, with no receive posted.
 
-use std::fmt;
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use parking_lot::Mutex;
 
 use super::bell::Topic;
 use super::buffer::{scatter, zeroed};
@@ -8,12 +11,12 @@ use super::driver::Inside;
 use super::issue::{self, Incoming, Outgoing};
 use super::next::Arrival;
 use super::op::{Read, Transfer};
-use super::slots::Ending;
+use super::unread::Origin;
 use super::{
-    AmId, AmOptions, Block, Endpoint, Envelope, Mode, Next, Request, Result, Single, Sink, Source, Status,
-    Tag, Worker, scope,
+    AmId, AmOptions, Block, Endpoint, EndpointId, Mode, Next, Request, Result, Single, Sink, Source, Status,
+    Worker, scope,
 };
-use crate::raw::{self, AmBody};
+use crate::raw::{self, AmBody, MessageId, Outcome};
 
 /// Active messages.
 impl<M: Mode> Endpoint<M> {
@@ -60,7 +63,8 @@ impl<M: Mode> Worker<M> {
 
 /// An active message. A small body comes with it; a large one stays at the sender until it is fetched.
 ///
-/// Dropping it discards the body, and the send succeeds.
+/// Dropping it discards the body, and the send succeeds. But a fetch that is dropped gives the body back, to be
+/// fetched again; and if the message is dropped too, [`Worker::next_am`] gives it again, in its place.
 ///
 /// ```
 /// use rucx_ucp::{AmId, AmOptions, Context};
@@ -85,27 +89,102 @@ impl<M: Mode> Worker<M> {
 pub struct ActiveMessage<M: Mode = Single> {
     worker: Worker<M>,
     reply_to: Option<Endpoint<M>>,
+    head: Head,
+    /// `None` once fetched.
+    body: Option<Body>,
+    fetch: Option<Arc<Fetch>>,
+}
+
+/// All of an active message but its body.
+#[derive(Default)]
+struct Head {
+    id: AmId,
+    /// Its place among those that the worker has given.
+    number: u64,
+    reply_to: Option<EndpointId>,
     header: Block,
     body_len: usize,
-    /// `None` once fetched.
-    body: Option<AmBody>,
+}
+
+enum Body {
+    Sent(AmBody),
+    /// A dropped fetch has put it back, as a claimed message.
+    Kept(MessageId),
+}
+
+/// A message that is back in its queue.
+pub struct Unfetched(Head, Body);
+
+/// What a message shares with the request that fetches its body. Whichever is dropped last puts the message back.
+#[derive(Default)]
+pub struct Fetch(Mutex<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    /// One that came with the message, or that is back.
+    body: Option<Body>,
+    is_undone: bool,
+    is_rejected: bool,
+    /// Once the message has been dropped.
+    head: Option<Head>,
+}
+
+impl Fetch {
+    pub fn has_body(&self) -> bool {
+        self.0.lock().body.is_some()
+    }
+
+    pub fn is_undone(&self) -> bool {
+        self.0.lock().is_undone
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        self.0.lock().is_rejected
+    }
+
+    /// Notes that the request has been dropped, and where the body is `kept` unless it is here.
+    pub fn undo(&self, inside: &Inside<'_>, kept: Option<MessageId>) {
+        self.update(inside, |shared| {
+            (shared.is_undone, shared.body) = (true, kept.map(Body::Kept).or(shared.body.take()));
+        });
+    }
+
+    fn update(&self, inside: &Inside<'_>, change: impl FnOnce(&mut Shared)) {
+        let mut shared = self.0.lock();
+        change(&mut shared);
+        if shared.is_undone
+            && let Some(head) = shared.head.take()
+            && let Some(body) = shared.body.take()
+        {
+            drop(shared);
+            let id = head.id.0;
+            inside.arrivals().unfetched.insert((id, head.number), Unfetched(head, body));
+            inside.wake_for_message(id);
+        }
+    }
+
+    /// The body, if the request has given it back.
+    fn reclaim(&self) -> Option<Body> {
+        let mut shared = self.0.lock();
+        if shared.is_undone { shared.body.take() } else { None }
+    }
 }
 
 impl<M: Mode> ActiveMessage<M> {
     /// The header.
     pub fn header(&self) -> &[u8] {
-        &self.header
+        &self.head.header
     }
 
     /// The body's length in bytes, wherever it is.
     pub fn body_len(&self) -> usize {
-        self.body_len
+        self.head.body_len
     }
 
     /// The body, if it came with the message and has not been fetched.
     pub fn body(&self) -> Option<&[u8]> {
         match &self.body {
-            Some(AmBody::Arrived(block)) => Some(block),
+            Some(Body::Sent(AmBody::Arrived(block))) => Some(block),
             _ => None,
         }
     }
@@ -115,29 +194,43 @@ impl<M: Mode> ActiveMessage<M> {
         self.reply_to.as_ref()
     }
 
-    /// Moves the body into `into`, from wherever it is. That can be done once.
+    /// Moves the body into `into`, from wherever it is. That can be done once, unless the request is dropped.
     pub fn fetch<B: Sink>(&mut self, mut into: B) -> Request<Read<B>, M> {
-        let error = match self.body.take() {
-            Some(AmBody::Announced(body)) => {
-                return issue::receive(&self.worker.driver, Incoming::Announced(body), into);
-            }
-            Some(AmBody::Arrived(block)) => match scatter(&block, &mut into) {
-                Ok(copied) if copied == block.len() => None,
-                Ok(room) => Some(Status::MessageTruncated.because(format!(
-                    "an active message of {} bytes does not fit a buffer of {room}",
-                    block.len()
-                ))),
-                Err(error) => Some(error),
-            },
-            None => Some(Status::NoMessage.because("the active message's body has already been fetched")),
+        let (driver, length) = (&self.worker.driver, self.head.body_len);
+        let ended =
+            |into, error| Request::ended(Read(into), Outcome { error, length, ..Outcome::default() }.into());
+        let Some(body) = self.body.take().or_else(|| self.fetch.as_ref()?.reclaim()) else {
+            return ended(
+                into,
+                Some(Status::NoMessage.because("the active message's body has already been fetched")),
+            );
         };
-        let envelope = Envelope { tag: Tag(0), length: self.body_len, data: None };
-        Request::ended(Read(into), Ending { error, envelope, word: 0 })
+        let fetch = self.fetch.insert(Arc::default());
+        let way_back = issue::way_back(Origin::Active(fetch.clone()), &into);
+        let mut request = match body {
+            Body::Sent(AmBody::Announced(body)) => {
+                issue::receive_for_good(driver, Incoming::Announced(body), into)
+            }
+            Body::Kept(message) => issue::receive_for_good(driver, Incoming::Claimed(message), into),
+            Body::Sent(AmBody::Arrived(ref block)) => {
+                let error = match scatter(block, &mut into) {
+                    Ok(copied) if copied == length => None,
+                    Ok(room) => Some(Status::MessageTruncated.because(format!(
+                        "an active message of {length} bytes does not fit a buffer of {room}"
+                    ))),
+                    Err(error) => Some(error),
+                };
+                fetch.0.lock().body = Some(body);
+                ended(into, error)
+            }
+        };
+        request.set_way_back(driver, way_back);
+        request
     }
 
     /// [`fetch`](ActiveMessage::fetch)es the body into a new vector of its length.
     pub fn fetch_to_vec(&mut self) -> Request<Read<Vec<u8>>, M> {
-        match zeroed(self.body_len) {
+        match zeroed(self.head.body_len) {
             Ok(room) => self.fetch(room),
             Err(error) => Request::ended(Read(Vec::new()), error.into()),
         }
@@ -145,14 +238,23 @@ impl<M: Mode> ActiveMessage<M> {
 
     /// Discards it. If the body is still at the sender, the send fails with [`Status::Rejected`].
     pub fn reject(mut self) {
+        if let Some(fetch) = self.fetch.take() {
+            let _inside = self.worker.driver.enter();
+            fetch.0.lock().is_rejected = true;
+            self.body = fetch.reclaim();
+        }
         self.decline(Some(Status::Rejected));
     }
 
     #[inline]
     fn decline(&mut self, status: Option<Status>) {
-        if let Some(AmBody::Announced(body)) = self.body.take() {
-            self.worker.driver.enter().raw.am_decline(body, status);
-            self.worker.driver.note_use();
+        match self.body.take() {
+            Some(Body::Sent(AmBody::Announced(body))) => {
+                self.worker.driver.enter().raw.am_decline(body, status);
+                self.worker.driver.note_use();
+            }
+            Some(Body::Kept(message)) => issue::discard::<M>(&self.worker.driver, message),
+            _ => {}
         }
     }
 }
@@ -160,6 +262,9 @@ impl<M: Mode> ActiveMessage<M> {
 impl<M: Mode> Drop for ActiveMessage<M> {
     #[inline]
     fn drop(&mut self) {
+        if let Some(fetch) = self.fetch.take() {
+            fetch.update(&self.worker.driver.enter(), |shared| shared.head = Some(mem::take(&mut self.head)));
+        }
         self.decline(None);
     }
 }
@@ -167,7 +272,7 @@ impl<M: Mode> Drop for ActiveMessage<M> {
 impl<M: Mode> fmt::Debug for ActiveMessage<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("ActiveMessage");
-        fields.field("header", &self.header()).field("body_len", &self.body_len).finish_non_exhaustive()
+        fields.field("header", &self.header()).field("body_len", &self.head.body_len).finish_non_exhaustive()
     }
 }
 
@@ -180,19 +285,32 @@ impl<M: Mode> Arrival<M> for ActiveMessage<M> {
 
     #[inline]
     fn take(worker: &Worker<M>, inside: &Inside<'_>, id: AmId) -> Option<Self> {
-        let (message, charge) = inside.arrivals().messages.get_mut(&id.0)?.pop_front()?;
-        charge.into_iter().for_each(|charge| inside.raw.discharge(charge));
+        let Unfetched(head, body) = take_unfetched(inside, id).or_else(|| take_new(inside, id))?;
         worker.driver.note_use();
-        let body_len = match &message.body {
-            AmBody::Arrived(block) => block.len(),
-            AmBody::Announced(body) => body.len(),
-        };
-        Some(ActiveMessage {
-            worker: worker.clone(),
-            reply_to: message.reply_to.map(|id| Endpoint::view(worker, id)),
-            header: message.header,
-            body_len,
-            body: Some(message.body),
-        })
+        let reply_to = head.reply_to.map(|id| Endpoint::view(worker, id));
+        Some(ActiveMessage { worker: worker.clone(), reply_to, head, body: Some(body), fetch: None })
     }
+}
+
+#[inline]
+fn take_unfetched(inside: &Inside<'_>, AmId(id): AmId) -> Option<Unfetched> {
+    let unfetched = &mut inside.arrivals().unfetched;
+    let oldest = *unfetched.range((id, 0)..=(id, u64::MAX)).next()?.0;
+    unfetched.remove(&oldest)
+}
+
+#[inline]
+fn take_new(inside: &Inside<'_>, id: AmId) -> Option<Unfetched> {
+    let mut arrivals = inside.arrivals();
+    let (raw::ActiveMessage { reply_to, header, body, .. }, charge) =
+        arrivals.messages.get_mut(&id.0)?.pop_front()?;
+    arrivals.messages_taken += 1;
+    let number = arrivals.messages_taken;
+    drop(arrivals);
+    charge.into_iter().for_each(|charge| inside.raw.discharge(charge));
+    let body_len = match &body {
+        AmBody::Arrived(block) => block.len(),
+        AmBody::Announced(body) => body.len(),
+    };
+    Some(Unfetched(Head { id, number, reply_to, header, body_len }, Body::Sent(body)))
 }

@@ -86,6 +86,10 @@ pub trait Writable: Send {
     /// As [`Readable::read_with`].
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R;
     fn loan(&self) -> Option<Loan>;
+    /// The bytes that it was last given, if it keeps them apart since they cannot be read back.
+    fn take_copy(&mut self) -> Option<Block> {
+        None
+    }
 }
 
 macro_rules! stable {
@@ -239,24 +243,31 @@ pub trait Unpack: Send + 'static {
 /// # Ok::<(), rucx_ucp::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct Packed<T>(Box<T>);
+pub struct Packed<T>(Box<Unpacked<T>>);
+
+#[derive(Debug)]
+struct Unpacked<T> {
+    value: T,
+    /// What the value was made from, for a dropped receive to put back.
+    bytes: Block,
+}
 
 impl<T> Packed<T> {
     /// Wraps `value`.
     pub fn new(value: T) -> Packed<T> {
-        Packed(Box::new(value))
+        Packed(Box::new(Unpacked { value, bytes: Block::default() }))
     }
 
     /// Gives the value back.
     pub fn into_inner(self) -> T {
-        *self.0
+        self.0.value
     }
 }
 
 impl<T: Pack> Readable for Packed<T> {
     unsafe fn read_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R {
-        let size = self.0.packed_size();
-        let convert = Convert::Pack(NonNull::from(&mut *self.0));
+        let size = self.0.value.packed_size();
+        let convert = Convert::Pack(NonNull::from(&mut self.0.value));
         start(Data::Generic(Box::new(Converter { size, convert })))
     }
 
@@ -267,9 +278,15 @@ impl<T: Pack> Readable for Packed<T> {
 
 impl<T: Unpack> Writable for Packed<T> {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R {
-        let size = self.0.capacity();
-        let convert = Convert::Unpack(NonNull::from(&mut *self.0));
+        let Unpacked { value, bytes } = &mut *self.0;
+        *bytes = Block::default();
+        let size = value.capacity();
+        let convert = Convert::Unpack(NonNull::from(value), NonNull::from(bytes));
         start(Data::Generic(Box::new(Converter { size, convert })))
+    }
+
+    fn take_copy(&mut self) -> Option<Block> {
+        Some(std::mem::take(&mut self.0.bytes))
     }
 
     fn loan(&self) -> Option<Loan> {
@@ -285,7 +302,7 @@ struct Converter {
 
 enum Convert {
     Pack(NonNull<dyn Pack>),
-    Unpack(NonNull<dyn Unpack>),
+    Unpack(NonNull<dyn Unpack>, NonNull<Block>),
 }
 
 // SAFETY: it stands for a `&mut` to a value that is `Send`.
@@ -315,9 +332,14 @@ impl raw::Generic for Converter {
     }
 
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()> {
-        let Convert::Unpack(mut value) = self.convert else { return Err(Status::Unsupported.into()) };
-        // SAFETY: the request leaves the value alone.
-        contain("unpack", || unsafe { value.as_mut() }.unpack(offset, from))
+        let Convert::Unpack(mut value, mut bytes) = self.convert else {
+            return Err(Status::Unsupported.into());
+        };
+        // SAFETY: the request leaves both alone.
+        let (value, bytes) = unsafe { (value.as_mut(), bytes.as_mut()) };
+        // SAFETY: the slice is readable. With no memory for the copy, only putting it back fails.
+        *bytes = unsafe { Block::copy_of(&[Span::of(from)], 0) }.unwrap_or_default();
+        contain("unpack", || value.unpack(offset, from))
     }
 }
 
@@ -346,6 +368,32 @@ pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
     };
     // SAFETY: the data does not outlive the call.
     unsafe { into.write_with(copy) }
+}
+
+/// A copy of the first `length` bytes that an operation which has ended wrote to `from`.
+pub fn gather(from: &mut impl Sink, length: usize) -> Result<Block> {
+    if let Some(copy) = from.take_copy() {
+        let missing = || Status::NoMemory.because("the bytes that were unpacked have not been kept");
+        return Some(copy).filter(|copy| copy.len() == length).ok_or_else(missing);
+    }
+    let mut block = Block::new(length)?;
+    let room = Span::of_mut(&mut block);
+    let read = |spans: &[Span]| {
+        spans.iter().try_fold(0, |done, span| {
+            // SAFETY: the span is readable while `from` is borrowed, and the room is ours.
+            unsafe { raw::gpu::copy(room.skip(done), *span) }.map(|()| length.min(done + span.len()))
+        })
+    };
+    let copy = |data: Data<'_>| match data {
+        Data::Bytes(span) => read(&[span]),
+        Data::Pieces(spans) => read(spans),
+        Data::Generic(_) => Ok(0),
+    };
+    // SAFETY: the data does not outlive the call.
+    match unsafe { from.write_with(copy) }? {
+        copied if copied == length => Ok(block),
+        _ => Err(Status::InvalidParam.because("its buffer has shrunk")),
+    }
 }
 
 /// `len` zeros, or an error if a peer asks for more than there is.

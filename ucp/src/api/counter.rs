@@ -90,7 +90,7 @@ impl<M: Mode> Counter<M> {
 impl<O: Operation, M: Mode> Request<O, M> {
     /// Has its end counted by `counter`, even if the request is dropped. Call it once for a request. One
     /// that is running in another worker counts as a failure at once.
-    pub fn counted_by(self, counter: &Counter<M>) -> Self {
+    pub fn counted_by(mut self, counter: &Counter<M>) -> Self {
         let (inside, audience) =
             (counter.worker.driver.enter(), Audience { counter: Some(counter.id), queue: None });
         match self.check_reports_to(&inside) {
@@ -98,6 +98,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
             Err(error) => inside.slots().observers.tell(audience, Some(&error)),
         }
         inside.wake_all();
+        self.note_observed();
         self
     }
 }

@@ -8,12 +8,13 @@ use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::active_message::Unfetched;
 use super::bell::{Bell, Ticket, Topic};
 use super::inject::Backlog;
 use super::mode::Mode;
 use super::slots::Slots;
 use super::{Armed, ConnectionRequest, EndpointId, RemoteAccess, Result};
-use crate::raw::{self, Charge, CloseMode, Cookie, Event, Issued, ListenerId, Outcome, ThreadMode};
+use crate::raw::{self, Charge, CloseMode, Cookie, Event, Issued, ListenerId, Ordinal, Outcome, ThreadMode};
 
 /// How long a wait polls an idle worker before it sleeps: a few times the cost of being woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -26,6 +27,9 @@ const NAP: Duration = Duration::from_millis(1);
 pub struct Arrivals {
     /// They count against the worker's budget, so senders wait once too many lie here.
     pub(super) messages: BTreeMap<u16, VecDeque<(raw::ActiveMessage, Option<Charge>)>>,
+    /// How many have been taken, and those that are back since a fetch was dropped, by id and number.
+    pub(super) messages_taken: u64,
+    pub(super) unfetched: BTreeMap<(u16, u64), Unfetched>,
     /// Puts with remote data, which count likewise.
     pub(super) puts: VecDeque<(RemoteAccess, Option<Charge>)>,
     pub connections: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
@@ -226,10 +230,15 @@ impl Inside<'_> {
         work
     }
 
+    /// Wakes whoever waits for an active message with this id, which is back with no progress.
+    pub fn wake_for_message(&self, id: u16) {
+        self.driver.wake(Topic::ActiveMessage(id));
+    }
+
     #[inline]
-    fn deliver_events(&self) {
-        while let Some((cookie, tag, length)) = self.raw.next_success() {
-            self.end(cookie, Outcome { tag, length, ..Outcome::default() });
+    pub fn deliver_events(&self) {
+        while let Some((cookie, tag, length, ordinal)) = self.raw.next_ordered_success() {
+            self.end(cookie, Outcome { tag, length, ..Outcome::default() }, ordinal);
         }
         if self.raw.has_events() {
             self.deliver_other_events();
@@ -239,9 +248,9 @@ impl Inside<'_> {
 
     #[inline(never)]
     fn deliver_other_events(&self) {
-        while let Some((event, charge)) = self.raw.next_charged_event() {
+        while let Some((event, charge, ordinal)) = self.raw.next_ordered_event() {
             match event {
-                Event::Completed(cookie, outcome) => self.end(cookie, outcome),
+                Event::Completed(cookie, outcome) => self.end(cookie, outcome, ordinal),
                 Event::Message(message) => {
                     let id = message.id.0;
                     self.arrivals().messages.entry(id).or_default().push_back((message, charge));
@@ -272,16 +281,19 @@ impl Inside<'_> {
     }
 
     #[inline]
-    fn end(&self, cookie: Cookie, outcome: Outcome) {
-        let orphan = self.slots().end(cookie, outcome);
+    fn end(&self, cookie: Cookie, outcome: Outcome, ordinal: Ordinal) {
+        let orphan = self.slots().end(cookie, outcome, ordinal);
+        // First, since the scope that lent an orphan's memory may end from now on.
+        if let Some((orphan, outcome)) = orphan {
+            orphan.end(self, outcome.into());
+        }
         self.driver.wake(Topic::Request(cookie.0));
-        drop(orphan);
     }
 
     pub fn cancel(&self, cookie: Cookie) {
         let request = self.slots().running_request(cookie);
         if let Some((cookie, outcome)) = request.and_then(|request| self.raw.cancel(request)) {
-            self.end(cookie, outcome);
+            self.end(cookie, outcome, Ordinal::NONE);
             self.wake_all();
         }
         self.driver.note_use();

@@ -3,9 +3,11 @@
 
 use std::marker::PhantomData;
 
+use super::buffer::gather;
 use super::driver::{Driver, Inside};
 use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
 use super::request::Terms;
+use super::unread::{Origin, WayBack};
 use super::{
     Access, AmId, AmOptions, Block, EndpointId, Label, Mode, RemoteData, RemoteKey, Request, Result,
     Selector, Sink, Source, Tag, Word,
@@ -203,6 +205,30 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
+    let origin = match call {
+        Incoming::Tagged(_) | Incoming::Claimed(_) => Some(Origin::Tagged),
+        Incoming::Untagged => Some(Origin::Untagged),
+        Incoming::Stream(from, _) => Some(Origin::Stream(from)),
+        Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..) => None,
+    };
+    let way_back = origin.map(|origin| way_back(origin, &buffer));
+    let mut request = receive_for_good(driver, call, buffer);
+    way_back.into_iter().for_each(|way_back| request.set_way_back(driver, way_back));
+    request
+}
+
+#[inline(always)]
+pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin, buffer: &B) -> WayBack<O> {
+    WayBack::new(origin, |operation, length| gather(operation.buffer(), length), buffer.loan().is_some())
+}
+
+/// [`receive`], except that it puts nothing back.
+#[inline(always)]
+pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
+    driver: &M::Handle,
+    call: Incoming<'_>,
+    buffer: B,
+) -> Request<O, M> {
     let terms = Terms { is_receive: true, loan: buffer.loan() };
     Request::start(driver, O::new(buffer), terms, |inside, operation, cookie| {
         let raw = &inside.raw;
@@ -229,12 +255,17 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
                     let extent = (capacity(&mut data), Access::REMOTE_READ);
                     place.start(inside, from, extent, |at| raw.get(from, data, at, place.key, cookie))
                 }
-                Incoming::Array(from, place, gather) => {
-                    start_array(inside, from, place, gather(capacity(&mut data))?, data, cookie)
+                Incoming::Array(from, place, inputs) => {
+                    start_array(inside, from, place, inputs(capacity(&mut data))?, data, cookie)
                 }
             })
         }
     })
+}
+
+/// Discards a claimed message. A receive with no room releases its sender.
+pub fn discard<M: Mode>(driver: &M::Handle, message: MessageId) {
+    drop(receive_for_good::<_, Receive<_>, M>(driver, Incoming::Claimed(message), Vec::<u8>::new()));
 }
 
 #[inline(always)]

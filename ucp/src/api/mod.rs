@@ -25,6 +25,7 @@ mod scope;
 mod slots;
 mod stream;
 mod tag;
+mod unread;
 mod waiting;
 mod worker;
 

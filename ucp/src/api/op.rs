@@ -50,13 +50,16 @@ impl<B: Send> Operation for Receive<B> {
         if error.status() != Status::MessageTruncated {
             return Err(Failed::new(error, self.0));
         }
-        let error = too_long(ending.envelope.length);
+        let error = explain_truncation(error, ending.envelope.length);
         Err(Failed { error, buffer: self.0, truncated: Some(ending.envelope) })
     }
 }
 
 #[cold]
-fn too_long(length: usize) -> Error {
+fn explain_truncation(error: Error, length: usize) -> Error {
+    if error != Status::MessageTruncated.into() {
+        return error;
+    }
     Status::MessageTruncated
         .because(format!("a message of {length} bytes is longer than its receive's buffer"))
 }

@@ -35,7 +35,8 @@ pub enum Completion<B> {
 
 /// Holds requests, and gives each back as a [`Completion`], in the order in which they end.
 ///
-/// Dropping it drops the requests, and so cancels the receives among them.
+/// Dropping it drops the requests. That cancels the receives among them, and puts back the messages of those whose
+/// entries have not been taken.
 ///
 /// ```
 /// use rucx_ucp::{Completion, Context, Label, RemoteData, Token};
@@ -144,9 +145,10 @@ impl<B: Send, M: Mode> CompletionQueue<B, M> {
         self.holder.held.lock().len()
     }
 
-    fn hold<O: Queued<B>>(&self, token: Token, request: Request<O, M>, is_quiet: bool) -> Result<()> {
+    fn hold<O: Queued<B>>(&self, token: Token, mut request: Request<O, M>, is_quiet: bool) -> Result<()> {
         let (inside, Holder { id: queue, held }) = (self.worker.driver.enter(), &*self.holder);
         self.holder.drop_spent(&inside);
+        request.note_awaited(true);
         request.check_reports_to(&inside)?;
         let mut held = held.lock();
         held.try_reserve(1)?;
@@ -205,7 +207,16 @@ impl<B: Send, M: Mode> Arrival<M> for Completion<B> {
 
 impl<B: Send, M: Mode> Drop for CompletionQueue<B, M> {
     fn drop(&mut self) {
-        self.worker.driver.enter().slots().observers.queues.remove(self.holder.id);
+        let inside = self.worker.driver.enter();
+        self.holder.drop_spent(&inside);
+        inside.slots().observers.queues.remove(self.holder.id);
+        let mut held = std::mem::take(&mut *self.holder.held.lock());
+        // First, so that none of them takes what another puts back.
+        for (_, held) in held.values_mut() {
+            if let Held::Receive(request) = held {
+                request.cancel();
+            }
+        }
     }
 }
 

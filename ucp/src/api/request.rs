@@ -12,16 +12,18 @@ use super::driver::{Driver, Inside, Waiting};
 use super::observers::Audience;
 use super::op::Operation;
 use super::scope::Loan;
-use super::slots::Ending;
+use super::slots::{Abandoned, Ending};
+use super::unread::{self, Gather, WayBack};
 use super::{Envelope, Error, Mode, Result, Single, Status};
-use crate::raw::{Cookie, Issued};
+use crate::raw::{Cookie, Issued, Ordinal};
 
 /// An operation that has started. [`wait`](Request::wait) for it, or `.await` it on any executor.
 ///
-/// It holds the operation's buffer, and gives it back whether the operation succeeds or fails. Dropping an
-/// unfinished receive cancels it; anything else goes on unobserved. Either way the buffer is freed only once
-/// nothing can touch it. A receive that has already matched loses its message when dropped, so in a `select!`
-/// poll `&mut request` and keep it. Forgetting a request leaks it and its worker.
+/// It holds the operation's buffer, and gives it back whether the operation succeeds or fails. Dropping a receive
+/// cancels it, and what it had taken goes back in its place for the next, so a timeout or a `select!` around it
+/// loses nothing. One that is counted or has a lent buffer keeps its message, unless it was given up: found
+/// unfinished when last polled, waited for or looked at. Anything else that is dropped goes on unobserved. Either way
+/// the buffer is freed only once nothing can touch it. Forgetting a request leaks it and its worker.
 ///
 /// ```
 /// use std::time::{Duration, Instant};
@@ -53,6 +55,10 @@ pub struct Request<O: Operation, M: Mode = Single> {
     /// `None` once `ending` is known.
     running: Option<Running<M>>,
     ending: Option<Ending>,
+    /// For a receive, until it gives its output.
+    way_back: Option<WayBack<O>>,
+    /// The worker of such a receive, once it has ended.
+    home: Option<M::Handle>,
 }
 
 struct Running<M: Mode> {
@@ -77,6 +83,21 @@ impl<T> Drop for Untouched<T> {
     fn drop(&mut self) {
         // SAFETY: it is always initialised.
         unsafe { self.0.assume_init_drop() }
+    }
+}
+
+/// The operation of a dropped request, and the message that waits for its bytes.
+struct Orphan<O> {
+    operation: Untouched<O>,
+    owed: Option<(Ordinal, Gather<O>)>,
+}
+
+impl<O: Send> Abandoned for Orphan<O> {
+    fn end(self: Box<Self>, inside: &Inside<'_>, ending: Ending) {
+        let mut operation = self.operation.into_inner();
+        if let Some((ordinal, gather)) = self.owed {
+            unread::supply(inside, ordinal, &mut operation, gather, ending);
+        }
     }
 }
 
@@ -119,17 +140,32 @@ impl<O: Operation, M: Mode> Request<O, M> {
         let issued = issue(&inside, unsafe { operation.0.assume_init_mut() }, cookie);
         driver.note_use();
         let ending = match issued {
+            Ok(Issued::Done(outcome)) if terms.is_receive => {
+                Ending { ordinal: inside.raw.ordinal_taken_at_once(), ..outcome.into() }
+            }
             Ok(Issued::Done(outcome)) => outcome.into(),
             Err(error) => error.into(),
             Ok(Issued::Pending(request)) => {
                 inside.slots().set_request(cookie, request);
                 let (driver, waiting) = (driver.clone(), Waiting::default());
                 let running = Running { driver, cookie, is_receive: terms.is_receive, waiting };
-                return Request { operation: Some(operation), running: Some(running), ending: None };
+                return Request {
+                    operation: Some(operation),
+                    running: Some(running),
+                    ending: None,
+                    way_back: None,
+                    home: None,
+                };
             }
         };
         let ending = inside.slots().end_at_once(cookie, ending);
-        Request { operation: Some(operation), running: None, ending: Some(ending) }
+        Request {
+            operation: Some(operation),
+            running: None,
+            ending: Some(ending),
+            way_back: None,
+            home: None,
+        }
     }
 
     #[inline]
@@ -138,7 +174,29 @@ impl<O: Operation, M: Mode> Request<O, M> {
             operation: Some(Untouched(MaybeUninit::new(operation))),
             running: None,
             ending: Some(ending),
+            way_back: None,
+            home: None,
         }
+    }
+
+    /// Makes it a receive that puts back what it has taken, if it is dropped.
+    #[inline(always)]
+    pub(super) fn set_way_back(&mut self, driver: &M::Handle, way_back: WayBack<O>) {
+        self.way_back = Some(way_back);
+        if self.running.is_none() {
+            self.home = Some(driver.clone());
+        }
+    }
+
+    /// Notes that the program hears of its end from a counter.
+    pub(super) fn note_observed(&mut self) {
+        self.way_back.iter_mut().for_each(|way_back| way_back.is_observed = true);
+    }
+
+    /// Notes whether the program has yet to hear of its end, and wants to.
+    #[inline]
+    pub(super) fn note_awaited(&mut self, is_awaited: bool) {
+        self.way_back.iter_mut().for_each(|way_back| way_back.is_awaited = is_awaited);
     }
 
     /// Blocks until the operation ends: spins briefly, then sleeps.
@@ -168,6 +226,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
     /// Withdraws a receive or a send that has not been matched, which then ends with [`Status::Canceled`].
     /// An operation that is past that point ends as it would have: waiting tells which happened.
     pub fn cancel(&mut self) {
+        self.note_awaited(true);
         if let Some(running) = &self.running {
             running.driver.enter().cancel(running.cookie);
         }
@@ -202,18 +261,21 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     #[inline]
     fn settle(&mut self, ending: Option<Ending>) -> bool {
+        self.note_awaited(ending.is_none());
         if ending.is_none() {
             return false;
         }
         self.ending = ending;
         if let Some(mut running) = self.running.take() {
             running.driver.stop_waiting(&mut running.waiting);
+            self.home = self.way_back.is_some().then_some(running.driver);
         }
         true
     }
 
     #[inline]
     fn output(&mut self) -> O::Output {
+        (self.way_back, self.home) = (None, None);
         let ending = self.ending.take().expect("the request has already given its output");
         self.operation.take().expect("an operation stays until its ending").into_inner().finish(ending)
     }
@@ -227,14 +289,51 @@ impl<O: Operation, M: Mode> Request<O, M> {
         if running.is_receive {
             inside.cancel(running.cookie);
         }
+        let way_back = self.way_back.take().filter(WayBack::is_wanted);
+        let request = inside.slots().running_request(running.cookie);
+        let owed = way_back.as_ref().zip(request).and_then(|(way_back, request)| {
+            let owed = way_back.recall(&inside, request).map(|ordinal| (ordinal, way_back.gather));
+            if owed.is_none() {
+                inside.deliver_events();
+            }
+            owed
+        });
         let ending = inside.slots().take(running.cookie);
-        let operation = ManuallyDrop::into_inner(operation);
-        if ending.is_none() {
-            // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans, whose drop
-            // does not touch what they borrow.
-            let orphan = unsafe { mem::transmute::<Box<dyn Send + '_>, Box<dyn Send>>(Box::new(operation)) };
-            inside.slots().abandon(running.cookie, Some(orphan));
+        let Some(operation) = ManuallyDrop::into_inner(operation) else { return };
+        match (ending, way_back) {
+            (Some(ending), Some(way_back)) => put_back(&inside, &way_back, operation, ending),
+            (Some(_), None) => {}
+            (None, _) => {
+                let orphan = Box::new(Orphan { operation, owed });
+                // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop
+                // does not touch what they borrow, and their scope lasts until the orphan has been ended.
+                let orphan = unsafe { mem::transmute::<Box<dyn Abandoned + '_>, Box<dyn Abandoned>>(orphan) };
+                inside.slots().abandon(running.cookie, Some(orphan));
+                if owed.is_some() {
+                    inside.deliver_events();
+                }
+            }
         }
+    }
+
+    /// The same, for a receive that has ended.
+    #[cold]
+    fn leave_unread(&mut self, driver: M::Handle) {
+        let inside = driver.enter();
+        if let Some(way_back) = self.way_back.take().filter(WayBack::is_wanted)
+            && let Some((operation, ending)) = self.operation.take().zip(self.ending.take())
+        {
+            put_back(&inside, &way_back, operation, ending);
+            driver.note_use();
+        }
+    }
+}
+
+/// Puts back what a receive took, and tells the receive or the probe that was waiting for it.
+fn put_back<O>(inside: &Inside<'_>, way_back: &WayBack<O>, operation: Untouched<O>, ending: Ending) {
+    if way_back.has_taken(&ending) {
+        way_back.put_back(inside, &mut operation.into_inner(), ending);
+        inside.deliver_events();
     }
 }
 
@@ -242,6 +341,7 @@ impl<O: Operation, M: Mode> Future for Request<O, M> {
     type Output = O::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<O::Output> {
+        self.note_awaited(true);
         if let Some(Running { driver, cookie, waiting, .. }) = &mut self.running {
             let take = |inside: &Inside<'_>| inside.slots().take(*cookie);
             let ending = ready!(driver.poll(Topic::Request(cookie.0), waiting, context.waker(), take));
@@ -258,6 +358,8 @@ impl<O: Operation, M: Mode> Drop for Request<O, M> {
     fn drop(&mut self) {
         if let Some(running) = self.running.take() {
             self.abandon(running);
+        } else if let Some(driver) = self.home.take() {
+            self.leave_unread(driver);
         }
     }
 }

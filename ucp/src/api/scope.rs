@@ -58,7 +58,8 @@ impl<M: Mode> Worker<M> {
     /// Runs `body`, in which operations may use borrowed slices, and returns once none of them does.
     ///
     /// When `body` returns, receives that are still unmatched are cancelled and all else is waited for, whether
-    /// its request was dropped or forgotten. If `body` panics, unmatched sends are cancelled too.
+    /// its request was dropped or forgotten. If `body` panics, unmatched sends are cancelled too. A receive that
+    /// was dropped or forgotten keeps the message that it has matched, unless it was given up: see [`Request`](crate::Request).
     ///
     /// ```
     /// use rucx_ucp::{Context, Error, Tag};
@@ -286,5 +287,5 @@ pub fn receive_blocking<O: Filling<Waited>, M: Mode>(
     call: Incoming<'_>,
     into: &mut [u8],
 ) -> O::Output {
-    without_unwinding(|| issue::receive::<_, O, M>(driver, call, Waited(Span::of_mut(into))).wait())
+    without_unwinding(|| issue::receive_for_good::<_, O, M>(driver, call, Waited(Span::of_mut(into))).wait())
 }

@@ -6,16 +6,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use slotmap::SlotMap;
 
+use super::driver::Inside;
 use super::observers::{Audience, Observers};
 use super::{Envelope, Error, Result};
-use crate::raw::{Cookie, Outcome, RequestId};
+use crate::raw::{Cookie, Ordinal, Outcome, RequestId};
 
 slotmap::new_key_type! {
     pub struct ScopeId;
 }
 
 /// A buffer whose request was dropped while the operation still used it.
-pub type Orphan = Option<Box<dyn Send>>;
+pub type Orphan = Option<Box<dyn Abandoned>>;
+
+pub trait Abandoned: Send {
+    /// Does what is left to do now that the operation has ended. It may run user code.
+    fn end(self: Box<Self>, inside: &Inside<'_>, ending: Ending);
+}
 
 /// How an operation ended.
 pub struct Ending {
@@ -23,6 +29,8 @@ pub struct Ending {
     pub envelope: Envelope,
     /// What an atomic operation fetched.
     pub word: u64,
+    /// Where what a receive took came in its order.
+    pub ordinal: Ordinal,
 }
 
 impl From<Error> for Ending {
@@ -38,6 +46,7 @@ impl From<Outcome> for Ending {
             error: outcome.error,
             envelope: Envelope { tag: outcome.tag, length: outcome.length, data: outcome.data },
             word: 0,
+            ordinal: Ordinal::NONE,
         }
     }
 }
@@ -49,7 +58,7 @@ enum State {
     Running,
     /// Running, with something to do at its end. It has an orphan once its request has been dropped.
     Tended(Audience, Option<Orphan>),
-    Ended(Outcome),
+    Ended(Outcome, Ordinal),
 }
 
 #[derive(Default)]
@@ -119,34 +128,45 @@ impl Slots {
         self.recycle(cookie, ending)
     }
 
-    /// Records an outcome. The caller drops the orphan, since that may run user code.
+    /// Records an outcome, or gives it with the orphan for the caller to end, since that may run user code.
     #[inline]
-    pub fn end(&mut self, cookie: Cookie, outcome: Outcome) -> Orphan {
+    pub fn end(
+        &mut self,
+        cookie: Cookie,
+        outcome: Outcome,
+        ordinal: Ordinal,
+    ) -> Option<(Box<dyn Abandoned>, Outcome)> {
         self.return_loan(cookie);
         let state = &mut self.all[cookie.0].state;
         if matches!(state, State::Tended(..)) {
-            return self.end_tended(cookie, outcome);
+            return self.end_tended(cookie, outcome, ordinal);
         }
-        *state = State::Ended(outcome);
+        *state = State::Ended(outcome, ordinal);
         None
     }
 
     #[inline(never)]
-    fn end_tended(&mut self, cookie: Cookie, outcome: Outcome) -> Orphan {
+    fn end_tended(
+        &mut self,
+        cookie: Cookie,
+        outcome: Outcome,
+        ordinal: Ordinal,
+    ) -> Option<(Box<dyn Abandoned>, Outcome)> {
         let state = &mut self.all[cookie.0].state;
         let State::Tended(audience, orphan) = mem::take(state) else { return None };
         self.observers.tell(audience, outcome.error.as_ref());
-        match orphan {
-            Some(_) => self.free.push(cookie),
-            None => *state = State::Ended(outcome),
-        }
-        orphan.flatten()
+        let Some(orphan) = orphan else {
+            *state = State::Ended(outcome, ordinal);
+            return None;
+        };
+        self.free.push(cookie);
+        orphan.map(|orphan| (orphan, outcome))
     }
 
     /// Has `audience` told when the operation ends, or now if it has.
     pub fn add_audience(&mut self, cookie: Cookie, audience: Audience) {
         match &mut self.all[cookie.0].state {
-            State::Ended(outcome) => self.observers.tell(audience, outcome.error.as_ref()),
+            State::Ended(outcome, _) => self.observers.tell(audience, outcome.error.as_ref()),
             State::Tended(earlier, _) => *earlier = audience.or(*earlier),
             state => *state = State::Tended(audience, None),
         }
@@ -156,11 +176,11 @@ impl Slots {
     #[inline]
     pub fn take(&mut self, cookie: Cookie) -> Option<Ending> {
         let state = &mut self.all[cookie.0].state;
-        if !matches!(state, State::Ended(_)) {
+        if !matches!(state, State::Ended(..)) {
             return None;
         }
-        let State::Ended(outcome) = mem::take(state) else { return None };
-        Some(self.recycle(cookie, outcome.into()))
+        let State::Ended(outcome, ordinal) = mem::take(state) else { return None };
+        Some(self.recycle(cookie, Ending { ordinal, ..outcome.into() }))
     }
 
     /// Keeps `orphan` until the running operation ends, and frees the slot then.

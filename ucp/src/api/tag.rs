@@ -163,9 +163,7 @@ impl<M: Mode> Claimed<M> {
 impl<M: Mode> Drop for Claimed<M> {
     fn drop(&mut self) {
         if !self.received {
-            // A receive with no room releases the sender.
-            let call = Incoming::Claimed(self.message);
-            drop(issue::receive::<_, Receive<_>, M>(&self.worker.driver, call, Vec::<u8>::new()));
+            issue::discard::<M>(&self.worker.driver, self.message);
         }
     }
 }

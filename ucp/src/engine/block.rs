@@ -1,5 +1,7 @@
-//! Bytes on the heap that stay where they are, and whose allocation can fail.
+//! Bytes that stay where they are, and whose allocation can fail.
 #![allow(unsafe_code)]
+
+mod pool;
 
 use std::alloc::{self, Layout};
 use std::fmt;
@@ -9,14 +11,18 @@ use std::ptr::NonNull;
 use rucx_ucs::{Result, Status};
 use rucx_uct::Span;
 
-use super::buffer::Bytes;
+pub(crate) use self::pool::Pool;
+use super::Core;
+use super::buffer::{Buffer, Bytes};
 
 const ALIGN: usize = 16;
+/// Set in the length of a block that is from a [`Pool`], not from the heap.
+const POOLED: usize = 1 << (usize::BITS - 1);
 
 /// Bytes that rucx allocated, aligned to 16.
 pub struct Block {
     start: NonNull<u8>,
-    len: usize,
+    len_and_kind: usize,
 }
 
 // SAFETY: a block owns its bytes, as a `Box<[u8]>` does.
@@ -60,12 +66,38 @@ impl Block {
         let layout = Layout::from_size_align(len.max(ALIGN), ALIGN).map_err(|_| Status::NoMemory)?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { by(layout) }).ok_or(Status::NoMemory)?;
-        Ok(Block { start, len })
+        Ok(Block { start, len_and_kind: len })
     }
 
     #[inline(always)]
     pub(crate) fn span(&self) -> Span {
-        Span::new(self.start.as_ptr(), self.len)
+        Span::new(self.start.as_ptr(), self.len_and_kind & !POOLED)
+    }
+
+    /// The first `len` bytes that have been written to a sink.
+    pub(super) fn copy_of_sink(sink: &Buffer, len: usize) -> Result<Block> {
+        let block = Block::new(len)?;
+        sink.settle()?;
+        // SAFETY: the block is ours to write.
+        unsafe { sink.copy_out(0, block.span()) }.map(|()| block)
+    }
+}
+
+impl Core {
+    /// Room for a payload of `len` bytes that must wait for the owner, of which `part` has come. The inbox fills it,
+    /// unless that is all. It is from the heap until more than `on_heap` is buffered.
+    #[inline(always)]
+    pub(super) fn waiting_block(&mut self, len: usize, part: Bytes<'_>, on_heap: usize) -> Result<Block> {
+        let (buffered, pool) = (self.budget.buffered, &mut self.unexpected.pool);
+        // SAFETY: a payload is handed on only once all of it has landed, and `Bytes` are readable.
+        unsafe {
+            let pooled = if buffered > on_heap { pool.unwritten(len, buffered) } else { None };
+            let block = pooled.map_or_else(|| Block::unwritten(len), Ok)?;
+            if part.len() == len {
+                block.span().copy_from(part.span());
+            }
+            Ok(block)
+        }
     }
 }
 
@@ -92,19 +124,13 @@ impl<const N: usize> Few<N> {
     }
 }
 
-/// Has the allocator return free pages to the kernel, which it does not do by itself for small blocks.
-pub(super) fn return_free_memory() {
-    // SAFETY: it has no preconditions.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
+/// A flood's memory is the [`Pool`]'s, which unmaps it, and the heap is the program's: nothing is left to return.
+pub(super) fn return_free_memory() {}
 
 impl Default for Block {
     #[inline(always)]
     fn default() -> Block {
-        Block { start: NonNull::<u128>::dangling().cast(), len: 0 }
+        Block { start: NonNull::<u128>::dangling().cast(), len_and_kind: 0 }
     }
 }
 
@@ -114,7 +140,7 @@ impl Deref for Block {
     #[inline(always)]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are ours, and written: see `unwritten`.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.span().len()) }
     }
 }
 
@@ -122,7 +148,7 @@ impl DerefMut for Block {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.span().len()) }
     }
 }
 
@@ -134,21 +160,23 @@ impl AsRef<[u8]> for Block {
 
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({} bytes)", self.len)
+        write!(f, "Block({} bytes)", self.len())
     }
 }
 
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.len != 0 {
-            // SAFETY: this is the layout that `allocate` made.
-            unsafe {
-                alloc::dealloc(
+        // SAFETY: it is freed where it came from, and this is the layout that `allocate` made.
+        unsafe {
+            match self.len_and_kind {
+                0 => {}
+                POOLED.. => pool::release(self.start),
+                len => alloc::dealloc(
                     self.start.as_ptr(),
-                    Layout::from_size_align_unchecked(self.len.max(ALIGN), ALIGN),
-                )
-            };
+                    Layout::from_size_align_unchecked(len.max(ALIGN), ALIGN),
+                ),
+            }
         }
     }
 }

@@ -16,9 +16,11 @@ struct Link {
 struct Bucket {
     first: u32,
     last: u32,
+    /// Where the last `insert` ended, or a slot before that.
+    finger: u32,
 }
 
-const EMPTY: Bucket = Bucket { first: END, last: END };
+const EMPTY: Bucket = Bucket { first: END, last: END, finger: END };
 
 /// Doubly linked chains of slot numbers, one for each bucket.
 pub(super) struct Chains {
@@ -89,6 +91,33 @@ impl Chains {
         self.len += 1;
     }
 
+    /// Adds `slot` behind those that are `earlier`. That is quick at either end, and near the one inserted before.
+    pub fn insert(&mut self, slot: u32, key: u64, earlier: impl Fn(u32) -> bool) {
+        let (hash, links) = (hash(key), &self.links);
+        let index = self.index(hash);
+        let Bucket { first, last, finger } = self.buckets[index];
+        if last == END || earlier(last) {
+            return self.link(slot, hash);
+        }
+        let after = |slot: u32| links.get(slot as usize).map_or(first, |link| link.next);
+        let mut previous = if earlier(first) { finger } else { END };
+        while previous != END && !earlier(previous) {
+            previous = links[previous as usize].previous;
+        }
+        while earlier(after(previous)) {
+            previous = after(previous);
+        }
+        let next = after(previous);
+        self.links[slot as usize] = Link { previous, next, hash };
+        self.links[next as usize].previous = slot;
+        match self.links.get_mut(previous as usize) {
+            Some(link) => link.next = slot,
+            None => self.buckets[index].first = slot,
+        }
+        self.buckets[index].finger = slot;
+        self.len += 1;
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, slot: u32) {
         let Link { previous, next, hash } = self.links[slot as usize];
@@ -101,6 +130,9 @@ impl Chains {
         match self.links.get_mut(next as usize) {
             Some(link) => link.previous = previous,
             None => bucket.last = previous,
+        }
+        if bucket.finger == slot {
+            bucket.finger = previous;
         }
         self.len -= 1;
     }

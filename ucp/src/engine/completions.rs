@@ -5,6 +5,8 @@ use std::mem;
 use rucx_ucs::Result;
 
 use super::buffer::Extra;
+use super::matcher::Ordinal;
+use super::slab::Id;
 use super::types::{Cookie, Outcome, RequestId, Tag};
 
 #[derive(Default)]
@@ -18,10 +20,22 @@ pub(crate) struct Completion {
 /// A queue that is nearly always drained whole, and so need not wrap round.
 #[derive(Default)]
 pub(super) struct Completions {
-    /// Each, and whether it has more than a tag and a length. Those outside `first..end` have not.
-    items: Vec<(Completion, bool)>,
+    items: Vec<Item>,
     first: usize,
     end: usize,
+    /// Of what each open receive has matched or begun to read, by its slot. It is as long as `items`.
+    ordinals: Vec<Ordinal>,
+    /// Of what the last receive took within the call that started it.
+    pub taken_at_once: Ordinal,
+}
+
+#[derive(Default)]
+struct Item {
+    completion: Completion,
+    /// Whether it has more than a tag and a length. Those outside `first..end` have not.
+    is_special: bool,
+    /// It means nothing unless the request was a receive.
+    ordinal: Ordinal,
 }
 
 impl Completions {
@@ -52,28 +66,61 @@ impl Completions {
         (self.first, self.end) = (0, self.len());
         let wanted = self.items.len().max(2 * self.end + count);
         self.items.try_reserve(wanted - self.items.len())?;
+        self.ordinals.try_reserve(wanted - self.ordinals.len())?;
         self.items.resize_with(wanted, Default::default);
+        self.ordinals.resize(wanted, Ordinal::NONE);
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn ordinal(&self, id: RequestId) -> Ordinal {
+        self.ordinals.get(id.slot() as usize).copied().unwrap_or_default()
+    }
+
+    /// Sets the ordinal of an open receive, and gives the one that it had.
+    #[inline(always)]
+    pub fn set_ordinal(&mut self, id: RequestId, ordinal: Ordinal) -> Ordinal {
+        self.ordinals.get_mut(id.slot() as usize).map_or(Ordinal::NONE, |old| mem::replace(old, ordinal))
+    }
+
+    #[inline(always)]
+    pub fn first_ordinal(&self) -> Option<Ordinal> {
+        self.items[..self.end].get(self.first).map(|item| item.ordinal)
     }
 
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
         let Completion { outcome, extra, .. } = &completion;
         let is_special = outcome.error.is_some() || outcome.data.is_some() || extra.is_some();
-        self.items[self.end] = (completion, is_special);
+        let ordinal = self.set_ordinal(completion.id, Ordinal::NONE);
+        self.items[self.end] = Item { completion, is_special, ordinal };
         self.end += 1;
     }
 
     #[inline(always)]
     pub fn push_success(&mut self, id: RequestId, cookie: Cookie, tag: Tag, length: usize) {
-        let (item, _) = &mut self.items[self.end];
+        let item = &mut self.items[self.end].completion;
         (item.id, item.cookie, item.outcome.tag, item.outcome.length) = (id, cookie, tag, length);
         self.end += 1;
     }
 
+    /// The same for a receive that a message has matched and filled in one step.
+    #[inline(always)]
+    pub fn push_received(
+        &mut self,
+        id: RequestId,
+        cookie: Cookie,
+        tag: Tag,
+        length: usize,
+        ordinal: Ordinal,
+    ) {
+        self.items[self.end].ordinal = ordinal;
+        self.push_success(id, cookie, tag, length);
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
-        let (completion, _) = mem::take(self.items[..self.end].get_mut(self.first)?);
+        let Item { completion, .. } = mem::take(self.items[..self.end].get_mut(self.first)?);
         self.advance();
         Some(completion)
     }
@@ -81,7 +128,7 @@ impl Completions {
     /// The oldest one's cookie, tag and length, if it is a success with no remote data and nothing to unpack.
     #[inline(always)]
     pub fn pop_success(&mut self) -> Option<(Cookie, Tag, usize)> {
-        let (next, _) = self.items[..self.end].get(self.first).filter(|(_, is_special)| !is_special)?;
+        let next = &self.items[..self.end].get(self.first).filter(|item| !item.is_special)?.completion;
         let success = (next.cookie, next.outcome.tag, next.outcome.length);
         self.advance();
         Some(success)
@@ -98,9 +145,9 @@ impl Completions {
     /// Takes out the completion of a request that has just ended.
     pub fn remove(&mut self, id: RequestId) -> Option<Completion> {
         let waiting = &mut self.items[self.first..self.end];
-        let position = waiting.iter().rposition(|(completion, _)| completion.id == id)?;
+        let position = waiting.iter().rposition(|item| item.completion.id == id)?;
         waiting[position..].rotate_left(1);
         self.end -= 1;
-        Some(mem::take(&mut self.items[self.end]).0)
+        Some(mem::take(&mut self.items[self.end]).completion)
     }
 }

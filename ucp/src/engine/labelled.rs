@@ -3,13 +3,16 @@
 //! They travel as tagged ones do. What sets them apart is kept here, so that plain ones pay nothing for it.
 
 use std::collections::{HashMap, VecDeque};
+use std::iter;
 
 use rucx_ucs::Result;
 
 use super::Core;
 use super::buffer::{Buffer, Bytes};
+use super::matcher::{Ordinal, reserve_among_live};
 use super::outbox::Prompt;
 use super::peer::PeerId;
+use super::put_back::Heir;
 use super::rendezvous::Announcement;
 use super::request::{Job, Stage};
 use super::source::Source;
@@ -31,11 +34,11 @@ pub(crate) enum Departure {
 
 #[derive(Default)]
 pub(crate) struct Labelled {
-    /// Untagged receives that wait for a message.
+    /// Untagged receives that wait for a message, among some that have been cancelled.
     receives: VecDeque<RequestId>,
-    /// Untagged messages that wait for a receive. They lie among the unexpected ones, as claimed.
-    pub untagged: VecDeque<MessageId>,
     labels: HashMap<MessageId, Label>,
+    /// The messages that were put back before their bytes had all come.
+    pub heirs: HashMap<Ordinal, Heir>,
 }
 
 impl Labelled {
@@ -48,11 +51,8 @@ impl Labelled {
     #[inline(never)]
     fn remove_label(&mut self, message: MessageId) -> Option<Label> {
         let label = self.labels.remove(&message)?;
-        if label.tag.is_none() {
-            remove_first(&mut self.untagged, message);
-        }
         if self.labels.is_empty() && self.labels.capacity() > KEPT_ROOM {
-            (self.labels, self.untagged) = Default::default();
+            self.labels = HashMap::new();
         }
         Some(label)
     }
@@ -62,22 +62,12 @@ impl Labelled {
         self.labels.get(&message)?.data
     }
 
-    pub fn is_untagged(&self, message: MessageId) -> bool {
-        self.labels.get(&message).is_some_and(|label| label.tag.is_none())
-    }
-
+    /// Any but the newest is left for [`reserve_among_live`], or for a message to pass over.
     pub fn remove_receive(&mut self, id: RequestId) {
-        remove_first(&mut self.receives, id);
+        if self.receives.back() == Some(&id) {
+            self.receives.pop_back();
+        }
     }
-
-    fn reserve(&mut self) -> Result<()> {
-        self.labels.try_reserve(1)?;
-        Ok(self.untagged.try_reserve(1)?)
-    }
-}
-
-fn remove_first<T: PartialEq>(queue: &mut VecDeque<T>, item: T) {
-    queue.iter().position(|other| *other == item).and_then(|position| queue.remove(position));
 }
 
 impl Label {
@@ -120,10 +110,11 @@ impl Core {
     }
 
     pub(super) fn untagged_recv(&mut self, into: &mut Buffer, cookie: Cookie) -> Result<Issued> {
-        if let Some(&message) = self.labelled.untagged.front() {
+        let oldest = self.unexpected.untagged().next().map(|(message, _)| message);
+        if let Some(message) = oldest {
             return self.receive_arrived(message, into, cookie);
         }
-        self.labelled.receives.try_reserve(1)?;
+        reserve_among_live(&mut self.labelled.receives, |id| self.requests.get(id).is_some())?;
         let id =
             self.add_receive(cookie, into, Job::LabelledReceive { label: Label::UNTAGGED, length: 0 })?;
         self.labelled.receives.push_back(id);
@@ -141,7 +132,7 @@ impl Core {
         let (is_low, tag) = (self.admit(peer, length)?, label.tag.unwrap_or_default());
         match self.take_receive(label) {
             Some(id) => self.steer_eager(peer, Some(id), tag, None, length, part)?,
-            None => self.keep_labelled(label, |core| core.keep_eager(peer, tag, None, length, part))?,
+            None => _ = self.keep_labelled(label, |core| core.keep_eager(peer, tag, None, length, part))?,
         }
         if is_low {
             self.top_up(peer);
@@ -159,34 +150,37 @@ impl Core {
         let (tag, body) = (label.tag.unwrap_or_default(), Body::Announced(what));
         match self.take_receive(label) {
             Some(id) => self.receive_body(id, peer, tag, MessageId::default(), body),
-            None => self.keep_labelled(label, |core| core.keep_unexpected(peer, tag, body))?,
+            None => _ = self.keep_labelled(label, |core| core.keep_unexpected(peer, tag, body))?,
         }
         self.top_up(peer);
         Ok(())
     }
 
     /// Takes the oldest receive that fits, and has it report `label`.
-    fn take_receive(&mut self, label: Label) -> Option<RequestId> {
+    pub(super) fn take_receive(&mut self, label: Label) -> Option<RequestId> {
         let id = match label.tag {
             Some(tag) => self.posted.take(tag),
-            None => self.labelled.receives.pop_front(),
+            None => iter::from_fn(|| self.labelled.receives.pop_front())
+                .find(|id| self.requests.get(*id).is_some()),
         }?;
         self.requests.get_mut(id)?.job = Job::LabelledReceive { label, length: 0 };
         Some(id)
     }
 
-    fn keep_labelled(
+    pub(super) fn keep_labelled(
         &mut self,
         label: Label,
         keep: impl FnOnce(&mut Core) -> Result<MessageId>,
-    ) -> Result<()> {
-        self.labelled.reserve()?;
+    ) -> Result<MessageId> {
+        self.labelled.labels.try_reserve(1)?;
+        if label.tag.is_none() {
+            self.unexpected.reserve_untagged()?;
+        }
         let message = keep(self)?;
         self.labelled.labels.insert(message, label);
         if label.tag.is_none() {
-            self.unexpected.claim(message);
-            self.labelled.untagged.push_back(message);
+            self.unexpected.make_untagged(message);
         }
-        Ok(())
+        Ok(message)
     }
 }

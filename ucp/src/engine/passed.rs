@@ -7,30 +7,32 @@ use std::hash::{BuildHasherDefault, Hasher};
 use rucx_ucs::Result;
 
 use super::chains::mix;
-use super::slab::{KEPT_SLOTS, Slab, ids};
+use super::slab::KEPT_SLOTS;
 use super::types::{RequestId, Tag, TagMask};
 
-ids! {
-    /// The default is none.
-    struct LaterId;
-}
+type Table<K, V> = HashMap<K, V, BuildHasherDefault<Mixer>>;
 
+/// `next` has the same key and mask, or is the default.
+#[derive(Clone, Copy)]
 struct Receive {
     sequence: u64,
     request: RequestId,
-    next: LaterId,
+    next: RequestId,
 }
 
 /// The receives with one key and mask. The oldest lies in the table itself, so a match waits for memory once.
 struct Alike {
     oldest: Receive,
-    newest: LaterId,
+    newest: RequestId,
 }
+
+/// Each receive that is not the oldest of its kind, and the one before it.
+type Later = Table<RequestId, (Receive, RequestId)>;
 
 #[derive(Default)]
 pub(super) struct Passed {
-    by_key_and_mask: HashMap<(u64, u64), Alike, BuildHasherDefault<Mixer>>,
-    later: Slab<LaterId, Receive>,
+    by_key_and_mask: Table<(u64, u64), Alike>,
+    later: Later,
     /// The masks in use, and by how many receives.
     masks: Vec<(TagMask, usize)>,
     sequence: u64,
@@ -49,16 +51,16 @@ impl Passed {
 
     pub fn add(&mut self, key: u64, mask: TagMask, request: RequestId) -> Result<()> {
         self.by_key_and_mask.try_reserve(1)?;
-        self.later.reserve()?;
+        self.later.try_reserve(1)?;
         self.masks.try_reserve(1)?;
         self.sequence += 1;
-        let receive = Receive { sequence: self.sequence, request, next: LaterId::default() };
+        let receive = Receive { sequence: self.sequence, request, next: RequestId::default() };
         match self.by_key_and_mask.entry((key, mask.0)) {
-            Entry::Vacant(place) => _ = place.insert(Alike { oldest: receive, newest: LaterId::default() }),
+            Entry::Vacant(place) => _ = place.insert(Alike { oldest: receive, newest: request }),
             Entry::Occupied(place) => {
-                let (alike, id) = (place.into_mut(), self.later.insert(receive));
-                self.later.get_mut(alike.newest).unwrap_or(&mut alike.oldest).next = id;
-                alike.newest = id;
+                let alike = place.into_mut();
+                alike.follow(alike.newest, request, &mut self.later);
+                self.later.insert(request, (receive, std::mem::replace(&mut alike.newest, request)));
             }
         }
         match self.masks.iter_mut().find(|(other, _)| *other == mask) {
@@ -93,7 +95,7 @@ impl Passed {
 
     /// Frees the memory that a flood has left behind. True if there was any.
     pub fn trim(&mut self) -> bool {
-        let due = self.is_empty() && (self.later.trim() || self.by_key_and_mask.capacity() > KEPT_SLOTS);
+        let due = self.is_empty() && self.later.capacity().max(self.by_key_and_mask.capacity()) > KEPT_SLOTS;
         if due {
             *self = Passed::default();
         }
@@ -103,22 +105,25 @@ impl Passed {
 
 impl Alike {
     /// Whether any other receive is left, or `None` if `request` is not among these.
-    fn unlink(&mut self, request: RequestId, later: &mut Slab<LaterId, Receive>) -> Option<bool> {
-        let (mut previous, mut id) = (LaterId::default(), self.oldest.next);
+    fn unlink(&mut self, request: RequestId, later: &mut Later) -> Option<bool> {
         if self.oldest.request == request {
-            let Some(second) = later.remove(id) else { return Some(false) };
-            self.oldest = second;
-        } else {
-            while later.get(id)?.request != request {
-                (previous, id) = (id, later.get(id)?.next);
+            if self.newest == request {
+                return Some(false);
             }
-            let next = later.remove(id)?.next;
-            later.get_mut(previous).unwrap_or(&mut self.oldest).next = next;
+            (self.oldest, _) = later.remove(&self.oldest.next)?;
+            return Some(true);
         }
-        if self.newest == id {
-            self.newest = previous;
+        let (Receive { next, .. }, previous) = later.remove(&request)?;
+        self.follow(previous, next, later);
+        match later.get_mut(&next) {
+            Some((_, before)) => *before = previous,
+            None => self.newest = previous,
         }
         Some(true)
+    }
+
+    fn follow(&mut self, previous: RequestId, next: RequestId, later: &mut Later) {
+        later.get_mut(&previous).map_or(&mut self.oldest, |(receive, _)| receive).next = next;
     }
 }
 

@@ -6,9 +6,12 @@ use rucx_ucs::{Result, Status};
 use super::Core;
 use super::block::{Block, Few};
 use super::buffer::{Buffer, Bytes};
+use super::chains::mix;
 use super::credit::Need;
-use super::inbox::{Destination, landing_block};
+use super::inbox::Destination;
+pub(crate) use super::matcher::Ordinal;
 use super::peer::PeerId;
+pub(crate) use super::put_back::{Home, Recalled};
 use super::rendezvous::Announcement;
 use super::request::{Job, Stage};
 use super::types::{Cookie, Issued, MessageId, Outcome, Probed, RequestId, Tag, TagMask};
@@ -16,6 +19,8 @@ use super::wire::Message;
 
 /// The most bytes of a message that wait in its entry.
 const FEW: usize = 30;
+/// Messages wait on the heap until so much is buffered.
+const ON_HEAP: usize = 512 << 10;
 
 /// A message that came before its receive.
 pub(crate) struct Arrived {
@@ -38,6 +43,23 @@ pub(crate) enum Body {
         cause: Status,
         confirm: Option<RequestId>,
     },
+    /// Put back by a receive that was dropped. It has no peer, and no `data` while that receive is being filled.
+    Returned {
+        length: usize,
+        data: Option<Result<Block>>,
+    },
+}
+
+impl From<Body> for Arrived {
+    /// A message of no peer.
+    fn from(body: Body) -> Arrived {
+        Arrived { peer: PeerId::default(), since: Stamp::now(), body }
+    }
+}
+
+#[inline(always)]
+fn send_key(peer: PeerId, send: RequestId) -> u64 {
+    mix(peer.0) ^ send.0
 }
 
 impl Body {
@@ -45,7 +67,9 @@ impl Body {
         match self {
             Body::Eager { data, .. } => data.span().len(),
             Body::Few(data) => data.bytes().len(),
-            Body::Announced(Announcement { length, .. }) | Body::Lost { length, .. } => *length,
+            Body::Announced(Announcement { length, .. })
+            | Body::Lost { length, .. }
+            | Body::Returned { length, .. } => *length,
         }
     }
 
@@ -59,7 +83,7 @@ impl Body {
         match self {
             Body::Eager { confirm, .. } | Body::Lost { confirm, .. } => *confirm,
             Body::Announced(what) => Some(what.send),
-            Body::Few(_) => None,
+            Body::Few(_) | Body::Returned { .. } => None,
         }
     }
 
@@ -116,6 +140,8 @@ impl Core {
         let waiting = self.unexpected.remove(message).ok_or_else(unknown)?;
         let (tag, Arrived { peer, body, .. }) = (waiting.tag, waiting.message);
         let (length, buffered, label) = (body.length(), body.buffered(), self.labelled.take_label(message));
+        let is_charged = !matches!(body, Body::Returned { .. });
+        self.completed.taken_at_once = waiting.ordinal;
         let is_quiet = self.peers.get(peer).is_some_and(|peer| peer.inflow.left == 0);
         let issued = match body.whole(is_quiet) {
             Some(data) if into.plain().is_some_and(|room| length <= room.len()) => {
@@ -133,11 +159,14 @@ impl Core {
                     None => Job::TagReceive { tag, mask: TagMask::ALL, length },
                 };
                 let id = self.add_receive(cookie, into, job)?;
+                self.completed.set_ordinal(id, waiting.ordinal);
                 self.receive_body(id, peer, tag, message, body);
                 self.issued_into(id, into)
             }
         };
-        self.release(peer, buffered, Need::Wish);
+        if is_charged {
+            self.release(peer, buffered, Need::Wish);
+        }
         Ok(issued)
     }
 
@@ -171,10 +200,11 @@ impl Core {
                 );
             }
             Body::Lost { .. } => self.abort(id, self.peer_error(peer)),
+            Body::Returned { data, .. } => self.receive_returned(id, data),
         }
     }
 
-    fn receive_whole(&mut self, id: RequestId, data: Bytes<'_>) {
+    pub(super) fn receive_whole(&mut self, id: RequestId, data: Bytes<'_>) {
         let Some(request) = self.requests.get_mut(id) else { return };
         request.buffer.write(0, data);
         request.done = data.len();
@@ -191,6 +221,9 @@ impl Core {
         send: Option<RequestId>,
     ) -> bool {
         let Some(request) = self.requests.get_mut(id) else { return false };
+        if self.completed.ordinal(id) == Ordinal::NONE {
+            self.completed.set_ordinal(id, self.unexpected.next_ordinal());
+        }
         match &mut request.job {
             Job::TagReceive { tag, length, .. } => (*tag, *length) = (sent_tag, sent_length),
             Job::LabelledReceive { length, .. } => *length = sent_length,
@@ -238,7 +271,7 @@ impl Core {
         match receive.and_then(|id| Some((id, self.requests.get(id).filter(fits)?))) {
             Some((id, request)) if part.len() == length && confirm.is_none() => {
                 request.buffer.write(0, part);
-                self.completed.push_success(id, request.cookie, tag, length);
+                self.completed.push_received(id, request.cookie, tag, length, self.unexpected.next_ordinal());
                 self.requests.recycle(id);
             }
             _ => self.steer_eager(peer, receive, tag, confirm, length, part)?,
@@ -281,7 +314,7 @@ impl Core {
             data.fill(part);
             return self.keep_unexpected(peer, tag, Body::Few(data));
         }
-        let body = match if is_whole { part.to_block() } else { landing_block(length) } {
+        let body = match self.waiting_block(length, part, ON_HEAP) {
             Ok(data) => Body::Eager { data, confirm },
             Err(error) => Body::Lost { length, cause: error.status(), confirm },
         };
@@ -295,7 +328,8 @@ impl Core {
     #[inline(always)]
     pub(super) fn keep_unexpected(&mut self, id: PeerId, tag: Tag, body: Body) -> Result<MessageId> {
         let (peer, buffered) = (self.peers.get_mut(id).ok_or(Status::NotConnected)?, body.buffered());
-        let message = self.unexpected.add(tag, Arrived { peer: id, since: Stamp::now(), body })?;
+        let send = body.send().map(|send| send_key(id, send));
+        let message = self.unexpected.add(tag, send, Arrived { peer: id, since: Stamp::now(), body })?;
         self.budget.hold(&mut peer.account, buffered, Need::Wish);
         Ok(message)
     }
@@ -313,14 +347,15 @@ impl Core {
 
     /// The waiting message of a send that is still open.
     pub(super) fn waiting_from(&mut self, peer: PeerId, tag: Tag, send: RequestId) -> Option<MessageId> {
-        let is_it = |message: &Arrived| message.peer == peer && message.body.send() == Some(send);
-        self.unexpected.find_where(tag, TagMask::ALL, is_it).or_else(|| self.unexpected.find_claimed(is_it))
+        self.unexpected.find_by_send(send_key(peer, send), |waiting| {
+            (waiting.tag, waiting.message.peer, waiting.message.body.send()) == (tag, peer, Some(send))
+        })
     }
 
     pub(super) fn on_withdraw(&mut self, peer: PeerId, tag: Tag, send: RequestId) {
         // A probe has promised a claimed message to the program.
         let found = self.waiting_from(peer, tag, send).filter(|id| {
-            self.unexpected.get(*id).is_some_and(|waiting| !waiting.claimed) || self.labelled.is_untagged(*id)
+            self.unexpected.get(*id).is_some_and(|waiting| !waiting.claimed || waiting.is_untagged)
         });
         found.and_then(|id| self.labelled.take_label(id));
         if let Some(waiting) = found.and_then(|id| self.unexpected.remove(id)) {

@@ -26,15 +26,17 @@ pub(super) fn pending(core: &Core) -> Queue {
 pub(super) fn unexpected(core: &Core) -> Queue {
     let mut queue = Queue::default();
     let tagged = core.unexpected.oldest_first().map(|waiting| (waiting, Some(Bits(waiting.tag.0))));
-    let untagged = core.labelled.untagged.iter().filter_map(|id| Some((core.unexpected.get(*id)?, None)));
+    let untagged = core.unexpected.untagged().map(|(_, waiting)| (waiting, None));
     for (waiting, tag) in tagged.chain(untagged) {
         let message = &waiting.message;
         queue.tally(message.body.length());
         if queue.oldest.len() < QUEUE_ENTRIES {
             let stage = match message.body {
-                Body::Eager { .. } | Body::Few(_) => "buffered",
+                Body::Eager { .. } | Body::Few(_) | Body::Returned { data: None | Some(Ok(_)), .. } => {
+                    "buffered"
+                }
                 Body::Announced(_) => "announced",
-                Body::Lost { .. } => "lost",
+                Body::Lost { .. } | Body::Returned { .. } => "lost",
             };
             let mut entry = entry(core, "message", message.body.length(), message.since, message.peer, stage);
             entry.tag = tag;

@@ -1,9 +1,11 @@
 //! Withdrawing receives and sends.
 
-use rucx_ucp::{Selector, Status, Tag};
+use std::time::Instant;
+
+use rucx_ucp::{Label, Selector, Status, Tag, TagMask};
 
 use crate::over_each_transport;
-use crate::support::{LARGE, Pair, Transport, assert_same, pattern, status};
+use crate::support::{LARGE, PATIENCE, Pair, Transport, assert_same, deadline, pattern, status};
 
 over_each_transport! {
     a_cancelled_receive_leaves_its_message_to_the_next,
@@ -90,4 +92,71 @@ fn a_claimed_send_is_past_cancelling(transport: Transport) {
     let mut again = pair.to_b.send(Tag(1), pattern(1, LARGE));
     again.cancel();
     assert_eq!(status(pair.finish(again)), Status::Canceled);
+}
+
+/// So many that a search of the queue for each would outlast [`PATIENCE`] several times over.
+const MANY: usize = 150_000;
+
+/// Calls `step` with each item, and fails once that has taken as long as a hang.
+fn in_time<T>(items: impl IntoIterator<Item = T>, mut step: impl FnMut(T)) {
+    let deadline = deadline();
+    for item in items {
+        step(item);
+        assert!(Instant::now() < deadline, "it has taken {PATIENCE:?}");
+    }
+}
+
+#[test]
+fn cancelling_a_receive_does_not_search_those_before_it() {
+    let pair = Pair::new(Transport::Local);
+    let kinds: [&dyn Fn() -> _; 2] =
+        [&|| pair.b.recv(Tag(1), vec![0u8]), &|| pair.b.recv_untagged(vec![0u8])];
+    for (receive, label) in kinds.into_iter().zip([Tag(1).into(), Label::UNTAGGED]) {
+        let (oldest, others, newest) =
+            (receive(), (0..MANY).map(|_| receive()).collect::<Vec<_>>(), receive());
+        pair.settle();
+        in_time(others.into_iter().rev(), drop);
+        for (receive, byte) in [(oldest, 1), (newest, 2)] {
+            pair.to_b.inject(label, &[byte]).unwrap();
+            assert_eq!(pair.finish(receive).unwrap().1, [byte]);
+        }
+    }
+}
+
+#[test]
+fn withdrawing_a_send_does_not_search_those_before_it() {
+    let pair = Pair::new(Transport::Local);
+    let sends: Vec<_> = (0..MANY / 2).map(|_| pair.to_b.send_sync(Tag(1), "")).collect();
+    pair.settle();
+    in_time(sends.into_iter().rev(), |mut send| {
+        send.cancel();
+        assert_eq!(status(pair.finish(send)), Status::Canceled);
+    });
+}
+
+#[test]
+fn putting_a_message_back_does_not_search_those_around_it() {
+    let pair = Pair::new(Transport::Local);
+    let send = |tag| (0..MANY / 3).for_each(|number| drop(pair.to_b.send(Tag(tag), vec![number])));
+    send(2);
+    let receives: Vec<_> = (0..MANY / 3).map(|_| pair.b.recv(Tag(1), vec![0usize])).collect();
+    send(1);
+    send(2);
+    pair.settle();
+    in_time(receives, drop);
+    in_time(0..MANY / 3, |number| {
+        assert_eq!(pair.finish(pair.b.recv(Tag(1), vec![0usize])).unwrap().1, [number])
+    });
+}
+
+#[test]
+fn masks_in_rotation_do_not_search_the_queue() {
+    const COUNT: u64 = 30_000;
+    let pair = Pair::new(Transport::Local);
+    (0..COUNT).for_each(|tag| drop(pair.to_b.send(Tag(tag), "")));
+    pair.settle();
+    in_time((0..COUNT).rev(), |tag| {
+        let selector = Selector::masked(Tag(tag), TagMask(u64::MAX >> (tag % 7)));
+        assert_eq!(pair.finish(pair.b.recv(selector, Vec::<u8>::new())).unwrap().0.tag, Tag(tag));
+    });
 }
