@@ -345,7 +345,8 @@ impl<T> Unexpected<T> {
 
     pub fn trim(&mut self) -> bool {
         self.pool.trim();
-        let trimmed = self.messages.trim();
+        let has_ebbed = self.messages.is_empty() && self.pool.claim_ebb();
+        let trimmed = self.messages.trim_past(if has_ebbed { 0 } else { KEPT_SLOTS });
         if trimmed {
             (self.order, self.indexes) = (Chains::single(), Vec::new());
             (self.untagged, self.by_send) = (Chains::single(), Chains::hashed());

@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 
 use rucx_ucs::{Result, Status};
 
+use super::block::free_with_pages;
+
 /// An empty slab gives its memory back if it has more slots than this.
 pub(super) const KEPT_SLOTS: usize = 1 << 14;
 const NONE: u32 = u32::MAX;
@@ -168,9 +170,15 @@ impl<K: Id, T> Slab<K, T> {
 
     /// Frees the memory that a flood has left behind. True if there was any.
     pub fn trim(&mut self) -> bool {
-        let due = self.len == 0 && self.slots.len() > KEPT_SLOTS;
+        self.trim_past(KEPT_SLOTS)
+    }
+
+    /// The same, if it has more slots than are `kept`.
+    pub fn trim_past(&mut self, kept: usize) -> bool {
+        let due = self.len == 0 && self.slots.len() > kept;
         if due {
-            (self.slots, self.free) = (Vec::new(), NONE);
+            free_with_pages(std::mem::take(&mut self.slots));
+            self.free = NONE;
         }
         due
     }

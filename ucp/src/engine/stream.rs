@@ -274,6 +274,7 @@ impl Core {
                 stream.arrived.pop_front();
                 stream.read = 0;
                 self.release(peer, block.len(), Need::Must);
+                self.unexpected.pool.ebb_to(self.budget.buffered);
             }
         }
     }
@@ -296,6 +297,7 @@ impl Core {
         stream.arrived.pop_front();
         (stream.read, stream.unread) = (0, stream.unread - block.len());
         self.release(peer, whole, Need::Must);
+        self.unexpected.pool.ebb_to(self.budget.buffered);
         Ok(Some(block))
     }
 

@@ -20,7 +20,7 @@ use super::wire::Message;
 /// The most bytes of a message that wait in its entry.
 const FEW: usize = 30;
 /// Messages wait on the heap until so much is buffered.
-const ON_HEAP: usize = 512 << 10;
+const ON_HEAP: usize = 256 << 10;
 
 /// A message that came before its receive.
 pub(crate) struct Arrived {
@@ -166,6 +166,7 @@ impl Core {
         };
         if is_charged {
             self.release(peer, buffered, Need::Wish);
+            self.unexpected.pool.ebb_to(self.budget.buffered);
         }
         Ok(issued)
     }

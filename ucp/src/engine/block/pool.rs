@@ -25,6 +25,10 @@ pub(crate) struct Pool {
     mapped: usize,
     /// Whether the end of a flood was still in use when slabs were last unmapped.
     has_dregs: bool,
+    /// With less than this buffered, it is worth looking for slabs to unmap.
+    low_water: usize,
+    /// Whether a flood has ended since [`Pool::claim_ebb`] was last asked.
+    has_ebbed: bool,
 }
 
 fn is_free(slab: &Arc<Mapping>) -> bool {
@@ -72,10 +76,25 @@ impl Pool {
         self.slabs.try_reserve(1).ok()?;
         self.slabs.push_back(Arc::new(Mapping::private(len, Placement::ANYWHERE).ok()?));
         (self.cut, self.mapped, self.has_dregs) = (0, self.mapped + len, false);
+        self.low_water = if self.mapped > KEPT { self.mapped / 4 } else { 0 };
         Some(())
     }
 
+    /// Trims it each time what is `buffered` has halved, since a program may receive a flood with no progress call.
+    #[inline(always)]
+    pub fn ebb_to(&mut self, buffered: usize) {
+        if buffered < self.low_water {
+            self.low_water = buffered / 2;
+            self.trim();
+        }
+    }
+
+    pub fn claim_ebb(&mut self) -> bool {
+        std::mem::take(&mut self.has_ebbed)
+    }
+
     /// Unmaps the free slabs once most of a flood has been received, and then the rest as they come free.
+    #[inline(never)]
     pub fn trim(&mut self) {
         let total = |slabs: &VecDeque<Arc<Mapping>>, counts: fn(&Arc<Mapping>) -> bool| {
             slabs.iter().filter(|slab| counts(slab)).map(|slab| slab.span().len()).sum::<usize>()
@@ -88,6 +107,7 @@ impl Pool {
                 self.cut = slab.span().len();
             }
             (self.mapped, self.has_dregs) = (total(&self.slabs, |_| true), !self.slabs.is_empty());
+            self.has_ebbed = true;
         }
     }
 }
