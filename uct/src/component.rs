@@ -6,6 +6,7 @@ use rucx_ucs::config::{AnySetting, Config, NameList, Setting};
 use rucx_ucs::{Error, Result, Status};
 
 use crate::domain::{REG_GROWTH, REG_OVERHEAD};
+use crate::misnamed::WARN_INVALID_CONFIG;
 use crate::network::NET_DEVICES;
 use crate::{Domain, MemoryDomain};
 
@@ -14,10 +15,21 @@ pub static TLS: Setting<NameList> = Setting::new(
     "TLS",
     "all",
     "The transports to use, by name or alias. `sm` and `shm` stand for shm and cma; `mm`, `posix` and `sysv` \
-     for shm alone; `rc` and `ib` for verbs; `cuda` for cuda_ipc. A leading ^ excludes the list instead; `^posix` \
-     and `^rc_x` leave shm and verbs in, as UCX has another of each. A worker always reaches itself through self, \
+     for shm alone; `rc`, `dc`, `ud` and `ib` for verbs; `cuda` for cuda_ipc. A leading ^ excludes the list instead; `^posix`, \
+     `^rc_x` and `^ud` leave shm and verbs in, as UCX has another of each. A worker always reaches itself through self, \
      and a GPU through cuda_copy.",
 );
+
+/// Whether peers on one host may share memory.
+pub(crate) static SHM_DEVICES: Setting<NameList> = Setting::new(
+    "SHM_DEVICES",
+    "all",
+    "The devices to use within a host. There is one, `memory`, so `^memory` turns off shm and cma.",
+);
+
+/// The device that [`SHM_DEVICES`] may name, and the components that are on it.
+pub(crate) const MEMORY_DEVICE: &str = "memory";
+const ON_MEMORY_DEVICE: [&dyn Component; 2] = [&crate::shm::Shm, &crate::cma::Cma];
 
 static COMPONENTS: &[&dyn Component] = &[
     &crate::local::Local,
@@ -50,6 +62,12 @@ pub trait Component: Sync {
         &[]
     }
 
+    /// UCX's transports that rucx lacks and that this one stands in for. To name one selects it, but to exclude one
+    /// does not exclude it.
+    fn substitutes(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// Sets of aliases that UCX has as alternatives. A list excludes it only by naming one of each set.
     fn variants(&self) -> &'static [&'static [&'static str]] {
         &[]
@@ -62,7 +80,7 @@ pub trait Component: Sync {
         let some_variant = self.variants().iter().any(|names| list.allows(self.name(), names));
         match list.allows_others() {
             true => list.allows(self.name(), &whole) && (some_variant || self.variants().is_empty()),
-            false => list.allows(self.name(), self.aliases()),
+            false => list.allows(self.name(), &[self.aliases(), self.substitutes()].concat()),
         }
     }
 
@@ -92,7 +110,8 @@ pub fn components() -> &'static [&'static dyn Component] {
 
 /// Every setting that this layer reads.
 pub fn settings() -> Vec<&'static dyn AnySetting> {
-    let common: [&dyn AnySetting; 4] = [&TLS, &NET_DEVICES, &REG_OVERHEAD, &REG_GROWTH];
+    let common: [&dyn AnySetting; 6] =
+        [&TLS, &NET_DEVICES, &SHM_DEVICES, &WARN_INVALID_CONFIG, &REG_OVERHEAD, &REG_GROWTH];
     common
         .into_iter()
         .chain(crate::registration::SETTINGS)
@@ -120,12 +139,14 @@ pub struct Domains {
 
 /// Opens the domains of every component that `UCX_TLS` allows, and shows them in the tree.
 pub fn open_domains(config: &Config) -> Domains {
-    rucx_ucs::log::warn_of_names(config, crate::misnamed(config));
-    let (allowed, mut domains) = (config.get(&TLS), Domains::default());
+    if config.get(&WARN_INVALID_CONFIG) {
+        rucx_ucs::log::warn_of_names(config, crate::misnamed(config));
+    }
+    let mut domains = Domains::default();
     for &component in COMPONENTS {
-        let opened = match component.is_essential() || component.is_in(&allowed) {
-            true => component.open(config),
-            false => Err(Status::NoDevice.because(format!("excluded by UCX_TLS={allowed}"))),
+        let opened = match excluding_setting(component, config) {
+            None => component.open(config),
+            Some(setting) => Err(Status::NoDevice.because(format!("excluded by {setting}"))),
         };
         match opened {
             Ok(opened) => {
@@ -140,4 +161,46 @@ pub fn open_domains(config: &Config) -> Domains {
         domain.publish();
     }
     domains
+}
+
+/// The variable, with its value, that keeps `component` from being opened.
+fn excluding_setting(component: &dyn Component, config: &Config) -> Option<String> {
+    let (transports, devices) = (config.get(&TLS), config.get(&SHM_DEVICES));
+    if !component.is_essential() && !component.is_in(&transports) {
+        return Some(format!("UCX_TLS={transports}"));
+    }
+    let is_on_memory = ON_MEMORY_DEVICE.iter().any(|other| other.name() == component.name());
+    (is_on_memory && !devices.allows(MEMORY_DEVICE, &[])).then(|| format!("UCX_SHM_DEVICES={devices}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_allowed(component: &dyn Component, name: &str, value: &str) -> bool {
+        let mut config = Config::defaults(&settings());
+        config.set(name, value).unwrap();
+        excluding_setting(component, &config).is_none()
+    }
+
+    #[test]
+    fn each_of_ucxs_rdma_transports_selects_verbs() {
+        let has_verbs = |list: &str| is_allowed(&crate::verbs::Verbs, "TLS", list);
+        for name in "rc rc_x dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5".split(' ') {
+            assert!(has_verbs(&format!("{name},sm,self")), "{name}");
+        }
+        assert_eq!(
+            ["^ud", "^dc,ud_x", "^rc", "^ib", "tcp"].map(has_verbs),
+            [true, true, false, false, false]
+        );
+    }
+
+    #[test]
+    fn excluding_the_memory_device_leaves_out_shm_and_cma_alone() {
+        let left_out = |list| {
+            let components = COMPONENTS.iter().filter(|&&it| !is_allowed(it, "SHM_DEVICES", list));
+            components.map(|it| it.name()).collect::<Vec<_>>()
+        };
+        assert_eq!(["^memory", "memory"].map(left_out), [vec!["shm", "cma"], vec![]]);
+    }
 }

@@ -2,10 +2,17 @@
 
 use std::fs;
 
-use rucx_ucs::config::{Config, nearest, ucx_transports};
+use rucx_ucs::config::{Config, Setting, nearest, ucx_transports};
 
+use crate::component::{MEMORY_DEVICE, SHM_DEVICES};
 use crate::domain::{REG_GROWTH, REG_OVERHEAD};
 use crate::{NET_DEVICES, Network, TLS, components};
+
+pub(crate) static WARN_INVALID_CONFIG: Setting<bool> = Setting::new(
+    "WARN_INVALID_CONFIG",
+    "y",
+    "Warn about a transport, device or memory domain that a setting names and that does not exist.",
+);
 
 /// A sentence for each such name. UCX's own transports draw none, so that a script for it runs quietly.
 pub fn misnamed(config: &Config) -> Vec<String> {
@@ -24,6 +31,10 @@ pub fn misnamed(config: &Config) -> Vec<String> {
         for name in devices.names() {
             mistakes.extend(unknown("UCX_NET_DEVICES", name, "a device that is up on this host", &present));
         }
+    }
+
+    for name in config.get(&SHM_DEVICES).names() {
+        mistakes.extend(unknown("UCX_SHM_DEVICES", name, "a device within a host", &[MEMORY_DEVICE.into()]));
     }
 
     for (family, suffix) in [(&REG_OVERHEAD, "REG_OVERHEAD"), (&REG_GROWTH, "REG_GROWTH")] {

@@ -92,6 +92,34 @@ fn a_misspelt_name_draws_one_suggestion() {
 }
 
 #[test]
+fn warnings_of_missing_devices_and_transports_can_be_turned_off_alone() {
+    let shell = Shell::new().with("UCX_NET_DEVICES", "loo").with("UCX_TLS", "tpc").with("UCX_TSL", "tcp");
+    let finished = shell.with("UCX_WARN_INVALID_CONFIG", "n").run("rucx info -d");
+    assert!(finished.stderr.lines().count() == 1 && finished.stderr.contains("UCX_TSL"), "{finished}");
+}
+
+#[test]
+fn a_foreign_line_draws_one_warning_though_two_places_name_its_file() {
+    let shell = Shell::new();
+    shell.write("ucx.conf", "UCX_TLS=tcp\nUCC_TLS=ucp\n");
+    let here = shell.path(".");
+    let finished = shell.with("UCX_CONFIG_DIR", here.to_str().unwrap()).run("rucx info -dc");
+    assert_eq!(finished.stderr.lines().count(), 1, "{finished}");
+    has(&finished.stderr, "ucx.conf:2: \"UCC_TLS=ucp\" is skipped");
+    has(&finished.stdout, "UCX_TLS=tcp\n");
+}
+
+#[test]
+fn an_unreadable_file_draws_one_warning() {
+    let shell = Shell::new();
+    // Not even root can read the start of a process's memory.
+    std::os::unix::fs::symlink("/proc/self/mem", shell.path("ucx.conf")).unwrap();
+    let finished = shell.run("rucx info -d");
+    assert!(finished.status.success() && finished.stderr.lines().count() == 1, "{finished}");
+    has(&finished.stderr, "ucx.conf:1: the file is skipped, as it cannot be read");
+}
+
+#[test]
 fn a_variable_of_ucx_alone_is_listed_and_does_not_nag() {
     let shell = Shell::new().with("UCX_MM_ERROR_HANDLING", "y").with("UCX_NET_DEVICES", "^docker7");
     has(&shell.text("rucx info -dc"), "# UCX_MM_ERROR_HANDLING (environment) has no effect in rucx\n");

@@ -1,14 +1,26 @@
 //! `ucx.conf`: `UCX_NAME=value` lines, `#` comments, and sections for particular machines.
+//!
+//! The file may be another user's or another program's, so nothing in it but a malformed value stops a process.
 
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Assignment, PREFIX, Source, installation};
-use crate::{Error, Result, Status};
+use super::{Assignment, PREFIX, Source, Unused, condition, installation};
 
 const NAME: &str = "ucx.conf";
 const LARGEST_FILE: u64 = 1 << 20;
+/// How much of a line a warning quotes.
+const QUOTED: usize = 60;
+
+/// What the files hold for this machine.
+#[derive(Default)]
+pub(super) struct Contents {
+    /// By upper-case name, weakest first.
+    pub assignments: Vec<(String, Assignment)>,
+    /// The lines that are not ours, and the files that cannot be read.
+    pub skipped: Vec<Unused>,
+}
 
 /// The files that are read, weakest first.
 pub(super) fn usual_paths() -> Vec<PathBuf> {
@@ -19,60 +31,76 @@ pub(super) fn usual_paths() -> Vec<PathBuf> {
     directories.map(|directory| directory.join(NAME)).collect()
 }
 
-/// The assignments in a file that apply to this machine, by upper-case name. A missing file has none.
-pub(super) fn read(path: &Path) -> Result<Vec<(String, Assignment)>> {
-    // This also passes over a directory that we may not search, and a pipe, which would block.
-    if !path.is_file() {
-        return Ok(Vec::new());
+/// Reads those of `paths` that exist, in order. A file that several of them name is read once, in its last place.
+pub(super) fn read_all(paths: &[PathBuf]) -> Contents {
+    let files: Vec<_> =
+        paths.iter().map(|path| path.canonicalize().unwrap_or_else(|_| path.clone())).collect();
+    let mut contents = Contents::default();
+    for (index, path) in paths.iter().enumerate() {
+        // This also passes over a directory that we may not search, and a pipe, which would block.
+        if !path.is_file() || files[index + 1..].contains(&files[index]) {
+            continue;
+        }
+        let name = path.to_string_lossy();
+        match read_text(path) {
+            Ok(text) => contents.parse(&text, &name),
+            Err(why) => contents.skip(Source::File { path: name.into_owned(), line: 1 }, why),
+        }
     }
+    contents
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     match fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(Error::os(format_args!("read {}", path.display()), error)),
+        Err(error) => Err(format!("the file is skipped, as it cannot be read: {error}")),
         Ok(length) if length as u64 > LARGEST_FILE => {
-            Err(Status::ExceedsLimit.because(format!("{} is larger than 1 MiB", path.display())))
+            Err("the file is skipped, as it is larger than 1 MiB".into())
         }
-        Ok(_) => parse(&String::from_utf8_lossy(&bytes), &path.to_string_lossy()),
+        Ok(_) if bytes.contains(&0) => Err("the file is skipped, as it is not text in UTF-8".into()),
+        Ok(_) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
     }
 }
 
-fn parse(text: &str, path: &str) -> Result<Vec<(String, Assignment)>> {
-    let mut assignments = Vec::new();
-    // Where the present section starts in `assignments`, and whether its conditions hold so far.
-    let mut section: Option<(usize, bool)> = None;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
-        let source = Source::File { path: path.to_owned(), line: index + 1 };
-        let line = without_comment(line).trim();
-        if line.is_empty() {
-            continue;
-        }
-        if line.starts_with('[') && line.ends_with(']') {
-            section = Some((assignments.len(), true));
-            continue;
-        }
-        let (name, value) = line.split_once('=').unwrap_or_default();
-        let name = name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase();
-        let value = unquoted(value.trim());
-        let is_variable =
-            name.contains(PREFIX) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        match &mut section {
-            Some((_, false)) if is_variable => {}
-            _ if is_variable => assignments.push((name, Assignment { text: value.to_owned(), source })),
-            Some((start, applies)) if name.contains(' ') && !name.contains(PREFIX) => {
-                if !holds(&name, value) {
-                    *applies = false;
-                    assignments.truncate(*start);
-                }
+impl Contents {
+    fn parse(&mut self, text: &str, path: &str) {
+        // Where the present section starts in `assignments`, and whether its conditions hold so far.
+        let (mut start, mut applies) = (self.assignments.len(), true);
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        for (index, line) in text.split(['\n', '\r']).enumerate() {
+            let line = without_comment(line).trim();
+            if line.starts_with('[') && line.ends_with(']') {
+                (start, applies) = (self.assignments.len(), true);
+                continue;
+            } else if line.is_empty() || !applies {
+                continue;
             }
-            _ => {
-                let line: String = line.chars().take(60).collect();
-                return Err(Status::InvalidParam
-                    .because(format!("{source}: expected UCX_NAME=value in UTF-8, found {line:?}")));
+            let source = Source::File { path: path.to_owned(), line: index + 1 };
+            let (name, value) = line.split_once(['=', ':']).unwrap_or_default();
+            let name = name.strip_prefix("export ").unwrap_or(name).trim().to_ascii_uppercase();
+            let value = unquoted(value.trim());
+            if name.contains(PREFIX) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+                self.assignments.push((name, Assignment { text: value.to_owned(), source }));
+                continue;
+            }
+            match condition::holds(&name, value) {
+                Some(true) => {}
+                Some(false) => {
+                    applies = false;
+                    self.assignments.truncate(start);
+                }
+                None => {
+                    let quoted: String = line.chars().take(QUOTED).collect();
+                    self.skip(source, format!("{quoted:?} is skipped; expected UCX_NAME=value"));
+                }
             }
         }
     }
-    Ok(assignments)
+
+    fn skip(&mut self, source: Source, why: String) {
+        let (name, value, skipped) = (String::new(), String::new(), Some(why));
+        self.skipped.push(Unused { name, value, source, known_to_ucx: false, suggestion: None, skipped });
+    }
 }
 
 /// A comment starts with `#` or `;`, at the start of a line or after a blank.
@@ -84,17 +112,4 @@ fn without_comment(line: &str) -> &str {
 fn unquoted(value: &str) -> &str {
     let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
     inside('"').or_else(|| inside('\'')).unwrap_or(value)
-}
-
-/// Whether a section's condition holds. UCX's other conditions use its own names for processor models,
-/// so they never hold here.
-fn holds(condition: &str, pattern: &str) -> bool {
-    let vendor = || {
-        let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let known = [("GenuineIntel", "intel"), ("AuthenticAMD", "amd")];
-        known.into_iter().find(|(id, _)| cpus.contains(id)).map(|(_, vendor)| vendor)
-    };
-    let pattern = pattern.trim_matches('*');
-    pattern.is_empty()
-        || condition == "CPU VENDOR" && vendor().is_some_and(|vendor| vendor.eq_ignore_ascii_case(pattern))
 }

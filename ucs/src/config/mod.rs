@@ -12,6 +12,7 @@
 //! # Ok::<(), rucx_ucs::Error>(())
 //! ```
 
+mod condition;
 mod file;
 mod foreign;
 mod installation;
@@ -89,7 +90,7 @@ pub struct Entry {
     pub is_family: bool,
 }
 
-/// A variable that is set, and changes nothing.
+/// A variable that is set and changes nothing, or a part of a file that was skipped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Unused {
@@ -103,10 +104,16 @@ pub struct Unused {
     pub known_to_ucx: bool,
     /// The variable that may have been meant.
     pub suggestion: Option<String>,
+    /// For a line or a file that sets no variable, and so has no name or value: why it was skipped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<String>,
 }
 
 impl fmt::Display for Unused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(why) = &self.skipped {
+            return write!(f, "{}: {why}", self.source);
+        }
         let verdict = if self.known_to_ucx { "has no effect in rucx" } else { "is not a setting" };
         write!(f, "{} ({}) {verdict}", self.name.escape_debug(), self.source)?;
         self.suggestion.iter().try_for_each(|name| write!(f, "; did you mean {name}?"))
@@ -119,12 +126,25 @@ struct Assignment {
     source: Source,
 }
 
+impl Assignment {
+    /// What `export UCX_NAME=$UNSET` gives.
+    fn is_empty(&self) -> bool {
+        self.text.trim().is_empty()
+    }
+
+    /// UCX takes these for nearly any number. Where one is not a value of ours, it stands for the default.
+    fn leaves_the_choice(&self) -> bool {
+        self.text.trim().eq_ignore_ascii_case("auto") || value::is_infinite(self.text.trim())
+    }
+}
+
 /// The values of a list of settings, all checked.
 #[derive(Clone)]
 pub struct Config {
     schema: Vec<&'static dyn AnySetting>,
     /// By upper-case name, without `UCX_`.
     assigned: BTreeMap<String, Assignment>,
+    skipped: Vec<Unused>,
 }
 
 impl Config {
@@ -133,10 +153,11 @@ impl Config {
         let mut schema = schema.to_vec();
         let mut seen = std::collections::BTreeSet::new();
         schema.retain(|setting| seen.insert(setting.name()));
-        Config { schema, assigned: BTreeMap::new() }
+        Config { schema, assigned: BTreeMap::new(), skipped: Vec::new() }
     }
 
-    /// Reads the `ucx.conf` files, then `UCX_*`, then `<prefix>_UCX_*`. The last value given wins.
+    /// Reads the `ucx.conf` files, then `UCX_*`, then `<prefix>_UCX_*`. The last value given wins, and an empty
+    /// one counts as not given.
     pub fn read(schema: &[&'static dyn AnySetting], prefix: Option<&str>) -> Result<Config> {
         Config::read_with(schema, prefix, None)
     }
@@ -160,11 +181,8 @@ impl Config {
         files: &[PathBuf],
         variables: &[(String, String)],
     ) -> Result<Config> {
-        let mut config = Config::defaults(schema);
-        let mut given = Vec::new();
-        for path in files {
-            given.extend(file::read(path)?);
-        }
+        let file::Contents { assignments: given, skipped } = file::read_all(files);
+        let mut config = Config { skipped, ..Config::defaults(schema) };
         let source = Source::Environment;
         let environment = variables
             .iter()
@@ -174,7 +192,7 @@ impl Config {
         let own = own.map(|prefix| format!("{}_{PREFIX}", prefix.to_ascii_uppercase()));
         for layer in [given, environment.collect()] {
             for start in [Some(PREFIX), own.as_deref()].into_iter().flatten() {
-                for (name, assignment) in &layer {
+                for (name, assignment) in layer.iter().filter(|(_, assignment)| !assignment.is_empty()) {
                     if let Some(name) = name.strip_prefix(start) {
                         config.assigned.insert(name.to_ascii_uppercase(), assignment.clone());
                     }
@@ -186,12 +204,17 @@ impl Config {
     }
 
     /// Sets a variable, named with or without `UCX_`. One that only UCX has is accepted, and unused.
+    /// An empty value unsets it.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let name = name.trim().to_ascii_uppercase();
         let name = name.strip_prefix(PREFIX).unwrap_or(&name);
         let assignment = Assignment { text: value.to_owned(), source: Source::Program };
         if let Some(unused) = self.as_unused(name, &assignment).filter(|unused| !unused.known_to_ucx) {
             return Err(Status::NoElem.because(unused.to_string()));
+        }
+        if assignment.is_empty() {
+            self.assigned.remove(name);
+            return Ok(());
         }
         self.check(name, &assignment)?;
         self.assigned.insert(name.to_owned(), assignment);
@@ -235,9 +258,11 @@ impl Config {
         entries
     }
 
-    /// The variables that are set and have no effect here.
+    /// The variables that are set and have no effect here, then what was skipped in the files.
     pub fn unused(&self) -> Vec<Unused> {
-        self.assigned.iter().filter_map(|(name, assignment)| self.as_unused(name, assignment)).collect()
+        let variables =
+            self.assigned.iter().filter_map(|(name, assignment)| self.as_unused(name, assignment));
+        variables.chain(self.skipped.iter().cloned()).collect()
     }
 
     fn value<T: Value>(&self, name: &str, setting: &dyn AnySetting) -> T {
@@ -248,12 +273,14 @@ impl Config {
     }
 
     fn entry(&self, setting: &dyn AnySetting, name: &str) -> Entry {
-        let spelt = |text: &str| setting.respell(text.trim()).unwrap_or_else(|| text.to_owned());
+        let default = setting.respell(setting.default()).unwrap_or_else(|| setting.default().to_owned());
         let assignment = self.assigned.get(name);
         Entry {
             name: format!("{PREFIX}{}", name.replace(setting::MEMBER, "<NAME>")),
-            value: spelt(assignment.map_or(setting.default(), |assignment| &assignment.text)),
-            default: spelt(setting.default()),
+            value: assignment
+                .and_then(|given| setting.respell(given.text.trim()))
+                .unwrap_or_else(|| default.clone()),
+            default,
             source: assignment.map_or(Source::Default, |assignment| assignment.source.clone()),
             help: setting.help().to_owned(),
             syntax: setting.syntax(),
@@ -267,11 +294,15 @@ impl Config {
         exact.or_else(|| settings().find(|&setting| setting::member(setting, name).is_some()))
     }
 
-    fn check(&self, name: &str, Assignment { text, source }: &Assignment) -> Result<()> {
+    fn check(&self, name: &str, assignment: &Assignment) -> Result<()> {
+        let Assignment { text, source } = assignment;
         match self.setting_named(name) {
-            Some(setting) if setting.respell(text.trim()).is_none() => Err(Status::InvalidParam.because(
-                format!("{PREFIX}{name}={text:?} ({source}) is malformed: expected {}", setting.syntax()),
-            )),
+            Some(setting) if setting.respell(text.trim()).is_none() && !assignment.leaves_the_choice() => {
+                Err(Status::InvalidParam.because(format!(
+                    "{PREFIX}{name}={text:?} ({source}) is malformed: expected {}",
+                    setting.syntax()
+                )))
+            }
             _ => Ok(()),
         }
     }
@@ -292,6 +323,7 @@ impl Config {
             source: assignment.source.clone(),
             known_to_ucx,
             suggestion: suggestion.map(|name| format!("{PREFIX}{name}")),
+            skipped: None,
         })
     }
 }

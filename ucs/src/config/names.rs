@@ -70,8 +70,14 @@ impl Value for NameList {
         }
         let mut names = Vec::new();
         for item in items {
+            // `^a,^b` means `^a,b`, and `a,^b` leaves out `b` already.
+            let item = match item.strip_prefix('^') {
+                Some(excluded) if excludes => excluded,
+                Some(_) => continue,
+                None => item,
+            };
             let (literal, item) = item.strip_prefix('\\').map_or((false, item), |item| (true, item));
-            let is_foreign = |c: char| c.is_control() || "^\\*;\"'".contains(c);
+            let is_foreign = |c: char| c.is_control() || "^\\;\"'".contains(c);
             if item.is_empty() || item == "all" || item.contains(is_foreign) {
                 return None;
             }

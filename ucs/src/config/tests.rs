@@ -112,8 +112,9 @@ fn name_lists() {
     assert_eq!(allowed("^sm,tcp"), [false, false, true, true]);
     assert_eq!(allowed(r"\sm,\tcp"), [false, true, false, false]);
     assert_eq!(allowed("mlx5_[0-2]:1"), [false, false, true, false]);
-    let bad =
-        ["", ",", "^", "^all", "all,tcp", "sm,^tcp", "sm;tcp", "eth*", "a[2-1]", "a[0-4000000000]", "a[0"];
+    assert_eq!(allowed("^sm,^tcp"), [false, false, true, true]);
+    assert_eq!(allowed("sm,^tcp,eth*"), [true, false, false, false]);
+    let bad = ["", ",", "^", "^all", "all,tcp", "sm;tcp", "a[2-1]", "a[0-4000000000]", "a[0"];
     reads::<NameList>(&[], &bad);
 }
 
@@ -137,12 +138,15 @@ fn files_read_as_people_save_them() {
         "\u{feff}UCX_TLS=tcp,sm\r\n\r\nUCX_RNDV_THRESH=8k\r\n",
         "UCX_TLS=tcp,sm\rUCX_RNDV_THRESH=8k",
         "# note\n  ucx_tls = TCP, SM  # why\n; note\n\tUCX_RNDV_THRESH\t=\t8 KiB \n",
+        "UCX_TLS: tcp,sm\nUCX_RNDV_THRESH : 8k",
+        "[any]\nCPU vendor = [a-z]*\nCPU model = *\nUCX_TLS=tcp,sm\nUCX_RNDV_THRESH=8k",
         "export UCX_TLS=\"tcp,sm\"\nexport UCX_RNDV_THRESH='8k'",
         "[site]\nUCX_TLS=tcp,sm\nUCX_RNDV_THRESH=8k\n[other]\nUCX_TLS=a\nCPU vendor=Fujitsu ARM\nUCX_RNDV_THRESH=1",
     ] {
         let config = load(&[text], &[], None).unwrap();
         assert_eq!(config.get(&TLS).to_string(), "tcp,sm", "{text:?}");
         assert_eq!(config.get(&THRESH), Auto::Set(Size(8192)), "{text:?}");
+        assert_eq!(config.unused(), [], "{text:?}");
     }
 }
 
@@ -154,9 +158,41 @@ fn mistakes_are_errors_that_say_where() {
         "UCX_RNDV_THRESH=\"8x\" (environment) is malformed: expected auto, or a size such as 512, 8K or 1.5M, or inf"
     );
     assert!(message(&[], &[("UCX_CMA_REG_OVERHEAD", "soon")]).starts_with("UCX_CMA_REG_OVERHEAD="));
-    assert!(message(&["\nUCX_TLS tcp"], &[]).contains("0.conf:2: expected UCX_NAME=value"));
-    assert!(message(&["TLS=tcp"], &[]).contains("0.conf:1: expected UCX_NAME=value"));
-    assert!(message(&[&"#".repeat(2 << 20)], &[]).ends_with("larger than 1 MiB"));
+    assert!(message(&["\nUCX_IB_GID_INDEX=x"], &[]).contains("0.conf:2) is malformed"));
+}
+
+#[test]
+fn what_is_not_ours_is_skipped_and_said_once_with_its_place() {
+    let large = "#".repeat(2 << 20);
+    for (text, said) in [
+        ("UCX_TLS=tcp\nUCX_TLS sm", "1.conf:2: \"UCX_TLS sm\" is skipped; expected UCX_NAME=value"),
+        ("OMP_NUM_THREADS=4\nUCX_TLS=tcp", "1.conf:1: \"OMP_NUM_THREADS=4\" is skipped"),
+        ("[site]\nRack number = 4\nUCX_TLS=tcp", "1.conf:2: \"Rack number = 4\" is skipped"),
+        ("U\0C\0X\0_\0\n\0T\0", "1.conf:1: the file is skipped, as it is not text in UTF-8"),
+        (&large, "1.conf:1: the file is skipped, as it is larger than 1 MiB"),
+    ] {
+        let earlier = if text.contains("UCX_TLS") { "UCX_TLS=sm" } else { "UCX_TLS=tcp" };
+        let config = load(&[earlier, text], &[], None).unwrap();
+        assert_eq!(config.get(&TLS).to_string(), "tcp", "{said}");
+        let [skipped] = &config.unused()[..] else { panic!("{:?}", config.unused()) };
+        assert!(!skipped.known_to_ucx && skipped.to_string().contains(said), "{skipped}");
+    }
+}
+
+#[test]
+fn an_empty_value_is_unset() {
+    let files = ["UCX_TLS=tcp\nUCX_RNDV_THRESH=\nUCX_IB_GID_INDEX=''"];
+    let mut config = load(&files, &[("UCX_TLS", ""), ("UCX_CMA_REG_OVERHEAD", " ")], None).unwrap();
+    assert_eq!(config.get(&TLS).to_string(), "tcp");
+    assert!(!config.is_set(&THRESH) && !config.is_set(&GID) && config.members(&OVERHEAD).is_empty());
+    config.set("TLS", "").unwrap();
+    assert!(config.get(&TLS).is_all());
+}
+
+#[test]
+fn auto_stands_for_the_default_where_it_is_no_value() {
+    let config = load(&["UCX_IB_GID_INDEX=3"], &[("UCX_IB_GID_INDEX", "auto")], None).unwrap();
+    assert_eq!((config.get(&GID), config.entries()[2].value.as_str()), (0, "0"));
 }
 
 #[test]
@@ -175,7 +211,8 @@ fn unused_variables_are_told_apart() {
         let unused = load(&[], &[(name, "1")], None).unwrap().unused().pop();
         unused.map(|unused| (unused.known_to_ucx, unused.suggestion.unwrap_or_default()))
     };
-    for name in ["UCX_MEMTYPE_CACHE", "UCX_RC_MLX5_TX_QUEUE_LEN", "UCX_MM_ERROR_HANDLING"] {
+    for name in ["UCX_MEMTYPE_CACHE", "UCX_RC_MLX5_TX_QUEUE_LEN", "UCX_MM_ERROR_HANDLING", "UCX_CM_REUSEADDR"]
+    {
         assert_eq!(verdict(name), Some((true, String::new())), "{name}");
     }
     for (name, meant) in [
@@ -195,7 +232,7 @@ fn a_refused_set_changes_nothing() {
     let mut config = Config::defaults(SCHEMA);
     config.set("ucx_tls", "tcp").unwrap();
     config.set("MEMTYPE_CACHE", "n").unwrap();
-    assert_eq!(config.set("TLS", "").unwrap_err().status(), Status::InvalidParam);
+    assert_eq!(config.set("TLS", "^").unwrap_err().status(), Status::InvalidParam);
     assert_eq!(config.set("TSL", "sm").unwrap_err().status(), Status::NoElem);
     assert_eq!((config.get(&TLS).to_string().as_str(), config.unused().len()), ("tcp", 1));
 }

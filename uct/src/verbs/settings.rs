@@ -7,12 +7,17 @@ use rucx_ucs::cost::Seconds;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Within<const LEAST: u32, const MOST: u32>(u32);
 
+fn whole_number(text: &str) -> Option<u64> {
+    match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        // UCX grows its pools on demand, so there `inf` does not ask for the largest one.
+        None => Some(Size::parse(text)?.bytes()).filter(|&number| number != u64::MAX),
+    }
+}
+
 impl<const LEAST: u32, const MOST: u32> Value for Within<LEAST, MOST> {
     fn parse(text: &str) -> Option<Self> {
-        let number = match text.to_ascii_lowercase().strip_prefix("0x") {
-            Some(digits) => u32::from_str_radix(digits, 16).ok()?,
-            None => u32::try_from(Size::parse(text)?.bytes()).ok()?,
-        };
+        let number = u32::try_from(whole_number(text)?).ok()?;
         (LEAST..=MOST).contains(&number).then_some(Within(number))
     }
 
@@ -22,6 +27,24 @@ impl<const LEAST: u32, const MOST: u32> Value for Within<LEAST, MOST> {
 
     fn syntax() -> String {
         format!("a whole number from {LEAST} to {MOST}")
+    }
+}
+
+/// A size or a count. Scripts for UCX ask for more, or less, than rucx's queues can have, and get the nearest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Clamped<const LEAST: u32, const MOST: u32>(u32);
+
+impl<const LEAST: u32, const MOST: u32> Value for Clamped<LEAST, MOST> {
+    fn parse(text: &str) -> Option<Self> {
+        Some(Clamped(whole_number(text)?.clamp(LEAST.into(), MOST.into()) as u32))
+    }
+
+    fn print(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn syntax() -> String {
+        format!("a whole number, which is brought within {LEAST} to {MOST}")
     }
 }
 
@@ -57,45 +80,45 @@ static TRAFFIC_CLASS: Setting<Auto<Within<0, 255>>> = Setting::new(
 );
 static PATH_MTU: Setting<Mtu> =
     Setting::new("IB_PATH_MTU", "default", "A limit on the packet size, below that of the two ports.");
-static SEGMENT: Setting<Within<MIN_SEGMENT, { 1 << 20 }>> = Setting::new(
+static SEGMENT: Setting<Clamped<MIN_SEGMENT, { 1 << 20 }>> = Setting::new(
     "IB_SEG_SIZE",
     "8256",
     "The bytes in each of the registered buffers that messages pass through.",
 );
-static INLINE: Setting<Within<0, 4096>> = Setting::new(
+static INLINE: Setting<Clamped<0, 4096>> = Setting::new(
     "IB_TX_MIN_INLINE",
     "192",
     "How many bytes to ask the device to take inside a work request. It may grant more or fewer.",
 );
-static SEND_QUEUE: Setting<Within<4, 16384>> =
+static SEND_QUEUE: Setting<Clamped<4, 16384>> =
     Setting::new("IB_TX_QUEUE_LEN", "256", "The most work requests under way on one connection.");
-static SEND_BUFFERS: Setting<Within<4, 65536>> = Setting::new(
+static SEND_BUFFERS: Setting<Clamped<4, 65536>> = Setting::new(
     "IB_TX_MAX_BUFS",
     "256",
     "How many send buffers a worker pins for each device that it uses.",
 );
-static RECEIVE_QUEUE: Setting<Within<8, 65536>> = Setting::new(
+static RECEIVE_QUEUE: Setting<Clamped<8, 65536>> = Setting::new(
     "IB_RX_QUEUE_LEN",
     "512",
     "How many receive buffers a worker pins for each device that it uses. All its peers share them.",
 );
-static COMPLETIONS: Setting<Within<4, { 1 << 20 }>> = Setting::new(
+static COMPLETIONS: Setting<Clamped<4, { 1 << 20 }>> = Setting::new(
     "RC_TX_CQ_LEN",
     "4096",
     "The most work requests under way on all of a worker's connections.",
 );
-static MODERATION: Setting<Within<1, 16384>> =
+static MODERATION: Setting<Clamped<1, 16384>> =
     Setting::new("RC_TX_CQ_MODERATION", "32", "How many sends share one completion.");
-static WINDOW: Setting<Within<2, MAX_WINDOW>> =
+static WINDOW: Setting<Clamped<2, MAX_WINDOW>> =
     Setting::new("RC_FC_WND_SIZE", "64", "How many of the receive buffers one peer may fill.");
-static READS: Setting<Auto<Within<1, 255>>> =
+static READS: Setting<Auto<Clamped<1, 255>>> =
     Setting::new("RC_MAX_RD_ATOMIC", "auto", "A limit on the reads and atomics under way on one connection.");
 static TIMEOUT: Setting<Seconds> = Setting::new(
     "RC_TIMEOUT",
     "1s",
     "How long the device waits for an acknowledgement before sending again.",
 );
-static RETRIES: Setting<Within<0, 7>> = Setting::new(
+static RETRIES: Setting<Clamped<0, 7>> = Setting::new(
     "RC_RETRY_COUNT",
     "6",
     "How often the device sends again before the peer counts as lost. Soft-RoCE takes 7 for no limit.",
@@ -189,5 +212,18 @@ mod tests {
         let tuning = Tuning::read(&config);
         assert_eq!((tuning.pkey, tuning.segment, tuning.timeout_code()), (Some(0x8001), 16384, 14));
         assert!(config.set("UCX_IB_SL", "16").unwrap_err().to_string().contains("from 0 to 15"));
+    }
+
+    #[test]
+    fn sizes_that_ucx_takes_are_brought_within_range() {
+        let mut config = Config::defaults(&ALL);
+        let sizes =
+            [("RC_FC_WND_SIZE", "10000"), ("IB_RX_QUEUE_LEN", "131072"), ("RC_TX_CQ_MODERATION", "0")];
+        for (name, value) in sizes.into_iter().chain([("IB_TX_MAX_BUFS", "-1"), ("IB_GID_INDEX", "-1")]) {
+            config.set(name, value).unwrap();
+        }
+        let tuning = Tuning::read(&config);
+        assert_eq!((tuning.window, tuning.receive_queue, tuning.moderation), (MAX_WINDOW, 65536, 1));
+        assert_eq!((tuning.send_buffers, tuning.gid_index), (256, None));
     }
 }

@@ -47,6 +47,18 @@ pub static ucs_memory_type_descs: [Name; 6] = names![
     c"RDMA device memory"
 ];
 
+#[unsafe(no_mangle)]
+pub static ucs_thread_mode_names: [Name; 3] = names![c"single", c"serialized", c"multi"];
+
+#[unsafe(no_mangle)]
+pub static ucs_async_mode_names: [Name; 5] = [
+    Name(c"signal".as_ptr()),
+    Name(c"thread_spinlock".as_ptr()),
+    Name(c"thread_mutex".as_ptr()),
+    Name(c"poll".as_ptr()),
+    Name(std::ptr::null()),
+];
+
 /// Programs have UCX's clock compiled in. 1 makes it the time-stamp counter, whose rate is measured below.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]

@@ -31,6 +31,8 @@ jumps! {
     ucs_snprintf_zero => rucx_snprintf_zero,
     ucs_string_buffer_appendf => rucx_string_buffer_appendf,
     ucs_log_dispatch => rucx_log_dispatch,
+    ucs_log_push_handler => rucx_log_push_handler,
+    ucs_log_pop_handler => rucx_log_pop_handler,
     ucs_fatal_error_format => rucx_fatal_error_format,
 }
 
