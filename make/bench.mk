@@ -22,8 +22,7 @@ bench: peers test-prefix
 
 # The second prefix holds a library that keeps no counters and no ages.
 bench-tree: peers test-prefix
-	RUSTFLAGS='--cfg uncounted' cargo build --release -p rucx -p rucx-capi --features '$(FEATURES)' \
-	    --target-dir target/uncounted
+	RUSTFLAGS='--cfg uncounted' cargo build --release -p rucx -p rucx-capi --target-dir target/uncounted
 	cp -aT $(TEST_PREFIX) target/uncounted/prefix
 	install target/uncounted/release/libucp.so target/uncounted/prefix/lib/rucx/lib/libucp.so.0
 	RUCX_PREFIX=$(TEST_PREFIX) cargo bench -p rucx-tests --bench tree -- $(ARGS)

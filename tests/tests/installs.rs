@@ -11,6 +11,10 @@ use rucx_tests::{Evidence, Job, Mpi, Process, Transport, loopback_only, reposito
 
 const BUILD_LIMIT: Duration = Duration::from_secs(540);
 
+/// A build that looked for libclang or for the headers of libibverbs would fail.
+const NO_LIBCLANG: [(&str, &str); 2] =
+    [("LIBCLANG_PATH", "/nonexistent"), ("PKG_CONFIG_LIBDIR", "/nonexistent")];
+
 fn workshop() -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR"))
 }
@@ -32,7 +36,7 @@ fn git_url() -> String {
 /// Runs Cargo in `folder`. The builds share their dependencies, and nothing with the checkout's.
 fn cargo(folder: &Path, arguments: &[&str]) {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(folder).env("CARGO_TARGET_DIR", workshop().join("installs"));
+    cargo.envs(NO_LIBCLANG).current_dir(folder).env("CARGO_TARGET_DIR", workshop().join("installs"));
     Process::spawn(cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").args(arguments), BUILD_LIMIT).succeed();
 }
 
@@ -54,7 +58,10 @@ fn only_entry(folder: &Path) -> PathBuf {
 fn the_tarball_runs_an_mpi_job_wherever_it_is_unpacked() {
     let [dist, elsewhere, work] = [(); 3].map(|()| scratch());
     let mut make = Command::new("make");
-    make.current_dir(repository()).arg("dist").arg(format!("DIST={}", dist.path().display()));
+    make.envs(NO_LIBCLANG)
+        .current_dir(repository())
+        .arg("dist")
+        .arg(format!("DIST={}", dist.path().display()));
     Process::spawn(&mut make, BUILD_LIMIT).succeed();
     run(Command::new("tar").current_dir(&elsewhere).arg("xf").arg(only_entry(dist.path())));
     let top = only_entry(elsewhere.path()).canonicalize().unwrap();

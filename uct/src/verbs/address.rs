@@ -2,12 +2,12 @@
 
 use std::net::Ipv6Addr;
 
-use rdma_sys::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 use zerocopy::little_endian::{F64, U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::abi::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
 use super::device::Device;
 use super::queues::QpNumber;
 use super::settings::{MAX_WINDOW, MIN_SEGMENT};

@@ -5,11 +5,11 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rdma_sys::*;
 use rucx_ucs::config::{NameList, Size};
 use rucx_ucs::{Error, Result, Status};
 use rustix::process::{Resource, getrlimit};
 
+use super::abi::*;
 use super::library::{Blank, Ibv, Lent, Owned, check, lend, spare_descriptors, text};
 use super::port::Port;
 use super::settings::Tuning;
@@ -120,7 +120,7 @@ impl Device {
         let start = std::ptr::without_provenance_mut(pages.start);
         // SAFETY: the kernel checks the range. The region is dropped before the device that it holds on to.
         unsafe {
-            let region = (self.ibv.ibv_reg_mr)(self.protection.raw(), start, pages.len, access.0 as i32);
+            let region = (self.ibv.ibv_reg_mr)(self.protection.raw(), start, pages.len, access.bits() as i32);
             let region = Owned::new(region, self.ibv.ibv_dereg_mr)
                 .map_err(|error| self.refusal(&format!("pin {} bytes", pages.len), error))?;
             let keys = DeviceKeys { local: (*region.raw()).lkey, remote: (*region.raw()).rkey };

@@ -7,14 +7,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use rdma_sys::ibv_event_type::*;
-use rdma_sys::{ibv_async_event, ibv_cq, ibv_srq};
 use rucx_ucs::fork::Fd;
 use rucx_ucs::service::{Handler, Watch};
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Error, Result, Status};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::abi::ibv_event_type::*;
+use super::abi::{ibv_async_event, ibv_cq, ibv_srq};
 use super::device::Device;
 use super::library::text;
 use super::queues::QpNumber;
@@ -103,7 +103,7 @@ impl Handler for Events {
                 Some(casualty) => {
                     self.raise(casualty, Status::Io.because(format!("{} reports: {what}", device.name)))
                 }
-                None if kind == IBV_EVENT_PORT_ERR as u32 => {
+                None if kind == IBV_EVENT_PORT_ERR => {
                     rucx_ucs::warn!("a port of {} is down", device.name)
                 }
                 None => rucx_ucs::debug!("{} reports: {what}", device.name),
@@ -118,28 +118,25 @@ impl Handler for Events {
     }
 }
 
-fn next_event(device: &Device) -> Option<(u32, String, Option<Casualty>)> {
+fn next_event(device: &Device) -> Option<(Type, String, Option<Casualty>)> {
     let mut event = MaybeUninit::<ibv_async_event>::uninit();
     let event = event.as_mut_ptr();
     // SAFETY: a successful call fills the event, and its object cannot be destroyed until it is acknowledged.
-    // The kind is read as a number, since a newer kernel has more kinds than the header.
     unsafe {
         if (device.ibv.ibv_get_async_event)(device.context.raw(), event) != 0 {
             return None;
         }
-        let kind = (&raw const (*event).event_type).cast::<u32>().read();
-        let known = (kind <= IBV_EVENT_WQ_FATAL as u32).then(|| (&raw const (*event).event_type).read());
-        let casualty = match known {
-            Some(IBV_EVENT_DEVICE_FATAL) => Some(Casualty::Device),
-            Some(IBV_EVENT_CQ_ERR) => Some(Casualty::Completions((*event).element.cq)),
-            Some(IBV_EVENT_SRQ_ERR) => Some(Casualty::Receives((*event).element.srq)),
-            Some(IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR) => {
+        let kind = (*event).event_type;
+        let casualty = match kind {
+            IBV_EVENT_DEVICE_FATAL => Some(Casualty::Device),
+            IBV_EVENT_CQ_ERR => Some(Casualty::Completions((*event).element.cq)),
+            IBV_EVENT_SRQ_ERR => Some(Casualty::Receives((*event).element.srq)),
+            IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
                 Some(Casualty::Connection(QpNumber((*(*event).element.qp).qp_num)))
             }
             _ => None,
         };
-        let what = known
-            .map_or_else(|| format!("event {kind}"), |known| text((device.ibv.ibv_event_type_str)(known)));
+        let what = text((device.ibv.ibv_event_type_str)(kind));
         (device.ibv.ibv_ack_async_event)(event);
         Some((kind, what, casualty))
     }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use rdma_sys::*;
 use rucx_ucs::Result;
 
+use super::abi::*;
 use super::device::Device;
 use super::library::{Blank, Owned, check};
 use super::queues::{BATCH, Pool, Segment};

@@ -3,16 +3,17 @@
 //! The data path needs neither: it goes through the function pointers in a device's context.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use libc::sockaddr;
-use rdma_sys::*;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status};
 use rustix::event::{EventfdFlags, eventfd};
+
+use super::abi::*;
 
 /// Fails unless the libraries could open the few files that they hold at once. Without them libibverbs finds no
 /// device, and never looks for its providers again.
@@ -28,16 +29,13 @@ macro_rules! library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
-        // Holds each signature to the header's. Nothing refers to this, so nothing is linked.
-        const _: fn() -> $table = || $table { $($name: rdma_sys::$name,)* };
-
         impl $table {
             pub fn get() -> Result<&'static $table> {
                 static TABLE: OnceLock<$table> = OnceLock::new();
                 if let Some(table) = TABLE.get() {
                     return Ok(table);
                 }
-                // SAFETY: the library's initialisers are sound, it is never closed, and the types are checked above.
+                // SAFETY: the library's initialisers are sound, it is never closed, and a test holds the types to the header.
                 let load = || unsafe {
                     let library = std::mem::ManuallyDrop::new(libloading::Library::new($file)?);
                     Ok($table { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)* })
@@ -49,57 +47,7 @@ macro_rules! library {
     };
 }
 
-library! {
-    Ibv, "libibverbs.so.1",
-    fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
-    fn ibv_free_device_list(*mut *mut ibv_device);
-    fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
-    fn ibv_close_device(*mut ibv_context) -> c_int;
-    fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
-    fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
-    fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
-    fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
-    fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
-    fn ibv_ack_async_event(*mut ibv_async_event);
-    fn ibv_event_type_str(ibv_event_type) -> *const libc::c_char;
-    fn ibv_wc_status_str(ibv_wc_status::Type) -> *const libc::c_char;
-    fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
-    fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-    fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
-    fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
-    fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
-    fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
-    fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-    fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
-    fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
-    fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
-    fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
-    fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
-    fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
-    fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
-    fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
-}
-
-library! {
-    Cm, "librdmacm.so.1",
-    fn rdma_create_event_channel() -> *mut rdma_event_channel;
-    fn rdma_destroy_event_channel(*mut rdma_event_channel);
-    fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
-    fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
-    fn rdma_event_str(rdma_cm_event_type::Type) -> *const libc::c_char;
-    fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space::Type) -> c_int;
-    fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
-    fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int;
-    fn rdma_get_src_port(*mut rdma_cm_id) -> u16;
-    fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
-    fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, c_int) -> c_int;
-    fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
-    fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
-    fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
-    fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
-    fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
-    fn rdma_establish(*mut rdma_cm_id) -> c_int;
-}
+include!("abi/functions.rs");
 
 /// An object of either library, destroyed on drop. A forked child leaves it to its parent.
 pub struct Owned<T, R = c_int> {
@@ -156,7 +104,7 @@ pub fn check(returned: c_int, action: &str) -> Result<()> {
 ///
 /// # Safety
 /// `text` must end in a zero byte.
-pub unsafe fn text(text: *const libc::c_char) -> String {
+pub unsafe fn text(text: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { std::ffi::CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

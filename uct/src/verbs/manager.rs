@@ -7,12 +7,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{null, null_mut, without_provenance_mut};
 
-use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
-use rdma_sys::rdma_cm_event_type::*;
-use rdma_sys::*;
 use rucx_ucs::{Error, Result, Status};
 use socket2::SockAddr;
 
+use super::abi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use super::abi::rdma_cm_event_type::*;
+use super::abi::*;
 use super::address::Address;
 use super::device::Device;
 use super::library::{Blank, Cm, Lent, Owned, check, lend, text};

@@ -1,35 +1,20 @@
 //! The `verbs` component: reliable connections over InfiniBand and RoCE, with a domain for each device.
 
-#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
-mod settings;
-
-#[cfg(feature = "verbs")]
+mod abi;
 mod address;
-#[cfg(feature = "verbs")]
 mod connection;
-#[cfg(feature = "verbs")]
 mod device;
-#[cfg(feature = "verbs")]
 mod domain;
-#[cfg(feature = "verbs")]
 mod events;
-#[cfg(feature = "verbs")]
 mod iface;
-#[cfg(feature = "verbs")]
 mod inbox;
-#[cfg(feature = "verbs")]
 mod library;
-#[cfg(feature = "verbs")]
 mod manager;
-#[cfg(feature = "verbs")]
 mod outbox;
-#[cfg(feature = "verbs")]
 mod port;
-#[cfg(feature = "verbs")]
 mod queues;
-#[cfg(feature = "verbs")]
 mod refusal;
-#[cfg(feature = "verbs")]
+mod settings;
 mod tally;
 
 use std::sync::Arc;
@@ -47,7 +32,11 @@ impl Component for Verbs {
     }
 
     fn aliases(&self) -> &'static [&'static str] {
-        &["rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "ib"]
+        &["ib", "rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5"]
+    }
+
+    fn substitutes(&self) -> &'static [&'static str] {
+        &["dc", "dc_x", "dc_mlx5", "ud", "ud_v", "ud_verbs", "ud_x", "ud_mlx5"]
     }
 
     fn variants(&self) -> &'static [&'static [&'static str]] {
@@ -58,15 +47,7 @@ impl Component for Verbs {
         &settings::ALL
     }
 
-    #[cfg(feature = "verbs")]
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         domain::open_all(config)
-    }
-
-    #[cfg(not(feature = "verbs"))]
-    fn open(&self, _: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-        Err(rucx_ucs::Status::Unsupported.because(
-            "not in this build; install the headers of libibverbs and librdmacm, and run make again",
-        ))
     }
 }

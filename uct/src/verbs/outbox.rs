@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use rdma_sys::ibv_wr_opcode::*;
-use rdma_sys::*;
 use rucx_ucs::{Error, Result, Status};
 
+use super::abi::ibv_wr_opcode::*;
+use super::abi::*;
 use super::address::Envelope;
 use super::connection::{Connection, Phase, Request, Waiter};
 use super::device::Device;
@@ -202,7 +202,7 @@ impl Outbox {
     /// Stages an empty write, whose completion retires all before it.
     pub fn write_marker(&mut self, connection: &mut Connection) {
         if let Some(staged) = self.stage_empty(connection, IBV_WR_RDMA_WRITE) {
-            staged.wr.rdma = rdma_t { remote_addr: 0, rkey: 0 };
+            staged.wr.rdma = RdmaTarget { remote_addr: 0, rkey: 0 };
             self.awaited = true;
         }
     }
@@ -244,12 +244,12 @@ impl Outbox {
         let (index, remote_addr, rkey) = (self.staged, at.address.0, at.key);
         self.stage(connection, opcode, Request { segment, waiter }, len).wr = match work {
             Work::FetchAdd(compare_add) => {
-                wr_t { atomic: atomic_t { remote_addr, compare_add, swap: 0, rkey } }
+                RemoteTarget { atomic: AtomicTarget { remote_addr, compare_add, swap: 0, rkey } }
             }
             Work::CompareSwap { expected, new } => {
-                wr_t { atomic: atomic_t { remote_addr, compare_add: expected, swap: new, rkey } }
+                RemoteTarget { atomic: AtomicTarget { remote_addr, compare_add: expected, swap: new, rkey } }
             }
-            _ => wr_t { rdma: rdma_t { remote_addr, rkey } },
+            _ => RemoteTarget { rdma: RdmaTarget { remote_addr, rkey } },
         };
         match (work, segment) {
             (Work::Read(pieces) | Work::Write(pieces), _) => {
@@ -316,15 +316,14 @@ impl Outbox {
             staged.sg_list = batch.elements[index].as_mut_ptr();
             if staged.opcode == IBV_WR_SEND_WITH_IMM {
                 let credits = std::mem::take(&mut connection.owed);
-                staged.imm_data_invalidated_rkey_union.imm_data =
-                    Envelope { to: connection.theirs.endpoint(), credits }.pack();
+                staged.imm_data = Envelope { to: connection.theirs.endpoint(), credits }.pack();
                 tally.sent_bytes.add(len);
             }
             if matches!(staged.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE)
                 && (1..=pair.inline).contains(&len)
             {
                 // The post copies it, before anything else can take the segment.
-                staged.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
+                staged.send_flags = ibv_send_flags::IBV_SEND_INLINE.bits();
                 self.free.extend(request.segment.take());
                 tally.inline_requests.add(1);
             }
@@ -335,7 +334,7 @@ impl Outbox {
         connection.unsignalled += count;
         if awaited || scarce || connection.unsignalled >= tuning.moderation {
             // SAFETY: as above.
-            unsafe { (*requests.add(count - 1)).send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0 };
+            unsafe { (*requests.add(count - 1)).send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.bits() };
             connection.unsignalled = 0;
             tally.signalled_requests.add(1);
         }

@@ -4,10 +4,10 @@
 use std::net::Ipv6Addr;
 use std::path::Path;
 
-use rdma_sys::*;
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 
+use super::abi::*;
 use super::library::{Blank, Ibv, Owned, check};
 use super::settings::{Mtu, Tuning};
 

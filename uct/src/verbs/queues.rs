@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use rdma_sys::ibv_qp_attr_mask as Mask;
-use rdma_sys::ibv_qp_state::*;
-use rdma_sys::*;
 use rucx_ucs::{Error, Result};
 
+use super::abi::ibv_qp_attr_mask as Mask;
+use super::abi::ibv_qp_state::*;
+use super::abi::*;
 use super::address::Address;
 use super::device::Device;
 use super::library::{Blank, Ibv, Lent, Owned, check, lend};
@@ -168,7 +168,7 @@ impl QueuePair {
             qp_state: IBV_QPS_INIT,
             pkey_index: device.port.pkey_index,
             port_num: device.port.number,
-            qp_access_flags: device.remote_access().0,
+            qp_access_flags: device.remote_access().bits(),
             ..Blank::blank()
         };
         pair.modify(initial, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS)?;
@@ -178,7 +178,7 @@ impl QueuePair {
     pub fn modify(&self, mut attr: ibv_qp_attr, mask: Mask) -> Result<()> {
         // SAFETY: the queue is alive.
         let returned = unsafe {
-            (self.ibv.ibv_modify_qp)(self.queue.raw(), &mut attr, (mask | Mask::IBV_QP_STATE).0 as i32)
+            (self.ibv.ibv_modify_qp)(self.queue.raw(), &mut attr, (mask | Mask::IBV_QP_STATE).bits() as i32)
         };
         check(
             returned,
@@ -223,7 +223,7 @@ impl QueuePair {
     /// Stops the queue in both directions.
     pub fn halt(&self) {
         // It fails only if the device has, which stops the queue too.
-        let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, Mask(0));
+        let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, Mask::empty());
     }
 }
 

@@ -4,13 +4,13 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use rdma_sys::ibv_wc;
-use rdma_sys::ibv_wc_status::*;
 use rucx_ucs::{Error, Result, Status};
 
 use super::lifecycle::Live;
 use crate::control::peer_gone;
 use crate::tcp::liveness::{is_partitioned, unacknowledged};
+use crate::verbs::abi::ibv_wc;
+use crate::verbs::abi::ibv_wc_status::*;
 use crate::verbs::address::Envelope;
 use crate::verbs::connection::Phase;
 use crate::verbs::library::text;
@@ -157,8 +157,7 @@ impl Live {
             self.failing.extend(concerned.zip(Some(self.failure(completion))));
             return self.inbox.recycle(segment);
         }
-        // SAFETY: both members of the union are plain integers.
-        let envelope = Envelope::unpack(unsafe { completion.imm_data_invalidated_rkey_union.imm_data });
+        let envelope = Envelope::unpack(completion.imm_data);
         let Some(connection) =
             self.connections.get_mut(envelope.to).filter(|connection| connection.number == from)
         else {
