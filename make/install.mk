@@ -5,7 +5,6 @@ PREFIX ?= /usr/local
 PROFILE ?= release
 DIST ?= dist
 CARGO ?= cargo
-FEATURES ?=
 
 BUILT = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 # Not in BUILT itself, which Cargo puts on the library path of the tests that run a real UCX.
@@ -18,10 +17,10 @@ UCX = $(TOP)/lib/rucx
 HEADER_PARTS = ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/config/types.h \
     ucs/memory/memory_type.h ucs/sys/compiler_def.h ucs/type/cpu_set.h ucs/type/status.h ucs/type/thread_mode.h
 
-# All code is in libucp. The other three libraries are empty, and need to be files of their own to be preloaded.
+# All of UCX's interface is in libucp. The other three libraries are empty, and need to be files of their own to be preloaded.
 # install(1) replaces a file rather than writing into it, so running programs are not harmed.
 install:
-	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi $(if $(FEATURES),--features "$(FEATURES)")
+	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi
 	rm -rf "$(STAGE)" && mkdir -p "$(STAGE)/man"
 	install -D -m 755 "$(BUILT)/rucx" "$(TOP)/bin/rucx"
 	install -D -m 755 "$(BUILT)/libucp.so" "$(UCX)/lib/libucp.so.0"
@@ -30,6 +29,8 @@ install:
 	        -Wl,-rpath,'$$ORIGIN' -Wl,-z,noexecstack -Wl,--no-as-needed "$(BUILT)/libucp.so" && \
 	    install -m 755 "$(STAGE)/lib$$name.so.0" "$(UCX)/lib" || exit; \
 	done
+	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) -o "$(STAGE)/librucx-spawn.so" tools/src/spawn.c -ldl
+	install -m 755 "$(STAGE)/librucx-spawn.so" "$(UCX)/lib"
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
 	install -D -m 644 -t "$(UCX)/lib/pkgconfig" ucp/capi/ucx.pc ucp/capi/rucx-gmem.pc
 	install -D -m 644 -t "$(UCX)/include/rucx" ucp/capi/include/rucx/gmem.h

@@ -30,6 +30,8 @@ pub struct Job<'a> {
     limit: Duration,
     rucx: Option<PathBuf>,
     tuned: bool,
+    on_rucx: bool,
+    spawned: usize,
     directory: Option<PathBuf>,
     environment: Vec<(OsString, OsString)>,
 }
@@ -47,6 +49,8 @@ impl<'a> Job<'a> {
             limit: Duration::from_secs(60),
             rucx: None,
             tuned: true,
+            on_rucx: true,
+            spawned: 0,
             directory: None,
             environment: Vec::new(),
         }
@@ -82,9 +86,19 @@ impl<'a> Job<'a> {
         Self { rucx: Some(command), ..self }
     }
 
-    /// Leaves out `UCX_TLS` and `--all-traffic`, as a new user would. The transport is then only expected.
+    /// Leaves out `UCX_TLS`, `OMPI_MCA_osc` and `--all-traffic`, as a new user would. The transport is then only expected.
     pub fn with_defaults(self) -> Self {
         Self { tuned: false, ..self }
+    }
+
+    /// Leaves out `rucx run`, so that the ranks load the MPI's own UCX.
+    pub fn without_rucx(self) -> Self {
+        Self { on_rucx: false, ..self }
+    }
+
+    /// Says how many more processes the ranks start with `MPI_Comm_spawn`. rucx must serve those too.
+    pub fn spawning(self, spawned: usize) -> Self {
+        Self { spawned, ..self }
     }
 
     /// Sets the working directory.
@@ -106,27 +120,31 @@ impl<'a> Job<'a> {
     /// Starts the job. `program` is the command and its arguments.
     pub fn spawn(self, program: impl IntoIterator<Item: AsRef<OsStr>>) -> RunningJob {
         let rucx = self.rucx.unwrap_or_else(|| prefix().join("bin/rucx"));
-        let mut under_rucx = vec![OsString::from("run")];
+        let mut words = vec![rucx.into_os_string(), "run".into()];
         let mut command = self.mpi.command(self.launcher, self.host);
         if self.tuned {
-            under_rucx.push("--all-traffic".into());
-            command.env("UCX_TLS", self.transport.tls());
+            words.push("--all-traffic".into());
+            // Open MPI's windows go through rucx too, but for those of `MPI_Win_allocate_shared`.
+            command.env("UCX_TLS", self.transport.tls()).env("OMPI_MCA_osc", "ucx,sm");
         }
-        under_rucx.extend(program.into_iter().map(|word| word.as_ref().into()));
+        if !self.on_rucx {
+            words.clear();
+        }
+        words.extend(program.into_iter().map(|word| word.as_ref().into()));
         if self.hosts.is_empty() {
-            command.arg(self.ranks.to_string()).arg(&rucx).args(&under_rucx);
+            command.arg(self.ranks.to_string()).args(&words);
         }
         for (rank, host) in self.hosts.iter().cycle().take(self.ranks).enumerate() {
-            let on_host = host.command(&rucx);
+            let on_host = host.command(&words[0]);
             command.args(if rank == 0 { &["1"][..] } else { &[":", "-n", "1"] });
-            command.arg(on_host.get_program()).args(on_host.get_args()).args(&under_rucx);
+            command.arg(on_host.get_program()).args(on_host.get_args()).args(&words[1..]);
         }
         if let Some(directory) = self.directory {
             command.current_dir(directory);
         }
         let evidence = Evidence::default();
         let process = Process::spawn(evidence.watch(&mut command).envs(self.environment), self.limit);
-        RunningJob { process, evidence, ranks: self.ranks, transport: self.transport }
+        RunningJob { process, evidence, processes: self.ranks + self.spawned, transport: self.transport }
     }
 }
 
@@ -136,7 +154,7 @@ pub struct RunningJob {
     pub process: Process,
     /// The ranks' logs.
     pub evidence: Evidence,
-    ranks: usize,
+    processes: usize,
     transport: Transport,
 }
 
@@ -144,7 +162,7 @@ impl RunningJob {
     /// Waits for the job, and asserts that it succeeded and that rucx served every rank over the job's transport.
     pub fn succeed(self) -> Finished {
         let finished = self.process.succeed();
-        self.evidence.assert_served(self.ranks, self.transport);
+        self.evidence.assert_served(self.processes, self.transport);
         finished
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use rucx_tests::{Finished, Process, prefix, rucx, run, scratch};
+use rucx_tests::{Finished, Process, prefix, repository, rucx, run, scratch};
 
 fn finish(command: &mut Command) -> Finished {
     Process::spawn(command, Duration::from_secs(60)).wait()
@@ -38,7 +38,7 @@ fn run_loads_the_four_libraries_after_the_users_own() {
 fn run_makes_open_mpi_choose_rucx_unless_told_otherwise() {
     let usual = environment(&[], &[]);
     let chosen = ["OMPI_MCA_pml", "OMPI_MCA_osc"].map(|name| value(&usual, name));
-    assert_eq!((chosen, usual.stderr.as_str()), ([Some("ucx"), Some("ucx,sm")], ""));
+    assert_eq!((chosen, usual.stderr.as_str()), ([Some("ucx"), None], ""));
 
     let told = environment(&[], &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_opal_common_ucx_tls", "tcp")]);
     assert_eq!(["OMPI_MCA_pml", "OMPI_MCA_pml_ucx_tls"].map(|name| value(&told, name)), [Some("ob1"), None]);
@@ -88,4 +88,19 @@ fn the_prefix_has_ucxs_names_for_the_tools_and_the_manuals_are_installed() {
     for file in ["share/man/man1/rucx-perf.1", "share/bash-completion/completions/rucx"] {
         assert!(fs::read_to_string(prefix().join(file)).unwrap().contains("server"), "{file}");
     }
+}
+
+/// `rdma-sys` needs libclang, and fails to build with a current one.
+#[test]
+fn nothing_that_is_installed_depends_on_libclang() {
+    let mut tree = Command::new(env!("CARGO"));
+    tree.current_dir(repository()).args([
+        "tree",
+        "--offline",
+        "--workspace",
+        "--all-features",
+        "--edges=no-dev",
+    ]);
+    let crates = run(&mut tree);
+    assert!(crates.contains("libloading") && !crates.contains("clang-sys"), "{crates}");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rucx_tests::Transport::{Shm, Tcp};
-use rucx_tests::{Finished, Host, Mpi, Process, Watched, run, scratch, wait_until};
+use rucx_tests::{Finished, Host, Job, Mpi, Process, Watched, run, scratch, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -133,6 +133,44 @@ fn a_killed_rank_is_named() {
     job.signal(0, Signal::KILL);
     assert_diagnosis(&host, "dead_peer", &[0], &["has died", "rank 1 ("]);
     job.signal_launcher(Signal::CONT);
+}
+
+/// The pids in the note of this kind, if there is one.
+fn noted(host: &Host, arguments: &[&str], kind: &str) -> Vec<u64> {
+    let finished = doctor(host, &[&["--json"], arguments].concat());
+    let report: Value = serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
+    let notes = report["notes"].as_array().unwrap().iter().filter(|note| note["kind"] == kind);
+    let processes = notes.flat_map(|note| note["processes"].as_array().unwrap());
+    processes.map(|process| process["pid"].as_u64().unwrap()).collect()
+}
+
+fn sorted_pids(job: &Watched) -> Vec<u64> {
+    let mut pids: Vec<_> = job.pids.iter().map(|&pid| u64::from(pid)).collect();
+    pids.sort();
+    pids
+}
+
+#[test]
+fn a_job_on_ucx_is_pointed_out() {
+    let host = Host::alone();
+    let job = Job::new(Mpi::Mpich4, Shm).on(&host).without_rucx();
+    let job = Watched::launch(job, Mpi::Mpich4, "resting", 2);
+    let pids = sorted_pids(&job);
+    assert_eq!(noted(&host, &[], "on_ucx"), pids);
+    assert_eq!(noted(&host, &[&pids[0].to_string()], "on_ucx"), pids[..1]);
+    assert!(noted(&Host::alone(), &[], "on_ucx").is_empty());
+}
+
+#[test]
+fn mpich5_on_its_own_transport_is_pointed_out() {
+    if Mpi::Mpich5.is_available() {
+        let [own, all] = [Host::alone(), Host::alone()];
+        let job = Job::new(Mpi::Mpich5, Shm).on(&own).with_defaults();
+        let job = Watched::launch(job, Mpi::Mpich5, "resting", 2);
+        let _all_traffic = Watched::start(&all, Mpi::Mpich5, Shm, "resting", 2);
+        assert_eq!(noted(&own, &[], "bypassed"), sorted_pids(&job));
+        assert!(noted(&all, &[], "bypassed").is_empty() && noted(&all, &[], "on_ucx").is_empty());
+    }
 }
 
 #[test]

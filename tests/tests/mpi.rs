@@ -105,6 +105,13 @@ mod with_defaults {
         assert!(finished.stdout.contains("with 2 ranks"), "{finished}");
     }
 
+    /// Open MPI 4's `osc/ucx`, which Debian turns off, gets these wrong.
+    fn keeps_atomics_right(mpi: Mpi) {
+        run_program(mpi, "odd_atomics", Job::new(mpi, Shm).with_defaults());
+    }
+
+    on!(Mpi::OpenMpi4, openmpi4_atomics, keeps_atomics_right(Mpi::OpenMpi4));
+    on!(Mpi::OpenMpi5, openmpi5_atomics, keeps_atomics_right(Mpi::OpenMpi5));
     on!(Mpi::Mpich4, mpich4, chooses_rucx(Mpi::Mpich4));
     on!(Mpi::OpenMpi4, openmpi4, chooses_rucx_and_shares_windows(Mpi::OpenMpi4));
     on!(Mpi::OpenMpi5, openmpi5, chooses_rucx_and_shares_windows(Mpi::OpenMpi5));
@@ -121,6 +128,22 @@ mod with_defaults {
         run_program(Mpi::Mpich4, "ring", Job::new(Mpi::Mpich4, Tcp).with_defaults().across(&hosts));
         assert!(received() > 16 << 20, "the largest message did not cross the cable");
     }
+}
+
+/// The launcher starts these, with its own environment. Debian's MPICH cannot spawn over UCX at all.
+mod spawned_children {
+    use super::*;
+
+    fn run_on_rucx(mpi: Mpi, job: Job) {
+        let folder = scratch();
+        mpi.compile("spawn", folder.path());
+        let finished = job.spawning(3).directory(folder.path().into()).run(["./spawn"]);
+        assert!(finished.stdout.contains("spawn: ok"), "{finished}");
+    }
+
+    on!(Mpi::OpenMpi4, openmpi4, run_on_rucx(Mpi::OpenMpi4, Job::new(Mpi::OpenMpi4, Shm).with_defaults()));
+    on!(Mpi::OpenMpi5, openmpi5, run_on_rucx(Mpi::OpenMpi5, Job::new(Mpi::OpenMpi5, Shm).with_defaults()));
+    on!(Mpi::Mpich5, mpich5, run_on_rucx(Mpi::Mpich5, Job::new(Mpi::Mpich5, Shm)));
 }
 
 /// The proof that the other tests rest on must fail when rucx is loaded but another transport does the work.

@@ -8,8 +8,8 @@ use rucx_ucs::{Error, Result, Status};
 
 use crate::output;
 
-/// The first holds all the code, and the others depend on it.
-const LIBRARIES: [&str; 4] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"];
+/// The first holds all of UCX's interface, and the next three depend on it. The last is made from `spawn.c`.
+const LIBRARIES: [&str; 5] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0", "librucx-spawn.so"];
 
 /// Print the UCX-shaped prefix, with lib, include and bin, for building against rucx
 #[derive(clap::Args)]
@@ -17,19 +17,22 @@ const LIBRARIES: [&str; 4] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libu
 pub struct Args {}
 
 pub fn run(_: Args) -> Result<ExitCode> {
-    output::line(Prefix::find()?.0.display())?;
+    output::line(Prefix::find()?.folder.display())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// A directory whose `lib` holds the four C libraries.
-pub struct Prefix(PathBuf);
+/// A directory whose `lib` holds the C libraries.
+pub struct Prefix {
+    folder: PathBuf,
+    command: PathBuf,
+}
 
 impl Prefix {
     /// `P/lib/rucx`, for the program `P/bin/rucx`, wherever `P` has been moved.
     pub fn find() -> Result<Prefix> {
         let program = env::current_exe().map_err(|error| Error::os("find the rucx program", error))?;
         let root = program.ancestors().nth(2).unwrap_or(&program);
-        let prefix = Prefix(root.join("lib/rucx"));
+        let prefix = Prefix { folder: root.join("lib/rucx"), command: program.clone() };
         let missing = prefix.libraries().find(|library| !library.is_file());
         missing.map_or(Ok(prefix), |library| {
             Err(Status::NoElem.because(format!(
@@ -40,7 +43,12 @@ impl Prefix {
         })
     }
 
+    /// The `rucx` program that belongs to it.
+    pub fn command(&self) -> PathBuf {
+        self.command.clone()
+    }
+
     pub fn libraries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        LIBRARIES.map(|name| self.0.join("lib").join(name)).into_iter()
+        LIBRARIES.map(|name| self.folder.join("lib").join(name)).into_iter()
     }
 }

@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use rucx_ucs::identity::{Identity, Rank};
@@ -14,15 +15,16 @@ use crate::prefix::Prefix;
 
 const OPEN_MPI_PML: &str = "OMPI_MCA_pml";
 const MPICH_NETMOD: &str = "MPIR_CVAR_CH4_NETMOD";
+/// The words that `spawn.c` puts before the command of a spawned process.
+const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
 
 /// A setting of an MPI: its value, and the variables that set it, of which we use the first.
 type MpiSetting = (&'static str, &'static [&'static str]);
 
-/// What makes each MPI choose UCX. `osc=ucx` alone would break `MPI_Win_allocate_shared`, and Open MPI
-/// declines a UCX that has neither InfiniBand nor a GPU unless it is told to take any.
-const CHOOSE_UCX: [MpiSetting; 5] = [
+/// What makes each MPI send its messages through UCX. Open MPI declines a UCX that has neither InfiniBand nor a GPU
+/// unless it is told to take any. Its windows are left alone: Debian turns `osc/ucx` off for its wrong atomics.
+const CHOOSE_UCX: [MpiSetting; 4] = [
     ("ucx", &[OPEN_MPI_PML]),
-    ("ucx,sm", &["OMPI_MCA_osc"]),
     ("any", &["OMPI_MCA_pml_ucx_tls", "OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_osc_ucx_tls"]),
     ("any", &["OMPI_MCA_pml_ucx_devices", "OMPI_MCA_opal_common_ucx_devices", "OMPI_MCA_osc_ucx_devices"]),
     ("ucx", &[MPICH_NETMOD, "MPICH_CH4_NETMOD"]),
@@ -48,18 +50,25 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().ok_or(Status::InvalidParam)?;
-    let mut command = Command::new(program);
-    command.args(arguments).env("LD_PRELOAD", preload(&Prefix::find()?)?);
+    let prefix = Prefix::find()?;
+    let mut variables = vec![("LD_PRELOAD", preload(&prefix)?), (SPAWN_PREFIX, spawn_prefix(&prefix, &args))];
+    let given = |name: &str| env::var_os(name);
     for (value, names) in CHOOSE_UCX.into_iter().chain(args.all_traffic.then_some(NO_LOCAL)) {
-        if !is_set(names) {
-            command.env(names[0], value);
+        if !is_set(names, given) {
+            variables.push((names[0], value.into()));
         }
     }
     if Identity::ours().rank.is_none_or(|rank| rank == Rank(0)) {
-        bypasses(args.all_traffic).into_iter().for_each(output::note);
+        let added = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        bypasses(|name| added(name).or_else(|| given(name))).into_iter().for_each(output::note);
     }
 
-    let error = command.exec();
+    let start = |program: &Path| Command::new(program).args(arguments).envs(variables.clone()).exec();
+    let mut error = start(program.as_ref());
+    // Open MPI looks in the working directory for a program that is not on the path.
+    if error.kind() == ErrorKind::NotFound && Path::new(program).is_file() {
+        error = start(&Path::new(".").join(program));
+    }
     output::note(format_args!("cannot run {program:?}: {error}"));
     // A shell's statuses for the same two failures.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
@@ -69,6 +78,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn preload(prefix: &Prefix) -> Result<OsString> {
     let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
     for library in prefix.libraries() {
+        // It is there already in a rank whose launcher is under `rucx run` too.
+        if env::split_paths(&list).any(|listed| listed == library) {
+            continue;
+        }
         if library.to_string_lossy().contains([' ', ':']) {
             return Err(Status::InvalidParam.because(format!(
                 "the loader cannot preload {library:?}: install rucx under a path with no space or colon"
@@ -82,15 +95,22 @@ fn preload(prefix: &Prefix) -> Result<OsString> {
     Ok(list)
 }
 
-fn is_set(names: &[&str]) -> bool {
-    names.iter().any(|name| env::var_os(name).is_some())
+/// This command line up to the program. No word has a space in it, or [`preload`] would have failed.
+fn spawn_prefix(prefix: &Prefix, args: &Args) -> OsString {
+    let mut words = prefix.command().into_os_string();
+    words.push(if args.all_traffic { " run --all-traffic --" } else { " run --" });
+    words
 }
 
-/// The ways in which this job's messages will not go through rucx.
-fn bypasses(all_traffic: bool) -> Vec<String> {
+fn is_set(names: &[&str], variable: impl Fn(&str) -> Option<OsString>) -> bool {
+    names.iter().any(|name| variable(name).is_some())
+}
+
+/// The ways in which the messages of a rank with these variables do not go through rucx.
+pub fn bypasses(variable: impl Fn(&str) -> Option<OsString> + Copy) -> Vec<String> {
     let mut notes = Vec::new();
     for name in [OPEN_MPI_PML, MPICH_NETMOD] {
-        let choice = env::var(name).unwrap_or_default();
+        let choice = variable(name).unwrap_or_default().to_string_lossy().into_owned();
         let names_ucx = choice.trim_start_matches('^').split(',').any(|item| item.trim() == "ucx");
         if !choice.is_empty() && names_ucx == choice.starts_with('^') {
             notes.push(format!("{name}={choice} is set, so an MPI that reads it will not use rucx"));
@@ -98,8 +118,8 @@ fn bypasses(all_traffic: bool) -> Vec<String> {
     }
     // The launcher of MPICH 5 sets PMI_HOSTNAME. That of Debian's 4.0, which has no shared memory of
     // its own, does not.
-    let shares_a_host = env::var("MPI_LOCALNRANKS").is_ok_and(|ranks| ranks != "1");
-    if is_set(&["PMI_HOSTNAME"]) && shares_a_host && !all_traffic && !is_set(NO_LOCAL.1) {
+    let shares_a_host = variable("MPI_LOCALNRANKS").is_some_and(|ranks| ranks != "1");
+    if is_set(&["PMI_HOSTNAME"], variable) && shares_a_host && !is_set(NO_LOCAL.1, variable) {
         notes.push(
             "this MPICH keeps messages between ranks on one host to itself; `rucx run --all-traffic` \
              sends them through rucx too"

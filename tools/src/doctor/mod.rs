@@ -1,5 +1,6 @@
 //! `rucx doctor`: says why a job is stuck or slow.
 
+mod bypass;
 mod job;
 mod remark;
 mod slow;
@@ -66,8 +67,16 @@ fn consult(args: &Args) -> Result<u8> {
     let (report, scope) = if pids.len() == args.subjects.len() {
         let mut survey = Survey::default();
         let records = survey.sample_twice(args.interval)?;
-        let chosen = pids.iter().map(|pid| survey.identity_of(*pid)).collect::<Result<Vec<_>>>()?;
-        (diagnose(&records, &chosen), SCOPE)
+        let bypasses = bypass::examine(&pids);
+        // A process that is on UCX cannot be asked, and its note says why.
+        let is_noted = |pid: Pid| bypasses.iter().flat_map(|note| &note.processes).any(|it| it.pid == pid);
+        let chosen = pids.iter().map(|&pid| (pid, survey.identity_of(pid)));
+        let chosen = chosen.filter(|(pid, found)| found.is_ok() || !is_noted(*pid)).map(|(_, found)| found);
+        let chosen = chosen.collect::<Result<Vec<_>>>()?;
+        let mut report =
+            diagnose(if chosen.is_empty() && !pids.is_empty() { &[] } else { &records }, &chosen);
+        report.notes.extend(bypasses);
+        (report, SCOPE)
     } else if pids.is_empty() {
         let records =
             args.subjects.iter().map(|path| snapshot::load(path)).collect::<Result<Vec<_>>>()?.concat();

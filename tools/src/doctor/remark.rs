@@ -28,6 +28,8 @@ pub enum Kind {
     CmaRefused,
     LowMemlock,
     Oversubscribed,
+    OnUcx,
+    Bypassed,
 }
 
 #[derive(Debug, Serialize)]

@@ -1,0 +1,169 @@
+/* librucx-spawn.so, which `rucx run` preloads: makes MPI_Comm_spawn start its children under `rucx run` too.
+ *
+ * A launcher gives a spawned process its own environment, not the parent's, so the child would load UCX. Each call is
+ * therefore passed on with the words in RUCX_SPAWN_PREFIX before its command.
+ *
+ * It is a library of its own so that libucp, which programs link to, defines none of MPI's names. It is built without
+ * an MPI's header: a handle is an int in MPICH and a pointer in Open MPI, and either is passed as one word. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <link.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef uintptr_t handle_t;
+typedef int spawn_t(const char *, char **, int, handle_t, int, handle_t, void *, int *);
+typedef int spawn_multiple_t(int, char **, char ***, const int *, const void *, int, handle_t, void *, int *);
+
+/* MPI_ERR_OTHER in MPICH and MPI_ERR_TRUNCATE in Open MPI: an error in either. */
+enum { FAILED = 15 };
+enum { MPICH_INFO_NULL = 0x1c000000, LONGEST_INFO = 1024 };
+
+struct search {
+    size_t skipped, wanted;
+    const char *file;
+};
+
+static int nth_file(struct dl_phdr_info *object, size_t size, void *data)
+{
+    struct search *search = data;
+    (void)size;
+    search->file = object->dlpi_name;
+    return search->skipped++ == search->wanted;
+}
+
+/* The definition of `name` that would be used without this library, also where Python has loaded the MPI privately. */
+static void *in_mpi(const char *name)
+{
+    void *found = dlsym(RTLD_NEXT, name);
+    for (struct search search = {0}; !found && dl_iterate_phdr(nth_file, &search); search.skipped = 0, search.wanted++) {
+        void *library = strstr(search.file, "libmpi") ? dlopen(search.file, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        if (library) {
+            found = dlsym(library, name);
+            dlclose(library);
+        }
+    }
+    return found;
+}
+
+#define CALL(name, parameters, ...) ((int(*) parameters)in_mpi(name))(__VA_ARGS__)
+
+static int is_mpich(void) { return in_mpi("MPIR_Dup_fn") != NULL; }
+
+/* The prefix, if this rank has to add it. The commands of any rank but the root may be garbage. */
+static const char *prefix_for(int root, handle_t communicator)
+{
+    const char *prefix = getenv("RUCX_SPAWN_PREFIX");
+    int rank;
+    return prefix && *prefix && CALL("PMPI_Comm_rank", (handle_t, int *), communicator, &rank) == 0 && rank == root
+               ? prefix
+               : NULL;
+}
+
+/* A command line with the prefix before it, and the MPI_Info to start it with. */
+struct line {
+    char **words, *prefix, *program;
+    handle_t info;
+    int owns_info;
+};
+
+static void release(struct line *line)
+{
+    int info = (int)line->info;
+    if (line->owns_info) CALL("PMPI_Info_free", (int *), &info);
+    free(line->words), free(line->prefix), free(line->program);
+}
+
+/* MPICH's launcher puts the info's "path" before the command, so that has to move to the real one. */
+static int take_path(struct line *line, char *path)
+{
+    int is_given = 0, copy;
+    if (!is_mpich() || (int)line->info == MPICH_INFO_NULL) return 0;
+    CALL("PMPI_Info_get", (handle_t, const char *, int, char *, int *), line->info, "path", LONGEST_INFO, path, &is_given);
+    if (!is_given || CALL("PMPI_Info_dup", (handle_t, int *), line->info, &copy) != 0) return 0;
+    line->info = (handle_t)copy, line->owns_info = 1;
+    return CALL("PMPI_Info_delete", (handle_t, const char *), line->info, "path") == 0;
+}
+
+/* Returns 0 if there is no memory. The line must be released in either case. */
+static int wrap(struct line *line, const char *prefix, const char *command, char **arguments, handle_t info)
+{
+    size_t count = 0, length = 0;
+    char path[LONGEST_INFO + 1], *rest;
+    while (arguments && arguments[count]) count++;
+    *line = (struct line){calloc(strlen(prefix) + count + 2, sizeof(char *)), strdup(prefix), NULL, info, 0};
+    int has_path = take_path(line, path);
+    if (asprintf(&line->program, "%s%s%s", has_path ? path : "", has_path ? "/" : "", command) < 0) line->program = NULL;
+    if (!(rest = line->prefix) || !line->words || !line->program) return 0;
+
+    /* A profiler passes MPI_Comm_spawn on to PMPI_Comm_spawn, which has then been wrapped already. */
+    line->words[length++] = strsep(&rest, " ");
+    if (strcmp(command, line->words[0]) != 0) {
+        while (rest) line->words[length++] = strsep(&rest, " ");
+        line->words[length++] = line->program;
+    }
+    for (size_t i = 0; i < count; i++) line->words[length++] = arguments[i];
+    return 1;
+}
+
+static int spawn(const char *name, const char *command, char **arguments, int processes, handle_t info, int root,
+                 handle_t communicator, void *children, int *errors)
+{
+    spawn_t *next = (spawn_t *)in_mpi(name);
+    if (!next) return FAILED;
+    const char *prefix = prefix_for(root, communicator);
+    if (!prefix || !command) return next(command, arguments, processes, info, root, communicator, children, errors);
+
+    struct line line;
+    int status = wrap(&line, prefix, command, arguments, info)
+                     ? next(line.words[0], line.words + 1, processes, line.info, root, communicator, children, errors)
+                     : FAILED;
+    release(&line);
+    return status;
+}
+
+static int spawn_multiple(const char *name, int count, char **commands, char ***arguments, const int *processes,
+                          const void *infos, int root, handle_t communicator, void *children, int *errors)
+{
+    spawn_multiple_t *next = (spawn_multiple_t *)in_mpi(name);
+    if (!next) return FAILED;
+    const char *prefix = prefix_for(root, communicator);
+    int is_wrapped = prefix && count > 0 && commands && infos;
+    for (int i = 0; is_wrapped && i < count; i++) is_wrapped = commands[i] != NULL;
+    if (!is_wrapped) return next(count, commands, arguments, processes, infos, root, communicator, children, errors);
+
+    struct line *lines = calloc(count, sizeof *lines);
+    char **new_commands = calloc(count, sizeof *new_commands), ***new_arguments = calloc(count, sizeof *new_arguments);
+    int *mpich_infos = calloc(count, sizeof *mpich_infos), mpich = is_mpich(), status = FAILED;
+    is_wrapped = lines && new_commands && new_arguments && mpich_infos;
+    for (int i = 0; is_wrapped && i < count; i++) {
+        handle_t info = mpich ? (handle_t)((const int *)infos)[i] : 0;
+        if (!(is_wrapped = wrap(&lines[i], prefix, commands[i], arguments ? arguments[i] : NULL, info))) break;
+        new_commands[i] = lines[i].words[0], new_arguments[i] = lines[i].words + 1, mpich_infos[i] = (int)lines[i].info;
+    }
+    if (is_wrapped)
+        status = next(count, new_commands, new_arguments, processes, mpich ? mpich_infos : infos, root, communicator,
+                      children, errors);
+    for (int i = 0; lines && i < count; i++) release(&lines[i]);
+    free(lines), free(new_commands), free(new_arguments), free(mpich_infos);
+    return status;
+}
+
+/* Fortran's bindings call the profiling names. */
+#define EXPORTS(PREFIX)                                                                                                 \
+    int PREFIX##_Comm_spawn(const char *command, char **arguments, int processes, handle_t info, int root,              \
+                            handle_t communicator, void *children, int *errors)                                         \
+    {                                                                                                                   \
+        return spawn(__func__, command, arguments, processes, info, root, communicator, children, errors);              \
+    }                                                                                                                   \
+    int PREFIX##_Comm_spawn_multiple(int count, char **commands, char ***arguments, const int *processes,               \
+                                     const void *infos, int root, handle_t communicator, void *children, int *errors)   \
+    {                                                                                                                   \
+        return spawn_multiple(__func__, count, commands, arguments, processes, infos, root, communicator, children,     \
+                              errors);                                                                                  \
+    }
+
+EXPORTS(MPI)
+EXPORTS(PMPI)
