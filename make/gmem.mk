@@ -1,10 +1,8 @@
 # The measurements and the long tests of docs/global-memory.md.
 .PHONY: bench-gmem test-gmem-long
 
-# They mostly sleep, so they run side by side.
-test-gmem-long:
-	cargo test --locked -p rucx-tests --test gmem --no-run
-	timeout -k 5 300 tests/bin/lo cargo test --locked -p rucx-tests --test gmem -- --ignored --test-threads 8 $(ARGS)
+test-gmem-long: test-build
+	$(call nextest,$(DEBUG_PREFIX),lo,binary(gmem)) --profile sleepy --run-ignored only $(ARGS)
 
 # It fails if a target is missed.
 bench-gmem:

@@ -1,4 +1,4 @@
-//! Our own test files over each transport, and libfabric's where they are at hand.
+//! Our own test files over each transport, and libfabric's when they are asked for.
 
 use std::env;
 use std::path::PathBuf;
@@ -48,18 +48,14 @@ fn our_files_pass_over_tcp() {
 }
 
 /// A copy of `fabtests/test_configs`, which is not ours to ship.
-fn libfabric_files() -> Option<PathBuf> {
-    let folder =
-        env::var_os("RUCX_UBERTEST").map_or_else(|| repository().join("../shared/ubertest"), PathBuf::from);
-    if !folder.exists() {
-        eprintln!("skipped: RUCX_UBERTEST names no copy of libfabric's test files");
-    }
-    folder.exists().then_some(folder)
+fn libfabric_files() -> PathBuf {
+    env::var_os("RUCX_UBERTEST").expect("RUCX_UBERTEST must name a copy of libfabric's test files").into()
 }
 
 #[test]
+#[ignore = "make test-libfabric"]
 fn libfabrics_files_load_with_their_counts() {
-    let Some(folder) = libfabric_files() else { return };
+    let folder = libfabric_files();
     for (name, count, invalid) in LIBFABRIC {
         let list = run(rucx().args(["matrix", "--list", "-u"]).arg(folder.join(format!("{name}.test"))));
         assert_eq!(list.lines().next(), Some(&*format!("Test configurations loaded: {count}")), "{name}");
@@ -72,7 +68,7 @@ fn libfabrics_files_load_with_their_counts() {
 }
 
 fn libfabrics_pass_over(transport: &str) {
-    let Some(folder) = libfabric_files() else { return };
+    let folder = libfabric_files();
     for (name, count, invalid) in LIBFABRIC {
         let (command, file) = (loopback_only(prefix().join("bin/rucx")), folder.join(format!("{name}.test")));
         let (passed, mut others) = run_matrix(command, &file, transport, Duration::from_secs(500));
@@ -88,11 +84,13 @@ fn libfabrics_pass_over(transport: &str) {
 }
 
 #[test]
+#[ignore = "make test-libfabric"]
 fn libfabrics_files_pass_over_shm() {
     libfabrics_pass_over("shm");
 }
 
 #[test]
+#[ignore = "make test-libfabric"]
 fn libfabrics_files_pass_over_tcp() {
     libfabrics_pass_over("tcp");
 }
