@@ -169,7 +169,7 @@ pub fn send<B: Source, M: Mode>(
     call: Outgoing<'_>,
     buffer: B,
 ) -> Request<Transfer<B>, M> {
-    let terms = Terms { is_receive: false, loan: buffer.loan() };
+    let terms = Terms { is_receive: false, is_ordered: false, loan: buffer.loan() };
     // SAFETY: the buffer is held for the length of the call.
     let is_sent = |data| unsafe { send_at_once(driver, to, &call, data) };
     if terms.suit(driver) && buffer.whole().is_some_and(is_sent) {
@@ -229,7 +229,8 @@ pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let terms = Terms { is_receive: true, loan: buffer.loan() };
+    let is_ordered = !matches!(call, Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..));
+    let terms = Terms { is_receive: true, is_ordered, loan: buffer.loan() };
     Request::start(driver, O::new(buffer), terms, |inside, operation, cookie| {
         let raw = &inside.raw;
         // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.

@@ -105,6 +105,8 @@ impl<O: Send> Abandoned for Orphan<O> {
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
     pub is_receive: bool,
+    /// Whether what it takes has a place in an order, to which it may have to go back.
+    pub is_ordered: bool,
     pub loan: Option<Loan>,
 }
 
@@ -140,7 +142,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
         let issued = issue(&inside, unsafe { operation.0.assume_init_mut() }, cookie);
         driver.note_use();
         let ending = match issued {
-            Ok(Issued::Done(outcome)) if terms.is_receive => {
+            Ok(Issued::Done(outcome)) if terms.is_ordered => {
                 Ending { ordinal: inside.raw.ordinal_taken_at_once(), ..outcome.into() }
             }
             Ok(Issued::Done(outcome)) => outcome.into(),

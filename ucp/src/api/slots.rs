@@ -1,8 +1,8 @@
 //! Where a worker keeps the state of the operations that it has started.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{iter, mem};
 
 use slotmap::SlotMap;
 
@@ -66,9 +66,17 @@ struct Slot {
     state: State,
     request: RequestId,
     is_receive: bool,
-    scope: Option<ScopeId>,
+    borrower: Option<Borrower>,
     /// Apart from the slot, since slots move when their list grows.
     word: Option<Arc<AtomicU64>>,
+}
+
+/// An operation's place in the list of those that use one scope's memory.
+#[derive(Clone, Copy)]
+struct Borrower {
+    scope: ScopeId,
+    newer: Option<Cookie>,
+    older: Option<Cookie>,
 }
 
 /// A cookie is an index into `all`.
@@ -76,8 +84,8 @@ struct Slot {
 pub struct Slots {
     all: Vec<Slot>,
     free: Vec<Cookie>,
-    /// How many running operations use each scope's memory.
-    loans: SlotMap<ScopeId, usize>,
+    /// The newest running operation that uses each scope's memory.
+    loans: SlotMap<ScopeId, Option<Cookie>>,
     pub observers: Observers,
 }
 
@@ -89,9 +97,11 @@ impl Slots {
             None => self.grow()?,
         };
         let slot = &mut self.all[cookie.0];
-        (slot.state, slot.is_receive, slot.scope) = (State::Running, is_receive, scope);
+        (slot.state, slot.is_receive) = (State::Running, is_receive);
         if let Some(scope) = scope {
-            self.loans[scope] += 1;
+            let older = self.loans[scope].replace(cookie);
+            slot.borrower = Some(Borrower { scope, newer: None, older });
+            self.borrower(older).into_iter().for_each(|older| older.newer = Some(cookie));
         }
         Ok(cookie)
     }
@@ -200,23 +210,31 @@ impl Slots {
 
     #[inline]
     fn return_loan(&mut self, cookie: Cookie) {
-        if let Some(scope) = self.all[cookie.0].scope.take() {
-            self.loans[scope] -= 1;
+        let Some(Borrower { scope, newer, older }) = self.all[cookie.0].borrower.take() else { return };
+        self.borrower(older).into_iter().for_each(|older| older.newer = newer);
+        match self.borrower(newer) {
+            Some(newer) => newer.older = older,
+            None => self.loans[scope] = older,
         }
     }
 
+    #[inline]
+    fn borrower(&mut self, cookie: Option<Cookie>) -> Option<&mut Borrower> {
+        self.all[cookie?.0].borrower.as_mut()
+    }
+
     pub fn open_scope(&mut self) -> ScopeId {
-        self.loans.insert(0)
+        self.loans.insert(None)
     }
 
     /// Forgets the scope if nothing uses its memory any more.
     pub fn close_scope(&mut self, scope: ScopeId) -> bool {
-        self.loans[scope] == 0 && self.loans.remove(scope).is_some()
+        self.loans[scope].is_none() && self.loans.remove(scope).is_some()
     }
 
-    /// The operations that use a scope's memory, and whether each is a receive.
+    /// The operations that use a scope's memory, newest first, and whether each is a receive.
     pub fn borrowers(&self, scope: ScopeId) -> Vec<(Cookie, bool)> {
-        let borrowers = self.all.iter().enumerate().filter(|(_, slot)| slot.scope == Some(scope));
-        borrowers.map(|(index, slot)| (Cookie(index), slot.is_receive)).collect()
+        let borrowers = iter::successors(self.loans[scope], |cookie| self.all[cookie.0].borrower?.older);
+        borrowers.map(|cookie| (cookie, self.all[cookie.0].is_receive)).collect()
     }
 }

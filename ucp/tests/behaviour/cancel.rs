@@ -124,6 +124,22 @@ fn cancelling_a_receive_does_not_search_those_before_it() {
 }
 
 #[test]
+fn ending_a_scope_does_not_search_the_other_requests() {
+    let (pair, mut rooms) = (Pair::new(Transport::Local), [[0u8]; 3]);
+    let _others: Vec<_> = (0..MANY).map(|_| pair.b.recv(Tag(1), Vec::<u8>::new())).collect();
+    in_time(0..MANY / 3, |turn| {
+        pair.b.scope(|scope| {
+            let mut receives =
+                Vec::from(rooms.each_mut().map(|room| pair.b.recv(Tag(2), scope.lend_mut(room))));
+            receives.remove(turn % 3).cancel();
+            receives.into_iter().for_each(std::mem::forget);
+        });
+    });
+    pair.to_b.inject(Tag(2), b"x").unwrap();
+    pair.until(|| pair.b.probe(Tag(2)).now());
+}
+
+#[test]
 fn withdrawing_a_send_does_not_search_those_before_it() {
     let pair = Pair::new(Transport::Local);
     let sends: Vec<_> = (0..MANY / 2).map(|_| pair.to_b.send_sync(Tag(1), "")).collect();
