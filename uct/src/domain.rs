@@ -1,9 +1,6 @@
 //! A memory domain: what one device, or one kernel mechanism, can do with memory.
-#![allow(unsafe_code)]
 
-use std::any::Any;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bitflags::bitflags;
@@ -13,6 +10,7 @@ use rucx_ucs::tree::{Dir, Published};
 use rucx_ucs::{Result, Status};
 
 use crate::registration::Registry;
+pub use crate::shm::Attachment;
 use crate::{Component, GpuRole, Iface, IfaceAttr, Placement, Registrar, Span, processor};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
@@ -105,35 +103,6 @@ pub trait Allocation: Send + Sync {
 
     /// What a peer passes to `Iface::attach`.
     fn packed_key(&self) -> Vec<u8>;
-}
-
-/// A peer's allocation, mapped here. The mapping outlives revocation, but no longer shows live memory.
-pub struct Attachment {
-    span: Span,
-    entry: &'static AtomicU64,
-    generation: u64,
-    _mappings: Box<dyn Any + Send + Sync>,
-}
-
-impl Attachment {
-    /// # Safety
-    /// `mappings` must keep `span` and `entry` mapped.
-    pub(crate) unsafe fn new(
-        span: Span,
-        entry: &AtomicU64,
-        generation: u64,
-        mappings: Box<dyn Any + Send + Sync>,
-    ) -> Attachment {
-        // SAFETY: the reference never leaves this struct, which owns its mapping.
-        let entry = unsafe { &*(entry as *const AtomicU64) };
-        Attachment { span, entry, generation, _mappings: mappings }
-    }
-
-    /// The memory, unless its owner has freed it. Ask before each access.
-    #[inline(always)]
-    pub fn span(&self) -> Option<Span> {
-        (self.entry.load(Ordering::Acquire) == self.generation).then_some(self.span)
-    }
 }
 
 /// One device or kernel mechanism, shared by a context's workers.

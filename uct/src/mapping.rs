@@ -4,17 +4,21 @@
 use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::ptr;
+use std::sync::Once;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, Status};
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Span;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+/// Keeps `remap_file_pages` from bringing the pages in.
+const NONBLOCK: usize = libc::MAP_NONBLOCK as usize;
 
 /// Where a new mapping goes.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +30,11 @@ pub struct Placement {
 impl Placement {
     /// Wherever there is room.
     pub const ANYWHERE: Placement = Placement { address: ptr::null_mut(), flags: MapFlags::empty() };
+
+    /// At the page of `address` if there is room there, and otherwise anywhere.
+    pub fn near(address: *mut u8) -> Placement {
+        Placement { address: address.cast(), flags: MapFlags::empty() }
+    }
 
     /// At `address`, which must be free.
     pub fn at(address: *mut u8) -> Placement {
@@ -69,6 +78,33 @@ pub(crate) fn sealed_len(segment: impl AsFd) -> Result<u64> {
     }
 }
 
+/// How many children this process has forked. Each has the mappings of its time, for as long as it likes.
+#[derive(Clone, Copy)]
+pub(crate) struct Children(u64);
+
+/// Counted before and after each fork, so that a mapping made in the middle of one is not missed.
+static FORK_STEPS: AtomicU64 = AtomicU64::new(0);
+
+impl Children {
+    pub fn so_far() -> Children {
+        extern "C" fn count() {
+            FORK_STEPS.fetch_add(1, SeqCst);
+        }
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handler only touches an atomic.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(count), Some(count), Some(count));
+        });
+        Children(FORK_STEPS.load(SeqCst))
+    }
+
+    /// Whether a fork has taken place since, or is under way. That holds in the child too.
+    pub fn have_grown(self) -> bool {
+        let steps = FORK_STEPS.load(SeqCst);
+        steps != self.0 || steps % 2 == 1
+    }
+}
+
 /// Readable and writable memory, unmapped on drop.
 #[derive(Debug)]
 pub struct Mapping(Span);
@@ -97,24 +133,52 @@ impl Mapping {
     }
 
     /// Maps `len` bytes that lie `offset` further on in the same segment, with no descriptor at hand.
-    ///
-    /// Remapping zero bytes of a shared mapping makes a second, longer one; its front is then cut off.
     pub(crate) fn further(&self, offset: u64, len: usize) -> Result<Mapping> {
-        const LONGEST_STEP: u64 = 1 << 40;
-        let step = |from: &Mapping, skip: usize, len: usize| {
-            // SAFETY: an old length of zero leaves `from` as it is.
-            let longer = unsafe { mm::mremap(from.0.start().cast(), 0, skip + len, MremapFlags::MAYMOVE) };
-            let mut longer = Mapping::made(longer, skip + len)?;
-            let front = Mapping(longer.0.take(skip));
-            longer.0 = longer.0.skip(skip);
-            drop(front);
-            Ok::<_, Error>(longer)
-        };
-        let mut reached = None;
-        for _ in 0..offset / LONGEST_STEP {
-            reached = Some(step(reached.as_ref().unwrap_or(self), LONGEST_STEP as usize, 1)?);
+        // Mapping what lies between costs address space, and the kernel logs the first use of the other way.
+        const NEAR: u64 = 256 << 20;
+        // A copy of a locked mapping would bring in every page that it spans.
+        self.unlock();
+        if offset > NEAR {
+            let (mapping, page) = (self.again(len)?, rustix::param::page_size());
+            let (start, whole) = (mapping.0.start(), len.next_multiple_of(page));
+            // SAFETY: this changes only which pages the new mapping shows.
+            let failed = unsafe {
+                libc::syscall(
+                    libc::SYS_remap_file_pages,
+                    start,
+                    whole,
+                    0usize,
+                    offset / page as u64,
+                    NONBLOCK,
+                )
+            };
+            if failed == 0 {
+                return Ok(mapping);
+            }
         }
-        step(reached.as_ref().unwrap_or(self), (offset % LONGEST_STEP) as usize, len)
+        let mut longer = self.again((offset as usize).saturating_add(len))?;
+        let _front = Mapping(longer.0.take(offset as usize));
+        longer.0 = longer.0.skip(offset as usize);
+        Ok(longer)
+    }
+
+    /// A second mapping, of `len` bytes, from the same place in the segment.
+    fn again(&self, len: usize) -> Result<Mapping> {
+        // SAFETY: an old length of zero leaves `self` as it is.
+        Mapping::made(unsafe { mm::mremap(self.0.start().cast(), 0, len, MremapFlags::MAYMOVE) }, len)
+    }
+
+    /// Frees the pages of a shared mapping, for every process. They read as zeros afterwards.
+    pub(crate) fn discard(&self) {
+        self.unlock();
+        // SAFETY: the range is ours, and shared memory is only ever seen as bytes that may change.
+        let _ = unsafe { mm::madvise(self.0.start().cast(), self.0.len(), Advice::LinuxRemove) };
+    }
+
+    /// Undoes what `mlockall` has done to it.
+    fn unlock(&self) {
+        // SAFETY: the range is ours, and no byte changes.
+        let _ = unsafe { mm::munlock(self.0.start().cast(), self.0.len()) };
     }
 
     fn made(start: rustix::io::Result<*mut c_void>, len: usize) -> Result<Mapping> {

@@ -8,10 +8,13 @@ mod doorbell;
 mod lock;
 #[path = "../../../uct/src/shm/ring.rs"]
 mod ring;
+#[path = "../../../uct/src/shm/slot.rs"]
+mod slot;
 
 mod lock_models;
 mod platform;
 mod ring_models;
+mod slot_models;
 
 use loom::sync::atomic as sync;
 use rucx_ucs::fork;

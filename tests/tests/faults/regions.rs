@@ -1,12 +1,19 @@
-//! One-sided operations that must fail and touch nothing, whatever the initiator believes.
+//! One-sided operations that must fail and touch nothing, whatever the initiator believes, and what freed regions
+//! leave behind.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_ucp::{Access, Address, Atomic, Endpoint, Error, Region, RemoteKey, Status};
+use rustix::process::Resource;
 
 use crate::bad_bytes::reseal;
+use crate::confine::limit;
 use crate::over_each_transport;
-use crate::process::Peer;
+use crate::process::{Holdings, Peer, alone, heap_in_use, memory};
 use crate::support::child::Line;
-use crate::support::{Transport, assert_same, finish, pattern, status};
+use crate::support::{Pair, Transport, assert_same, finish, pattern, status};
 use crate::talk::{failure, hear_key, meet, worker, worker_with};
 
 over_each_transport! { and_verbs:
@@ -219,5 +226,135 @@ fn the_target_does_not_believe_a_forged_key(transport: Transport) {
             let ways = if is_device { [Way::FetchAtomic, Way::PostAtomic].as_slice() } else { &WAYS };
             owner.refuses(ways, &forge(&key, 1, |id| id ^ 1), 0, Status::InvalidParam);
         }
+    });
+}
+
+const MIB: usize = 1 << 20;
+
+/// The memory that this process's shared heaps have, whoever brought it in.
+fn shared_heap_bytes() -> usize {
+    let is_heap = |path: &_| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("rucx-heap"));
+    let heaps = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).filter(is_heap);
+    heaps.map(|path| fs::metadata(path).unwrap().blocks() as usize * 512).sum()
+}
+
+/// A region of `len` bytes at `pair.b`, and its key.
+fn allocated(pair: &Pair, len: usize) -> (Region, RemoteKey) {
+    let region = pair.b.context().allocate(len, Access::all()).unwrap();
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    (region, key)
+}
+
+fn connected() -> Pair {
+    let pair = Pair::new(Transport::Shm);
+    pair.settle();
+    pair
+}
+
+/// Each region is mapped by a peer, which lets go of it only after its owner has.
+fn cycles_leave_nothing(cycles: usize) {
+    alone(|| {
+        limit(Resource::Fsize, 64 * MIB);
+        let pair = connected();
+        let cycle = |number: usize| {
+            let (region, key) = allocated(&pair, MIB + number % 5 * 3 * MIB);
+            let mapping = pair.to_b.map(&key).unwrap();
+            let found = [&*region, &*mapping].map(|memory| memory.word(8).unwrap().swap(1, SeqCst));
+            assert_eq!(found, [0, 1]);
+            drop(region);
+            mapping.write(8, b"late").unwrap();
+        };
+        (0..10).for_each(cycle);
+        let (before, heap) = ((Holdings::now(), shared_heap_bytes()), heap_in_use());
+        limit(Resource::As, memory("VmSize") + 64 * MIB);
+        (0..cycles).for_each(cycle);
+        assert_eq!((Holdings::now(), shared_heap_bytes()), before);
+        assert!(heap_in_use() < heap + (64 << 10));
+    });
+}
+
+#[test]
+fn allocating_and_freeing_leaves_nothing() {
+    cycles_leave_nothing(500);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn large_number_of_allocations_leave_nothing() {
+    cycles_leave_nothing(1_000_000);
+}
+
+#[test]
+fn a_peer_that_locks_its_memory_brings_in_no_other_region() {
+    alone(|| {
+        let pair = connected();
+        let ((_untouched, _), (_region, key)) = (allocated(&pair, 64 * MIB), allocated(&pair, LEN));
+        // Only the heaps' tables, since an ordinary user may not lock much.
+        for line in fs::read_to_string("/proc/self/maps").unwrap().lines() {
+            lock_if_table(line);
+        }
+        pair.to_b.map(&key).unwrap();
+        assert!(shared_heap_bytes() < 4 * MIB);
+    });
+}
+
+#[allow(unsafe_code)]
+fn lock_if_table(mapping: &str) {
+    let fields: Vec<_> = mapping.split([' ', '-']).collect();
+    if mapping.contains("rucx-heap") && mapping.contains(" 00000000 ") {
+        let [start, end] = [0, 1].map(|field| usize::from_str_radix(fields[field], 16).unwrap());
+        // SAFETY: it is mapped, and locking changes no byte.
+        unsafe { rustix::mm::mlock(start as *mut _, end - start) }.unwrap();
+    }
+}
+
+#[test]
+fn a_late_access_reaches_no_other_region_and_its_pages_are_freed() {
+    alone(|| {
+        let pair = connected();
+        let (region, key) = allocated(&pair, 4 * MIB);
+        let (mapping, late) = (pair.to_b.map(&key).unwrap(), vec![1; 4 * MIB]);
+        drop(region);
+        let (successor, _) = allocated(&pair, 4 * MIB);
+        mapping.write(0, &late).unwrap();
+        assert!(shared_heap_bytes() >= 4 * MIB);
+        assert_eq!(status(attempt(Way::Get, &pair.to_b, &key, 0)), Status::InvalidParam);
+        assert!(shared_heap_bytes() < MIB, "finding the key stale freed nothing");
+        mapping.write(0, &late).unwrap();
+        assert_same(&successor.to_vec().unwrap(), &vec![0; 4 * MIB]);
+        drop((successor, mapping, key));
+        assert!(shared_heap_bytes() < MIB, "dropping the key freed nothing");
+    });
+}
+
+#[test]
+fn a_forked_child_reaches_no_later_region() {
+    alone(|| {
+        let pair = connected();
+        let (region, key) = allocated(&pair, LEN);
+        let mapping = pair.to_b.map(&key).unwrap();
+        let child = Peer::start(|line| {
+            line.hear();
+            [&*region, &*mapping].iter().for_each(|memory| memory.write(0, b"late").unwrap());
+        });
+        drop((mapping, key, region));
+        let (successor, _) = allocated(&pair, LEN);
+        child.line.tell(b"");
+        child.succeeds();
+        assert_same(&successor.to_vec().unwrap(), &[0; LEN]);
+    });
+}
+
+#[test]
+fn past_the_limit_on_file_size_regions_are_reached_by_messages() {
+    alone(|| {
+        limit(Resource::Fsize, 64 * MIB);
+        let pair = connected();
+        let (region, key) = allocated(&pair, 64 * MIB);
+        pair.finish(pair.to_b.put(&key, 0, "far")).unwrap();
+        pair.finish(pair.to_b.flush()).unwrap();
+        let mut put = [0; 3];
+        region.read(0, &mut put).unwrap();
+        assert_eq!((&put, status(pair.to_b.map(&key))), (b"far", Status::Unreachable));
     });
 }

@@ -103,6 +103,7 @@ impl Memory {
                     Status::Unsupported.because("a GPU's memory cannot be allocated at a given address")
                 );
             }
+            (true, false) if kind == MemoryType::Host => context.allocate_near(address, length, access)?,
             (true, false) => context.allocate_on(kind, length, access)?,
             (true, true) if is_page => context.allocate_over(Span::new(address, length), access)?,
             (_, true) => {
@@ -128,7 +129,7 @@ fn no_export() -> Error {
     Status::Unsupported.because("rucx does not export memory handles to offload processors")
 }
 
-/// Makes memory reachable by peers, allocating it first with `UCP_MEM_MAP_ALLOCATE`.
+/// Makes memory reachable by peers, allocating it first with `UCP_MEM_MAP_ALLOCATE`. An address is then a hint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_map(
     context: ucp_context_h,

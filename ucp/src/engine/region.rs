@@ -102,6 +102,11 @@ impl Context {
         self.allocate_at(len, fixed.map_or(Placement::ANYWHERE, Placement::at), access)
     }
 
+    /// [`Context::allocate`], at the page of `hint` if there is room there, and otherwise anywhere.
+    pub fn allocate_near(&self, hint: *mut u8, len: usize, access: Access) -> Result<Region> {
+        self.allocate_at(len, Placement::near(hint), access)
+    }
+
     /// [`Context::allocate`], replacing whatever is mapped at `place`.
     ///
     /// # Safety
@@ -131,8 +136,12 @@ impl Context {
         if len == 0 {
             return self.add_region(Span::EMPTY, access, None);
         }
-        let backing = match self.sharing_domain() {
-            Some(domain) => Backing::Shared(domain.component(), domain.allocate(len, placement)?),
+        let backing = match self.sharing_domain().map(|domain| (domain, domain.allocate(len, placement))) {
+            Some((_, Err(error))) if error.status() == Status::ExceedsLimit => {
+                rucx_ucs::info!("peers will reach a region of {len} bytes by messages: {error}");
+                Backing::Private(Mapping::private(len, placement)?)
+            }
+            Some((domain, allocation)) => Backing::Shared(domain.component(), allocation?),
             None => Backing::Private(Mapping::private(len, placement)?),
         };
         self.add_region(backing.span(), access, Some(Arc::new(backing)))

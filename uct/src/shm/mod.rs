@@ -1,12 +1,15 @@
 //! The `shm` component: messages through shared rings, and memory that peers map.
 
+mod attachment;
 mod doorbell;
+mod extents;
 mod heap;
 mod hints;
 mod iface;
 mod layout;
 mod pair;
 mod ring;
+mod slot;
 mod staging;
 #[cfg(target_arch = "x86_64")]
 mod streaming;
@@ -26,6 +29,7 @@ use crate::{
     Allocation, Component, DomainAttr, DomainFlags, Iface, IfaceAttr, MemoryDomain, MemoryTypes, Path,
     Placement, Reach, Registrar,
 };
+pub use attachment::Attachment;
 use heap::{Heap, PackedKey};
 use hints::Stores;
 
