@@ -1,6 +1,6 @@
 //! Asymmetric memory barriers: the frequent side pays nothing, the rare side calls `membarrier`.
 //!
-//! A [`light`] paired with a [`heavy`] orders like two full fences. Where the call is refused,
+//! A [`light`] paired with a [`heavy`] in the same process orders like two full fences. Where the call is refused,
 //! `light` is a full fence.
 
 use std::sync::Once;
@@ -17,8 +17,6 @@ static ASYMMETRIC: AtomicBool = AtomicBool::new(false);
 pub enum Scope {
     /// This process's threads.
     Process,
-    /// Every rucx process on the machine. It interrupts each core that runs one.
-    Machine,
 }
 
 /// Makes light barriers free, if the kernel lets us.
@@ -26,19 +24,10 @@ pub enum Scope {
 /// Call it before starting threads: with several, the kernel takes milliseconds over it.
 pub fn prepare() {
     static REGISTER: Once = Once::new();
-    REGISTER.call_once(|| {
-        let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited)
-            .and_then(|()| membarrier(MembarrierCommand::RegisterGlobalExpedited));
-        match registered {
-            Ok(()) => ASYMMETRIC.store(true, Relaxed),
-            Err(error) => crate::info!("membarrier is refused ({error}): using ordinary fences"),
-        }
+    REGISTER.call_once(|| match membarrier(MembarrierCommand::RegisterPrivateExpedited) {
+        Ok(()) => ASYMMETRIC.store(true, Relaxed),
+        Err(error) => crate::info!("membarrier is refused ({error}): using ordinary fences"),
     });
-}
-
-/// Whether [`heavy`] reaches the light barriers of other processes.
-pub fn is_asymmetric() -> bool {
-    ASYMMETRIC.load(Relaxed)
 }
 
 /// The frequent side.
@@ -55,16 +44,12 @@ fn full() {
 }
 
 /// The rare side.
-pub fn heavy(scope: Scope) {
+pub fn heavy(_: Scope) {
     fence(SeqCst);
-    if scope == Scope::Process && !is_asymmetric() {
+    if !ASYMMETRIC.load(Relaxed) {
         return;
     }
-    let command = match scope {
-        Scope::Process => MembarrierCommand::PrivateExpedited,
-        Scope::Machine => MembarrierCommand::GlobalExpedited,
-    };
-    if let Err(error) = membarrier(command) {
+    if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
         // A filter was installed after `prepare`. Switch to fences, and outwait stores still buffered.
         if ASYMMETRIC.swap(false, SeqCst) {
             crate::info!("membarrier is now refused ({error}): using ordinary fences");

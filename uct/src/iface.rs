@@ -297,7 +297,7 @@ pub trait Iface: Send {
     }
 
     /// Wakes the peer's service thread if the peer has left our messages unread since the last
-    /// call. True while any are unread.
+    /// call, ever more seldom while that lasts. True while any are unread.
     fn nudge(&mut self, ep: Endpoint) -> bool {
         false
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
-use loom::sync::mpsc;
+use loom::sync::{Mutex, mpsc};
 use loom::thread;
 
 use crate::doorbell::{self, Doorbell};
@@ -105,25 +105,32 @@ fn records_arrive_in_order_and_a_sender_out_of_room_is_woken() {
 }
 
 /// The worker was polling the ring, stops, and sleeps, while messages come.
+///
+/// The sender has no fence. Time is modelled by a lock that it holds from writing a record until it has read the flag:
+/// the delay before the second look outlasts any such stretch that has begun.
 #[test]
 fn no_message_is_slept_through() {
     crate::check(|| {
         let bell: Arc<Vec<_>> = Arc::new((0..doorbell::WORDS).map(|_| AtomicU64::default()).collect());
         let (ring, (wake, woken)) = (Arc::new(Ring::default()), mpsc::channel());
         ring.polled.store(1, Relaxed);
-        let (their_ring, their_bell) = (ring.clone(), bell.clone());
+        let in_flight = Arc::new(Mutex::new(()));
+        let (their_ring, their_bell, their_flight) = (ring.clone(), bell.clone(), in_flight.clone());
         let sender = thread::spawn(move || {
             let mut producer = Producer::default();
             for label in 1..=2 {
+                let flight = their_flight.lock().unwrap();
                 assert!(their_ring.send(&mut producer, 1, label));
-                crate::platform::light();
-                if their_ring.polled.load(Relaxed) == 0 && Doorbell(&their_bell).ring(70) {
+                let is_polled = their_ring.polled.load(Relaxed) != 0;
+                drop(flight);
+                if !is_polled && Doorbell(&their_bell).ring(70) {
                     wake.send(()).unwrap();
                 }
             }
         });
         ring.polled.store(0, Relaxed);
-        crate::platform::heavy();
+        fence(SeqCst);
+        let mut owes_second_look = true;
         let (mut consumer, mut received, mut is_due) = (Consumer::default(), Vec::new(), true);
         loop {
             Doorbell(&bell).answer(|bit| is_due |= bit == 70);
@@ -133,7 +140,13 @@ fn no_message_is_slept_through() {
             if received.len() == 2 {
                 break;
             }
-            if Doorbell(&bell).sleep() {
+            if !Doorbell(&bell).sleep() {
+                continue;
+            }
+            if std::mem::take(&mut owes_second_look) {
+                drop(in_flight.lock());
+                is_due = true;
+            } else {
                 woken.recv().unwrap();
             }
         }

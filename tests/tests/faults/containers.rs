@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{
     CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, SYS_process_vm_readv, SYS_process_vm_writev,
@@ -13,7 +13,7 @@ use rustix::process::{DumpableBehavior, Resource, set_dumpable_behavior};
 use crate::confine::{drop_privileges, forbid, limit, mount_tiny, refuse, unshare};
 use crate::process::{Peer, alone, await_death};
 use crate::support::child::Line;
-use crate::support::{Transport, assert_same, finish, pattern};
+use crate::support::{Pair, Transport, assert_same, finish, pattern};
 use crate::talk::{
     admit, default_worker, echo, hear_key, lanes, listen, meet, ping_each_protocol, shown, worker,
     worker_with,
@@ -107,6 +107,43 @@ fn a_refused_membarrier_is_recorded() {
             assert!(events.contains("membarrier is") && events.contains("using ordinary fences"), "{events}");
         });
     }
+}
+
+/// Makes the process die at a `membarrier` that concerns other processes.
+#[allow(unsafe_code)]
+fn forbid_machine_wide_barriers() {
+    use libc::*;
+    let load = |k| sock_filter { code: (BPF_LD | BPF_W | BPF_ABS) as u16, jt: 0, jf: 0, k };
+    let unless = |test, k, jf| sock_filter { code: (BPF_JMP | test | BPF_K) as u16, jt: 0, jf, k };
+    let end = |k| sock_filter { code: (BPF_RET | BPF_K) as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        load(0),
+        unless(BPF_JEQ, SYS_membarrier as u32, 3),
+        load(std::mem::offset_of!(seccomp_data, args) as u32),
+        unless(BPF_JSET, (MEMBARRIER_CMD_GLOBAL | MEMBARRIER_CMD_GLOBAL_EXPEDITED) as u32, 1),
+        end(SECCOMP_RET_KILL_PROCESS),
+        end(SECCOMP_RET_ALLOW),
+    ];
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the kernel copies the program.
+    assert_eq!(unsafe { prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) }, 0);
+}
+
+/// Going to sleep after a burst stops the polling of a ring, which must not interrupt other processes.
+#[test]
+fn sleeping_needs_no_machine_wide_barrier() {
+    alone(|| {
+        forbid_machine_wide_barriers();
+        let pair = Pair::new(Transport::Shm);
+        for _ in 0..3 {
+            pair.settle();
+            (0..100).for_each(|_| pair.to_b.inject(Tag(2), b"burst").unwrap());
+            pair.settle();
+            let mut unmatched = pair.b.recv(Tag(1), vec![0u8; 8]);
+            assert!(!unmatched.ready_by(Instant::now() + Duration::from_millis(20)));
+        }
+    });
 }
 
 /// Each is pid 1 of its own namespace, with the same memory layout, so a trusted pid would name the reader itself.

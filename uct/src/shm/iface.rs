@@ -5,10 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
-use rucx_ucs::barrier::{self, Scope};
 use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, Status};
 use zerocopy::FromBytes;
@@ -18,6 +17,7 @@ use super::doorbell;
 use super::heap::PeerHeap;
 use super::layout::{PairSegment, WorkerSegment};
 use super::pair::{MAX_IN_CELL, MAX_INLINE, Pair, SHORTEST_PIECE};
+use super::second_look::SecondLook;
 use super::staging::Pool;
 use crate::endpoints::Endpoints;
 use crate::mapping::create_segment;
@@ -34,6 +34,8 @@ const SWEEP_ROUNDS: u32 = 1 << 18;
 /// The most records taken from one ring before the others get a turn.
 const TURN: u32 = 64;
 const QUIET_LOOKS: u8 = 64;
+/// While the pool is low, each staged send looks for blocks to take back from so many peers.
+const RECLAIM_STEP: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Attention {
@@ -63,10 +65,7 @@ impl Connected {
     #[inline(never)]
     fn start_polling(&mut self, polled: &mut usize) -> bool {
         let is_busy = self.recent_records >= BUSY_RECORDS && self.ending.is_none();
-        let starts = is_busy
-            && self.attention == Attention::Visited
-            && *polled < MAX_POLLED
-            && barrier::is_asymmetric();
+        let starts = is_busy && self.attention == Attention::Visited && *polled < MAX_POLLED;
         if starts {
             self.pair.segment.incoming().flags().polled.store(1, Relaxed);
             self.attention = Attention::Polled;
@@ -76,10 +75,14 @@ impl Connected {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and is on the fast path")]
 enum Slot {
-    Offered { peer: PeerToken, segment: Option<PairSegment> },
+    Offered {
+        peer: PeerToken,
+        segment: Option<PairSegment>,
+    },
     Connected(Connected),
+    /// Closed here, but the peer has yet to read blocks of the pool.
+    Unread(Pair),
 }
 
 impl Endpoints<Slot> {
@@ -87,14 +90,14 @@ impl Endpoints<Slot> {
     fn connected(&mut self, ep: Endpoint) -> Option<&mut Connected> {
         match self.get_mut(ep)? {
             Slot::Connected(connected) => Some(connected),
-            Slot::Offered { .. } => None,
+            _ => None,
         }
     }
 
     fn pair(&self, ep: Endpoint) -> Option<&Pair> {
         match self.get(ep)? {
             Slot::Connected(connected) => Some(&connected.pair),
-            Slot::Offered { .. } => None,
+            _ => None,
         }
     }
 
@@ -115,8 +118,9 @@ pub(super) struct ShmIface {
     polled: usize,
     rounds: u32,
     refused: Vec<Endpoint>,
-    /// Closed here, but the peer has yet to read blocks of the pool.
-    unread: Vec<Pair>,
+    /// The last endpoint that was looked at for blocks to take back.
+    reclaimed: Endpoint,
+    second_look: SecondLook,
     ours: WorkerSegment,
     our_segment: Arc<Fd>,
     pool: Pool,
@@ -126,7 +130,6 @@ pub(super) struct ShmIface {
 
 impl ShmIface {
     pub fn new(domain: Arc<ShmDomain>, events: Registrar) -> Result<ShmIface> {
-        barrier::prepare();
         let segment = create_segment("rucx-worker", WorkerSegment::LEN as u64)?;
         Ok(ShmIface {
             endpoints: Endpoints::default(),
@@ -136,7 +139,8 @@ impl ShmIface {
             polled: 0,
             rounds: 0,
             refused: Vec::new(),
-            unread: Vec::new(),
+            reclaimed: Endpoint::default(),
+            second_look: SecondLook::new(&events)?,
             ours: WorkerSegment::map(&segment)?,
             our_segment: Arc::new(segment),
             pool: Pool::new(domain.stores),
@@ -160,7 +164,9 @@ impl ShmIface {
         if bytes != Some(Span::total(parts)) {
             self.note_refusal(ep);
         }
-        Some(Sent { bytes: bytes?, held: None })
+        let bytes = bytes?;
+        self.replenish_pool();
+        Some(Sent { bytes, held: None })
     }
 
     #[cold]
@@ -168,19 +174,37 @@ impl ShmIface {
         if self.endpoints.connected(ep).is_some_and(|c| !std::mem::replace(&mut c.refused, true)) {
             self.refused.push(ep);
         }
+    }
+
+    /// A peer's blocks come back when it is next sent to, which may be never. So the peers are gone round in steps.
+    #[inline(always)]
+    fn replenish_pool(&mut self) {
         if self.pool.is_low() {
-            self.reclaim_all();
+            self.reclaim_step();
         }
     }
 
-    fn reclaim_all(&mut self) {
-        for (_, slot) in self.endpoints.iter_mut() {
-            if let Slot::Connected(connected) = slot {
-                connected.pair.reclaim(&mut self.pool);
+    #[cold]
+    fn reclaim_step(&mut self) {
+        for _ in 0..RECLAIM_STEP {
+            self.reclaimed = Endpoint((self.reclaimed.0 + 1) % self.endpoints.bound());
+            match self.endpoints.get_mut(self.reclaimed) {
+                Some(Slot::Connected(connected)) => connected.pair.reclaim_in_passing(&mut self.pool),
+                Some(Slot::Unread(pair)) => pair.reclaim_in_passing(&mut self.pool),
+                _ => {}
             }
         }
-        let unread = std::mem::take(&mut self.unread);
-        self.unread.extend(unread.into_iter().filter_map(|pair| pair.into_unread(&mut self.pool)));
+    }
+
+    /// Frees a closed pair, unless the peer may yet read blocks of the pool. It then stays until the peer hangs up.
+    fn retire(&mut self, pair: Pair) {
+        self.events.remove(&*pair.control);
+        let Some(pair) = pair.into_unread(&mut self.pool) else { return };
+        let control = pair.control.clone();
+        let ep = self.endpoints.insert(Slot::Unread(pair));
+        if let Err(error) = self.events.add(&*control, Token(ep.0.into()), Interest::Read) {
+            rucx_ucs::info!("a closed connection stays until the worker ends: {error}");
+        }
     }
 
     #[inline(never)]
@@ -232,12 +256,14 @@ impl ShmIface {
                 connected.pair.segment.incoming().flags().polled.store(0, Relaxed);
                 connected.attention = Attention::Visited;
                 self.polled -= 1;
+                self.second_look.owe(ep);
             }
             connected.recent_records = 0;
         }
         if self.polled < before {
-            // A producer either sees the flag cleared, or has published what that visit will find.
-            barrier::heavy(Scope::Machine);
+            // The flags are cleared for all to see before the delay starts.
+            fence(SeqCst);
+            self.second_look.schedule().iter().for_each(|ep| self.endpoints.visit(*ep, &mut self.round));
         }
     }
 
@@ -315,17 +341,17 @@ impl Iface for ShmIface {
     }
 
     fn close(&mut self, ep: Endpoint) {
+        if matches!(self.endpoints.get(ep), Some(Slot::Unread(_))) {
+            return;
+        }
         let Some(Slot::Connected(connected)) = self.endpoints.remove(ep) else { return };
-        self.events.remove(&*connected.pair.control);
         self.polled -= usize::from(connected.attention == Attention::Polled);
         self.round.retain(|other| *other != ep);
         self.refused.retain(|other| *other != ep);
         self.cursor = 0;
         // Only our half: the peer's hang-up will say when it has stopped reading the pool.
         let _ = connected.pair.control.socket().shutdown(std::net::Shutdown::Write);
-        self.unread.push(connected.pair);
-        let unread = std::mem::take(&mut self.unread);
-        self.unread.extend(unread.into_iter().filter_map(|pair| pair.into_unread(&mut self.pool)));
+        self.retire(connected.pair);
     }
 
     unsafe fn send(
@@ -363,14 +389,18 @@ impl Iface for ShmIface {
         };
         let (parts, total) = ([Span::of(prefix), data], data.len().saturating_add(prefix.len()));
         // SAFETY: the caller's promise, and the tests of the length.
-        unsafe {
+        let is_sent = unsafe {
             if method == Method::Inline && total <= MAX_INLINE {
                 return connected.pair.send_inline(header, &parts, total);
             }
             let start = Some((header, total));
             total <= SHORTEST_PIECE
                 && connected.pair.send_staged(start, &parts, &mut self.pool, self.ours.pool()).is_some()
+        };
+        if is_sent {
+            self.replenish_pool();
         }
+        is_sent
     }
 
     unsafe fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> bool {
@@ -479,9 +509,17 @@ impl Iface for ShmIface {
     }
 
     fn on_ready(&mut self, ready: Ready) {
+        if ready.token == SecondLook::TOKEN {
+            return self.second_look.take_due().for_each(|ep| self.endpoints.visit(ep, &mut self.round));
+        }
         let ep = Endpoint(ready.token.0 as u32);
         if let Some(Err(error)) = self.endpoints.pair(ep).map(|pair| pair.control.clear_wakes()) {
             self.end(ep, error);
+        }
+        if matches!(self.endpoints.get(ep), Some(Slot::Unread(pair)) if pair.control.clear_wakes().is_err())
+            && let Some(Slot::Unread(pair)) = self.endpoints.remove(ep)
+        {
+            self.retire(pair);
         }
     }
 
@@ -523,5 +561,51 @@ impl Iface for ShmIface {
 
     fn attach(&mut self, ep: Endpoint, packed_key: &[u8]) -> Result<Attachment> {
         self.endpoints.pair(ep).ok_or(Status::NotConnected)?.their_heap.attach(packed_key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use socket2::{Domain, Socket, Type};
+
+    use super::super::heap::Heap;
+    use super::super::hints::Stores;
+    use super::super::{LATENCY, OVERHEAD};
+    use super::*;
+    use crate::{Poller, Reach, Source};
+
+    #[test]
+    fn a_record_that_missed_the_end_of_polling_still_wakes_the_worker() {
+        let attr = IfaceAttr::new(Reach::Machine, LATENCY, OVERHEAD, rucx_ucs::cost::Bandwidth(1.0));
+        let domain =
+            Arc::new(ShmDomain { heap: Arc::new(Heap::new().unwrap()), attr, stores: Stores::Cached });
+        let pollers = [(); 2].map(|()| Poller::new().unwrap());
+        let [mut sender, mut receiver] = pollers
+            .each_ref()
+            .map(|poller| ShmIface::new(domain.clone(), poller.registrar(Source(0))).unwrap());
+        let (ep, dialers) = sender.offer(Role::Dialer, PeerToken(0)).unwrap();
+        let (theirs, acceptors) = receiver.offer(Role::Acceptor, PeerToken(0)).unwrap();
+        let sockets = <[_; 2]>::from(Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap());
+        let [dialed, accepted] = sockets.map(|socket| Arc::new(Control::new(socket)));
+        receiver.connect(theirs, dialers, Some(&accepted)).unwrap();
+        sender.connect(ep, acceptors, Some(&dialed)).unwrap();
+        // SAFETY: there is no data.
+        let send = |sender: &mut ShmIface| assert!(unsafe { sender.send_short(ep, 1, 0, Span::EMPTY) });
+        let mut arrival = Arrival::default();
+        (0..2 * BUSY_RECORDS).for_each(|_| send(&mut sender));
+        while receiver.receive(&mut arrival) != Found::Nothing {}
+        assert!(receiver.polled == 1 && receiver.arm());
+
+        // As a producer does that read the flag just before it was cleared.
+        sender.endpoints.pair(ep).unwrap().segment.outgoing().flags().polled.store(1, Relaxed);
+        send(&mut sender);
+        let (patience, mut events) = (Timespec { tv_sec: 30, tv_nsec: 0 }, Vec::new());
+        assert_eq!(poll(&mut [PollFd::new(&pollers[1], PollFlags::IN)], Some(&patience)), Ok(1));
+        pollers[1].poll(&mut events);
+        events.drain(..).for_each(|ready| receiver.on_ready(ready));
+        assert_eq!(receiver.receive(&mut arrival), Found::Message);
+        pollers[1].poll(&mut events);
+        assert!(events.is_empty(), "it would never sleep again");
     }
 }

@@ -9,6 +9,7 @@ mod iface;
 mod layout;
 mod pair;
 mod ring;
+mod second_look;
 mod slot;
 mod staging;
 #[cfg(target_arch = "x86_64")]

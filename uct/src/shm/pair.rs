@@ -1,19 +1,20 @@
 //! One connected shm endpoint: messages as records in the pair's rings.
 //!
 //! After its first word a record has the header's words, then either the payload, or the payload's
-//! total length and the place of its next piece in the sender's staging pool.
+//! total length and the place of its next piece in the sender's staging pool. When other peers hold all of the
+//! pool, the piece follows in the record instead.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-
-use rucx_ucs::barrier;
+use std::sync::atomic::compiler_fence;
+use std::time::{Duration, Instant};
 
 use super::heap::PeerHeap;
 use super::hints::{CACHE_LINE, Distance, Stores, Streak};
 use super::layout::{Channel, PairSegment, WorkerSegment};
-use super::ring::{CELL, Consumer, Corrupt, Position, Producer, Seen};
+use super::ring::{CELL, Cells, Consumer, Corrupt, Position, Producer, Seen};
 use super::staging::{BLOCK, Lease, Pool};
 use crate::{Arrival, Control, Found, Header, Line, Span};
 
@@ -25,6 +26,17 @@ pub(super) const MAX_IN_CELL: usize = CELL - 16;
 
 /// A staged payload up to this long is one record.
 pub(super) const SHORTEST_PIECE: usize = 4 << 10;
+
+/// Stands for the offset in the pool of a piece that follows in its record.
+const IN_RECORD: usize = 0xffff_ffff;
+const _: () = assert!(
+    2 * ((8 * (3 + Header::MAX_WORDS) + SHORTEST_PIECE).div_ceil(CELL) + 1) + RELEASE_BATCH <= Channel::COUNT,
+    "a record with a piece must fit whatever the consumer has yet to release"
+);
+
+/// A peer that leaves our messages unread is woken again after a pause, which doubles between these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(64);
 
 /// How much of the pool is made ready for the next message, and in steps of how much.
 const WARMED: usize = 2 * BLOCK;
@@ -39,6 +51,13 @@ const STAGED: u32 = 1 << 11;
 const CONTINUES: u32 = 1 << 12;
 const LENGTH_SHIFT: u32 = 13;
 
+/// Where the peer's reading stood when it was last nudged, and when to wake it if it has not moved.
+struct Nudge {
+    consumed: Position,
+    due: Option<Instant>,
+    pause: Duration,
+}
+
 pub(super) struct Pair {
     pub segment: PairSegment,
     producer: Producer,
@@ -50,11 +69,13 @@ pub(super) struct Pair {
     /// The length of the pieces of our current message.
     piece: usize,
     lease: Lease,
+    /// How far the peer had read when a piece last found no room, until it reads on.
+    stalled_at: Option<Position>,
     /// The part of what the next staged message may take whose lines have yet to be summoned.
     cold: Range<usize>,
     pub streak: Streak,
     distance: Distance,
-    nudged_at: Option<Position>,
+    nudge: Option<Nudge>,
     their_worker: WorkerSegment,
     our_bit: u32,
     pub their_heap: PeerHeap,
@@ -77,10 +98,11 @@ impl Pair {
             held: 0,
             piece: 0,
             lease: Lease::default(),
+            stalled_at: None,
             cold: 0..0,
             streak: Default::default(),
             distance: Distance::default(),
-            nudged_at: None,
+            nudge: None,
             their_worker,
             our_bit,
             their_heap,
@@ -136,6 +158,10 @@ impl Pair {
         pool: &mut Pool,
         staging: Span,
     ) -> Option<usize> {
+        // Each round retries the sends that wait, so a peer that is stopped must cost next to nothing.
+        if self.stalled_at.is_some_and(|at| at == self.producer.consumed(self.segment.outgoing())) {
+            return None;
+        }
         let warmed = self.cold.start;
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second.
@@ -155,19 +181,34 @@ impl Pair {
             if self.lease.is_short_of(len.max(1)) && !(done < warmed && self.lease.may_grow(pool)) {
                 self.reclaim(pool);
             }
-            let (channel, cells) = (self.segment.outgoing(), self.producer.length_of(8 * (3 + words.len())));
-            let Some(cell) = self.producer.reserve(channel, cells) else { break };
-            let Some(offset) = self.lease.reserve(pool, len.max(1)) else { break };
-            // SAFETY: the piece is leased and the record reserved; the caller vouches for `parts`.
+            let is_in_record = self.lease.is_shut_out(pool);
+            let carried = if is_in_record { len.min(SHORTEST_PIECE) } else { 0 };
+            let len = if is_in_record { carried } else { len };
+            let has_room = !self.lease.is_short_of(len.max(1)) || self.lease.may_grow(pool);
+            let channel = self.segment.outgoing();
+            let cells = self.producer.length_of(8 * (3 + words.len()) + carried);
+            let Some(cell) = has_room.then(|| self.producer.reserve(channel, cells)).flatten() else {
+                self.stalled_at = Some(self.producer.last_consumed());
+                return sent;
+            };
+            let offset = self.lease.reserve(pool, len.max(1));
+            // SAFETY: the piece is leased, or the record reserved for it; the caller vouches for `parts`.
             unsafe {
-                self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
+                if let Some(offset) = offset {
+                    self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
+                }
                 let rest = write_words(channel.body(cell, cells), words);
-                write_words(rest, &[total as u64, (offset << 32 | len) as u64]);
+                let rest =
+                    write_words(rest, &[total as u64, (offset.unwrap_or(IN_RECORD) << 32 | len) as u64]);
+                if is_in_record {
+                    rest.take(len).gather(parts, done);
+                }
             }
             self.publish(cells, label | STAGED);
             self.lease.hold_until(self.producer.head());
             (start, sent) = (None, Some(done + len));
         }
+        self.stalled_at = None;
         sent
     }
 
@@ -175,8 +216,8 @@ impl Pair {
     fn publish(&mut self, cells: usize, label: u32) {
         let channel = self.segment.outgoing();
         self.producer.publish(channel, cells, label);
-        // Pairs with the heavy barrier of a consumer that stops polling.
-        barrier::light();
+        // The processor may still swap the two, which the consumer's second look makes up for.
+        compiler_fence(SeqCst);
         if channel.flags().polled.load(Relaxed) == 0 {
             self.ring_doorbell();
         }
@@ -219,6 +260,13 @@ impl Pair {
         }
     }
 
+    /// The same while another peer is being sent to. It leaves `await_room` to find that room has been made.
+    pub fn reclaim_in_passing(&mut self, pool: &mut Pool) {
+        if !self.lease.is_empty() {
+            self.lease.reclaim(pool, self.producer.peek_consumed(self.segment.outgoing()));
+        }
+    }
+
     /// Gives up the connection. What the peer has not read stays leased for as long as it might.
     pub fn into_unread(mut self, pool: &mut Pool) -> Option<Pair> {
         self.reclaim(pool);
@@ -238,12 +286,20 @@ impl Pair {
 
     pub fn nudge(&mut self) -> bool {
         let consumed = self.producer.consumed(self.segment.outgoing());
-        let unread = consumed < self.producer.head();
-        if unread && self.nudged_at == Some(consumed) {
+        if consumed == self.producer.head() {
+            self.nudge = None;
+            return false;
+        }
+        let Some(nudge) = self.nudge.as_mut().filter(|nudge| nudge.consumed == consumed) else {
+            self.nudge = Some(Nudge { consumed, due: None, pause: SHORTEST_PAUSE });
+            return true;
+        };
+        let now = Instant::now();
+        if nudge.due.is_none_or(|due| due <= now) {
+            (nudge.due, nudge.pause) = (Some(now + nudge.pause), LONGEST_PAUSE.min(2 * nudge.pause));
             self.control.wake();
         }
-        self.nudged_at = unread.then_some(consumed);
-        unread
+        true
     }
 
     /// Whether the peer keeps sending without waiting for anything from us.
@@ -335,10 +391,14 @@ impl Pair {
             return Ok(Found::Message);
         }
         let mut piece = [0; 2];
-        read_words(rest, &mut piece)?;
+        let rest = read_words(rest, &mut piece)?;
         let [total, place] = piece.map(|word| word as usize);
         arrival.total = total;
-        arrival.part = self.their_worker.pool().part(place >> 32, place & 0xffff_ffff).ok_or(Corrupt)?;
+        arrival.part = match (place >> 32, place & 0xffff_ffff) {
+            (IN_RECORD, len) => rest.part(0, len),
+            (offset, len) => self.their_worker.pool().part(offset, len),
+        }
+        .ok_or(Corrupt)?;
         let expected = if continues { self.owed } else { total };
         self.owed = expected.checked_sub(arrival.part.len()).ok_or(Corrupt)?;
         self.held += arrival.part.len();

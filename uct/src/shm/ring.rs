@@ -86,7 +86,7 @@ impl Producer {
         if bytes <= CELL { 1 } else { (self.cell + bytes.div_ceil(CELL)).next_multiple_of(2) - self.cell }
     }
 
-    /// Finds room for a record of `cells` cells (at most a third of the ring), and gives its first cell.
+    /// Finds room for a record of `cells` cells (at most half of the ring), and gives its first cell.
     #[inline(always)]
     pub fn reserve<L: Cells>(&mut self, ring: &L, cells: usize) -> Option<usize> {
         let to_end = L::COUNT - self.cell;
@@ -166,8 +166,13 @@ impl Producer {
 
     /// Asks how far the consumer has read.
     pub fn consumed<L: Cells>(&mut self, ring: &L) -> Position {
-        self.tail = ring.tail().load(Acquire).clamp(self.tail, self.head);
+        self.tail = self.peek_consumed(ring).0;
         Position(self.tail)
+    }
+
+    /// The same, but `last_consumed` stays as it is.
+    pub fn peek_consumed<L: Cells>(&self, ring: &L) -> Position {
+        Position(ring.tail().load(Acquire).clamp(self.tail, self.head))
     }
 }
 

@@ -25,7 +25,7 @@ impl Pool {
         Pool { free: (0..BLOCKS as u16).rev().map(Block).collect(), stores }
     }
 
-    /// From here on a peer gets one block only, so that peers who stop reading cannot take them all.
+    /// From here on a peer gets one block only, so that it takes many who stop reading to use them up.
     pub fn is_low(&self) -> bool {
         self.free.len() <= BLOCKS / 2
     }
@@ -50,6 +50,11 @@ impl Lease {
         self.held.len() < if pool.is_low() { 1 } else { SHARE }
     }
 
+    /// Whether the peer neither has a block nor can get one, so that its reading would make no room.
+    pub fn is_shut_out(&self, pool: &Pool) -> bool {
+        pool.free.is_empty() && self.held.is_empty()
+    }
+
     /// Where in the pool the byte `ahead` of the next will lie, in pieces of `piece` bytes.
     pub fn foresee(&self, pool: &Pool, ahead: usize, piece: usize) -> Option<usize> {
         let usable = self.room - self.room.checked_rem(piece)?;
@@ -60,12 +65,9 @@ impl Lease {
         Some(usize::from(block.0) * BLOCK + within)
     }
 
-    /// Finds room for `len` bytes (at most a block), and gives its offset in the pool.
+    /// Finds room for `len` bytes (at most a block), and gives its offset in the pool. Ask `may_grow` first.
     pub fn reserve(&mut self, pool: &mut Pool, len: usize) -> Option<usize> {
         if self.is_short_of(len) {
-            if !self.may_grow(pool) {
-                return None;
-            }
             self.held.push_back((pool.free.pop()?, Position::default()));
             self.room = BLOCK;
         }

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 mod pair;
+mod shm;
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use pair::{ACCEPTOR, DIALER, Pair, domains, pairs};
+use pair::{ACCEPTOR, DIALER, End, Pair, domains, pairs};
 use rucx_ucs::Status;
 use rucx_ucs::config::Config;
 use rucx_ucs::cost::Seconds;
@@ -96,8 +97,7 @@ fn the_shortcuts_keep_their_place_among_other_messages() {
 }
 
 /// Sends numbered messages, with nobody receiving, until one is refused or cut short.
-fn fill(pair: &mut Pair, payload: &[u8]) -> usize {
-    let end = pair.end(DIALER);
+fn fill(end: &mut End, payload: &[u8]) -> usize {
     (0..)
         .take_while(|&number| {
             let header = Header::new(1, [number]);
@@ -113,7 +113,7 @@ fn fill(pair: &mut Pair, payload: &[u8]) -> usize {
 fn a_peer_that_does_not_read_holds_the_sender_back_and_loses_nothing() {
     for mut pair in pairs(IfaceAttr::carries_messages) {
         let payload = pattern(3000, 0);
-        let count = fill(&mut pair, &payload);
+        let count = fill(pair.end(DIALER), &payload);
         pair.run_until(|pair| has_whole(pair, count));
         for (number, (header, _, bytes)) in pair.end(ACCEPTOR).inbox.iter().take(count).enumerate() {
             assert_eq!((header.words(), bytes), (&[number as u64][..], &payload));
@@ -144,11 +144,11 @@ fn an_armed_interface_is_woken_by_a_message_however_busy_it_was() {
 #[test]
 fn a_refused_sender_is_woken_by_room() {
     for mut pair in pairs(between_workers) {
-        let mut count = fill(&mut pair, &[7; 3000]);
+        let mut count = fill(pair.end(DIALER), &[7; 3000]);
         // The first try may find that room has just been made.
         while !pair.end(DIALER).iface.arm() {
             pair.end(DIALER).progress();
-            count += fill(&mut pair, &[7; 3000]);
+            count += fill(pair.end(DIALER), &[7; 3000]);
         }
         while !pair.end(DIALER).is_woken(1) {
             pair.end(ACCEPTOR).progress();
@@ -226,14 +226,14 @@ fn each_allocation_flag_is_set_only_where_it_works() {
             assert_eq!(taken.err().map(|error| error.status()), Some(Status::AlreadyExists));
             let free = 0x6a00_0000_0000 as *mut u8;
             assert_eq!(pair.domain.allocate(100, Placement::at(free)).unwrap().span(), Span::new(free, 100));
+            let near = |hint| pair.domain.allocate(100, Placement::near(hint)).unwrap().span().start();
+            assert!(near(free) == free && near(first.span().start()) != first.span().start());
         }
         if !attr.flags.contains(DomainFlags::RKEY_PTR) {
             continue;
         }
-        // Far enough into the domain's memory that reaching it takes several steps.
-        for _ in 0..(3 << 40) / attr.max_alloc {
-            pair.domain.allocate(attr.max_alloc as usize, Placement::ANYWHERE).unwrap();
-        }
+        // So that the next lies far into the domain's memory.
+        let _before = pair.domain.allocate(attr.max_alloc as usize, Placement::ANYWHERE).unwrap();
         let memory = pair.domain.allocate(10_000, Placement::ANYWHERE).unwrap();
         let (key, end) = (memory.packed_key(), pair.end(DIALER));
         assert_eq!((key.len(), attr.flags.contains(DomainFlags::NEED_RKEY)), (attr.rkey_packed_size, true));

@@ -33,12 +33,37 @@ pub struct End {
     pub iface: Box<dyn Iface>,
     pub ep: Endpoint,
     pub poller: Poller,
+    pub control: Option<Arc<Control>>,
     /// Each message with its total length, the last perhaps unfinished.
     pub inbox: Vec<(Header, usize, Vec<u8>)>,
     pub closings: usize,
 }
 
 impl End {
+    /// An interface with no endpoint yet.
+    pub fn new(domain: &Domain) -> End {
+        let poller = Poller::new().unwrap();
+        let iface = domain.open_iface(poller.registrar(Source(0))).unwrap();
+        End { iface, ep: Endpoint::default(), poller, control: None, inbox: Vec::new(), closings: 0 }
+    }
+
+    fn offer(&mut self, role: Role) -> Offer {
+        let (ep, offer) = self.iface.offer(role, TOKEN).unwrap();
+        self.ep = ep;
+        offer
+    }
+
+    /// Dials `acceptor`. The new endpoint becomes each one's `ep`.
+    pub fn join(&mut self, acceptor: &mut End, ip: Option<IpAddr>) {
+        let (dialers_offer, acceptors_offer) = (self.offer(Role::Dialer), acceptor.offer(Role::Acceptor));
+        let [dialed, accepted] = sockets(ip);
+        for (end, offer, socket) in [(acceptor, dialers_offer, accepted), (self, acceptors_offer, dialed)] {
+            socket.set_nonblocking(true).unwrap();
+            end.control = Some(Arc::new(Control::new(socket)));
+            end.iface.connect(end.ep, offer, end.control.as_ref()).unwrap();
+        }
+    }
+
     /// One round of receiving.
     pub fn progress(&mut self) {
         let (mut events, mut arrival) = (Vec::new(), Arrival::default());
@@ -107,24 +132,14 @@ pub struct Pair {
 impl Pair {
     fn new(domain: &Arc<Domain>, ip: Option<IpAddr>) -> Pair {
         println!("connecting {} {ip:?}", domain.name());
-        let open = |role| {
-            let poller = Poller::new().unwrap();
-            let mut iface = domain.open_iface(poller.registrar(Source(0))).unwrap();
-            let (ep, offer) = iface.offer(role, TOKEN).unwrap();
-            (End { iface, ep, poller, inbox: Vec::new(), closings: 0 }, offer)
-        };
-        let (mut dialer, dialers_offer) = open(Role::Dialer);
+        let mut dialer = End::new(domain);
         if domain.iface_attr().reach == Reach::Worker {
-            dialer.iface.connect(dialer.ep, dialers_offer, None).unwrap();
+            let offer = dialer.offer(Role::Dialer);
+            dialer.iface.connect(dialer.ep, offer, None).unwrap();
             return Pair { domain: domain.clone(), ends: vec![dialer] };
         }
-        let (mut acceptor, acceptors_offer) = open(Role::Acceptor);
-        let [dialed, accepted] = sockets(ip).map(|socket| {
-            socket.set_nonblocking(true).unwrap();
-            Arc::new(Control::new(socket))
-        });
-        acceptor.iface.connect(acceptor.ep, dialers_offer, Some(&accepted)).unwrap();
-        dialer.iface.connect(dialer.ep, acceptors_offer, Some(&dialed)).unwrap();
+        let mut acceptor = End::new(domain);
+        dialer.join(&mut acceptor, ip);
         Pair { domain: domain.clone(), ends: vec![dialer, acceptor] }
     }
 
