@@ -1,6 +1,9 @@
 //! The `cma` component: copies straight between two processes, by cross-memory attach.
 #![allow(unsafe_code)]
 
+mod yama;
+
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
@@ -10,7 +13,6 @@ use rucx_ucs::fork::PerProcess;
 use rucx_ucs::identity::{self, Pid};
 use rucx_ucs::{Error, Result, Status};
 use rustix::event::{Timespec, poll};
-use rustix::process::{PTracer, set_ptracer};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::control::peer_gone;
@@ -19,6 +21,7 @@ use crate::{
     Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, MemoryDomain, Offer, Path,
     PeerToken, Reach, Registrar, RemoteAddress, Role, Side, Span, calibration, processor,
 };
+use yama::Kinship;
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "CMA_BW",
@@ -33,7 +36,8 @@ static START: Setting<Auto<Seconds>> = Setting::new(
 static ALLOW_PTRACE: Setting<bool> = Setting::new(
     "CMA_ALLOW_PTRACE",
     "y",
-    "Where Yama limits tracing to descendants, let this user's other processes trace this one, as CMA needs.",
+    "Where Yama limits tracing to descendants, let the launcher that this process shares with a local peer, and that \
+     launcher's descendants, trace this one, as CMA needs.",
 );
 static SETTINGS: [&dyn AnySetting; 3] = [&BANDWIDTH, &START, &ALLOW_PTRACE];
 
@@ -59,18 +63,19 @@ impl Component for Cma {
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         let nonce = Box::new(identity::random()?);
-        let (pid, ours) = (Pid(std::process::id()), RemoteAddress(&raw const *nonce as u64));
-        confirm(pid, ours, *nonce)?;
+        let allow_ptrace = config.get(&ALLOW_PTRACE);
+        let (pid, ours) = (Pid(std::process::id()), Card::new(&nonce, allow_ptrace));
+        ours.confirm(pid)?;
         let bandwidth = config.get(&BANDWIDTH);
-        let start =
-            config.get(&START).given().unwrap_or_else(|| measured_start(|| confirm(pid, ours, *nonce)));
+        let copy_a_word = || read_words(pid, [ours.nonce_address]).map(drop);
+        let start = config.get(&START).given().unwrap_or_else(|| measured_start(copy_a_word));
         let copy = Some(Path::unlimited(Cost::new(start, bandwidth)));
         let attr = IfaceAttr {
             read_peer: copy,
             write_peer: copy,
             ..IfaceAttr::new(Reach::Machine, Seconds(0.0), SYSTEM_CALL, bandwidth)
         };
-        Ok(vec![Arc::new(CmaDomain { nonce, attr, allow_ptrace: config.get(&ALLOW_PTRACE) })])
+        Ok(vec![Arc::new(CmaDomain { nonce, attr, allow_ptrace })])
     }
 }
 
@@ -107,18 +112,65 @@ impl MemoryDomain for CmaDomain {
     }
 
     fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        let restricted = || fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope == b"1\n");
-        if self.allow_ptrace && restricted() {
-            // If this fails, each peer's probe fails too, and says so.
-            let _ = set_ptracer(PTracer::Any);
-        }
         Ok(Box::new(CmaIface { domain: self, endpoints: Endpoints::default() }))
+    }
+}
+
+/// What a process offers, so that a peer can find out whether it reaches that process.
+struct Card {
+    nonce_address: RemoteAddress,
+    nonce: u64,
+    /// Where [`yama::named_flag`] lies.
+    named_address: RemoteAddress,
+    /// Whether it will name a tracer when a peer needs that.
+    allows_ptrace: bool,
+    /// Its pid and user namespaces. Naming a tracer does not help from one to another.
+    namespaces: [u64; 2],
+}
+
+impl Card {
+    fn new(nonce: &u64, allows_ptrace: bool) -> Card {
+        let namespace = |path| fs::metadata(path).map_or(0, |namespace| namespace.ino());
+        Card {
+            nonce_address: Span::of(nonce.as_bytes()).address(),
+            nonce: *nonce,
+            named_address: RemoteAddress(yama::named_flag().as_ptr() as u64),
+            allows_ptrace,
+            namespaces: ["/proc/self/ns/pid", "/proc/self/ns/user"].map(namespace),
+        }
+    }
+
+    fn pack(&self) -> Vec<u8> {
+        let Card { nonce_address, nonce, named_address, allows_ptrace, namespaces: [pids, users] } = *self;
+        [nonce_address.0, nonce, named_address.0, allows_ptrace.into(), pids, users].as_bytes().to_vec()
+    }
+
+    fn unpack(bytes: &[u8]) -> Option<Card> {
+        let [nonce_at, nonce, named_at, allows, pids, users] = <[u64; 6]>::read_from_bytes(bytes).ok()?;
+        let [nonce_address, named_address] = [nonce_at, named_at].map(RemoteAddress);
+        Some(Card {
+            nonce_address,
+            nonce,
+            named_address,
+            allows_ptrace: allows != 0,
+            namespaces: [pids, users],
+        })
+    }
+
+    /// Checks that `pid` is the card's process, and can be read. Says whether rucx has named a tracer there.
+    fn confirm(&self, pid: Pid) -> Result<bool> {
+        match read_words(pid, [self.nonce_address, self.named_address])? {
+            [nonce, named] if nonce == self.nonce => Ok(named != 0),
+            _ => Err(Status::Unreachable.because("the peer's pid is another process's")),
+        }
     }
 }
 
 struct Process {
     pid: Pid,
     control: Arc<Control>,
+    /// Set while the peer, which had yet to admit us when we connected, has not been confirmed.
+    unconfirmed: Option<Card>,
 }
 
 struct CmaIface {
@@ -130,6 +182,46 @@ impl CmaIface {
     fn process(&self, ep: Endpoint) -> Result<&Process> {
         self.endpoints.get(ep).and_then(Option::as_ref).ok_or_else(|| Status::NotConnected.into())
     }
+
+    fn card(&self) -> Card {
+        Card::new(&self.domain.nonce, self.domain.allow_ptrace)
+    }
+
+    /// Confirms the peer, and admits it if Yama calls for that. False if it cannot be confirmed until it has done
+    /// the same: one of the two connects first.
+    fn meet(&self, pid: Pid, theirs: &Card) -> Result<bool> {
+        let probe = theirs.confirm(pid);
+        if !yama::is_relational() || theirs.namespaces != self.card().namespaces {
+            return probe.map(|_| true);
+        }
+        let kinship = Kinship::with(pid);
+        // If neither descent nor rucx let us in, privilege or the program's own choice did. The same most likely lets
+        // the peer in here, and naming a tracer would replace that choice.
+        let is_arranged = matches!(probe, Ok(false)) && !kinship.is_peer_descendant();
+        if self.domain.allow_ptrace
+            && !is_arranged
+            && !kinship.is_peer_ancestor()
+            && let Err(error) = kinship.admit_peer()
+        {
+            rucx_ucs::debug!("process {} may not copy to or from this one: {error}", pid.0);
+        }
+        match (probe, kinship.launcher()) {
+            (Ok(_), _) => Ok(true),
+            (Err(_), Ok(_)) if theirs.allows_ptrace => Ok(false),
+            (Err(error), Ok(_)) => Err(error),
+            (Err(error), Err(why)) => Err(Status::Unreachable.because(format!("{error}: {why}"))),
+        }
+    }
+
+    /// The peer's pid, once it is known to be the peer's.
+    fn confirmed_pid(&mut self, ep: Endpoint) -> Result<Pid> {
+        let process = self.endpoints.get_mut(ep).and_then(Option::as_mut).ok_or(Status::NotConnected)?;
+        if let Some(card) = &process.unconfirmed {
+            card.confirm(process.pid)?;
+            process.unconfirmed = None;
+        }
+        Ok(process.pid)
+    }
 }
 
 impl Iface for CmaIface {
@@ -138,22 +230,20 @@ impl Iface for CmaIface {
     }
 
     fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
-        let nonce = &*self.domain.nonce;
-        let bytes = [&raw const *nonce as u64, *nonce].as_bytes().to_vec();
+        let bytes = self.card().pack();
         Ok((self.endpoints.insert(None), Offer { bytes, fds: Vec::new() }))
     }
 
     fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
-        let (Ok([address, nonce]), Some(control), Some(slot)) =
-            (<[u64; 2]>::read_from_bytes(&theirs.bytes), control, self.endpoints.get_mut(ep))
-        else {
+        let (Some(card), Some(control)) = (Card::unpack(&theirs.bytes), control) else {
             return Err(Status::InvalidParam.because("the peer's offer is malformed"));
         };
         let Some(pid) = control.credentials()?.pid else {
             return Err(Status::Unreachable.because("the peer is in another pid namespace"));
         };
-        confirm(pid, RemoteAddress(address), nonce)?;
-        *slot = Some(Process { pid, control: control.clone() });
+        let unconfirmed = (!self.meet(pid, &card)?).then_some(card);
+        let slot = self.endpoints.get_mut(ep).ok_or(Status::NotConnected)?;
+        *slot = Some(Process { pid, control: control.clone(), unconfirmed });
         Ok(Link { device: "memory".into(), attr: self.domain.attr })
     }
 
@@ -181,8 +271,8 @@ impl Iface for CmaIface {
         from: Side,
         pieces: &[(Span, RemoteAddress)],
     ) -> Result<()> {
-        let (pid, confirm_alive) =
-            (self.process(ep)?.pid, || self.is_alive(ep).then_some(()).ok_or_else(peer_gone));
+        let pid = self.confirmed_pid(ep)?;
+        let confirm_alive = || self.is_alive(ep).then_some(()).ok_or_else(peer_gone);
         // SAFETY: the caller's promise.
         unsafe {
             match from {
@@ -194,15 +284,12 @@ impl Iface for CmaIface {
     }
 }
 
-fn confirm(pid: Pid, address: RemoteAddress, nonce: u64) -> Result<()> {
-    let mut found = 0u64;
-    // SAFETY: only `found` is written.
-    unsafe { copy(libc::process_vm_readv, pid, &[(Span::of_mut(found.as_mut_bytes()), address)]) }?;
-    if found == nonce {
-        Ok(())
-    } else {
-        Err(Status::Unreachable.because("the peer's pid is another process's"))
-    }
+fn read_words<const N: usize>(pid: Pid, addresses: [RemoteAddress; N]) -> Result<[u64; N]> {
+    let mut words = [0u64; N];
+    let all = Span::of_mut(words.as_mut_bytes());
+    let pieces: [_; N] = std::array::from_fn(|index| (all.skip(8 * index).take(8), addresses[index]));
+    // SAFETY: only `words` is written.
+    unsafe { copy(libc::process_vm_readv, pid, &pieces) }.map(|()| words)
 }
 
 type Call = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
