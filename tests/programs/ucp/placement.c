@@ -3,7 +3,8 @@
 
 #include <sys/mman.h>
 
-CASE(allocating_takes_the_address_as_a_hint) {
+// UCX passes only the first half, with the free address.
+OWN_CASE(allocating_takes_the_address_as_a_hint) {
     connect_pair();
     // The middle of a gap, where the kernel would not put it unasked.
     char *gap = mmap(NULL, 64 << 20, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *hint = gap + (16 << 20);
