@@ -1,5 +1,5 @@
 // Two ranks start one child with MPI_Comm_spawn and two with MPI_Comm_spawn_multiple. Each child sends its argument to
-// both. It must be started as ./spawn.
+// both. It must be started as ./spawn. With the argument "missing", it asks for a program that does not exist.
 #include "check.h"
 #include <mpi.h>
 #include <string.h>
@@ -20,6 +20,14 @@ int main(int argc, char **argv) {
         const char *word = argc > 1 ? argv[1] : "nothing";
         for (int parent = 0; parent < 2; parent++) MPI_Send(word, strlen(word) + 1, MPI_CHAR, parent, 0, parents);
         MPI_Comm_disconnect(&parents);
+        return MPI_Finalize();
+    }
+
+    if (argc > 1 && strcmp(argv[1], "missing") == 0) {
+        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+        CHECK(MPI_Comm_spawn("./missing", MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &first,
+                             MPI_ERRCODES_IGNORE) != MPI_SUCCESS);
+        puts("spawn: refused"), fflush(stdout);
         return MPI_Finalize();
     }
 

@@ -141,6 +141,15 @@ mod spawned_children {
         assert!(finished.stdout.contains("spawn: ok"), "{finished}");
     }
 
+    /// The other MPIs end the job or hang, on UCX too.
+    fn is_told_of_a_missing_program(mpi: Mpi) {
+        let folder = scratch();
+        let program = mpi.compile("spawn", folder.path());
+        let mut job = Job::new(mpi, Shm).with_defaults().ranks(1).spawn([program, "missing".into()]);
+        job.process.wait_for_output("spawn: refused");
+    }
+
+    on!(Mpi::OpenMpi5, openmpi5_missing, is_told_of_a_missing_program(Mpi::OpenMpi5));
     on!(Mpi::OpenMpi4, openmpi4, run_on_rucx(Mpi::OpenMpi4, Job::new(Mpi::OpenMpi4, Shm).with_defaults()));
     on!(Mpi::OpenMpi5, openmpi5, run_on_rucx(Mpi::OpenMpi5, Job::new(Mpi::OpenMpi5, Shm).with_defaults()));
     on!(Mpi::Mpich5, mpich5, run_on_rucx(Mpi::Mpich5, Job::new(Mpi::Mpich5, Shm)));

@@ -7,11 +7,13 @@
  * an MPI's header: a handle is an int in MPICH and a pointer in Open MPI, and either is passed as one word. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <limits.h>
 #include <link.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef uintptr_t handle_t;
 typedef int spawn_t(const char *, char **, int, handle_t, int, handle_t, void *, int *);
@@ -52,6 +54,39 @@ static void *in_mpi(const char *name)
 
 static int is_mpich(void) { return in_mpi("MPIR_Dup_fn") != NULL; }
 
+/* The address that is Open MPI's MPI_INFO_NULL, or 0 in another MPI. The program may hold a copy of the object. */
+static handle_t open_mpi_info_null(void)
+{
+    void *found = dlsym(RTLD_DEFAULT, "ompi_mpi_info_null");
+    return (handle_t)(found ? found : in_mpi("ompi_mpi_info_null"));
+}
+
+/* Whether `info` has `key`. Its value goes to `value`, which has room for LONGEST_INFO characters. */
+static int has_key(handle_t info, const char *key, char *value)
+{
+    int is_given = 0;
+    if (is_mpich() ? (int)info != MPICH_INFO_NULL : info != open_mpi_info_null())
+        CALL("PMPI_Info_get", (handle_t, const char *, int, char *, int *), info, key, LONGEST_INFO, value, &is_given);
+    return is_given;
+}
+
+/* Open MPI reports a program that it cannot find, but waits for ever for a child that `rucx run` could not start. */
+static int is_missing(const char *command, handle_t info)
+{
+    static const char *const elsewhere[] = {"wdir", "path", "host", "hostfile", "add-host", "add-hostfile"};
+    char text[PATH_MAX];
+    if (!open_mpi_info_null() || access(command, X_OK) == 0) return 0;
+    for (size_t i = 0; i < sizeof elsewhere / sizeof *elsewhere; i++)
+        if (has_key(info, elsewhere[i], text)) return 0;
+    for (const char *folder = strchr(command, '/') ? NULL : getenv("PATH"); folder && *folder;) {
+        int length = (int)strcspn(folder, ":");
+        snprintf(text, sizeof text, "%.*s/%s", length, folder, command);
+        if (access(text, X_OK) == 0) return 0;
+        folder += length + (folder[length] == ':');
+    }
+    return 1;
+}
+
 /* The prefix, if this rank has to add it. The commands of any rank but the root may be garbage. */
 static const char *prefix_for(int root, handle_t communicator)
 {
@@ -79,10 +114,9 @@ static void release(struct line *line)
 /* MPICH's launcher puts the info's "path" before the command, so that has to move to the real one. */
 static int take_path(struct line *line, char *path)
 {
-    int is_given = 0, copy;
-    if (!is_mpich() || (int)line->info == MPICH_INFO_NULL) return 0;
-    CALL("PMPI_Info_get", (handle_t, const char *, int, char *, int *), line->info, "path", LONGEST_INFO, path, &is_given);
-    if (!is_given || CALL("PMPI_Info_dup", (handle_t, int *), line->info, &copy) != 0) return 0;
+    int copy;
+    if (!is_mpich() || !has_key(line->info, "path", path)) return 0;
+    if (CALL("PMPI_Info_dup", (handle_t, int *), line->info, &copy) != 0) return 0;
     line->info = (handle_t)copy, line->owns_info = 1;
     return CALL("PMPI_Info_delete", (handle_t, const char *), line->info, "path") == 0;
 }
@@ -99,11 +133,12 @@ static int wrap(struct line *line, const char *prefix, const char *command, char
     if (!(rest = line->prefix) || !line->words || !line->program) return 0;
 
     /* A profiler passes MPI_Comm_spawn on to PMPI_Comm_spawn, which has then been wrapped already. */
-    line->words[length++] = strsep(&rest, " ");
-    if (strcmp(command, line->words[0]) != 0) {
+    char *rucx = strsep(&rest, " ");
+    if (strcmp(command, rucx) != 0 && !is_missing(command, info)) {
+        line->words[length++] = rucx;
         while (rest) line->words[length++] = strsep(&rest, " ");
-        line->words[length++] = line->program;
     }
+    line->words[length++] = line->program;
     for (size_t i = 0; i < count; i++) line->words[length++] = arguments[i];
     return 1;
 }
@@ -139,7 +174,7 @@ static int spawn_multiple(const char *name, int count, char **commands, char ***
     int *mpich_infos = calloc(count, sizeof *mpich_infos), mpich = is_mpich(), status = FAILED;
     is_wrapped = lines && new_commands && new_arguments && mpich_infos;
     for (int i = 0; is_wrapped && i < count; i++) {
-        handle_t info = mpich ? (handle_t)((const int *)infos)[i] : 0;
+        handle_t info = mpich ? (handle_t)((const int *)infos)[i] : ((const handle_t *)infos)[i];
         if (!(is_wrapped = wrap(&lines[i], prefix, commands[i], arguments ? arguments[i] : NULL, info))) break;
         new_commands[i] = lines[i].words[0], new_arguments[i] = lines[i].words + 1, mpich_infos[i] = (int)lines[i].info;
     }
