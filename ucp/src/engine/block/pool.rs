@@ -152,13 +152,14 @@ mod tests {
     #[test]
     fn a_flood_is_unmapped_and_steady_traffic_is_not() {
         let mut pool = Pool::default();
-        for (count, left) in [(3000, 3 * SLAB), (3000, 3 * SLAB), (20_000, 0)] {
+        // A burst that starts within a slab spans one more.
+        for (count, slabs) in [(3000, 3), (3000, 4), (3000, 4), (3000, 4), (20_000, 0)] {
             let mut blocks: Vec<_> =
                 (0..count).map(|n| filled(&mut pool, 1, 1000, 1000 * n).unwrap()).collect();
             while blocks.pop().is_some() {
                 pool.trim();
             }
-            assert_eq!(pool.mapped, left);
+            assert_eq!(pool.mapped, slabs * SLAB);
         }
     }
 
