@@ -4,7 +4,7 @@ use std::env;
 use std::process::Command;
 use std::time::Duration;
 
-use rucx_gmem::{Group, Options, Rank, Status};
+use rucx_gmem::{Group, Options, Rank, Secret, Server, Status};
 use rucx_tests::{Process, repository};
 
 use crate::in_process::*;
@@ -99,5 +99,35 @@ fn real_mpi_launchers_give_the_ranks() {
             .env("UCX_TLS", "sm");
         let finished = Process::spawn(this_test(&mut command), PATIENCE).succeed();
         assert_eq!(finished.stdout.matches("<012>").count(), 3, "{finished}");
+    }
+}
+
+#[test]
+fn a_store_needs_a_secret_beyond_loopback() {
+    const EVERYWHERE: &str = "tcp://0.0.0.0:0";
+    if env::var_os(URL).is_none() {
+        for secret in ["", "from the environment"] {
+            let mut command = rucx_tests::loopback_only(env::current_exe().unwrap());
+            command.env(URL, EVERYWHERE).env("RUCX_GMEM_SECRET", secret);
+            Process::spawn(this_test(&mut command), PATIENCE).succeed();
+        }
+        return;
+    }
+    let alone = || options(EVERYWHERE, 1, "sm");
+    let outcomes = [
+        Server::start(EVERYWHERE, Secret::default()).map(drop),
+        Group::connect(alone().rank(Rank(0))).map(drop),
+        Group::connect(alone()).map(drop),
+    ];
+    let server = Server::start(EVERYWHERE, Secret::new("from the environment").unwrap()).unwrap();
+    let guest =
+        Group::connect(options(&server.url().replace("0.0.0.0", "127.0.0.1"), 1, "sm").standalone_store());
+    if env::var("RUCX_GMEM_SECRET").unwrap().is_empty() {
+        outcomes
+            .into_iter()
+            .for_each(|outcome| assert_fails(outcome, Status::InvalidParam, "RUCX_GMEM_SECRET"));
+        assert_fails(guest, Status::Rejected, "same secret");
+    } else {
+        outcomes.into_iter().chain([guest.map(drop)]).for_each(Result::unwrap);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 use std::{env, process, thread};
 
-use rucx_gmem::{Group, Memory, Options, Rank, Reach};
+use rucx_gmem::{Group, Memory, Options, Rank, Reach, Secret};
 use rucx_tests::{Evidence, Host, Process, Transport, is_real_gpu, with_driver};
 use rucx_ucs::tree::{self, Dir, Node};
 use rustix::process::{Signal, getpid, kill_process};
@@ -47,6 +47,11 @@ pub struct Cast {
 pub const PAIR: Cast = Cast { size: 2, has_late_rank: false, is_mixed: false };
 pub const TRIO: Cast = Cast { size: 3, ..PAIR };
 
+/// A store needs one to listen beyond loopback.
+pub fn secret() -> Secret {
+    Secret::new("the tests' own").unwrap()
+}
+
 /// A URL on loopback that no other test has.
 pub fn own_url() -> String {
     static MADE: AtomicU8 = AtomicU8::new(0);
@@ -79,7 +84,7 @@ impl Site {
     pub fn run(self, cast: Cast, part: impl FnOnce(Group)) {
         if let (Ok(url), Ok(rank)) = (env::var(URL), env::var(RANK)) {
             let options = Options::new(url).size(cast.size as usize).rank(Rank(rank.parse().unwrap()));
-            return part(Group::connect(options.timeout(PATIENCE)).unwrap());
+            return part(Group::connect(options.secret(secret()).timeout(PATIENCE)).unwrap());
         }
         let hosts = self.has_two_hosts().then(Host::pair);
         let url = if hosts.is_some() { format!("tcp://{}:{PORT}", Host::ADDRESSES[0]) } else { own_url() };

@@ -38,6 +38,7 @@ impl Group {
         let (rank, size) = options.place()?;
         let Options { url, secret, timeout, may_serve, config, .. } = options;
         limits::check_timeout(timeout)?;
+        let secret = secret.or_from_environment();
         let name = format!("gmem_{}", MADE.fetch_add(1, Ordering::Relaxed));
         let context = raw::Context::new(config.map_or_else(|| settings::read(None), Ok)?, Some(&name))?;
         let client =

@@ -55,7 +55,7 @@ impl Options {
         Options { ignores_launcher: true, ..self }
     }
 
-    /// Admits only those who have the same secret.
+    /// Admits only those who have the same secret. A store beyond loopback needs one, here or in `RUCX_GMEM_SECRET`.
     pub fn secret(self, secret: Secret) -> Options {
         Options { secret, ..self }
     }

@@ -177,6 +177,9 @@ impl Pool {
     }
 
     /// Runs one copy to its end.
+    ///
+    /// A put that has timed out never lands later. So one whose owner stops after its bytes have left does not time
+    /// out, but waits until the owner runs again or has gone.
     #[inline]
     pub fn copy(&self, transfer: Transfer<'_>) -> Result<()> {
         self.space.copy(transfer)

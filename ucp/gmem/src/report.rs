@@ -20,7 +20,8 @@ impl Source for group::Shared {
 impl Source for Roster {
     fn describe(&self, dir: &mut Dir) {
         let used = || Memory::ALL.into_iter().filter(|&memory| self.layout.strides[memory as usize] > 0);
-        dir.file("state", if self.member(self.rank).is_some() { "joined" } else { "not joined" });
+        let is_joined = self.member(self.rank).is_some_and(|own| own.is_present());
+        dir.file("state", if is_joined { "joined" } else { "not joined" });
         for memory in used() {
             dir.file(&format!("{memory}/base"), format_args!("{:#x}", self.layout.bases[memory as usize]));
             dir.file(&format!("{memory}/stride"), self.layout.strides[memory as usize]);

@@ -19,7 +19,8 @@ use crate::{GlobalAddress, Group, Memory, Rank, Reach, SegmentId, Transfer, limi
 /// A part for every rank: rank `r`'s starts at `base + r * stride`, and the base is the same in all.
 ///
 /// In a host segment those are real addresses, at which the parts of the ranks on this host are mapped. A load or
-/// store there never faults, but finds zeros once the owner has dropped its segment; a copy tells that it has gone.
+/// store there never faults and cannot fail: it finds zeros once the owner has dropped its segment. The loads and
+/// stores that come before a successful [`Segment::can_reach`] were good.
 /// Dropping is not collective.
 pub struct Segment {
     space: Space,

@@ -80,7 +80,8 @@ typedef struct rucx_gmem_group_params {
     size_t struct_size;
     // tcp://host:port or tcp://[ipv6]:port
     const char *url;
-    // Bytes that every rank knows, or NULL to admit anybody.
+    // Bytes that every rank knows, or NULL for the value of RUCX_GMEM_SECRET.
+    // With neither, the URL must name a loopback address.
     const void *secret;
     size_t secret_length;
     // The number of ranks, or 0 for the launcher's.
@@ -117,7 +118,8 @@ extern "C" {
 // Why this thread's last failed call failed. The text is valid until its next failure.
 const char *rucx_gmem_last_error(void);
 
-// Serves a store until it is stopped. With port 0 the kernel chooses one. The secret may be NULL.
+// Serves a store until it is stopped. With port 0 the kernel chooses one.
+// A NULL secret stands for RUCX_GMEM_SECRET. With neither, the URL must name a loopback address.
 ucs_status_t rucx_gmem_server_start(const char *url,
                                     const void *secret,
                                     size_t secret_length,
@@ -219,6 +221,9 @@ ucs_status_t rucx_gmem_pool_can_reach(const struct rucx_gmem_pool *pool, uint32_
 
 // Copies in a rucx_gmem_direction, with rucx_gmem_copy_flags. Once it has ended, every rank can read the result.
 // UCS_ERR_NOT_CONNECTED unless both this rank and the owner are members.
+// A put that fails with UCS_ERR_TIMED_OUT never lands later. So one whose owner stops after its bytes have left
+// does not time out, but waits until the owner runs again or has gone. If the connection itself breaks, nobody
+// can tell what had crossed it: any part of a put may have landed, or may still be about to.
 ucs_status_t rucx_gmem_pool_copy(const struct rucx_gmem_pool *pool,
                                  void *to,
                                  const void *from,
@@ -265,8 +270,11 @@ void *rucx_gmem_segment_base(const struct rucx_gmem_segment *segment);
 size_t rucx_gmem_segment_stride(const struct rucx_gmem_segment *segment);
 
 // Where loads and stores reach a rank's part, or NULL if they do not.
+// A load or store cannot fail, so it does not tell that the owner has gone: in a host segment it then finds zeros,
+// or the last bytes of an owner that died. Those that come before a successful rucx_gmem_segment_can_reach were good.
 // A device's address may be used only until the part's owner destroys its segment or dies.
-void *rucx_gmem_segment_pointer(const struct rucx_gmem_segment *segment, uint32_t rank);
+void *rucx_gmem_segment_pointer(const struct rucx_gmem_segment *segment,
+                                uint32_t rank);
 
 // Gives flags of rucx_gmem_reach.
 ucs_status_t rucx_gmem_segment_can_reach(const struct rucx_gmem_segment *segment,

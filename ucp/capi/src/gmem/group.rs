@@ -26,7 +26,8 @@ pub(super) unsafe fn group_of<'a>(group: *const rucx_gmem_group) -> Result<&'a G
     Ok(&handle(group, "the group")?.0)
 }
 
-/// Serves a store until it is stopped. With port 0 the kernel chooses one. The secret may be NULL.
+/// Serves a store until it is stopped. With port 0 the kernel chooses one.
+/// A NULL secret stands for RUCX_GMEM_SECRET. With neither, the URL must name a loopback address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_server_start(
     url: *const c_char,

@@ -131,6 +131,9 @@ pub unsafe extern "C" fn rucx_gmem_pool_can_reach(
 
 /// Copies in a rucx_gmem_direction, with rucx_gmem_copy_flags. Once it has ended, every rank can read the result.
 /// UCS_ERR_NOT_CONNECTED unless both this rank and the owner are members.
+/// A put that fails with UCS_ERR_TIMED_OUT never lands later. So one whose owner stops after its bytes have left
+/// does not time out, but waits until the owner runs again or has gone. If the connection itself breaks, nobody
+/// can tell what had crossed it: any part of a put may have landed, or may still be about to.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_copy(
     pool: *const rucx_gmem_pool,

@@ -52,6 +52,8 @@ pub unsafe extern "C" fn rucx_gmem_segment_stride(segment: *const rucx_gmem_segm
 }
 
 /// Where loads and stores reach a rank's part, or NULL if they do not.
+/// A load or store cannot fail, so it does not tell that the owner has gone: in a host segment it then finds zeros,
+/// or the last bytes of an owner that died. Those that come before a successful rucx_gmem_segment_can_reach were good.
 /// A device's address may be used only until the part's owner destroys its segment or dies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_pointer(

@@ -58,7 +58,8 @@ pub struct rucx_gmem_group_params {
     pub struct_size: usize,
     /// tcp://host:port or tcp://[ipv6]:port
     pub url: *const c_char,
-    /// Bytes that every rank knows, or NULL to admit anybody.
+    /// Bytes that every rank knows, or NULL for the value of RUCX_GMEM_SECRET.
+    /// With neither, the URL must name a loopback address.
     pub secret: *const c_void,
     pub secret_length: usize,
     /// The number of ranks, or 0 for the launcher's.

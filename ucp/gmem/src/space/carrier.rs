@@ -87,7 +87,7 @@ impl Carrier {
         true
     }
 
-    fn progress(&self) -> bool {
+    pub fn progress(&self) -> bool {
         let entered = self.worker.enter();
         let work = entered.progress();
         while let Some(event) = entered.next_event() {

@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bitflags::bitflags;
-use rucx_ucp::raw::{Access, Region, RemoteKey, Resource, Span};
+use rucx_ucp::raw::{Access, Region, RemoteKey, Span};
 use rucx_ucs::identity::{Identity, Place};
 use rucx_ucs::{Error, Result, Status};
 
 use super::carrier::Carrier;
 use super::peer::Peer;
-use super::share::{Card, Presence, Share};
+use super::presence::{Presence, Vigil};
+use super::share::{Card, Share};
 use crate::{Memory, Rank};
 
 bitflags! {
@@ -40,7 +41,12 @@ pub(crate) struct Member {
 }
 
 enum Holding {
-    Own { _presence: Region, _shares: Box<[Option<Share>; 2]> },
+    /// The vigil is dropped before the word that it keeps.
+    Own {
+        _vigil: Vigil,
+        _presence: Region,
+        _shares: Box<[Option<Share>; 2]>,
+    },
     Peer(Peer),
 }
 
@@ -56,7 +62,7 @@ impl Member {
         let word = carrier.worker.context().allocate(Presence::LEN, None, Access::all())?;
         // SAFETY: an allocation starts a page, and the member holds this one.
         let presence = unsafe { Presence::at(word.span().start()) };
-        presence.set(true);
+        let vigil = presence.claim()?;
         let regions = shares.each_ref().map(|share| share.as_ref().map(|share| &share.region));
         let spans = regions.map(|region| region.map(Region::span));
         let card = Card {
@@ -72,7 +78,7 @@ impl Member {
             shares: spans.map(|span| span.map_or(0, Span::len)),
             has_gone: AtomicBool::default(),
             direct: Some(Direct { presence, shares: spans }).into(),
-            holding: Holding::Own { _presence: word, _shares: shares.into() },
+            holding: Holding::Own { _vigil: vigil, _presence: word, _shares: shares.into() },
         };
         Ok((member, card))
     }
@@ -133,12 +139,8 @@ impl Member {
 
     pub fn reach(&self) -> Result<Reach> {
         let Some(peer) = self.peer() else { return Ok(Reach::LOAD_STORE) };
-        let domains = peer.carrier.worker.context().domains();
-        let is_rdma = |lane: &Resource| {
-            domains.get(lane.domain).is_some_and(|domain| domain.iface_attr().transfers.is_some())
-        };
         let mut reach = Reach::MESSAGES;
-        reach.set(Reach::RDMA, peer.connect()?.1.lanes.iter().any(is_rdma));
+        reach.set(Reach::RDMA, peer.has_rdma_lane(&peer.connect()?.1));
         let first = Memory::ALL.into_iter().find(|&memory| self.shares[memory as usize] > 0);
         reach.set(Reach::LOAD_STORE, first.map_or(Ok(None), |memory| self.share_here(memory))?.is_some());
         Ok(reach)
@@ -158,7 +160,7 @@ impl Member {
         self.peer().is_some_and(|peer| peer.is_near)
     }
 
-    pub(super) fn is_present(&self) -> bool {
+    pub fn is_present(&self) -> bool {
         self.known_direct().is_none_or(|direct| direct.presence.holds())
             && !self.has_gone.load(Ordering::Acquire)
     }
@@ -168,7 +170,7 @@ impl Member {
         self.has_gone.store(true, Ordering::Release);
         match self.peer() {
             Some(peer) => peer.hang_up(),
-            None => self.known_direct().into_iter().for_each(|direct| direct.presence.set(false)),
+            None => self.known_direct().into_iter().for_each(|direct| direct.presence.clear()),
         }
     }
 

@@ -3,9 +3,11 @@
 
 mod carrier;
 mod job;
+mod leg;
 mod member;
 mod peer;
 mod plan;
+mod presence;
 mod roster;
 mod share;
 
@@ -14,7 +16,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rucx_ucp::raw::{MemoryType, Pinned, Span};
 use rucx_ucs::tree::{self, Published};
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use self::carrier::Carrier;
 pub(crate) use self::job::Job;
@@ -93,7 +95,7 @@ impl Space {
         client.check_ours()?;
         let mut stay = self.stay.lock();
         if stay.is_some() {
-            return Ok(());
+            return self.expulsion().map_or(Ok(()), Err);
         }
         let (kind, number) = id.kind_and_number();
         let carrier = Carrier::new(&self.group.0.context, &format!("{kind}-{number}"), client.timeout)?;
@@ -133,7 +135,19 @@ impl Space {
         present(rank).ok_or_else(|| self.absence(rank))
     }
 
-    fn absence(&self, rank: Rank) -> rucx_ucs::Error {
+    fn expulsion(&self) -> Option<Error> {
+        self.group.client().is_expelled().then(|| {
+            Status::NotConnected.because(format!(
+                "this rank has lost its connection to the store, and for the others has left {}; connect a new group",
+                self.roster.id
+            ))
+        })
+    }
+
+    fn absence(&self, rank: Rank) -> Error {
+        if let Some(error) = self.expulsion() {
+            return error;
+        }
         Status::NotConnected.because(match self.roster.id {
             id if rank == self.roster.rank => format!("this rank has not joined {id}"),
             id => format!("rank {} is not a member of {id}: it has not joined, or has left or died", rank.0),
@@ -195,10 +209,12 @@ impl Space {
     /// # Safety
     /// The transfers' buffers must stay as they promise until `job` has finished.
     pub unsafe fn start(&self, job: &mut Job, transfers: &[Transfer<'_>]) -> Result<()> {
+        let context = &self.group.0.context;
         // SAFETY: the caller's promise.
-        self.plan(transfers)?
-            .into_iter()
-            .try_for_each(|step| unsafe { job.start(&self.group.0.context, step) })
+        let started =
+            self.plan(transfers)?.into_iter().try_for_each(|step| unsafe { job.start(context, step) });
+        job.advance();
+        started
     }
 }
 

@@ -1,14 +1,17 @@
 //! The way to another member's memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rucx_ucp::raw::{Address, CloseMode, Cookie, EndpointId, EndpointInfo, EndpointOptions, RemoteKey};
+use rucx_ucp::raw::{
+    Address, CloseMode, Cookie, EndpointId, EndpointInfo, EndpointOptions, RemoteKey, Resource,
+};
 use rucx_ucs::identity::Place;
 use rucx_ucs::{Result, Status};
 
 use super::carrier::Carrier;
 use super::share::Card;
+use crate::Memory;
 
 /// It connects on first use, so that a member costs nothing until it is copied to.
 pub(super) struct Peer {
@@ -20,6 +23,8 @@ pub(super) struct Peer {
     worker: Address,
     name: String,
     endpoint: Mutex<Option<EndpointId>>,
+    /// Known once it has answered.
+    has_rdma: OnceLock<bool>,
 }
 
 impl Peer {
@@ -34,6 +39,7 @@ impl Peer {
             worker: Address::from_bytes(&card.worker)?,
             name,
             endpoint: Mutex::default(),
+            has_rdma: OnceLock::new(),
         })
     }
 
@@ -63,6 +69,28 @@ impl Peer {
             );
         }
         look().and_then(|info| info.error.clone().map_or(Ok((endpoint, info)), Err))
+    }
+
+    pub fn has_rdma_lane(&self, connected: &EndpointInfo) -> bool {
+        let domains = self.carrier.worker.context().domains();
+        let is_rdma = |lane: &Resource| {
+            domains.get(lane.domain).is_some_and(|domain| domain.iface_attr().transfers.is_some())
+        };
+        connected.lanes.iter().any(is_rdma)
+    }
+
+    /// Call it once the member has answered.
+    pub fn note_lanes(&self) {
+        let Some(endpoint) = self.has_rdma.get().map_or_else(|| *self.endpoint.lock(), |_| None) else {
+            return;
+        };
+        let info = self.carrier.worker.enter().endpoint_info(endpoint);
+        info.into_iter().for_each(|info| _ = self.has_rdma.set(self.has_rdma_lane(&info)));
+    }
+
+    /// Whether a device stores our puts, whether or not the owner's process runs.
+    pub fn is_served_by_device(&self, memory: Memory) -> bool {
+        memory == Memory::Host && self.has_rdma.get() == Some(&true)
     }
 
     pub fn is_in_use(&self) -> bool {

@@ -98,4 +98,12 @@ impl Listener for Usher {
             self.roster.seat(member.rank, None);
         }
     }
+
+    /// This rank keeps its seat, and so its shares, since the program may use them until it leaves.
+    fn on_expulsion(&self) {
+        let _no_leaving = self.carrier.lock();
+        for member in self.roster.members() {
+            if member.peer().is_some() { self.roster.seat(member.rank, None) } else { member.depart() }
+        }
+    }
 }

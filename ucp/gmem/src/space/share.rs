@@ -1,9 +1,7 @@
 //! What this rank contributes, and how it describes that to the others.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-
-use rucx_ucp::raw::{Access, Context, MemoryType, Region, Span};
+use rucx_ucp::raw::{Access, Context, MemoryType, Region};
 use rucx_ucs::Result;
 use rucx_ucs::identity::{Identity, Place};
 use serde::{Deserialize, Serialize};
@@ -55,37 +53,5 @@ impl Share {
 impl From<Region> for Share {
     fn from(region: Region) -> Share {
         Share { region, _file: None }
-    }
-}
-
-/// A word that its owner clears before it frees its shares. Freed memory reads as zeros, and does not fault;
-/// so a neighbour that finds the word still set after a copy knows that the copy was good.
-#[derive(Clone, Copy)]
-pub(super) struct Presence(Span);
-
-impl Presence {
-    pub const LEN: usize = size_of::<AtomicU64>();
-
-    /// # Safety
-    /// `word` must be aligned, and stay mapped for as long as this is used.
-    pub unsafe fn at(word: *mut u8) -> Presence {
-        Presence(Span::new(word, Presence::LEN))
-    }
-
-    #[inline(always)]
-    fn word(&self) -> &AtomicU64 {
-        // SAFETY: the promise made to `at`.
-        unsafe { AtomicU64::from_ptr(self.0.start().cast()) }
-    }
-
-    /// Looks after the loads that came before.
-    #[inline(always)]
-    pub fn holds(&self) -> bool {
-        fence(Ordering::Acquire);
-        self.word().load(Ordering::Acquire) != 0
-    }
-
-    pub fn set(&self, is_present: bool) {
-        self.word().store(is_present.into(), Ordering::SeqCst);
     }
 }

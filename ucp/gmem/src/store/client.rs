@@ -14,7 +14,7 @@ use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, Status, service};
 use serde::de::DeserializeOwned;
 
-use super::dial::{Admission, Application, read_frame, write_frame};
+use super::dial::{Admission, Application, Whereabouts, read_frame, write_frame};
 use super::server::Server;
 use super::socket::Patient;
 use super::wire::{self, CallId, Request, Subject};
@@ -23,6 +23,8 @@ use crate::Rank;
 /// How much longer than a wait the store has to say how it ended.
 const GRACE: Duration = Duration::from_secs(5);
 const REMINDER: Duration = Duration::from_millis(100);
+/// The longest pause between two attempts to learn whether a lost store lives.
+const INQUIRY: Duration = Duration::from_secs(2);
 
 /// Hears of what it watches, on the connection's thread. It must not call the store.
 pub(crate) trait Listener: Send + Sync {
@@ -30,6 +32,9 @@ pub(crate) trait Listener: Send + Sync {
 
     /// Called again and again once the store is lost.
     fn without_store(&self, _why: &Error) {}
+
+    /// Called once the lost store is known to live, and so to have told the others that this rank has left.
+    fn on_expulsion(&self) {}
 }
 
 #[derive(Default)]
@@ -38,6 +43,7 @@ struct Expected {
     replies: BTreeMap<CallId, SyncSender<Vec<u8>>>,
     listeners: BTreeMap<CallId, Arc<dyn Listener>>,
     lost: Option<Error>,
+    is_expelled: bool,
 }
 
 impl Expected {
@@ -66,14 +72,14 @@ pub(crate) struct Subscription {
 impl Client {
     pub fn connect(application: &Application<'_>) -> Result<Arc<Client>> {
         let Application { url, timeout, .. } = *application;
-        let Admission { stream, rank, server } =
+        let Admission { stream, rank, server, store } =
             application.submit().map_err(|error| error.context(format_args!("cannot meet at {url}")))?;
         let (url, stream) = (server.as_ref().map_or_else(|| url.to_owned(), Server::url), Arc::new(stream));
         let (writing, expected) = Default::default();
         let client =
             Client { url: url.clone(), rank, timeout, stream: stream.clone(), writing, expected, server };
         let expected = Arc::downgrade(&client.expected);
-        service::spawn("rucx-gmem", move || listen(&url, &stream, &expected))
+        service::spawn("rucx-gmem", move || listen(&url, store, &stream, &expected))
             .map_err(|error| Error::os("start a thread", error))?;
         Ok(Arc::new(client))
     }
@@ -84,6 +90,10 @@ impl Client {
 
     pub fn lost(&self) -> Option<Error> {
         self.expected.lock().lost.clone()
+    }
+
+    pub fn is_expelled(&self) -> bool {
+        self.expected.lock().is_expelled
     }
 
     #[inline]
@@ -172,7 +182,7 @@ impl Drop for Subscription {
     }
 }
 
-fn listen(url: &str, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
+fn listen(url: &str, store: Whereabouts, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
     let dispatch = |(call, body): (CallId, Vec<u8>)| {
         let expected = expected.upgrade().ok_or(Status::Canceled)?;
         let mut expected = expected.lock();
@@ -198,7 +208,35 @@ fn listen(url: &str, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
         };
         listeners.iter().for_each(|listener| listener.without_store(&why));
     };
+    if expected.upgrade().map(remind).is_none() {
+        return;
+    }
+    // On a thread of its own, since a host that is cut off takes seconds to say nothing.
+    let inquirer = expected.clone();
+    if service::spawn("rucx-gmem", move || inquire(store, &inquirer)).is_err() {
+        inquire(store, expected);
+    }
     while expected.upgrade().map(remind).is_some() {
         std::thread::sleep(REMINDER);
     }
+}
+
+/// Finds out whether the store has gone, or only our connection to it.
+fn inquire(store: Whereabouts, expected: &Weak<Mutex<Expected>>) {
+    let mut pause = REMINDER;
+    while expected.strong_count() > 0 {
+        match store.is_alive() {
+            Some(true) => break,
+            Some(false) => return,
+            None => std::thread::sleep(pause),
+        }
+        pause = INQUIRY.min(2 * pause);
+    }
+    let Some(expected) = expected.upgrade() else { return };
+    let listeners = {
+        let mut expected = expected.lock();
+        expected.is_expelled = true;
+        Vec::from_iter(expected.listeners.values().cloned())
+    };
+    listeners.iter().for_each(|listener| listener.on_expulsion());
 }

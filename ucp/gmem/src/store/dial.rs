@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, Status};
+use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 use serde::Serialize;
 use socket2::SockRef;
@@ -13,7 +14,7 @@ use socket2::SockRef;
 use super::secret::{Nonce, Prover, Secret};
 use super::server::Server;
 use super::socket::{INSPECTION, resolve, tune};
-use super::wire::{self, CallId, Challenge, Header, Hello, Welcome};
+use super::wire::{self, CallId, Challenge, Header, Hello, StoreId, Welcome};
 use crate::Rank;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -35,12 +36,37 @@ pub(super) struct Admission {
     pub stream: Fd<TcpStream>,
     pub rank: Rank,
     pub server: Option<Server>,
+    pub store: Whereabouts,
+}
+
+/// Which store has admitted a rank, and where.
+#[derive(Clone, Copy)]
+pub(super) struct Whereabouts {
+    address: SocketAddr,
+    id: StoreId,
+}
+
+impl Whereabouts {
+    /// Whether that very store still serves. `None` if there is no telling just now.
+    pub fn is_alive(self) -> Option<bool> {
+        match call(self.address, LONGEST_CONNECT) {
+            Ok(stream) => {
+                stream.set_read_timeout(Some(LONGEST_CONNECT)).ok()?;
+                match hear_challenge(&stream) {
+                    Err(error) if is_passing(error.status()) => None,
+                    heard => Some(heard.is_ok_and(|challenge| challenge.store == self.id)),
+                }
+            }
+            Err(error) => (error.kind() == io::ErrorKind::ConnectionRefused).then_some(false),
+        }
+    }
 }
 
 impl Application<'_> {
     /// Keeps trying while nothing listens, since ranks start in any order.
     pub(super) fn submit(&self) -> Result<Admission> {
-        let (mut addresses, deadline) = (resolve(self.url)?, Instant::now() + self.timeout);
+        let (mut addresses, deadline) =
+            (self.secret.confine(resolve(self.url)?)?, Instant::now() + self.timeout);
         if self.size > 1 && addresses[0].port() == 0 {
             return Err(Status::InvalidParam.because("with port 0 the other ranks cannot find the store"));
         }
@@ -51,7 +77,7 @@ impl Application<'_> {
             }
             for &address in &addresses {
                 match self.greet(address, deadline, server.is_some()) {
-                    Ok((stream, rank)) => return Ok(Admission { stream, rank, server }),
+                    Ok(admission) => return Ok(Admission { server, ..admission }),
                     Err(error) if is_passing(error.status()) => cause = Some(error),
                     Err(refusal) => return Err(refusal),
                 }
@@ -73,25 +99,16 @@ impl Application<'_> {
         }
     }
 
-    fn greet(&self, address: SocketAddr, deadline: Instant, is_host: bool) -> Result<(Fd<TcpStream>, Rank)> {
+    fn greet(&self, address: SocketAddr, deadline: Instant, is_host: bool) -> Result<Admission> {
         let left = deadline.saturating_duration_since(Instant::now()).max(FIRST_PAUSE);
         let failed = |error| Error::os(format_args!("connect to {address}"), error);
-        let stream =
-            Fd::new(TcpStream::connect_timeout(&address, left.min(LONGEST_CONNECT)).map_err(failed)?);
-        // Where nothing listens, the kernel may pick that very port for our end. It must be free again at once.
-        if stream.local_addr().ok() == Some(address) {
-            let _ = SockRef::from(&*stream).set_linger(Some(Duration::ZERO));
-            return Err(Status::Unreachable.because(format!("nothing listens at {address}")));
-        }
+        let stream = call(address, left.min(LONGEST_CONNECT)).map_err(failed)?;
         tune(&stream);
         stream
             .set_read_timeout(Some(left.max(LONGEST_CONNECT)))
             .and(stream.set_write_timeout(Some(self.timeout)))
             .map_err(failed)?;
-        let challenge: Challenge = wire::decode(&read_frame(&*stream, wire::MAX_GREETING)?.1)?;
-        if challenge.magic != wire::MAGIC {
-            return Err(wire::foreign());
-        }
+        let challenge = hear_challenge(&stream)?;
         let nonces = [challenge.nonce, Nonce::fresh()?];
         let proof = self.secret.prove(Prover::Client, nonces)?;
         let hello = Hello { nonce: nonces[1], proof, size: self.size, rank: self.rank, is_host };
@@ -102,8 +119,23 @@ impl Application<'_> {
             return Err(wire::foreign());
         }
         stream.set_read_timeout(Some(INSPECTION)).map_err(failed)?;
-        Ok((stream, rank))
+        Ok(Admission { stream, rank, server: None, store: Whereabouts { address, id: challenge.store } })
     }
+}
+
+fn call(address: SocketAddr, patience: Duration) -> io::Result<Fd<TcpStream>> {
+    let stream = Fd::new(TcpStream::connect_timeout(&address, patience)?);
+    // Where nothing listens, the kernel may pick that very port for our end. It must be free again at once.
+    if stream.local_addr().ok() == Some(address) {
+        let _ = SockRef::from(&*stream).set_linger(Some(Duration::ZERO));
+        return Err(Errno::CONNREFUSED.into());
+    }
+    Ok(stream)
+}
+
+fn hear_challenge(stream: &TcpStream) -> Result<Challenge> {
+    let challenge: Challenge = wire::decode(&read_frame(stream, wire::MAX_GREETING)?.1)?;
+    if challenge.magic == wire::MAGIC { Ok(challenge) } else { Err(wire::foreign()) }
 }
 
 fn is_passing(status: Status) -> bool {

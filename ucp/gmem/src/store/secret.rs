@@ -1,13 +1,20 @@
 //! Proving knowledge of a shared secret without sending it.
 
-use std::fmt;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStringExt;
+use std::{env, fmt};
 
 use hmac::{Hmac, KeyInit, Mac};
 use rucx_ucs::{Result, Status, identity};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-/// What a store and its ranks all know, and strangers do not. The default is no secret.
+const VARIABLE: &str = "RUCX_GMEM_SECRET";
+
+/// What a store and its ranks all know, and strangers do not.
+///
+/// The default stands for the value of `RUCX_GMEM_SECRET`. Without that there is no secret, and the store must be at a
+/// loopback address.
 #[derive(Clone, Default)]
 pub struct Secret(Vec<u8>);
 
@@ -38,6 +45,22 @@ impl Secret {
             return Err(Status::InvalidParam.because("the secret is empty, and would keep nobody out"));
         }
         Ok(Secret(bytes))
+    }
+
+    pub(crate) fn or_from_environment(self) -> Secret {
+        if self.0.is_empty() { Secret(env::var_os(VARIABLE).unwrap_or_default().into_vec()) } else { self }
+    }
+
+    /// Those of a store's addresses that are safe with this secret. There is at least one.
+    pub(super) fn confine(&self, mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
+        addresses.retain(|address| !self.0.is_empty() || address.ip().to_canonical().is_loopback());
+        if addresses.is_empty() {
+            return Err(Status::InvalidParam.because(format!(
+                "a store beyond loopback needs a secret, or whoever reaches its port reaches the memory; give the store \
+                 and every rank the same long random one, in {VARIABLE} or from the program, or meet at 127.0.0.1"
+            )));
+        }
+        Ok(addresses)
     }
 
     pub(super) fn prove(&self, prover: Prover, nonces: [Nonce; 2]) -> Result<Proof> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use rucx_ucs::fork::Fd;
-use rucx_ucs::{Error, Result, service};
+use rucx_ucs::{Error, Result, identity, service};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
@@ -17,7 +17,7 @@ use super::connection::Connection;
 use super::secret::{Nonce, Prover, Secret};
 use super::socket::{INSPECTION, resolve};
 use super::state::{Caller, State};
-use super::wire::{self, CallId, Challenge, Hello, Welcome};
+use super::wire::{self, CallId, Challenge, Hello, StoreId, Welcome};
 use crate::{Rank, limits};
 
 /// How long a newcomer has to prove itself.
@@ -38,17 +38,21 @@ pub struct Server {
 
 impl Server {
     /// Listens at `tcp://host:port`. With port 0 the kernel chooses, and [`Server::url`] tells.
+    ///
+    /// With no [`Secret`], the host must be a loopback address.
     pub fn start(url: &str, secret: Secret) -> Result<Server> {
-        Server::bind(&resolve(url)?, secret).map_err(|error| error.context(url))
+        let (addresses, secret) = (resolve(url)?, secret.or_from_environment());
+        secret.confine(addresses).and_then(|at| Server::bind(&at, secret)).map_err(|error| error.context(url))
     }
 
     pub(crate) fn bind(addresses: &[SocketAddr], secret: Secret) -> Result<Server> {
+        let id = StoreId(identity::random()?);
         let started = listen(addresses).map(Fd::new).and_then(|listener| {
             listener.set_nonblocking(true)?;
             rustix::net::listen(&listener, limits::RANKS as i32)?;
             let (address, stop) =
                 (listener.local_addr()?, Arc::new(Fd::new(eventfd(0, EventfdFlags::CLOEXEC)?)));
-            let (serving, stopped) = (Serving { secret, ..Serving::default() }, stop.clone());
+            let (serving, stopped) = (Serving { id, secret, ..Serving::default() }, stop.clone());
             let thread = service::spawn("rucx-store", move || serving.run(listener, &stopped))?;
             Ok(Server { address, stop, thread: Some(thread) })
         });
@@ -105,6 +109,7 @@ struct Stranger {
 
 #[derive(Default)]
 struct Serving {
+    id: StoreId,
     secret: Secret,
     state: State,
     /// Oldest first.
@@ -168,10 +173,13 @@ impl Serving {
     }
 
     fn accept(&mut self, listener: &TcpListener) {
+        let store = self.id;
         let challenge = |(stream, from)| {
             let (mut connection, nonce) = (Connection::new(stream)?, Nonce::fresh()?);
-            connection
-                .queue(CallId::default(), wire::encode(&Challenge { magic: wire::MAGIC, nonce }).into())?;
+            connection.queue(
+                CallId::default(),
+                wire::encode(&Challenge { magic: wire::MAGIC, nonce, store }).into(),
+            )?;
             connection.write()?;
             Ok::<_, Error>(Stranger { connection, from, nonce, deadline: Instant::now() + GREETING })
         };

@@ -12,7 +12,7 @@ use crate::limits::{self, check};
 use crate::{Number, Rank};
 
 /// Its last byte is the version.
-pub(super) const MAGIC: [u8; 5] = *b"rxGM\x01";
+pub(super) const MAGIC: [u8; 5] = *b"rxGM\x02";
 pub(super) const MAX_GREETING: usize = 1024;
 /// A compare-and-swap has two values.
 pub(super) const MAX_REQUEST: usize = 2 * limits::VALUE + MAX_GREETING;
@@ -53,7 +53,12 @@ impl Header {
 pub(super) struct Challenge {
     pub magic: [u8; 5],
     pub nonce: Nonce,
+    pub store: StoreId,
 }
+
+/// Tells a store from a later one at the same address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct StoreId(pub u64);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
