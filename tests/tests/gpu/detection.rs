@@ -4,8 +4,9 @@
 use rucx_tests::on_gpu;
 use rucx_ucp::raw::{self, Span, gpu};
 use rucx_ucp::{Access, Context, GpuBuffer, MemoryType, RemoteKey, Status, Tag};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::application::{OwnContext, Pointer, is_driver_loaded};
+use crate::application::{OwnContext, Pointer, is_driver_loaded, start_cuda};
 use crate::route::{Route, device_room, shown, succeed};
 use crate::support::{LARGE, Pair, Transport, assert_same, pattern, status};
 
@@ -47,6 +48,40 @@ fn a_driver_that_is_loaded_late_is_noticed_by_the_next_operation_whatever_ucx_tl
         // SAFETY: only rucx sees the slice, as it would a C program's pointer.
         pair.to_b.send_blocking(Tag(1), unsafe { std::slice::from_raw_parts(memory.as_ptr(), 8) }).unwrap();
         assert_eq!(pair.finish(pair.b.recv(Tag(1), vec![0u8; 8])).unwrap().1, b"surprise");
+    });
+}
+
+#[test]
+fn a_library_that_the_program_closes_is_unloaded_and_does_not_hide_the_driver() {
+    on_gpu(|| {
+        // SAFETY: its initialisers have no preconditions.
+        let open = |flags| unsafe { libc::dlopen(c"libanl.so.1".as_ptr(), libc::RTLD_LAZY | flags) };
+        let pair = Pair::new(Transport::Tcp);
+        for _ in 0..3 {
+            let library = open(0);
+            pair.settle();
+            assert!(!library.is_null() && !gpu::may_be_loaded());
+            // SAFETY: nothing of it is in use.
+            unsafe { libc::dlclose(library) };
+            assert!(open(libc::RTLD_NOLOAD).is_null(), "it is still loaded");
+        }
+        // There may now be as many libraries as at the last look.
+        start_cuda();
+        assert!(gpu::may_be_loaded());
+    });
+}
+
+#[test]
+fn a_look_with_no_descriptor_free_does_not_hide_the_driver() {
+    on_gpu(|| {
+        let pair = Pair::new(Transport::Local);
+        pair.settle();
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit }).unwrap();
+        assert!(!gpu::is_loaded());
+        setrlimit(Resource::Nofile, limit).unwrap();
+        start_cuda();
+        assert!(gpu::may_be_loaded());
     });
 }
 

@@ -11,6 +11,7 @@ mod gate;
 mod ipc;
 mod ipc_domain;
 mod loader;
+mod loads;
 mod memory;
 mod pinning;
 mod queue;
