@@ -16,14 +16,16 @@
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEINITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
 enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
+enum { NOT_SUPPORTED = 801, SYNC_MEMOPS = 0x80, GRANULE = 2 << 20 };
 enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
 static const size_t DEVICE_SIZE = (size_t)16 << 30;
 
 typedef struct {
     uint64_t id;  // 0 once destroyed
+    unsigned flags;
 } context_t;
 
-typedef enum { DEVICE, POOLED, IMPORTED, MANAGED, PINNED, REGISTERED_HOST } kind_t;
+typedef enum { DEVICE, POOLED, RESERVED, MAPPED, IMPORTED, MANAGED, PINNED, REGISTERED_HOST } kind_t;
 typedef struct range {
     struct range *next;
     kind_t kind;
@@ -209,7 +211,7 @@ int cuCtxCreate_v2(context_t **context, unsigned flags, int on) {
     STARTED;
     if (flags || on) return INVALID_VALUE;
     contexts[depth++] = *context = malloc(sizeof **context);
-    (*context)->id = ++last_id;
+    **context = (context_t){++last_id, 0};
     return OK;
 }
 
@@ -236,6 +238,18 @@ int cuCtxGetId(context_t *context, uint64_t *id) {
     if (!context->id) abort();
     *id = context->id;
     return OK;
+}
+
+int cuCtxGetFlags(unsigned *flags) {
+    IN_CONTEXT;
+    return *flags = context->flags, OK;
+}
+
+// It does nothing for a copy that has begun.
+int cuCtxSetFlags(unsigned flags) {
+    IN_CONTEXT;
+    if (getenv("STAND_IN_REFUSES_FLAGS")) return NOT_SUPPORTED;
+    return context->flags = flags, OK;
 }
 
 int cuThreadExchangeStreamCaptureMode(int *mode) {
@@ -267,6 +281,7 @@ int cuPointerSetAttribute(const unsigned *value, int attribute, char *address) {
     STARTED;
     range_t *range = range_at(address);
     if (!range || attribute != 6) return INVALID_VALUE;
+    if (range->kind == MAPPED) return NOT_SUPPORTED;
     range->is_synchronous = *value;
     return finish(&default_stream);
 }
@@ -275,7 +290,7 @@ static int allocate(kind_t kind, char **start, size_t len, context_t *context) {
     if (!len) return INVALID_VALUE;
     if (len > DEVICE_SIZE) return OUT_OF_MEMORY;
     range_t *range = NULL;
-    if (kind <= POOLED) {
+    if (kind <= RESERVED) {
         int fd = memfd_create("stand-in", MFD_CLOEXEC);
         if (fd < 0 || ftruncate(fd, len) || !(range = map_device(kind, fd, len, context))) return close(fd), OUT_OF_MEMORY;
     } else {
@@ -304,6 +319,30 @@ int cuMemAlloc_v2(char **start, size_t len) {
 int cuMemAllocAsync(char **start, size_t len, stream_t *stream) {
     IN_CONTEXT;
     return stream ? INVALID_VALUE : allocate(POOLED, start, len, NULL);
+}
+
+// Memory that is mapped by hand belongs to no context either. Here a reservation takes one mapping, of all of it.
+int cuMemAddressReserve(char **start, size_t len, size_t alignment, char *wanted, uint64_t flags) {
+    STARTED;
+    return len % GRANULE || alignment || wanted || flags ? INVALID_VALUE : allocate(RESERVED, start, len, NULL);
+}
+
+int cuMemCreate(uint64_t *handle, size_t len, const int *properties, uint64_t flags) {
+    STARTED;
+    return *handle = len, len % GRANULE || properties[0] != 1 || properties[2] != 1 || flags ? INVALID_VALUE : OK;
+}
+
+int cuMemMap(char *start, size_t len, size_t offset, uint64_t handle, uint64_t flags) {
+    STARTED;
+    range_t *range = range_at(start);
+    if (!range || range->kind != RESERVED || range->len != len || handle != len || offset || flags) return INVALID_VALUE;
+    return range->kind = MAPPED, OK;
+}
+
+int cuMemSetAccess(char *start, size_t len, const int *access, size_t count) {
+    STARTED;
+    range_t *range = range_at(start);
+    return range && range->kind == MAPPED && range->len == len && count == 1 && access[2] == 3 ? OK : INVALID_VALUE;
 }
 
 int cuMemAllocManaged(char **start, size_t len, unsigned flags) {
@@ -359,16 +398,19 @@ int cuStreamDestroy_v2(stream_t *stream) {
     return OK;
 }
 
+static int finish_default_stream(void) {
+    IN_CONTEXT;
+    return finish(&default_stream);
+}
+
 int cuStreamSynchronize(stream_t *stream) {
+    if (stream == (stream_t *)1) return finish_default_stream();
     ON_OWN_STREAM;
     // Another thread might be capturing a graph.
     return capture_mode == RELAXED ? finish(stream) : INVALID_VALUE;
 }
 
-int cuCtxSynchronize(void) {
-    IN_CONTEXT;
-    return finish(&default_stream);
-}
+int cuCtxSynchronize(void) { return finish_default_stream(); }
 
 int cuMemcpyAsync(char *to, char *from, size_t len, stream_t *stream) {
     ON_OWN_STREAM;
@@ -380,12 +422,13 @@ int cuMemsetD8Async(char *start, unsigned char value, size_t len, stream_t *stre
     return value ? INVALID_VALUE : enqueue(stream, start, NULL, len);
 }
 
-// A copy to a device has only begun when it returns, unless its target has been made synchronous.
+// A copy to a device has only begun when it returns, unless its target or its context has been made synchronous.
 int cuMemcpy(char *to, char *from, size_t len) {
     IN_CONTEXT;
     int result = enqueue(&default_stream, to, from, len);
     range_t *target = range_at(to);
-    return result || (target && target->kind <= IMPORTED && !target->is_synchronous) ? result : finish(&default_stream);
+    bool is_waited_for = !target || target->kind > IMPORTED || target->is_synchronous || context->flags & SYNC_MEMOPS;
+    return result || !is_waited_for ? result : finish(&default_stream);
 }
 
 int cuIpcGetMemHandle(handle_t *handle, char *start) {

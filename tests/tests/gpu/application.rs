@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_long};
-use std::{mem, ptr};
+use std::{array, mem, ptr};
 
 use rucx_ucp::GpuBuffer;
 
@@ -14,17 +14,19 @@ pub fn is_driver_loaded() -> bool {
 }
 
 /// Calls a function whose arguments are all integers or pointers, after loading the driver.
-fn call(name: &CStr, [a, b, c]: [usize; 3]) -> c_long {
+fn call<const N: usize>(name: &CStr, arguments: [usize; N]) -> c_long {
+    type Function = extern "C" fn(usize, usize, usize, usize, usize) -> c_long;
+    let [a, b, c, d, e] = array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
     // SAFETY: a callee ignores the registers that it has no argument for, and each caller below passes what it needs.
     unsafe {
         let symbol = libc::dlsym(libc::dlopen(NAME.as_ptr(), libc::RTLD_LAZY), name.as_ptr());
         assert!(!symbol.is_null(), "the driver has no {name:?}");
-        mem::transmute::<*mut libc::c_void, extern "C" fn(usize, usize, usize) -> c_long>(symbol)(a, b, c)
+        mem::transmute::<*mut libc::c_void, Function>(symbol)(a, b, c, d, e)
     }
 }
 
 #[track_caller]
-fn succeed(name: &CStr, arguments: [usize; 3]) {
+fn succeed<const N: usize>(name: &CStr, arguments: [usize; N]) {
     assert_eq!(call(name, arguments) as c_int, 0, "{name:?} failed");
 }
 
@@ -88,6 +90,21 @@ impl Pointer {
         pointer
     }
 
+    /// As PyTorch's expandable segments are made. It has no context, and cannot be made synchronous.
+    pub fn mapped(len: usize) -> Pointer {
+        const PINNED_ON_FIRST_DEVICE: [u32; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+        const FIRST_DEVICE_WRITES: [u32; 3] = [1, 0, 3];
+        let (len, properties, access) =
+            (len.next_multiple_of(2 << 20), PINNED_ON_FIRST_DEVICE, FIRST_DEVICE_WRITES);
+        let start = made(c"cuMemAddressReserve", len, 0);
+        succeed(
+            c"cuMemMap",
+            [start, len, 0, made(c"cuMemCreate", len, properties.as_ptr().expose_provenance())],
+        );
+        succeed(c"cuMemSetAccess", [start, len, access.as_ptr().expose_provenance(), 1]);
+        Pointer(start)
+    }
+
     pub fn managed(len: usize) -> Pointer {
         Pointer(made(c"cuMemAllocManaged", len, 1))
     }
@@ -118,9 +135,14 @@ impl Pointer {
         succeed(c"cuMemcpy", [self.0, bytes.as_ptr().expose_provenance(), bytes.len()]);
     }
 
+    /// As `cudaMemcpy`, which does not wait at all for a copy within the device.
+    pub fn start_copy_from(self, from: *mut u8, len: usize) {
+        succeed(c"cuMemcpy", [self.0, from.expose_provenance(), len]);
+    }
+
     /// The driver's own copy, and the wait for it.
     pub fn copy_from(self, from: *mut u8, len: usize) {
-        succeed(c"cuMemcpy", [self.0, from.expose_provenance(), len]);
+        self.start_copy_from(from, len);
         succeed(c"cuCtxSynchronize", [0; 3]);
     }
 
@@ -129,6 +151,12 @@ impl Pointer {
         succeed(c"cuMemcpy", [bytes.as_mut_ptr().expose_provenance(), self.0, len]);
         bytes
     }
+}
+
+/// The bytes that no process holds on a real device.
+pub fn free_on_device() -> usize {
+    let mut total = 0usize;
+    made(c"cuMemGetInfo_v2", (&raw mut total).expose_provenance(), 0)
 }
 
 /// Whether the application could pin these bytes itself, which it cannot while rucx has.

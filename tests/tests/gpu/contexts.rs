@@ -1,11 +1,12 @@
 //! Living beside the application's own use of CUDA.
+#![allow(unsafe_code)]
 
-use rucx_tests::on_gpu;
+use rucx_tests::{is_real_gpu, on_gpu};
 use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
 
 use crate::application::{OwnContext, Pointer, current_context, is_primary_context_active};
 use crate::over_each_route;
-use crate::route::{Route, counted, device_room, receive_into, send_from, succeed};
+use crate::route::{KEEP_MAPPINGS, Route, counted, device_room, receive_into, send_from, succeed};
 use crate::support::child::Child;
 use crate::support::{LARGE, Pair, Transport, assert_same, pattern};
 
@@ -30,17 +31,47 @@ fn work_is_done_in_the_applications_context_and_no_other_is_made(route: Route) {
     child.succeeds();
 }
 
+/// Sends from `memory` when it is new to rucx and when it is known, each time after a copy to it has returned.
+fn sends_see_the_applications_copies(memory: fn(usize) -> Pointer) {
+    const LEN: usize = 4000;
+    let (_own, pair) = (OwnContext::new(), Pair::new(Transport::Local));
+    // A real device is given some milliseconds of other copies to do first.
+    let ballast = if is_real_gpu() { 256 << 20 } else { 1 };
+    let (memory, source, others) = (memory(LEN), Pointer::device(LEN), Pointer::device(2 * ballast));
+    // Making rucx's first stream and staging buffers might wait for the device.
+    send_from(MemoryType::Cuda, &pair.to_b, Tag(1), pattern(0, 8));
+    receive_into(MemoryType::Host, &pair.b, Tag(1), 8);
+    for seed in [1, 2, 3] {
+        source.upload(&pattern(seed, LEN));
+        (0..100).for_each(|_| others.start_copy_from(others.add(ballast).as_ptr(), ballast));
+        memory.start_copy_from(source.as_ptr(), LEN);
+        let send = pair.to_b.send(Tag(1), memory.buffer(LEN));
+        assert_same(&receive_into(MemoryType::Host, &pair.b, Tag(1), LEN), &pattern(seed, LEN));
+        succeed(send);
+    }
+}
+
 #[test]
 fn a_send_sees_what_the_applications_own_copy_has_yet_to_write() {
+    on_gpu(|| sends_see_the_applications_copies(Pointer::device));
+}
+
+#[test]
+fn a_send_from_a_pool_sees_it_too() {
+    on_gpu(|| sends_see_the_applications_copies(Pointer::pooled));
+}
+
+#[test]
+fn a_send_from_memory_that_was_mapped_by_hand_sees_it_too() {
+    on_gpu(|| sends_see_the_applications_copies(Pointer::mapped));
+}
+
+#[test]
+fn a_send_sees_it_where_the_context_cannot_be_made_synchronous() {
     on_gpu(|| {
-        let (_own, pair) = (OwnContext::new(), Pair::new(Transport::Local));
-        let memory = Pointer::device(4000);
-        for seed in [1, 2] {
-            memory.upload(&pattern(seed, 4000));
-            let send = pair.to_b.send(Tag(1), memory.buffer(4000));
-            assert_same(&receive_into(MemoryType::Host, &pair.b, Tag(1), 4000), &pattern(seed, 4000));
-            succeed(send);
-        }
+        // SAFETY: no other thread is running.
+        unsafe { std::env::set_var("STAND_IN_REFUSES_FLAGS", "1") };
+        sends_see_the_applications_copies(Pointer::mapped);
     });
 }
 
@@ -73,9 +104,8 @@ fn mappings_and_pins_may_outlive_their_context() {
             line.tell(&region.packed_key());
             line.hear();
         });
-        let free_pins = [("CUDA_COPY_REG_OVERHEAD", "0"), ("CUDA_COPY_REG_GROWTH", "0")];
-        let (own, context) =
-            (OwnContext::new(), Context::with_config(Route::Ipc.config(&free_pins)).unwrap());
+        let settings = [("CUDA_COPY_REG_OVERHEAD", "0"), ("CUDA_COPY_REG_GROWTH", "0"), KEEP_MAPPINGS];
+        let (own, context) = (OwnContext::new(), Context::with_config(Route::Ipc.config(&settings)).unwrap());
         let endpoint = child.line.connect(&context.worker().unwrap());
         let key = RemoteKey::unpack(&child.line.hear()).unwrap();
         let region = context.allocate(LARGE, Access::all()).unwrap();

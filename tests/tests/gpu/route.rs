@@ -6,6 +6,9 @@ use rucx_ucs::tree;
 
 use crate::support::{Transport, finish, traffic};
 
+/// For a test that counts mappings, however slowly it runs.
+pub const KEEP_MAPPINGS: (&str, &str) = ("CUDA_IPC_IDLE_TIME", "inf");
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     /// Shared memory and CUDA IPC.

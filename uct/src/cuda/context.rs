@@ -47,7 +47,7 @@ impl Gpu {
         Gpu::of(driver, handle)
     }
 
-    fn current(driver: &'static Driver) -> Option<Gpu> {
+    pub(super) fn current(driver: &'static Driver) -> Option<Gpu> {
         let mut handle = ContextHandle::default();
         // SAFETY: it writes only the handle.
         let is_known = unsafe { (driver.context_current)(&mut handle) } == Code::SUCCESS;
@@ -75,19 +75,27 @@ impl Gpu {
 
     /// Makes driver calls in this context, and leaves the thread as it was.
     pub(super) fn run(self, action: &str, calls: impl FnOnce(&Driver) -> Code) -> Result<()> {
-        let (driver, mut mode, mut popped) = (self.driver, CaptureMode::RELAXED, ContextHandle::default());
         if !self.is_ours() {
             return Err(Status::NotConnected.because("the CUDA context belongs to the parent process"));
         }
+        self.driver.check(action, self.code_of(calls))
+    }
+
+    /// [`Gpu::run`], in a context that is this process's, for calls whose failure is no error.
+    pub(super) fn code_of(self, calls: impl FnOnce(&Driver) -> Code) -> Code {
+        let (driver, mut mode, mut popped) = (self.driver, CaptureMode::RELAXED, ContextHandle::default());
         // SAFETY: the push is matched by the pop, and the exchange by another.
         unsafe {
-            driver.check(action, (driver.context_push)(self.handle))?;
+            let pushed = (driver.context_push)(self.handle);
+            if pushed != Code::SUCCESS {
+                return pushed;
+            }
             // Otherwise waiting for our stream would spoil a graph that the application is capturing.
             let _ = (driver.exchange_capture_mode)(&mut mode);
             let code = calls(driver);
             let _ = (driver.exchange_capture_mode)(&mut mode);
             let _ = (driver.context_pop)(&mut popped);
-            driver.check(action, code)
+            code
         }
     }
 

@@ -62,6 +62,11 @@ impl Attribute {
     pub const RANGE_SIZE: Attribute = Attribute(12);
 }
 
+impl StreamHandle {
+    /// The default stream, which takes a program's `cudaMemcpy`.
+    pub const LEGACY: StreamHandle = StreamHandle(1);
+}
+
 impl CaptureMode {
     pub const RELAXED: CaptureMode = CaptureMode(2);
 }
@@ -76,6 +81,8 @@ macro_rules! functions {
         /// `CUdeviceptr` is as wide as a pointer, and is passed like one.
         pub struct Driver {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> Code,)*
+            /// CUDA 12.0 lacks it.
+            pub context_set_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
             _library: Library,
         }
 
@@ -87,6 +94,8 @@ macro_rules! functions {
                 Ok(Driver {
                     // SAFETY: this is the function's signature, and the library lives as long as the pointer.
                     $($field: *unsafe { library.get($symbol.as_bytes()) }.map_err(|_| too_old($symbol))?,)*
+                    // SAFETY: likewise.
+                    context_set_flags: unsafe { library.get(b"cuCtxSetFlags") }.ok().map(|symbol| *symbol),
                     _library: library,
                 })
             }
@@ -101,6 +110,7 @@ functions! {
     primary_retain = "cuDevicePrimaryCtxRetain"(*mut ContextHandle, Device);
     context_current = "cuCtxGetCurrent"(*mut ContextHandle);
     context_id = "cuCtxGetId"(ContextHandle, *mut ContextId);
+    context_flags = "cuCtxGetFlags"(*mut c_uint);
     context_push = "cuCtxPushCurrent_v2"(ContextHandle);
     context_pop = "cuCtxPopCurrent_v2"(*mut ContextHandle);
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut CaptureMode);

@@ -10,8 +10,8 @@ use rucx_ucs::Result;
 
 use super::context::Gpu;
 use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal, PORTABLE};
-use super::loader;
 use super::queue::Queue;
+use super::{loader, ordering};
 use crate::{MemoryType, Span};
 
 const HOST_MEMORY: u64 = 1;
@@ -108,12 +108,7 @@ fn look_up(memory: Span) -> Result<Option<Located>> {
         false => Gpu::of(driver, found.context)?,
     };
     if !found.is_synchronous {
-        // The application's `cudaMemcpy` may return before it has written, and our streams would not wait for it.
-        let on: c_uint = 1;
-        // SAFETY: this attribute is an unsigned integer. Memory that is mapped by hand refuses it.
-        let _ = gpu.run("order copies", |driver| unsafe {
-            (driver.set_attribute)((&raw const on).cast(), Attribute::SYNC_MEMOPS, memory.start())
-        });
+        ordering::follow_copies(gpu, memory)?;
     }
     let kind = if found.is_managed { MemoryType::CudaManaged } else { MemoryType::Cuda };
     Ok(Some(Located { kind, gpu, allocation: found.allocation, buffer: found.buffer }))

@@ -13,6 +13,7 @@ mod ipc_domain;
 mod loader;
 mod loads;
 mod memory;
+mod ordering;
 mod pinning;
 mod queue;
 mod staged;
