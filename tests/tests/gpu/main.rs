@@ -12,6 +12,7 @@ mod contexts;
 mod detection;
 mod faults;
 mod gmem;
+mod mappings;
 mod matching;
 mod messages;
 mod one_sided;

@@ -1,11 +1,13 @@
 //! Tagged messages, active messages and streams, between processes.
 
 use rucx_tests::{is_real_gpu, on_gpu};
-use rucx_ucp::{AmDelivery, AmId, AmOptions, MemoryType, Pieces, Status, Tag};
+use rucx_ucp::{AmDelivery, AmId, AmOptions, Context, MemoryType, Pieces, Status, Tag};
 
 use crate::application::{OwnContext, Pointer, copies_under_way, is_driver_loaded};
 use crate::over_each_route;
-use crate::route::{Route, counted, device_room, on_device, receive_into, send_from, sent_by, succeed};
+use crate::route::{
+    KEEP_MAPPINGS, Route, counted, device_room, on_device, receive_into, send_from, sent_by, succeed,
+};
 use crate::support::child::Child;
 use crate::support::{LARGE, Pair, Transport, assert_same, deadline, finish, pattern, sizes, status};
 
@@ -126,7 +128,8 @@ fn a_mapping_serves_all_of_its_allocation_until_its_address_comes_back_as_anothe
     on_gpu(|| {
         const PART: usize = 2 << 20;
         let child = Child::spawn(|line| {
-            let endpoint = line.connect(&Route::Ipc.worker());
+            let context = Context::with_config(Route::Ipc.config(&[KEEP_MAPPINGS])).unwrap();
+            let endpoint = line.connect(&context.worker().unwrap());
             let mappings = || {
                 ["open", "misses", "hits", "invalidations"]
                     .map(|it| counted("cuda_ipc", &format!("mappings/{it}")))

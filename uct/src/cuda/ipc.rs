@@ -1,16 +1,20 @@
 //! Mapping another process's device memory. Opening a handle is slow, so the process keeps its mappings.
+//!
+//! A mapping keeps its memory on the device after the owner has freed it, and the driver tells nobody of a free. So
+//! one that goes unused is closed.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::ffi::c_uint;
-use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use parking_lot::Mutex;
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::Extent;
 use rucx_ucs::tree::Dir;
-use rucx_ucs::{Result, Status, identity};
+use rucx_ucs::{Result, Status, identity, service};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::context::Gpu;
@@ -18,7 +22,6 @@ use super::driver::{ContextId, IpcHandle};
 use super::memory::{BufferId, Held, locate};
 use crate::{MemoryType, RemoteAddress, Span};
 
-/// A mapping keeps its memory on the device after the owner has freed it, so only this many are kept.
 const MAX_MAPPINGS: usize = 256;
 const ENABLE_PEER_ACCESS: c_uint = 1;
 
@@ -156,12 +159,17 @@ struct Entry {
     context: ContextId,
     /// A refusal is kept too, as between two devices that do not reach each other.
     mapping: Result<Arc<Mapping>>,
+    /// Whether it has been asked for since the last sweep.
+    is_fresh: bool,
 }
 
 #[derive(Default)]
 struct Cache {
     /// The most recently used first.
     entries: VecDeque<Entry>,
+    /// The time between sweeps, unless there are none.
+    idle_time: Option<Duration>,
+    has_sweeper: bool,
     hits: u64,
     misses: u64,
     invalidations: u64,
@@ -181,8 +189,24 @@ impl Cache {
             None => self.open(export, gpu)?,
         };
         let mapping = entry.mapping.clone();
-        self.entries.push_front(entry);
+        self.entries.push_front(Entry { is_fresh: true, ..entry });
+        if !self.has_sweeper && self.idle_time.is_some() {
+            // Not the service thread, since closing may wait for the program's kernels.
+            self.has_sweeper = service::spawn("rucx-gpu-unmap", sweep).is_ok();
+        }
+        if !self.has_sweeper && self.idle_time.is_some() {
+            self.entries.pop_front();
+        }
         mapping
+    }
+
+    /// Takes out the entries that have had no use since the last call.
+    fn take_idle(&mut self) -> VecDeque<Entry> {
+        let is_held = |entry: &Entry| entry.mapping.as_ref().is_ok_and(|it| Arc::strong_count(it) > 1);
+        let (used, idle) = self.entries.drain(..).partition(|entry| entry.is_fresh || is_held(entry));
+        self.entries = used;
+        self.entries.iter_mut().for_each(|entry| entry.is_fresh = false);
+        idle
     }
 
     fn open(&mut self, export: &Export, gpu: Gpu) -> Result<Entry> {
@@ -205,7 +229,28 @@ impl Cache {
         if let Err(error) = &mapping {
             rucx_ucs::info!("reaching a peer's GPU memory by messages: {error}");
         }
-        Ok(Entry { export: *export, context: gpu.id, mapping })
+        Ok(Entry { export: *export, context: gpu.id, mapping, is_fresh: true })
+    }
+}
+
+/// Has a mapping closed once it has gone unused for `time`, and before twice that.
+pub(super) fn set_idle_time(time: Option<Duration>) {
+    CACHE.get().lock().idle_time = time;
+}
+
+/// Closes idle mappings, until there are no mappings.
+fn sweep() {
+    loop {
+        let mut cache = CACHE.get().lock();
+        let Some(time) = cache.idle_time.filter(|_| !cache.entries.is_empty()) else {
+            cache.has_sweeper = false;
+            return;
+        };
+        drop(cache);
+        thread::sleep(time);
+        let idle = CACHE.get().lock().take_idle();
+        // With the cache unlocked, for transfers that those kernels may be waiting for.
+        drop(idle);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The `cuda_ipc` component. An endpoint stands for a peer whose [`Export`]s may be mapped.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rucx_ucs::config::{AnySetting, Config, Setting};
 use rucx_ucs::cost::{Bandwidth, Seconds};
@@ -23,10 +24,18 @@ static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "200000MBps",
     "The cost model's estimate of how fast a GPU copies between the device memory of two processes.",
 );
-static SETTINGS: [&dyn AnySetting; 1] = [&BANDWIDTH];
+static IDLE_TIME: Setting<Seconds> = Setting::new(
+    "CUDA_IPC_IDLE_TIME",
+    "500ms",
+    "How long an unused mapping of a peer's device memory is kept. Memory that the peer frees returns to the device \
+     within twice this. The process's latest context decides.",
+);
+static SETTINGS: [&dyn AnySetting; 2] = [&BANDWIDTH, &IDLE_TIME];
 
 /// Making a handle, and finding its mapping.
 const LOOKUP: Seconds = Seconds::nanos(2000.0);
+/// Keeps the search for idle mappings from taking a core.
+const SHORTEST_IDLE_TIME: Duration = Duration::from_millis(1);
 
 pub(crate) struct CudaIpc;
 
@@ -49,6 +58,8 @@ impl Component for CudaIpc {
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         loader::look()?;
+        let idle_time = Duration::try_from_secs_f64(config.get(&IDLE_TIME).0).ok();
+        ipc::set_idle_time(idle_time.map(|time| time.max(SHORTEST_IDLE_TIME)));
         Ok(vec![Arc::new(IpcDomain(IfaceAttr::new(
             Reach::Machine,
             LOOKUP,
