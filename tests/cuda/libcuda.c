@@ -398,6 +398,11 @@ int cuStreamDestroy_v2(stream_t *stream) {
     return OK;
 }
 
+int cuStreamIsCapturing(stream_t *stream, int *status) {
+    IN_CONTEXT;
+    return *status = 0, stream ? OK : INVALID_HANDLE;
+}
+
 static int finish_default_stream(void) {
     IN_CONTEXT;
     return finish(&default_stream);

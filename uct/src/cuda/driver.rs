@@ -125,6 +125,7 @@ functions! {
     host_unregister = "cuMemHostUnregister"(*mut u8);
     stream_create = "cuStreamCreate"(*mut StreamHandle, c_uint);
     stream_destroy = "cuStreamDestroy_v2"(StreamHandle);
+    stream_is_capturing = "cuStreamIsCapturing"(StreamHandle, *mut c_int);
     stream_wait = "cuStreamSynchronize"(StreamHandle);
     copy = "cuMemcpyAsync"(*mut u8, *mut u8, usize, StreamHandle);
     fill = "cuMemsetD8Async"(*mut u8, u8, usize, StreamHandle);

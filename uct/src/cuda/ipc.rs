@@ -189,13 +189,12 @@ impl Cache {
             None => self.open(export, gpu)?,
         };
         let mapping = entry.mapping.clone();
-        self.entries.push_front(Entry { is_fresh: true, ..entry });
         if !self.has_sweeper && self.idle_time.is_some() {
             // Not the service thread, since closing may wait for the program's kernels.
             self.has_sweeper = service::spawn("rucx-gpu-unmap", sweep).is_ok();
         }
-        if !self.has_sweeper && self.idle_time.is_some() {
-            self.entries.pop_front();
+        if self.has_sweeper || self.idle_time.is_none() {
+            self.entries.push_front(Entry { is_fresh: true, ..entry });
         }
         mapping
     }
@@ -249,7 +248,7 @@ fn sweep() {
         drop(cache);
         thread::sleep(time);
         let idle = CACHE.get().lock().take_idle();
-        // With the cache unlocked, for transfers that those kernels may be waiting for.
+        // With the cache unlocked, since the kernels that this waits for may be waiting for a transfer.
         drop(idle);
     }
 }

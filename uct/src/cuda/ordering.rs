@@ -41,7 +41,7 @@ pub(super) fn follow_copies(gpu: Gpu, memory: Span) -> Result<()> {
 
 /// Makes a whole context synchronous. One that cannot be is waited for each time.
 fn follow_all_copies(gpu: Gpu) -> Result<()> {
-    // SAFETY: the calls write only the flags.
+    // SAFETY: the calls write only what they are pointed to.
     gpu.run("wait for the program's own copies", |driver| unsafe {
         let mut flags = 0;
         let is_known = (driver.context_flags)(&mut flags) == Code::SUCCESS;
@@ -54,7 +54,11 @@ fn follow_all_copies(gpu: Gpu) -> Result<()> {
         let set =
             |set: unsafe extern "C" fn(c_uint) -> Code| set(flags | SYNCHRONOUS_COPIES) == Code::SUCCESS;
         let is_set = was_set || is_known && driver.context_set_flags.is_some_and(set);
-        let code = (driver.stream_wait)(StreamHandle::LEGACY);
+        // This fails, and harms nothing, where the wait would spoil a graph that is being captured.
+        let code = match (driver.stream_is_capturing)(StreamHandle::LEGACY, &mut 0) {
+            Code::SUCCESS => (driver.stream_wait)(StreamHandle::LEGACY),
+            refusal => refusal,
+        };
         if is_set && code == Code::SUCCESS {
             let mut settled = SETTLED.get().lock();
             settled.insert(0, gpu.id);
