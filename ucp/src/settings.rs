@@ -8,6 +8,8 @@ pub use crate::tuning::RNDV_THRESH;
 keywords! {
     /// What the C libraries do about a failure that the program has not asked to hear of.
     pub enum UnhandledErrors {
+        /// `Exit` in a process that has an MPI loaded, and `Return` in any other.
+        Auto = "auto",
         /// Print the peer and the cause, and end the process.
         Exit = "exit",
         /// Complete the operation with the status.
@@ -18,10 +20,10 @@ keywords! {
 /// Read by the C libraries only: the Rust API always returns its errors.
 pub static UNHANDLED_ERRORS: Setting<UnhandledErrors> = Setting::new(
     "UNHANDLED_ERRORS",
-    "exit",
+    "auto",
     "What the C libraries do when a send or receive fails on an endpoint with neither peer error mode nor \
-     an error handler: print the peer and the cause and end the process, or return the status. Some MPIs \
-     take a failed receive for a success.",
+     an error handler: print the peer and the cause and end the process, or return the status. With auto, only a \
+     process that has an MPI loaded is ended, since some take a failed receive for a success.",
 );
 
 /// Every setting.

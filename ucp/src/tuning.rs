@@ -45,6 +45,12 @@ pub static RNDV_THRESH: Setting<ByLocality<Auto<Size>>> = Setting::new(
     "auto",
     "The size from which a message waits for its receiver (rendezvous), in place of the cost model's choice.",
 );
+static RNDV_SEND_NBR_THRESH: Setting<Size> = Setting::new(
+    "RNDV_SEND_NBR_THRESH",
+    "256K",
+    "The size below which a send with UCP_OP_ATTR_FLAG_FAST_CMPL, such as Open MPI's MPI_Send, does not wait for \
+     its receiver. It has no effect once UCX_RNDV_THRESH is given a size.",
+);
 static RNDV_SCHEME: Setting<Scheme> = Setting::new(
     "RNDV_SCHEME",
     "auto",
@@ -65,7 +71,8 @@ static ZCOPY_THRESH: Setting<Auto<Size>> = Setting::new(
 static UNEXPECTED_BUDGET: Setting<Size> = Setting::new(
     "UNEXPECTED_BUDGET",
     "128M",
-    "The memory that a worker spends on messages that arrive before they are received. Past it, senders wait.",
+    "The memory that a worker spends on messages that arrive before they are received. Past it, senders wait, \
+     unless that would be a deadlock. Left unset, it is at most an eighth of the control group's limit.",
 );
 static TCP_PORT_RANGE: Setting<PortRange> = Setting::new(
     "TCP_PORT_RANGE",
@@ -77,7 +84,8 @@ static CONNECT_TIMEOUT: Setting<Seconds> =
 static LINGER: Setting<Seconds> = Setting::new(
     "LINGER",
     "10s",
-    "How long destroying a worker, or exiting, waits for peers to take the data that was sent to them.",
+    "How long destroying a worker, or exiting, waits for peers to take the data that was sent to them, and how \
+     long closing an endpoint waits for a peer that has no room for it.",
 );
 static PROTO_INFO: Setting<String> = Setting::new(
     "PROTO_INFO",
@@ -88,6 +96,7 @@ static PROTO_INFO: Setting<String> = Setting::new(
 /// The settings above.
 pub static SETTINGS: &[&dyn AnySetting] = &[
     &RNDV_THRESH,
+    &RNDV_SEND_NBR_THRESH,
     &RNDV_SCHEME,
     &BCOPY_THRESH,
     &ZCOPY_THRESH,
@@ -103,12 +112,14 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
 /// Their values, read once for a context.
 pub(crate) struct Tuning {
     pub rendezvous_from: ByLocality<Auto<Size>>,
+    pub buffered_below: usize,
     pub scheme: Scheme,
     pub copy_from: Auto<Size>,
     pub zero_copy_from: Auto<Size>,
     pub max_rails: usize,
     pub atomics: AtomicMode,
     pub budget: usize,
+    pub is_budget_chosen: bool,
     pub ports: PortRange,
     pub connect_timeout: Duration,
     pub linger: Duration,
@@ -122,12 +133,17 @@ impl Tuning {
         let wanted = config.get(&PROTO_INFO).to_ascii_lowercase();
         Tuning {
             rendezvous_from: config.get(&RNDV_THRESH),
+            buffered_below: match config.get(&RNDV_THRESH).print().as_str() {
+                "auto" => config.get(&RNDV_SEND_NBR_THRESH).bytes().min(1 << 60) as usize,
+                _ => 0,
+            },
             scheme: config.get(&RNDV_SCHEME),
             copy_from: config.get(&BCOPY_THRESH),
             zero_copy_from: config.get(&ZCOPY_THRESH),
             max_rails: config.get(&MAX_RNDV_RAILS),
             atomics: config.get(&ATOMIC_MODE),
             budget: config.get(&UNEXPECTED_BUDGET).bytes().min(1 << 60) as usize,
+            is_budget_chosen: config.is_set(&UNEXPECTED_BUDGET),
             ports: config.get(&TCP_PORT_RANGE),
             connect_timeout: config.get(&CONNECT_TIMEOUT).duration(),
             linger: config.get(&LINGER).duration(),

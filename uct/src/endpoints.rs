@@ -24,7 +24,6 @@ impl<T> Endpoints<T> {
     }
 
     /// The number that `insert` will give next.
-    #[cfg(feature = "verbs")]
     pub fn next(&self) -> Endpoint {
         self.free.last().copied().unwrap_or(Endpoint(self.bound()))
     }

@@ -258,7 +258,7 @@ OWN_CASE(bad_active_messages_do_no_harm) {
     CHECK(UCS_PTR_IS_ERR(ucp_am_send_nbx(a.ep, 7, large, LARGE, NULL, 0, &plain)));
     handle(&b, 8, record);
     handle(&b, 8, NULL);
-    DONE(ucp_am_send_nbx(a.ep, 8, NULL, 0, large, LARGE, &plain));
+    EXPECT(finish(ucp_am_send_nbx(a.ep, 8, NULL, 0, large, LARGE, &plain)), UCS_ERR_INVALID_PARAM);
     last.verdict = UCS_INPROGRESS;
     void *send = deliver(large, LARGE, UCP_AM_SEND_FLAG_RNDV);
     EXPECT(finish(ucp_am_recv_data_nbx(b.worker, last.data, zeroed(8), 8, &plain)), UCS_ERR_MESSAGE_TRUNCATED);

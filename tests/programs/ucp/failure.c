@@ -1,6 +1,8 @@
 // Peers in processes of their own, which die or stand still.
 #include "process.h"
 
+#include <dlfcn.h>
+
 // Whether the peer also starts a large send, with tag 2.
 static bool announces;
 
@@ -8,7 +10,7 @@ static bool announces;
 static pid_t start_peer(void) {
     pid_t child = fork_peer();
     if (!child) {
-        if (announces) CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(a.ep, zeroed(LARGE), LARGE, 2, &plain)));
+        if (announces) CHECK(UCS_PTR_IS_PTR(ucp_tag_send_sync_nbx(a.ep, zeroed(LARGE), LARGE, 2, &plain)));
         DONE(ucp_tag_send_nbx(a.ep, "last", 5, 1, &plain));
         DONE(ucp_ep_flush_nbx(a.ep, &plain));
         raise(SIGSTOP);
@@ -102,7 +104,16 @@ OWN_CASE(an_error_handler_closes_its_endpoint) {
     CHECK(a.failure.calls == 1);
 }
 
-OWN_CASE(an_unhandled_failure_ends_the_process_and_says_why) {
+// Loads a library with an MPI's entry point, as Python does: where a global lookup does not find it.
+static void load_an_mpi(void) {
+    char library[] = "/tmp/rucx-test-XXXXXX", command[128];
+    CHECK(mkstemp(library) >= 0);
+    sprintf(command, "echo 'void PMPI_Init(void) {}' | cc -shared -x c - -o %s", library);
+    CHECK(system(command) == 0 && dlopen(library, RTLD_NOW | RTLD_LOCAL) && unlink(library) == 0);
+}
+
+OWN_CASE(an_unhandled_failure_ends_an_mpi_and_says_why) {
+    load_an_mpi();
     int output[2], status;
     CHECK(pipe(output) == 0);
     pid_t child = fork();
@@ -118,7 +129,33 @@ OWN_CASE(an_unhandled_failure_ends_the_process_and_says_why) {
     CHECK(strstr(said, "tagged send failed") && strstr(said, peer) && strstr(said, "UCX_UNHANDLED_ERRORS=return"));
 }
 
+OWN_CASE(any_other_process_gets_the_status) { EXPECT(lose_peer(), UCS_ERR_CONNECTION_RESET); }
+
+OWN_CASE(an_mpi_outlives_a_client_whose_endpoint_it_has_closed) {
+    load_an_mpi();
+    handle_errors(&a);
+    announces = true;
+    kill_peer(start_peer());
+    UNTIL(a.failure.calls);
+    DONE(ucp_ep_close_nbx(a.ep, &plain));
+    EXPECT(finish(ucp_tag_recv_nbx(a.worker, zeroed(LARGE), LARGE, 2, EXACT, &plain)), UCS_ERR_CONNECTION_RESET);
+}
+
+OWN_CASE(an_mpi_outlives_a_flush_that_has_lost_nothing) {
+    load_an_mpi();
+    kill_peer(start_peer());
+    UNTIL(finish(ucp_ep_flush_nbx(a.ep, &plain)) == UCS_ERR_CONNECTION_RESET);
+}
+
+OWN_CASE(closing_fails_if_a_send_was_lost_unseen) {
+    pid_t peer = start_peer();
+    ucp_request_free(ucp_tag_send_sync_nbx(a.ep, zeroed(LARGE), LARGE, 0, &plain));
+    kill_peer(peer);
+    EXPECT(finish(ucp_ep_close_nbx(a.ep, &plain)), UCS_ERR_CONNECTION_RESET);
+}
+
 OWN_CASE(an_unhandled_failure_is_returned_on_request) {
+    load_an_mpi();
     setenv("UCX_UNHANDLED_ERRORS", "return", 1);
     EXPECT(lose_peer(), UCS_ERR_CONNECTION_RESET);
 }
@@ -174,7 +211,8 @@ OWN_CASE(sending_to_a_dead_peer_raises_no_signal_and_no_disposition_changes) {
 }
 
 // MPICH would take the failure for a success, and compute on the buffer.
-OWN_CASE(an_unhandled_receive_of_a_dead_peers_message_ends_the_process) {
+OWN_CASE(an_unhandled_receive_of_a_dead_peers_message_ends_an_mpi) {
+    load_an_mpi();
     int output[2], status;
     CHECK(pipe(output) == 0);
     pid_t child = fork();

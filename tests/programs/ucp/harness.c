@@ -130,6 +130,12 @@ ucs_status_t finish(ucs_status_ptr_t request) {
     return status;
 }
 
+ucs_status_t flush_both(void) {
+    ucs_status_t status = finish(ucp_ep_flush_nbx(a.ep, &plain));
+    EXPECT(finish(ucp_worker_flush_nbx(a.worker, &plain)), status);
+    return status;
+}
+
 void exchange(peer_t *from, peer_t *to, size_t size) {
     char *message = filled((int)size, size), *copy = zeroed(size);
     void *send = ucp_tag_send_nbx(from->ep, message, size, 0xec, &plain);

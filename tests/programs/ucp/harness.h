@@ -73,6 +73,8 @@ void progress(void);
 void settle(void);
 // Progresses until the operation has ended, and frees its request.
 ucs_status_t finish(ucs_status_ptr_t request);
+// Flushes the endpoint of `a` and then its worker, which must say the same.
+ucs_status_t flush_both(void);
 // Sends a message from `from` and receives it at `to`.
 void exchange(peer_t *from, peer_t *to, size_t size);
 

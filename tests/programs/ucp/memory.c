@@ -35,7 +35,7 @@ CASE(older_put_get_and_flush) {
         CHECK(memcmp(copy, message, size) == 0);
 
         DONE(ucp_put_nb(a.ep, message = filled(2, size), size, window.at, window.key, older_sent));
-        OK(ucp_worker_fence(a.worker));
+        DONE(ucp_ep_flush_nb(a.ep, 0, older_sent));
         DONE(ucp_get_nb(a.ep, copy, size, window.at, window.key, older_sent));
         CHECK(memcmp(copy, message, size) == 0);
     }
@@ -163,7 +163,7 @@ OWN_CASE(keys_to_one_region_are_equal) {
 // A put may be complete before its target refuses it. The flush then tells.
 static bool put_fails(window_t window, uint64_t at) {
     ucs_status_t put = finish(ucp_put_nbx(a.ep, "12345678", 8, at, window.key, &plain));
-    return finish(ucp_ep_flush_nbx(a.ep, &plain)) != UCS_OK || put != UCS_OK;
+    return flush_both() != UCS_OK || put != UCS_OK;
 }
 
 static void expect_limits(ucp_mem_map_params_t params) {

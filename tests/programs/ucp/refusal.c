@@ -6,7 +6,7 @@ enum { SIZE = 4096, GUARD = 8192, WAYS = 4 };
 // A put or a posted atomic may be complete before its target refuses it. The flush then tells.
 static bool fails(void *request) {
     ucs_status_t status = finish(request);
-    return finish(ucp_ep_flush_nbx(a.ep, &plain)) != UCS_OK || status != UCS_OK;
+    return flush_both() != UCS_OK || status != UCS_OK;
 }
 
 // How many of a put, a get and both kinds of atomic fail, each on the 8 bytes at `at`.

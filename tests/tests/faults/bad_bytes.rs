@@ -150,7 +150,7 @@ fn a_peer_that_corrupts_the_shared_segments_harms_only_its_own_connection() {
             let mut peer = Peer::start(|line| {
                 let maps = || segments(std::fs::read_to_string("/proc/self/maps").unwrap());
                 let (inherited, endpoint) = (maps(), line.connect(&crate::talk::worker(Transport::Shm)));
-                endpoint.protocols().unwrap();
+                endpoint.wait_connected().unwrap();
                 let ours = maps().into_iter().find(|segment| !inherited.contains(segment)).unwrap();
                 let [start, end] = [0, 1]
                     .map(|at| usize::from_str_radix(ours.split(['-', ' ']).nth(at).unwrap(), 16).unwrap());

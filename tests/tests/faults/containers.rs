@@ -214,7 +214,7 @@ fn nothing_is_left_after_a_kill_at_any_moment_of_start_up() {
                 line.tell(b"");
                 let [a, b] = [default_worker(), default_worker()];
                 let _region = a.context().allocate(1 << 20, Access::all()).unwrap();
-                let _tables = a.connect(b.address()).unwrap().protocols();
+                let _connected = a.connect(b.address()).unwrap().wait_connected();
                 await_death();
             });
             peer.line.hear();
@@ -254,7 +254,7 @@ fn check_descriptors(remote: Transport) {
         let client = c.dial(listener.local_address()).unwrap();
         let endpoints =
             [a.accept(listener.next_request().wait()).unwrap(), client, a.connect(b.address()).unwrap()];
-        endpoints.iter().for_each(|endpoint| drop(endpoint.protocols().unwrap()));
+        endpoints.iter().for_each(|endpoint| endpoint.wait_connected().unwrap());
         a.event_fd().unwrap();
         let ours: Vec<_> = open().difference(&before).cloned().collect();
         assert!(ours.len() > 20);

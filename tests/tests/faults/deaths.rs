@@ -105,7 +105,7 @@ fn a_death_in_mid_transfer_is_reported_as_one(transport: Transport) {
     let worker = worker(transport);
     for round in 0..12 {
         let (peer, endpoint) = meet(&worker, transport, |line, endpoint| {
-            endpoint.protocols().unwrap();
+            endpoint.wait_connected().unwrap();
             let region = endpoint.worker().context().register(vec![1u8; SIZE], Access::all()).unwrap();
             let _offered: Vec<_> = (0..8).map(|_| endpoint.send(Tag(round), vec![1u8; SIZE])).collect();
             line.tell(&region.packed_key());
@@ -224,7 +224,7 @@ fn outlive(transport: Transport, clients: usize) {
                 reach(1);
                 let endpoint =
                     if number % 2 == 0 { worker.connect(address) } else { worker.dial(door) }.unwrap();
-                endpoint.protocols().unwrap();
+                endpoint.wait_connected().unwrap();
                 reach(2);
                 pester(&endpoint, &RemoteKey::unpack(&key).unwrap());
             });

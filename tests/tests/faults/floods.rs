@@ -63,7 +63,7 @@ fn check_flood(transport: Transport, budget: usize, count: usize) {
             flood(&endpoint, count);
         });
         // Connecting makes the transport's own buffers.
-        endpoint.protocols().unwrap();
+        endpoint.wait_connected().unwrap();
         let before = memory("RssAnon");
         peer.line.tell(b"");
         let open = await_flood(&endpoint);
@@ -87,7 +87,7 @@ fn a_flood_under_a_memory_cap_loses_nothing(transport: Transport) {
             line.hear();
             flood(&endpoint, 20_000);
         });
-        endpoint.protocols().unwrap();
+        endpoint.wait_connected().unwrap();
         limit(Resource::Data, memory("VmData") + 20 * MIB);
         peer.line.tell(b"");
         assert!(await_flood(&endpoint) > 0);
@@ -170,7 +170,8 @@ fn running_out_of_descriptors_is_an_error(transport: Transport) {
         let config = transport.config(&[]);
         let refusals = (0..).map_while(|spare| {
             let _taken = use_up_descriptors(spare);
-            let connect = || Context::with_config(config.clone())?.worker()?.connect(&address)?.protocols();
+            let connect =
+                || Context::with_config(config.clone())?.worker()?.connect(&address)?.wait_connected();
             connect().err()
         });
         let refusals: Vec<_> = refusals.take(40).map(|error| error.to_string()).collect();

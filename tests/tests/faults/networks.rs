@@ -86,7 +86,7 @@ fn ipv6_only() {
     alone(|| {
         move_to(&hosts[0]);
         let pair = [worker(Transport::Tcp), worker(Transport::Tcp)];
-        pair[0].connect(pair[1].address()).unwrap().protocols().unwrap();
+        pair[0].connect(pair[1].address()).unwrap().wait_connected().unwrap();
     });
 }
 

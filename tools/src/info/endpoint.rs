@@ -87,6 +87,7 @@ impl Protocols {
             let mut partner = Partner::start(&["info", "--partner"])?;
             (connect(&worker, &mut partner, peer.listener)?, Some(partner))
         };
+        endpoint.wait_connected()?;
         let mut tables = endpoint.protocols()?;
         tables.retain(|table| peer.features.as_ref().is_none_or(|wanted| wanted.include(table.operation)));
         let lanes = objects::names(&endpoint.info()?.lanes);

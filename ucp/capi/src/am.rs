@@ -39,7 +39,7 @@ impl Handler {
             )));
         }
         rucx_ucs::warn!("dropped an active message: id {id} has no handler");
-        ucs_status_t::OK
+        Status::InvalidParam.into()
     }
 }
 
@@ -96,7 +96,7 @@ impl Entered<'_> {
                 (Item::Announced(body), length)
             }
         };
-        let reply_ep = reply_to.map_or(ptr::null_mut(), |id| self.receiving_endpoint(id));
+        let reply_ep = reply_to.map_or(ptr::null_mut(), |id| self.endpoint(id));
         self.run_handler(id, reply_ep, &header, item, length);
     }
 

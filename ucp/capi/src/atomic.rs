@@ -10,7 +10,7 @@ use crate::boundary::{guard, report, shortcut};
 use crate::convert::{handle, invalid, non_null};
 use crate::datatype::Datatype;
 use crate::endpoint::{Endpoint, enter_endpoint, worker_of};
-use crate::operation::{DETACHED, Operation, Params, blocking, without_waiting};
+use crate::operation::{DETACHED, Operation, Params, blocking};
 
 // The older fetching call numbers its operations as the newest does.
 const _: () = assert!(UCP_ATOMIC_FETCH_OP_FXOR as u32 == UCP_ATOMIC_OP_XOR as u32);
@@ -85,7 +85,7 @@ unsafe fn start(
         let reply = params.has(UCP_OP_ATTR_FIELD_REPLY_BUFFER).then(|| (*param).reply_buffer);
         if let Some(reply) = reply {
             non_null(reply, "the place for the old value")?;
-            params.refuse_forced()?;
+            params.refuse_forced_unless(|| worker.raw.is_mapped(endpoint.id, &key.raw))?;
         }
         let atomic = describe(opcode, value(width)?, width, reply)?;
         let (at, old) = (RemoteAddress(remote_addr), reply.map(|reply| reply.cast()));
@@ -99,7 +99,7 @@ unsafe fn start(
                 old,
                 if is_forced { DETACHED } else { cookie },
             );
-            if is_forced { issued.map(without_waiting) } else { issued }
+            if is_forced { issued.map(|issued| worker.without_waiting(issued)) } else { issued }
         })
     })
 }
@@ -239,7 +239,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
         let atomic = Atomic { op, width, operand: narrow(value, width) };
         let issued =
             worker.raw.atomic(endpoint.id, atomic, RemoteAddress(remote_addr), &key.raw, None, DETACHED);
-        Ok(worker.detached(endpoint, Operation::Atomic, issued.map(without_waiting)))
+        Ok(worker.detached(endpoint, Operation::Atomic, issued.map(|issued| worker.without_waiting(issued))))
     })
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use libc::FILE;
-use rucx_ucp::settings::{self, UNHANDLED_ERRORS, UnhandledErrors};
+use rucx_ucp::settings;
 use rucx_ucs::config::{self, Source};
 use rucx_ucs::{Result, Status, log};
 
@@ -26,10 +26,6 @@ impl Config {
         log::init(&settings);
         Ok(Config { settings })
     }
-}
-
-pub fn ends_on_unhandled(settings: &config::Config) -> bool {
-    settings.get(&UNHANDLED_ERRORS) == UnhandledErrors::Exit
 }
 
 /// Reads `ucx.conf`, then `filename` if it exists, then `UCX_*` and `<env_prefix>_UCX_*`. Both may be NULL.

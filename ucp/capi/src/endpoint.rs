@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_uint, c_void};
 use std::ptr;
+use std::sync::Once;
 
 use rucx_ucp::raw::{Address, CloseMode, EndpointId, EndpointOptions, Resource};
 use rucx_ucp::select;
@@ -30,8 +31,6 @@ enum Stance {
 pub struct Endpoint {
     pub worker: *const Worker,
     pub id: EndpointId,
-    /// Where its stream arrives: `id`, except in a `NO_LOOPBACK` pair.
-    pub inbox: Cell<EndpointId>,
     pub user_data: Cell<*mut c_void>,
     on_error: Cell<ucp_err_handler_cb_t>,
     stance: Cell<Stance>,
@@ -96,13 +95,11 @@ impl Endpoint {
 
 impl Entered<'_> {
     /// The handle for `id`. A peer's active message may name an endpoint before the program makes it.
-    fn endpoint(&self, id: EndpointId) -> ucp_ep_h {
+    pub fn endpoint(&self, id: EndpointId) -> ucp_ep_h {
         *self.endpoints.borrow_mut().entry(id).or_insert_with(|| {
-            self.raw.set_handles_errors(id, true);
             boxed(Endpoint {
                 worker: &**self,
                 id,
-                inbox: Cell::new(id),
                 user_data: Cell::new(ptr::null_mut()),
                 on_error: Cell::new(None),
                 stance: Cell::new(Stance::Unasked),
@@ -119,13 +116,6 @@ impl Entered<'_> {
         ep
     }
 
-    /// The handle on which what was sent to `id` arrives.
-    pub unsafe fn receiving_endpoint(&self, id: EndpointId) -> ucp_ep_h {
-        let ep = self.endpoint(id);
-        let inbox = (*ep).inbox.get();
-        if inbox == id { ep } else { self.endpoints.borrow().get(&inbox).copied().unwrap_or(ep) }
-    }
-
     #[cold]
     pub unsafe fn endpoint_failed(&self, id: EndpointId, error: Error) {
         let ep = self.endpoints.borrow().get(&id).copied();
@@ -137,10 +127,10 @@ impl Entered<'_> {
         }
     }
 
-    /// Each loopback endpoint hears itself, so two of them become a pair by swapping what they hear.
+    /// A loopback endpoint hears itself, unless it is made one of a pair.
     unsafe fn pair_up(&self, ep: ucp_ep_h) {
         match self.unpaired.replace(ptr::null_mut()).as_ref() {
-            Some(other) => other.inbox.swap(&(*ep).inbox),
+            Some(other) => self.raw.face(other.id, (*ep).id),
             None => self.unpaired.set(ep),
         }
     }
@@ -153,6 +143,15 @@ impl Entered<'_> {
         let expects_failure = match given!(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode as u32) {
             Some(mode) if mode > UCP_ERR_HANDLING_MODE_FAILOVER as u32 => {
                 return Err(invalid(format!("{mode} is not an error handling mode")));
+            }
+            Some(mode) if mode == UCP_ERR_HANDLING_MODE_FAILOVER as u32 => {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| {
+                    rucx_ucs::warn!(
+                        "there is no failover: an endpoint that asks for it gets the peer error mode"
+                    )
+                });
+                true
             }
             mode => mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE as u32),
         };
@@ -192,7 +191,8 @@ impl Entered<'_> {
     }
 }
 
-/// Makes an endpoint. It can be used at once, and connects in the background.
+/// Makes an endpoint. It can be used at once. It connects on first use, or at once if it handles errors or calls a
+/// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`, with a warning.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_create(
     worker: ucp_worker_h,
@@ -222,20 +222,22 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(ep: ucp_ep_h, params: *const ucp_ep_pa
     })
 }
 
-/// An endpoint's attributes. Asking for its transports waits until it has connected.
+/// An endpoint's attributes. Until it has connected, its transports are those that it will try first. A client has
+/// none before the server has answered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
     status(|| {
         let (endpoint, worker) = enter_endpoint(ep)?;
         non_null(attr, "attr")?;
-        if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            worker.raw.protocols(endpoint.id)?;
-        }
         let info = worker.raw.endpoint_info(endpoint.id)?;
         answer!(attr, UCP_EP_ATTR_FIELD_NAME, name = entity_name(&info.name));
         answer!(attr, UCP_EP_ATTR_FIELD_USER_DATA, user_data = endpoint.user_data.get());
         if has!(attr, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            endpoint.list_lanes(&info.lanes, &raw mut (*attr).transports)?;
+            let lanes = match worker.raw.protocols(endpoint.id) {
+                Err(error) if error.status() == Status::NotConnected && info.error.is_none() => Vec::new(),
+                known => known?.0,
+            };
+            endpoint.list_lanes(&lanes, &raw mut (*attr).transports)?;
         }
         let sockets = || info.sockets.ok_or(Status::NotConnected);
         answer!(attr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, local_sockaddr = socket_storage(sockets()?.0));
@@ -244,7 +246,8 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
     })
 }
 
-/// The cost model's time for a tagged message of this size. It waits until the endpoint has connected.
+/// The cost model's time for a tagged message of this size. Until the endpoint has connected, it is for
+/// the transport that will be tried first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     ep: ucp_ep_h,
@@ -257,7 +260,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
         non_null(attr, "attr")?;
         let size = given!(param, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, message_size)
             .ok_or_else(|| invalid("an estimate needs a message_size"))?;
-        let tables = worker.raw.protocols(endpoint.id)?;
+        let (_, tables) = worker.raw.protocols(endpoint.id)?;
         let tagged = tables.iter().find(|table| table.operation == select::Operation::Tag);
         let choice = tagged.and_then(|table| table.choice(size as u64)).ok_or(Status::Unreachable)?;
         let estimate = choice.cost.at(size as u64).0;
@@ -266,7 +269,9 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     })
 }
 
-/// Closes an endpoint once its operations are done, or at once with `UCP_EP_CLOSE_FLAG_FORCE`. The handle is
+/// Closes an endpoint once the peer's worker has all that it sent. That fails if anything was lost, or if the peer has no
+/// room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
+/// `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
 /// gone on return, and the peer need not call progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(

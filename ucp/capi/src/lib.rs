@@ -23,6 +23,7 @@ mod gmem;
 mod lent;
 mod listener;
 mod memory;
+mod mpi;
 mod operation;
 mod print;
 mod progress;

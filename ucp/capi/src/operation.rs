@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::atomic::AtomicI8;
 
 use rucx_ucp::raw::{Block, Cookie, Data, EndpointId, Issued, Outcome, RequestId, Span, Tag};
+use rucx_ucp::settings::UnhandledErrors;
 use rucx_ucs::{Error, Result, Status};
 
 use crate::abi::*;
@@ -119,6 +120,15 @@ impl Params {
     #[inline(always)]
     pub fn refuse_forced(self) -> Result<()> {
         if self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) { Err(Status::NoResource.into()) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub fn refuse_forced_unless(self, ends_at_once: impl FnOnce() -> Result<bool>) -> Result<()> {
+        if self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && ends_at_once()? {
+            Ok(())
+        } else {
+            self.refuse_forced()
+        }
     }
 }
 
@@ -333,7 +343,7 @@ impl Call<'_> {
         if !matches!(issued, Ok(Issued::Pending(_))) {
             self.worker.drop_copy(cookie);
         }
-        self.start(|_| issued.map(without_waiting))
+        self.start(|_| issued.map(|issued| self.worker.without_waiting(issued)))
     }
 
     #[inline(always)]
@@ -403,19 +413,22 @@ impl Call<'_> {
     }
 }
 
-/// Reports an operation that goes on by itself as done.
-pub fn without_waiting(issued: Issued) -> Issued {
-    match issued {
-        Issued::Pending(_) => done(0),
-        done => done,
-    }
-}
-
 pub fn done(length: usize) -> Issued {
     Issued::Done(Outcome { error: None, tag: Tag(0), length, data: None, unhandled: false })
 }
 
 impl Entered<'_> {
+    /// Reports as done an operation that needs nothing of the program's any more.
+    pub fn without_waiting(&self, issued: Issued) -> Issued {
+        match issued {
+            Issued::Pending(id) => {
+                self.raw.disown_with_buffer(id);
+                done(0)
+            }
+            done => done,
+        }
+    }
+
     /// The status of an operation that was issued with [`DETACHED`].
     #[inline(always)]
     pub fn detached(
@@ -425,7 +438,10 @@ impl Entered<'_> {
         issued: Result<Issued>,
     ) -> ucs_status_t {
         match issued {
-            Ok(Issued::Pending(_)) => ucs_status_t::IN_PROGRESS,
+            Ok(Issued::Pending(id)) => {
+                self.raw.disown(id);
+                ucs_status_t::IN_PROGRESS
+            }
             Ok(Issued::Done(outcome)) => self.settle(operation, outcome),
             Err(error) => self.refused(Some(endpoint), operation, error),
         }
@@ -437,7 +453,7 @@ impl Entered<'_> {
         if cookie.0 & DETACHED.0 != 0 {
             self.drop_copy(cookie);
             if let Some(error) = outcome.error {
-                self.detached_failed(error, outcome.unhandled);
+                self.failed("operation without a request", error, outcome.unhandled);
             }
             return;
         }
@@ -450,7 +466,7 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn succeed(&self, cookie: Cookie, tag: Tag, length: usize) {
         let request = Request::of_cookie(cookie);
-        if cookie.0 & DETACHED.0 != 0 || (*request).operation == Operation::Flush {
+        if cookie.0 & DETACHED.0 != 0 {
             return self.complete(cookie, Outcome { tag, length, ..Outcome::default() });
         }
         Request::complete(
@@ -473,10 +489,7 @@ impl Entered<'_> {
     #[inline(always)]
     fn settle(&self, operation: Operation, outcome: Outcome) -> ucs_status_t {
         match outcome.error {
-            Some(error) => {
-                self.failed(operation.name(), error, outcome.unhandled && operation != Operation::Close)
-            }
-            None if operation == Operation::Flush => self.unreported.replace(ucs_status_t::OK),
+            Some(error) => self.failed(operation.name(), error, outcome.unhandled),
             None => ucs_status_t::OK,
         }
     }
@@ -488,22 +501,15 @@ impl Entered<'_> {
         self.failed(operation.name(), error, unhandled)
     }
 
-    /// Nobody is waiting for this one, so the next flush tells. A lost peer fails its own flush.
-    #[cold]
-    #[inline(never)]
-    fn detached_failed(&self, error: Error, unhandled: bool) {
-        let told_anyway = is_loss(&error) || error.status() == Status::Canceled;
-        let status = self.failed("operation without a request", error, unhandled);
-        if !told_anyway {
-            self.unreported.set(status);
-        }
-    }
-
-    /// MPICH reports a failed receive as a success, so a program that has not asked for errors must not go on.
+    /// MPICH reports a failed receive as a success, so an MPI that has not asked for errors must not go on.
     #[cold]
     #[inline(never)]
     fn failed(&self, what: &str, error: Error, unhandled: bool) -> ucs_status_t {
-        if unhandled && self.ends_on_unhandled {
+        let ends = || match self.on_unhandled {
+            UnhandledErrors::Auto => crate::mpi::is_loaded(),
+            choice => choice == UnhandledErrors::Exit,
+        };
+        if unhandled && ends() {
             end_process(format_args!(
                 "{what} failed: {error}. Ending this process, since the endpoint has no error handling \
                  (UCX_UNHANDLED_ERRORS=return gives the program the status instead)"

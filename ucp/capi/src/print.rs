@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
     })
 }
 
-/// Prints an endpoint's peer, its lanes and the protocol for each size. It waits until it has connected.
+/// Prints an endpoint's peer, its lanes and the protocol for each size. Until it has connected, they are a forecast.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     guard(|| {
@@ -88,9 +88,14 @@ pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
         let info = worker.raw.endpoint_info(endpoint.id)?;
         describe(stream, &format!("endpoint '{}'", info.name), |out| {
             info.peer.iter().try_for_each(|peer| writeln!(out, "{:>17}: {peer}", "peer"))?;
-            writeln!(out, "{:>17}: {}", "lanes", lanes(&info.lanes))?;
+            writeln!(
+                out,
+                "{:>17}: {}",
+                "lanes",
+                lanes(tables.as_ref().map_or(&info.lanes, |(lanes, _)| lanes))
+            )?;
             match tables {
-                Ok(tables) => tables.iter().try_for_each(|table| write!(out, "\n{table}")),
+                Ok((_, tables)) => tables.iter().try_for_each(|table| write!(out, "\n{table}")),
                 Err(error) => writeln!(out, "{:>17}: {error}", "error"),
             }
         })

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::AsRawFd;
 
-use rucx_ucp::raw::{Armed, Event};
+use rucx_ucp::raw::{Armed, Event, RequestId};
 use rucx_ucs::Status;
 
 use crate::abi::*;
@@ -26,6 +26,21 @@ impl Entered<'_> {
             && let Err(error) = self.shared.signal()
         {
             report(error);
+        }
+    }
+
+    /// Has a flush tell of a request's failure, since nothing else will.
+    pub unsafe fn disown(&self, request: *mut Request) {
+        if (*request).id != RequestId::default() {
+            return self.raw.disown((*request).id);
+        }
+        let deferred =
+            self.deferred.borrow().iter().rfind(|deferred| deferred.0 == request).map(|deferred| deferred.1);
+        if let Some(status) = deferred.and_then(ucs_status_t::failure) {
+            self.raw.report_later(
+                (*request).endpoint,
+                status.because("an operation whose request was freed has failed"),
+            );
         }
     }
 
@@ -146,7 +161,7 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     })
 }
 
-/// Sleeps until there may be progress to make.
+/// Sleeps until there may be progress to make. A signal's handler does not end the sleep.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
     status(|| {
@@ -167,7 +182,7 @@ pub extern "C" fn ucp_worker_wait_mem(worker: ucp_worker_h, address: *mut c_void
     std::hint::spin_loop();
 }
 
-/// Wakes whoever waits on the worker, now or next. Any thread may call it in any thread mode.
+/// Wakes every thread that waits on the worker, or else the next. Any thread may call it in any thread mode.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
     status(|| Worker::of(worker)?.shared.signal())

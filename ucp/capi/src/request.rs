@@ -213,6 +213,9 @@ unsafe fn let_go_of_any(handle: *mut c_void, silence: bool) {
         if silence {
             (*request).callback.send = None;
         }
+        if (*request).callback.send.is_none() && (*request).owner == Owner::Program {
+            worker.disown(request);
+        }
         if (*request).owner == Owner::Program {
             (*request).owner = Owner::Operation;
         }
@@ -220,7 +223,8 @@ unsafe fn let_go_of_any(handle: *mut c_void, silence: bool) {
     })
 }
 
-/// Gives a request back. If it is pending, the operation goes on and its callback does not run.
+/// Gives a request back. If it is pending, the operation goes on and its callback does not run. Should it
+/// fail, so do its endpoint's next flush or close and the worker's next flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     let_go(request, true);

@@ -127,7 +127,8 @@ unsafe fn put_parts(
             &(*keys[part]).raw,
             DETACHED,
         ) {
-            Ok(Issued::Pending(_)) => {
+            Ok(Issued::Pending(id)) => {
+                worker.raw.disown(id);
                 waits = true;
                 continue;
             }
@@ -137,7 +138,7 @@ unsafe fn put_parts(
         match error {
             // Earlier parts still read their buffers, so the failure has to wait for them.
             Some(error) if waits => {
-                worker.unreported.set(crate::boundary::report(error));
+                worker.raw.report_later(to, error);
                 break;
             }
             Some(error) => return Err(error),
@@ -164,7 +165,9 @@ pub unsafe extern "C" fn ucp_get_nbx(
     guard(|| {
         let (endpoint, worker) = enter_endpoint(ep)?;
         let params = Params::new(param)?;
-        params.refuse_forced()?;
+        params.refuse_forced_unless(|| {
+            rkey.as_ref().map_or(Ok(true), |key| worker.raw.is_mapped(endpoint.id, &key.raw))
+        })?;
         let into = params.datatype().sink(buffer, count)?;
         endpoint.call(&worker, Operation::Get, params).start(|cookie| match rkey.as_ref() {
             Some(key) => worker.raw.get(endpoint.id, into, RemoteAddress(remote_addr), &key.raw, cookie),
@@ -263,7 +266,8 @@ pub unsafe extern "C" fn ucp_get(
     blocking(worker_of(ep), bytes(), |params| ucp_get_nbx(ep, buffer, length, remote_addr, rkey, params))
 }
 
-/// On each endpoint, operations issued before this call take effect before those issued after it.
+/// On each endpoint, operations issued before this call take effect, and gets and atomics end, before those issued after
+/// it start.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
     status(|| enter(worker).map(|worker| worker.raw.fence()))
@@ -282,13 +286,20 @@ unsafe fn flush(
             .raw
             .flush(endpoint.map(|endpoint| endpoint.id), if is_forced { DETACHED } else { cookie })
         {
-            Ok(Issued::Pending(_)) if is_forced => Err(Status::NoResource.into()),
+            Ok(Issued::Pending(id)) if is_forced => {
+                worker.raw.disown(id);
+                Err(Status::NoResource.into())
+            }
             issued => issued,
         }
     })
 }
 
-/// Completes once the endpoint's earlier operations have, at both ends. It fails if one of them failed unseen.
+/// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and the peer's worker has its earlier
+/// messages. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
+/// such a send's request has been freed, its data is copied, so that its buffer is free.
+/// On a client's endpoint it waits for the server's answer. It fails if an operation
+/// of this endpoint has failed with no request to say so, or if the peer has been lost.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
@@ -316,7 +327,7 @@ pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
     blocking(worker_of(ep), bytes(), |params| ucp_ep_flush_nbx(ep, params))
 }
 
-/// Flushes all of the worker's endpoints.
+/// Flushes all of the worker's endpoints. It also fails, once, after any operation has with no request to say so.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush_nbx(
     worker: ucp_worker_h,

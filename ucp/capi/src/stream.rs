@@ -66,7 +66,7 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
         endpoint.call(&worker, Operation::StreamReceive, params).receive(|cookie| {
             let issued = match capacity {
                 0 => done(0),
-                _ => worker.raw.stream_recv(endpoint.inbox.get(), into, granule, cookie)?,
+                _ => worker.raw.stream_recv(endpoint.id, into, granule, cookie)?,
             };
             if let Issued::Done(outcome) = &issued
                 && !length.is_null()
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(ep: ucp_ep_h, length: *mut usiz
     guard(|| {
         let (endpoint, worker) = enter_endpoint(ep)?;
         non_null(length, "length")?;
-        let Some(block) = worker.raw.stream_take(endpoint.inbox.get())? else { return Ok(ptr::null_mut()) };
+        let Some(block) = worker.raw.stream_take(endpoint.id)? else { return Ok(ptr::null_mut()) };
         length.write(block.len());
         let mut item = Item::Bytes(block, 0..*length);
         let data = worker.lent.pointer_to(&mut item);
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
             non_null(poll_eps, "poll_eps")?;
         }
         for id in std::iter::from_fn(|| worker.raw.stream_ready()).take(max_eps) {
-            let ep = worker.receiving_endpoint(id);
+            let ep = worker.endpoint(id);
             let entry =
                 ucp_stream_poll_ep_t { ep, user_data: (*ep).user_data.get(), flags: 0, reserved: [0; 16] };
             poll_eps.offset(count).write(entry);

@@ -88,10 +88,12 @@ unsafe fn send_any(
                 return Ok(sent);
             }
             let params = Params::new(param)?;
+            let mode =
+                if params.has(UCP_OP_ATTR_FLAG_FAST_CMPL) { SendMode::Buffered } else { SendMode::Standard };
             endpoint
                 .call(&worker, Operation::TagSend, params)
                 .send(params.datatype().source(buffer, count)?, |data, cookie| {
-                    worker.raw.tag_send(endpoint.id, Tag(tag), data, SendMode::Standard, cookie)
+                    worker.raw.tag_send(endpoint.id, Tag(tag), data, mode, cookie)
                 })
         },
     )
@@ -190,7 +192,8 @@ unsafe fn older_receive(datatype: ucp_datatype_t, cb: ucp_tag_recv_callback_t) -
         .with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
 }
 
-/// Sends a tagged message. It is complete once `buffer` may be reused.
+/// Sends a tagged message. It is complete once `buffer` may be reused. With `UCP_OP_ATTR_FLAG_FAST_CMPL`, one below
+/// `UCX_RNDV_SEND_NBR_THRESH` does not wait for its receive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
     ep: ucp_ep_h,
@@ -215,7 +218,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
     send(ep, buffer, count, tag, &ucp_request_param_t::of(datatype, 0).calling_sender(cb))
 }
 
-/// `ucp_tag_send_nbx`, in the caller's own request.
+/// `ucp_tag_send_nbx`, in the caller's own request and with `UCP_OP_ATTR_FLAG_FAST_CMPL`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbr(
     ep: ucp_ep_h,
@@ -230,7 +233,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
         buffer,
         count,
         tag,
-        &ucp_request_param_t::of(datatype, 0).in_request(req),
+        &ucp_request_param_t::of(datatype, 0).in_request(req).with(UCP_OP_ATTR_FLAG_FAST_CMPL),
     ))
 }
 

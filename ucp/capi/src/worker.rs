@@ -7,18 +7,19 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use rucx_ucp::raw::{self, Address, EndpointId, Event, ListenerId, ThreadMode};
+use rucx_ucp::settings::{UNHANDLED_ERRORS, UnhandledErrors};
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result};
 use rustix::event::epoll;
 
 use crate::abi::*;
+use crate::am;
 use crate::boundary::{guard, made_here, status};
 use crate::context::Context;
 use crate::convert::{boxed, c_copy, entity_name, hand_over, handle, invalid, non_null, text};
 use crate::lent::Lent;
 use crate::progress::Deferred;
 use crate::request::{MAX_DESCRIPTION, Pool};
-use crate::{am, config};
 
 /// MPICH 5 copies this many bytes of an address, whatever its length.
 const ADDRESS_ROOM: usize = 4096;
@@ -31,8 +32,6 @@ pub struct Worker {
     pub skipped_looks: Cell<u8>,
     /// Whether a thread may be asleep on the wake-up descriptor.
     pub armed: Cell<bool>,
-    /// The failure of an operation that had no request, until a flush reports it.
-    pub unreported: Cell<ucs_status_t>,
     pub forced_copies: Cell<usize>,
     pub handlers: am::Handlers,
     pub lent: Lent,
@@ -43,7 +42,7 @@ pub struct Worker {
     pub am_alignment: usize,
     pub client_id: u64,
     pub has_external_event_fd: bool,
-    pub ends_on_unhandled: bool,
+    pub on_unhandled: UnhandledErrors,
     pub shared: raw::Worker,
 }
 
@@ -143,7 +142,6 @@ impl Worker {
             deferred: RefCell::default(),
             skipped_looks: Cell::new(0),
             armed: Cell::new(false),
-            unreported: Cell::new(ucs_status_t::OK),
             forced_copies: Cell::new(0),
             handlers: am::Handlers::default(),
             lent: Lent::new(am_alignment),
@@ -153,7 +151,7 @@ impl Worker {
             am_alignment,
             client_id: given!(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id).unwrap_or(0),
             has_external_event_fd: event_fd.is_some(),
-            ends_on_unhandled: config::ends_on_unhandled(context.raw.config()),
+            on_unhandled: context.raw.config().get(&UNHANDLED_ERRORS),
             shared,
         })
     }
@@ -177,8 +175,8 @@ pub unsafe extern "C" fn ucp_worker_create(
     })
 }
 
-/// Lets queued data leave, then frees the worker with its endpoints, listeners and requests. No completion
-/// callback runs.
+/// Gives the sends that are open `UCX_LINGER` to reach their peers, and warns of those that do not. Then frees the
+/// worker with its endpoints, listeners and requests. No completion callback runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     guard(|| {

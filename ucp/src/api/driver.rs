@@ -303,7 +303,10 @@ impl Inside<'_> {
     pub fn start_unattended(&self, start: impl FnOnce(Cookie) -> Result<Issued>) {
         let Ok(cookie) = self.slots().reserve(false, None) else { return };
         match start(cookie) {
-            Ok(Issued::Pending(_)) => self.slots().abandon(cookie, None),
+            Ok(Issued::Pending(request)) => {
+                self.raw.disown_with_buffer(request);
+                self.slots().abandon(cookie, None);
+            }
             Ok(Issued::Done(outcome)) => drop(self.slots().end_at_once(cookie, outcome.into())),
             Err(error) => drop(self.slots().end_at_once(cookie, error.into())),
         }

@@ -84,11 +84,19 @@ impl<M: Mode> Endpoint<M> {
         self.worker.driver.enter().raw.endpoint_info(self.id)
     }
 
-    /// Which protocol each operation uses at each size, and why the others lost. Waits for the connection.
-    pub fn protocols(&self) -> Result<Vec<Table>> {
-        let tables = self.worker.driver.enter().raw.protocols(self.id);
+    /// Connects it, if it has not connected yet, and blocks until it has. Operations need none of this.
+    pub fn wait_connected(&self) -> Result<()> {
+        let connected = self.worker.driver.enter().raw.await_connection(self.id);
         self.worker.driver.note_use();
-        tables
+        connected
+    }
+
+    /// Which protocol each operation uses at each size, and why the others lost. Until it has
+    /// [connected](Endpoint::wait_connected), they are for the transport that it will try first.
+    pub fn protocols(&self) -> Result<Vec<Table>> {
+        let known = self.worker.driver.enter().raw.protocols(self.id);
+        self.worker.driver.note_use();
+        known.map(|(_, tables)| tables)
     }
 
     /// Why the peer was lost, once it is. It connects, if it has not yet, to watch the peer.
@@ -98,19 +106,22 @@ impl<M: Mode> Endpoint<M> {
         Next::new(&self.worker, self.id)
     }
 
-    /// Ends when the operations started so far have taken effect at the peer. Reports puts that it refused.
-    /// It does not wait for a send that goes by rendezvous, as large ones do.
+    /// Ends when the puts, gets and atomics started so far have taken effect, and the peer's worker has the messages.
+    /// It does not wait for a synchronous send to be matched, nor for long for a send that the peer has no room for.
+    /// After [`dial`](Worker::dial) it waits for the server's answer.
+    ///
+    /// It fails if the peer has been lost, or if an operation has failed with no request to say so.
     pub fn flush(&self) -> Request<Plain, M> {
         self.worker.flush_of(Some(self.id))
     }
 
-    /// [`flush`](Endpoint::flush)es and closes it. A rendezvous send goes on for as long as the
-    /// worker does.
+    /// Closes it once the peer's worker has all that it sent. That fails if an operation has failed unseen, or if the
+    /// peer has no room for a send for `UCX_LINGER`. Such a send then goes on only if its request has been kept.
     pub fn close(mut self) -> Request<Plain, M> {
         self.close_as(CloseMode::Flush)
     }
 
-    /// Closes it now. Unfinished operations fail.
+    /// Closes it now. Unfinished operations fail, and so do the receives that were meant for them.
     pub fn abort(mut self) -> Request<Plain, M> {
         self.close_as(CloseMode::Force)
     }

@@ -169,7 +169,7 @@ pub fn send<B: Source, M: Mode>(
     call: Outgoing<'_>,
     buffer: B,
 ) -> Request<Transfer<B>, M> {
-    let terms = Terms { is_receive: false, is_ordered: false, loan: buffer.loan() };
+    let terms = Terms { loan: buffer.loan(), ..Terms::on(to) };
     // SAFETY: the buffer is held for the length of the call.
     let is_sent = |data| unsafe { send_at_once(driver, to, &call, data) };
     if terms.suit(driver) && buffer.whole().is_some_and(is_sent) {
@@ -230,7 +230,9 @@ pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
     buffer: B,
 ) -> Request<O, M> {
     let is_ordered = !matches!(call, Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..));
-    let terms = Terms { is_receive: true, is_ordered, loan: buffer.loan() };
+    let endpoint =
+        if let Incoming::Get(from, _) | Incoming::Array(from, ..) = call { Some(from) } else { None };
+    let terms = Terms { is_receive: true, is_ordered, loan: buffer.loan(), endpoint };
     Request::start(driver, O::new(buffer), terms, |inside, operation, cookie| {
         let raw = &inside.raw;
         // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
@@ -285,7 +287,7 @@ pub fn fetch<W: Word, M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Fetch<W>, M> {
-    Request::start(driver, Fetch(PhantomData), Terms::default(), |inside, _, cookie| {
+    Request::start(driver, Fetch(PhantomData), Terms::on(to), |inside, _, cookie| {
         let old = inside.slots().word(cookie);
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
             // SAFETY: the slot's word is this operation's alone until it ends.
@@ -301,7 +303,7 @@ pub fn update<M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Plain, M> {
-    Request::start(driver, Plain(()), Terms::default(), |inside, _, cookie| {
+    Request::start(driver, Plain(()), Terms::on(to), |inside, _, cookie| {
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
             // SAFETY: no local memory is involved.
             unsafe { inside.raw.atomic(to, atomic, at, place.key, None, cookie) }
@@ -317,7 +319,7 @@ pub fn update_array<O: Operation, M: Mode>(
     atomic: Result<(Array, Block)>,
     operation: O,
 ) -> Request<O, M> {
-    Request::start(driver, operation, Terms::default(), |inside, _, cookie| {
+    Request::start(driver, operation, Terms::on(to), |inside, _, cookie| {
         // SAFETY: no local memory is involved.
         unsafe { start_array(inside, to, place, atomic?, Data::Bytes(Span::EMPTY), cookie) }
     })

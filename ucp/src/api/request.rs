@@ -14,7 +14,7 @@ use super::op::Operation;
 use super::scope::Loan;
 use super::slots::{Abandoned, Ending};
 use super::unread::{self, Gather, WayBack};
-use super::{Envelope, Error, Mode, Result, Single, Status};
+use super::{EndpointId, Envelope, Error, Mode, Result, Single, Status};
 use crate::raw::{Cookie, Issued, Ordinal};
 
 /// An operation that has started. [`wait`](Request::wait) for it, or `.await` it on any executor.
@@ -57,7 +57,9 @@ pub struct Request<O: Operation, M: Mode = Single> {
     ending: Option<Ending>,
     /// For a receive, until it gives its output.
     way_back: Option<WayBack<O>>,
-    /// The worker of such a receive, once it has ended.
+    /// The endpoint whose next flush fails if this does unseen.
+    endpoint: Option<EndpointId>,
+    /// Its worker, once it has ended with a message or a failure to hand back.
     home: Option<M::Handle>,
 }
 
@@ -108,9 +110,16 @@ pub struct Terms {
     /// Whether what it takes has a place in an order, to which it may have to go back.
     pub is_ordered: bool,
     pub loan: Option<Loan>,
+    /// Whose next flush is to fail if the operation does, and its request is dropped.
+    pub endpoint: Option<EndpointId>,
 }
 
 impl Terms {
+    #[inline]
+    pub fn on(endpoint: EndpointId) -> Terms {
+        Terms { endpoint: Some(endpoint), ..Terms::default() }
+    }
+
     /// False for memory that another worker's scope has lent.
     #[inline]
     pub fn suit(self, driver: &Driver) -> bool {
@@ -156,17 +165,20 @@ impl<O: Operation, M: Mode> Request<O, M> {
                     running: Some(running),
                     ending: None,
                     way_back: None,
+                    endpoint: terms.endpoint,
                     home: None,
                 };
             }
         };
         let ending = inside.slots().end_at_once(cookie, ending);
+        let home = ending.error.is_some().then(|| driver.clone());
         Request {
             operation: Some(operation),
             running: None,
             ending: Some(ending),
             way_back: None,
-            home: None,
+            endpoint: terms.endpoint,
+            home,
         }
     }
 
@@ -177,6 +189,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
             running: None,
             ending: Some(ending),
             way_back: None,
+            endpoint: None,
             home: None,
         }
     }
@@ -267,10 +280,11 @@ impl<O: Operation, M: Mode> Request<O, M> {
         if ending.is_none() {
             return false;
         }
+        let has_failed = ending.as_ref().is_some_and(|ending| ending.error.is_some());
         self.ending = ending;
         if let Some(mut running) = self.running.take() {
             running.driver.stop_waiting(&mut running.waiting);
-            self.home = self.way_back.is_some().then_some(running.driver);
+            self.home = (self.way_back.is_some() || has_failed).then_some(running.driver);
         }
         true
     }
@@ -304,8 +318,11 @@ impl<O: Operation, M: Mode> Request<O, M> {
         let Some(operation) = ManuallyDrop::into_inner(operation) else { return };
         match (ending, way_back) {
             (Some(ending), Some(way_back)) => put_back(&inside, &way_back, operation, ending),
-            (Some(_), None) => {}
+            (Some(ending), None) => self.report_later(&inside, ending),
             (None, _) => {
+                if let Some(request) = request.filter(|_| !running.is_receive || self.endpoint.is_some()) {
+                    inside.raw.disown_with_buffer(request);
+                }
                 let orphan = Box::new(Orphan { operation, owed });
                 // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop
                 // does not touch what they borrow, and their scope lasts until the orphan has been ended.
@@ -318,7 +335,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
         }
     }
 
-    /// The same, for a receive that has ended.
+    /// The same, for a request that has ended.
     #[cold]
     fn leave_unread(&mut self, driver: M::Handle) {
         let inside = driver.enter();
@@ -327,6 +344,16 @@ impl<O: Operation, M: Mode> Request<O, M> {
         {
             put_back(&inside, &way_back, operation, ending);
             driver.note_use();
+        } else if let Some(ending) = self.ending.take() {
+            self.report_later(&inside, ending);
+        }
+    }
+
+    fn report_later(&self, inside: &Inside<'_>, ending: Ending) {
+        if let Some((endpoint, error)) =
+            self.endpoint.zip(ending.error).filter(|(_, error)| error.status() != Status::Canceled)
+        {
+            inside.raw.report_later(endpoint, error);
         }
     }
 }

@@ -60,20 +60,23 @@ impl<M: Mode> Worker<M> {
         self.driver.enter().progress()
     }
 
-    /// Makes the puts, gets and atomics started so far take effect before those started later.
+    /// Has each endpoint's earlier operations take effect, and its gets and atomics end, before its later ones start.
     pub fn fence(&self) {
         self.driver.enter().raw.fence();
     }
 
-    /// Ends when the operations started so far, on every endpoint, have taken effect at their targets.
+    /// [Flushes](crate::Endpoint::flush) every endpoint. It also fails, once, after any operation has failed unseen.
     pub fn flush(&self) -> Request<Plain, M> {
         self.flush_of(None)
     }
 
     pub(super) fn flush_of(&self, endpoint: Option<EndpointId>) -> Request<Plain, M> {
-        Request::start(&self.driver, Plain(()), Terms::default(), |inside, _, cookie| {
-            inside.raw.flush(endpoint, cookie)
-        })
+        Request::start(
+            &self.driver,
+            Plain(()),
+            Terms::on(endpoint.unwrap_or_default()),
+            |inside, _, cookie| inside.raw.flush(endpoint, cookie),
+        )
     }
 
     /// Sleeps until [`progress`](Worker::progress) may have work, a [`Signal`] is raised or `deadline` passes.

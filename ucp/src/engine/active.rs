@@ -5,7 +5,7 @@ use rucx_ucs::{Result, Status};
 use super::block::{Block, Few};
 use super::buffer::{Buffer, Bytes};
 use super::credit::Need;
-use super::inbox::{Destination, landing_block};
+use super::inbox::Destination;
 use super::outbox::Prompt;
 use super::peer::PeerId;
 use super::rendezvous::Announcement;
@@ -21,6 +21,9 @@ use crate::select::{Operation, Protocol};
 
 /// The most bytes of header and data that an active message can have and wait with no allocation.
 pub const SHORT_MESSAGE: usize = 48;
+
+/// Messages wait on the heap until so much is buffered. They are mostly freed in order, and so leave few holes.
+const ON_HEAP: usize = 2 << 20;
 
 /// Whether a message of `total` bytes needs neither an allocation nor an endpoint to reply on.
 #[inline(always)]
@@ -58,6 +61,7 @@ pub(crate) enum Parked {
 pub(crate) struct Charge {
     peer: PeerId,
     buffered: usize,
+    need: Need,
 }
 
 #[inline(always)]
@@ -100,6 +104,9 @@ impl Core {
     pub(super) fn start_am_send(&mut self, id: RequestId) -> Option<bool> {
         let request = self.requests.get(id)?;
         let Job::AmSend { label, delivery, .. } = request.job else { return None };
+        // A new connection renumbers its endpoints.
+        let label =
+            AmLabel { reply: label.reply.and(Some(self.endpoints.get(request.endpoint)?.channel)), ..label };
         let (peer, len, tables) = (request.peer, request.end, &self.link(request.peer)?.tables);
         let operation = match request.buffer.staged() {
             Some(_) if delivery == AmDelivery::ByCost => Operation::GpuMessage,
@@ -110,7 +117,7 @@ impl Core {
             protocol = tables.eager(len).0;
         }
         if protocol.method().is_some() {
-            self.has_credit(peer, len, Need::Must)?;
+            self.await_credit(peer, id, len, Need::Active)?;
             return self.emit_on_credit(id, Message::Active { label }, len, protocol);
         }
         self.announce_am(id, peer, label, protocol)
@@ -123,7 +130,7 @@ impl Core {
         label: AmLabel,
         planned: Protocol,
     ) -> Option<bool> {
-        self.has_credit(peer, label.header_len.into(), Need::Must)?;
+        self.await_credit(peer, id, label.header_len.into(), Need::Active)?;
         self.peers.get_mut(peer)?.credit.available -= usize::from(label.header_len) + super::credit::OVERHEAD;
         let Announcement { send, length, address, share } =
             self.announce(id, planned, Operation::ActiveMessage)?;
@@ -157,7 +164,7 @@ impl Core {
             (*from, *to, *header_len) = (id, label.id, label.header_len as u8);
             bytes.fill(part);
         }
-        self.budget.hold(&mut peer.account, total, Need::Must);
+        self.budget.hold(&mut peer.account, total, Need::Active);
         if is_low {
             self.top_up(id);
         }
@@ -174,17 +181,24 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<()> {
         let is_low = self.admit(peer, total)?;
+        if let Some((what, peer)) = announced.zip(self.peers.get_mut(peer)) {
+            peer.intakes.undecided.try_reserve(1)?;
+            peer.intakes.undecided.insert(what.send, what);
+        }
         let (header_len, mut list) = (usize::from(label.header_len), Vec::new());
         list.try_reserve_exact(announced.iter().len())?;
         list.extend(announced);
         let announced = list.into_boxed_slice();
         let data_len = total.checked_sub(header_len).ok_or_else(|| violation("a header is cut short"))?;
-        if part.len() == total {
-            let (header, data) = (part.take(header_len).to_block()?, part.skip(header_len).to_block()?);
-            self.park_active(peer, Incoming { label, header, data, announced })?;
-        } else {
-            let (header, data) = (landing_block(header_len)?, landing_block(data_len)?);
-            self.flow(peer, Destination::Active(Incoming { label, header, data, announced }), total, part)?;
+        let is_whole = part.len() == total;
+        let mut block =
+            |len, part| self.waiting_block(len, if is_whole { part } else { Bytes::of(&[]) }, ON_HEAP);
+        let (header, data) =
+            (block(header_len, part.take(header_len))?, block(data_len, part.skip(header_len))?);
+        let incoming = Incoming { label, header, data, announced };
+        match is_whole {
+            true => self.park_active(peer, incoming)?,
+            false => self.flow(peer, Destination::Active(incoming), total, part)?,
         }
         if is_low {
             self.top_up(peer);
@@ -196,7 +210,7 @@ impl Core {
     pub(super) fn park_active(&mut self, id: PeerId, incoming: Incoming) -> Result<()> {
         let (peer, buffered) = (self.peers.get_mut(id).ok_or(Status::NotConnected)?, incoming.buffered());
         try_push(&mut self.events, Parked::Active(id, incoming))?;
-        self.budget.hold(&mut peer.account, buffered, Need::Must);
+        self.budget.hold(&mut peer.account, buffered, Need::Active);
         Ok(())
     }
 
@@ -219,7 +233,7 @@ impl Core {
         loop {
             match self.events.pop_front()? {
                 Parked::Active(peer, incoming) => {
-                    let charge = Charge { peer, buffered: incoming.buffered() };
+                    let charge = Charge { peer, buffered: incoming.buffered(), need: Need::Active };
                     return Some((Event::Message(self.hand_over(peer, incoming)), Some(charge)));
                 }
                 Parked::Short(peer, id, header_len, bytes) => {
@@ -230,13 +244,19 @@ impl Core {
                         return None;
                     };
                     let message = ActiveMessage { id, reply_to: None, header, body: AmBody::Arrived(data) };
-                    return Some((Event::Message(message), Some(Charge { peer, buffered: all.len() })));
+                    return Some((
+                        Event::Message(message),
+                        Some(Charge { peer, buffered: all.len(), need: Need::Active }),
+                    ));
                 }
                 Parked::Notice(peer, access) => {
-                    return Some((Event::Accessed(access), Some(Charge { peer, buffered: 0 })));
+                    return Some((
+                        Event::Accessed(access),
+                        Some(Charge { peer, buffered: 0, need: Need::OneSided }),
+                    ));
                 }
                 Parked::Other(event) => match *event {
-                    Event::EndpointFailed(ep, _) if self.endpoints.get(ep).is_none() => {}
+                    Event::EndpointFailed(ep, _) if self.endpoint(ep).is_err() => {}
                     Event::ConnectionRequest(listener, _) if !self.wireup.is_listening(listener) => {}
                     event => return Some((event, None)),
                 },
@@ -246,7 +266,7 @@ impl Core {
 
     #[inline(always)]
     pub(super) fn discharge(&mut self, charge: Charge) {
-        self.release(charge.peer, charge.buffered, Need::Must);
+        self.release(charge.peer, charge.buffered, charge.need);
     }
 
     #[inline(always)]
@@ -264,6 +284,7 @@ impl Core {
         let added = self.add_receive(cookie, into, Job::AmFetch { length: what.length });
         let id =
             added.inspect_err(|error| self.am_decline(Announced { peer, what }, Some(error.status())))?;
+        let what = self.note_decided(peer, what.send).unwrap_or(what);
         if self.match_receive(id, peer, Tag::default(), what.length, Some(what.send)) {
             self.fetch(id, what);
         }
@@ -271,6 +292,13 @@ impl Core {
     }
 
     pub(super) fn am_decline(&mut self, body: Announced, failure: Option<Status>) {
-        self.post(body.peer, Message::Done { send: body.what.send, failure });
+        let (peer, send) = (body.peer, body.what.send);
+        self.note_decided(peer, send);
+        self.decline(peer, send, failure);
+    }
+
+    /// Gives the announcement as it stands now.
+    fn note_decided(&mut self, peer: PeerId, send: RequestId) -> Option<Announcement> {
+        self.peers.get_mut(peer)?.intakes.undecided.remove(&send)
     }
 }

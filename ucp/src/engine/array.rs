@@ -7,6 +7,7 @@ use rucx_uct::{RemoteAddress, Span};
 use super::Core;
 use super::block::Block;
 use super::buffer::{Buffer, Bytes};
+use super::channels::Channel;
 use super::elements::{self, ArrayOp, Datatype};
 use super::inbox::{Destination, landing_block};
 use super::key::RemoteKey;
@@ -127,6 +128,7 @@ pub(crate) struct Order {
     pub at: RemoteAddress,
     pub array: Array,
     pub fetches: bool,
+    pub from: Channel,
 }
 
 impl Core {
@@ -164,20 +166,26 @@ impl Core {
 
     /// Gives the array's length, unless it must wait.
     pub(super) fn send_array(&mut self, id: RequestId, region: RegionId) -> Option<usize> {
-        let &Request { job: Job::Array { at, array, .. }, peer, end, .. } = self.requests.get(id)? else {
+        let &Request { job: Job::Array { at, array, .. }, peer, endpoint, end, .. } =
+            self.requests.get(id)?
+        else {
             return None;
         };
         let fetches = end > 0;
         if fetches {
             self.await_answer(peer, id, end)?;
         } else {
-            self.peers.get_mut(peer)?.remote.sent += 1;
+            self.note_unconfirmed(peer, endpoint);
         }
         let request = self.requests.get_mut(id)?;
         let Job::Array { inputs, .. } = &mut request.job else { return None };
         let inputs = std::mem::take(inputs);
         request.stage = Stage::Asked;
-        self.post_with(peer, Message::Array { region, at, array, fetches }, Bytes::of(&inputs));
+        self.post_with(
+            peer,
+            Message::Array { region, at, array, fetches, from: self.origin(endpoint) },
+            Bytes::of(&inputs),
+        );
         if !fetches {
             self.complete_after_post(peer, id);
         }
@@ -202,7 +210,7 @@ impl Core {
 
     /// `inputs` must be the whole payload that `on_array` has accepted.
     pub(super) fn serve_array(&mut self, peer: PeerId, order: Order, inputs: Bytes<'_>) -> Result<()> {
-        let Order { region, at, array, fetches } = order;
+        let Order { region, at, array, fetches, from } = order;
         self.served = true;
         let old = Block::new(if fetches { array.length } else { 0 }).and_then(|old| {
             let table = self.context.0.regions.read();
@@ -215,7 +223,7 @@ impl Core {
             Ok(old) if fetches => self.answer(peer, Ok(0), Bytes::of(&old)),
             Ok(_) => Ok(()),
             Err(error) if fetches => self.answer(peer, Err(error), Bytes::of(&[])),
-            Err(error) => self.report_fault(peer, error),
+            Err(error) => self.report_fault(peer, from, error),
         }
     }
 }

@@ -137,9 +137,6 @@ pub(super) fn free_with_pages<T>(mut list: Vec<T>) {
     }
 }
 
-/// A flood's memory is the [`Pool`]'s, which unmaps it, and the heap is the program's: nothing is left to return.
-pub(super) fn return_free_memory() {}
-
 impl Default for Block {
     #[inline(always)]
     fn default() -> Block {

@@ -2,11 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::net::SocketAddr;
-use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use parking_lot::ReentrantMutexGuard;
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{RemoteAddress, Span};
 
 use super::Core;
@@ -21,6 +20,7 @@ use super::key::RemoteKey;
 use super::labelled::Departure;
 use super::memory::{Access, Atomic};
 use super::notice::Notice;
+use super::request::Owner;
 use super::source::Source;
 use super::types::*;
 use super::wireup::listener::ConnectionRequest;
@@ -135,33 +135,18 @@ impl<'a> Entered<'a> {
     /// The next thing to act on. Completions come first.
     #[inline(always)]
     pub fn next_event(&self) -> Option<Event> {
-        self.next_with(|event| event, Core::next_parked)
-    }
-
-    /// The same, but an active message counts against the worker's budget until it is discharged.
-    #[inline(always)]
-    pub(crate) fn next_charged_event(&self) -> Option<(Event, Option<Charge>)> {
-        self.next_with(|event| (event, None), Core::next_charged)
+        let (completion, others) = self.look(|core| (core.completed.pop(), !core.events.is_empty()))?;
+        match completion.map(Completion::finish) {
+            Some((cookie, outcome)) => Some(Event::Completed(cookie, outcome)),
+            None if others => self.look(Core::next_parked)?,
+            None => None,
+        }
     }
 
     /// Gives a message's room back to its sender.
     #[inline]
     pub(crate) fn discharge(&self, charge: Charge) {
         self.look(|core| core.discharge(charge));
-    }
-
-    #[inline(always)]
-    fn next_with<T>(
-        &self,
-        completed: impl FnOnce(Event) -> T,
-        parked: impl FnOnce(&mut Core) -> Option<T>,
-    ) -> Option<T> {
-        let (completion, others) = self.look(|core| (core.completed.pop(), !core.events.is_empty()))?;
-        match completion.map(Completion::finish) {
-            Some((cookie, outcome)) => Some(completed(Event::Completed(cookie, outcome))),
-            None if others => self.look(parked)?,
-            None => None,
-        }
     }
 
     /// Prepares to sleep on the worker's descriptor.
@@ -199,12 +184,18 @@ impl<'a> Entered<'a> {
         self.act(|core| core.accept_client(request, options))
     }
 
+    /// Has two endpoints of a worker to itself each face the other.
+    pub fn face(&self, one: EndpointId, other: EndpointId) {
+        self.look(|core| core.face(one, other));
+    }
+
     /// Changes [`EndpointOptions::handles_errors`].
     pub fn set_handles_errors(&self, ep: EndpointId, handles: bool) {
         self.look(|core| core.set_handles_errors(ep, handles));
     }
 
-    /// Closes an endpoint, whose id is void on return. An announced send outlives a flushing close.
+    /// Closes an endpoint, whose id is void on return. A flushing close succeeds only once the peer's worker has all
+    /// that was sent; it gives up on a peer that has had no room for `UCX_LINGER`.
     pub fn close(&self, ep: EndpointId, mode: CloseMode, cookie: Cookie) -> Result<Issued> {
         self.act(|core| core.close(ep, mode, cookie))
     }
@@ -214,18 +205,14 @@ impl<'a> Entered<'a> {
         self.look(|core| core.endpoint_info(ep)).unwrap_or_else(|| Err(inherited()))
     }
 
-    /// The endpoint's protocol tables, one for each operation. It waits for the endpoint to connect.
-    pub fn protocols(&self, ep: EndpointId) -> Result<Vec<Table>> {
-        self.await_connection(ep)?;
-        self.act(|core| {
-            let peer = core.endpoint(ep)?.peer;
-            core.link(peer)
-                .map(|link| link.tables.all().cloned().collect())
-                .ok_or_else(|| core.peer_error(peer))
-        })
+    /// The endpoint's lanes and its protocol tables, one for each operation. Until it has connected they are a forecast,
+    /// and there are none before a listener has answered.
+    pub fn protocols(&self, ep: EndpointId) -> Result<(Vec<Resource>, Vec<Table>)> {
+        self.act(|core| core.forecast(ep)).map(|(lanes, tables)| (lanes, tables.all().cloned().collect()))
     }
 
-    fn await_connection(&self, ep: EndpointId) -> Result<()> {
+    /// Connects an endpoint, and waits for that for up to `UCX_CONNECT_TIMEOUT`.
+    pub fn await_connection(&self, ep: EndpointId) -> Result<()> {
         let mut deadline = None;
         while !self.act(|core| core.is_connected(ep))? {
             let now = Instant::now();
@@ -286,7 +273,7 @@ impl<'a> Entered<'a> {
         }
     }
 
-    /// The same, but never by rendezvous: with no credit it waits, as an active message does.
+    /// The same, as [`SendMode::Buffered`].
     pub unsafe fn eager_send(
         &self,
         ep: EndpointId,
@@ -327,6 +314,23 @@ impl<'a> Entered<'a> {
     /// announced send is withdrawn if it is still unmatched, and its event says which it was.
     pub fn cancel(&self, request: RequestId) -> Option<(Cookie, Outcome)> {
         self.act(|core| Ok(core.cancel(request))).ok()?.map(Completion::finish)
+    }
+
+    /// Says that nobody will look at how a request ends. A flush that succeeds then leaves its buffer free, and its failure
+    /// goes to its endpoint's next flush or close and to the worker's next flush. Its event still comes.
+    pub fn disown(&self, request: RequestId) {
+        self.look(|core| core.disown(request, Owner::Nobody));
+    }
+
+    /// The same, for a request whose buffer lasts until its event is taken even if the process exits. It is then sent
+    /// as a completed one would be.
+    pub fn disown_with_buffer(&self, request: RequestId) {
+        self.look(|core| core.disown(request, Owner::Library));
+    }
+
+    /// Hands back the failure of an operation, on `ep` if it had one, that nobody has looked at.
+    pub fn report_later(&self, ep: EndpointId, error: Error) {
+        self.look(|core| core.keep_fault(ep, error));
     }
 
     /// Sends an active message. `header` is free on return.
@@ -502,21 +506,28 @@ impl<'a> Entered<'a> {
         unsafe { self.receive(old, |core, old| core.array_atomic(ep, (array, inputs), at, key, old, cookie)) }
     }
 
-    /// Where a peer's address lies in this process, for as long as `key` exists. It waits for the endpoint to connect.
-    /// For a region of device memory it is a device's address.
+    /// Where a peer's address lies in this process, for as long as `key` exists. To map it, an endpoint
+    /// to this host first connects. For a region of device memory it is a device's address.
     pub fn key_pointer(&self, ep: EndpointId, key: &RemoteKey, at: RemoteAddress) -> Result<*mut u8> {
-        self.await_connection(ep)?;
+        if self.act(|core| Ok(core.may_share_memory(core.endpoint(ep)?.peer)))? {
+            self.await_connection(ep)?;
+        }
         self.act(|core| core.key_pointer(ep, key, at))
     }
 
-    /// Orders earlier one-sided operations before later ones. One peer's are in order anyway, but for the
-    /// processor's own reordering of loads and stores.
-    #[inline]
-    pub fn fence(&self) {
-        fence(Ordering::SeqCst);
+    /// Whether an operation through `key` would end within its call. The endpoint starts to connect if it has not.
+    pub fn is_mapped(&self, ep: EndpointId, key: &RemoteKey) -> Result<bool> {
+        self.act(|core| core.is_mapped_now(ep, key))
     }
 
-    /// Ends when the operations started so far on an endpoint, or on all, have taken effect.
+    /// Has each endpoint's earlier operations take effect, and its gets and atomics end, before its later ones start.
+    #[inline]
+    pub fn fence(&self) {
+        self.look(Core::fence);
+    }
+
+    /// Ends when the operations started so far on an endpoint, or on all, have taken effect. It passes a send that only
+    /// the peer's program can move on; of one that has been [disowned](Entered::disown) it keeps a copy.
     pub fn flush(&self, ep: Option<EndpointId>, cookie: Cookie) -> Result<Issued> {
         self.act(|core| match ep {
             Some(ep) => core.flush_endpoint(ep, cookie),

@@ -4,32 +4,46 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::Core;
 use super::address::Address;
-use super::buffer::Buffer;
+use super::channels::Channel;
+use super::close::Closing;
+use super::impatience::Watch;
+use super::ledger::Ledger;
 use super::peer::{Count, PeerId};
-use super::request::{Job, Request, done};
-use super::service::Urgency;
 use super::stream::Stream;
-use super::types::{CloseMode, Cookie, EndpointId, EndpointInfo, EndpointOptions, Event, Issued, Traffic};
-use super::wire::Message;
+use super::types::{EndpointId, EndpointInfo, EndpointOptions, Event, Traffic};
 use crate::select::Protocol;
-
-/// Pairs endpoints: a worker's nth to a peer faces that peer's nth to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Channel(pub u32);
 
 pub(crate) struct Endpoint {
     pub peer: PeerId,
     /// By protocol.
     pub sent: [Count; Protocol::ALL.len()],
+    /// The number under which it sends, and that under which its peer lists it. They differ only after [`Core::face`].
     pub channel: Channel,
+    pub listed_as: Channel,
     pub name: String,
     pub handles_errors: bool,
     /// False while it exists only because the peer's endpoint has sent something that needs it.
     pub is_claimed: bool,
     pub stream: Stream,
+    /// Whether a part of the stream that it sends has been cancelled, so that nothing more may follow.
+    pub is_stream_cut: bool,
+    pub ledger: Ledger,
+    /// The number, among its peer's one-sided messages, of its last that has no answer.
+    pub unconfirmed: u64,
+    /// A failure that no request has reported, until a flush or the close does.
+    pub fault: Option<Error>,
+    /// Whether an operation was lost with the peer.
+    pub has_lost: bool,
+    pub closing: Option<Closing>,
+    pub watch: Option<Watch>,
 }
 
 impl Endpoint {
+    /// Whether the program has it, and has not asked to hear of its failure.
+    pub fn is_trusting(&self) -> bool {
+        self.is_claimed && !self.handles_errors && self.closing.is_none()
+    }
+
     pub fn traffic(&self) -> Vec<Traffic> {
         let used = Protocol::ALL.iter().zip(&self.sent).filter(|(_, count)| count.messages > 0);
         used.map(|(&protocol, count)| Traffic { protocol, messages: count.messages, bytes: count.bytes })
@@ -45,11 +59,11 @@ fn closed() -> Error {
 impl Core {
     #[inline(always)]
     pub(crate) fn endpoint(&self, ep: EndpointId) -> Result<&Endpoint> {
-        self.endpoints.get(ep).ok_or_else(closed)
+        self.endpoints.get(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed)
     }
 
     pub(super) fn endpoint_mut(&mut self, ep: EndpointId) -> Result<&mut Endpoint> {
-        self.endpoints.get_mut(ep).ok_or_else(closed)
+        self.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed)
     }
 
     #[inline(always)]
@@ -74,12 +88,15 @@ impl Core {
 
     /// Gives the program the next endpoint to a peer.
     pub(super) fn claim_endpoint(&mut self, id: PeerId, options: EndpointOptions) -> Result<EndpointId> {
-        let channel = self.peers.get(id).ok_or(Status::NotConnected)?.next_channel;
-        let ep = self.endpoint_on(id, channel)?;
-        self.peers
-            .get_mut(id)
-            .into_iter()
-            .for_each(|peer| peer.next_channel = Channel(channel.0.wrapping_add(1)));
+        let ep = loop {
+            let channel = self.peers.get(id).ok_or(Status::NotConnected)?.next_channel;
+            let ep = self.endpoint_on(id, channel)?;
+            self.peers.get_mut(id).into_iter().for_each(|peer| peer.next_channel = channel.next());
+            // The program may have closed that number already, as an endpoint to reply on.
+            if self.endpoint(ep).is_ok() {
+                break ep;
+            }
+        };
         let endpoint = self.endpoint_mut(ep)?;
         endpoint.is_claimed = true;
         options.name.into_iter().for_each(|name| endpoint.name = name);
@@ -100,22 +117,44 @@ impl Core {
             peer: id,
             sent: Default::default(),
             channel,
+            listed_as: channel,
             name: format!("endpoint-{}", self.counters.endpoints_created),
             handles_errors: false,
             is_claimed: false,
             stream: Stream::default(),
+            is_stream_cut: false,
+            ledger: Ledger::default(),
+            unconfirmed: 0,
+            fault: None,
+            has_lost: false,
+            closing: None,
+            watch: None,
         });
         self.counters.endpoints_created += 1;
         peer.channels.insert(channel, ep);
         let error = peer.error.clone();
-        if peer.closed_channels.remove(&channel) {
-            self.on_closed(id, channel);
+        if peer.closed_channels.remove(channel) {
+            self.end_stream_in_order(ep);
         }
         error.into_iter().for_each(|error| self.fail_endpoint(ep, error));
         Ok(ep)
     }
 
+    /// Each keeps the number under which it sends, and hears the other's. `first` may have sent already.
+    pub(super) fn face(&mut self, first: EndpointId, second: EndpointId) -> Option<()> {
+        for (ep, other) in [(first, second), (second, first)] {
+            let channel = self.endpoints.get(other)?.channel;
+            let endpoint = self.endpoints.get_mut(ep)?;
+            endpoint.listed_as = channel;
+            self.peers.get_mut(endpoint.peer)?.channels.insert(channel, ep);
+        }
+        self.move_unread(first, second)
+    }
+
     pub(super) fn fail_endpoint(&mut self, ep: EndpointId, error: Error) {
+        if self.endpoint(ep).is_err() {
+            return;
+        }
         self.counters.endpoints_failed += 1;
         self.end_stream(ep, error.clone());
         self.raise(Event::EndpointFailed(ep, error));
@@ -129,52 +168,6 @@ impl Core {
         if handles {
             self.dial(peer);
         }
-    }
-
-    pub(super) fn on_closed(&mut self, id: PeerId, channel: Channel) {
-        let Some(peer) = self.peers.get_mut(id) else { return };
-        match peer.channels.get(&channel) {
-            Some(&ep) => {
-                self.end_stream(ep, Status::NotConnected.because("the peer has closed its endpoint"))
-            }
-            None if channel >= peer.next_channel => _ = peer.closed_channels.insert(channel),
-            None => {}
-        }
-    }
-
-    pub(super) fn close(&mut self, ep: EndpointId, mode: CloseMode, cookie: Cookie) -> Result<Issued> {
-        let Some(id) = self.endpoints.get(ep).map(|endpoint| endpoint.peer) else { return Ok(done(0)) };
-        // A forced close is how a program gets its buffers back, so it must work with no memory to spare.
-        if mode == CloseMode::Flush {
-            self.reserve_operation(id)?;
-        }
-        let cancelled = Status::Canceled.because("the endpoint was closed");
-        self.abort_readers(ep, &cancelled);
-        if mode == CloseMode::Force {
-            self.abort_all(|request| request.endpoint == ep, &cancelled);
-        }
-        let Endpoint { channel, stream, sent, .. } = self.endpoints.remove(ep).ok_or_else(closed)?;
-        self.counters.endpoints_closed += 1;
-        for (total, sent) in self.counters.sent_by_closed.iter_mut().zip(sent) {
-            total.messages += sent.messages;
-            total.bytes = total.bytes.wrapping_add(sent.bytes);
-        }
-        self.discard_stream(id, stream);
-        let Some(peer) = self.peers.get_mut(id) else { return Ok(done(0)) };
-        peer.channels.remove(&channel);
-        let waits = mode == CloseMode::Flush && peer.error.is_none() && !peer.is_flushed();
-        if peer.is_private && peer.error.is_none() && !self.retiring.contains(&id) {
-            self.retiring.push(id);
-            self.wind_alarm(Urgency::Later);
-        }
-        if waits {
-            let request =
-                self.enqueue_flush(Request::new(cookie, Buffer::default(), Job::Close { channel }, id, ep));
-            return Ok(self.issued(request));
-        }
-        self.post(id, Message::Closed { channel });
-        self.forget_if_unused(id);
-        Ok(done(0))
     }
 
     pub(crate) fn endpoint_info(&self, ep: EndpointId) -> Result<EndpointInfo> {

@@ -1,25 +1,40 @@
-//! Waiting until earlier operations have taken effect.
+//! Waiting until earlier operations have taken effect, and telling of those that failed with nobody to hear.
 //!
-//! A flush waits its turn among a peer's operations. Only one-sided messages need the peer's word:
-//! any other has taken effect once the transport can no longer lose it. A rendezvous is not waited for.
+//! A flush first waits on its endpoint's list for the operations before it. Then it waits for the connection: only
+//! one-sided messages need the peer's word, and any other has taken effect once the transport can no longer lose it.
 
 use std::sync::atomic::{Ordering, fence};
 
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Error, Result, Status};
 
 use super::Core;
 use super::buffer::Buffer;
+use super::endpoint::Endpoint;
+use super::ledger::Place;
 use super::peer::{Peer, PeerId};
-use super::request::{Job, Request, Stage, done};
-use super::types::{Cookie, EndpointId, Issued, Outcome, RequestId};
+use super::request::{Job, Owner, Request, Stage};
+use super::types::{CloseMode, Cookie, EndpointId, Issued, Outcome, RequestId};
 use super::wire::Message;
 
 impl Peer {
-    /// Whether a flush has nothing to wait for, and nothing to report.
+    /// Whether all that has ended here has also taken effect there.
     #[inline]
     pub(super) fn is_flushed(&self) -> bool {
-        let is_quiet = if self.link.is_some() { self.outbox.is_clear } else { !self.outbox.has_operations() };
-        is_quiet && self.outbox.last_held.is_none() && self.remote.is_settled() && self.remote.fault.is_none()
+        match self.link {
+            _ if self.error.is_some() => true,
+            Some(_) => {
+                (self.outbox.takes_control() || self.outbox.is_paused)
+                    && self.outbox.last_held.is_none()
+                    && self.remote.is_settled()
+            }
+            // A flush is how a client learns whether it was accepted.
+            None => self.listener.is_none(),
+        }
+    }
+
+    /// Why a flush fails now that the peer has gone. After a goodbye it does so only if it `has_lost` something.
+    fn loss(&self, has_lost: bool) -> Option<Error> {
+        self.error.as_ref().filter(|_| has_lost || !self.said_goodbye).cloned()
     }
 }
 
@@ -27,90 +42,238 @@ impl Core {
     pub(super) fn flush_endpoint(&mut self, ep: EndpointId, cookie: Cookie) -> Result<Issued> {
         // For the stores to mapped memory.
         fence(Ordering::SeqCst);
-        let id = self.endpoint(ep)?.peer;
-        self.peers.get_mut(id).into_iter().for_each(|peer| peer.remote.note_flush());
-        if self
-            .peers
-            .get(id)
-            .is_some_and(|peer| peer.is_flushed() && (peer.error.is_none() || peer.said_goodbye))
-        {
-            return Ok(done(0));
+        let endpoint = self.endpoint(ep)?;
+        let (id, is_idle) = (endpoint.peer, endpoint.ledger.open.is_empty());
+        let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
+        peer.remote.note_flush();
+        if is_idle && peer.is_flushed() {
+            return Ok(Issued::Done(self.flush_outcome(ep, true)));
         }
-        self.reserve_operation(id)?;
+        self.reserve_request()?;
         let request =
-            self.enqueue_flush(Request::new(cookie, Buffer::default(), Job::Flush { whole: None }, id, ep));
+            self.add_flush(Request::new(cookie, Buffer::default(), Job::Flush { whole: None }, id, ep));
         Ok(self.issued(request))
     }
 
     pub(super) fn flush_worker(&mut self, cookie: Cookie) -> Result<Issued> {
         fence(Ordering::SeqCst);
-        let is_due = |peer: &Peer| peer.error.is_none() && !peer.is_flushed();
+        let is_due = |peer: &Peer| peer.unfinished > 0 || !peer.is_flushed();
+        let error = self.peers.iter().find_map(|(_, peer)| {
+            peer.error.as_ref()?;
+            let mut endpoints = peer.channels.values().filter_map(|ep| self.endpoints.get(*ep));
+            endpoints.find_map(|endpoint| peer.loss(endpoint.has_lost).filter(|_| endpoint.is_claimed))
+        });
         if !self.peers.iter().any(|(_, peer)| is_due(peer)) {
-            return Ok(Issued::Done(Outcome { error: self.lost.take(), ..Outcome::default() }));
+            return Ok(Issued::Done(Outcome { error: self.lost.take().or(error), ..Outcome::default() }));
         }
         self.reserve_request()?;
-        let part = |job, peer| Request::new(cookie, Buffer::default(), job, peer, EndpointId::default());
         // It counts this call as a part, so that it cannot end while parts are being added.
-        let job = Job::FlushAll { left: 1, error: self.lost.take() };
-        let whole = self.requests.insert(Request { stage: Stage::Asked, ..part(job, PeerId::default()) });
+        let job = Job::FlushAll { left: 1, error };
+        let request = Request::new(cookie, Buffer::default(), job, PeerId::default(), EndpointId::default());
+        let whole = self.requests.insert(Request { stage: Stage::Asked, ..request });
         let (mut cursor, mut added) = (0, Ok(()));
         while let Some(peer) = self.peers.next_where(&mut cursor, is_due).filter(|_| added.is_ok()) {
-            added = self.reserve_operation(peer);
-            if let (Ok(()), Some(Request { job: Job::FlushAll { left, .. }, .. })) =
-                (&added, self.requests.get_mut(whole))
-            {
-                *left += 1;
-                self.enqueue_flush(part(Job::Flush { whole: Some(whole) }, peer));
-            }
+            added = self.add_parts_of_flush(whole, peer);
         }
         self.end_part_of_flush(whole, added.err());
         Ok(self.issued(whole))
     }
 
-    /// Queues a flush or a close, and lets what has been gathered leave.
-    pub(super) fn enqueue_flush(&mut self, request: Request) -> RequestId {
-        let peer = request.peer;
-        let id = self.enqueue(request);
+    /// One for each endpoint that has operations open, or else one for the connection.
+    fn add_parts_of_flush(&mut self, whole: RequestId, id: PeerId) -> Result<()> {
+        let (peer, mut endpoints) = (self.peers.get(id).ok_or(Status::NotConnected)?, Vec::new());
+        for &ep in peer.channels.values().take_while(|_| peer.unfinished > 0) {
+            if self.endpoints.get(ep).is_some_and(|endpoint| !endpoint.ledger.open.is_empty()) {
+                endpoints.try_reserve(1)?;
+                endpoints.push(ep);
+            }
+        }
+        // An endpoint's part may be cancelled, and so cannot stand for the others' puts.
+        let of_connection = (!peer.is_flushed()).then_some(EndpointId::default());
+        for ep in of_connection.into_iter().chain(endpoints) {
+            self.reserve_request()?;
+            if let Some(Request { job: Job::FlushAll { left, .. }, .. }) = self.requests.get_mut(whole) {
+                *left += 1;
+            }
+            self.add_flush(Request::new(
+                Cookie::default(),
+                Buffer::default(),
+                Job::Flush { whole: Some(whole) },
+                id,
+                ep,
+            ));
+        }
+        Ok(())
+    }
+
+    fn add_flush(&mut self, request: Request) -> RequestId {
+        let (peer, ep) = (request.peer, request.endpoint);
+        let id = self.requests.insert(request);
+        if self.endpoints.get(ep).is_some() {
+            if self.want_delivered(ep) {
+                self.watch(ep);
+            }
+            self.relink(id, Place::Open);
+            self.advance_endpoint(ep);
+        } else {
+            self.relink(id, Place::Peer);
+            self.confirm(peer, id);
+        }
+        self.push_out(peer);
+        id
+    }
+
+    /// Has the sends since an endpoint's last flush go to the peer's worker even if no receive matches them. True if
+    /// there are any.
+    pub(super) fn want_delivered(&mut self, ep: EndpointId) -> bool {
+        let mut id = self.endpoints.get(ep).map(|endpoint| endpoint.ledger.open.last()).unwrap_or_default();
+        let (mut first, mut has_messages) = (None, false);
+        while let Some(request) =
+            self.requests.get(id).filter(|request| !matches!(request.job, Job::Flush { .. }))
+        {
+            (first, id) = (Some(id), request.links.previous);
+            has_messages |= request.is_message();
+        }
+        while let Some(id) = first {
+            first = self.listed_after(id);
+            if self
+                .requests
+                .get_mut(id)
+                .is_some_and(|request| !std::mem::replace(&mut request.is_wanted, true))
+            {
+                self.hand_over_soon(id);
+            }
+        }
+        has_messages
+    }
+
+    /// Sends what can be sent to a peer, and lets what has been gathered leave.
+    pub(super) fn push_out(&mut self, peer: PeerId) {
+        self.pump(peer);
         let holder = self.peers.get(peer).filter(|peer| peer.outbox.last_held.is_some());
         if let Some(lane) = holder.and_then(|peer| Some(peer.link.as_ref()?.messages)) {
             self.ifaces[lane.iface.index()].push();
             self.pump(peer);
         }
-        id
     }
 
-    pub(super) fn start_flush(&mut self, id: RequestId) -> Option<bool> {
-        let request = self.requests.get(id)?;
-        let closes = if let Job::Close { channel } = request.job { Some(channel) } else { None };
-        let peer = request.peer;
+    /// Moves on the flushes, and the close, that no operation is ahead of any more.
+    pub(super) fn advance_endpoint(&mut self, ep: EndpointId) {
+        // After a forced close, the flushes are cancelled in their turn.
+        let is_forced =
+            |endpoint: &Endpoint| endpoint.closing.as_ref().is_some_and(|c| c.mode == CloseMode::Force);
+        while let Some(endpoint) =
+            self.endpoints.get(ep).filter(|endpoint| !is_forced(endpoint) && !self.is_shut_down)
+        {
+            let peer = endpoint.peer;
+            match endpoint.ledger.open.first().and_then(|id| Some((id, &self.requests.get(id)?.job))) {
+                Some((id, Job::Flush { .. })) => {
+                    self.relink(id, Place::Answering);
+                    self.confirm(peer, id);
+                }
+                None if endpoint.closing.is_some() && endpoint.ledger.stalled.is_empty() => {
+                    return self.advance_close(ep);
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// Ends a flush or a close once all that has left for its peer has taken effect.
+    pub(super) fn confirm(&mut self, peer: PeerId, id: RequestId) {
+        // On a connection it always takes its turn, since the operation that has let it pass may still be on the stack.
+        let takes_turn = |peer: &Peer| match peer.link {
+            Some(_) => peer.error.is_none() && !peer.outbox.is_paused,
+            None => !peer.is_flushed(),
+        };
+        match self.peers.get(peer).is_some_and(takes_turn) {
+            true => self.enqueue_confirmation(peer, id),
+            false => self.complete(id),
+        }
+    }
+
+    pub(super) fn start_confirmation(&mut self, id: RequestId) -> Option<bool> {
+        let peer = self.requests.get(id)?.peer;
         let Peer { remote, outbox, .. } =
             self.peers.get_mut(peer).filter(|peer| peer.remote.underway.all == 0)?;
         remote.note_flush();
-        let is_settled = remote.is_settled();
-        if !is_settled {
-            // An earlier question says nothing of the sends that are held behind it.
-            if outbox.last_held.is_some() || !remote.adopt_question(id) {
-                self.ask(peer, Message::Flush {}, id, 0)?;
-            }
-            self.requests.get_mut(id)?.stage = Stage::Asked;
+        if remote.is_settled() {
+            let ticket = outbox.last_held;
+            self.complete_after(peer, id, ticket);
+            return Some(true);
         }
-        closes.into_iter().for_each(|channel| self.post(peer, Message::Closed { channel }));
-        if is_settled {
-            self.complete_after(peer, id, self.peers.get(peer)?.outbox.last_held);
+        // An earlier question says nothing of the sends that are held behind it.
+        if outbox.last_held.is_some() || !remote.adopt_question(id) {
+            self.ask(peer, Message::Flush {}, id, 0)?;
         }
+        self.requests.get_mut(id)?.stage = Stage::Asked;
         Some(true)
     }
 
-    pub(super) fn take_fault(&mut self, peer: PeerId) -> Option<Error> {
-        self.peers.get_mut(peer)?.remote.fault.take()
+    /// What an endpoint's flush reports. Only one that somebody will look at `takes` the failures that wait for it.
+    #[inline]
+    fn flush_outcome(&mut self, ep: EndpointId, takes: bool) -> Outcome {
+        let Some(endpoint) = self.endpoints.get_mut(ep) else { return Outcome::default() };
+        let fault = endpoint.fault.take_if(|_| takes);
+        let unhandled = (fault.is_some() || endpoint.has_lost) && endpoint.is_trusting();
+        let error = fault.or_else(|| self.peers.get(endpoint.peer)?.loss(endpoint.has_lost));
+        Outcome { error, unhandled, ..Outcome::default() }
     }
 
-    pub(super) fn end_part_of_flush(&mut self, whole: RequestId, failure: Option<Error>) {
+    /// The outcome of a flush that has ended, perhaps by an abort. A part of a worker's flush has none of its own.
+    pub(super) fn end_flush(
+        &mut self,
+        flush: &Request,
+        whole: Option<RequestId>,
+        error: Option<Error>,
+    ) -> Option<Outcome> {
+        // What the peer's end means is judged below.
+        let peer = self.peers.get(flush.peer);
+        let error = error.filter(|_| peer.is_none_or(|peer| peer.error.is_none()));
+        let Some(whole) = whole else {
+            return Some(match error {
+                Some(_) => Outcome { error, ..Outcome::default() },
+                None => self.flush_outcome(flush.endpoint, flush.owner == Owner::Program),
+            });
+        };
+        let has_lost = self.endpoints.get(flush.endpoint).is_some_and(|endpoint| endpoint.has_lost);
+        let is_cancelled = |error: &Error| error.status() == Status::Canceled && !self.is_shut_down;
+        let error = error.or_else(|| peer?.loss(has_lost)).filter(|error| !is_cancelled(error));
+        self.end_part_of_flush(whole, error);
+        None
+    }
+
+    fn end_part_of_flush(&mut self, whole: RequestId, failure: Option<Error>) {
         if let Some(Request { job: Job::FlushAll { left, error }, .. }) = self.requests.get_mut(whole) {
             (*left, *error) = (*left - 1, error.take().or(failure));
             if *left == 0 {
                 self.complete(whole);
             }
+        }
+    }
+
+    /// Keeps a failure that no request will report, for the endpoint's next flush or close and the worker's next flush.
+    #[cold]
+    pub(super) fn keep_fault(&mut self, ep: EndpointId, error: Error) {
+        if let Some(endpoint) = self.endpoints.get_mut(ep) {
+            endpoint.fault.get_or_insert_with(|| error.clone());
+        }
+        self.lost.get_or_insert(error);
+    }
+
+    /// Notes that nobody will look at the outcome of a request, which may have ended already.
+    pub(super) fn disown(&mut self, id: RequestId, owner: Owner) {
+        let Some(request) = self.requests.get_mut(id) else {
+            if let Some((ep, error)) = self.untold.remove(&id) {
+                self.keep_fault(ep, error);
+            }
+            return;
+        };
+        if request.owner != Owner::Worker {
+            request.owner = owner;
+        }
+        if request.links.place == Place::Stalled {
+            self.relink(id, Place::Open);
         }
     }
 }

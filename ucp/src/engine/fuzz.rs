@@ -297,11 +297,31 @@ mod tests {
         }
     }
 
+    /// Kinds of message, with their counts of words.
+    const FORMS: [(u8, u8); 16] = [
+        (3, 5),
+        (8, 3),
+        (9, 7),
+        (19, 3),
+        (26, 6),
+        (27, 5),
+        (30, 2),
+        (32, 2),
+        (34, 1),
+        (35, 1),
+        (36, 2),
+        (37, 1),
+        (40, 2),
+        (41, 1),
+        (42, 3),
+        (44, 1),
+    ];
+
     /// They have the right number of words, each of them small or one that `frames` knows to be an edge.
     #[test]
-    fn random_labels_notices_and_arrays_do_no_harm() {
-        let (mut random, forms) = (fastrand::Rng::with_seed(1), [(8, 3), (9, 7), (26, 5), (27, 4)]);
-        for _ in 0..150 {
+    fn random_messages_of_the_rarer_kinds_do_no_harm() {
+        let (mut random, forms) = (fastrand::Rng::with_seed(1), FORMS);
+        for _ in 0..400 {
             let mut input = vec![random.u8(1..3)];
             for (kind, count) in [(); 4].map(|()| forms[random.usize(..forms.len())]) {
                 input.extend([kind, count]);

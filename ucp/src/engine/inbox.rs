@@ -11,7 +11,9 @@ use super::active::Incoming;
 use super::array::Order;
 use super::block::Block;
 use super::buffer::{Bytes, Parts};
+use super::channels::Channel;
 use super::device::RailKeys;
+use super::disconnect::Tally;
 use super::gpu::End;
 use super::memory::Access;
 use super::peer::{IfaceId, PeerId};
@@ -37,9 +39,9 @@ pub(crate) enum Destination {
     Answer(RequestId),
     Unexpected(MessageId),
     Active(Incoming),
-    Region(RegionId, RemoteAddress),
+    Region(RegionId, RemoteAddress, Channel),
     /// The same, and then its owner is told.
-    Noticed(RemoteAccess, RemoteAddress),
+    Noticed(RemoteAccess, RemoteAddress, Channel),
     /// The inputs of an atomic.
     Array(Order, Block),
     Stream(EndpointId),
@@ -53,7 +55,7 @@ pub(crate) struct Inflow {
     pub into: Destination,
     at: usize,
     pub left: usize,
-    ends_in_flush: bool,
+    pub ends_in_flush: bool,
 }
 
 /// Room for a payload that the inbox fills. Nothing else reads it before it is whole.
@@ -120,6 +122,9 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<()> {
         use Message::*;
+        if let (count @ 1.., Some(peer)) = (message.one_sided_count(total), self.peers.get_mut(peer)) {
+            peer.one_sided_seen += count;
+        }
         match message {
             Eager { tag } => return self.on_eager(peer, tag, None, total, part),
             EagerSync { tag, send } => return self.on_eager(peer, tag, Some(send), total, part),
@@ -141,25 +146,25 @@ impl Core {
             }
             Stream { channel } => return self.on_stream(peer, channel, total, part),
             Data { receive } => return self.on_data(peer, receive, total, part),
-            Put { region, at } => return self.on_put(peer, region, at, total, part),
-            PutAndFlush { region, at } => {
-                self.on_put(peer, region, at, total, part)?;
+            Put { region, at, from } => return self.on_put(peer, (region, at, from), total, part),
+            PutAndFlush { region, at, from } => {
+                self.on_put(peer, (region, at, from), total, part)?;
                 let inflow = self.peers.get_mut(peer).map(|peer| &mut peer.inflow);
                 let Some(inflow) = inflow.filter(|inflow| inflow.left > 0) else {
                     return self.on_flush(peer);
                 };
                 inflow.ends_in_flush = true;
             }
-            Notice { region, at, length, form, data } => {
+            Notice { region, at, length, form, data, from } => {
                 let notice = super::notice::Notice {
                     length,
                     access: form.access,
                     data: form.has_data.then_some(data),
                 };
-                return self.on_notice(peer, region, at, notice, total, part);
+                return self.on_notice(peer, (region, at, from), notice, total, part);
             }
-            Array { region, at, array, fetches } => {
-                return self.on_array(peer, Order { region, at, array, fetches }, total, part);
+            Array { region, at, array, fetches, from } => {
+                return self.on_array(peer, Order { region, at, array, fetches, from }, total, part);
             }
             Answer { failure, value } => return self.on_answer(peer, failure, value, total, part),
             Exported { share, end } => return self.on_exported(peer, share, end, total, part),
@@ -171,7 +176,9 @@ impl Core {
                 let what = Announcement { send, length, address, share };
                 self.on_labelled_announce(peer, Label::from_words(parts, tag, data), what)?;
             }
+            Withdraw { send, .. } if self.has_taken_in(peer, send) => {}
             Withdraw { tag, send } => self.on_withdraw(peer, tag, send),
+            TakeIn { tag, send, length } => self.on_take_in(peer, tag, send, length)?,
             Invite { send, receive, address, length, alone } => {
                 self.on_invite(peer, send, receive, address, Chunks::new(length, alone))?;
             }
@@ -184,15 +191,26 @@ impl Core {
             }
             Revoke { send } => self.on_revoke(peer, send),
             Get { region, at, length } => self.on_get(peer, region, at, length)?,
-            Atomic { region, at, form, operand, expected } => {
-                self.on_atomic(peer, region, at, form.with(operand, expected), form.fetches)?;
+            Atomic { region, at, form, operand, expected, from } => {
+                self.on_atomic(peer, (region, at, from), form.with(operand, expected), form.fetches)?;
             }
             Flush {} => self.on_flush(peer)?,
-            Fault { failure } => self.on_fault(peer, failure),
+            Fault { failure, of } => self.on_fault(peer, failure, of),
             Ask { bytes, need } => self.on_ask(peer, bytes, need),
-            Credit { bytes, grant } => self.on_credit(peer, bytes, grant),
-            Closed { channel } => self.on_closed(peer, channel),
-            Goodbye {} => self.peers.get_mut(peer).into_iter().for_each(|peer| peer.said_goodbye = true),
+            Credit { bytes, answers } => self.on_credit(peer, bytes, answers),
+            Refusal { bytes, need } => self.on_refusal(peer, bytes, need),
+            Unshare { tag, send } => _ = self.on_unshare(peer, tag, send),
+            Unshared { send } => self.on_unshared(peer, send),
+            Recall {} => self.on_recall(peer),
+            Return { bytes } => self.on_return(peer, bytes),
+            Halt { is_halted } => self.on_halt(peer, is_halted),
+            Closed { start, end } => self.on_closed(peer, start..end),
+            StreamCut { channel } => self.on_stream_cut(peer, channel)?,
+            Disconnect { made, closes_sent, closes_heard } => {
+                self.on_disconnect(peer, Tally { made, closes_sent, closes_heard })?;
+            }
+            Stay {} => self.on_stay(peer),
+            Goodbye { applied } => self.on_goodbye(peer, applied),
         }
         Ok(())
     }
@@ -303,7 +321,8 @@ impl Core {
                 room.push(inputs.span().skip(at));
                 None
             }
-            Destination::Region(region, start) | Destination::Noticed(RemoteAccess { region, .. }, start) => {
+            Destination::Region(region, start, _)
+            | Destination::Noticed(RemoteAccess { region, .. }, start, _) => {
                 let table = regions.read();
                 let entry = table.get(region)?;
                 let offset = entry.bounds.admit(start.offset(at), left, Access::REMOTE_WRITE).ok()?;
@@ -324,10 +343,12 @@ impl Core {
         let Some(inflow) = self.peers.get_mut(id).map(|peer| &mut peer.inflow) else { return Ok(()) };
         match inflow.into {
             Destination::Stream(ep) => return self.append_to_stream(ep, part),
-            Destination::Region(region, _) | Destination::Noticed(RemoteAccess { region, .. }, _) => {
+            Destination::Region(region, _, from)
+            | Destination::Noticed(RemoteAccess { region, .. }, _, from) => {
                 inflow.into = Destination::Nowhere;
                 self.report_fault(
                     id,
+                    from,
                     self.settle_region(region).err().unwrap_or_else(super::region::stale_key),
                 )?;
             }
@@ -354,12 +375,12 @@ impl Core {
             Destination::Receive(request) => self.end_receive_if_whole(request),
             Destination::Answer(_) => self.end_answer(id),
             Destination::Active(incoming) => self.park_active(id, incoming)?,
-            Destination::Region(region, _) => {
-                self.settle_region(region).or_else(|error| self.report_fault(id, error))?
+            Destination::Region(region, _, from) => {
+                self.settle_region(region).or_else(|error| self.report_fault(id, from, error))?
             }
-            Destination::Noticed(access, _) => match self.settle_region(access.region) {
+            Destination::Noticed(access, _, from) => match self.settle_region(access.region) {
                 Ok(()) => self.park_notice(id, access)?,
-                Err(error) => self.report_fault(id, error)?,
+                Err(error) => self.report_fault(id, from, error)?,
             },
             Destination::Export(share, end, bytes) => self.keep_export(id, share, end, &bytes)?,
             Destination::Array(order, inputs) => self.serve_array(id, order, Bytes::of(&inputs))?,

@@ -4,21 +4,26 @@
 //! a worker that is destroyed, or whose process exits, reads on until its output has been taken.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rucx_ucs::Status;
 use rucx_ucs::fork::PerProcess;
+use rucx_ucs::{Error, Status};
 use rucx_uct::{Arrival, Found};
 
 use super::Core;
 use super::block::Block;
 use super::peer::PeerId;
+use super::request::{Owner, Request};
 use super::worker::{Shared, sleep_on};
 
 /// Nothing signals that the peer's kernel has acknowledged our last bytes.
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
+
+/// For how long an exiting process waits for another thread to leave a worker.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::default);
 
@@ -28,12 +33,14 @@ static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::de
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    let workers = WORKERS.get().try_lock_for(LOOK_AGAIN).map(|workers| workers.clone()).unwrap_or_default();
+    let workers = WORKERS.get().try_lock_for(PATIENCE).map(|workers| workers.clone()).unwrap_or_default();
     for worker in workers.iter().filter_map(Weak::upgrade) {
-        if let Some(mut core) = worker.core.visit(Duration::from_millis(100)) {
-            // The buffers of unfinished operations may have been freed by now.
-            let deadline = Instant::now() + core.context.0.tuning.linger;
-            core.leave(deadline, false);
+        match worker.core.visit(PATIENCE) {
+            Some(mut core) => core.exit(),
+            None => rucx_ucs::warn!(
+                "the process is exiting during a call on worker {}, so what that has yet to send is lost",
+                worker.name
+            ),
         }
     }
 }
@@ -46,41 +53,67 @@ pub(super) fn enlist(worker: &Arc<Shared>) {
     std::hint::black_box(&AT_EXIT);
 }
 
+fn gone() -> Error {
+    Status::Canceled.because("the worker has shut down")
+}
+
 impl Core {
-    /// Sends what is queued, cancels all else, and closes every connection.
+    /// Delivers what is open, cancels all else, and closes every connection.
     pub(super) fn shut_down(&mut self) {
-        let deadline = Instant::now() + self.context.0.tuning.linger;
-        let is_sending = |peer: &super::Peer| peer.error.is_none() && !peer.outbox.is_empty();
-        let is_due =
-            |peer: &super::Peer| is_sending(peer) && (peer.link.is_some() || peer.outbox.has_operations());
-        while !self.is_shut_down
-            && self.peers.iter().any(|(_, peer)| is_due(peer))
-            && Instant::now() < deadline
-        {
-            if self.do_chores() + self.advance() == 0 && self.arm_transports() {
-                sleep_on(&[&self.poller], Some(LOOK_AGAIN));
-            }
+        if !self.is_shut_down {
+            let deadline = Instant::now() + self.context.0.tuning.linger;
+            self.is_leaving = true;
+            self.deliver_rest(deadline);
+            self.leave(deadline);
         }
-        self.leave(deadline, true);
     }
 
-    fn leave(&mut self, deadline: Instant, has_buffers: bool) {
-        if std::mem::replace(&mut self.is_shut_down, true) {
-            return;
+    /// The same as the process exits, when the program's buffers may have been freed.
+    fn exit(&mut self) {
+        self.is_leaving = true;
+        let is_kept = |request: &Request| request.owner == Owner::Library;
+        let kept: HashSet<_> = self
+            .requests
+            .iter()
+            .filter(|(_, request)| is_kept(request))
+            .map(|(_, request)| request.peer)
+            .collect();
+        let mut cursor = 0;
+        while let Some(id) = self.peers.next_where(&mut cursor, |peer| peer.outbox.is_mid_request()) {
+            // Finishing a message reads its buffer, which only a completed send behind it is worth.
+            if !kept.contains(&id) {
+                self.cut_short(id);
+            }
         }
-        let gone = Status::Canceled.because("the worker has shut down");
+        self.abort_all(|request| !is_kept(request), &gone());
+        self.shut_down();
+    }
+
+    fn deliver_rest(&mut self, deadline: Instant) {
+        let mut cursor = 0;
+        while let Some(ep) =
+            self.endpoints.next_where(&mut cursor, |endpoint| !endpoint.ledger.open.is_empty())
+        {
+            self.want_delivered(ep);
+        }
+        // What it has sent to itself goes with it either way.
+        let own = self.by_worker.get(&self.wireup.address.worker_id()).copied();
+        let is_due = |request: &Request| request.is_undelivered() && Some(request.peer) != own;
+        cursor = 0;
+        while let Some(id) = self.requests.next_where(&mut cursor, is_due) {
+            while self.requests.get(id).is_some_and(is_due) && Instant::now() < deadline {
+                if self.do_chores() + self.advance() == 0 && self.arm_transports() {
+                    sleep_on(&[&self.poller], Some(LOOK_AGAIN));
+                }
+            }
+        }
+    }
+
+    fn leave(&mut self, deadline: Instant) {
+        let gone = gone();
+        self.is_shut_down = true;
         self.wireup.close_doors();
         let mut leaving: Vec<_> = self.peers.iter().map(|(id, _)| id).collect();
-        if !has_buffers {
-            // Finishing a message would read its buffer. Its receiver is told of our death instead.
-            let is_cut =
-                |core: &Core, id| core.peers.get(id).is_some_and(|peer| peer.outbox.is_mid_request());
-            leaving.iter().for_each(|&id| {
-                if is_cut(self, id) {
-                    self.cut_short(id)
-                }
-            });
-        }
         self.abort_all(|_| true, &gone);
         while {
             self.discard_input(&gone);
@@ -113,7 +146,7 @@ impl Core {
         }
     }
 
-    fn discard_input(&mut self, gone: &rucx_ucs::Error) {
+    fn discard_input(&mut self, gone: &Error) {
         self.poll_descriptors();
         let (mut arrival, scratch) = (Arrival::default(), Block::new(16 << 10).unwrap_or_default());
         for index in 0..self.receiving.all().len() {

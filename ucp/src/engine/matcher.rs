@@ -120,11 +120,11 @@ impl Posted {
         }
     }
 
-    pub fn trim(&mut self) -> bool {
+    pub fn trim(&mut self) {
         if self.fresh.is_empty() {
             self.fresh.shrink_to(KEPT_SLOTS);
         }
-        self.hashed.trim()
+        self.hashed.trim();
     }
 }
 
@@ -343,15 +343,13 @@ impl<T> Unexpected<T> {
         chains.candidates(key).filter_map(|slot| self.messages.at(slot))
     }
 
-    pub fn trim(&mut self) -> bool {
+    pub fn trim(&mut self) {
         self.pool.trim();
         let has_ebbed = self.messages.is_empty() && self.pool.claim_ebb();
-        let trimmed = self.messages.trim_past(if has_ebbed { 0 } else { KEPT_SLOTS });
-        if trimmed {
+        if self.messages.trim_past(if has_ebbed { 0 } else { KEPT_SLOTS }) {
             (self.order, self.indexes) = (Chains::single(), Vec::new());
             (self.untagged, self.by_send) = (Chains::single(), Chains::hashed());
         }
-        trimmed
     }
 }
 

@@ -8,6 +8,7 @@ pub(crate) mod array;
 pub(crate) mod block;
 pub(crate) mod buffer;
 pub(crate) mod calls;
+pub(crate) mod channels;
 pub(crate) mod context;
 pub(crate) mod elements;
 pub(crate) mod endpoint;
@@ -25,17 +26,25 @@ pub(crate) mod types;
 pub(crate) mod wireup;
 pub(crate) mod worker;
 
+mod allowance;
+mod budget;
 mod chains;
+mod close;
 mod completions;
 mod copying;
 mod credit;
 mod device;
+mod disconnect;
 mod failure;
+mod fence;
 mod flush;
 mod gpu;
+mod handover;
 mod idle;
+mod impatience;
 mod inbox;
 mod labelled;
+mod ledger;
 mod linger;
 mod matcher;
 mod notice;
@@ -44,6 +53,7 @@ mod outbox;
 mod passed;
 mod progress;
 mod put_back;
+mod queues;
 mod receiving;
 mod rendezvous;
 mod seal;
@@ -56,9 +66,10 @@ mod stream_flow;
 mod tag_send;
 mod target;
 mod transfer;
+mod upkeep;
 mod wire;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use rucx_ucs::clock::Stamp;
@@ -66,10 +77,13 @@ use rucx_ucs::{Error, Result};
 use rucx_uct::{Iface, Poller, Ready, Source};
 
 use self::active::Parked;
+use self::allowance::Allowance;
 use self::block::Block;
+use self::budget::Budget;
+use self::channels::Leads;
 use self::completions::Completions;
 use self::context::Context;
-use self::credit::Budget;
+use self::credit::Warned;
 use self::device::Devices;
 use self::endpoint::Endpoint;
 use self::idle::Idle;
@@ -83,6 +97,7 @@ use self::shorts::Lookout;
 use self::slab::Slab;
 use self::tag::Arrived;
 use self::types::{EndpointId, RequestId, WorkerId};
+use self::upkeep::Upkeep;
 use self::wireup::Wireup;
 
 /// What a worker has done since it was made.
@@ -110,12 +125,14 @@ pub(crate) struct Core {
     pub peers: Slab<PeerId, Peer>,
     /// The peers that were, or can be, reached by their address.
     by_worker: HashMap<WorkerId, PeerId>,
+    leads: Leads,
     pub endpoints: Slab<EndpointId, Endpoint>,
     pub requests: Slab<RequestId, Request>,
     posted: Posted,
     pub unexpected: Unexpected<Arrived>,
     pub labelled: Labelled,
     pub budget: Budget,
+    warned: Warned,
 
     /// Has room for every request, so that ending one cannot fail.
     completed: Completions,
@@ -126,12 +143,15 @@ pub(crate) struct Core {
     busy: Vec<PeerId>,
     /// Peers that have yet to read something that we are waiting on.
     awaited: Vec<PeerId>,
-    /// Peers whose only endpoint has been closed.
-    retiring: Vec<PeerId>,
+    upkeep: Upkeep,
+    /// Peers for which an operation has been queued since the last fence.
+    unfenced: HashSet<PeerId>,
     copying: copying::Copying,
     devices: Devices,
-    /// One-sided operations were lost with a peer, and no flush has said so.
+    /// A failure that no request has reported, until a flush of the worker does.
     lost: Option<Error>,
+    /// The failures among `completed`, whose requests the program may still give up unseen.
+    untold: HashMap<RequestId, (EndpointId, Error)>,
     /// Takes payloads that have no place of their own.
     scratch: Block,
 
@@ -146,8 +166,12 @@ pub(crate) struct Core {
     is_unwatched: bool,
     /// Whether the owner may be asleep on the wake-up descriptor.
     pub armed: bool,
+    /// The threads that are in `Worker::wait`.
+    sleepers: usize,
     /// Whether a peer has been waiting on this worker since the last takeover began.
     served: bool,
+    /// Whether it is sending its last, and whether it has.
+    is_leaving: bool,
     is_shut_down: bool,
 
     pub last_progress: Stamp,
@@ -169,21 +193,29 @@ impl Core {
             lookout: Lookout::default(),
             peers: Slab::default(),
             by_worker: HashMap::new(),
+            leads: Leads::default(),
             endpoints: Slab::default(),
             requests: Slab::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             labelled: Labelled::default(),
-            budget: Budget::new(context.0.tuning.budget),
+            budget: Budget::new(
+                context.0.tuning.budget,
+                context.0.tuning.is_budget_chosen,
+                Allowance::find(),
+            ),
+            warned: Warned::default(),
             completed: Completions::default(),
             events: VecDeque::new(),
             streams_ready: VecDeque::new(),
             busy: Vec::new(),
             awaited: Vec::new(),
-            retiring: Vec::new(),
+            upkeep: Upkeep::default(),
+            unfenced: HashSet::new(),
             copying: copying::Copying::default(),
             devices: Devices::new(context),
             lost: None,
+            untold: HashMap::new(),
             scratch: Block::default(),
             wireup: Wireup::new(context, &poller)?,
             poller,
@@ -193,7 +225,9 @@ impl Core {
             watchful: false,
             is_unwatched: false,
             armed: false,
+            sleepers: 0,
             served: false,
+            is_leaving: false,
             is_shut_down: false,
             last_progress: Stamp::now(),
             counters: Counters::default(),

@@ -8,6 +8,7 @@ use rucx_uct::RemoteAddress;
 
 use super::active::Parked;
 use super::buffer::Bytes;
+use super::channels::Channel;
 use super::credit::{Need, OVERHEAD};
 use super::inbox::Destination;
 use super::key::RemoteKey;
@@ -17,6 +18,7 @@ use super::peer::PeerId;
 use super::region::{RegionId, stale_key};
 use super::request::{Job, Request};
 use super::source::Source;
+use super::target::Aim;
 use super::types::{Cookie, EndpointId, Issued, RemoteAccess, RemoteData, RequestId};
 use super::wire::{Message, NoticeForm, violation};
 use super::{Core, try_push};
@@ -30,9 +32,9 @@ pub(crate) struct Notice {
 }
 
 impl Notice {
-    fn message(self, region: RegionId, at: RemoteAddress) -> Message {
+    fn message(self, region: RegionId, at: RemoteAddress, from: Channel) -> Message {
         let form = NoticeForm { access: self.access, has_data: self.data.is_some() };
-        Message::Notice { region, at, length: self.length, form, data: self.data.unwrap_or_default() }
+        Message::Notice { region, at, length: self.length, form, data: self.data.unwrap_or_default(), from }
     }
 }
 
@@ -61,7 +63,7 @@ impl Core {
         else {
             return None;
         };
-        let next = self.peers.get(*peer)?.outbox.second_after(id).filter(|_| key.is_counted())?;
+        let next = self.peers.get(*peer)?.outbox.operations.second_after(id).filter(|_| key.is_counted())?;
         let is_its_notice = matches!(
             self.requests.get(next)?.job,
             Job::Notice { at: told, notice: Notice { data: None, .. }, .. } if told == *at
@@ -89,8 +91,8 @@ impl Core {
             return self.send_one_sided(id, peer, &key);
         }
         (memory.is_none() || self.settle_messages(peer)).then_some(())?;
-        self.has_credit(peer, 0, Need::Must)?;
-        let message = notice.message(key.0.packed.region, at);
+        self.await_credit(peer, id, 0, Need::OneSided)?;
+        let message = notice.message(key.0.packed.region, at, self.origin(endpoint));
         if let Some(Err(error)) = memory.as_ref().map(|way| self.apply_directly(id, &key, way)) {
             self.abort(id, error);
             return Some(true);
@@ -110,8 +112,7 @@ impl Core {
     pub(super) fn on_notice(
         &mut self,
         peer: PeerId,
-        region: RegionId,
-        at: RemoteAddress,
+        (region, at, from): Aim,
         Notice { length, access, data }: Notice,
         total: usize,
         part: Bytes<'_>,
@@ -126,8 +127,9 @@ impl Core {
             Ok(offset) => Destination::Noticed(
                 RemoteAccess { region, offset, length, access, data },
                 at.offset(length - total),
+                from,
             ),
-            Err(error) if total > 0 => self.report_fault(peer, error).map(|()| Destination::Nowhere)?,
+            Err(error) if total > 0 => self.report_fault(peer, from, error).map(|()| Destination::Nowhere)?,
             // The operation itself has succeeded or failed already.
             Err(_) => Destination::Nowhere,
         };
@@ -141,7 +143,7 @@ impl Core {
     pub(super) fn park_notice(&mut self, id: PeerId, access: RemoteAccess) -> Result<()> {
         let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
         try_push(&mut self.events, Parked::Notice(id, access))?;
-        self.budget.hold(&mut peer.account, 0, Need::Must);
+        self.budget.hold(&mut peer.account, 0, Need::OneSided);
         Ok(())
     }
 }

@@ -6,11 +6,13 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::atomic::{Ordering, fence};
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryType, RemoteAddress, Span};
 
 use super::buffer::{Buffer, Bytes};
+use super::channels::Channel;
 use super::credit::OVERHEAD;
 use super::device::{Underway, Way};
 use super::inbox::Destination;
@@ -43,21 +45,22 @@ struct Question {
     length: usize,
     /// Its answer shows that this many of our messages have taken effect.
     confirms: u64,
+    is_read: bool,
 }
 
 /// Our one-sided messages to one peer.
 #[derive(Default)]
 pub(crate) struct Remote {
     pub(super) sent: u64,
-    confirmed: u64,
+    pub(super) confirmed: u64,
     questions: VecDeque<Question>,
+    /// Those of them that are gets or atomics.
+    reads: usize,
     window_used: usize,
     /// The puts since the last flush, and whether that followed a single one.
     puts: u8,
     flushes_each_put: bool,
     pub(super) underway: Underway,
-    /// The target refused an operation that had no answer, and no flush has said so.
-    pub fault: Option<Error>,
 }
 
 impl Remote {
@@ -78,6 +81,16 @@ impl Remote {
         let is_spare =
             |last: &&mut Question| last.request == RequestId::default() && last.confirms == self.sent;
         self.questions.back_mut().filter(is_spare).map(|last| last.request = flush).is_some()
+    }
+
+    /// Notes that the first `count` messages have taken effect.
+    pub(super) fn confirm(&mut self, count: u64) {
+        self.confirmed = self.confirmed.max(count.min(self.sent));
+    }
+
+    /// Whether a get or an atomic has yet to end.
+    pub(super) fn is_reading(&self) -> bool {
+        self.reads > 0 || self.underway.is_reading()
     }
 
     /// Whether all that was sent is known to have taken effect.
@@ -142,7 +155,7 @@ impl Core {
         };
         // SAFETY: the key keeps the region mapped, and a source is readable.
         unsafe { memory.skip(offset).gather(source.parts(), 0) };
-        Ok(done(source.len()))
+        check_still_mapped(key).map(|()| done(source.len()))
     }
 
     /// [`Core::put`], if the region is already mapped here and nothing is in the way.
@@ -162,7 +175,8 @@ impl Core {
         let memory = self.mapped_already(ep, key, data.len())?;
         // SAFETY: the key keeps the region mapped, and the caller vouches for `data`.
         unsafe { memory.skip(offset).copy_from(data) };
-        Some(())
+        // The general path then finds the key stale, and says so.
+        is_still_mapped(key).then_some(())
     }
 
     /// The same for [`Core::atomic`]. Gives the old value.
@@ -177,7 +191,7 @@ impl Core {
         key.0.bounds.admit_atomic(at, atomic).ok()?;
         let memory = self.mapped_already(ep, key, atomic.width.bytes())?;
         // SAFETY: it was admitted, and the key keeps the region mapped.
-        Some(unsafe { key.0.bounds.apply(memory, at, atomic) })
+        Some(unsafe { key.0.bounds.apply(memory, at, atomic) }).filter(|_| is_still_mapped(key))
     }
 
     /// [`Core::mapped_now`], unless that would have to map it or fail.
@@ -202,20 +216,21 @@ impl Core {
         key: &RemoteKey,
         cookie: Cookie,
     ) -> Result<Issued> {
-        let id = self.endpoint(ep)?.peer;
+        let (id, from) = self.endpoint(ep).map(|endpoint| (endpoint.peer, endpoint.listed_as))?;
         let has_rails = self.link(id).is_some_and(|link| link.rails.is_some());
         let is_on_host = !source.is_on_gpu() && key.0.gpu.is_none();
         let is_prompt =
             source.len() <= PUT_PIECE && !has_rails && is_on_host && self.mapped(id, key)?.is_none();
         let (region, total) = (key.0.packed.region, source.len());
         let asks = is_prompt && self.peers.get_mut(id).is_some_and(|peer| peer.remote.foresees_flush());
-        let message = if asks { Message::PutAndFlush { region, at } } else { Message::Put { region, at } };
+        let message =
+            if asks { Message::PutAndFlush { region, at, from } } else { Message::Put { region, at, from } };
         let prompt =
             Prompt { message, operation: Operation::RegisteredMemory, prefix: &[], needs_credit: false };
         self.reserve_request()?;
         let begun = is_prompt.then(|| self.send_promptly(ep, prompt, source)).flatten();
-        if let Some(peer) = self.peers.get_mut(id).filter(|_| begun.is_some()) {
-            peer.remote.sent += 1;
+        if begun.is_some() {
+            self.note_unconfirmed(id, ep);
             asks.then(|| self.await_answer(id, RequestId::default(), 0));
             self.await_peer(id);
         }
@@ -243,7 +258,7 @@ impl Core {
         };
         // SAFETY: the key keeps the region mapped.
         into.write(0, unsafe { Bytes::new(memory.skip(offset).take(len)) });
-        Ok(done(len))
+        check_still_mapped(key).map(|()| done(len))
     }
 
     /// `old` is empty unless the word's old value is wanted.
@@ -263,7 +278,7 @@ impl Core {
         };
         // SAFETY: it was admitted, and the key keeps the region mapped.
         atomic.width.store(unsafe { key.0.bounds.apply(memory, at, atomic) }, old);
-        Ok(done(old.len()))
+        check_still_mapped(key).map(|()| done(old.len()))
     }
 
     #[inline(never)]
@@ -402,16 +417,17 @@ impl Core {
             }
         }
         self.count_sent(*peer, *endpoint, Protocol::Mapped, len);
-        Ok(())
+        check_still_mapped(key)
     }
 
     pub(super) fn send_one_sided(&mut self, id: RequestId, peer: PeerId, key: &RemoteKey) -> Option<bool> {
         let (request, region) = (self.requests.get(id)?, key.0.packed.region);
         let (endpoint, done, end) = (request.endpoint, request.done, request.end);
+        let from = self.origin(endpoint);
         let len = match request.job {
             Job::Put { at, .. } | Job::Notice { at, .. } => {
                 let len = PUT_PIECE.min(end - done);
-                self.emit_put(id, peer, Message::Put { region, at: at.offset(done) }, len)?;
+                self.emit_put(id, peer, Message::Put { region, at: at.offset(done), from }, len)?;
                 len
             }
             Job::Array { .. } => self.send_array(id, region)?,
@@ -426,13 +442,13 @@ impl Core {
                 length
             }
             Job::Atomic { at, atomic, .. } => {
-                let message = AtomicForm::message(region, at, atomic, end > 0);
+                let message = AtomicForm::message(region, at, atomic, end > 0, from);
                 if end > 0 {
                     self.ask(peer, message, id, 0)?;
                     self.requests.get_mut(id)?.stage = Stage::Asked;
                 } else {
                     self.post(peer, message);
-                    self.peers.get_mut(peer)?.remote.sent += 1;
+                    self.note_unconfirmed(peer, endpoint);
                     self.complete_after_post(peer, id);
                 }
                 atomic.width.bytes()
@@ -452,10 +468,25 @@ impl Core {
         len: usize,
     ) -> Option<()> {
         let (_, method) = self.link(peer)?.tables.eager(len);
+        let ep = self.requests.get(id)?.endpoint;
         self.emit(id, message, len, method).then_some(())?;
-        self.peers.get_mut(peer)?.remote.sent += 1;
+        self.note_unconfirmed(peer, ep);
         self.await_peer(peer);
         Some(())
+    }
+
+    /// How a refusal names an endpoint.
+    pub(super) fn origin(&self, ep: EndpointId) -> Channel {
+        self.endpoints.get(ep).map(|endpoint| endpoint.listed_as).unwrap_or_default()
+    }
+
+    /// Counts a message that has no answer.
+    #[inline]
+    pub(super) fn note_unconfirmed(&mut self, peer: PeerId, ep: EndpointId) {
+        if let Some(remote) = self.peers.get_mut(peer).map(|peer| &mut peer.remote) {
+            remote.sent += 1;
+            self.endpoints.get_mut(ep).into_iter().for_each(|endpoint| endpoint.unconfirmed = remote.sent);
+        }
     }
 
     /// Sends a message that the target answers with `length` bytes, unless it owes us too much already.
@@ -475,13 +506,18 @@ impl Core {
         if remote.window_used + length + OVERHEAD > ANSWER_WINDOW {
             return None;
         }
+        let is_read = self
+            .requests
+            .get(request)
+            .is_some_and(|read| !matches!(read.job, Job::Flush { .. } | Job::Close));
         if let Err(error) =
-            try_push(&mut remote.questions, Question { request, length, confirms: remote.sent + 1 })
+            try_push(&mut remote.questions, Question { request, length, confirms: remote.sent + 1, is_read })
         {
             self.doom(id, error);
             return None;
         }
         remote.sent += 1;
+        remote.reads += usize::from(is_read);
         remote.window_used += length + OVERHEAD;
         Some(())
     }
@@ -517,16 +553,23 @@ impl Core {
         let Some(remote) = self.peers.get_mut(id).map(|peer| &mut peer.remote) else { return };
         let Some(question) = remote.questions.pop_front() else { return };
         remote.window_used -= question.length + OVERHEAD;
-        remote.confirmed = question.confirms;
+        remote.reads -= usize::from(question.is_read);
+        remote.confirm(question.confirms);
         self.end_receive_if_whole(question.request);
     }
 
-    pub(super) fn on_fault(&mut self, id: PeerId, failure: Option<Status>) {
-        let error = failure.map(|status| self.refusal(id, status));
-        self.peers
-            .get_mut(id)
-            .into_iter()
-            .for_each(|peer| peer.remote.fault = peer.remote.fault.take().or(error.clone()));
+    pub(super) fn on_fault(&mut self, id: PeerId, failure: Option<Status>, of: Channel) {
+        let ep = self.peers.get(id).and_then(|peer| peer.channels.get(&of).copied()).unwrap_or_default();
+        self.keep_fault(ep, self.refusal(id, failure.unwrap_or(Status::Io)));
+    }
+
+    /// Whether an operation through `key` would now be a load or a store. If it needs a connection, that is started.
+    pub(super) fn is_mapped_now(&mut self, ep: EndpointId, key: &RemoteKey) -> Result<bool> {
+        let id = self.endpoint(ep)?.peer;
+        self.dial(id);
+        let peer = self.peers.get(id).ok_or(Status::NotConnected)?;
+        let is_free = peer.error.clone().map_or(Ok(is_unobstructed(peer)), Err)?;
+        Ok(is_free && self.mapped(id, key)?.is_some())
     }
 
     #[cold]
@@ -540,6 +583,18 @@ impl Core {
 pub(super) fn can_map(peer: &Peer, key: &RemoteKey) -> bool {
     peer.link.as_ref().is_some_and(|link| link.model.messages.attr.mapped.is_some())
         && peer.profile.as_ref().is_some_and(|profile| profile.context == key.0.packed.context)
+}
+
+/// Whether the region outlived the access that has just been made. Its owner may unmap it at any moment.
+#[inline(always)]
+fn is_still_mapped(key: &RemoteKey) -> bool {
+    fence(Ordering::Acquire);
+    key.0.attachment.get().and_then(Option::as_ref).is_some_and(|attachment| attachment.span().is_some())
+}
+
+#[inline(always)]
+fn check_still_mapped(key: &RemoteKey) -> Result<()> {
+    if is_still_mapped(key) { Ok(()) } else { Err(stale_key()) }
 }
 
 /// Whether a load or store would overtake no earlier operation.

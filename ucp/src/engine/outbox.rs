@@ -1,18 +1,22 @@
 //! What waits to leave for one peer, and the order in which it does.
 //!
 //! First the rest of a message that has begun; then control messages, which never wait for credit;
-//! then data that a receiver has asked for; then the operations, as they were started.
+//! then data that a receiver has asked for; then flushes whose operations have ended; then the operations.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use rucx_ucs::{Error, Result};
 use rucx_uct::{MAX_IOV, Method, Sent, Span, Ticket};
 
 use super::block::Block;
 use super::buffer::{Bytes, Parts};
+use super::channels::{Channel, Channels};
 use super::credit::OVERHEAD;
+use super::ledger::Place;
 use super::peer::PeerId;
+use super::queues::Operations;
 use super::request::{Job, Request, Stage, done};
 use super::service::Urgency;
 use super::source::Source;
@@ -46,7 +50,12 @@ pub(crate) struct Outbox {
     rest: Option<Rest>,
     control: VecDeque<Control>,
     bulk: VecDeque<RequestId>,
-    operations: VecDeque<RequestId>,
+    confirmations: VecDeque<RequestId>,
+    pub operations: Operations,
+    /// Endpoints whose close the peer has yet to be told of.
+    pub closed: Channels,
+    /// Whether nothing may leave, since the connection may be about to end.
+    pub is_paused: bool,
     /// Sends that the transport has, but could still lose with this process.
     held: VecDeque<(Ticket, RequestId)>,
     pub last_held: Option<Ticket>,
@@ -59,7 +68,10 @@ pub(crate) struct Outbox {
 impl Outbox {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.takes_control() && self.bulk.is_empty() && self.operations.is_empty()
+        self.takes_control()
+            && self.bulk.len() | self.confirmations.len() == 0
+            && self.operations.is_empty()
+            && self.closed.is_empty()
     }
 
     /// Whether a send can join those that the transport is holding back, with no allocation.
@@ -78,18 +90,14 @@ impl Outbox {
         !self.operations.is_empty()
     }
 
-    /// The operation after `id`, if that is the first.
-    pub fn second_after(&self, id: RequestId) -> Option<RequestId> {
-        self.operations.get(1).copied().filter(|_| self.operations.front() == Some(&id))
-    }
-
     #[inline(always)]
     pub fn takes_control(&self) -> bool {
-        self.rest.is_none() && self.control.is_empty()
+        self.rest.is_none() && self.control.is_empty() && !self.is_paused
     }
 
-    pub fn ends_with_fault(&self) -> bool {
-        matches!(self.control.back(), Some(Control { message: Message::Fault { .. }, .. }))
+    /// Drops what has been waiting for a connection that is now ending.
+    pub fn discard_unsent(&mut self) {
+        *self = Outbox { last_held: self.last_held, ..Outbox::default() };
     }
 
     pub fn is_mid_request(&self) -> bool {
@@ -211,6 +219,9 @@ impl Core {
         let request = request.inspect_err(|error| self.doom(peer, error.clone()))?;
         let end = request.end;
         let id = self.requests.insert(Request { stage: Stage::Sending, ..request });
+        if sent.bytes < end {
+            self.relink(id, Place::Open);
+        }
         self.note_sent(peer, id, sent, end, method);
         Ok(self.issued(id))
     }
@@ -229,28 +240,39 @@ impl Core {
         Ok(self.issued(id))
     }
 
-    /// Makes sure that the next `enqueue` for this peer allocates nothing.
-    pub(super) fn reserve_operation(&mut self, peer: PeerId) -> Result<()> {
-        self.reserve_request()?;
-        self.peers.get_mut(peer).map_or(Ok(()), |peer| Ok(peer.outbox.operations.try_reserve(1)?))
+    /// Queues a flush or a close that has only the connection left to wait for.
+    pub(super) fn enqueue_confirmation(&mut self, peer_id: PeerId, id: RequestId) {
+        let Some(outbox) = self.peers.get_mut(peer_id).map(|peer| &mut peer.outbox) else { return };
+        outbox.is_clear = false;
+        match try_push(&mut outbox.confirmations, id) {
+            Ok(()) => self.mark_busy(peer_id, Urgency::Later),
+            Err(error) => self.doom(peer_id, error),
+        }
     }
 
-    /// Puts an operation behind its peer's others, and sends what can be sent.
-    pub(super) fn enqueue(&mut self, request: Request) -> RequestId {
-        let peer_id = request.peer;
-        let id = self.requests.insert(request);
-        match self.peers.get_mut(peer_id).filter(|peer| peer.error.is_none()) {
-            Some(peer) => {
-                peer.outbox.operations.push_back(id);
-                peer.outbox.is_clear = false;
-                if peer.link.is_none() {
-                    self.dial(peer_id);
-                }
-                self.pump(peer_id);
-            }
-            None => self.abort(id, self.peer_error(peer_id)),
+    /// Tells a peer that an endpoint has been closed. Those that must wait share their messages.
+    pub(super) fn post_closed(&mut self, id: PeerId, channel: Channel) {
+        if !self.send_closed(id, channel..channel.next())
+            && let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.error.is_none() && !peer.is_muted)
+        {
+            peer.outbox.closed.insert(channel..channel.next());
+            peer.outbox.is_clear = false;
+            self.mark_busy(id, Urgency::Later);
         }
-        id
+    }
+
+    fn send_closed(&mut self, id: PeerId, Range { start, end }: Range<Channel>) -> bool {
+        let is_sent = self.post_now(id, Message::Closed { start, end });
+        self.peers.get_mut(id).into_iter().for_each(|peer| peer.tally.closes_sent += u64::from(is_sent));
+        is_sent
+    }
+
+    /// Sends a control message if it can leave at once.
+    pub(super) fn post_now(&mut self, id: PeerId, message: Message) -> bool {
+        self.peers
+            .get(id)
+            .is_some_and(|peer| peer.error.is_none() && !peer.is_muted && peer.outbox.takes_control())
+            && self.send_control(id, message, Bytes::of(&[])).is_some()
     }
 
     /// Queues the data that a receiver has asked for.
@@ -276,11 +298,10 @@ impl Core {
         if let Message::Done { send, .. } = message {
             self.forget_offer(id, send);
         }
-        use Message::{Answer, Closed, Credit, Done, Finished, Goodbye};
-        if !matches!(
-            message,
-            Answer { .. } | Closed { .. } | Credit { .. } | Done { .. } | Finished { .. } | Goodbye {}
-        ) {
+        use Message::{Answer, Credit, Done, Finished, Goodbye, Halt, Refusal, Return, Stay};
+        let is_reply =
+            matches!(message, Answer { .. } | Done { .. } | Finished { .. } | Stay {} | Goodbye { .. });
+        if !is_reply && !matches!(message, Credit { .. } | Refusal { .. } | Return { .. } | Halt { .. }) {
             self.await_peer(id);
         }
     }
@@ -341,10 +362,10 @@ impl Core {
         let parts = request.next_parts(len);
         if let Some(error) = request.staging_failure() {
             // Its reader could not tell that bytes are missing.
-            if request.done > 0 && matches!(request.job, Job::StreamSend { .. }) {
+            if request.done > 0 && matches!(request.job, Job::StreamSend) {
                 self.doom(peer, error.clone());
             }
-            self.abort(id, error);
+            self.retract(id, error);
             return false;
         }
         // SAFETY: a send's buffer is readable.
@@ -382,6 +403,7 @@ impl Core {
         let is_eager = !matches!(request.stage, Stage::Pipelined { .. });
         if is_eager && matches!(request.job, Job::TagSend { mode: SendMode::Synchronous, .. }) {
             request.stage = Stage::Unmatched(None);
+            self.move_to(id, Place::Answering);
             return self.await_peer(peer_id);
         }
         self.complete_after(peer_id, id, sent.held);
@@ -395,8 +417,26 @@ impl Core {
             return self.complete(id);
         };
         request.stage = Stage::Held;
-        if let Err(error) = try_push(&mut peer.outbox.held, (ticket, id)) {
-            self.doom(peer_id, error);
+        let is_listed = matches!(request.links.place, Place::Open | Place::Stalled);
+        match try_push(&mut peer.outbox.held, (ticket, id)) {
+            Ok(()) if is_listed => self.move_to(id, Place::Nowhere),
+            Ok(()) => {}
+            Err(error) => {
+                self.doom(peer_id, error.clone());
+                self.abort(id, error);
+            }
+        }
+    }
+
+    /// Aborts the requests that wait for the transport: an endpoint's, or all.
+    #[cold]
+    pub(super) fn abort_held(&mut self, peer: PeerId, of: Option<EndpointId>, error: &Error) {
+        let mut index = 0;
+        while let Some(&(_, id)) = self.peers.get(peer).and_then(|peer| peer.outbox.held.get(index)) {
+            if self.requests.get(id).is_some_and(|request| of.is_none_or(|ep| request.endpoint == ep)) {
+                self.abort(id, error.clone());
+            }
+            index += 1;
         }
     }
 
@@ -482,8 +522,10 @@ impl Core {
 
     /// Takes one step with whatever is first. Anything but `Some(true)` ends the turn.
     fn send_next(&mut self, id: PeerId) -> Option<bool> {
-        let peer =
-            self.peers.get_mut(id).filter(|peer| peer.doom.is_none() && peer.outbox.moved < TURN_BYTES)?;
+        let peer = self
+            .peers
+            .get_mut(id)
+            .filter(|peer| peer.doom.is_none() && peer.outbox.moved < TURN_BYTES && !peer.outbox.is_paused)?;
         let (lane, outbox) = (peer.link.as_ref()?.messages, &mut peer.outbox);
         let iface = &mut self.ifaces[lane.iface.index()];
         match &mut outbox.rest {
@@ -517,28 +559,23 @@ impl Core {
         if let Some(control) = outbox.control.pop_front() {
             return self.send_queued_control(id, control);
         }
+        if let Some(closed) = outbox.closed.pop() {
+            let is_sent = self.send_closed(id, closed.clone());
+            if !is_sent {
+                self.peers.get_mut(id)?.outbox.closed.insert(closed);
+            }
+            return Some(is_sent);
+        }
         if let Some(&first) = outbox.bulk.front() {
             return match self.requests.get(first).map(|request| request.stage) {
                 Some(Stage::Pipelined { receive }) => self.send_piece(first, receive),
                 _ => outbox.bulk.pop_front().map(|_| true),
             };
         }
-        let first = *outbox.operations.front()?;
-        match self
-            .requests
-            .get(first)
-            .filter(|request| matches!(request.stage, Stage::Queued))
-            .map(|r| &r.job)
-        {
-            Some(Job::TagSend { .. } | Job::LabelledSend { .. }) => self.start_tag_send(first),
-            Some(Job::AmSend { .. }) => self.start_am_send(first),
-            Some(Job::StreamSend { .. }) => self.start_stream_send(first),
-            Some(Job::Put { .. } | Job::Get { .. } | Job::Atomic { .. } | Job::Array { .. }) => {
-                self.start_one_sided(first)
-            }
-            Some(Job::Notice { .. }) => self.start_notice(first),
-            Some(Job::Flush { .. } | Job::Close { .. }) => self.start_flush(first),
-            _ => outbox.operations.pop_front().map(|_| true),
+        let Some(&first) = outbox.confirmations.front() else { return self.start_next(id) };
+        match self.requests.get(first).map(|request| request.stage) {
+            Some(Stage::Queued) => self.start_confirmation(first),
+            _ => outbox.confirmations.pop_front().map(|_| true),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Another worker, and the one connection that all endpoints to it share.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,11 +12,15 @@ use super::Core;
 use rucx_uct::IfaceAttr;
 
 use super::address::{Address, Profile};
-use super::credit::{Account, Credit};
+use super::budget::Account;
+use super::channels::{Channel, Channels};
+use super::credit::Credit;
 use super::device::Rails;
-use super::endpoint::Channel;
+use super::disconnect::{Disconnect, Tally};
 use super::gpu::GpuLink;
+use super::handover::{Handovers, Intakes};
 use super::inbox::Inflow;
+use super::ledger::List;
 use super::one_sided::Remote;
 use super::outbox::Outbox;
 use super::slab::ids;
@@ -123,8 +127,22 @@ pub(crate) struct Peer {
     /// Whether it is in the worker's lists of these names.
     pub busy: bool,
     pub awaited: bool,
+    pub is_tended: bool,
+    pub is_unfenced: bool,
     pub sent: u64,
     pub received: Count,
+    /// How many of its one-sided messages have come.
+    pub one_sided_seen: u64,
+    /// Its endpoints that have been told of a refused operation since our last answer.
+    pub faulted: Channels,
+
+    /// The requests that involve it and no endpoint, and how many of its endpoints' have yet to be delivered.
+    pub requests: List,
+    pub unfinished: usize,
+    pub handovers: Handovers,
+    pub intakes: Intakes,
+    /// The sends that were dropped as the worker left.
+    pub dropped: Count,
 
     /// Unknown only until a listener has accepted us.
     pub profile: Option<Profile>,
@@ -141,7 +159,11 @@ pub(crate) struct Peer {
     pub channels: HashMap<Channel, EndpointId>,
     pub next_channel: Channel,
     /// Closed by the peer before we had an endpoint for them.
-    pub closed_channels: BTreeSet<Channel>,
+    pub closed_channels: Channels,
+    /// The endpoints whose flush or close waits for their sends.
+    pub watched: Vec<EndpointId>,
+    pub tally: Tally,
+    pub disconnect: Disconnect,
 
     /// It will fail with this at the next safe moment.
     pub doom: Option<Error>,
@@ -166,7 +188,7 @@ impl fmt::Display for Peer {
 impl Core {
     pub(super) fn add_peer(&mut self, peer: Peer) -> Result<PeerId> {
         self.peers.reserve()?;
-        for list in [&mut self.busy, &mut self.awaited, &mut self.retiring] {
+        for list in [&mut self.busy, &mut self.awaited, &mut self.upkeep.peers] {
             list.try_reserve(self.peers.len() + 1)?;
         }
         self.budget.open(&peer.account);
@@ -179,7 +201,10 @@ impl Core {
             return Ok(id);
         }
         self.by_worker.try_reserve(1)?;
-        let id = self.add_peer(Peer { profile: Some(profile.clone()), ..Peer::default() })?;
+        let next_channel = self.leads.take(profile.worker);
+        let mut peer = Peer { profile: Some(profile.clone()), next_channel, ..Peer::default() };
+        peer.outbox.closed.insert(Channel::default()..next_channel);
+        let id = self.add_peer(peer)?;
         self.by_worker.insert(profile.worker, id);
         Ok(id)
     }

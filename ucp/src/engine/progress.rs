@@ -2,11 +2,11 @@
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rucx_ucs::clock::Stamp;
 
 use super::Core;
-use super::block::return_free_memory;
 use super::idle::{NAP, Pastime};
 use super::peer::PeerId;
 use super::service::Urgency;
@@ -111,9 +111,7 @@ impl Core {
         let work = self.poll_descriptors();
         if self.idle.claim_chores() {
             self.nudge_peers();
-            if !self.retiring.is_empty() {
-                self.retire_peers();
-            }
+            self.keep_up();
             self.trim();
         }
         work
@@ -162,24 +160,23 @@ impl Core {
     pub(super) fn is_unfinished(&self) -> bool {
         !(self.busy.is_empty()
             && self.awaited.is_empty()
-            && self.retiring.is_empty()
+            && self.upkeep.peers.is_empty()
             && self.copying.is_empty()
             && self.devices.is_idle())
             || self.is_unwatched
     }
 
     fn trim(&mut self) {
-        let mut freed = self.unexpected.trim() | self.posted.trim();
+        if self.completed.is_empty() {
+            self.untold = Default::default();
+        }
+        self.unexpected.trim();
+        self.posted.trim();
         if self.completed.is_empty() && self.requests.trim() {
             self.completed = Default::default();
-            freed = true;
         }
         if self.budget.claim_ebb(!self.unexpected.is_empty()) {
             self.events.shrink_to_fit();
-            freed = true;
-        }
-        if freed {
-            return_free_memory();
         }
     }
 
@@ -196,8 +193,27 @@ impl Core {
     }
 
     pub(super) fn arm(&mut self) -> Armed {
-        self.armed = !self.pulse.take_signal() && self.arm_transports() && self.waiting_events() == 0;
+        // A signal is for every thread that was asleep, so the last of those takes it.
+        let is_signalled = match self.sleepers {
+            0 => self.pulse.take_signal(),
+            _ => sleep_on(&[&self.pulse.wake_up()], Some(Duration::ZERO))[0],
+        };
+        self.armed = !is_signalled && self.arm_transports() && self.waiting_events() == 0;
         if self.armed { Armed::Yes } else { Armed::Busy }
+    }
+
+    /// [`Core::arm`], for a thread that then calls [`Core::note_waking`] if it was told to sleep.
+    pub(super) fn arm_to_sleep(&mut self) -> Armed {
+        let armed = self.arm();
+        self.sleepers += usize::from(armed == Armed::Yes);
+        armed
+    }
+
+    pub(super) fn note_waking(&mut self, is_signalled: bool) {
+        self.sleepers -= 1;
+        if is_signalled && self.sleepers == 0 {
+            self.pulse.take_signal();
+        }
     }
 
     /// Wakes a thread that is asleep on this worker, since another has given it something to do.

@@ -13,6 +13,7 @@ use super::Core;
 use super::buffer::Bytes;
 use super::gpu::End;
 use super::inbox::Destination;
+use super::ledger::Place;
 use super::peer::{Peer, PeerId};
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
@@ -85,6 +86,9 @@ impl Core {
         }
         request.stage = Stage::Unmatched(share);
         let (peer, length) = (request.peer, request.buffer.len());
+        if request.is_wanted {
+            self.hand_over_soon(id);
+        }
         if let Some((share, (_, export))) = share.zip(export) {
             self.offer_source(peer, share, &export);
         }
@@ -105,15 +109,26 @@ impl Core {
         }
     }
 
-    /// Starts moving announced data into a receive that has been matched with it.
+    /// Gives announced data to a receive that has been matched with it.
     pub(super) fn fetch(&mut self, id: RequestId, what: Announcement) {
+        match self.requests.get(id).map(|request| request.peer) {
+            Some(peer) if self.has_taken_in(peer, what.send) => self.claim_intake(peer, what.send, Some(id)),
+            _ => self.start_fetch(id, what),
+        }
+    }
+
+    /// Starts moving it from its sender.
+    pub(super) fn start_fetch(&mut self, id: RequestId, what: Announcement) {
+        self.relink(id, Place::Peer);
         let Some(request) = self.requests.get_mut(id) else { return };
         let (peer, length) = (request.peer, what.length.min(request.buffer.len()));
         request.end = length;
         if length == 0 {
             return self.end_receive_if_whole(id);
         }
-        let Some(link) = self.peers.get(peer).and_then(|peer| peer.link.as_ref()) else {
+        let Some(link) =
+            self.peers.get(peer).filter(|peer| !peer.is_muted).and_then(|peer| peer.link.as_ref())
+        else {
             return self.abort(id, self.peer_error(peer));
         };
         if let Some(share) =
@@ -199,7 +214,13 @@ impl Core {
     /// The receive that a peer's message names, if it is waiting for that peer's announced data.
     fn fetching(&self, peer: PeerId, id: RequestId) -> Option<&Request> {
         let is_receive = |request: &Request| {
-            matches!(request.job, Job::TagReceive { .. } | Job::LabelledReceive { .. } | Job::AmFetch { .. })
+            matches!(
+                request.job,
+                Job::TagReceive { .. }
+                    | Job::LabelledReceive { .. }
+                    | Job::AmFetch { .. }
+                    | Job::TakeIn { .. }
+            )
         };
         self.requests.get(id).filter(|request| request.peer == peer && is_receive(request))
     }
@@ -350,20 +371,20 @@ impl Core {
 
     /// Makes a request's buffer safe to give back, and tells the other side.
     pub(super) fn abandon_rendezvous(&mut self, id: RequestId) {
-        let Some(&Request { peer, stage, ref job, .. }) = self.requests.get(id) else { return };
+        let Some(&Request { peer, stage, .. }) = self.requests.get(id) else { return };
         // Unlike the kernel, a GPU's driver does not survive reading memory that has been freed.
         if let Stage::Unmatched(Some(share @ Share { gpu: GpuUse::Read, .. })) = stage {
             self.outwait_copier(peer, share, Copier::Receiver);
         }
-        match (stage, job.sent_tag()) {
-            (Stage::Copying(Transfer { copier: Copier::Receiver, share, .. }), _) => {
+        match stage {
+            Stage::Copying(Transfer { copier: Copier::Receiver, share, .. }) => {
                 return self.outwait_copier(peer, share, Copier::Sender);
             }
-            (Stage::Copying(Transfer { theirs: receive, .. }) | Stage::Pipelined { receive }, _) => {
+            Stage::Copying(Transfer { theirs: receive, .. }) | Stage::Pipelined { receive } => {
                 self.close_share(id);
                 self.refuse_withdrawn(peer, receive);
             }
-            (_, Some(tag)) => self.withdraw(peer, tag, id),
+            // Its announcement stays, so that the receive which matches that fails, and takes no later message.
             _ => {}
         }
         self.close_share(id);

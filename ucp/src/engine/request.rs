@@ -11,9 +11,9 @@ use super::array::Array;
 use super::block::Block;
 use super::buffer::Buffer;
 use super::completions::Completion;
-use super::endpoint::Channel;
 use super::key::RemoteKey;
 use super::labelled::Departure;
+use super::ledger::{Links, Place};
 use super::memory::Atomic;
 use super::notice::Notice;
 use super::peer::PeerId;
@@ -53,9 +53,11 @@ pub(crate) enum Job {
     AmFetch {
         length: usize,
     },
-    StreamSend {
-        channel: Channel,
+    /// Receives the peer's announced `send` into memory of the worker's own.
+    TakeIn {
+        send: RequestId,
     },
+    StreamSend,
     StreamReceive {
         granule: usize,
     },
@@ -85,7 +87,7 @@ pub(crate) enum Job {
         at: RemoteAddress,
         notice: Notice,
     },
-    /// Of one peer, perhaps as part of a `FlushAll`.
+    /// Of one endpoint or one peer, perhaps as part of a `FlushAll`.
     Flush {
         whole: Option<RequestId>,
     },
@@ -93,9 +95,7 @@ pub(crate) enum Job {
         left: usize,
         error: Option<Error>,
     },
-    Close {
-        channel: Channel,
-    },
+    Close,
 }
 
 impl Job {
@@ -132,8 +132,27 @@ pub(crate) enum Stage {
     Arriving { confirm: Option<RequestId> },
 }
 
+/// Who looks after a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// The program, which will learn how it ends.
+    Program,
+    /// Nobody, though its buffer is the program's.
+    Nobody,
+    /// Nobody, and its buffer lasts for as long as the process.
+    Library,
+    /// The worker. Its end is no event.
+    Worker,
+}
+
 pub(crate) struct Request {
     pub cookie: Cookie,
+    pub owner: Owner,
+    pub links: Links,
+    /// Whether a send is to reach the peer's worker even if no receive matches it.
+    pub is_wanted: bool,
+    /// Whether the peer has been asked not to read its buffer directly.
+    pub is_unsharing: bool,
     pub buffer: Buffer,
     pub job: Job,
     pub stage: Stage,
@@ -153,6 +172,10 @@ impl Request {
         let end = buffer.len() + if let Job::AmSend { header, .. } = &job { header.len() } else { 0 };
         Request {
             cookie,
+            owner: if matches!(job, Job::TakeIn { .. }) { Owner::Worker } else { Owner::Program },
+            links: Links::default(),
+            is_wanted: false,
+            is_unsharing: false,
             buffer,
             job,
             stage: Stage::Queued,
@@ -162,6 +185,16 @@ impl Request {
             end,
             since: Stamp::now(),
         }
+    }
+
+    /// Whether it has something for its peer that the peer does not have yet.
+    pub fn is_undelivered(&self) -> bool {
+        matches!(self.links.place, Place::Open | Place::Stalled)
+            && match self.job {
+                Job::Get { .. } | Job::Flush { .. } => false,
+                Job::Atomic { .. } | Job::Array { .. } => self.end == 0,
+                _ => true,
+            }
     }
 }
 
@@ -182,20 +215,33 @@ impl Core {
     #[inline]
     pub(super) fn complete(&mut self, id: RequestId) {
         // Gathered sends end by the thousand.
-        if let Some(Request { job, buffer, cookie, .. }) = self.requests.get(id)
+        if let Some(Request { job, buffer, cookie, links, endpoint, .. }) = self.requests.get(id)
             && (matches!(job, Job::TagSend { .. })
                 || matches!(job, Job::AmSend { header, .. } if header.is_empty()))
             && buffer.extra.is_none()
         {
             self.completed.push_success(id, *cookie, Tag::default(), buffer.len());
-            return self.requests.recycle(id);
+            let ep = *endpoint;
+            let was_awaited = links.place != Place::Nowhere && self.relink(id, Place::Nowhere);
+            self.requests.recycle(id);
+            if was_awaited {
+                self.advance_endpoint(ep);
+            }
+            return;
         }
         self.end(id, None);
     }
 
-    /// Ends a request in whatever stage it is.
+    /// Ends a request in whatever stage it is. What was to receive a send fails too.
     #[cold]
     pub(super) fn abort(&mut self, id: RequestId, error: Error) {
+        self.leave_gap(id);
+        self.retract(id, error);
+    }
+
+    /// [`Core::abort`], but a send that has not begun is as if it had never been made.
+    #[cold]
+    pub(super) fn retract(&mut self, id: RequestId, error: Error) {
         let Some(&Request { stage, peer, ref job, .. }) = self.requests.get(id) else { return };
         match stage {
             Stage::Posted => match *job {
@@ -223,8 +269,27 @@ impl Core {
     }
 
     fn end(&mut self, id: RequestId, error: Option<Error>) {
+        if error.is_some() {
+            self.note_loss(id);
+        }
+        let was_awaited = self.relink(id, Place::Nowhere);
         let Some(mut request) = self.requests.remove(id) else { return };
         let error = error.or(request.buffer.settle().err());
+        if let Some(outcome) = self.outcome_of(&request, error).filter(|_| request.owner != Owner::Worker) {
+            if let Some(error) = &outcome.error {
+                self.note_failure(id, &request, error);
+            }
+            let (cookie, extra) = (request.cookie, request.buffer.extra.take());
+            self.completed.push(Completion { id, cookie, outcome, extra });
+        }
+        if was_awaited {
+            self.advance_endpoint(request.endpoint);
+        }
+    }
+
+    /// `None` for a request that is only a part of something else.
+    #[inline]
+    fn outcome_of(&mut self, request: &Request, error: Option<Error>) -> Option<Outcome> {
         let mut outcome = Outcome { error, length: request.buffer.len(), ..Outcome::default() };
         match request.job {
             Job::TagReceive { tag, length, .. } => (outcome.tag, outcome.length) = (tag, length),
@@ -234,29 +299,64 @@ impl Core {
             }
             Job::AmFetch { length } => outcome.length = length,
             Job::StreamReceive { .. } => outcome.length = request.done,
-            Job::Flush { whole } => {
-                outcome.error = outcome.error.or(self.take_fault(request.peer));
-                if let Some(whole) = whole {
-                    return self.end_part_of_flush(whole, outcome.error);
-                }
+            Job::TakeIn { send } => {
+                self.end_intake(request.peer, send, outcome.error);
+                return None;
             }
-            Job::FlushAll { ref mut error, .. } => outcome.error = outcome.error.or(error.take()),
-            // Closing towards a peer that has gone succeeds.
-            Job::Close { .. } => outcome.error = self.take_fault(request.peer),
+            Job::Flush { whole } => return self.end_flush(request, whole, outcome.error),
+            Job::FlushAll { ref error, .. } => {
+                let lost = self.lost.take_if(|_| request.owner == Owner::Program);
+                return Some(Outcome { error: lost.or(outcome.error).or(error.clone()), ..outcome });
+            }
+            Job::Close => return Some(Outcome { error: self.end_close(request, outcome.error), ..outcome }),
             _ => {}
         }
         if outcome.error.is_none() && outcome.length > request.buffer.len() {
             outcome.error = Some(Status::MessageTruncated.into());
         }
         if let Some(error) = &outcome.error {
-            outcome.unhandled = self.is_unhandled(&request, error);
+            outcome.unhandled = self.is_unhandled(request, error);
         }
-        self.completed.push(Completion {
-            id,
-            cookie: request.cookie,
-            outcome,
-            extra: request.buffer.extra.take(),
-        });
+        Some(outcome)
+    }
+
+    /// Accounts for a send that is about to fail as its peer, or this worker, goes.
+    #[cold]
+    fn note_loss(&mut self, id: RequestId) {
+        let is_send = |request: &&Request| {
+            request.is_undelivered()
+                || matches!(request.stage, Stage::Held)
+                    && !matches!(request.job, Job::Flush { .. } | Job::Close)
+        };
+        let Some(request) = self.requests.get(id).filter(is_send) else { return };
+        let Some(peer) = self.peers.get_mut(request.peer) else { return };
+        if let Some(endpoint) = self.endpoints.get_mut(request.endpoint) {
+            endpoint.has_lost |= peer.error.is_some();
+        }
+        if self.is_leaving && request.is_undelivered() {
+            peer.dropped.messages += 1;
+            peer.dropped.bytes += request.end as u64;
+        }
+    }
+
+    /// Sees to it that somebody hears of a failure.
+    #[cold]
+    fn note_failure(&mut self, id: RequestId, request: &Request, error: &Error) {
+        let is_summary = matches!(request.job, Job::Flush { .. } | Job::FlushAll { .. } | Job::Close);
+        match request.owner {
+            _ if error.status() == Status::Canceled || matches!(request.job, Job::StreamReceive { .. }) => {}
+            Owner::Program => {
+                if self.completed.is_empty() {
+                    self.untold = Default::default();
+                }
+                match self.untold.try_reserve(1) {
+                    Ok(()) => _ = self.untold.insert(id, (request.endpoint, error.clone())),
+                    Err(_) => self.keep_fault(request.endpoint, error.clone()),
+                }
+            }
+            _ if is_summary => {}
+            _ => self.keep_fault(request.endpoint, error.clone()),
+        }
     }
 
     #[cold]
@@ -264,17 +364,16 @@ impl Core {
         if matches!(error.status(), Status::Canceled | Status::MessageTruncated) {
             return false;
         }
-        let handles =
-            |id: &EndpointId| self.endpoints.get(*id).is_none_or(|endpoint| endpoint.handles_errors);
+        let trusts = |id: &EndpointId| self.endpoints.get(*id).is_some_and(|endpoint| endpoint.is_trusting());
         match request.job {
             Job::TagReceive { .. } | Job::LabelledReceive { .. } | Job::AmFetch { .. } => {
-                !self.peers.get(request.peer).is_some_and(|peer| peer.channels.values().any(handles))
+                self.peers.get(request.peer).is_some_and(|peer| peer.channels.values().any(trusts))
             }
             // The end of a stream is no fault.
             Job::StreamReceive { .. } if error.status() == Status::NotConnected => false,
             // Declined by the receiver's handler, which is an answer and no fault.
             Job::AmSend { .. } if matches!(request.stage, Stage::Asked) => false,
-            _ => !handles(&request.endpoint),
+            _ => trusts(&request.endpoint),
         }
     }
 
@@ -309,7 +408,7 @@ impl Core {
         match (&request.job, request.stage) {
             (_, Stage::Posted) => {}
             (
-                Job::TagSend { .. } | Job::LabelledSend { .. } | Job::AmSend { .. } | Job::StreamSend { .. },
+                Job::TagSend { .. } | Job::LabelledSend { .. } | Job::AmSend { .. } | Job::StreamSend,
                 Stage::Queued,
             ) if untouched => {}
             (Job::StreamReceive { .. }, _) if untouched => {}
@@ -319,7 +418,7 @@ impl Core {
             }
             _ => return None,
         }
-        self.abort(id, Status::Canceled.into());
+        self.retract(id, Status::Canceled.into());
         self.take_completion(id)
     }
 

@@ -1,6 +1,7 @@
 //! The receiving half of a byte stream: what has arrived, and who waits to read it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 
 use rucx_ucs::{Error, Result, Status};
 
@@ -112,7 +113,7 @@ impl Request {
 
 /// What is left of a block of which some may have been `read`. The block may be left empty.
 fn rest_of(block: &mut Block, read: usize) -> Result<Block> {
-    if read == 0 { Ok(std::mem::take(block)) } else { Bytes::of(&block[read..]).to_block() }
+    if read == 0 { Ok(mem::take(block)) } else { Bytes::of(&block[read..]).to_block() }
 }
 
 impl Core {
@@ -142,7 +143,7 @@ impl Core {
         try_push(&mut endpoint.stream.arrived, block)?;
         endpoint.stream.unread += part.len();
         if let Some(peer) = self.peers.get_mut(endpoint.peer) {
-            self.budget.hold(&mut peer.account, part.len(), Need::Must);
+            self.budget.hold(&mut peer.account, part.len(), Need::Stream);
         }
         if endpoint.is_claimed { self.list_if_ready(ep) } else { Ok(()) }
     }
@@ -170,7 +171,7 @@ impl Core {
         };
         let first = stream.readers.front().and_then(|&id| Some((id, self.requests.get_mut(id)?)));
         let Some((id, reader)) = first.filter(|(_, reader)| reader.done > 0) else { return Ok(()) };
-        let (first, len) = (self.completed.set_ordinal(id, Ordinal::NONE), std::mem::take(&mut reader.done));
+        let (first, len) = (self.completed.set_ordinal(id, Ordinal::NONE), mem::take(&mut reader.done));
         stream.put_back(first, Block::copy_of_sink(&reader.buffer, len)?)
     }
 
@@ -179,9 +180,9 @@ impl Core {
         if let Err(error) = returned {
             let endpoint = self.endpoints.get_mut(ep)?;
             let error = error.context("a dropped read could not put its bytes back");
-            let (peer, readers) = (endpoint.peer, std::mem::take(&mut endpoint.stream.readers));
+            let (peer, readers) = (endpoint.peer, mem::take(&mut endpoint.stream.readers));
             let ended = Stream { readers, end: Some(error.clone()), has_gap: true, ..Stream::default() };
-            let unread = std::mem::replace(&mut endpoint.stream, ended);
+            let unread = mem::replace(&mut endpoint.stream, ended);
             self.abort_readers(ep, &error);
             self.discard_stream(peer, unread);
             return None;
@@ -263,7 +264,7 @@ impl Core {
                 }
                 continue;
             }
-            let block = std::mem::take(stream.arrived.front_mut()?);
+            let block = mem::take(stream.arrived.front_mut()?);
             let part = Bytes::of(&block).skip(stream.read).take(room);
             let first = stream.pass(part.len());
             stream.give((id, reader), first, part, &mut self.completed);
@@ -273,7 +274,7 @@ impl Core {
             } else {
                 stream.arrived.pop_front();
                 stream.read = 0;
-                self.release(peer, block.len(), Need::Must);
+                self.release(peer, block.len(), Need::Stream);
                 self.unexpected.pool.ebb_to(self.budget.buffered);
             }
         }
@@ -296,7 +297,7 @@ impl Core {
         stream.pass(block.len());
         stream.arrived.pop_front();
         (stream.read, stream.unread) = (0, stream.unread - block.len());
-        self.release(peer, whole, Need::Must);
+        self.release(peer, whole, Need::Stream);
         self.unexpected.pool.ebb_to(self.budget.buffered);
         Ok(Some(block))
     }
@@ -322,12 +323,22 @@ impl Core {
     }
 
     pub(super) fn abort_readers(&mut self, ep: EndpointId, error: &Error) {
-        let readers = self.endpoints.get_mut(ep).map(|endpoint| std::mem::take(&mut endpoint.stream.readers));
+        let readers = self.endpoints.get_mut(ep).map(|endpoint| mem::take(&mut endpoint.stream.readers));
         readers.into_iter().flatten().for_each(|reader| self.abort(reader, error.clone()));
+    }
+
+    /// Gives `to`, which has had nothing yet, the bytes that wait unread at `from`.
+    pub(super) fn move_unread(&mut self, from: EndpointId, to: EndpointId) -> Option<()> {
+        let stream = &mut self.endpoints.get_mut(from)?.stream;
+        let unread =
+            (mem::take(&mut stream.arrived), mem::take(&mut stream.read), mem::take(&mut stream.unread));
+        let stream = &mut self.endpoints.get_mut(to)?.stream;
+        (stream.arrived, stream.read, stream.unread) = unread;
+        self.list_if_ready(to).ok()
     }
 
     /// Gives back the credit of what a closed endpoint had not read.
     pub(super) fn discard_stream(&mut self, peer: PeerId, stream: Stream) {
-        stream.arrived.into_iter().for_each(|block| self.release(peer, block.len(), Need::Must));
+        stream.arrived.into_iter().for_each(|block| self.release(peer, block.len(), Need::Stream));
     }
 }

@@ -1,11 +1,11 @@
 //! The messages that carry a byte stream, one in each direction between two paired endpoints.
 
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Status};
 
 use super::Core;
 use super::buffer::Bytes;
+use super::channels::Channel;
 use super::credit::Need;
-use super::endpoint::Channel;
 use super::inbox::Destination;
 use super::outbox::Prompt;
 use super::peer::PeerId;
@@ -31,16 +31,19 @@ impl Core {
         }
         let message = Message::Stream { channel };
         let prompt = Prompt { message, operation: Operation::Stream, prefix: &[], needs_credit: true };
-        self.send(ep, (source.len() <= PIECE).then_some(prompt), source, cookie, || {
-            Ok(Job::StreamSend { channel })
-        })
+        self.send(ep, (source.len() <= PIECE).then_some(prompt), source, cookie, || Ok(Job::StreamSend))
     }
 
     pub(super) fn start_stream_send(&mut self, id: RequestId) -> Option<bool> {
         let request = self.requests.get(id)?;
-        let Job::StreamSend { channel } = request.job else { return None };
         let (peer, len) = (request.peer, PIECE.min(request.end - request.done));
-        self.has_credit(peer, len, Need::Must)?;
+        let Some(endpoint) = self.endpoints.get(request.endpoint).filter(|endpoint| !endpoint.is_stream_cut)
+        else {
+            self.abort(id, Status::ConnectionReset.because("an earlier part of the stream was not sent"));
+            return Some(true);
+        };
+        let channel = endpoint.channel;
+        self.await_credit(peer, id, len, Need::Stream)?;
         self.emit_on_credit(id, Message::Stream { channel }, len, self.link(peer)?.tables.eager(len).0)
     }
 
@@ -52,16 +55,28 @@ impl Core {
         part: Bytes<'_>,
     ) -> Result<()> {
         let is_low = self.admit(id, total)?;
-        let is_closed =
-            |peer: &super::Peer| channel < peer.next_channel && !peer.channels.contains_key(&channel);
-        let into = match self.peers.get(id).is_none_or(is_closed) {
-            true => Destination::Nowhere,
-            false => Destination::Stream(self.endpoint_on(id, channel)?),
-        };
+        let into = self.reader_of(id, channel)?.map_or(Destination::Nowhere, Destination::Stream);
         self.flow(id, into, total, part)?;
         if is_low {
             self.top_up(id);
         }
         Ok(())
+    }
+
+    pub(super) fn on_stream_cut(&mut self, id: PeerId, channel: Channel) -> Result<()> {
+        if let Some(ep) = self.reader_of(id, channel)? {
+            self.end_stream(ep, Status::ConnectionReset.because("the peer cancelled a part of the stream"));
+        }
+        Ok(())
+    }
+
+    /// The endpoint that faces a peer's, unless it has been closed.
+    fn reader_of(&mut self, id: PeerId, channel: Channel) -> Result<Option<EndpointId>> {
+        let peer = self.peers.get(id).ok_or(Status::NotConnected)?;
+        match peer.channels.get(&channel) {
+            Some(&ep) => Ok(self.endpoint(ep).is_ok().then_some(ep)),
+            None if channel < peer.next_channel => Ok(None),
+            None => self.endpoint_on(id, channel).map(Some),
+        }
     }
 }

@@ -20,7 +20,7 @@ use super::wire::Message;
 /// The most bytes of a message that wait in its entry.
 const FEW: usize = 30;
 /// Messages wait on the heap until so much is buffered.
-const ON_HEAP: usize = 256 << 10;
+pub(super) const ON_HEAP: usize = 256 << 10;
 
 /// A message that came before its receive.
 pub(crate) struct Arrived {
@@ -165,7 +165,7 @@ impl Core {
             }
         };
         if is_charged {
-            self.release(peer, buffered, Need::Wish);
+            self.release(peer, buffered, Need::Tagged);
             self.unexpected.pool.ebb_to(self.budget.buffered);
         }
         Ok(issued)
@@ -232,8 +232,7 @@ impl Core {
         }
         (request.peer, request.end, request.stage) = (peer, sent_length, Stage::Arriving { confirm: send });
         let Err(error) = request.buffer.prepare(sent_length) else { return true };
-        send.into_iter()
-            .for_each(|send| self.post(peer, Message::Done { send, failure: Some(error.status()) }));
+        send.into_iter().for_each(|send| self.decline(peer, send, Some(error.status())));
         self.abort(id, error);
         false
     }
@@ -331,7 +330,7 @@ impl Core {
         let (peer, buffered) = (self.peers.get_mut(id).ok_or(Status::NotConnected)?, body.buffered());
         let send = body.send().map(|send| send_key(id, send));
         let message = self.unexpected.add(tag, send, Arrived { peer: id, since: Stamp::now(), body })?;
-        self.budget.hold(&mut peer.account, buffered, Need::Wish);
+        self.budget.hold(&mut peer.account, buffered, Need::Tagged);
         Ok(message)
     }
 
@@ -361,7 +360,7 @@ impl Core {
         found.and_then(|id| self.labelled.take_label(id));
         if let Some(waiting) = found.and_then(|id| self.unexpected.remove(id)) {
             self.post(peer, Message::Done { send, failure: Some(Status::Canceled) });
-            self.release(peer, waiting.message.body.buffered(), Need::Wish);
+            self.release(peer, waiting.message.body.buffered(), Need::Tagged);
         }
     }
 }

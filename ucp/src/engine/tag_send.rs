@@ -3,7 +3,7 @@
 use rucx_ucs::Result;
 
 use super::Core;
-use super::credit::Need;
+use super::credit::{Need, Verdict};
 use super::labelled::Departure;
 use super::outbox::Prompt;
 use super::peer::PeerId;
@@ -29,7 +29,7 @@ impl Core {
             _ => Operation::TagPieces,
         };
         let prompt = Prompt { message: Message::Eager { tag }, operation, prefix: &[], needs_credit: true };
-        let prompt = (mode == SendMode::Standard).then_some(prompt);
+        let prompt = (mode != SendMode::Synchronous).then_some(prompt);
         self.send(ep, prompt, source, cookie, || Ok(Job::TagSend { tag, mode }))
     }
 
@@ -43,18 +43,15 @@ impl Core {
 
     pub(super) fn start_tag_send(&mut self, id: RequestId) -> Option<bool> {
         let request = self.requests.get(id)?;
-        let (label, eager) = match request.job {
-            Job::TagSend { tag, mode: SendMode::Standard } => (tag.into(), Message::Eager { tag }),
-            Job::TagSend { tag, mode: SendMode::Synchronous } => {
-                (tag.into(), Message::EagerSync { tag, send: id })
-            }
-            Job::LabelledSend { label, departure: Departure::ByCost } => (label, label.eager()),
-            Job::LabelledSend { label, departure: Departure::Eager } => {
-                let (peer, len) = (request.peer, request.end);
-                self.has_credit(peer, len, Need::Must)?;
-                return self.emit_on_credit(id, label.eager(), len, self.link(peer)?.tables.eager(len).0);
-            }
+        let (label, mode) = match request.job {
+            Job::TagSend { tag, mode } => (tag.into(), mode),
+            Job::LabelledSend { label, departure: Departure::ByCost } => (label, SendMode::Standard),
+            Job::LabelledSend { label, departure: Departure::Eager } => (label, SendMode::Buffered),
             _ => return None,
+        };
+        let eager = match label.tag {
+            Some(tag) if mode == SendMode::Synchronous => Message::EagerSync { tag, send: id },
+            _ => label.eager(),
         };
         let (peer, len) = (request.peer, request.end);
         let operation = match request.buffer.contiguous() {
@@ -62,12 +59,28 @@ impl Core {
             None if request.buffer.staged().is_some() => Operation::GpuMessage,
             None => Operation::TagPieces,
         };
-        let protocol = self.link(peer)?.tables.protocol(operation, len);
-        if protocol.method().is_some() && self.has_credit(peer, len, Need::Wish)? {
-            return self.emit_on_credit(id, eager, len, protocol);
+        let tables = &self.link(peer)?.tables;
+        let protocol = match tables.protocol(operation, len) {
+            protocol if protocol.method().is_some() => protocol,
+            _ if mode == SendMode::Buffered && len < self.context.0.tuning.buffered_below => {
+                tables.eager(len).0
+            }
+            protocol => protocol,
+        };
+        match protocol.method().map(|_| self.ask_credit(peer, len, Need::Tagged)) {
+            Some(Verdict::Granted) => return self.emit_on_credit(id, eager, len, protocol),
+            Some(Verdict::Pending) => return None,
+            _ if self.peers.get(peer)?.credit.is_halted => {
+                self.stall(peer, id, Need::Tagged);
+                return None;
+            }
+            _ => {}
         }
         let what = self.announce(id, protocol, operation)?;
         self.post(peer, label.announce(what));
+        if protocol.method().is_some() {
+            self.hand_over_later(peer, id);
+        }
         Some(true)
     }
 

@@ -6,12 +6,16 @@ use rucx_uct::{RemoteAddress, Span};
 
 use super::Core;
 use super::buffer::Bytes;
+use super::channels::Channel;
 use super::inbox::Destination;
 use super::memory::{Access, Atomic};
 use super::one_sided::{ANSWER_WINDOW, GET_PIECE};
 use super::peer::PeerId;
 use super::region::{Entry, RegionId, stale_key};
 use super::wire::{Message, violation};
+
+/// Where an operation is to take effect, and the peer's endpoint that started it.
+pub(super) type Aim = (RegionId, RemoteAddress, Channel);
 
 fn reach(entry: Option<&Entry>, at: RemoteAddress, len: usize, needs: Access) -> Result<Span> {
     let entry = entry.ok_or_else(stale_key)?;
@@ -22,8 +26,7 @@ impl Core {
     pub(super) fn on_put(
         &mut self,
         peer: PeerId,
-        region: RegionId,
-        at: RemoteAddress,
+        (region, at, from): Aim,
         total: usize,
         part: Bytes<'_>,
     ) -> Result<()> {
@@ -40,8 +43,8 @@ impl Core {
         }
         drop(table);
         let into = match reached {
-            Ok(_) => Destination::Region(region, at),
-            Err(error) => self.report_fault(peer, error).map(|()| Destination::Nowhere)?,
+            Ok(_) => Destination::Region(region, at, from),
+            Err(error) => self.report_fault(peer, from, error).map(|()| Destination::Nowhere)?,
         };
         self.flow(peer, into, total, part)
     }
@@ -79,8 +82,7 @@ impl Core {
     pub(super) fn on_atomic(
         &mut self,
         peer: PeerId,
-        region: RegionId,
-        at: RemoteAddress,
+        (region, at, from): Aim,
         atomic: Atomic,
         fetches: bool,
     ) -> Result<()> {
@@ -93,7 +95,7 @@ impl Core {
         });
         match old {
             old if fetches => self.answer(peer, old, Bytes::of(&[])),
-            Err(error) => self.report_fault(peer, error),
+            Err(error) => self.report_fault(peer, from, error),
             Ok(_) => Ok(()),
         }
     }
@@ -104,8 +106,12 @@ impl Core {
     }
 
     pub(super) fn answer(&mut self, id: PeerId, result: Result<u64>, data: Bytes<'_>) -> Result<()> {
-        if self.peers.get(id).is_some_and(|peer| peer.outbox.answer_bytes > ANSWER_WINDOW) {
+        let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
+        if peer.outbox.answer_bytes > ANSWER_WINDOW {
             return Err(violation("it keeps asking without reading the answers"));
+        }
+        if !peer.faulted.is_empty() {
+            peer.faulted = Default::default();
         }
         self.served = true;
         let (failure, value) = (result.as_ref().err().map(Error::status), result.unwrap_or(0));
@@ -113,14 +119,16 @@ impl Core {
         Ok(())
     }
 
-    /// Tells the peer, whose next flush fails.
+    /// Tells the peer, where the next flush of the endpoint `of` then fails.
     #[cold]
-    pub(super) fn report_fault(&mut self, id: PeerId, error: Error) -> Result<()> {
-        let peer = self.peers.get(id).ok_or(Status::NotConnected)?;
+    pub(super) fn report_fault(&mut self, id: PeerId, of: Channel, error: Error) -> Result<()> {
+        let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
         rucx_ucs::debug!("refused a one-sided operation of {peer}: {error}");
-        // One that has yet to leave says the same, as long as no answer lies behind it.
-        if !peer.outbox.ends_with_fault() {
-            self.post(id, Message::Fault { failure: Some(error.status()) });
+        // That flush needs an answer first, so one report between two answers is enough.
+        let is_told = peer.faulted.remove(of);
+        peer.faulted.insert(of..of.next());
+        if !is_told {
+            self.post(id, Message::Fault { failure: Some(error.status()), of });
         }
         Ok(())
     }

@@ -264,6 +264,8 @@ pub struct Traffic {
 pub enum SendMode {
     /// As soon as its buffer is free.
     Standard,
+    /// The same, and below `UCX_RNDV_SEND_NBR_THRESH` it does not wait for a receive even where that is quicker.
+    Buffered,
     /// Not before a receive has matched it.
     Synchronous,
 }
@@ -271,7 +273,7 @@ pub enum SendMode {
 /// What closing an endpoint does to its operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloseMode {
-    /// They go on.
+    /// They are delivered first.
     Flush,
     /// They are cancelled.
     Force,

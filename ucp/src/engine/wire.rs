@@ -4,8 +4,8 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::{Header, RemoteAddress};
 
 use super::array::Array;
-use super::credit::{Grant, Need};
-use super::endpoint::Channel;
+use super::channels::Channel;
+use super::credit::Need;
 use super::gpu::End;
 use super::memory::{Access, Atomic, AtomicOp, AtomicWidth};
 use super::region::RegionId;
@@ -86,32 +86,64 @@ messages! {
     17 Revoke { send: RequestId }
     /// The buffer that is announced or offered next is a GPU's, and the payload maps it. Only for a peer with such a lane.
     18 Exported { share: Option<Share>, end: End }
+    /// Asks for an announced send to be fetched and kept, on credit, unless a receive has matched it.
+    19 TakeIn { tag: Tag, send: RequestId, length: usize }
 
-    20 Put { region: RegionId, at: RemoteAddress }
+    /// Here and below, `from` is the endpoint that is to hear of a refusal.
+    20 Put { region: RegionId, at: RemoteAddress, from: Channel }
     21 Get { region: RegionId, at: RemoteAddress, length: usize }
-    22 Atomic { region: RegionId, at: RemoteAddress, form: AtomicForm, operand: u64, expected: u64 }
+    22 Atomic { region: RegionId, at: RemoteAddress, form: AtomicForm, operand: u64, expected: u64, from: Channel }
     23 Flush { }
     /// Answers the oldest `Get`, `Flush`, or `Atomic` or `Array` that fetches; a `Get` or an `Array`, with its data.
     24 Answer { failure: Option<Status>, value: u64 }
     /// An operation that has no answer was refused.
-    25 Fault { failure: Option<Status> }
+    25 Fault { failure: Option<Status>, of: Channel }
     /// Tells the owner of an operation on these bytes. A payload is put at their end first.
-    26 Notice { region: RegionId, at: RemoteAddress, length: usize, form: NoticeForm, data: RemoteData }
+    26 Notice { region: RegionId, at: RemoteAddress, length: usize, form: NoticeForm, data: RemoteData, from: Channel }
     /// An atomic on an array: its operands, then its compare values.
-    27 Array { region: RegionId, at: RemoteAddress, array: Array, fetches: bool }
+    27 Array { region: RegionId, at: RemoteAddress, array: Array, fetches: bool, from: Channel }
     /// A `Put` and then a `Flush`.
-    28 PutAndFlush { region: RegionId, at: RemoteAddress }
+    28 PutAndFlush { region: RegionId, at: RemoteAddress, from: Channel }
 
     /// The next message needs this much credit.
     30 Ask { bytes: usize, need: Need }
-    31 Credit { bytes: usize, grant: Grant }
-    /// An endpoint has been closed.
-    32 Closed { channel: Channel }
-    /// The connection is about to end, on purpose.
-    33 Goodbye { }
+    31 Credit { bytes: usize, answers: Option<Need> }
+    /// There is no room for that much. `Credit` will say when there is.
+    32 Refusal { bytes: usize, need: Need }
+    /// Asks for the credit that is not being used. Answered by `Return`.
+    33 Recall { }
+    34 Return { bytes: usize }
+    /// Whether there is no room even for announcements.
+    35 Halt { is_halted: bool }
+
+    /// Asks for an unmatched send's data to be pulled, if ever, and not read in place. Answered only if it was in time.
+    36 Unshare { tag: Tag, send: RequestId }
+    37 Unshared { send: RequestId }
+
+    /// The endpoints from `start` up to `end` have been closed.
+    40 Closed { start: Channel, end: Channel }
+    /// A stream ends short of what its sender had been given.
+    41 StreamCut { channel: Channel }
+    /// Proposes to end a connection that has no endpoints, or agrees to.
+    42 Disconnect { made: Channel, closes_sent: u64, closes_heard: u64 }
+    /// Refuses that.
+    43 Stay { }
+    /// The connection is about to end, on purpose. So many one-sided messages have taken effect.
+    44 Goodbye { applied: u64 }
 }
 
 impl Message {
+    /// How many it counts as among a connection's one-sided messages, given its payload's length.
+    pub fn one_sided_count(self, payload: usize) -> u64 {
+        use Message::*;
+        match self {
+            Put { .. } | Get { .. } | Atomic { .. } | Array { .. } | Flush {} => 1,
+            Notice { .. } => u64::from(payload > 0),
+            PutAndFlush { .. } => 2,
+            _ => 0,
+        }
+    }
+
     /// The kind of [`Message::Eager`], whose one word is its tag.
     #[inline(always)]
     pub fn eager_kind() -> u8 {
@@ -165,8 +197,9 @@ plain_words! {
     RemoteAddress: value => value.0, word => Some(RemoteAddress(word));
     Channel: value => value.0.into(), word => word.try_into().ok().map(Channel);
     End: value => value as u64, word => [End::Source, End::Sink].get(word as usize).copied();
-    Need: value => value as u64, word => [Need::Wish, Need::Must].get(word as usize).copied();
-    Grant: value => value as u64, word => [Grant::Unasked, Grant::Answer, Grant::Refusal].get(word as usize).copied();
+    Need: value => value as u64, word => Need::ALL.get(word as usize).copied();
+    Option<Need>: value => value.map_or(0, |need| need.encode() + 1),
+        word => word.checked_sub(1).map_or(Some(None), |word| Need::decode(word).map(Some));
     Option<Status>: value => value.map_or(0, |status| status as u8).into(),
         word => if word == 0 { Some(None) } else { Status::from_code(word as i8).map(Some) };
 }
@@ -227,11 +260,17 @@ impl AtomicForm {
         [Add, And, Or, Xor, Swap, CompareSwap { expected }]
     }
 
-    pub fn message(region: RegionId, at: RemoteAddress, atomic: Atomic, fetches: bool) -> Message {
+    pub fn message(
+        region: RegionId,
+        at: RemoteAddress,
+        atomic: Atomic,
+        fetches: bool,
+        from: Channel,
+    ) -> Message {
         let expected = if let AtomicOp::CompareSwap { expected } = atomic.op { expected } else { 0 };
         let op = AtomicForm::ops(expected).iter().take_while(|op| **op != atomic.op).count() as u8;
         let form = AtomicForm { op, width: atomic.width, fetches };
-        Message::Atomic { region, at, form, operand: atomic.operand, expected }
+        Message::Atomic { region, at, form, operand: atomic.operand, expected, from }
     }
 
     pub fn with(self, operand: u64, expected: u64) -> Atomic {

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, epoll, poll};
 
 use super::address::Address;
 use super::calls::Entered;
-use super::context::Context;
+use super::context::{Context, inherited};
 use super::service::{Pulse, Sentry};
 use super::types::{Armed, ThreadMode};
 use super::{Core, linger, wire};
@@ -137,13 +137,18 @@ impl Worker {
         Ok(self.event_fd.get_or_init(|| made).as_fd())
     }
 
-    /// Sleeps until there may be work, a signal comes or `deadline` passes.
+    /// Sleeps until there may be work, [`Worker::signal`] is called or `deadline` passes.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<()> {
-        if self.enter().arm()? == Armed::Yes {
-            let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if sleep_on(&[&self.shared.poller, &self.shared.pulse.wake_up()], limit)[1] {
-                self.shared.pulse.take_signal();
-            }
+        if self.enter().look(Core::arm_to_sleep).ok_or_else(inherited)? == Armed::Yes {
+            let is_signalled = loop {
+                let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+                match sleep_on(&[&self.shared.poller, &self.shared.pulse.wake_up()], limit) {
+                    // A signal's handler has run.
+                    [false, false] if limit != Some(Duration::ZERO) => {}
+                    [_, is_signalled] => break is_signalled,
+                }
+            };
+            self.enter().look(|core| core.note_waking(is_signalled));
         }
         Ok(())
     }

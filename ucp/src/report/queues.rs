@@ -70,15 +70,16 @@ fn request_entry(core: &Core, request: &Request) -> Entry {
         Job::LabelledSend { label, .. } => ("send", label.tag, None),
         Job::LabelledReceive { label, .. } => ("receive", label.tag, None),
         Job::AmSend { .. } => ("am-send", None, None),
+        Job::TakeIn { .. } => ("receive", None, None),
         Job::AmFetch { .. } => ("am-fetch", None, None),
-        Job::StreamSend { .. } => ("stream-send", None, None),
+        Job::StreamSend => ("stream-send", None, None),
         Job::StreamReceive { .. } => ("stream-receive", None, None),
         Job::Notice { .. } if request.end == 0 => ("notice", None, None),
         Job::Put { .. } | Job::Notice { .. } => ("put", None, None),
         Job::Get { .. } => ("get", None, None),
         Job::Atomic { .. } | Job::Array { .. } => ("atomic", None, None),
         Job::Flush { .. } | Job::FlushAll { .. } => ("flush", None, None),
-        Job::Close { .. } => ("close", None, None),
+        Job::Close => ("close", None, None),
     };
     let peer = core.endpoints.get(request.endpoint).map_or(request.peer, |endpoint| endpoint.peer);
     let mut entry = entry(core, operation, request.end, request.since, peer, stage(core, request));
@@ -91,7 +92,7 @@ fn stage(core: &Core, request: &Request) -> &'static str {
         Stage::Queued => match core.peers.get(request.peer) {
             _ if matches!(request.job, Job::StreamReceive { .. }) => "awaiting-data",
             Some(peer) if peer.link.is_none() => "connecting",
-            Some(peer) if peer.credit.asking => "awaiting-credit",
+            Some(peer) if peer.credit.is_awaited() => "awaiting-credit",
             _ => "queued",
         },
         Stage::Sending | Stage::Pipelined { .. } => "sending",

@@ -117,7 +117,8 @@ fn summarize(core: &Core) -> snapshot::Worker {
     worker.progress_calls = core.counters.progress_calls;
     worker.since_progress = Seconds(core.last_progress.age().as_secs_f64());
     worker.asleep = core.armed;
-    worker.finishing = core.counters.endpoints_closed > 0 && core.endpoints.is_empty();
+    worker.finishing =
+        core.counters.endpoints_created > 0 && core.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
     worker.posted = queues::posted(core);
     worker.unexpected = queues::unexpected(core);
     worker.pending = queues::pending(core);

@@ -109,11 +109,14 @@ fn each_flush_answers_for_its_own_put(transport: Transport) {
         if random.bool() {
             pair.settle();
         }
-        let flushed = pair.finish(if random.bool() { pair.to_b.flush() } else { pair.a.flush() });
+        let is_own_first = random.bool();
+        let flush = |is_own| pair.finish(if is_own { pair.to_b.flush() } else { pair.a.flush() });
+        let flushed = flush(is_own_first);
         assert_eq!(flushed.is_err(), is_stale, "round {round}: {flushed:?}");
         let mut landed = vec![0; data.len()];
         region.read(0, &mut landed).unwrap();
         assert_eq!(landed == data, !is_stale, "round {round}");
+        assert_eq!(flush(!is_own_first).is_err(), is_stale, "round {round}");
     }
 }
 

@@ -36,14 +36,15 @@ fn the_lanes_are_those_that_the_settings_allow(transport: Transport) {
 }
 
 fn closing_delivers_what_was_sent(transport: Transport) {
-    let pair = Pair::new(transport);
-    let endpoint = pair.a.connect(pair.b.address()).unwrap();
+    // With no time to linger, the worker's end delivers nothing.
+    let pair = Pair::with(transport, &[("LINGER", "0s")]);
     let sizes = [8, LARGE, 3000, 70_001].repeat(5);
-    let receives: Vec<_> = sizes.iter().map(|&size| pair.b.recv(Tag(1), vec![0u8; size])).collect();
-    let sends: Vec<_> = sizes.iter().map(|&size| endpoint.send(Tag(1), pattern(1, size))).collect();
-    pair.finish(endpoint.close()).unwrap();
-    for (send, receive) in sends.into_iter().zip(receives) {
-        assert_same(&pair.finish(receive).unwrap().1, &pair.finish(send).unwrap());
+    sizes.iter().for_each(|&size| drop(pair.to_b.send(Tag(1), pattern(1, size))));
+    let Pair { a, b, to_b, .. } = pair;
+    finish(to_b.close()).unwrap();
+    drop(a);
+    for size in sizes {
+        assert_same(&finish(b.recv(Tag(1), vec![0u8; size])).unwrap().1, &pattern(1, size));
     }
 }
 

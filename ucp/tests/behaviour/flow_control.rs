@@ -8,7 +8,8 @@ use rucx_ucp::{AmId, Request, Tag};
 use crate::over_each_transport;
 use crate::support::{Pair, Transport, assert_same, pattern};
 
-over_each_transport! {
+// A worker that floods itself is in a deadlock, and makes room.
+over_each_transport! { apart:
     active_messages_that_are_not_taken_hold_their_sender_back,
     a_stream_that_is_not_read_holds_its_writer_back,
     a_later_tag_passes_a_flood,

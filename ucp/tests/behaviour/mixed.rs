@@ -130,8 +130,12 @@ impl Flow<'_> {
             let key = &keys[self.pick(2)];
             let put = self.from.put(key, 8, self.cut(&message));
             self.from.worker().fence();
-            let get = self.from.get(key, 8, self.cut(&vec![0; message.len()]));
-            assert_eq!(self.from.fetch_atomic(&keys[1], 0, Atomic::Add(1u64)).await.unwrap(), turn);
+            let mut get = self.from.get(key, 8, self.cut(&vec![0; message.len()]));
+            self.from.worker().fence();
+            self.from.post_atomic(&keys[1], 0, Atomic::Add(1u64)).await.unwrap();
+            self.from.worker().progress();
+            assert!(get.is_ready(), "an atomic has passed a fence");
+            assert_eq!(self.from.fetch_atomic(&keys[1], 0, Atomic::Add(1u64)).await.unwrap(), 2 * turn + 1);
             put.await.unwrap();
             assert_same(&get.await.unwrap().0.concat(), &message);
         }

@@ -100,16 +100,23 @@ fn each_atomic_does_what_it_says(transport: Transport) {
 
 fn a_fence_orders_puts_across_protocols(transport: Transport) {
     let pair = Pair::new(transport);
-    for (region, key) in regions(&pair, &vec![0; 8 + LARGE], Access::all()) {
+    let both = regions(&pair, &vec![0; 8 + LARGE], Access::all());
+    // On one host, one is reached by stores and the other by messages.
+    for [(region, key), (flags, flag_key)] in
+        [[&both[0], &both[1]], [&both[1], &both[0]], [&both[1], &both[1]]]
+    {
         for (turn, size) in (1..).zip([LARGE, 8, 70_001, LARGE]) {
-            let first = pair.to_b.put(&key, 8, pattern(0, size));
+            let mut get = pair.to_b.get(flag_key, 8, vec![0u8; size]);
             pair.a.fence();
-            let second = pair.to_b.put(&key, 8, pattern(turn, size));
+            let mut put = pair.to_b.put(key, 8, pattern(turn, size));
+            let has_put_ended = put.is_ready();
+            pair.a.progress();
+            assert!(!has_put_ended || get.is_ready());
             pair.a.fence();
-            let flag = pair.to_b.post_atomic(&key, 0, Atomic::Swap(turn));
-            pair.until(|| (region.word(0).unwrap().load(SeqCst) == turn).then_some(()));
+            let flag = pair.to_b.post_atomic(flag_key, 0, Atomic::Swap(turn));
+            pair.until(|| (flags.word(0).unwrap().load(SeqCst) == turn).then_some(()));
             assert_same(&region.to_vec().unwrap()[8..][..size], &pattern(turn, size));
-            pair.finish(first).and(pair.finish(second)).unwrap();
+            pair.finish(get).and(pair.finish(put)).unwrap();
             pair.finish(flag).unwrap();
         }
     }

@@ -181,6 +181,7 @@ pub fn finish<O: Operation, M: Mode>(mut request: Request<O, M>) -> O::Output {
 
 pub fn sizes<M: Mode>(endpoint: &Endpoint<M>) -> Vec<usize> {
     let mut sizes = BTreeSet::from([0, 1, 8, 1000, 70_001, LARGE]);
+    endpoint.wait_connected().unwrap();
     for table in endpoint.protocols().unwrap() {
         let thresholds = thresholds(&table).into_iter().filter(|size| (1..=16 << 20).contains(size));
         sizes.extend(thresholds.flat_map(|size| [size - 1, size]));

@@ -64,7 +64,7 @@ impl<M: Mode> Link<M> {
             (None, None) => worker.connect(&Address::from_bytes(&card.address)?),
         }?;
         // It waits for the connection, so that a failure to connect is reported as that.
-        endpoint.protocols()?;
+        endpoint.wait_connected()?;
         Ok(Link { endpoint, region, key: card.key.as_deref().map(RemoteKey::unpack).transpose()? })
     }
 

@@ -12,7 +12,7 @@ use crate::engine::Core;
 use crate::engine::peer::{Lane, PeerId};
 use crate::engine::service::Urgency;
 use crate::engine::slab::ids;
-use crate::engine::types::RequestId;
+use crate::engine::types::{EndpointId, RequestId};
 
 ids! {
     pub(crate) struct FlightId;
@@ -49,6 +49,8 @@ pub(super) enum Task {
 
 pub(super) struct Flight {
     pub peer: PeerId,
+    /// The default, for a fetch.
+    pub endpoint: EndpointId,
     pub lane: Lane,
     pub task: Task,
     pub at: Target,

@@ -14,7 +14,7 @@ use crate::engine::key::RemoteKey;
 use crate::engine::memory::{Atomic, AtomicOp, AtomicWidth, Bounds};
 use crate::engine::peer::{Lane, PeerId};
 use crate::engine::request::{Job, Stage};
-use crate::engine::types::RequestId;
+use crate::engine::types::{EndpointId, RequestId};
 use crate::select::{Operation, Protocol};
 
 /// Up to this size, an operation follows earlier one-sided messages in a message rather than wait for them.
@@ -29,6 +29,10 @@ pub(crate) struct Underway {
 }
 
 impl Underway {
+    pub fn is_reading(&self) -> bool {
+        self.reads + self.atomics > 0
+    }
+
     fn count(&mut self, task: Task, change: i32) {
         self.all = self.all.wrapping_add_signed(change);
         match task {
@@ -174,7 +178,17 @@ impl Core {
         key: u32,
     ) -> Result<()> {
         let (task, at) = (Task::Atomic(atomic), Target { address: atomic.word(), key });
-        self.queue_flight(Flight { peer, lane, task, at, request: Some(id), pin: None, is_posted: false })?;
+        let endpoint = self.requests.get(id).ok_or(Status::NoElem)?.endpoint;
+        self.queue_flight(Flight {
+            peer,
+            endpoint,
+            lane,
+            task,
+            at,
+            request: Some(id),
+            pin: None,
+            is_posted: false,
+        })?;
         self.peers.get_mut(peer).into_iter().for_each(|peer| peer.remote.underway.count(task, 1));
         Ok(())
     }
@@ -216,8 +230,10 @@ impl Core {
         // A copied put needs its buffer no longer.
         let request = (is_get || keys.is_some()).then_some(id);
         let at = Target { address: at.offset(begun), key };
+        let endpoint = self.requests.get(id).ok_or(Status::NoElem)?.endpoint;
         let flight = self.devices.flights.insert(Flight {
             peer,
+            endpoint,
             lane,
             task,
             at,
@@ -241,8 +257,7 @@ impl Core {
         }
         if is_last {
             waiting.stage = Stage::Asked;
-            let (endpoint, protocol) =
-                (waiting.endpoint, if keys.is_some() { Protocol::RdmaZeroCopy } else { Protocol::RdmaCopy });
+            let protocol = if keys.is_some() { Protocol::RdmaZeroCopy } else { Protocol::RdmaCopy };
             let pin = self.rails(peer).and_then(|rails| rails.current.take()?.1).map(|(_, pin)| pin);
             self.devices
                 .flights
@@ -287,6 +302,14 @@ impl Core {
         }
     }
 
+    /// The endpoints of a peer's flights that no request waits for.
+    pub(in crate::engine) fn unwatched_flights(&self, peer: PeerId) -> impl Iterator<Item = EndpointId> {
+        let flights = self.devices.flights.iter().map(|(_, flight)| flight);
+        flights
+            .filter(move |flight| flight.peer == peer && flight.request.is_none())
+            .map(|flight| flight.endpoint)
+    }
+
     pub(super) fn end_one_sided(&mut self, flight: Flight, result: Result<u64>) {
         let Some(peer) = self.peers.get_mut(flight.peer) else { return };
         peer.remote.underway.count(flight.task, -1);
@@ -299,10 +322,10 @@ impl Core {
             }
             (None, Err(error)) if peer.error.is_none() => {
                 let error = error.context(format_args!("lost {peer}"));
-                if !peer.said_goodbye {
-                    self.lost.get_or_insert(error.clone());
+                if let Some(endpoint) = self.endpoints.get_mut(flight.endpoint) {
+                    endpoint.has_lost = true;
+                    self.keep_fault(flight.endpoint, error);
                 }
-                peer.remote.fault.get_or_insert(error);
                 return;
             }
             (None, _) => return,

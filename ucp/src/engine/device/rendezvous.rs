@@ -138,8 +138,17 @@ impl Core {
                     Target { address: address.offset(start), key },
                 );
                 let pin = pin.take_if(|_| start + span.len() == stripe.end);
-                self.queue_flight(Flight { peer, lane, task, at, request: Some(id), pin, is_posted: false })
-                    .is_ok()
+                self.queue_flight(Flight {
+                    peer,
+                    endpoint: Default::default(),
+                    lane,
+                    task,
+                    at,
+                    request: Some(id),
+                    pin,
+                    is_posted: false,
+                })
+                .is_ok()
             })
         });
         if is_queued {

@@ -17,7 +17,7 @@ use super::buffer::Buffer;
 use super::calls::Entered;
 use super::key::RemoteKey;
 use super::memory::Atomic;
-use super::request::{Job, Request, Stage};
+use super::request::{Job, Owner, Request, Stage};
 use super::types::{Cookie, EndpointId};
 
 impl Request {
@@ -25,6 +25,7 @@ impl Request {
     #[inline(always)]
     fn renew(&mut self, cookie: Cookie, buffer: Buffer, job: Job, stage: Stage, since: Stamp) {
         (self.cookie, self.since, self.end, self.stage) = (cookie, since, buffer.len(), stage);
+        self.owner = Owner::Program;
         mem::forget((mem::replace(&mut self.buffer, buffer), mem::replace(&mut self.job, job)));
     }
 }

@@ -151,7 +151,7 @@ impl Entered<'_> {
                 };
                 let (header_len, data_len) = split(bytes.bytes(), at.into(), header, data);
                 mem::forget(core.events.pop_front());
-                core.release(peer, header_len + data_len, Need::Must);
+                core.release(peer, header_len + data_len, Need::Active);
                 let (answer_line, is_last) = (core.lookout.answer_line.take(), core.events.is_empty());
                 Some(ShortMessage { id, header_len, data_len, answer_line, is_last })
             },

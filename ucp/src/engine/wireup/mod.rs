@@ -11,6 +11,7 @@ mod accept;
 mod descriptors;
 mod dial;
 mod doors;
+mod forecast;
 mod frame;
 #[cfg(feature = "fuzz")]
 mod fuzz;
