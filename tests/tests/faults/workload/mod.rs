@@ -1,8 +1,10 @@
 //! A seeded random workload, checked against a reference model.
 //!
 //! One worker talks to itself and to three processes at once, each over a random transport. Those are stopped,
-//! cut off and killed at random, and replaced. A seed fixes the operations and the settings, but not the timing.
+//! cut off and killed at random, and replaced. Meanwhile it runs errands with a second worker, on endpoints
+//! that come and go. A seed fixes the operations and the settings, but not the timing.
 
+mod errands;
 mod layout;
 mod plan;
 mod session;
@@ -12,17 +14,19 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
-use rucx_ucp::{Context, Endpoint, RemoteKey, Worker};
+use rucx_ucp::{Address, Context, Endpoint, RemoteKey, Status, Worker};
 
+use self::errands::{Errands, Side};
 use self::session::{Session, Terms, regions};
 use crate::guest::over_verbs;
 use crate::process::{Holdings, Peer, alone, await_death};
 use crate::support::child::Line;
 use crate::support::{Transport, deadline, progress_until, sizes};
-use crate::talk::{echo, meet, ping};
+use crate::talk::{echo, meet, ping, ping_each_protocol};
 
 const PEERS: usize = 3;
 const LIVES_PER_SEED: u16 = 8;
+const ERRANDS_PER_ROUND: u64 = 2;
 
 /// What all the workers of a run must agree on.
 #[derive(Clone, Copy)]
@@ -70,7 +74,7 @@ fn soak_seeds() -> impl Iterator<Item = u64> {
     (number("SOAK_SEED")..).take_while(move |_| Instant::now() < end)
 }
 
-fn worker(rng: &mut Rng, Setup { transports, atomic_mode }: Setup) -> Worker {
+fn side(rng: &mut Rng, Setup { transports, atomic_mode }: Setup) -> Side {
     let name = |transport: &Transport| match transport {
         Transport::Cma => "sm",
         Transport::Tcp => "tcp",
@@ -79,15 +83,22 @@ fn worker(rng: &mut Rng, Setup { transports, atomic_mode }: Setup) -> Worker {
     };
     let names: Vec<_> = transports.iter().map(name).collect();
     let mut pick = |values: &[&'static str]| *rng.choice(values).unwrap();
+    let budget = pick(&["128M", "1M", "0"]);
     let config = transports[0].config(&[
         ("TLS", &names.join(",")),
         ("ATOMIC_MODE", atomic_mode),
         ("RNDV_SCHEME", pick(&["auto", "auto", "get", "put", "both", "pipeline"])),
         ("RNDV_THRESH", pick(&["auto", "auto", "auto", "1", "2M"])),
         ("ZCOPY_THRESH", pick(&["auto", "auto", "1", "inf"])),
-        ("UNEXPECTED_BUDGET", pick(&["128M", "1M", "0"])),
+        ("UNEXPECTED_BUDGET", budget),
     ]);
-    Context::with_config(config).unwrap().worker().unwrap()
+    Side { worker: Context::with_config(config).unwrap().worker().unwrap(), has_room: budget == "128M" }
+}
+
+fn connect(line: &Line, worker: &Worker) -> (Endpoint, Address) {
+    line.tell(&worker.address().to_bytes());
+    let peer = Address::from_bytes(&line.hear()).unwrap();
+    (worker.connect(&peer).unwrap(), peer)
 }
 
 fn sizes_for(endpoint: &Endpoint) -> Vec<usize> {
@@ -117,18 +128,20 @@ fn pause(worker: &Worker, rng: &mut Rng, is_busy: bool, waits_for: impl FnOnce()
 
 /// A peer's whole life.
 fn follow(line: &Line, mut rng: Rng, setup: Setup, number: u16, [theirs, ours]: [u64; 2]) {
-    let worker = worker(&mut rng, setup);
-    let endpoint = line.connect(&worker);
+    let worker = side(&mut rng, setup).worker;
+    let (endpoint, peer) = connect(line, &worker);
     let sizes = line.hear().as_chunks().0.iter().map(|size| usize::from_ne_bytes(*size)).collect();
-    let mut session = begin(line, endpoint, Terms { number, seeds: [ours, theirs], sizes });
+    let mut session = begin(line, endpoint, Terms { number, seeds: [ours, theirs], sizes, peer });
     let error = loop {
         match session.step() {
+            Ok(_) if session.has_peer_closed() => break Status::Canceled.because("the peer has closed"),
             Ok(is_busy) => pause(&worker, &mut rng, is_busy, || session.describe()),
             Err(error) => break error,
         }
     };
     line.0.set_nonblocking(true).unwrap();
     assert!((&line.0).read(&mut [0]).is_ok(), "over {:?}, with no warning: {error}", setup.transports);
+    session.outlast_forced_close();
     await_death();
 }
 
@@ -144,17 +157,17 @@ impl Conversation {
         let (seeds, transport) = ([rng.u64(..), rng.u64(..)], *rng.choice(setup.transports).unwrap());
         let setup = Setup { transports: &[transport], ..setup };
         let peer = Peer::start(|line| follow(line, Rng::with_seed(seeds[0]), setup, number, seeds));
-        let endpoint = peer.line.connect(worker);
+        let (endpoint, address) = connect(&peer.line, worker);
         let sizes = sizes_for(&endpoint);
         peer.line.tell(&sizes.iter().flat_map(|size| size.to_ne_bytes()).collect::<Vec<_>>());
-        let session = begin(&peer.line, endpoint, Terms { number, seeds, sizes });
+        let session = begin(&peer.line, endpoint, Terms { number, seeds, sizes, peer: address });
         Conversation { peer, session, last_round: rng.u64(..8) }
     }
 
     fn end(mut self, worker: &Worker, rng: &mut Rng) -> u64 {
         if rng.u32(..3) == 0 {
             self.peer.line.tell(b"closing");
-            self.session.close_by_force();
+            self.session.close_by_force(rng.u32(..4) > 0);
             (0..rng.u32(..2000)).for_each(|_| _ = worker.progress());
         }
         self.peer.kill();
@@ -167,14 +180,39 @@ impl Conversation {
     }
 }
 
+/// Stops some of the peers, and leaves them so until traffic that does not involve them has finished.
+fn work_beside_stopped_peers(
+    conversations: &mut [Conversation],
+    errands: &mut Errands,
+    bystander: &Endpoint,
+    rng: &mut Rng,
+) {
+    let count = rng.usize(1..=conversations.len());
+    let stopped = rng.choose_multiple(0..conversations.len(), count);
+    stopped.iter().for_each(|index| conversations[*index].peer.stop());
+    errands.begin();
+    while errands.step() {
+        conversations.iter_mut().for_each(|each| _ = each.session.step().unwrap());
+        bystander.worker().progress();
+    }
+    ping_each_protocol(bystander);
+    stopped.iter().for_each(|index| conversations[*index].peer.resume());
+}
+
 fn run(seed: u64, setup: Setup) {
     eprint!("seed {seed}: ");
     let mut rng = Rng::with_seed(seed);
-    let worker = worker(&mut rng, setup);
+    let hub = side(&mut rng, setup);
+    let worker = hub.worker.clone();
     let mut monologue = {
         let (endpoint, regions) = (worker.connect(worker.address()).unwrap(), regions(&worker));
         let keys = regions.each_ref().map(|region| RemoteKey::unpack(&region.packed_key()).unwrap());
-        let terms = Terms { number: 0, seeds: [seed; 2], sizes: sizes_for(&endpoint) };
+        let terms = Terms {
+            number: 0,
+            seeds: [seed; 2],
+            sizes: sizes_for(&endpoint),
+            peer: worker.address().clone(),
+        };
         Session::new(endpoint, terms, regions, keys)
     };
     // A transport may make its queues for the first peer, and keep them.
@@ -183,11 +221,18 @@ fn run(seed: u64, setup: Setup) {
     let (before, mut operations) = (Holdings::now(), 0);
     let (mut lives, mut conversations) = (1..=LIVES_PER_SEED, Vec::new());
     let (mut timing, mut monologue_rounds) = (rng.fork(), 0);
+    let mut errands = Errands::new(hub, setup, rng.fork());
     loop {
         let vacancies = lives.by_ref().take(PEERS - conversations.len());
         conversations.extend(vacancies.map(|number| Conversation::new(&worker, &mut rng, setup, number)));
         if conversations.is_empty() {
             break;
+        }
+        if errands.is_idle() && errands.begun < ERRANDS_PER_ROUND * monologue_rounds {
+            match timing.u32(..4) {
+                0 => work_beside_stopped_peers(&mut conversations, &mut errands, &other, &mut timing),
+                _ => errands.begin(),
+            }
         }
         let stopped = (timing.u32(..100) == 0).then(|| timing.usize(..conversations.len()));
         stopped.inspect(|index| conversations[*index].peer.stop());
@@ -195,6 +240,7 @@ fn run(seed: u64, setup: Setup) {
         monologue_rounds =
             conversations.iter().map(|each| 2 * each.session.rounds).fold(monologue_rounds, u64::max);
         let mut is_busy = monologue.rounds <= monologue_rounds && monologue.step().unwrap();
+        is_busy |= errands.step();
         for _ in 0..if stopped.is_some() { 20 } else { 1 } {
             conversations.iter_mut().for_each(|each| is_busy |= each.session.step().unwrap());
             is_busy |= stopped.is_some() && worker.progress() > 0;
@@ -209,7 +255,9 @@ fn run(seed: u64, setup: Setup) {
         let waits_for = || conversations.iter().map(|each| each.session.describe() + "\n").collect();
         pause(&worker, &mut timing, is_busy, waits_for);
     }
+    progress_until(&[&worker], || (!errands.step()).then_some(()));
+    let errands = errands.end();
     progress_until(&[&worker], || (Holdings::now() == before).then_some(()));
     ping(&other, 8);
-    eprintln!("{} operations", operations + monologue.operations);
+    eprintln!("{} operations, {errands} errands", operations + monologue.operations);
 }

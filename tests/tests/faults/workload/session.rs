@@ -1,23 +1,25 @@
 //! One side of a conversation: it carries out plans in random order, and checks each result against the model.
 //!
 //! A round has two barriers. With the first, a side says which of its sends were cancelled; with the second,
-//! that it has received all else and checked its regions.
+//! that it has received all else and checked its regions. Between rounds, both may replace their endpoints.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
-use rucx_ucp::op::Operation;
+use rucx_ucp::op::{self, Operation};
 use rucx_ucp::{
-    Access, AmId, AmOptions, Atomic, Endpoint, Envelope, Error, Failed, Region, RemoteKey, Request, Result,
-    Selector, Status, Tag, TagMask, Word, Worker,
+    Access, Address, AmId, AmOptions, Atomic, Endpoint, Envelope, Error, Failed, Region, RemoteKey, Request,
+    Result, Selector, Status, Tag, TagMask, Word, Worker,
 };
 
 use super::layout::{Layout, in_any_layout};
-use super::plan::{Active, Content, OWN_TAGS, Place, Plan, REGION, Receive, Send, Shadow};
-use crate::support::assert_same;
+use super::plan::{Active, OWN_TAGS, Place, Plan, REGION, Receive, Send, Shadow};
+use crate::support::{assert_same, deadline, finish, progress_until};
 
 const VERDICT: Tag = Tag(1 << 20);
 const DONE: Tag = Tag(2 << 20);
+/// Says that the sender has closed by force, and in answer, that the receives have been checked.
+const PARTING: Tag = Tag(3 << 20);
 const UNWRITTEN: u8 = 0xee;
 
 /// What a pending request is, as far as cancelling it and waiting for it go.
@@ -61,6 +63,13 @@ pub struct Terms {
     /// The seeds of our plans and of theirs.
     pub seeds: [u64; 2],
     pub sizes: Vec<usize>,
+    pub peer: Address,
+}
+
+impl Terms {
+    fn wire(&self, tag: Tag) -> Tag {
+        Tag(u64::from(self.number) << 32 | tag.0)
+    }
 }
 
 pub fn regions(worker: &Worker) -> [Region; 2] {
@@ -83,7 +92,9 @@ pub struct Session {
     their_memory: Shadow,
     pending: Vec<(Kind, Box<dyn Pending>)>,
     round: Round,
-    is_peer_dead: bool,
+    parting: Request<op::Receive<Vec<u8>>>,
+    /// Every receive is being cancelled.
+    is_ending: bool,
     pub rounds: u64,
     pub operations: u64,
 }
@@ -92,8 +103,8 @@ pub struct Session {
 struct Round {
     sends: VecDeque<Send>,
     receives: VecDeque<Receive>,
-    /// The tagged messages that the peer sends.
-    tagged: Vec<(Tag, Content)>,
+    /// The posted receives that may be dropped and posted again, since no other can take their messages.
+    droppable: BTreeMap<Tag, Receive>,
     actives: VecDeque<Active>,
     /// The stream's bytes that no read has been posted for.
     stream: Vec<u8>,
@@ -108,6 +119,7 @@ struct Round {
 impl Session {
     pub fn new(endpoint: Endpoint, terms: Terms, regions: [Region; 2], keys: [RemoteKey; 2]) -> Session {
         let mut session = Session {
+            parting: endpoint.worker().recv(terms.wire(PARTING), Vec::new()),
             worker: endpoint.worker().clone(),
             endpoint: Some(endpoint),
             rng: Rng::with_seed(!terms.seeds[0]),
@@ -118,7 +130,7 @@ impl Session {
             their_memory: Shadow::new(),
             pending: Vec::new(),
             round: Round::default(),
-            is_peer_dead: false,
+            is_ending: false,
             rounds: 0,
             operations: 0,
         };
@@ -131,7 +143,7 @@ impl Session {
     }
 
     fn wire(&self, tag: Tag) -> Tag {
-        Tag(u64::from(self.terms.number) << 32 | tag.0)
+        self.terms.wire(tag)
     }
 
     fn watch<O: Operation + 'static>(
@@ -152,6 +164,33 @@ impl Session {
         self.watch(Kind::Send, request, |_, sent| sent.map(drop).map_err(E::into));
     }
 
+    /// The same, but some requests are dropped. The round's flush and the peer's checks then answer for them.
+    fn watch_or_drop<O, T, E>(&mut self, request: Request<O>)
+    where
+        O: Operation<Output = Result<T, E>> + 'static,
+        E: Into<Error>,
+    {
+        match self.rng.u32(..6) {
+            0 => self.operations += 1,
+            _ => self.watch_send(request),
+        }
+    }
+
+    /// Both sides do so before the same rounds, so that their endpoints go on facing each other.
+    fn replace_endpoint(&mut self) {
+        let [ours, theirs] = self.terms.seeds;
+        if Rng::with_seed(ours.wrapping_add(theirs).wrapping_add(self.rounds)).bool() {
+            return;
+        }
+        let connect = |session: &Session| session.worker.connect(&session.terms.peer).unwrap();
+        // Otherwise the one that is closed is the last to this peer.
+        let early = self.rng.bool().then(|| connect(self));
+        let close = if self.rng.bool() { Endpoint::close } else { Endpoint::abort };
+        let closing = close(self.endpoint.take().unwrap());
+        self.watch_or_drop(closing);
+        self.endpoint = Some(early.unwrap_or_else(|| connect(self)));
+    }
+
     fn start_round(&mut self) {
         let [ours, theirs] =
             self.terms.seeds.map(|seed| Plan::new(seed ^ self.rounds << 40, &self.terms.sizes));
@@ -159,7 +198,6 @@ impl Session {
         for send in &theirs.sends {
             self.our_memory.apply(send);
             match send {
-                Send::Tagged { tag, content, .. } => self.round.tagged.push((*tag, *content)),
                 Send::Active(active) => self.round.actives.push_back(*active),
                 Send::Stream(content) => self.round.stream.append(&mut content.bytes()),
                 _ => {}
@@ -193,7 +231,7 @@ impl Session {
             }
         }
         self.cancel_some();
-        Ok(is_busy | self.pass_barriers())
+        Ok(is_busy | self.drop_a_receive() | self.pass_barriers())
     }
 
     fn collect(&mut self) -> Result<bool> {
@@ -210,9 +248,12 @@ impl Session {
                 in_any_layout!(self.rng, content.bytes(), |data| {
                     let call = if is_sync { Endpoint::send_sync } else { Endpoint::send };
                     let request = call(self.endpoint(), self.wire(tag), data);
-                    let kind = if may_cancel { Kind::CancellableSend } else { Kind::Send };
-                    self.watch(kind, request, move |session, sent| match sent {
-                        Err(failed) if may_cancel && failed.error.status() == Status::Canceled => {
+                    if !may_cancel {
+                        self.watch_or_drop(request);
+                        return true;
+                    }
+                    self.watch(Kind::CancellableSend, request, move |session, sent| match sent {
+                        Err(failed) if failed.error.status() == Status::Canceled => {
                             session.round.we_cancelled.push(tag);
                             Ok(())
                         }
@@ -224,16 +265,16 @@ impl Session {
                 in_any_layout!(self.rng, body.bytes(), |body| {
                     let (id, options) =
                         (AmId(self.terms.number), AmOptions { reply: self.rng.bool(), delivery });
-                    self.watch_send(self.endpoint().send_am_with(id, &header.bytes(), body, options));
+                    self.watch_or_drop(self.endpoint().send_am_with(id, &header.bytes(), body, options));
                 })
             }
             Send::Stream(content) => {
                 in_any_layout!(self.rng, content.bytes(), |data| self
-                    .watch_send(self.endpoint().stream_send(data)))
+                    .watch_or_drop(self.endpoint().stream_send(data)))
             }
             Send::Put(Place { region, offset }, content) => {
                 in_any_layout!(self.rng, content.bytes(), |data| {
-                    self.watch_send(self.endpoint().put(&self.keys[region], offset, data))
+                    self.watch_or_drop(self.endpoint().put(&self.keys[region], offset, data))
                 })
             }
             Send::Get(Place { region, offset }, len) => {
@@ -251,7 +292,7 @@ impl Session {
                 self.atomic(place, narrow(atomic), fetches, expected)
             }
             Send::Flush { whole_worker: false } => self.watch_send(self.endpoint().flush()),
-            // It also reports what other sessions have lost with their peers.
+            // It also reports what other sessions have lost with their peers, and what errands had refused.
             Send::Flush { whole_worker: true } => {
                 self.watch(Kind::WorkerFlush, self.worker.flush(), |_, _| Ok(()))
             }
@@ -268,7 +309,7 @@ impl Session {
     ) {
         let key = &self.keys[place.region];
         if !fetches {
-            return self.watch_send(self.endpoint().post_atomic(key, place.offset, atomic));
+            return self.watch_or_drop(self.endpoint().post_atomic(key, place.offset, atomic));
         }
         self.watch(Kind::Send, self.endpoint().fetch_atomic(key, place.offset, atomic), move |_, old| {
             old.map(|old| assert_eq!(old.into().to_le_bytes()[..expected.len()], expected))
@@ -279,6 +320,9 @@ impl Session {
         let Some(&receive) = self.round.receives.front() else { return false };
         let selector = Selector::masked(self.wire(receive.tag), receive.mask);
         let claimed = if self.rng.u32(..4) == 0 { self.worker.claim(selector).now() } else { None };
+        if receive.tag.0 >= OWN_TAGS && claimed.is_none() && receive.room >= receive.gets.1.len {
+            self.round.droppable.insert(receive.tag, receive);
+        }
         in_any_layout!(self.rng, vec![UNWRITTEN; receive.room], |into| {
             let request = match claimed {
                 Some(claimed) => claimed.recv(into),
@@ -292,17 +336,22 @@ impl Session {
     fn check<B: Layout>(&mut self, receive: Receive, got: Result<(Envelope, B), Failed<B>>) -> Result<()> {
         let (tag, content) = receive.gets;
         let envelope = got.as_ref().map_or_else(|failed| failed.truncated, |(envelope, _)| Some(*envelope));
-        if envelope.is_some_and(|got| (got.tag, got.length) != (self.wire(tag), content.len)) {
-            return self.out_of_order(format!("{receive:?} got {envelope:?}"));
-        }
+        let is_its_own = |got: Envelope| (got.tag, got.length) == (self.wire(tag), content.len);
+        assert!(envelope.is_none_or(is_its_own), "{receive:?} got {envelope:?}");
+        self.round.droppable.remove(&tag);
         let buffer = match got {
             Ok((_, buffer)) if content.len <= receive.room => buffer,
             Err(Failed { truncated: Some(_), buffer, .. }) if content.len > receive.room => buffer,
             Ok(_) | Err(Failed { truncated: Some(_), .. }) => {
                 panic!("{receive:?} was wrong about truncation")
             }
-            Err(Failed { error, buffer, .. }) if error.status() == Status::Canceled => {
-                assert_same(&buffer.bytes(), &vec![UNWRITTEN; receive.room]);
+            Err(Failed { error, buffer, .. })
+                if error.status() == Status::Canceled && (tag.0 >= OWN_TAGS || self.is_ending) =>
+            {
+                // Only a forced close of the sender's can cancel a receive that has begun.
+                if buffer.bytes() != vec![UNWRITTEN; receive.room] {
+                    return Err(error.context("a cancelled receive was written to"));
+                }
                 if !self.round.they_cancelled.as_ref().is_some_and(|tags| tags.contains(&tag)) {
                     self.round.receives.push_back(receive);
                 }
@@ -310,27 +359,20 @@ impl Session {
             }
             Err(failed) => return Err(failed.error),
         };
-        let filled_with = |content: Content| {
-            let mut bytes = content.bytes();
-            bytes.resize(receive.room, UNWRITTEN);
-            bytes
-        };
-        let (actual, expected) = (buffer.bytes(), filled_with(content));
-        let mut alike =
-            self.round.tagged.iter().filter(|(other, its)| (*other, its.len) == (tag, content.len));
-        if actual != expected && alike.any(|(_, its)| actual == filled_with(*its)) {
-            return self.out_of_order(format!("{receive:?} got another message of that tag and length"));
-        }
-        assert_same(&actual, &expected);
+        let mut expected = content.bytes();
+        expected.resize(receive.room, UNWRITTEN);
+        assert_same(&buffer.bytes(), &expected);
         self.round.delivered.insert(tag);
         Ok(())
     }
 
-    /// A sender that closes by force withdraws messages from the middle of the order. The caller fails the test
-    /// on this error, unless the peer has warned of such a close.
-    fn out_of_order(&self, what: String) -> Result<()> {
-        assert!(!self.is_peer_dead, "{what}");
-        Err(Status::NoMessage.because(what))
+    /// Whether or not it has matched, the receive that is posted in its place must get its message.
+    fn drop_a_receive(&mut self) -> bool {
+        let chosen = self.rng.choice(self.round.droppable.keys().copied()).filter(|_| self.rng.u32(..8) == 0);
+        let Some(tag) = chosen else { return false };
+        self.pending.retain(|(kind, _)| *kind != Kind::Receive(tag));
+        self.round.receives.extend(self.round.droppable.remove(&tag));
+        true
     }
 
     fn take_active(&mut self) -> bool {
@@ -413,6 +455,7 @@ impl Session {
             self.watch_send(self.endpoint().send(self.wire(DONE), ""));
         } else if round.is_peer_done && self.pending.is_empty() {
             self.rounds += 1;
+            self.replace_endpoint();
             self.start_round();
         } else {
             return false;
@@ -429,22 +472,50 @@ impl Session {
         }
     }
 
-    pub fn close_by_force(&mut self) {
+    /// Closes by force, and if it `waits`, returns once the peer has checked what that did to its receives.
+    pub fn close_by_force(&mut self, waits: bool) {
         drop(self.endpoint.take().map(Endpoint::abort));
+        if waits {
+            self.say_parting();
+            assert!(self.parting.ready_by(deadline()), "the peer never parted: {}", self.describe());
+        }
+    }
+
+    fn say_parting(&self) {
+        finish(self.worker.connect(&self.terms.peer).unwrap().send(self.wire(PARTING), "")).unwrap();
+    }
+
+    pub fn has_peer_closed(&mut self) -> bool {
+        self.parting.is_ready()
+    }
+
+    /// After the peer's forced close, each receive of the round gets its own message, fails, or matches nothing.
+    pub fn outlast_forced_close(&mut self) {
+        assert!(self.parting.ready_by(deadline()), "the peer never parted: {}", self.describe());
+        while self.receive() {}
+        self.cancel_receives();
+        progress_until(&[&self.worker.clone()], || {
+            let _ = self.collect();
+            self.pending.iter().all(|(kind, _)| !matches!(kind, Kind::Receive(_))).then_some(())
+        });
+        self.say_parting();
+    }
+
+    /// The newest first, so that none can get a message that was meant for an older one.
+    fn cancel_receives(&mut self) {
+        self.is_ending = true;
+        let receives =
+            self.pending.iter_mut().filter(|(kind, _)| matches!(kind, Kind::Receive(_) | Kind::Barrier));
+        receives.rev().for_each(|(_, pending)| pending.cancel());
     }
 
     /// Once the peer is dead: true when every operation has ended, with an error or with the right result.
     pub fn wind_down(&mut self) -> bool {
-        self.is_peer_dead = true;
         if self.endpoint.as_ref().is_some_and(|endpoint| endpoint.failure().now().is_none()) {
             return false;
         }
         self.pending.retain(|(kind, _)| *kind != Kind::WorkerFlush);
-        let is_receive = |kind: &Kind| matches!(kind, Kind::Receive(_) | Kind::Barrier);
-        self.pending
-            .iter_mut()
-            .filter(|(kind, _)| is_receive(kind))
-            .for_each(|(_, pending)| pending.cancel());
+        self.cancel_receives();
         while self.collect().unwrap_or(true) {}
         let leftovers = Selector::masked(self.wire(Tag(0)), TagMask(!0 << 32));
         while self.worker.claim(leftovers).now().is_some() {}
