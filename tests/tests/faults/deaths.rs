@@ -175,7 +175,8 @@ fn pester(endpoint: &Endpoint, key: &RemoteKey) -> ! {
 fn serve(worker: &Worker) {
     worker.progress();
     while let Some(message) = worker.claim(Selector::ANY).now() {
-        drop(message.recv_to_vec());
+        // Being counted, it uses its message up.
+        drop(message.recv_to_vec().counted_by(&worker.counter()));
     }
     while let Some(mut message) = worker.next_am(AmId(1)).now() {
         drop(message.reply_to().unwrap().send(Tag(2), vec![0u8; 100_000]));

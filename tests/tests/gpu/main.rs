@@ -10,6 +10,7 @@ mod route;
 
 mod contexts;
 mod detection;
+mod dropped;
 mod faults;
 mod gmem;
 mod mappings;

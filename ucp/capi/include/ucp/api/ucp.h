@@ -1161,23 +1161,32 @@ void ucp_dt_destroy(ucp_datatype_t datatype);
 // The packed size of `count` elements (1 by default) at `buffer`.
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
 
-// Makes an endpoint. It can be used at once, and connects in the background.
-ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
+// Makes an endpoint. It can be used at once. It connects on first use, or at once if it handles errors or calls a
+// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`, with a warning.
+ucs_status_t ucp_ep_create(ucp_worker_h worker,
+                           const ucp_ep_params_t *params,
+                           ucp_ep_h *ep_p);
 
 // Changes an endpoint's error handler and user data, which is all that can be changed.
 ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params);
 
-// An endpoint's attributes. Asking for its transports waits until it has connected.
-ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr);
+// An endpoint's attributes. Until it has connected, its transports are those that it will try first. A client has
+// none before the server has answered.
+ucs_status_t ucp_ep_query(ucp_ep_h ep,
+                          ucp_ep_attr_t *attr);
 
-// The cost model's time for a tagged message of this size. It waits until the endpoint has connected.
+// The cost model's time for a tagged message of this size. Until the endpoint has connected, it is for
+// the transport that will be tried first.
 ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
                                   const ucp_ep_evaluate_perf_param_t *param,
                                   ucp_ep_evaluate_perf_attr_t *attr);
 
-// Closes an endpoint once its operations are done, or at once with `UCP_EP_CLOSE_FLAG_FORCE`. The handle is
+// Closes an endpoint once the peer's worker has all that it sent. That fails if anything was lost, or if the peer has no
+// room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
+// `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
 // gone on return, and the peer need not call progress.
-ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
+ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep,
+                                  const ucp_request_param_t *param);
 
 // `ucp_ep_close_nbx`, with a `ucp_ep_close_mode`.
 ucs_status_ptr_t ucp_ep_close_nb(ucp_ep_h ep, unsigned int mode);
@@ -1205,8 +1214,10 @@ ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h con
 // Who a client is. Its id is 0 unless it sent one.
 ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request, ucp_conn_request_attr_t *attr);
 
-// Makes memory reachable by peers, allocating it first with `UCP_MEM_MAP_ALLOCATE`.
-ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *params, ucp_mem_h *memh_p);
+// Makes memory reachable by peers, allocating it first with `UCP_MEM_MAP_ALLOCATE`. An address is then a hint.
+ucs_status_t ucp_mem_map(ucp_context_h context,
+                         const ucp_mem_map_params_t *params,
+                         ucp_mem_h *memh_p);
 
 // Revokes the keys to a region, and returns once no peer can touch it. Frees it if it was allocated.
 ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh);
@@ -1255,8 +1266,9 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream);
 // Prints a worker's name, thread mode and the size of its address.
 void ucp_worker_print_info(ucp_worker_h worker, FILE *stream);
 
-// Prints an endpoint's peer, its lanes and the protocol for each size. It waits until it has connected.
-void ucp_ep_print_info(ucp_ep_h ep, FILE *stream);
+// Prints an endpoint's peer, its lanes and the protocol for each size. Until it has connected, they are a forecast.
+void ucp_ep_print_info(ucp_ep_h ep,
+                       FILE *stream);
 
 // Allocates a region as `mem_spec` says ("SIZE" or "SIZE,host"), prints what it got, and frees it.
 void ucp_mem_print_info(const char *mem_spec, ucp_context_h context, FILE *stream);
@@ -1270,16 +1282,17 @@ ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
 // Asks for the descriptor to be woken by the next event. `UCS_ERR_BUSY` means: progress, then try again.
 ucs_status_t ucp_worker_arm(ucp_worker_h worker);
 
-// Sleeps until there may be progress to make.
+// Sleeps until there may be progress to make. A signal's handler does not end the sleep.
 ucs_status_t ucp_worker_wait(ucp_worker_h worker);
 
 // Pauses the processor briefly in a loop that watches `address`. It may return with nothing changed.
 void ucp_worker_wait_mem(ucp_worker_h worker, void *address);
 
-// Wakes whoever waits on the worker, now or next. Any thread may call it in any thread mode.
+// Wakes every thread that waits on the worker, or else the next. Any thread may call it in any thread mode.
 ucs_status_t ucp_worker_signal(ucp_worker_h worker);
 
-// Gives a request back. If it is pending, the operation goes on and its callback does not run.
+// Gives a request back. If it is pending, the operation goes on and its callback does not run. Should it
+// fail, so do its endpoint's next flush or close and the worker's next flush.
 void ucp_request_free(void *request);
 
 // Gives a request back. If it is pending, the operation goes on and its callback still runs.
@@ -1357,11 +1370,17 @@ ucs_status_t ucp_put(ucp_ep_h ep, const void *buffer, size_t length, uint64_t re
 // A get, progressing until the data is in `buffer`.
 ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_addr, ucp_rkey_h rkey);
 
-// On each endpoint, operations issued before this call take effect before those issued after it.
+// On each endpoint, operations issued before this call take effect, and gets and atomics end, before those issued after
+// it start.
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
-// Completes once the endpoint's earlier operations have, at both ends. It fails if one of them failed unseen.
-ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
+// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and the peer's worker has its earlier
+// messages. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
+// such a send's request has been freed, its data is copied, so that its buffer is free.
+// On a client's endpoint it waits for the server's answer. It fails if an operation
+// of this endpoint has failed with no request to say so, or if the peer has been lost.
+ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep,
+                                  const ucp_request_param_t *param);
 
 // `ucp_ep_flush_nbx`, with a callback.
 ucs_status_ptr_t ucp_ep_flush_nb(ucp_ep_h ep, unsigned int flags, ucp_send_callback_t cb);
@@ -1369,8 +1388,9 @@ ucs_status_ptr_t ucp_ep_flush_nb(ucp_ep_h ep, unsigned int flags, ucp_send_callb
 // `ucp_ep_flush_nbx`, progressing until it is done.
 ucs_status_t ucp_ep_flush(ucp_ep_h ep);
 
-// Flushes all of the worker's endpoints.
-ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param);
+// Flushes all of the worker's endpoints. It also fails, once, after any operation has with no request to say so.
+ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker,
+                                      const ucp_request_param_t *param);
 
 // `ucp_worker_flush_nbx`, with a callback.
 ucs_status_ptr_t ucp_worker_flush_nb(ucp_worker_h worker, unsigned int flags, ucp_send_callback_t cb);
@@ -1424,7 +1444,8 @@ ptrdiff_t ucp_stream_worker_poll(ucp_worker_h worker,
                                  size_t max_eps,
                                  unsigned int flags);
 
-// Sends a tagged message. It is complete once `buffer` may be reused.
+// Sends a tagged message. It is complete once `buffer` may be reused. With `UCP_OP_ATTR_FLAG_FAST_CMPL`, one below
+// `UCX_RNDV_SEND_NBR_THRESH` does not wait for its receive.
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
                                   const void *buffer,
                                   size_t count,
@@ -1439,7 +1460,7 @@ ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep,
                                  ucp_tag_t tag,
                                  ucp_send_callback_t cb);
 
-// `ucp_tag_send_nbx`, in the caller's own request.
+// `ucp_tag_send_nbx`, in the caller's own request and with `UCP_OP_ATTR_FLAG_FAST_CMPL`.
 ucs_status_t ucp_tag_send_nbr(ucp_ep_h ep,
                               const void *buffer,
                               size_t count,
@@ -1516,8 +1537,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context,
                                const ucp_worker_params_t *params,
                                ucp_worker_h *worker_p);
 
-// Lets queued data leave, then frees the worker with its endpoints, listeners and requests. No completion
-// callback runs.
+// Gives the sends that are open `UCX_LINGER` to reach their peers, and warns of those that do not. Then frees the
+// worker with its endpoints, listeners and requests. No completion callback runs.
 void ucp_worker_destroy(ucp_worker_h worker);
 
 // A worker's attributes. An address must go back to `ucp_worker_release_address`.
