@@ -12,13 +12,6 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 static ASYMMETRIC: AtomicBool = AtomicBool::new(false);
 
-/// Whose light barriers a heavy one pairs with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// This process's threads.
-    Process,
-}
-
 /// Makes light barriers free, if the kernel lets us.
 ///
 /// Call it before starting threads: with several, the kernel takes milliseconds over it.
@@ -44,7 +37,7 @@ fn full() {
 }
 
 /// The rare side.
-pub fn heavy(_: Scope) {
+pub fn heavy() {
     fence(SeqCst);
     if !ASYMMETRIC.load(Relaxed) {
         return;

@@ -298,11 +298,7 @@ mod platform {
 
     use rustix::thread::futex;
 
-    pub use crate::barrier::light;
-
-    pub fn heavy() {
-        crate::barrier::heavy(crate::barrier::Scope::Process);
-    }
+    pub use crate::barrier::{heavy, light};
 
     /// May return early. The loser sleeps because both sides may share a core.
     pub fn sleep_while_set(flag: &AtomicU32, limit: Option<Duration>) {

@@ -246,6 +246,11 @@ pub trait Iface: Send {
         true
     }
 
+    /// At most how many of the bytes that were sent on `ep` closing it now could lose.
+    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
+        0
+    }
+
     /// A flag that is down only while `receive` would find nothing, and so spares a spinning worker the call.
     fn input_flag(&self) -> Option<Arc<AtomicBool>> {
         None

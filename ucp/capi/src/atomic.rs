@@ -142,7 +142,8 @@ unsafe fn swap_if_equal<T: Into<u64>>(
 }
 
 /// Applies a `ucp_atomic_op_t` to one element of 4 or 8 bytes. The old value goes to `reply_buffer`, if given.
-/// A compare-and-swap expects `buffer`'s value, and takes the new one from `reply_buffer`.
+/// A compare-and-swap expects `buffer`'s value, and takes the new one from `reply_buffer`. On a GPU's memory it is atomic
+/// against this library's other atomics, but not against kernels: it can overwrite a kernel's update of that word.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_atomic_op_nbx(
     ep: ucp_ep_h,

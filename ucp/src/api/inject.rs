@@ -33,8 +33,8 @@ impl Worker {
 }
 
 /// Injected operations, of at most [`Worker::MAX_INJECT`] bytes. What cannot leave at once is copied, and keeps
-/// its place among the endpoint's other operations. [`flush`](Endpoint::flush) waits until they have left, and
-/// reports a lost peer.
+/// its place among the endpoint's other operations. [`flush`](Endpoint::flush) waits for them as for any other, and
+/// reports those that have failed.
 ///
 /// With 1,024 copies waiting in the worker they fail with [`Status::NoResource`], having done nothing: progress and try again.
 impl<M: Mode> Endpoint<M> {

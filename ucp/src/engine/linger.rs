@@ -124,9 +124,13 @@ impl Core {
             sleep_on(&[&self.poller], Some(LOOK_AGAIN));
         }
         for id in leaving {
-            if let Some(peer) = self.peers.get(id) {
+            if let Some((peer, link)) = self.peers.get(id).and_then(|peer| Some((peer, peer.link.as_ref()?)))
+            {
+                let in_transport = self.ifaces[link.messages.iface.index()].bytes_at_risk(link.messages.ep);
                 rucx_ucs::warn!(
-                    "{peer} has not taken all that was sent to it; UCX_LINGER sets how long to wait"
+                    "{peer} has not taken all that was sent to it, and may lose up to {} bytes; UCX_LINGER sets how \
+                     long to wait",
+                    in_transport + peer.outbox.owned_bytes()
                 );
             }
         }

@@ -100,6 +100,12 @@ impl Outbox {
         *self = Outbox { last_held: self.last_held, ..Outbox::default() };
     }
 
+    /// The payload that waits here, and not in a request.
+    pub fn owned_bytes(&self) -> usize {
+        let rest = if let Some(Rest::Owned { block, at }) = &self.rest { block.len() - at } else { 0 };
+        rest + self.control.iter().map(|control| control.payload.len()).sum::<usize>()
+    }
+
     pub fn is_mid_request(&self) -> bool {
         matches!(self.rest, Some(Rest::Of { .. }))
     }

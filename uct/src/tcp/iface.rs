@@ -310,6 +310,11 @@ impl Iface for TcpIface {
         connection.output.broken.is_some() || liveness::unacknowledged(&connection.socket) == 0
     }
 
+    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
+        let at_risk = |c: &mut Connection| c.output.unwritten() + liveness::unacknowledged(&c.socket);
+        self.endpoints.connection(ep).map_or(0, at_risk)
+    }
+
     fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
         // What it leaves in the buffer wakes nobody, so somebody must be counting on that already.
         let (&[ep], [_], [], false) =

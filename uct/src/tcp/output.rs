@@ -76,6 +76,10 @@ impl Output {
         self.batch.capacity()
     }
 
+    pub fn unwritten(&self) -> usize {
+        self.batch.len() - self.batch_written
+    }
+
     pub fn departed(&self) -> Ticket {
         Ticket(self.departed)
     }

@@ -120,6 +120,12 @@ impl Iface for VerbsIface {
         self.live.as_mut().is_none_or(|live| live.finish(ep))
     }
 
+    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
+        let connection = self.live.as_ref().and_then(|live| live.connection(ep));
+        connection
+            .map_or(0, |connection| connection.requests.len() * connection.theirs.segment.get() as usize)
+    }
+
     fn receive(&mut self, arrival: &mut Arrival) -> Found {
         self.live.as_mut().map_or(Found::Nothing, |live| live.receive(arrival))
     }
