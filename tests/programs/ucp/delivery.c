@@ -78,17 +78,22 @@ OWN_CASE(a_worker_that_drops_sends_says_how_much_and_to_whom) {
     EXPECT(finish(ucp_tag_recv_nbx(b.worker, zeroed(LARGE), LARGE, 1, EXACT, &plain)), UCS_ERR_CONNECTION_RESET);
 }
 
-OWN_CASE(sends_that_were_forced_to_complete_survive_exit) {
+static void force_and_exit(bool closes) {
     enum { SENDS = 100, SIZE = 4000 };
     pid_t peer = fork_peer();
     if (!peer) {
         for (int number = 0; number < SENDS; number++)
             CHECK(ucp_tag_send_nbx(a.ep, filled(number, SIZE), SIZE, 1, &forced) == NULL);
+        if (closes) let_go(ucp_ep_close_nbx(a.ep, &plain));
         exit(0);
     }
     await_peer(peer);
     for (int number = 0; number < SENDS; number++) expect_message(&a, 1, filled(number, SIZE), SIZE);
 }
+
+OWN_CASE(sends_that_were_forced_to_complete_survive_exit) { force_and_exit(false); }
+
+OWN_CASE(those_of_an_endpoint_that_is_still_closing_do_too) { force_and_exit(true); }
 
 OWN_CASE(a_failure_with_no_request_reaches_its_own_endpoint_and_the_worker) {
     connect_pair();
@@ -98,13 +103,14 @@ OWN_CASE(a_failure_with_no_request_reaches_its_own_endpoint_and_the_worker) {
     OK(ucp_mem_unmap(b.context, window.memh));
     const ucp_request_param_t never_at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
     char room[8];
-    for (int way = 0; way < 4; way++) {
+    for (int way = 0; way < 5; way++) {
         if (way == 0) CHECK(ucp_get_nbi(own, room, 8, window.at, window.key) == UCS_INPROGRESS);
         if (way == 1) CHECK(ucp_put_nbi(own, room, 8, window.at, window.key) >= UCS_OK);
         if (way >= 2) {
             void *get = ucp_get_nbx(own, room, 8, window.at, window.key, &never_at_once);
             // Time for the service thread to end it, with no progress to say so.
             if (way == 3) usleep(50000);
+            if (way == 4) UNTIL(ucp_request_is_completed(get));
             ucp_request_free(get);
         }
         settle();

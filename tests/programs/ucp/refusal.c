@@ -124,6 +124,7 @@ OWN_CASE(a_restarted_peer_connects_and_its_old_address_and_key_are_refused) {
     kill_peer(first);
     UNTIL(a.failure.calls);
     CHECK(refusals(old_key, old.at) == WAYS);
+    DONE(ucp_ep_close_nbx(a.ep, &plain));
 
     pid_t second = start_owner(&new);
     OK(ucp_ep_rkey_unpack(a.ep, old.key, &old_key));

@@ -2,18 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_ucp::{Address, Endpoint, Status, Tag, Worker};
+use rucx_ucp::{Access, Address, Endpoint, Status, Tag, Worker};
 
 use crate::over_each_transport;
-use crate::process::{Holdings, Peer, alone, heap_in_use};
+use crate::process::{Holdings, Peer, alone, await_death, heap_in_use};
 use crate::support::{Pair, Transport, finish, finish_on, progress_until, status};
-use crate::talk::{shown, worker};
+use crate::talk::{hear_key, meet, shown, worker};
 
 over_each_transport! { and_verbs:
     a_connection_goes_with_its_last_endpoint,
     endpoints_face_each_other_on_a_later_connection,
     endpoints_made_while_a_connection_ends_lose_nothing,
     a_server_keeps_nothing_of_closed_endpoints,
+    a_forced_close_frees_the_worker_from_a_stopped_peer,
 }
 
 fn visit(from: &Worker, to: &Worker) {
@@ -77,6 +78,8 @@ fn endpoints_made_while_a_connection_ends_lose_nothing(transport: Transport) {
                 assert_eq!(finish(worker.recv(Tag(1), vec![0u64])).unwrap().1, [round]);
                 let endpoint = worker.connect(&theirs).unwrap();
                 assert_eq!(finish(endpoint.stream_recv_exact(vec![0u64])).unwrap().1, [round]);
+                finish(worker.recv(Tag(2), vec![0u8; 9])).unwrap();
+                finish(worker.connect(&theirs).unwrap().close()).unwrap();
                 finish(endpoint.close()).unwrap();
                 line.tell(b"");
             }
@@ -87,7 +90,11 @@ fn endpoints_made_while_a_connection_ends_lose_nothing(transport: Transport) {
         for round in 0..ROUNDS {
             let endpoint = ours.connect(&theirs).unwrap();
             let sends = [endpoint.send(Tag(1), vec![round]), endpoint.stream_send(vec![round])];
+            let other = ours.connect(&theirs).unwrap();
+            drop(other.send(Tag(2), "behind it"));
+            let closed = other.close();
             peer.resume();
+            finish(closed).unwrap();
             sends.into_iter().for_each(|send| drop(finish(send).unwrap()));
             peer.line.hear();
             assert_eq!(status(finish(endpoint.stream_recv(vec![0u8]))), Status::NotConnected);
@@ -100,6 +107,24 @@ fn endpoints_made_while_a_connection_ends_lose_nothing(transport: Transport) {
         peer.resume();
         peer.line.tell(b"");
         peer.succeeds();
+    });
+}
+
+fn a_forced_close_frees_the_worker_from_a_stopped_peer(transport: Transport) {
+    alone(|| {
+        let ours = worker(transport);
+        let (peer, endpoint) = meet(&ours, transport, |line, endpoint| {
+            let region = endpoint.worker().context().register(vec![0u8; 8], Access::all()).unwrap();
+            line.tell(&region.packed_key());
+            await_death()
+        });
+        let key = hear_key(&peer.line);
+        endpoint.wait_connected().unwrap();
+        peer.stop();
+        finish(endpoint.put(&key, 0, "unheard")).unwrap();
+        let earlier = ours.flush();
+        finish(endpoint.abort()).unwrap();
+        finish(earlier).and(finish(ours.flush())).unwrap();
     });
 }
 

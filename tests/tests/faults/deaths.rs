@@ -172,15 +172,15 @@ fn pester(endpoint: &Endpoint, key: &RemoteKey) -> ! {
     }
 }
 
+/// Its receives are counted, so that each uses its message up though it is dropped.
 fn serve(worker: &Worker) {
     worker.progress();
     while let Some(message) = worker.claim(Selector::ANY).now() {
-        // Being counted, it uses its message up.
         drop(message.recv_to_vec().counted_by(&worker.counter()));
     }
     while let Some(mut message) = worker.next_am(AmId(1)).now() {
         drop(message.reply_to().unwrap().send(Tag(2), vec![0u8; 100_000]));
-        drop(message.fetch_to_vec());
+        drop(message.fetch_to_vec().counted_by(&worker.counter()));
     }
 }
 

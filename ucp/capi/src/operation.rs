@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::{MaybeUninit, transmute, zeroed};
 use std::ptr;
-use std::sync::atomic::AtomicI8;
+use std::sync::atomic::{AtomicBool, AtomicI8};
 
 use rucx_ucp::raw::{Block, Cookie, Data, EndpointId, Issued, Outcome, RequestId, Span, Tag};
 use rucx_ucp::settings::UnhandledErrors;
@@ -353,6 +353,7 @@ impl Call<'_> {
             status: AtomicI8::new(ucs_status_t::IN_PROGRESS.0),
             owner: if self.params.has(UCP_OP_ATTR_FIELD_REQUEST) { Owner::Caller } else { Owner::Program },
             operation: self.operation,
+            is_seen: AtomicBool::new(false),
             info: zeroed(),
             callback: if self.params.has(UCP_OP_ATTR_FIELD_CALLBACK) { (*fields).cb } else { zeroed() },
             user_data: if self.params.has(UCP_OP_ATTR_FIELD_USER_DATA) {

@@ -9,6 +9,7 @@ use rucx_ucs::Status;
 use crate::abi::*;
 use crate::boundary::{guard, report, shortcut, status};
 use crate::convert::non_null;
+use crate::operation::Operation;
 use crate::request::Request;
 use crate::worker::{Entered, Worker, enter};
 
@@ -36,7 +37,16 @@ impl Entered<'_> {
         }
         let deferred =
             self.deferred.borrow().iter().rfind(|deferred| deferred.0 == request).map(|deferred| deferred.1);
-        if let Some(status) = deferred.and_then(ucs_status_t::failure) {
+        deferred.into_iter().for_each(|status| self.report_later(request, status));
+    }
+
+    /// The same, for a request that has ended with `status`.
+    pub unsafe fn report_later(&self, request: *mut Request, status: ucs_status_t) {
+        let is_fault = |status: &Status| {
+            *status != Status::Canceled
+                && !matches!((*request).operation, Operation::StreamReceive | Operation::Close)
+        };
+        if let Some(status) = status.failure().filter(is_fault) {
             self.raw.report_later(
                 (*request).endpoint,
                 status.because("an operation whose request was freed has failed"),

@@ -4,8 +4,8 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::AtomicI8;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI8};
 
 use rucx_ucp::raw::{Cookie, EndpointId, RequestId};
 use rucx_ucs::{Result, Status};
@@ -40,6 +40,8 @@ pub struct Request {
     pub status: AtomicI8,
     pub owner: Owner,
     pub operation: Operation,
+    /// Whether the program has asked for the status of a failure.
+    pub is_seen: AtomicBool,
     pub info: ucp_tag_recv_info_t,
     pub callback: ucp_request_callback,
     /// In the pool, the next free request.
@@ -185,7 +187,7 @@ unsafe fn let_go(handle: *mut c_void, silence: bool) {
         #[inline(always)]
         || {
             let request = Request::of_handle(ptr::NonNull::new(handle)?.as_ptr());
-            let is_spent = (*request).owner == Owner::Program && ucp_request_is_completed(handle) != 0;
+            let is_spent = (*request).owner == Owner::Program && status_of(handle) == ucs_status_t::OK;
             is_spent.then(|| (*(*request).worker).enter_if_ours())?.map(|worker| worker.requests.put(request))
         },
     );
@@ -206,6 +208,9 @@ unsafe fn let_go_of_any(handle: *mut c_void, silence: bool) {
         let Some(worker) = (*(*request).worker).enter_if_ours() else { return Ok(()) };
         if ucp_request_is_completed(handle) != 0 {
             if (*request).owner == Owner::Program {
+                if (*request).callback.send.is_none() && !(*request).is_seen.load(Relaxed) {
+                    worker.report_later(request, status_of(handle));
+                }
                 worker.requests.put(request);
             }
             return Ok(());
@@ -224,7 +229,7 @@ unsafe fn let_go_of_any(handle: *mut c_void, silence: bool) {
 }
 
 /// Gives a request back. If it is pending, the operation goes on and its callback does not run. Should it
-/// fail, so do its endpoint's next flush or close and the worker's next flush.
+/// fail, or have failed unseen, so do its endpoint's next flush or close and the worker's next flush.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     let_go(request, true);
@@ -246,6 +251,15 @@ pub extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
 /// `UCS_INPROGRESS`, or how the request ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
+    let status = status_of(request);
+    if status.0 < 0 && !request.is_null() {
+        (*Request::of_handle(request)).is_seen.store(true, Relaxed);
+    }
+    status
+}
+
+#[inline(always)]
+unsafe fn status_of(request: *mut c_void) -> ucs_status_t {
     if request.is_null() {
         return Status::InvalidParam.into();
     }
@@ -255,7 +269,7 @@ pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_s
 /// Non-zero once the request has ended, well or badly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
-    (ucp_request_check_status(request) != ucs_status_t::IN_PROGRESS).into()
+    (status_of(request) != ucs_status_t::IN_PROGRESS).into()
 }
 
 /// The request's status. A tagged receive that has ended also fills `info`.

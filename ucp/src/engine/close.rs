@@ -42,9 +42,10 @@ impl Core {
         let Some(request) = request else {
             self.cancel_operations(id, ep, &cancelled);
             self.remove_endpoint(ep);
+            self.cancel_parts_of_flush(id, &cancelled);
             return Ok(done(0));
         };
-        self.want_delivered(ep);
+        self.want_all_delivered(ep);
         self.advance_endpoint(ep);
         self.push_out(id);
         self.watch(ep);

@@ -188,6 +188,11 @@ impl Core {
             endpoint.listed_as = endpoint.channel;
             peer.channels.insert(endpoint.channel, ep);
             peer.outbox.closed.remove(endpoint.channel);
+            if let Some(close) =
+                endpoint.closing.as_ref().and_then(|closing| self.requests.get_mut(closing.request?))
+            {
+                close.peer = to;
+            }
             for list in endpoint.ledger.lists() {
                 self.for_each_listed(list, |request| request.peer = to);
             }

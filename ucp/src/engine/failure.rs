@@ -91,6 +91,7 @@ impl Core {
             }
             _ => {}
         }
+        self.peers.get_mut(id).into_iter().for_each(|peer| peer.has_ended = true);
         self.forget_if_unused(id);
     }
 
@@ -145,12 +146,8 @@ impl Core {
 
     /// Frees a failed peer once no endpoint and no waiting message names it.
     pub(super) fn forget_if_unused(&mut self, id: PeerId) {
-        let is_unused = |peer: &super::Peer| {
-            peer.error.is_some()
-                && peer.link.is_none()
-                && peer.channels.is_empty()
-                && peer.account.buffered == 0
-        };
+        let is_unused =
+            |peer: &super::Peer| peer.has_ended && peer.channels.is_empty() && peer.account.buffered == 0;
         if self.peers.get(id).is_some_and(is_unused) {
             self.peers.remove(id);
         }

@@ -57,7 +57,8 @@ impl Core {
 
     pub(super) fn flush_worker(&mut self, cookie: Cookie) -> Result<Issued> {
         fence(Ordering::SeqCst);
-        let is_due = |peer: &Peer| peer.unfinished > 0 || !peer.is_flushed();
+        // Closing by force is how a program gets away from a peer that does not answer.
+        let is_due = |peer: &Peer| peer.unfinished > 0 || !peer.is_flushed() && !peer.channels.is_empty();
         let error = self.peers.iter().find_map(|(_, peer)| {
             peer.error.as_ref()?;
             let mut endpoints = peer.channels.values().filter_map(|ep| self.endpoints.get(*ep));
@@ -134,8 +135,19 @@ impl Core {
             (first, id) = (Some(id), request.links.previous);
             has_messages |= request.is_message();
         }
-        while let Some(id) = first {
-            first = self.listed_after(id);
+        self.want_from(first);
+        has_messages
+    }
+
+    /// The same, and for those that flushes have passed.
+    pub(super) fn want_all_delivered(&mut self, ep: EndpointId) {
+        self.want_delivered(ep);
+        self.want_from(self.endpoints.get(ep).and_then(|endpoint| endpoint.ledger.stalled.first()));
+    }
+
+    fn want_from(&mut self, mut next: Option<RequestId>) {
+        while let Some(id) = next {
+            next = self.listed_after(id);
             if self
                 .requests
                 .get_mut(id)
@@ -144,7 +156,25 @@ impl Core {
                 self.hand_over_soon(id);
             }
         }
-        has_messages
+    }
+
+    /// Ends the parts of the worker's flushes that wait for a connection which has no endpoint left.
+    pub(super) fn cancel_parts_of_flush(&mut self, peer: PeerId, error: &Error) {
+        let mut next = self
+            .peers
+            .get(peer)
+            .filter(|peer| peer.channels.is_empty())
+            .and_then(|peer| peer.requests.first());
+        while let Some(id) = next {
+            next = self.listed_after(id);
+            if self
+                .requests
+                .get(id)
+                .is_some_and(|request| matches!(request.job, Job::Flush { whole: Some(_) }))
+            {
+                self.abort(id, error.clone());
+            }
+        }
     }
 
     /// Sends what can be sent to a peer, and lets what has been gathered leave.
@@ -233,6 +263,10 @@ impl Core {
         let Some(whole) = whole else {
             return Some(match error {
                 Some(_) => Outcome { error, ..Outcome::default() },
+                // Its endpoint's close has passed it.
+                None if self.endpoints.get(flush.endpoint).is_none() => {
+                    Outcome { error: peer.and_then(|peer| peer.loss(false)), ..Outcome::default() }
+                }
                 None => self.flush_outcome(flush.endpoint, flush.owner == Owner::Program),
             });
         };

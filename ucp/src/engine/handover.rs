@@ -3,7 +3,7 @@
 //! The sender asks for that, and pays with credit, when a flush or a close waits for the send, or when the send was
 //! announced only for want of credit. The receiver fetches the data as any receive would, and keeps it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Result, Status};
@@ -28,8 +28,9 @@ const GRACE: Duration = Duration::from_millis(2);
 pub(crate) struct Handovers {
     /// With the time from which each is due.
     fresh: VecDeque<(RequestId, Instant)>,
-    /// The peer had no room for these, and is offered only the first until it has.
-    refused: VecDeque<RequestId>,
+    /// The peer had no room for these. They are kept by the number of bits in their lengths, and until it has room
+    /// it is offered only the first of the shortest.
+    refused: BTreeMap<u32, VecDeque<RequestId>>,
 }
 
 impl Handovers {
@@ -48,8 +49,6 @@ pub(crate) struct Intakes {
 
 struct Intake {
     data: Block,
-    /// What it counts as in the budget.
-    length: usize,
     state: State,
 }
 
@@ -84,7 +83,8 @@ impl Core {
         };
         request.is_wanted = true;
         if !matches!(request.job, Job::TagSend { mode: SendMode::Synchronous, .. })
-            && let Err(error) = try_push(&mut peer.handovers.refused, id)
+            && let Err(error) =
+                try_push(peer.handovers.refused.entry(request.end.max(1).ilog2()).or_default(), id)
         {
             return self.doom(peer_id, error);
         }
@@ -108,10 +108,15 @@ impl Core {
     }
 
     pub(super) fn tend_handovers(&mut self, peer: PeerId, now: Instant) -> Option<()> {
-        while let Some(&id) = self.peers.get(peer)?.handovers.refused.front()
-            && self.ask_to_take_in(peer, id) == Verdict::Granted
-        {
-            self.peers.get_mut(peer)?.handovers.refused.pop_front();
+        while let Some(shortest) = self.peers.get_mut(peer)?.handovers.refused.first_entry() {
+            let Some(&id) = shortest.get().front() else {
+                shortest.remove();
+                continue;
+            };
+            if self.ask_to_take_in(peer, id) != Verdict::Granted {
+                break;
+            }
+            self.peers.get_mut(peer)?.handovers.refused.first_entry()?.get_mut().pop_front();
         }
         while let Some(&(id, _)) =
             self.peers.get(peer)?.handovers.fresh.front().filter(|(_, due)| *due <= now)
@@ -177,7 +182,8 @@ impl Core {
             Buffer::of(data.span()),
             if let State::Ended(Err(error)) = &state { Some(error.status()) } else { None },
         );
-        peer.intakes.taken.insert(send, Intake { data, length, state });
+        let length = data.span().len();
+        peer.intakes.taken.insert(send, Intake { data, state });
         self.budget.hold(&mut peer.account, length, Need::Tagged);
         if failure.is_some() {
             self.post(id, Message::Done { send, failure });
@@ -229,7 +235,7 @@ impl Core {
                 return None;
             }
         };
-        let Intake { data, length, .. } = taken.remove(&send)?;
+        let Intake { data, .. } = taken.remove(&send)?;
         if taken.is_empty() {
             taken.shrink_to_fit();
         }
@@ -241,7 +247,7 @@ impl Core {
             (Some((receive, _)), Err(error)) => self.abort(receive, error),
             (None, _) => {}
         }
-        self.release(id, length, Need::Tagged);
+        self.release(id, data.span().len(), Need::Tagged);
         Some(())
     }
 }

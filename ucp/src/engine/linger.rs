@@ -16,7 +16,7 @@ use rucx_uct::{Arrival, Found};
 use super::Core;
 use super::block::Block;
 use super::peer::PeerId;
-use super::request::{Owner, Request};
+use super::request::{Job, Owner, Request};
 use super::worker::{Shared, sleep_on};
 
 /// Nothing signals that the peer's kernel has acknowledged our last bytes.
@@ -85,16 +85,16 @@ impl Core {
                 self.cut_short(id);
             }
         }
-        self.abort_all(|request| !is_kept(request), &gone());
+        self.abort_all(|request| !is_kept(request) && !matches!(request.job, Job::Close), &gone());
         self.shut_down();
     }
 
     fn deliver_rest(&mut self, deadline: Instant) {
         let mut cursor = 0;
         while let Some(ep) =
-            self.endpoints.next_where(&mut cursor, |endpoint| !endpoint.ledger.open.is_empty())
+            self.endpoints.next_where(&mut cursor, |endpoint| endpoint.ledger.first().is_some())
         {
-            self.want_delivered(ep);
+            self.want_all_delivered(ep);
         }
         // What it has sent to itself goes with it either way.
         let own = self.by_worker.get(&self.wireup.address.worker_id()).copied();
@@ -114,6 +114,8 @@ impl Core {
         self.is_shut_down = true;
         self.wireup.close_doors();
         let mut leaving: Vec<_> = self.peers.iter().map(|(id, _)| id).collect();
+        // Closes last, since a send counts as lost only while it has its endpoint.
+        self.abort_all(|request| !matches!(request.job, Job::Close), &gone);
         self.abort_all(|_| true, &gone);
         while {
             self.discard_input(&gone);

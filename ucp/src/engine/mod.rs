@@ -141,6 +141,7 @@ pub(crate) struct Core {
 
     /// Peers with output that has not left.
     busy: Vec<PeerId>,
+    pump_rounds: u8,
     /// Peers that have yet to read something that we are waiting on.
     awaited: Vec<PeerId>,
     upkeep: Upkeep,
@@ -209,6 +210,7 @@ impl Core {
             events: VecDeque::new(),
             streams_ready: VecDeque::new(),
             busy: Vec::new(),
+            pump_rounds: 0,
             awaited: Vec::new(),
             upkeep: Upkeep::default(),
             unfenced: HashSet::new(),

@@ -29,6 +29,10 @@ use crate::select::Operation;
 const TURN: usize = 256;
 const TURN_BYTES: usize = 2 << 20;
 
+/// Among more than so many peers with output, one that has taken nothing for so many turns gets only one in as many.
+const CROWD: usize = 16;
+const DORMANT_TURNS: u8 = 64;
+
 /// The rest of a message that the transport has taken only part of.
 enum Rest {
     Of { request: RequestId, end: usize, method: Method },
@@ -63,6 +67,8 @@ pub(crate) struct Outbox {
     pub answer_bytes: usize,
     /// Payload bytes sent in this turn.
     moved: usize,
+    /// For how many turns the peer has taken nothing.
+    idle_turns: u8,
 }
 
 impl Outbox {
@@ -479,6 +485,7 @@ impl Core {
         else {
             return;
         };
+        peer.outbox.idle_turns = 0;
         if !std::mem::replace(&mut peer.busy, true) {
             self.busy.push(id);
         }
@@ -488,8 +495,24 @@ impl Core {
     /// Sends what it can to every peer that has something waiting. Non-zero if anything moved.
     #[inline(never)]
     pub(super) fn pump_all(&mut self) -> usize {
+        self.pump_those(|_| true)
+    }
+
+    /// The same, but stopped peers, however many, cost a progress call little.
+    #[inline(never)]
+    pub(super) fn pump_lively(&mut self) -> usize {
+        self.pump_rounds = (self.pump_rounds + 1) % DORMANT_TURNS;
+        let is_for_all = self.busy.len() <= CROWD || self.pump_rounds == 0;
+        self.pump_those(|outbox| is_for_all || outbox.idle_turns < DORMANT_TURNS)
+    }
+
+    fn pump_those(&mut self, is_due: impl Fn(&Outbox) -> bool) -> usize {
         let (mut work, mut index) = (0, 0);
         while let Some(&id) = self.busy.get(index) {
+            if self.peers.get(id).is_some_and(|peer| !is_due(&peer.outbox)) {
+                index += 1;
+                continue;
+            }
             work += self.pump(id);
             match self.peers.get_mut(id) {
                 Some(peer)
@@ -519,6 +542,7 @@ impl Core {
         work += self.end_departed(id);
         let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.link.is_some()) else { return work };
         peer.outbox.is_clear = peer.outbox.is_empty();
+        peer.outbox.idle_turns = if work > 0 { 0 } else { peer.outbox.idle_turns.saturating_add(1) };
         if !peer.outbox.is_clear && (work > 0 || !peer.busy || !peer.awaited) {
             self.mark_busy(id, Urgency::Later);
             self.await_peer(id);

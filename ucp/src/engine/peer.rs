@@ -168,6 +168,8 @@ pub(crate) struct Peer {
     /// It will fail with this at the next safe moment.
     pub doom: Option<Error>,
     pub error: Option<Error>,
+    /// Whether all that involved it has been failed since.
+    pub has_ended: bool,
     /// Whether it has ended the connection on purpose, and whether we have.
     pub said_goodbye: bool,
     pub was_told_goodbye: bool,

@@ -77,7 +77,7 @@ impl Core {
             work += self.drive_devices();
         }
         if !self.busy.is_empty() {
-            work += self.pump_all();
+            work += self.pump_lively();
         }
         if !self.copying.is_empty() {
             work += self.copy_chunk();
@@ -92,7 +92,8 @@ impl Core {
             return self.poll_descriptors();
         }
         self.unwatch_transports();
-        self.do_chores()
+        // A caller that seldom progresses must not wait many calls for a peer that has room again.
+        self.do_chores() + self.pump_all()
     }
 
     /// Spares the service thread a wake-up for each message. The alarm tells it instead when the owner has gone.

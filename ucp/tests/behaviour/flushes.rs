@@ -22,6 +22,9 @@ over_each_transport! { apart:
     a_fence_holds_later_operations_until_a_get_has_ended,
     a_fence_holds_later_operations_behind_a_stalled_stream,
     a_flush_of_a_client_waits_for_the_verdict,
+    flushes_of_a_client_that_is_closed_meanwhile_hear_the_verdict,
+    a_close_hands_over_a_send_that_flushes_have_passed,
+    a_send_too_long_for_the_peer_keeps_no_shorter_one_waiting,
     queries_do_not_wait_for_a_connection,
 }
 
@@ -258,6 +261,45 @@ fn a_flush_of_a_client_waits_for_the_verdict(transport: Transport) {
         let outcomes = flushes.map(|flush| pair.finish(flush).map_err(|error| error.status()));
         assert_eq!(outcomes, [if accepts { Ok(()) } else { Err(Status::Rejected) }; 2]);
     }
+}
+
+fn flushes_of_a_client_that_is_closed_meanwhile_hear_the_verdict(transport: Transport) {
+    let pair = Pair::new(transport);
+    let listener = pair.b.listen(([127, 0, 0, 1], 0).into()).unwrap();
+    for has_sent in [false, true] {
+        let client = pair.a.dial(listener.local_address()).unwrap();
+        let send = has_sent.then(|| client.send(Tag(1), "never"));
+        let (flushes, close) = ([client.flush(), pair.a.flush()], client.close());
+        drop(pair.until(|| listener.next_request().now()));
+        flushes.into_iter().for_each(|flush| assert_eq!(status(pair.finish(flush)), Status::Rejected));
+        assert_eq!(pair.finish(close).is_err(), has_sent);
+        send.into_iter().for_each(|send| assert_eq!(status(pair.finish(send)), Status::Rejected));
+    }
+}
+
+fn a_close_hands_over_a_send_that_flushes_have_passed(transport: Transport) {
+    let pair = Pair::with(transport, &[("UNEXPECTED_BUDGET", "256K"), ("RNDV_THRESH", "10K")]);
+    let endpoint = pair.a.connect(pair.b.address()).unwrap();
+    let flood: Vec<_> = (0..100).map(|_| endpoint.send_am(AmId(1), &[], vec![0u8; 8000])).collect();
+    let last = endpoint.send_am(AmId(2), &[], pattern(1, 50_000));
+    pair.settle();
+    let close = endpoint.close();
+    (0..flood.len()).for_each(|_| drop(pair.until(|| pair.b.next_am(AmId(1)).now())));
+    let mut kept = pair.until(|| pair.b.next_am(AmId(2)).now());
+    pair.finish(close).unwrap();
+    assert_same(&pair.finish(kept.fetch_to_vec()).unwrap().1, &pair.finish(last).unwrap());
+}
+
+fn a_send_too_long_for_the_peer_keeps_no_shorter_one_waiting(transport: Transport) {
+    let pair =
+        Pair::with(transport, &[("UNEXPECTED_BUDGET", "256K"), ("LINGER", "50ms"), ("RNDV_THRESH", "10K")]);
+    let _long = pair.to_b.send(Tag(1), pattern(1, LARGE));
+    pair.finish(pair.to_b.flush()).unwrap();
+    let flood: Vec<_> = (0..50).map(|_| pair.to_b.send(Tag(2), vec![0u8; 8000])).collect();
+    let short = pair.to_b.send(Tag(3), vec![0u8; 8000]);
+    pair.settle();
+    (0..flood.len()).for_each(|_| drop(pair.finish(pair.b.recv(Tag(2), vec![0u8; 8000])).unwrap()));
+    pair.finish(short).unwrap();
 }
 
 fn queries_do_not_wait_for_a_connection(transport: Transport) {
