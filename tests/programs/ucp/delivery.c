@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 static const ucp_request_param_t forced = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
 
@@ -94,6 +95,14 @@ static void force_and_exit(bool closes) {
 OWN_CASE(sends_that_were_forced_to_complete_survive_exit) { force_and_exit(false); }
 
 OWN_CASE(those_of_an_endpoint_that_is_still_closing_do_too) { force_and_exit(true); }
+
+OWN_CASE(a_write_that_the_kernel_refuses_fails_its_send) {
+    setenv("UCX_TLS", "tcp", 1);
+    connect_pair();
+    char *unreadable = mmap(NULL, LARGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ucp_request_free(ucp_tag_recv_nbx(b.worker, zeroed(LARGE), LARGE, 1, EXACT, &plain));
+    CHECK(UCS_STATUS_IS_ERR(finish(ucp_tag_send_nbx(a.ep, unreadable, LARGE, 1, &plain))));
+}
 
 OWN_CASE(a_failure_with_no_request_reaches_its_own_endpoint_and_the_worker) {
     connect_pair();

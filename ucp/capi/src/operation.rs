@@ -423,7 +423,7 @@ impl Entered<'_> {
     pub fn without_waiting(&self, issued: Issued) -> Issued {
         match issued {
             Issued::Pending(id) => {
-                self.raw.disown_with_buffer(id);
+                self.raw.disown_as_sent(id);
                 done(0)
             }
             done => done,

@@ -113,6 +113,8 @@ fn check_length(length: usize) -> Result<()> {
 fn abandon<B: Send, M: Mode>(mut request: Request<Transfer<B>, M>) -> Result<()> {
     if request.is_ready() {
         request.wait()?;
+    } else {
+        request.leave_as_sent();
     }
     Ok(())
 }

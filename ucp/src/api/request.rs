@@ -203,6 +203,15 @@ impl<O: Operation, M: Mode> Request<O, M> {
         }
     }
 
+    /// Drops a request that the program takes to have succeeded.
+    pub(super) fn leave_as_sent(self) {
+        if let Some(running) = &self.running {
+            let inside = running.driver.enter();
+            let request = inside.slots().running_request(running.cookie);
+            request.into_iter().for_each(|request| inside.raw.disown_as_sent(request));
+        }
+    }
+
     /// Notes that the program hears of its end from a counter.
     pub(super) fn note_observed(&mut self) {
         self.way_back.iter_mut().for_each(|way_back| way_back.is_observed = true);

@@ -322,10 +322,15 @@ impl<'a> Entered<'a> {
         self.look(|core| core.disown(request, Owner::Nobody));
     }
 
-    /// The same, for a request whose buffer lasts until its event is taken even if the process exits. It is then sent
-    /// as a completed one would be.
+    /// The same, for a request whose buffer lasts until its event is taken even if the process exits. It is then
+    /// still sent.
     pub fn disown_with_buffer(&self, request: RequestId) {
         self.look(|core| core.disown(request, Owner::Library));
+    }
+
+    /// The same, for one that the program is told has completed. Closing its endpoint does not cancel it.
+    pub fn disown_as_sent(&self, request: RequestId) {
+        self.look(|core| core.disown(request, Owner::Promised));
     }
 
     /// Hands back the failure of an operation, on `ep` if it had one, that nobody has looked at.

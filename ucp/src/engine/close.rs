@@ -9,15 +9,27 @@ use super::buffer::Buffer;
 use super::channels::Channel;
 use super::completions::Completion;
 use super::endpoint::Endpoint;
-use super::ledger::Place;
+use super::ledger::{Ledger, Place};
 use super::peer::PeerId;
 use super::request::{Job, Owner, Request, done};
 use super::types::{CloseMode, Cookie, EndpointId, Issued, Outcome, RequestId};
 
-pub(crate) struct Closing {
-    pub mode: CloseMode,
-    /// `None` once it has passed the endpoint's operations.
-    pub request: Option<RequestId>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Closing {
+    /// A forced close is cancelling its operations.
+    Cancelling,
+    /// It has done that, and what the program takes to be sent has yet to leave.
+    Draining,
+    /// This flushing close waits for its operations.
+    Waiting(RequestId),
+    /// It has passed them, and waits for the connection.
+    Confirming,
+}
+
+impl Closing {
+    pub fn request(self) -> Option<RequestId> {
+        if let Closing::Waiting(request) = self { Some(request) } else { None }
+    }
 }
 
 impl Core {
@@ -34,15 +46,13 @@ impl Core {
         let cancelled = Status::Canceled.because("the endpoint was closed");
         self.abort_readers(ep, &cancelled);
         let endpoint = self.endpoint_mut(ep)?;
-        endpoint.closing = Some(Closing { mode, request });
+        endpoint.closing = Some(request.map_or(Closing::Cancelling, Closing::Waiting));
         // What was lost before has been reported, by its request or as the fault.
         endpoint.has_lost = false;
         let stream = std::mem::take(&mut endpoint.stream);
         self.discard_stream(id, stream);
         let Some(request) = request else {
-            self.cancel_operations(id, ep, &cancelled);
-            self.remove_endpoint(ep);
-            self.cancel_parts_of_flush(id, &cancelled);
+            self.close_by_force(id, ep, &cancelled);
             return Ok(done(0));
         };
         self.want_all_delivered(ep);
@@ -52,19 +62,41 @@ impl Core {
         Ok(self.issued(request))
     }
 
-    fn cancel_operations(&mut self, peer: PeerId, ep: EndpointId, error: &Error) {
-        while let Some(id) = self.endpoints.get(ep).and_then(|endpoint| endpoint.ledger.first()) {
-            self.abort(id, error.clone());
-        }
+    fn close_by_force(&mut self, peer: PeerId, ep: EndpointId, error: &Error) {
+        self.abort_listed(ep, |request| request.owner != Owner::Promised, error);
         self.abort_held(peer, Some(ep), error);
+        self.endpoints
+            .get_mut(ep)
+            .into_iter()
+            .for_each(|endpoint| endpoint.closing = Some(Closing::Draining));
+        self.want_all_delivered(ep);
+        self.advance_endpoint(ep);
+        self.cancel_parts_of_flush(peer, error);
+    }
+
+    fn abort_listed(&mut self, ep: EndpointId, wanted: impl Fn(&Request) -> bool, error: &Error) {
+        for list in 0..Ledger::LISTS {
+            let first = |core: &Core| core.endpoints.get(ep)?.ledger.lists()[list].first();
+            // Aborting one may end the next too, so it goes on from the last that it has left alone.
+            let mut kept = None;
+            while let Some(id) = kept.map_or_else(|| first(self), |kept| self.listed_after(kept)) {
+                match self.requests.get(id).is_some_and(&wanted) {
+                    true => self.abort(id, error.clone()),
+                    false => kept = Some(id),
+                }
+            }
+        }
     }
 
     /// Goes on with the close of an endpoint whose operations have all ended or been delivered.
     pub(super) fn advance_close(&mut self, ep: EndpointId) {
         let Some(endpoint) = self.endpoints.get_mut(ep) else { return };
-        let (peer, request) =
-            (endpoint.peer, endpoint.closing.as_mut().and_then(|closing| closing.request.take()));
-        let Some(request) = request else { return };
+        let (peer, request) = match endpoint.closing {
+            Some(Closing::Waiting(request)) => (endpoint.peer, request),
+            Some(Closing::Draining) => return self.remove_endpoint(ep),
+            _ => return,
+        };
+        endpoint.closing = Some(Closing::Confirming);
         self.relink(request, Place::Answering);
         // With nothing to deliver, a client need not wait to be accepted.
         match self.link(peer) {
@@ -90,6 +122,7 @@ impl Core {
         while let Some(id) = self.endpoints.get(ep).and_then(|endpoint| endpoint.ledger.first()) {
             self.relink(id, Place::Peer);
         }
+        self.tell_of_cut(ep);
         let Some(Endpoint { peer: id, channel, listed_as, sent, .. }) = self.endpoints.remove(ep) else {
             return;
         };
@@ -129,26 +162,15 @@ impl Core {
         self.end_stream(ep, Status::NotConnected.because("the peer has closed its endpoint"));
     }
 
-    /// Reports the close as failed. Sends whose requests the program has go on, and the close behind them; nothing
-    /// else would say when the others' buffers are free, so they end now.
+    /// Reports the close as failed. Sends that nobody looks after end now, since nothing else would say when their
+    /// buffers are free. The others go on, and the close behind them.
     pub(super) fn give_up_close(&mut self, ep: EndpointId, close: RequestId, error: Error) {
         let Some(request) = self.requests.get_mut(close) else { return };
         request.owner = Owner::Worker;
         let cookie = request.cookie;
-        let mut disowned = Vec::new();
-        for list in self
-            .endpoints
-            .get(ep)
-            .map(|endpoint| [endpoint.ledger.open, endpoint.ledger.stalled])
-            .into_iter()
-            .flatten()
-        {
-            let listed = std::iter::successors(list.first(), |id| self.listed_after(*id));
-            disowned.extend(
-                listed.filter(|id| self.requests.get(*id).is_some_and(|send| send.owner != Owner::Program)),
-            );
-        }
-        disowned.into_iter().for_each(|id| self.abort(id, error.clone()));
+        let is_disowned =
+            |send: &Request| matches!(send.owner, Owner::Nobody | Owner::Library) && send.is_undelivered();
+        self.abort_listed(ep, is_disowned, &error);
         let outcome = Outcome { error: Some(error), ..Outcome::default() };
         self.completed.push(Completion { id: close, cookie, outcome, extra: None });
     }

@@ -189,7 +189,7 @@ impl Core {
             peer.channels.insert(endpoint.channel, ep);
             peer.outbox.closed.remove(endpoint.channel);
             if let Some(close) =
-                endpoint.closing.as_ref().and_then(|closing| self.requests.get_mut(closing.request?))
+                endpoint.closing.and_then(|closing| self.requests.get_mut(closing.request()?))
             {
                 close.peer = to;
             }

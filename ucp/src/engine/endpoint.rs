@@ -10,7 +10,7 @@ use super::impatience::Watch;
 use super::ledger::Ledger;
 use super::peer::{Count, PeerId};
 use super::stream::Stream;
-use super::types::{EndpointId, EndpointInfo, EndpointOptions, Event, Traffic};
+use super::types::{EndpointId, EndpointInfo, EndpointOptions, Event, RequestId, Traffic};
 use crate::select::Protocol;
 
 pub(crate) struct Endpoint {
@@ -25,8 +25,8 @@ pub(crate) struct Endpoint {
     /// False while it exists only because the peer's endpoint has sent something that needs it.
     pub is_claimed: bool,
     pub stream: Stream,
-    /// Whether a part of the stream that it sends has been cancelled, so that nothing more may follow.
-    pub is_stream_cut: bool,
+    /// The first send of its stream that has been cancelled. No later one may follow.
+    pub stream_cut: Option<RequestId>,
     pub ledger: Ledger,
     /// The number, among its peer's one-sided messages, of its last that has no answer.
     pub unconfirmed: u64,
@@ -42,6 +42,10 @@ impl Endpoint {
     /// Whether the program has it, and has not asked to hear of its failure.
     pub fn is_trusting(&self) -> bool {
         self.is_claimed && !self.handles_errors && self.closing.is_none()
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.closing == Some(Closing::Draining)
     }
 
     pub fn traffic(&self) -> Vec<Traffic> {
@@ -122,7 +126,7 @@ impl Core {
             handles_errors: false,
             is_claimed: false,
             stream: Stream::default(),
-            is_stream_cut: false,
+            stream_cut: None,
             ledger: Ledger::default(),
             unconfirmed: 0,
             fault: None,

@@ -9,11 +9,12 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::Core;
 use super::buffer::Buffer;
+use super::close::Closing;
 use super::endpoint::Endpoint;
 use super::ledger::Place;
 use super::peer::{Peer, PeerId};
 use super::request::{Job, Owner, Request, Stage};
-use super::types::{CloseMode, Cookie, EndpointId, Issued, Outcome, RequestId};
+use super::types::{Cookie, EndpointId, Issued, Outcome, RequestId};
 use super::wire::Message;
 
 impl Peer {
@@ -84,13 +85,17 @@ impl Core {
     fn add_parts_of_flush(&mut self, whole: RequestId, id: PeerId) -> Result<()> {
         let (peer, mut endpoints) = (self.peers.get(id).ok_or(Status::NotConnected)?, Vec::new());
         for &ep in peer.channels.values().take_while(|_| peer.unfinished > 0) {
-            if self.endpoints.get(ep).is_some_and(|endpoint| !endpoint.ledger.open.is_empty()) {
+            if self
+                .endpoints
+                .get(ep)
+                .is_some_and(|endpoint| !endpoint.ledger.open.is_empty() && !endpoint.is_abandoned())
+            {
                 endpoints.try_reserve(1)?;
                 endpoints.push(ep);
             }
         }
         // An endpoint's part may be cancelled, and so cannot stand for the others' puts.
-        let of_connection = (!peer.is_flushed()).then_some(EndpointId::default());
+        let of_connection = (!peer.is_flushed() && !self.is_abandoned(peer)).then_some(EndpointId::default());
         for ep in of_connection.into_iter().chain(endpoints) {
             self.reserve_request()?;
             if let Some(Request { job: Job::FlushAll { left, .. }, .. }) = self.requests.get_mut(whole) {
@@ -158,12 +163,17 @@ impl Core {
         }
     }
 
+    /// Whether the program has no endpoint to a peer, and waits for the close of none.
+    fn is_abandoned(&self, peer: &Peer) -> bool {
+        peer.channels.values().all(|ep| self.endpoints.get(*ep).is_none_or(Endpoint::is_abandoned))
+    }
+
     /// Ends the parts of the worker's flushes that wait for a connection which has no endpoint left.
     pub(super) fn cancel_parts_of_flush(&mut self, peer: PeerId, error: &Error) {
         let mut next = self
             .peers
             .get(peer)
-            .filter(|peer| peer.channels.is_empty())
+            .filter(|peer| !peer.requests.is_empty() && self.is_abandoned(peer))
             .and_then(|peer| peer.requests.first());
         while let Some(id) = next {
             next = self.listed_after(id);
@@ -190,11 +200,8 @@ impl Core {
     /// Moves on the flushes, and the close, that no operation is ahead of any more.
     pub(super) fn advance_endpoint(&mut self, ep: EndpointId) {
         // After a forced close, the flushes are cancelled in their turn.
-        let is_forced =
-            |endpoint: &Endpoint| endpoint.closing.as_ref().is_some_and(|c| c.mode == CloseMode::Force);
-        while let Some(endpoint) =
-            self.endpoints.get(ep).filter(|endpoint| !is_forced(endpoint) && !self.is_shut_down)
-        {
+        let may_advance = |endpoint: &&Endpoint| endpoint.closing != Some(Closing::Cancelling);
+        while let Some(endpoint) = self.endpoints.get(ep).filter(may_advance).filter(|_| !self.is_shut_down) {
             let peer = endpoint.peer;
             match endpoint.ledger.open.first().and_then(|id| Some((id, &self.requests.get(id)?.job))) {
                 Some((id, Job::Flush { .. })) => {
@@ -303,10 +310,10 @@ impl Core {
             }
             return;
         };
-        if request.owner != Owner::Worker {
+        if !matches!(request.owner, Owner::Worker | Owner::Promised) {
             request.owner = owner;
         }
-        if request.links.place == Place::Stalled {
+        if request.links.place == Place::Stalled && request.owner == owner {
             self.relink(id, Place::Open);
         }
     }

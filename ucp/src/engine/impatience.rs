@@ -11,6 +11,7 @@ use rucx_ucs::{Result, Status};
 use super::Core;
 use super::block::Block;
 use super::buffer::Buffer;
+use super::close::Closing;
 use super::ledger::Place;
 use super::peer::{Peer, PeerId};
 use super::request::{Job, Owner, Request, Stage};
@@ -75,7 +76,7 @@ impl Core {
         let endpoint = self.endpoints.get_mut(ep)?;
         let watch = endpoint.watch.take()?;
         // A close that nobody waits for may take as long as it needs.
-        let close = endpoint.closing.as_ref().and_then(|closing| closing.request);
+        let close = endpoint.closing.and_then(Closing::request);
         let close =
             close.filter(|id| self.requests.get(*id).is_some_and(|close| close.owner == Owner::Program));
         let has_flush = endpoint.ledger.flushes > 0;
@@ -117,6 +118,10 @@ impl Core {
                 }
                 (Owner::Nobody, Stage::Unmatched(_)) => {}
                 (Owner::Nobody, _) => self.keep_copy(id).ok()?,
+                (Owner::Library, _) => {
+                    self.requests.get_mut(id)?.owner = Owner::Promised;
+                    self.move_to(id, Place::Stalled);
+                }
                 _ => self.move_to(id, Place::Stalled),
             }
         }
@@ -129,7 +134,7 @@ impl Core {
         let copy = Block::new(send.buffer.len())?;
         // SAFETY: the block is ours.
         unsafe { send.buffer.copy_out(0, copy.span()) }.and_then(|()| send.buffer.settle())?;
-        (send.buffer, send.owner) = (Buffer::owning(copy.span(), None, copy)?, Owner::Library);
+        (send.buffer, send.owner) = (Buffer::owning(copy.span(), None, copy)?, Owner::Promised);
         self.move_to(id, Place::Stalled);
         Ok(())
     }

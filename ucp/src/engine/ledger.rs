@@ -62,12 +62,14 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
+    pub const LISTS: usize = 3;
+
     /// The oldest request that has work left, or else any other.
     pub fn first(&self) -> Option<RequestId> {
         self.open.first().or(self.stalled.first()).or(self.answering.first())
     }
 
-    pub fn lists(&self) -> [List; 3] {
+    pub fn lists(&self) -> [List; Ledger::LISTS] {
         [self.open, self.stalled, self.answering]
     }
 }

@@ -71,7 +71,7 @@ impl Core {
     /// The same as the process exits, when the program's buffers may have been freed.
     fn exit(&mut self) {
         self.is_leaving = true;
-        let is_kept = |request: &Request| request.owner == Owner::Library;
+        let is_kept = |request: &Request| matches!(request.owner, Owner::Library | Owner::Promised);
         let kept: HashSet<_> = self
             .requests
             .iter()
@@ -117,6 +117,11 @@ impl Core {
         // Closes last, since a send counts as lost only while it has its endpoint.
         self.abort_all(|request| !matches!(request.job, Job::Close), &gone);
         self.abort_all(|_| true, &gone);
+        let mut cursor = 0;
+        while let Some(ep) = self.endpoints.next_where(&mut cursor, |endpoint| endpoint.stream_cut.is_some())
+        {
+            self.tell_of_cut(ep);
+        }
         while {
             self.discard_input(&gone);
             leaving.retain(|&id| !self.take_leave(id));

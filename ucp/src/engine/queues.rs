@@ -15,7 +15,6 @@ use super::rendezvous::Announcement;
 use super::request::{Job, Request, Stage};
 use super::service::Urgency;
 use super::types::{Label, RequestId};
-use super::wire::Message;
 use super::{Core, try_push};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -202,11 +201,8 @@ impl Core {
             Job::TagSend { tag, .. } if !has_begun => tag.into(),
             Job::LabelledSend { label, .. } if !has_begun => label,
             Job::StreamSend if request.done < request.end => {
-                let endpoint = self.endpoints.get_mut(request.endpoint);
-                if let Some(endpoint) = endpoint.filter(|endpoint| !endpoint.is_stream_cut) {
-                    endpoint.is_stream_cut = true;
-                    let channel = endpoint.channel;
-                    self.post(peer_id, Message::StreamCut { channel });
+                if let Some(endpoint) = self.endpoints.get_mut(request.endpoint) {
+                    endpoint.stream_cut = Some(endpoint.stream_cut.map_or(id, |cut| cut.min(id)));
                 }
                 return;
             }

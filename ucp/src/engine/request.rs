@@ -141,6 +141,8 @@ pub(crate) enum Owner {
     Nobody,
     /// Nobody, and its buffer lasts for as long as the process.
     Library,
+    /// The same, and the program has been told that it is sent, so that no close cancels it.
+    Promised,
     /// The worker. Its end is no event.
     Worker,
 }

@@ -37,7 +37,10 @@ impl Core {
     pub(super) fn start_stream_send(&mut self, id: RequestId) -> Option<bool> {
         let request = self.requests.get(id)?;
         let (peer, len) = (request.peer, PIECE.min(request.end - request.done));
-        let Some(endpoint) = self.endpoints.get(request.endpoint).filter(|endpoint| !endpoint.is_stream_cut)
+        let Some(endpoint) = self
+            .endpoints
+            .get(request.endpoint)
+            .filter(|endpoint| endpoint.stream_cut.is_none_or(|cut| id < cut))
         else {
             self.abort(id, Status::ConnectionReset.because("an earlier part of the stream was not sent"));
             return Some(true);
@@ -61,6 +64,16 @@ impl Core {
             self.top_up(id);
         }
         Ok(())
+    }
+
+    /// Tells the reader, after all of an endpoint's stream that will ever leave, if that was not all.
+    pub(super) fn tell_of_cut(&mut self, ep: EndpointId) {
+        if let Some(endpoint) = self.endpoints.get_mut(ep)
+            && endpoint.stream_cut.take().is_some()
+        {
+            let (peer, channel) = (endpoint.peer, endpoint.channel);
+            self.post(peer, Message::StreamCut { channel });
+        }
     }
 
     pub(super) fn on_stream_cut(&mut self, id: PeerId, channel: Channel) -> Result<()> {

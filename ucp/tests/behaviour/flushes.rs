@@ -25,6 +25,7 @@ over_each_transport! { apart:
     flushes_of_a_client_that_is_closed_meanwhile_hear_the_verdict,
     a_close_hands_over_a_send_that_flushes_have_passed,
     a_send_too_long_for_the_peer_keeps_no_shorter_one_waiting,
+    a_forced_close_spares_what_the_program_takes_to_be_sent,
     queries_do_not_wait_for_a_connection,
 }
 
@@ -300,6 +301,24 @@ fn a_send_too_long_for_the_peer_keeps_no_shorter_one_waiting(transport: Transpor
     pair.settle();
     (0..flood.len()).for_each(|_| drop(pair.finish(pair.b.recv(Tag(2), vec![0u8; 8000])).unwrap()));
     pair.finish(short).unwrap();
+}
+
+fn a_forced_close_spares_what_the_program_takes_to_be_sent(transport: Transport) {
+    let pair = cramped(transport);
+    let [injector, flusher] = [(); 2].map(|()| pair.a.connect(pair.b.address()).unwrap());
+    injector.inject(Tag(1), b"before the connection").unwrap();
+    finish(injector.abort()).unwrap();
+    drop((flusher.send(Tag(2), pattern(1, 2 * LARGE)), flusher.stream_send(pattern(2, LARGE))));
+    pair.finish(flusher.flush()).unwrap();
+    drop(flusher.stream_send("cancelled"));
+    finish(flusher.abort()).unwrap();
+    pair.finish(pair.a.flush()).unwrap();
+
+    assert_eq!(pair.finish(pair.b.recv(Tag(1), vec![0u8; 21])).unwrap().1, b"before the connection");
+    assert_same(&pair.finish(pair.b.recv(Tag(2), vec![0u8; 2 * LARGE])).unwrap().1, &pattern(1, 2 * LARGE));
+    let [_, _, reader] = [(); 3].map(|()| pair.b.connect(pair.a.address()).unwrap());
+    assert_same(&pair.finish(reader.stream_recv_exact(vec![0u8; LARGE])).unwrap().1, &pattern(2, LARGE));
+    assert_eq!(status(pair.finish(reader.stream_recv(vec![0u8; 9]))), Status::ConnectionReset);
 }
 
 fn queries_do_not_wait_for_a_connection(transport: Transport) {

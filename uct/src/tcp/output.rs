@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::IoSlice;
+use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -211,6 +212,10 @@ impl Output {
             Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => 0,
             Err(error) => {
                 self.broken.get_or_insert(error);
+                // Unless the connection has gone, nothing else would end the reading half.
+                if !matches!(error, Errno::PIPE | Errno::CONNRESET) {
+                    let _ = socket.socket().shutdown(Shutdown::Read);
+                }
                 0
             }
         };
