@@ -89,9 +89,8 @@ impl Core {
             Disconnect::Due(_) if peer.is_private => self.hang_up(id),
             Disconnect::Due(None) => peer.disconnect = Disconnect::Due(Some(now)),
             Disconnect::Due(Some(since)) if now - since >= GRACE && peer.link.is_some() => {
-                if self.settle_messages(id) {
-                    self.propose_disconnect(id);
-                }
+                self.settle_messages(id);
+                self.propose_disconnect(id);
             }
             Disconnect::Agreed => self.hang_up(id),
             _ => {}

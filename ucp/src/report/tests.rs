@@ -13,6 +13,7 @@ fn context(name: &str, transports: &str) -> Context {
     let mut config = Config::defaults(&settings::schema());
     config.set("TLS", transports).unwrap();
     config.set("NET_DEVICES", "lo").unwrap();
+    config.set("LINGER", "0").unwrap();
     Context::named(name, config).unwrap()
 }
 

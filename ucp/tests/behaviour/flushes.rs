@@ -258,7 +258,7 @@ fn a_flush_of_a_client_waits_for_the_verdict(transport: Transport) {
         let request = pair.until(|| listener.next_request().now());
         lull(&pair);
         assert!(flushes.iter_mut().all(|flush| !flush.is_ready()));
-        let _server = accepts.then(move || request).map(|request| pair.b.accept(request).unwrap());
+        let _server = accepts.then_some(request).map(|request| pair.b.accept(request).unwrap());
         let outcomes = flushes.map(|flush| pair.finish(flush).map_err(|error| error.status()));
         assert_eq!(outcomes, [if accepts { Ok(()) } else { Err(Status::Rejected) }; 2]);
     }
