@@ -246,6 +246,11 @@ pub trait Iface: Send {
         true
     }
 
+    /// Whether bytes that have departed on `ep` are still on this host, since the peer has no room for them.
+    fn is_backed_up(&mut self, ep: Endpoint) -> bool {
+        false
+    }
+
     /// At most how many of the bytes that were sent on `ep` closing it now could lose.
     fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
         0

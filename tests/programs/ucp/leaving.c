@@ -72,6 +72,13 @@ static void close_by_force(void) {
     destroy_the_worker();
 }
 
+static void close_and_die(void) {
+    DONE(ucp_ep_close_nbx(a.ep, &plain));
+    die();
+}
+
+OWN_CASE(completed_sends_survive_a_death_after_a_flushing_close) { CHECK(losses(close_and_die) == 0); }
+
 OWN_CASE(completed_sends_survive_close) { CHECK(losses(close_by_force) == 0); }
 
 OWN_CASE(completed_sends_survive_destroying_the_worker) { CHECK(losses(destroy_the_worker) == 0); }

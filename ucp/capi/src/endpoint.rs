@@ -269,7 +269,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     })
 }
 
-/// Closes an endpoint once the peer's worker has all that it sent. That fails if anything was lost, or if the peer has no
+/// Closes an endpoint once all that it was given has been sent. That fails if anything was lost, or if the peer has no
 /// room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
 /// `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
 /// gone on return, and the peer need not call progress.

@@ -295,8 +295,8 @@ unsafe fn flush(
     })
 }
 
-/// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and the peer's worker has its earlier
-/// messages. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
+/// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and its earlier messages have
+/// completed, received or not. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
 /// such a send's request has been freed, its data is copied, so that its buffer is free.
 /// On a client's endpoint it waits for the server's answer. It fails if an operation
 /// of this endpoint has failed with no request to say so, or if the peer has been lost.

@@ -106,7 +106,7 @@ impl<M: Mode> Endpoint<M> {
         Next::new(&self.worker, self.id)
     }
 
-    /// Ends when the puts, gets and atomics started so far have taken effect, and the peer's worker has the messages.
+    /// Ends when the puts, gets and atomics started so far have taken effect, and the sends have ended, received or not.
     /// It does not wait for a synchronous send to be matched, nor for long for a send that the peer has no room for.
     /// After [`dial`](Worker::dial) it waits for the server's answer.
     ///
@@ -115,7 +115,7 @@ impl<M: Mode> Endpoint<M> {
         self.worker.flush_of(Some(self.id))
     }
 
-    /// Closes it once the peer's worker has all that it sent. That fails if an operation has failed unseen, or if the
+    /// Closes it once all that it was given has been sent. That fails if an operation has failed unseen, or if the
     /// peer has no room for a send for `UCX_LINGER`. Such a send then goes on only if its request has been kept.
     pub fn close(mut self) -> Request<Plain, M> {
         self.close_as(CloseMode::Flush)

@@ -194,8 +194,8 @@ impl<'a> Entered<'a> {
         self.look(|core| core.set_handles_errors(ep, handles));
     }
 
-    /// Closes an endpoint, whose id is void on return. A flushing close succeeds only once the peer's worker has all
-    /// that was sent; it gives up on a peer that has had no room for `UCX_LINGER`.
+    /// Closes an endpoint, whose id is void on return. A flushing close succeeds only once all that it was
+    /// given has been sent; it gives up on a peer that has had no room for `UCX_LINGER`.
     pub fn close(&self, ep: EndpointId, mode: CloseMode, cookie: Cookie) -> Result<Issued> {
         self.act(|core| core.close(ep, mode, cookie))
     }

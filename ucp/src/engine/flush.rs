@@ -230,17 +230,23 @@ impl Core {
     }
 
     pub(super) fn start_confirmation(&mut self, id: RequestId) -> Option<bool> {
-        let peer = self.requests.get(id)?.peer;
+        let &Request { peer, ref job, .. } = self.requests.get(id)?;
+        // After a close the process may end abruptly, and its kernel may then drop what it still has.
+        let lane = self.link(peer)?.messages;
+        let is_backed_up = matches!(job, Job::Close) && {
+            self.ifaces[lane.iface.index()].push();
+            self.ifaces[lane.iface.index()].is_backed_up(lane.ep)
+        };
         let Peer { remote, outbox, .. } =
             self.peers.get_mut(peer).filter(|peer| peer.remote.underway.all == 0)?;
         remote.note_flush();
-        if remote.is_settled() {
+        if remote.is_settled() && !is_backed_up {
             let ticket = outbox.last_held;
             self.complete_after(peer, id, ticket);
             return Some(true);
         }
         // An earlier question says nothing of the sends that are held behind it.
-        if outbox.last_held.is_some() || !remote.adopt_question(id) {
+        if is_backed_up || outbox.last_held.is_some() || !remote.adopt_question(id) {
             self.ask(peer, Message::Flush {}, id, 0)?;
         }
         self.requests.get_mut(id)?.stage = Stage::Asked;

@@ -34,6 +34,11 @@ pub(crate) struct Handovers {
 }
 
 impl Handovers {
+    /// The send that must move before one of `length` can.
+    pub fn first_like(&self, length: usize) -> Option<RequestId> {
+        self.refused.get(&length.max(1).ilog2())?.front().copied()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.refused.is_empty()
     }

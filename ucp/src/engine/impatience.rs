@@ -22,10 +22,11 @@ use super::wire::Message;
 /// While the peer receives at least this often, a flush holds its caller back to the peer's pace.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(100);
 
-/// The send that an endpoint's flush or close waits for, how far that has got, and since when.
+/// What changes as the sends that a flush or a close waits for get anywhere, and when it last did.
 #[derive(Clone, Copy)]
 pub(crate) struct Watch {
-    mark: (RequestId, usize),
+    /// The send at the head of their queue and how far that has got, and how many of the endpoint's have ended.
+    mark: (RequestId, usize, u64),
     since: Instant,
 }
 
@@ -35,6 +36,12 @@ impl Request {
             self.job,
             Job::TagSend { .. } | Job::LabelledSend { .. } | Job::AmSend { .. } | Job::StreamSend
         )
+    }
+
+    /// A flush says nothing of a synchronous send, so a forced close may still cancel that.
+    fn note_passed(&mut self) {
+        let is_synchronous = matches!(self.job, Job::TagSend { mode: SendMode::Synchronous, .. });
+        self.owner = if is_synchronous { Owner::Library } else { Owner::Promised };
     }
 
     fn waits_for_program_of(&self, peer: &Peer) -> bool {
@@ -82,7 +89,12 @@ impl Core {
         let has_flush = endpoint.ledger.flushes > 0;
         let first = endpoint.ledger.first().filter(|_| has_flush || close.is_some())?;
         let (send, peer) = (self.requests.get(first)?, self.peers.get(endpoint.peer)?);
-        let mark = (first, send.done);
+        let head = match send.stage {
+            Stage::Queued => peer.outbox.operations.first_like(&send.job),
+            _ => peer.handovers.first_like(send.end),
+        };
+        let head = head.unwrap_or(first);
+        let mark = (head, self.requests.get(head).map_or(0, |head| head.done), endpoint.ledger.ended);
         let since = if watch.mark == mark { watch.since } else { now };
         endpoint.watch = Some(Watch { mark, since });
         if !send.waits_for_program_of(peer) {
@@ -119,7 +131,7 @@ impl Core {
                 (Owner::Nobody, Stage::Unmatched(_)) => {}
                 (Owner::Nobody, _) => self.keep_copy(id).ok()?,
                 (Owner::Library, _) => {
-                    self.requests.get_mut(id)?.owner = Owner::Promised;
+                    self.requests.get_mut(id)?.note_passed();
                     self.move_to(id, Place::Stalled);
                 }
                 _ => self.move_to(id, Place::Stalled),
@@ -134,7 +146,8 @@ impl Core {
         let copy = Block::new(send.buffer.len())?;
         // SAFETY: the block is ours.
         unsafe { send.buffer.copy_out(0, copy.span()) }.and_then(|()| send.buffer.settle())?;
-        (send.buffer, send.owner) = (Buffer::owning(copy.span(), None, copy)?, Owner::Promised);
+        send.buffer = Buffer::owning(copy.span(), None, copy)?;
+        send.note_passed();
         self.move_to(id, Place::Stalled);
         Ok(())
     }

@@ -59,6 +59,8 @@ pub(crate) struct Ledger {
     pub answering: List,
     /// How many of the open ones are flushes.
     pub flushes: usize,
+    /// How many of the open and the stalled ones have ended.
+    pub ended: u64,
 }
 
 impl Ledger {
@@ -121,6 +123,13 @@ impl Core {
     /// Moves a request to the end of a list, or off all. True if a flush or a close may have been waiting for that.
     pub(super) fn relink(&mut self, id: RequestId, place: Place) -> bool {
         let was_awaited = matches!(self.unlink(id), Some(Place::Open | Place::Stalled));
+        if was_awaited
+            && place == Place::Nowhere
+            && let Some(endpoint) =
+                self.requests.get(id).and_then(|request| self.endpoints.get_mut(request.endpoint))
+        {
+            endpoint.ledger.ended += 1;
+        }
         if place != Place::Nowhere
             && let Some(list) = self.list_mut(id, place, 1)
         {

@@ -25,6 +25,9 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 /// For how long an exiting process waits for another thread to leave a worker.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// One peer that has used up all the time must not cost the others their goodbyes.
+const FOR_GOODBYES: Duration = Duration::from_millis(100);
+
 static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::default);
 
 /// Not `atexit`: this must follow every handler and destructor that may still use a worker.
@@ -61,10 +64,11 @@ impl Core {
     /// Delivers what is open, cancels all else, and closes every connection.
     pub(super) fn shut_down(&mut self) {
         if !self.is_shut_down {
-            let deadline = Instant::now() + self.context.0.tuning.linger;
+            let linger = self.context.0.tuning.linger;
+            let deadline = Instant::now() + linger;
             self.is_leaving = true;
             self.deliver_rest(deadline);
-            self.leave(deadline);
+            self.leave(deadline.max(Instant::now() + linger.min(FOR_GOODBYES)));
         }
     }
 

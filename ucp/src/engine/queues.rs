@@ -38,6 +38,11 @@ impl Operations {
         self.queued.len() | self.stalled_count == 0
     }
 
+    /// The operation that must move before `job` can.
+    pub fn first_like(&self, job: &Job) -> Option<RequestId> {
+        self.stalled[job.class() as usize].front().copied()
+    }
+
     /// The operation after `id`, if that is the first of its queue.
     pub fn second_after(&self, id: RequestId) -> Option<RequestId> {
         let stalled = &self.stalled[Need::OneSided as usize];

@@ -26,6 +26,8 @@ over_each_transport! { apart:
     a_close_hands_over_a_send_that_flushes_have_passed,
     a_send_too_long_for_the_peer_keeps_no_shorter_one_waiting,
     a_forced_close_spares_what_the_program_takes_to_be_sent,
+    a_close_waits_for_as_long_as_the_peer_goes_on_receiving,
+    a_forced_close_cancels_a_synchronous_send_that_a_flush_has_passed,
     queries_do_not_wait_for_a_connection,
 }
 
@@ -319,6 +321,32 @@ fn a_forced_close_spares_what_the_program_takes_to_be_sent(transport: Transport)
     let [_, _, reader] = [(); 3].map(|()| pair.b.connect(pair.a.address()).unwrap());
     assert_same(&pair.finish(reader.stream_recv_exact(vec![0u8; LARGE])).unwrap().1, &pattern(2, LARGE));
     assert_eq!(status(pair.finish(reader.stream_recv(vec![0u8; 9]))), Status::ConnectionReset);
+}
+
+fn a_close_waits_for_as_long_as_the_peer_goes_on_receiving(transport: Transport) {
+    const COUNT: u64 = 40;
+    let settings = [("UNEXPECTED_BUDGET", "0"), ("RNDV_THRESH", "10K"), ("LINGER", "1s")];
+    let pair = Pair::with(transport, &settings);
+    let endpoint = pair.a.connect(pair.b.address()).unwrap();
+    (0..COUNT).for_each(|tag| drop(endpoint.send(Tag(tag), pattern(tag, 100_000))));
+    let close = endpoint.close();
+    // The oldest waits for longer than the close would.
+    for tag in (0..COUNT).rev() {
+        lull(&pair);
+        assert_same(
+            &pair.finish(pair.b.recv(Tag(tag), vec![0u8; 100_000])).unwrap().1,
+            &pattern(tag, 100_000),
+        );
+    }
+    pair.finish(close).unwrap();
+}
+
+fn a_forced_close_cancels_a_synchronous_send_that_a_flush_has_passed(transport: Transport) {
+    let pair = Pair::new(transport);
+    let endpoint = pair.a.connect(pair.b.address()).unwrap();
+    drop(endpoint.send_sync(Tag(1), pattern(1, 2 * LARGE)));
+    pair.finish(endpoint.flush()).and(pair.finish(endpoint.abort())).unwrap();
+    assert_eq!(status(pair.finish(pair.b.recv(Tag(1), vec![0u8; 2 * LARGE]))), Status::ConnectionReset);
 }
 
 fn queries_do_not_wait_for_a_connection(transport: Transport) {

@@ -310,6 +310,10 @@ impl Iface for TcpIface {
         connection.output.broken.is_some() || liveness::unacknowledged(&connection.socket) == 0
     }
 
+    fn is_backed_up(&mut self, ep: Endpoint) -> bool {
+        self.endpoints.connection(ep).is_some_and(|connection| liveness::unsent(&connection.socket) > 0)
+    }
+
     fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
         let at_risk = |c: &mut Connection| c.output.unwritten() + liveness::unacknowledged(&c.socket);
         self.endpoints.connection(ep).map_or(0, at_risk)

@@ -36,11 +36,20 @@ pub fn keep_alive(control: &impl AsFd, timeout: Duration) {
     };
 }
 
-/// How many of our bytes the peer's kernel has not acknowledged.
+/// How many of our bytes the peer's kernel has not acknowledged. The request is also known as SIOCOUTQ.
 pub(crate) fn unacknowledged(control: &Control) -> usize {
+    queued(control, libc::TIOCOUTQ)
+}
+
+/// How many our kernel has not even sent.
+pub(crate) fn unsent(control: &Control) -> usize {
+    queued(control, libc::SIOCOUTQNSD)
+}
+
+fn queued(control: &Control, request: libc::Ioctl) -> usize {
     let mut bytes: libc::c_int = 0;
-    // SAFETY: this request, also known as SIOCOUTQ, writes one int.
-    unsafe { libc::ioctl(control.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    // SAFETY: both requests write one int.
+    unsafe { libc::ioctl(control.as_fd().as_raw_fd(), request, &mut bytes) };
     bytes as usize
 }
 

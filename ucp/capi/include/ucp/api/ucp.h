@@ -1039,7 +1039,8 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker,
 void ucp_am_data_release(ucp_worker_h worker, void *data);
 
 // Applies a `ucp_atomic_op_t` to one element of 4 or 8 bytes. The old value goes to `reply_buffer`, if given.
-// A compare-and-swap expects `buffer`'s value, and takes the new one from `reply_buffer`.
+// A compare-and-swap expects `buffer`'s value, and takes the new one from `reply_buffer`. On a GPU's memory it is atomic
+// against this library's other atomics, but not against kernels: it can overwrite a kernel's update of that word.
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep,
                                    unsigned int opcode,
                                    const void *buffer,
@@ -1181,7 +1182,7 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
                                   const ucp_ep_evaluate_perf_param_t *param,
                                   ucp_ep_evaluate_perf_attr_t *attr);
 
-// Closes an endpoint once the peer's worker has all that it sent. That fails if anything was lost, or if the peer has no
+// Closes an endpoint once all that it was given has been sent. That fails if anything was lost, or if the peer has no
 // room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
 // `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
 // gone on return, and the peer need not call progress.
@@ -1292,7 +1293,7 @@ void ucp_worker_wait_mem(ucp_worker_h worker, void *address);
 ucs_status_t ucp_worker_signal(ucp_worker_h worker);
 
 // Gives a request back. If it is pending, the operation goes on and its callback does not run. Should it
-// fail, so do its endpoint's next flush or close and the worker's next flush.
+// fail, or have failed unseen, so do its endpoint's next flush or close and the worker's next flush.
 void ucp_request_free(void *request);
 
 // Gives a request back. If it is pending, the operation goes on and its callback still runs.
@@ -1374,8 +1375,8 @@ ucs_status_t ucp_get(ucp_ep_h ep, void *buffer, size_t length, uint64_t remote_a
 // it start.
 ucs_status_t ucp_worker_fence(ucp_worker_h worker);
 
-// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and the peer's worker has its earlier
-// messages. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
+// Completes once the endpoint's earlier puts, gets and atomics have taken effect, and its earlier messages have
+// completed, received or not. It does not wait for a synchronous send to be matched, nor for a send that the peer has no room for; if
 // such a send's request has been freed, its data is copied, so that its buffer is free.
 // On a client's endpoint it waits for the server's answer. It fails if an operation
 // of this endpoint has failed with no request to say so, or if the peer has been lost.
