@@ -345,8 +345,10 @@ impl<T> Unexpected<T> {
 
     pub fn trim(&mut self) {
         self.pool.trim();
-        let has_ebbed = self.messages.is_empty() && self.pool.claim_ebb();
-        if self.messages.trim_past(if has_ebbed { 0 } else { KEPT_SLOTS }) {
+        if self.pool.claim_ebb() {
+            self.messages.note_ebb();
+        }
+        if self.messages.trim() {
             (self.order, self.indexes) = (Chains::single(), Vec::new());
             (self.untagged, self.by_send) = (Chains::single(), Chains::hashed());
         }

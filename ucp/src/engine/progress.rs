@@ -171,13 +171,15 @@ impl Core {
         if self.completed.is_empty() {
             self.untold = Default::default();
         }
+        if self.budget.claim_ebb(!self.unexpected.is_empty()) {
+            self.events.shrink_to_fit();
+            self.requests.note_ebb();
+            self.unexpected.pool.note_ebb();
+        }
         self.unexpected.trim();
         self.posted.trim();
         if self.completed.is_empty() && self.requests.trim() {
             self.completed = Default::default();
-        }
-        if self.budget.claim_ebb(!self.unexpected.is_empty()) {
-            self.events.shrink_to_fit();
         }
     }
 

@@ -54,12 +54,14 @@ pub(crate) struct Slab<K, T> {
     free: u32,
     len: u32,
     generation: u32,
+    /// Whether a flood has ended, so that it keeps no slots once it is next empty.
+    has_ebbed: bool,
     key: PhantomData<K>,
 }
 
 impl<K, T> Default for Slab<K, T> {
     fn default() -> Self {
-        Slab { slots: Vec::new(), free: NONE, len: 0, generation: 0, key: PhantomData }
+        Slab { slots: Vec::new(), free: NONE, len: 0, generation: 0, has_ebbed: false, key: PhantomData }
     }
 }
 
@@ -168,17 +170,16 @@ impl<K: Id, T> Slab<K, T> {
         Some(value)
     }
 
-    /// Frees the memory that a flood has left behind. True if there was any.
-    pub fn trim(&mut self) -> bool {
-        self.trim_past(KEPT_SLOTS)
+    pub fn note_ebb(&mut self) {
+        self.has_ebbed = true;
     }
 
-    /// The same, if it has more slots than are `kept`.
-    pub fn trim_past(&mut self, kept: usize) -> bool {
-        let due = self.len == 0 && self.slots.len() > kept;
+    /// Frees the memory that a flood has left behind. True if there was any.
+    pub fn trim(&mut self) -> bool {
+        let due = self.len == 0 && (self.has_ebbed || self.slots.len() > KEPT_SLOTS);
         if due {
             free_with_pages(std::mem::take(&mut self.slots));
-            self.free = NONE;
+            (self.free, self.has_ebbed) = (NONE, false);
         }
         due
     }

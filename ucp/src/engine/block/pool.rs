@@ -89,6 +89,11 @@ impl Pool {
         }
     }
 
+    /// Has it keep no free slab, however small it is: the tail of a flood may have filled it again.
+    pub fn note_ebb(&mut self) {
+        self.has_dregs = true;
+    }
+
     pub fn claim_ebb(&mut self) -> bool {
         std::mem::take(&mut self.has_ebbed)
     }
