@@ -10,7 +10,6 @@ use std::ptr::NonNull;
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::Span;
-use rustix::mm::{Advice, madvise};
 
 pub(crate) use self::pool::Pool;
 use super::Core;
@@ -122,18 +121,6 @@ impl<const N: usize> Few<N> {
     #[inline(always)]
     pub fn bytes(&self) -> Bytes<'_> {
         Bytes::of(&self.bytes).take(self.len.into())
-    }
-}
-
-/// Frees a long list, and gives its pages to the kernel, which the allocator may not do.
-pub(super) fn free_with_pages<T>(mut list: Vec<T>) {
-    list.clear();
-    let (room, page) = (list.spare_capacity_mut(), rustix::param::page_size());
-    let (start, len) = (room.as_mut_ptr().cast::<u8>(), size_of_val(room));
-    let skipped = start.align_offset(page);
-    if let Some(whole @ 1..) = len.checked_sub(skipped).map(|rest| rest / page * page) {
-        // SAFETY: those pages lie within the list's room, which holds nothing.
-        let _ = unsafe { madvise(start.add(skipped).cast(), whole, Advice::LinuxDontNeed) };
     }
 }
 

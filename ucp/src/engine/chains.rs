@@ -1,6 +1,9 @@
 //! A hash index over a slab's slots that keeps the order in which they were added.
 
+use allocator_api2::vec;
 use rucx_ucs::Result;
+
+use super::tables::{List, Paged, no_memory};
 
 const END: u32 = u32::MAX;
 const FIRST_BUCKETS: usize = 64;
@@ -24,20 +27,25 @@ const EMPTY: Bucket = Bucket { first: END, last: END, finger: END };
 
 /// Doubly linked chains of slot numbers, one for each bucket.
 pub(super) struct Chains {
-    buckets: Vec<Bucket>,
-    links: Vec<Link>,
+    buckets: List<Bucket>,
+    links: List<Link>,
     len: usize,
     grows_at: usize,
 }
 
 impl Chains {
     pub fn hashed() -> Chains {
-        Chains { buckets: vec![EMPTY; FIRST_BUCKETS], links: Vec::new(), len: 0, grows_at: FIRST_BUCKETS }
+        Chains {
+            buckets: vec![in Paged; EMPTY; FIRST_BUCKETS],
+            links: List::new_in(Paged),
+            len: 0,
+            grows_at: FIRST_BUCKETS,
+        }
     }
 
     /// One chain, whatever the key.
     pub fn single() -> Chains {
-        Chains { buckets: vec![EMPTY], links: Vec::new(), len: 0, grows_at: usize::MAX }
+        Chains { buckets: vec![in Paged; EMPTY; 1], links: List::new_in(Paged), len: 0, grows_at: usize::MAX }
     }
 
     #[inline(always)]
@@ -55,11 +63,11 @@ impl Chains {
     #[inline(never)]
     fn grow(&mut self, slot: u32) -> Result<()> {
         let wanted = self.links.len().max(slot as usize + 1);
-        self.links.try_reserve(wanted - self.links.len())?;
+        self.links.try_reserve(wanted - self.links.len()).map_err(no_memory)?;
         self.links.resize(wanted, Link { previous: END, next: END, hash: 0 });
         if self.len >= self.grows_at {
-            let mut buckets = Vec::new();
-            buckets.try_reserve_exact(2 * self.buckets.len())?;
+            let mut buckets = List::new_in(Paged);
+            buckets.try_reserve_exact(2 * self.buckets.len()).map_err(no_memory)?;
             buckets.resize(2 * self.buckets.len(), EMPTY);
             (self.grows_at, self.len) = (buckets.len(), 0);
             for bucket in std::mem::replace(&mut self.buckets, buckets) {

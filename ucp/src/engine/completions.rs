@@ -7,6 +7,7 @@ use rucx_ucs::Result;
 use super::buffer::Extra;
 use super::matcher::Ordinal;
 use super::slab::Id;
+use super::tables::{List, Paged, no_memory};
 use super::types::{Cookie, Outcome, RequestId, Tag};
 
 #[derive(Default)]
@@ -18,13 +19,12 @@ pub(crate) struct Completion {
 }
 
 /// A queue that is nearly always drained whole, and so need not wrap round.
-#[derive(Default)]
 pub(super) struct Completions {
-    items: Vec<Item>,
+    items: List<Item>,
     first: usize,
     end: usize,
     /// Of what each open receive has matched or begun to read, by its slot. It is as long as `items`.
-    ordinals: Vec<Ordinal>,
+    ordinals: List<Ordinal>,
     /// Of what the last receive took within the call that started it.
     pub taken_at_once: Ordinal,
 }
@@ -36,6 +36,13 @@ struct Item {
     is_special: bool,
     /// It means nothing unless the request was a receive.
     ordinal: Ordinal,
+}
+
+impl Default for Completions {
+    fn default() -> Completions {
+        let (items, ordinals) = (List::new_in(Paged), List::new_in(Paged));
+        Completions { items, first: 0, end: 0, ordinals, taken_at_once: Ordinal::default() }
+    }
 }
 
 impl Completions {
@@ -65,8 +72,8 @@ impl Completions {
         self.items[..self.end].rotate_left(self.first);
         (self.first, self.end) = (0, self.len());
         let wanted = self.items.len().max(2 * self.end + count);
-        self.items.try_reserve(wanted - self.items.len())?;
-        self.ordinals.try_reserve(wanted - self.ordinals.len())?;
+        self.items.try_reserve(wanted - self.items.len()).map_err(no_memory)?;
+        self.ordinals.try_reserve(wanted - self.ordinals.len()).map_err(no_memory)?;
         self.items.resize_with(wanted, Default::default);
         self.ordinals.resize(wanted, Ordinal::NONE);
         Ok(())

@@ -15,6 +15,7 @@ use super::ledger::Place;
 use super::peer::PeerId;
 use super::rendezvous::Announcement;
 use super::request::{Job, Owner, Request, Stage};
+use super::tables::{Map, no_memory};
 use super::tag::{Body, ON_HEAP};
 use super::types::{Cookie, RequestId, SendMode, Tag};
 use super::wire::{Message, violation};
@@ -47,7 +48,7 @@ impl Handovers {
 /// One peer's sends that we have taken in, or could.
 #[derive(Default)]
 pub(crate) struct Intakes {
-    taken: HashMap<RequestId, Intake>,
+    taken: Map<RequestId, Intake>,
     /// Active messages whose data has been neither fetched nor declined.
     pub undecided: HashMap<RequestId, Announcement>,
 }
@@ -178,7 +179,7 @@ impl Core {
         let Announcement { send, length, .. } = what;
         let room = self.waiting_block(length, Bytes::of(&[]), ON_HEAP);
         let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
-        peer.intakes.taken.try_reserve(1)?;
+        peer.intakes.taken.try_reserve(1).map_err(no_memory)?;
         let (data, state) = match room {
             Ok(data) => (data, State::Arriving),
             Err(error) => (Block::default(), State::Ended(Err(error))),

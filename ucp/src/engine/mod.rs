@@ -63,6 +63,7 @@ mod slab;
 mod source;
 mod stream;
 mod stream_flow;
+mod tables;
 mod tag_send;
 mod target;
 mod transfer;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use rucx_ucs::{Result, Status};
 
-use super::block::free_with_pages;
+use super::tables::{List, Paged, no_memory};
 
 /// An empty slab gives its memory back if it has more slots than this.
 pub(super) const KEPT_SLOTS: usize = 1 << 14;
@@ -50,7 +50,7 @@ struct Slot<T> {
 }
 
 pub(crate) struct Slab<K, T> {
-    slots: Vec<Slot<T>>,
+    slots: List<Slot<T>>,
     free: u32,
     len: u32,
     generation: u32,
@@ -61,7 +61,14 @@ pub(crate) struct Slab<K, T> {
 
 impl<K, T> Default for Slab<K, T> {
     fn default() -> Self {
-        Slab { slots: Vec::new(), free: NONE, len: 0, generation: 0, has_ebbed: false, key: PhantomData }
+        Slab {
+            slots: List::new_in(Paged),
+            free: NONE,
+            len: 0,
+            generation: 0,
+            has_ebbed: false,
+            key: PhantomData,
+        }
     }
 }
 
@@ -88,7 +95,7 @@ impl<K: Id, T> Slab<K, T> {
         if self.slots.len() == NONE as usize {
             return Err(Status::NoMemory.into());
         }
-        self.slots.try_reserve(1)?;
+        self.slots.try_reserve(1).map_err(no_memory)?;
         self.free = self.slots.len() as u32;
         self.slots.push(Slot { word: NONE.into(), value: None });
         Ok(())
@@ -178,7 +185,7 @@ impl<K: Id, T> Slab<K, T> {
     pub fn trim(&mut self) -> bool {
         let due = self.len == 0 && (self.has_ebbed || self.slots.len() > KEPT_SLOTS);
         if due {
-            free_with_pages(std::mem::take(&mut self.slots));
+            self.slots = List::new_in(Paged);
             (self.free, self.has_ebbed) = (NONE, false);
         }
         due
