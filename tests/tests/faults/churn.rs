@@ -32,8 +32,11 @@ fn a_connection_goes_with_its_last_endpoint(transport: Transport) {
     alone(|| {
         let (client, servers) = (worker(transport), [(); 4].map(|()| worker(transport)));
         let tour = || {
+            let last = client.connect(servers[0].address()).unwrap();
+            last.wait_connected().unwrap();
             servers.iter().for_each(|server| visit(&client, server));
             assert!(!shown("peer_name").is_empty());
+            finish(last.close()).unwrap();
             await_disconnection(&[&client]);
             Holdings::now()
         };
