@@ -9,6 +9,8 @@ include make/gmem.mk
 include make/gpu.mk
 include make/bench.mk
 include make/install.mk
+include make/headers.mk
+include make/dist.mk
 
 build:
 	cargo build --release

@@ -1,9 +1,8 @@
-# `make install` and `make dist`. Nothing installed but the systemd unit holds the prefix, so a copy works anywhere.
-.PHONY: install dist
+# `make install`. Nothing installed but the systemd unit holds the prefix, so a copy works anywhere.
+.PHONY: install
 
 PREFIX ?= /usr/local
 PROFILE ?= release
-DIST ?= dist
 CARGO ?= cargo
 
 BUILT = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
@@ -13,13 +12,10 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TOP = $(DESTDIR)$(PREFIX)
 # Shaped like an installed UCX, and kept off the system's search paths so that it never shadows a real one.
 UCX = $(TOP)/lib/rucx
-# The parts of UCX's header that programs also include by name. Ours are links to the whole.
-HEADER_PARTS = ucp/api/ucp_def.h ucp/api/ucp_compat.h ucp/api/ucp_version.h ucs/config/types.h \
-    ucs/memory/memory_type.h ucs/sys/compiler_def.h ucs/type/cpu_set.h ucs/type/status.h ucs/type/thread_mode.h
 
 # All of UCX's interface is in libucp. The other three libraries are empty, and need to be files of their own to be preloaded.
 # install(1) replaces a file rather than writing into it, so running programs are not harmed.
-install:
+install: install-headers
 	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi
 	rm -rf "$(STAGE)" && mkdir -p "$(STAGE)/man"
 	install -D -m 755 "$(BUILT)/rucx" "$(TOP)/bin/rucx"
@@ -32,12 +28,6 @@ install:
 	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) -o "$(STAGE)/librucx-spawn.so" tools/src/spawn.c -ldl
 	install -m 755 "$(STAGE)/librucx-spawn.so" "$(UCX)/lib"
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
-	install -D -m 644 -t "$(UCX)/lib/pkgconfig" ucp/capi/ucx.pc ucp/capi/rucx-gmem.pc
-	install -D -m 644 -t "$(UCX)/include/rucx" ucp/capi/include/rucx/gmem.h
-	install -D -m 644 -t "$(UCX)/include/ucp/api" ucp/capi/include/ucp/api/*.h
-	for part in $(HEADER_PARTS); do \
-	    install -d "$(UCX)/include/$${part%/*}" && ln -sf ../../ucp/api/ucp.h "$(UCX)/include/$$part" || exit; \
-	done
 	install -d "$(UCX)/bin"
 	for name in ucx_info ucx_perftest ucx_vfs; do ln -sf ../../../bin/rucx "$(UCX)/bin/$$name" || exit; done
 	for shell in bash zsh fish; do "$(BUILT)/rucx" completions $$shell > "$(STAGE)/$$shell" || exit; done
@@ -48,11 +38,3 @@ install:
 	install -D -m 644 "$(STAGE)/fish" "$(TOP)/share/fish/vendor_completions.d/rucx.fish"
 	install -D -m 644 -t "$(TOP)/share/man/man1" "$(STAGE)"/man/*.1
 	install -D -m 644 "$(STAGE)/unit" "$(TOP)/lib/systemd/user/rucx-vfs.service"
-
-# The tarball's systemd unit expects it to be unpacked into PREFIX.
-PACKAGE = rucx-$(VERSION)-$(shell uname -m)-linux
-dist:
-	rm -rf "$(BUILT)/package"
-	$(MAKE) install TOP="$(BUILT)/package/$(PACKAGE)"
-	mkdir -p "$(DIST)"
-	tar -C "$(BUILT)/package" --owner=0 --group=0 -czf "$(DIST)/$(PACKAGE).tar.gz" "$(PACKAGE)"

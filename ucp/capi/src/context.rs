@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_uint};
 
 use rucx_ucp::raw;
+use rucx_ucs::Result;
 use rucx_ucs::fork::Epoch;
-use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{guard, made_here, status};
@@ -71,15 +71,12 @@ pub unsafe extern "C" fn ucp_init_version(
             None => Config::read(None, None)?.settings,
         };
         non_null(params, "params")?;
-        if api_major_version != UCP_API_MAJOR || api_minor_version > UCP_API_MINOR {
+        // A newer minor version only adds calls, and fields that a mask announces.
+        if api_major_version != UCP_API_MAJOR {
             rucx_ucs::warn!(
                 "this program was built for UCP {api_major_version}.{api_minor_version}, \
                  and rucx has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
-        }
-        let features = given!(params, UCP_PARAM_FIELD_FEATURES, features).unwrap_or(0);
-        if features & ucp_feature::UCP_FEATURE_DEVICE as u64 != 0 {
-            return Err(Status::Unsupported.because("rucx has no calls for GPU code (UCP_FEATURE_DEVICE)"));
         }
         let name = given!(params, UCP_PARAM_FIELD_NAME, name).and_then(|name| text(name));
         hand_over(context_p, || {

@@ -1,17 +1,17 @@
-//! Symbols that exist only so that a consumer loads: UCX's transport layer, its calls for GPU code, and the
-//! internals that UCC is built on. A caller that reaches one is told so.
+//! Symbols that exist only so that a consumer loads: UCX's calls for GPU code, and the internals that UCC is
+//! built on. A caller that reaches one is told so.
 #![allow(non_upper_case_globals)]
 
 use rucx_ucs::Status;
 
 use crate::abi::ucs_status_t;
-use crate::boundary::{end_process, report};
+use crate::boundary::report;
 
-fn absent(name: &str) -> String {
+pub fn absent(name: &str) -> String {
     format!("{name} is a part of UCX that rucx does not have")
 }
 
-fn unsupported(name: &str) -> ucs_status_t {
+pub fn unsupported(name: &str) -> ucs_status_t {
     rucx_ucs::log::init(&rucx_ucs::config::Config::defaults(&[]));
     report(Status::Unsupported.because(absent(name)))
 }
@@ -19,8 +19,8 @@ fn unsupported(name: &str) -> ucs_status_t {
 macro_rules! return_unsupported {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        pub extern "C" fn $name() -> ucs_status_t {
-            unsupported(stringify!($name))
+        pub extern "C" fn $name() -> $crate::abi::ucs_status_t {
+            $crate::support::load_only::unsupported(stringify!($name))
         }
     )*};
 }
@@ -29,7 +29,7 @@ macro_rules! end_the_process {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         pub extern "C" fn $name() -> ! {
-            end_process(absent(stringify!($name)))
+            $crate::boundary::end_process($crate::support::load_only::absent(stringify!($name)))
         }
     )*};
 }
@@ -48,11 +48,6 @@ return_unsupported! {
     ucs_config_clone_ulong ucs_config_parser_fill_opts ucs_config_parser_set_value
     ucs_mpool_hugetlb_malloc ucs_mpool_init ucs_profile_init ucs_sock_ipportstr_to_sockaddr
     ucs_sockaddr_sizeof ucs_str_to_memunits ucs_string_set_add ucs_string_set_print_sorted
-    uct_component_query uct_ep_connect_to_ep uct_ep_create uct_ep_get_address uct_iface_get_address
-    uct_iface_get_device_address uct_iface_mem_alloc uct_iface_open uct_iface_query
-    uct_iface_set_am_handler uct_md_config_read uct_md_iface_config_read uct_md_mem_dereg uct_md_mem_reg
-    uct_md_mkey_pack uct_md_mkey_pack_v2 uct_md_open uct_md_query uct_md_query_tl_resources
-    uct_rkey_release uct_rkey_unpack uct_worker_create
 }
 
 // These have no status to return.
@@ -71,8 +66,6 @@ end_the_process! {
     ucs_get_system_id ucs_memunits_range_str ucs_memunits_to_str ucs_mpool_cleanup ucs_mpool_get
     ucs_mpool_hugetlb_free ucs_mpool_params_reset ucs_mpool_put ucs_profile_cleanup
     ucs_recursive_spinlock_destroy ucs_spinlock_destroy ucs_string_set_cleanup ucs_string_set_init
-    uct_config_release uct_ep_destroy uct_iface_close uct_iface_is_reachable uct_iface_mem_free
-    uct_md_close uct_release_tl_resource_list uct_worker_destroy
 }
 
 zeroed_data! {
