@@ -7,6 +7,7 @@
 //! | launch an MPI job on rucx | [`Job`], [`Mpi::compile`] |
 //! | prove that rucx did the work, and over what | [`Evidence`] |
 //! | run a test file of `rucx matrix` | [`run_matrix`] |
+//! | run NIXL, UCXX, Dask or UCC | [`consumers_python`], [`python_program`], [`ucc_environment`] |
 //! | give processes separate networks | [`Host`] |
 //! | look at a running job | [`Watched`], [`Mount`] |
 //! | give a process a CUDA driver | [`on_gpu`], [`with_driver`] |
@@ -14,6 +15,7 @@
 //!
 //! Every function panics, with the output of the process concerned, when something goes wrong.
 
+mod consumers;
 mod evidence;
 mod gpu;
 mod job;
@@ -24,6 +26,7 @@ mod process;
 mod setup;
 mod watched;
 
+pub use consumers::{consumers_python, python_program, ucc_environment};
 pub use evidence::{Evidence, Transport};
 pub use gpu::{driver_path, is_real_gpu, on_gpu, with_driver};
 pub use job::{Job, RunningJob};
