@@ -12,8 +12,10 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TOP = $(DESTDIR)$(PREFIX)
 # Shaped like an installed UCX, and kept off the system's search paths so that it never shadows a real one.
 UCX = $(TOP)/lib/rucx
+# The audit library has no C library to call, and needs a lazily bound call of its own: see tools/src/audit/calls.c.
+AUDIT_FLAGS = -ffreestanding -nostdlib -fno-stack-protector -fvisibility=hidden -fplt -fno-lto -Wl,-z,lazy,-z,defs
 
-# All of UCX's interface is in libucp. The other three libraries are empty, and need to be files of their own to be preloaded.
+# All of UCX's interface is in libucp. The other three libraries are empty, and are there for programs that link to them.
 # install(1) replaces a file rather than writing into it, so running programs are not harmed.
 install: install-headers
 	$(CARGO) build --profile $(PROFILE) -p rucx -p rucx-capi
@@ -26,7 +28,8 @@ install: install-headers
 	    install -m 755 "$(STAGE)/lib$$name.so.0" "$(UCX)/lib" || exit; \
 	done
 	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) -o "$(STAGE)/librucx-spawn.so" tools/src/spawn.c -ldl
-	install -m 755 "$(STAGE)/librucx-spawn.so" "$(UCX)/lib"
+	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) $(AUDIT_FLAGS) -o "$(STAGE)/librucx-audit.so" tools/src/audit/*.c
+	install -m 755 "$(STAGE)/librucx-spawn.so" "$(STAGE)/librucx-audit.so" "$(UCX)/lib"
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
 	install -d "$(UCX)/bin"
 	for name in ucx_info ucx_perftest ucx_vfs; do ln -sf ../../../bin/rucx "$(UCX)/bin/$$name" || exit; done

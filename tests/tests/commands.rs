@@ -25,13 +25,14 @@ fn value<'a>(finished: &'a Finished, name: &str) -> Option<&'a str> {
 }
 
 #[test]
-fn run_loads_the_four_libraries_after_the_users_own() {
-    let maps = run(rucx().args(["run", "cat", "/proc/self/maps"]));
-    for name in ["ucp", "ucs", "uct", "ucm"] {
-        assert!(maps.contains(&format!("/lib/rucx/lib/lib{name}.so.0")), "{maps}");
-    }
-    let finished = environment(&[], &[("LD_PRELOAD", "libm.so.6")]);
-    assert!(value(&finished, "LD_PRELOAD").unwrap().starts_with("libm.so.6:/"), "{finished}");
+fn run_adds_its_libraries_after_the_users_own_and_in_place_of_an_outer_runs() {
+    let mut command = rucx();
+    command.env("LD_PRELOAD", "libm.so.6 /elsewhere/librucx-spawn.so:libz.so.1").arg("run");
+    let finished = finish(command.arg(prefix().join("bin/rucx")).args(["run", "env"]));
+    let ours = |name| prefix().canonicalize().unwrap().join("lib/rucx/lib").join(name).display().to_string();
+    let preloads = format!("libm.so.6:libz.so.1:{}", ours("librucx-spawn.so"));
+    assert_eq!(value(&finished, "LD_PRELOAD"), Some(&*preloads), "{finished}");
+    assert_eq!(value(&finished, "LD_AUDIT"), Some(&*ours("librucx-audit.so")), "{finished}");
 }
 
 #[test]

@@ -8,8 +8,16 @@ use rucx_ucs::{Error, Result, Status};
 
 use crate::output;
 
-/// The first holds all of UCX's interface, and the next three depend on it. The last is made from `spawn.c`.
-const LIBRARIES: [&str; 5] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0", "librucx-spawn.so"];
+/// One of the libraries that `rucx run` needs.
+#[derive(Clone, Copy)]
+pub enum Library {
+    /// All of UCX's interface.
+    Ucp,
+    /// Answers the loader's searches for UCX. It is made from `audit/`.
+    Audit,
+    /// Wraps `MPI_Comm_spawn`. It is made from `spawn.c`.
+    Spawn,
+}
 
 /// Print the UCX-shaped prefix, with lib, include and bin, for building against rucx
 #[derive(clap::Args)]
@@ -33,7 +41,10 @@ impl Prefix {
         let program = env::current_exe().map_err(|error| Error::os("find the rucx program", error))?;
         let root = program.ancestors().nth(2).unwrap_or(&program);
         let prefix = Prefix { folder: root.join("lib/rucx"), command: program.clone() };
-        let missing = prefix.libraries().find(|library| !library.is_file());
+        let missing = [Library::Ucp, Library::Audit, Library::Spawn]
+            .map(|library| prefix.library(library))
+            .into_iter()
+            .find(|library| !library.is_file());
         missing.map_or(Ok(prefix), |library| {
             Err(Status::NoElem.because(format!(
                 "{} is missing. Cargo alone does not install the C libraries: run `make install PREFIX=P` \
@@ -48,7 +59,11 @@ impl Prefix {
         self.command.clone()
     }
 
-    pub fn libraries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        LIBRARIES.map(|name| self.folder.join("lib").join(name)).into_iter()
+    pub fn library(&self, library: Library) -> PathBuf {
+        self.folder.join("lib").join(match library {
+            Library::Ucp => "libucp.so.0",
+            Library::Audit => "librucx-audit.so",
+            Library::Spawn => "librucx-spawn.so",
+        })
     }
 }

@@ -1,8 +1,9 @@
 //! `rucx run`: starts a program with rucx in the place of UCX, and makes its MPI use it.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -11,12 +12,14 @@ use rucx_ucs::identity::{Identity, Rank};
 use rucx_ucs::{Result, Status};
 
 use crate::output;
-use crate::prefix::Prefix;
+use crate::prefix::{Library, Prefix};
 
 const OPEN_MPI_PML: &str = "OMPI_MCA_pml";
 const MPICH_NETMOD: &str = "MPIR_CVAR_CH4_NETMOD";
 /// The words that `spawn.c` puts before the command of a spawned process.
 const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
+/// glibc passes over a longer entry of `LD_AUDIT` without a word.
+const LONGEST_AUDIT_PATH: usize = 254;
 
 /// A setting of an MPI: its value, and the variables that set it, of which we use the first.
 type MpiSetting = (&'static str, &'static [&'static str]);
@@ -51,7 +54,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().ok_or(Status::InvalidParam)?;
     let prefix = Prefix::find()?;
-    let mut variables = vec![("LD_PRELOAD", preload(&prefix)?), (SPAWN_PREFIX, spawn_prefix(&prefix, &args))];
+    let mut variables = vec![
+        loader_list("LD_AUDIT", &prefix.library(Library::Audit))?,
+        loader_list("LD_PRELOAD", &prefix.library(Library::Spawn))?,
+        (SPAWN_PREFIX, spawn_prefix(&prefix, &args)),
+    ];
     let given = |name: &str| env::var_os(name);
     for (value, names) in CHOOSE_UCX.into_iter().chain(args.all_traffic.then_some(NO_LOCAL)) {
         if !is_set(names, given) {
@@ -74,28 +81,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
 }
 
-/// Our libraries, after those that the user preloads: a profiler or sanitizer has to come first.
-fn preload(prefix: &Prefix) -> Result<OsString> {
-    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
-    for library in prefix.libraries() {
-        // It is there already in a rank whose launcher is under `rucx run` too.
-        if env::split_paths(&list).any(|listed| listed == library) {
-            continue;
-        }
-        if library.to_string_lossy().contains([' ', ':']) {
-            return Err(Status::InvalidParam.because(format!(
-                "the loader cannot preload {library:?}: install rucx under a path with no space or colon"
-            )));
-        }
-        if !list.is_empty() {
-            list.push(":");
-        }
-        list.push(library);
+/// The loader's variable `name`, with `library` after the user's own: a profiler has to come first.
+fn loader_list(name: &'static str, library: &Path) -> Result<(&'static str, OsString)> {
+    let path = library.as_os_str();
+    if path.to_string_lossy().contains([' ', ':']) || path.len() > LONGEST_AUDIT_PATH {
+        return Err(Status::InvalidParam.because(format!(
+            "the loader cannot be given {library:?}: install rucx under a path with no space or colon, \
+             so that this one has at most {LONGEST_AUDIT_PATH} bytes"
+        )));
     }
-    Ok(list)
+    let given = env::var_os(name).unwrap_or_default();
+    // An outer `rucx run`, perhaps of another installation, has added its own.
+    let is_users = |entry: &&[u8]| {
+        !entry.is_empty() && Path::new(OsStr::from_bytes(entry)).file_name() != library.file_name()
+    };
+    let separates = |byte: &u8| *byte == b':' || (*byte == b' ' && name == "LD_PRELOAD");
+    let entries: Vec<_> =
+        given.as_bytes().split(separates).filter(is_users).chain([path.as_bytes()]).collect();
+    Ok((name, OsString::from_vec(entries.join(&b':'))))
 }
 
-/// This command line up to the program. No word has a space in it, or [`preload`] would have failed.
+/// This command line up to the program. No word has a space in it, or [`loader_list`] would have failed.
 fn spawn_prefix(prefix: &Prefix, args: &Args) -> OsString {
     let mut words = prefix.command().into_os_string();
     words.push(if args.all_traffic { " run --all-traffic --" } else { " run --" });
