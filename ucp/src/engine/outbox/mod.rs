@@ -4,15 +4,17 @@
 //! then data that a receiver has asked for; then flushes whose operations have ended; then the operations.
 #![allow(unsafe_code)]
 
+mod control;
+mod pump;
+
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use rucx_ucs::{Error, Result};
 use rucx_uct::{MAX_IOV, Method, Sent, Span, Ticket};
 
 use super::block::Block;
-use super::buffer::{Bytes, Parts};
-use super::channels::{Channel, Channels};
+use super::buffer::Parts;
+use super::channels::Channels;
 use super::credit::OVERHEAD;
 use super::ledger::Place;
 use super::peer::PeerId;
@@ -24,14 +26,6 @@ use super::types::{Cookie, EndpointId, Issued, RequestId, SendMode};
 use super::wire::Message;
 use super::{Core, try_push};
 use crate::select::Operation;
-
-/// The most messages, and the most bytes, that one peer is sent before anything else gets a turn.
-const TURN: usize = 256;
-const TURN_BYTES: usize = 2 << 20;
-
-/// Among more than so many peers with output, one that has taken nothing for so many turns gets only one in as many.
-const CROWD: usize = 16;
-const DORMANT_TURNS: u8 = 64;
 
 /// The rest of a message that the transport has taken only part of.
 enum Rest {
@@ -262,31 +256,6 @@ impl Core {
         }
     }
 
-    /// Tells a peer that an endpoint has been closed. Those that must wait share their messages.
-    pub(super) fn post_closed(&mut self, id: PeerId, channel: Channel) {
-        if !self.send_closed(id, channel..channel.next())
-            && let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.error.is_none() && !peer.is_muted)
-        {
-            peer.outbox.closed.insert(channel..channel.next());
-            peer.outbox.is_clear = false;
-            self.mark_busy(id, Urgency::Later);
-        }
-    }
-
-    fn send_closed(&mut self, id: PeerId, Range { start, end }: Range<Channel>) -> bool {
-        let is_sent = self.post_now(id, Message::Closed { start, end });
-        self.peers.get_mut(id).into_iter().for_each(|peer| peer.tally.closes_sent += u64::from(is_sent));
-        is_sent
-    }
-
-    /// Sends a control message if it can leave at once.
-    pub(super) fn post_now(&mut self, id: PeerId, message: Message) -> bool {
-        self.peers
-            .get(id)
-            .is_some_and(|peer| peer.error.is_none() && !peer.is_muted && peer.outbox.takes_control())
-            && self.send_control(id, message, Bytes::of(&[])).is_some()
-    }
-
     /// Queues the data that a receiver has asked for.
     pub(super) fn enqueue_bulk(&mut self, peer_id: PeerId, id: RequestId) -> Result<()> {
         let Some(peer) = self.peers.get_mut(peer_id) else { return Ok(()) };
@@ -294,76 +263,6 @@ impl Core {
         peer.outbox.is_clear = false;
         self.mark_busy(peer_id, Urgency::Later);
         Ok(())
-    }
-
-    /// Sends a control message, now or as soon as there is room.
-    #[inline]
-    pub(super) fn post(&mut self, peer: PeerId, message: Message) {
-        self.post_with(peer, message, Bytes::of(&[]));
-    }
-
-    #[inline(never)]
-    pub(super) fn post_with(&mut self, id: PeerId, message: Message, payload: Bytes<'_>) {
-        if let Err(error) = self.try_post(id, message, payload) {
-            self.doom(id, error);
-        }
-        if let Message::Done { send, .. } = message {
-            self.forget_offer(id, send);
-        }
-        use Message::{Answer, Credit, Done, Finished, Goodbye, Halt, Refusal, Return, Stay};
-        let is_reply =
-            matches!(message, Answer { .. } | Done { .. } | Finished { .. } | Stay {} | Goodbye { .. });
-        if !is_reply && !matches!(message, Credit { .. } | Refusal { .. } | Return { .. } | Halt { .. }) {
-            self.await_peer(id);
-        }
-    }
-
-    fn try_post(&mut self, id: PeerId, message: Message, payload: Bytes<'_>) -> Result<()> {
-        if self.peers.get(id).is_none_or(|peer| peer.error.is_some() || peer.is_muted) {
-            return Ok(());
-        }
-        let may_go = self.peers.get(id).is_some_and(|peer| peer.outbox.takes_control());
-        let sent = if may_go { self.send_control(id, message, payload) } else { None };
-        let Some(peer) = self.peers.get_mut(id) else { return Ok(()) };
-        match sent {
-            Some(sent) if sent == payload.len() => return Ok(()),
-            Some(sent) => {
-                peer.outbox.rest = Some(Rest::Owned { block: payload.skip(sent).to_block()?, at: 0 })
-            }
-            None => {
-                try_push(
-                    &mut peer.outbox.control,
-                    Control { message, payload: payload.to_block()?, then: None },
-                )?;
-                peer.outbox.answer_bytes += answer_cost(message, payload.len());
-            }
-        }
-        peer.outbox.is_clear = false;
-        self.mark_busy(id, Urgency::Later);
-        Ok(())
-    }
-
-    /// Ends a request once the control message just posted is safe from this process's death.
-    pub(super) fn complete_after_post(&mut self, peer: PeerId, id: RequestId) {
-        match (
-            self.peers.get_mut(peer).and_then(|peer| peer.outbox.control.back_mut()),
-            self.requests.get_mut(id),
-        ) {
-            (Some(control), Some(request)) => (control.then, request.stage) = (Some(id), Stage::Sending),
-            _ => self.complete(id),
-        }
-    }
-
-    /// How much of the payload the transport took, if it took the message.
-    fn send_control(&mut self, id: PeerId, message: Message, payload: Bytes<'_>) -> Option<usize> {
-        let link = self.peers.get(id)?.link.as_ref()?;
-        let (lane, (_, method)) = (link.messages, link.tables.eager(payload.len()));
-        let iface = &mut self.ifaces[lane.iface.index()];
-        // SAFETY: `Bytes` are readable.
-        let sent =
-            unsafe { iface.send(lane.ep, &message.header(), &[payload.span()], payload.len(), method) }?;
-        self.note_held(id, sent);
-        Some(sent.bytes)
     }
 
     /// Starts a message that carries the request's next `len` bytes. False if there is no room.
@@ -478,173 +377,4 @@ impl Core {
         }
         peer.outbox.rest = Some(Rest::Owned { block, at: 0 });
     }
-
-    #[inline]
-    pub(super) fn mark_busy(&mut self, id: PeerId, urgency: Urgency) {
-        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.link.is_some() || peer.doom.is_some())
-        else {
-            return;
-        };
-        peer.outbox.idle_turns = 0;
-        if !std::mem::replace(&mut peer.busy, true) {
-            self.busy.push(id);
-        }
-        self.wind_alarm(urgency);
-    }
-
-    /// Sends what it can to every peer that has something waiting. Non-zero if anything moved.
-    #[inline(never)]
-    pub(super) fn pump_all(&mut self) -> usize {
-        self.pump_those(|_| true)
-    }
-
-    /// The same, but stopped peers, however many, cost a progress call little.
-    #[inline(never)]
-    pub(super) fn pump_lively(&mut self) -> usize {
-        self.pump_rounds = (self.pump_rounds + 1) % DORMANT_TURNS;
-        let is_for_all = self.busy.len() <= CROWD || self.pump_rounds == 0;
-        self.pump_those(|outbox| is_for_all || outbox.idle_turns < DORMANT_TURNS)
-    }
-
-    fn pump_those(&mut self, is_due: impl Fn(&Outbox) -> bool) -> usize {
-        let (mut work, mut index) = (0, 0);
-        while let Some(&id) = self.busy.get(index) {
-            if self.peers.get(id).is_some_and(|peer| !is_due(&peer.outbox)) {
-                index += 1;
-                continue;
-            }
-            work += self.pump(id);
-            match self.peers.get_mut(id) {
-                Some(peer)
-                    if peer.link.is_some() && !(peer.outbox.is_clear && peer.outbox.last_held.is_none()) =>
-                {
-                    index += 1;
-                }
-                peer => {
-                    peer.into_iter().for_each(|peer| peer.busy = false);
-                    self.busy.swap_remove(index);
-                }
-            }
-        }
-        work
-    }
-
-    pub(super) fn pump(&mut self, id: PeerId) -> usize {
-        let mut work = 0;
-        self.peers.get_mut(id).into_iter().for_each(|peer| peer.outbox.moved = 0);
-        while work < TURN && self.send_next(id) == Some(true) {
-            work += 1;
-        }
-        if let Some(error) = self.peers.get_mut(id).and_then(|peer| peer.doom.take()) {
-            self.fail_peer(id, error);
-            return work + 1;
-        }
-        work += self.end_departed(id);
-        let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.link.is_some()) else { return work };
-        peer.outbox.is_clear = peer.outbox.is_empty();
-        peer.outbox.idle_turns = if work > 0 { 0 } else { peer.outbox.idle_turns.saturating_add(1) };
-        if !peer.outbox.is_clear && (work > 0 || !peer.busy || !peer.awaited) {
-            self.mark_busy(id, Urgency::Later);
-            self.await_peer(id);
-        }
-        work
-    }
-
-    /// Takes one step with whatever is first. Anything but `Some(true)` ends the turn.
-    fn send_next(&mut self, id: PeerId) -> Option<bool> {
-        let peer = self
-            .peers
-            .get_mut(id)
-            .filter(|peer| peer.doom.is_none() && peer.outbox.moved < TURN_BYTES && !peer.outbox.is_paused)?;
-        let (lane, outbox) = (peer.link.as_ref()?.messages, &mut peer.outbox);
-        let iface = &mut self.ifaces[lane.iface.index()];
-        match &mut outbox.rest {
-            Some(Rest::Owned { block, at }) => {
-                // SAFETY: the block is ours.
-                let sent = unsafe { iface.send_more(lane.ep, &[block.span().skip(*at)], Method::ZeroCopy) }?;
-                *at += sent.bytes;
-                outbox.moved += sent.bytes;
-                if *at == block.len() {
-                    outbox.rest = None;
-                }
-                self.note_held(id, sent);
-                return Some(true);
-            }
-            &mut Some(Rest::Of { request: request_id, end, method }) => {
-                let request = self.requests.get(request_id)?;
-                let parts = request.next_parts(end - request.done);
-                if let Some(error) = request.staging_failure() {
-                    // Half a message cannot be taken back.
-                    self.doom(id, error);
-                    return None;
-                }
-                // SAFETY: a send's buffer is readable.
-                let sent = unsafe { iface.send_more(lane.ep, &parts, method) }?;
-                outbox.rest = None;
-                self.note_sent(id, request_id, sent, end, method);
-                return Some(true);
-            }
-            None => {}
-        }
-        if let Some(control) = outbox.control.pop_front() {
-            return self.send_queued_control(id, control);
-        }
-        if let Some(closed) = outbox.closed.pop() {
-            let is_sent = self.send_closed(id, closed.clone());
-            if !is_sent {
-                self.peers.get_mut(id)?.outbox.closed.insert(closed);
-            }
-            return Some(is_sent);
-        }
-        if let Some(&first) = outbox.bulk.front() {
-            return match self.requests.get(first).map(|request| request.stage) {
-                Some(Stage::Pipelined { receive }) => self.send_piece(first, receive),
-                _ => outbox.bulk.pop_front().map(|_| true),
-            };
-        }
-        let Some(&first) = outbox.confirmations.front() else { return self.start_next(id) };
-        match self.requests.get(first).map(|request| request.stage) {
-            Some(Stage::Queued) => self.start_confirmation(first),
-            _ => outbox.confirmations.pop_front().map(|_| true),
-        }
-    }
-
-    fn send_queued_control(&mut self, id: PeerId, control: Control) -> Option<bool> {
-        let sent = self.send_control(id, control.message, Bytes::of(&control.payload));
-        let outbox = &mut self.peers.get_mut(id)?.outbox;
-        let Some(at) = sent else {
-            outbox.control.push_front(control);
-            return None;
-        };
-        outbox.answer_bytes -= answer_cost(control.message, control.payload.len());
-        if at < control.payload.len() {
-            outbox.rest = Some(Rest::Owned { block: control.payload, at });
-        }
-        control.then.into_iter().for_each(|request| self.complete(request));
-        Some(true)
-    }
-
-    /// Ends the sends that the transport has let go of, and counts them.
-    pub(super) fn end_departed(&mut self, id: PeerId) -> usize {
-        let held = |peer: &&super::Peer| peer.outbox.last_held.is_some();
-        let Some(lane) = self.peers.get(id).filter(held).and_then(|peer| Some(peer.link.as_ref()?.messages))
-        else {
-            return 0;
-        };
-        let (departed, mut ended) = (self.ifaces[lane.iface.index()].departed(lane.ep), 0);
-        while let Some(outbox) = self.peers.get_mut(id).map(|peer| &mut peer.outbox) {
-            let Some(&(_, request)) = outbox.held.front().filter(|(ticket, _)| *ticket <= departed) else {
-                outbox.last_held = outbox.last_held.filter(|ticket| *ticket > departed);
-                break;
-            };
-            outbox.held.pop_front();
-            self.complete(request);
-            ended += 1;
-        }
-        ended
-    }
-}
-
-fn answer_cost(message: Message, payload: usize) -> usize {
-    if matches!(message, Message::Answer { .. }) { payload + OVERHEAD } else { 0 }
 }
