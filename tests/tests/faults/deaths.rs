@@ -3,8 +3,10 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use rucx_ucp::op::Operation;
 use rucx_ucp::{
-    Access, Address, AmDelivery, AmId, AmOptions, Atomic, Endpoint, RemoteKey, Selector, Status, Tag, Worker,
+    Access, Address, AmDelivery, AmId, AmOptions, Atomic, Endpoint, RemoteKey, Request, Selector, Status,
+    Tag, Worker,
 };
 
 use crate::over_each_transport;
@@ -172,16 +174,21 @@ fn pester(endpoint: &Endpoint, key: &RemoteKey) -> ! {
     }
 }
 
-/// Its receives are counted, so that each uses its message up though it is dropped.
-fn serve(worker: &Worker) {
+/// A dropped receive would put its message back, so `open` keeps each until it has ended.
+fn serve(worker: &Worker, open: &mut Vec<Box<dyn FnMut() -> bool>>) {
+    fn until_ended<O: Operation + 'static>(request: Request<O>) -> Box<dyn FnMut() -> bool> {
+        let mut request = Some(request);
+        Box::new(move || request.take_if(Request::is_ready).map(Request::wait).is_none())
+    }
     worker.progress();
     while let Some(message) = worker.claim(Selector::ANY).now() {
-        drop(message.recv_to_vec().counted_by(&worker.counter()));
+        open.push(until_ended(message.recv_to_vec()));
     }
     while let Some(mut message) = worker.next_am(AmId(1)).now() {
         drop(message.reply_to().unwrap().send(Tag(2), vec![0u8; 100_000]));
-        drop(message.fetch_to_vec().counted_by(&worker.counter()));
+        open.push(until_ended(message.fetch_to_vec()));
     }
+    open.retain_mut(|is_open| is_open());
 }
 
 fn a_server_outlives_its_clients(transport: Transport) {
@@ -214,7 +221,7 @@ fn outlive(transport: Transport, clients: usize) {
         let (_bystander, other) = admit(&server, transport, |endpoint| echo(&endpoint));
         ping_each_protocol(&other);
         let (before, mut rng, mut accepted) = (Holdings::now(), fastrand::Rng::with_seed(1), Vec::new());
-        let mut marks = Vec::new();
+        let (mut marks, mut receives) = (Vec::new(), Vec::new());
         for number in 1..=clients {
             // It dies within start-up, the handshake or the traffic, whatever the machine's speed.
             let (stage, delay) = (rng.usize(..3), Duration::from_micros(rng.u64(..1500)));
@@ -235,17 +242,17 @@ fn outlive(transport: Transport, clients: usize) {
             client.line.hear();
             let end = Instant::now() + delay;
             while Instant::now() < end {
-                serve(&server);
+                serve(&server, &mut receives);
                 accepted.extend(listener.next_request().now().map(|request| server.accept(request).unwrap()));
                 server.wait_for_activity(Some(end)).unwrap();
             }
             client.kill();
             drop(client);
             progress_until(&[&server], || {
-                serve(&server);
+                serve(&server, &mut receives);
                 drop(listener.next_request().now());
                 accepted.retain(|endpoint: &Endpoint| endpoint.failure().now().is_none());
-                (accepted.is_empty() && Holdings::now() == before).then_some(())
+                (accepted.is_empty() && receives.is_empty() && Holdings::now() == before).then_some(())
             });
             if number % (clients / 4) == 0 {
                 // This also brings back TCP's spare batch, which a client may have taken with it.

@@ -46,7 +46,7 @@ impl<M: Mode> Worker<M> {
 impl<M: Mode> Counter<M> {
     /// How many operations have succeeded. Only looks: [`Worker::progress`] brings more.
     pub fn successes(&self) -> u64 {
-        self.with(|tally| tally.successes)
+        self.with(|tally| tally.note_reading().successes)
     }
 
     /// How many have failed or been cancelled.
@@ -89,16 +89,19 @@ impl<M: Mode> Counter<M> {
 
 impl<O: Operation, M: Mode> Request<O, M> {
     /// Has its end counted by `counter`, even if the request is dropped. Call it once for a request. One
-    /// that is running in another worker counts as a failure at once.
+    /// that is running in another worker counts as a failure at once. A receive that is dropped before the counter
+    /// has told of it counts as cancelled, and its message goes back.
     pub fn counted_by(mut self, counter: &Counter<M>) -> Self {
-        let (inside, audience) =
-            (counter.worker.driver.enter(), Audience { counter: Some(counter.id), queue: None });
+        let inside = counter.worker.driver.enter();
+        let audience = Audience { counter: Some(counter.id), ..Audience::default() };
         match self.check_reports_to(&inside) {
-            Ok(()) => self.add_audience(&inside, audience),
+            Ok(()) => {
+                let receipt = self.keep_receipt(|| inside.slots().observers.receipt(counter.id));
+                self.add_audience(&inside, Audience { receipt, ..audience });
+            }
             Err(error) => inside.slots().observers.tell(audience, Some(&error)),
         }
         inside.wake_all();
-        self.note_observed();
         self
     }
 }
@@ -112,7 +115,10 @@ impl<M: Mode> Arrival<M> for Result<u64> {
 
     fn take(_: &Worker<M>, inside: &Inside<'_>, (id, count): Self::Key) -> Option<Result<u64>> {
         let tally = &mut inside.slots().observers.counters[id];
-        tally.unreported.take().map(Err).or((tally.successes >= count).then_some(Ok(tally.successes)))
+        if let Some(error) = tally.unreported.take() {
+            return Some(Err(error));
+        }
+        (tally.successes >= count).then(|| Ok(tally.note_reading().successes))
     }
 }
 
@@ -124,9 +130,7 @@ impl<M: Mode> Drop for Counter<M> {
 
 impl<M: Mode> fmt::Debug for Counter<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Counter")
-            .field("successes", &self.successes())
-            .field("failures", &self.failures())
-            .finish()
+        let (successes, failures) = self.with(|tally| (tally.successes, tally.failures));
+        f.debug_struct("Counter").field("successes", &successes).field("failures", &failures).finish()
     }
 }

@@ -45,6 +45,19 @@ pub enum Incoming<'a> {
     Array(EndpointId, Place<'a>, &'a dyn Fn(usize) -> Result<(Array, Block)>),
 }
 
+impl Incoming<'_> {
+    /// The order in which what it takes has a place, if there is one.
+    #[inline(always)]
+    fn origin(&self) -> Option<Origin> {
+        match *self {
+            Incoming::Tagged(_) | Incoming::Claimed(_) => Some(Origin::Tagged),
+            Incoming::Untagged => Some(Origin::Untagged),
+            Incoming::Stream(from, _) => Some(Origin::Stream(from)),
+            Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..) => None,
+        }
+    }
+}
+
 /// When a read from a stream ends.
 pub enum Fill {
     Some,
@@ -205,21 +218,15 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let origin = match call {
-        Incoming::Tagged(_) | Incoming::Claimed(_) => Some(Origin::Tagged),
-        Incoming::Untagged => Some(Origin::Untagged),
-        Incoming::Stream(from, _) => Some(Origin::Stream(from)),
-        Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..) => None,
-    };
-    let way_back = origin.map(|origin| way_back(origin, &buffer));
+    let origin = call.origin();
     let mut request = receive_for_good(driver, call, buffer);
-    way_back.into_iter().for_each(|way_back| request.set_way_back(driver, way_back));
+    origin.into_iter().for_each(|origin| request.set_way_back(driver, way_back(origin)));
     request
 }
 
 #[inline(always)]
-pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin, buffer: &B) -> WayBack<O> {
-    WayBack::new(origin, |operation, length| gather(operation.buffer(), length), buffer.loan().is_some())
+pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin) -> WayBack<O> {
+    WayBack::new(origin, |operation, length| gather(operation.buffer(), length))
 }
 
 /// [`receive`], except that it puts nothing back.
@@ -229,7 +236,7 @@ pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let is_ordered = !matches!(call, Incoming::Announced(_) | Incoming::Get(..) | Incoming::Array(..));
+    let is_ordered = call.origin().is_some();
     let endpoint =
         if let Incoming::Get(from, _) | Incoming::Array(from, ..) = call { Some(from) } else { None };
     let terms = Terms { is_receive: true, is_ordered, loan: buffer.loan(), endpoint };

@@ -1,10 +1,13 @@
 //! What a worker keeps for its counters and completion queues, so that it can tell them as operations end.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use slotmap::SlotMap;
 
-use super::{Access, Error, RegionId, RemoteAccess};
+use super::{Access, Error, RegionId, RemoteAccess, Status};
 
 slotmap::new_key_type! {
     pub struct CounterId;
@@ -14,15 +17,47 @@ slotmap::new_key_type! {
 }
 
 /// Who hears of one operation's end.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Audience {
     pub counter: Option<CounterId>,
+    /// For a counted receive.
+    pub receipt: Option<Arc<Receipt>>,
     pub queue: Option<Seat>,
 }
 
 impl Audience {
     pub fn or(self, earlier: Audience) -> Audience {
-        Audience { counter: self.counter.or(earlier.counter), queue: self.queue.or(earlier.queue) }
+        Audience {
+            counter: self.counter.or(earlier.counter),
+            receipt: self.receipt.or(earlier.receipt),
+            queue: self.queue.or(earlier.queue),
+        }
+    }
+}
+
+/// Whether a counter has told the program of a receive's end. Once it has, the receive cannot be undone.
+pub struct Receipt {
+    counter: CounterId,
+    /// The counter's, which this may outlive.
+    readings: Arc<AtomicU64>,
+    stage: Mutex<Stage>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Undone,
+    Counted { readings: u64, is_success: bool },
+}
+
+impl Receipt {
+    /// Notes the end of the receive. False if it has been undone.
+    fn count(&self, is_success: bool) -> bool {
+        let mut stage = self.stage.lock();
+        if *stage == Stage::Running {
+            *stage = Stage::Counted { readings: self.readings.load(Ordering::Relaxed), is_success };
+        }
+        *stage != Stage::Undone
     }
 }
 
@@ -42,6 +77,25 @@ pub struct Tally {
     /// The first failure since a wait last gave one.
     pub unreported: Option<Error>,
     pub regions: HashMap<RegionId, Access>,
+    /// How often the program has been given a count.
+    readings: Arc<AtomicU64>,
+}
+
+impl Tally {
+    pub fn note_reading(&mut self) -> &mut Tally {
+        self.readings.fetch_add(1, Ordering::Relaxed);
+        self
+    }
+
+    fn add(&mut self, error: Option<&Error>) {
+        match error {
+            None => self.successes += 1,
+            Some(error) => {
+                self.failures += 1;
+                self.unreported.get_or_insert_with(|| error.clone());
+            }
+        }
+    }
 }
 
 /// A queue's ended requests. Both lists have room for all that it holds.
@@ -63,19 +117,36 @@ pub struct Observers {
 
 impl Observers {
     pub fn tell(&mut self, audience: Audience, error: Option<&Error>) {
-        match (audience.counter.and_then(|id| self.counters.get_mut(id)), error) {
-            (Some(tally), None) => tally.successes += 1,
-            (Some(tally), Some(error)) => {
-                tally.failures += 1;
-                tally.unreported.get_or_insert_with(|| error.clone());
-            }
-            (None, _) => {}
+        let stands = audience.receipt.is_none_or(|receipt| receipt.count(error.is_none()));
+        if let Some(tally) = audience.counter.and_then(|id| self.counters.get_mut(id)) {
+            if stands { tally.add(error) } else { tally.add(Some(&Status::Canceled.into())) }
         }
         match audience.queue.and_then(|seat| Some((seat, self.queues.get_mut(seat.queue)?))) {
             Some((seat, ended)) if seat.is_quiet && error.is_none() => ended.spent.push(seat.held),
             Some((seat, ended)) => ended.due.push_back(seat.held),
             None => {}
         }
+    }
+
+    pub fn receipt(&self, counter: CounterId) -> Arc<Receipt> {
+        let readings = self.counters[counter].readings.clone();
+        Arc::new(Receipt { counter, readings, stage: Mutex::new(Stage::Running) })
+    }
+
+    /// Has a receive counted as cancelled. False if the program has already heard otherwise.
+    pub fn undo(&mut self, receipt: &Receipt) -> bool {
+        let mut stage = receipt.stage.lock();
+        if let Stage::Counted { readings, is_success } = *stage {
+            if readings != receipt.readings.load(Ordering::Relaxed) {
+                return false;
+            }
+            if let Some(tally) = self.counters.get_mut(receipt.counter).filter(|_| is_success) {
+                tally.successes -= 1;
+                tally.add(Some(&Status::Canceled.into()));
+            }
+        }
+        *stage = Stage::Undone;
+        true
     }
 
     pub fn count(&mut self, done: &RemoteAccess) {

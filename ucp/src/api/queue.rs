@@ -145,10 +145,9 @@ impl<B: Send, M: Mode> CompletionQueue<B, M> {
         self.holder.held.lock().len()
     }
 
-    fn hold<O: Queued<B>>(&self, token: Token, mut request: Request<O, M>, is_quiet: bool) -> Result<()> {
+    fn hold<O: Queued<B>>(&self, token: Token, request: Request<O, M>, is_quiet: bool) -> Result<()> {
         let (inside, Holder { id: queue, held }) = (self.worker.driver.enter(), &*self.holder);
         self.holder.drop_spent(&inside);
-        request.note_awaited(true);
         request.check_reports_to(&inside)?;
         let mut held = held.lock();
         held.try_reserve(1)?;
@@ -161,7 +160,7 @@ impl<B: Send, M: Mode> CompletionQueue<B, M> {
         held.insert_with_key(|held| {
             request.add_audience(
                 &inside,
-                Audience { counter: None, queue: Some(Seat { queue: *queue, held, is_quiet }) },
+                Audience { queue: Some(Seat { queue: *queue, held, is_quiet }), ..Audience::default() },
             );
             (token, O::hold(request))
         });

@@ -4,12 +4,13 @@
 use std::fmt;
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::Instant;
 
 use super::bell::Topic;
 use super::driver::{Driver, Inside, Waiting};
-use super::observers::Audience;
+use super::observers::{Audience, Receipt};
 use super::op::Operation;
 use super::scope::Loan;
 use super::slots::{Abandoned, Ending};
@@ -21,9 +22,9 @@ use crate::raw::{Cookie, Issued, Ordinal};
 ///
 /// It holds the operation's buffer, and gives it back whether the operation succeeds or fails. Dropping a receive
 /// cancels it, and what it had taken goes back in its place for the next, so a timeout or a `select!` around it
-/// loses nothing. One that is counted or has a lent buffer keeps its message, unless it was given up: found
-/// unfinished when last polled, waited for or looked at. Anything else that is dropped goes on unobserved. Either way
-/// the buffer is freed only once nothing can touch it. Forgetting a request leaks it and its worker.
+/// loses nothing. A counted receive has delivered its message once its counter has told of it. Anything else that is
+/// dropped goes on unobserved. Either way the buffer is freed only once nothing can touch it. Forgetting a request
+/// leaks it and its worker.
 ///
 /// ```
 /// use std::time::{Duration, Instant};
@@ -212,15 +213,9 @@ impl<O: Operation, M: Mode> Request<O, M> {
         }
     }
 
-    /// Notes that the program hears of its end from a counter.
-    pub(super) fn note_observed(&mut self) {
-        self.way_back.iter_mut().for_each(|way_back| way_back.is_observed = true);
-    }
-
-    /// Notes whether the program has yet to hear of its end, and wants to.
-    #[inline]
-    pub(super) fn note_awaited(&mut self, is_awaited: bool) {
-        self.way_back.iter_mut().for_each(|way_back| way_back.is_awaited = is_awaited);
+    /// Gives a receive the receipt of a counter, and the counter's copy of it.
+    pub(super) fn keep_receipt(&mut self, make: impl FnOnce() -> Arc<Receipt>) -> Option<Arc<Receipt>> {
+        Some(self.way_back.as_mut()?.receipt.insert(make()).clone())
     }
 
     /// Blocks until the operation ends: spins briefly, then sleeps.
@@ -250,7 +245,6 @@ impl<O: Operation, M: Mode> Request<O, M> {
     /// Withdraws a receive or a send that has not been matched, which then ends with [`Status::Canceled`].
     /// An operation that is past that point ends as it would have: waiting tells which happened.
     pub fn cancel(&mut self) {
-        self.note_awaited(true);
         if let Some(running) = &self.running {
             running.driver.enter().cancel(running.cookie);
         }
@@ -285,7 +279,6 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     #[inline]
     fn settle(&mut self, ending: Option<Ending>) -> bool {
-        self.note_awaited(ending.is_none());
         if ending.is_none() {
             return false;
         }
@@ -314,7 +307,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
         if running.is_receive {
             inside.cancel(running.cookie);
         }
-        let way_back = self.way_back.take().filter(WayBack::is_wanted);
+        let way_back = self.way_back.take().filter(|way_back| way_back.begin(&inside));
         let request = inside.slots().running_request(running.cookie);
         let owed = way_back.as_ref().zip(request).and_then(|(way_back, request)| {
             let owed = way_back.recall(&inside, request).map(|ordinal| (ordinal, way_back.gather));
@@ -348,7 +341,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
     #[cold]
     fn leave_unread(&mut self, driver: M::Handle) {
         let inside = driver.enter();
-        if let Some(way_back) = self.way_back.take().filter(WayBack::is_wanted)
+        if let Some(way_back) = self.way_back.take().filter(|way_back| way_back.begin(&inside))
             && let Some((operation, ending)) = self.operation.take().zip(self.ending.take())
         {
             put_back(&inside, &way_back, operation, ending);
@@ -379,7 +372,6 @@ impl<O: Operation, M: Mode> Future for Request<O, M> {
     type Output = O::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<O::Output> {
-        self.note_awaited(true);
         if let Some(Running { driver, cookie, waiting, .. }) = &mut self.running {
             let take = |inside: &Inside<'_>| inside.slots().take(*cookie);
             let ending = ready!(driver.poll(Topic::Request(cookie.0), waiting, context.waker(), take));

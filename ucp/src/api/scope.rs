@@ -59,7 +59,7 @@ impl<M: Mode> Worker<M> {
     ///
     /// When `body` returns, receives that are still unmatched are cancelled and all else is waited for, whether
     /// its request was dropped or forgotten. If `body` panics, unmatched sends are cancelled too. A receive that
-    /// was dropped or forgotten keeps the message that it has matched, unless it was given up: see [`Request`](crate::Request).
+    /// was dropped puts its message back, as every [`Request`](crate::Request) does.
     ///
     /// ```
     /// use rucx_ucp::{Context, Error, Tag};

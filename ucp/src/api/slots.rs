@@ -177,7 +177,7 @@ impl Slots {
     pub fn add_audience(&mut self, cookie: Cookie, audience: Audience) {
         match &mut self.all[cookie.0].state {
             State::Ended(outcome, _) => self.observers.tell(audience, outcome.error.as_ref()),
-            State::Tended(earlier, _) => *earlier = audience.or(*earlier),
+            State::Tended(earlier, _) => *earlier = audience.or(mem::take(earlier)),
             state => *state = State::Tended(audience, None),
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::active_message::Fetch;
 use super::driver::Inside;
+use super::observers::Receipt;
 use super::slots::Ending;
 use super::{Block, EndpointId, Envelope, Error, Label, Result, Status};
 use crate::raw::{Home, MessageId, Ordinal, Recalled, RequestId};
@@ -23,21 +24,19 @@ pub type Gather<O> = fn(&mut O, usize) -> Result<Block>;
 pub struct WayBack<O> {
     pub origin: Origin,
     pub gather: Gather<O>,
-    /// Whether the program gets something of it with no request: it is counted, or its buffer is lent.
-    pub is_observed: bool,
-    /// Whether the program was still waiting for it when it last looked.
-    pub is_awaited: bool,
+    /// If it is counted.
+    pub receipt: Option<Arc<Receipt>>,
 }
 
 impl<O> WayBack<O> {
-    pub fn new(origin: Origin, gather: Gather<O>, is_observed: bool) -> WayBack<O> {
-        WayBack { origin, gather, is_observed, is_awaited: false }
+    pub fn new(origin: Origin, gather: Gather<O>) -> WayBack<O> {
+        WayBack { origin, gather, receipt: None }
     }
 
-    /// False if dropping the receive is how the program takes its message, or discards it.
-    pub fn is_wanted(&self) -> bool {
+    /// Begins to undo the receive. False if the program has had the message: from a counter, or to discard it.
+    pub fn begin(&self, inside: &Inside<'_>) -> bool {
         let is_rejected = matches!(&self.origin, Origin::Active(fetch) if fetch.is_rejected());
-        (self.is_awaited || !self.is_observed) && !is_rejected
+        !is_rejected && self.receipt.as_ref().is_none_or(|receipt| inside.slots().observers.undo(receipt))
     }
 
     /// Undoes a receive that is past cancelling. If it goes on, this gives the ordinal for [`supply`].

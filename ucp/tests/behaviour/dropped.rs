@@ -1,7 +1,5 @@
 //! A receive that is dropped loses nothing.
 
-use std::task::{Context, Waker};
-
 use rucx_ucp::op::Operation;
 use rucx_ucp::{
     AmDelivery, AmId, AmOptions, Label, Packed, Pieces, RemoteData, Request, Result, Selector, Status, Tag,
@@ -18,7 +16,7 @@ over_each_transport! {
     every_kind_of_buffer_puts_back,
     a_truncated_message_is_reported_by_the_next_receive,
     a_queue_puts_back_what_it_has_not_given,
-    a_counted_or_lent_receive_keeps_its_message_unless_it_was_given_up,
+    a_counted_or_lent_receive_goes_back_unless_the_counter_has_told_of_it,
     stream_bytes_go_back_in_their_order,
     a_waiting_read_starts_again_with_what_is_put_back,
     a_dropped_fetch_gives_its_body_back,
@@ -178,34 +176,38 @@ fn a_queue_puts_back_what_it_has_not_given(transport: Transport) {
     assert_none_waits(&pair);
 }
 
-fn a_counted_or_lent_receive_keeps_its_message_unless_it_was_given_up(transport: Transport) {
+fn a_counted_or_lent_receive_goes_back_unless_the_counter_has_told_of_it(transport: Transport) {
     let pair = Pair::new(transport);
     let counter = pair.b.counter();
-    for (size, count) in [(8, 1), (LARGE, 3)] {
+    for (size, count) in [(8, 1), (LARGE, 2)] {
         let (data, mut lent) = (pattern(1, size), room(size));
         let send = || {
             drop(pair.to_b.send(TAG, data.clone()));
             pair.settle();
         };
+        // As a `select!` drops a branch that it has never polled: while the message arrives, and once it has.
+        for arrive in [&(|| ()) as &dyn Fn(), &|| pair.settle()] {
+            send();
+            pair.b.scope(|scope| {
+                let _receive = pair.b.recv(TAG, scope.lend_mut(&mut lent));
+                arrive();
+            });
+            assert_next_is(&pair, &data);
+            send();
+            let counted = pair.b.recv(TAG, room(size)).counted_by(&counter);
+            arrive();
+            drop(counted);
+            assert_next_is(&pair, &data);
+            assert_eq!(status(pair.until(|| counter.reaches(count).now())), Status::Canceled);
+            assert_eq!(counter.successes(), count - 1);
+        }
         send();
-        drop(pair.b.recv(TAG, room(size)).counted_by(&counter));
-        assert_eq!(pair.until(|| counter.reaches(count).now()), Ok(count));
-        send();
-        pair.b.scope(|scope| drop(pair.b.recv(TAG, scope.lend_mut(&mut lent))));
+        pair.b.scope(|scope| {
+            let _receive = pair.b.recv(TAG, scope.lend_mut(&mut lent)).counted_by(&counter);
+            assert_eq!(pair.until(|| counter.reaches(count).now()), Ok(count));
+        });
         assert_same(&lent, &data);
         assert_none_waits(&pair);
-
-        pair.b.scope(|scope| {
-            let mut receive = pair.b.recv(TAG, scope.lend_mut(&mut lent));
-            assert!(!receive.is_ready());
-            send();
-        });
-        assert_next_is(&pair, &data);
-        let mut counted = pair.b.recv(TAG, room(size)).counted_by(&counter);
-        assert!(std::pin::Pin::new(&mut counted).poll(&mut Context::from_waker(Waker::noop())).is_pending());
-        send();
-        drop(counted);
-        assert_next_is(&pair, &data);
     }
 }
 
