@@ -186,6 +186,11 @@ int cuDevicePrimaryCtxRetain(context_t **context, int of) {
     return of ? INVALID_DEVICE : OK;
 }
 
+int cuDevicePrimaryCtxRelease_v2(int of) {
+    STARTED;
+    return of ? INVALID_DEVICE : primary.id ? OK : INVALID_CONTEXT;
+}
+
 int cuDevicePrimaryCtxGetState(int of, unsigned *flags, int *is_active) {
     STARTED;
     *flags = 0, *is_active = primary.id != 0;
@@ -238,6 +243,11 @@ int cuCtxGetId(context_t *context, uint64_t *id) {
     if (!context->id) abort();
     *id = context->id;
     return OK;
+}
+
+int cuCtxGetDevice(int *found) {
+    IN_CONTEXT;
+    return *found = 0, OK;
 }
 
 int cuCtxGetFlags(unsigned *flags) {

@@ -70,3 +70,29 @@ fn a_region_is_mapped_again_after_a_pause() {
         child.succeeds();
     });
 }
+
+/// Nothing is left that a thread of rucx would close while the program destroys the context.
+#[test]
+fn a_mapping_in_the_programs_own_context_goes_with_its_operation() {
+    on_gpu(|| {
+        let child = Child::spawn(|line| {
+            let context = Route::Ipc.context();
+            let region = context.register_gpu(on_device(&pattern(1, LARGE)), Access::all()).unwrap();
+            let endpoint = line.connect(&context.worker().unwrap());
+            line.tell(&region.packed_key());
+            succeed(endpoint.send(Tag(1), on_device(&pattern(2, LARGE))));
+            line.hear();
+        });
+        let context = Context::with_config(Route::Ipc.config(&[("CUDA_IPC_IDLE_TIME", "10m")])).unwrap();
+        let (_own, endpoint) = (OwnContext::new(), child.line.connect(&context.worker().unwrap()));
+        let key = RemoteKey::unpack(&child.line.hear()).unwrap();
+        let room = succeed(endpoint.get(&key, 0, device_room(LARGE)));
+        assert_same(&room.to_vec().unwrap(), &pattern(1, LARGE));
+        assert_same(&receive_into(MemoryType::Cuda, endpoint.worker(), Tag(1), LARGE), &pattern(2, LARGE));
+        assert_eq!(sent_by(&endpoint, "ipc"), 1);
+        assert_eq!(counted("cuda_ipc", "mappings/open"), 0);
+        assert!(counted("cuda_ipc", "mappings/misses") >= 2);
+        child.line.tell(b"");
+        child.succeeds();
+    });
+}

@@ -13,6 +13,9 @@ use super::loader;
 /// The primary contexts that rucx has retained, by their devices' ordinals. It never releases one.
 static PRIMARIES: PerProcess<Mutex<BTreeMap<i32, ContextHandle>>> = PerProcess::new(Mutex::default);
 
+/// Those that [`Gpu::keep`] has retained.
+static KEPT: PerProcess<Mutex<Vec<ContextHandle>>> = PerProcess::new(Mutex::default);
+
 /// A GPU, as one of the process's contexts on it.
 #[derive(Clone, Copy)]
 pub struct Gpu {
@@ -66,6 +69,31 @@ impl Gpu {
         // SAFETY: it may be called any number of times.
         driver.check("start CUDA", unsafe { (driver.init)(0) })?;
         Gpu::current(driver).map_or_else(|| Gpu::primary(driver, Ordinal(0)), Ok)
+    }
+
+    /// Retains it for good if it is a primary context, whose handle then stays valid whatever the program does.
+    /// False for any other, which the program may destroy whenever it has no operation open there.
+    pub(super) fn keep(self) -> bool {
+        let mut kept = KEPT.get().lock();
+        if kept.contains(&self.handle) {
+            return true;
+        }
+        let (mut device, mut primary) = (Device::default(), ContextHandle::default());
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: each call writes only what it is pointed to, and the release undoes our own retain.
+        unsafe {
+            let is_retained = self.code_of(|driver| (driver.context_device)(&mut device)) == Code::SUCCESS
+                && (self.driver.primary_state)(device, &mut flags, &mut is_active) == Code::SUCCESS
+                // Retaining an inactive one would make it.
+                && is_active != 0
+                && (self.driver.primary_retain)(&mut primary, device) == Code::SUCCESS;
+            if is_retained && primary == self.handle {
+                kept.push(primary);
+            } else if is_retained {
+                let _ = (self.driver.primary_release)(device);
+            }
+        }
+        kept.contains(&self.handle)
     }
 
     /// False in a forked child.

@@ -108,6 +108,9 @@ functions! {
     error_string = "cuGetErrorString"(Code, *mut *const c_char);
     device_get = "cuDeviceGet"(*mut Device, Ordinal);
     primary_retain = "cuDevicePrimaryCtxRetain"(*mut ContextHandle, Device);
+    primary_release = "cuDevicePrimaryCtxRelease_v2"(Device);
+    primary_state = "cuDevicePrimaryCtxGetState"(Device, *mut c_uint, *mut c_int);
+    context_device = "cuCtxGetDevice"(*mut Device);
     context_current = "cuCtxGetCurrent"(*mut ContextHandle);
     context_id = "cuCtxGetId"(ContextHandle, *mut ContextId);
     context_flags = "cuCtxGetFlags"(*mut c_uint);

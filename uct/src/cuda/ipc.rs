@@ -1,7 +1,8 @@
 //! Mapping another process's device memory. Opening a handle is slow, so the process keeps its mappings.
 //!
 //! A mapping keeps its memory on the device after the owner has freed it, and the driver tells nobody of a free. So
-//! one that goes unused is closed.
+//! one that goes unused is closed. That uses its context at a moment which the program cannot foresee, so a mapping
+//! outlives its operation only in a context that cannot be destroyed under us.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -189,14 +190,16 @@ impl Cache {
             None => self.open(export, gpu)?,
         };
         let mapping = entry.mapping.clone();
-        if !self.has_sweeper && self.idle_time.is_some() {
-            // Not the service thread, since closing may wait for the program's kernels.
-            self.has_sweeper = service::spawn("rucx-gpu-unmap", sweep).is_ok();
-        }
-        if self.has_sweeper || self.idle_time.is_none() {
+        if self.idle_time.is_none() || (mapping.is_err() || gpu.keep()) && self.start_sweeper() {
             self.entries.push_front(Entry { is_fresh: true, ..entry });
         }
         mapping
+    }
+
+    fn start_sweeper(&mut self) -> bool {
+        // Not the service thread, since closing may wait for the program's kernels.
+        self.has_sweeper = self.has_sweeper || service::spawn("rucx-gpu-unmap", sweep).is_ok();
+        self.has_sweeper
     }
 
     /// Takes out the entries that have had no use since the last call.
