@@ -343,11 +343,13 @@ impl<T> Unexpected<T> {
         chains.candidates(key).filter_map(|slot| self.messages.at(slot))
     }
 
+    pub fn note_ebb(&mut self) {
+        self.pool.note_ebb();
+        self.messages.note_ebb();
+    }
+
     pub fn trim(&mut self) {
         self.pool.trim();
-        if self.pool.claim_ebb() {
-            self.messages.note_ebb();
-        }
         if self.messages.trim() {
             (self.order, self.indexes) = (Chains::single(), Vec::new());
             (self.untagged, self.by_send) = (Chains::single(), Chains::hashed());

@@ -174,7 +174,7 @@ impl Core {
         if self.budget.claim_ebb(!self.unexpected.is_empty()) {
             self.events.shrink_to_fit();
             self.requests.note_ebb();
-            self.unexpected.pool.note_ebb();
+            self.unexpected.note_ebb();
         }
         self.unexpected.trim();
         self.posted.trim();

@@ -27,8 +27,6 @@ pub(crate) struct Pool {
     has_dregs: bool,
     /// With less than this buffered, it is worth looking for slabs to unmap.
     low_water: usize,
-    /// Whether a flood has ended since [`Pool::claim_ebb`] was last asked.
-    has_ebbed: bool,
 }
 
 fn is_free(slab: &Arc<Mapping>) -> bool {
@@ -94,10 +92,6 @@ impl Pool {
         self.has_dregs = true;
     }
 
-    pub fn claim_ebb(&mut self) -> bool {
-        std::mem::take(&mut self.has_ebbed)
-    }
-
     /// Unmaps the free slabs once most of a flood has been received, and then the rest as they come free.
     #[inline(never)]
     pub fn trim(&mut self) {
@@ -112,7 +106,6 @@ impl Pool {
                 self.cut = slab.span().len();
             }
             (self.mapped, self.has_dregs) = (total(&self.slabs, |_| true), !self.slabs.is_empty());
-            self.has_ebbed = true;
         }
     }
 }
