@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use rucx_ucp::{Access, Address, Endpoint, Status, Tag, Worker};
+use rustix::process::Resource;
 
+use crate::confine::limit;
 use crate::over_each_transport;
-use crate::process::{Holdings, Peer, alone, await_death, heap_in_use};
+use crate::process::{Holdings, Peer, alone, await_death, heap_in_use, memory};
 use crate::support::{Pair, Transport, finish, finish_on, progress_until, status};
 use crate::talk::{hear_key, meet, shown, worker};
+use crate::timed::Pace;
 
 over_each_transport! { and_verbs:
     a_connection_goes_with_its_last_endpoint,
@@ -132,25 +135,26 @@ fn a_forced_close_frees_the_worker_from_a_stopped_peer(transport: Transport) {
 }
 
 fn a_server_keeps_nothing_of_closed_endpoints(transport: Transport) {
-    cycle(transport, 3000);
+    alone(|| drop(cycle(transport, 3000)));
 }
 
-fn cycle(transport: Transport, count: usize) {
-    alone(|| {
-        let Pair { a, b, to_b: _kept, .. } = Pair::between(worker(transport), worker(transport));
-        let heap_after = |count| {
-            (0..count).for_each(|_| visit(&a, &b));
-            heap_in_use()
-        };
-        let (before, after) = (heap_after(count / 10), heap_after(count));
-        assert!(after < before + 16_000, "{count} cycles have kept {} bytes", after - before);
-    });
+fn cycle(transport: Transport, count: usize) -> Pace {
+    let Pair { a, b, to_b: _kept, .. } = Pair::between(worker(transport), worker(transport));
+    let mut pace = Pace::of(count);
+    (0..count / 10).for_each(|_| visit(&a, &b));
+    let (before, heap) = (Holdings::now(), heap_in_use());
+    limit(Resource::As, memory("VmSize") + (128 << 20));
+    pace.run(count, |_| visit(&a, &b));
+    assert_eq!(Holdings::now(), before);
+    let after = heap_in_use();
+    assert!(after < heap + 16_000, "{count} cycles have kept {} bytes", after - heap);
+    pace
 }
 
 #[test]
 #[ignore = "long"]
-fn a_large_number_of_cycles_leaves_the_heap_level() {
-    cycle(Transport::Cma, 1_000_000);
+fn a_large_number_of_cycles_leaves_the_process_level() {
+    alone(|| cycle(Transport::Cma, 1_000_000).check_level("connecting and closing"));
 }
 
 /// If each close looked at every request, this would take minutes.

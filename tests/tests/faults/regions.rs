@@ -15,6 +15,7 @@ use crate::process::{Holdings, Peer, alone, heap_in_use, memory};
 use crate::support::child::Line;
 use crate::support::{Pair, Transport, assert_same, finish, pattern, status};
 use crate::talk::{failure, hear_key, meet, worker, worker_with};
+use crate::timed::Pace;
 
 over_each_transport! { and_verbs:
     access_outside_a_region_or_without_the_right_fails,
@@ -156,14 +157,18 @@ fn a_word_across_the_edge_can_only_be_read(transport: Transport) {
     }
 }
 
+// After a key's envelope come the context, the region, the start and the length, of eight bytes each, and the rights.
+const REGION_AT: usize = 18;
+const LENGTH_AT: usize = 34;
+const RIGHTS_AT: usize = 42;
+
 /// A counter, a clock or an address would leave some bit of the name the same in all.
 #[test]
 fn one_key_does_not_give_away_the_next() {
     let context = Transport::Tcp.context();
     let name = |_| {
         let key = context.allocate(8, Access::all()).unwrap().packed_key();
-        let field = key[10..].split_inclusive(|byte| *byte < 0x80).nth(1).unwrap();
-        field.iter().rev().fold(0, |name, byte| name << 7 | u64::from(byte & 0x7f))
+        u64::from_le_bytes(*key[REGION_AT..].first_chunk().unwrap())
     };
     let (any, all) = (0..64).map(name).fold((0, !0), |(any, all), name| (any | name, all & name));
     assert_eq!((any, all), (!0, 0));
@@ -194,10 +199,8 @@ fn a_stale_key_fails(transport: Transport) {
 
 /// Keys with a correct checksum that claim more bytes, more rights or another region.
 fn the_target_does_not_believe_a_forged_key(transport: Transport) {
-    // After the envelope come the context, the region, the start, the length and the rights, seven bits to a byte.
-    let forge = |key: &[u8], field: usize, change: fn(u8) -> u8| {
-        let mut ends = (10..key.len()).filter(|at| key[*at] < 0x80);
-        let (mut forged, at) = (key.to_vec(), ends.nth(field).unwrap() - usize::from(field == 1));
+    let forge = |key: &[u8], at: usize, change: fn(u8) -> u8| {
+        let mut forged = key.to_vec();
         forged[at] = change(forged[at]);
         RemoteKey::unpack(&reseal(forged)).unwrap()
     };
@@ -205,26 +208,27 @@ fn the_target_does_not_believe_a_forged_key(transport: Transport) {
     // A device checks whole pages, and goes by its own key rather than by the region's name.
     let is_device = transport == Transport::Verbs;
     untouched_by(transport, Access::all(), |owner, key| {
-        let longer = forge(&key, 3, |length| 2 * length);
+        let longer = forge(&key, LENGTH_AT + 1, |length| 2 * length);
+        assert_eq!(longer.len(), 2 * LEN);
         let next_page = longer.address().0.wrapping_neg() as usize % LEN + LEN;
         owner.refuses(&WAYS, &longer, if is_device { next_page } else { LEN }, Status::OutOfRange);
     });
     // A peer that maps the memory is trusted with it.
     untouched_by(transport, Access::empty(), |owner, key| {
         if !is_mapped(&key) {
-            owner.refuses(&WAYS, &forge(&key, 4, |_| 3), 0, Status::InvalidParam);
+            owner.refuses(&WAYS, &forge(&key, RIGHTS_AT, |_| 3), 0, Status::InvalidParam);
         }
     });
     untouched_by(transport, Access::REMOTE_READ, |owner, key| {
         if !is_mapped(&key) {
             let writes = [Way::Put, Way::FetchAtomic, Way::PostAtomic];
-            owner.refuses(&writes, &forge(&key, 4, |_| 3), 0, Status::InvalidParam);
+            owner.refuses(&writes, &forge(&key, RIGHTS_AT, |_| 3), 0, Status::InvalidParam);
         }
     });
     untouched_by(transport, Access::all(), |owner, key| {
         if !is_mapped(&key) {
             let ways = if is_device { [Way::FetchAtomic, Way::PostAtomic].as_slice() } else { &WAYS };
-            owner.refuses(ways, &forge(&key, 1, |id| id ^ 1), 0, Status::InvalidParam);
+            owner.refuses(ways, &forge(&key, REGION_AT, |id| id ^ 1), 0, Status::InvalidParam);
         }
     });
 }
@@ -252,36 +256,35 @@ fn connected() -> Pair {
 }
 
 /// Each region is mapped by a peer, which lets go of it only after its owner has.
-fn cycles_leave_nothing(cycles: usize) {
-    alone(|| {
-        limit(Resource::Fsize, 64 * MIB);
-        let pair = connected();
-        let cycle = |number: usize| {
-            let (region, key) = allocated(&pair, MIB + number % 5 * 3 * MIB);
-            let mapping = pair.to_b.map(&key).unwrap();
-            let found = [&*region, &*mapping].map(|memory| memory.word(8).unwrap().swap(1, SeqCst));
-            assert_eq!(found, [0, 1]);
-            drop(region);
-            mapping.write(8, b"late").unwrap();
-        };
-        (0..10).for_each(cycle);
-        let (before, heap) = ((Holdings::now(), shared_heap_bytes()), heap_in_use());
-        limit(Resource::As, memory("VmSize") + 64 * MIB);
-        (0..cycles).for_each(cycle);
-        assert_eq!((Holdings::now(), shared_heap_bytes()), before);
-        assert!(heap_in_use() < heap + (64 << 10));
-    });
+fn cycles_leave_nothing(cycles: usize) -> Pace {
+    limit(Resource::Fsize, 64 * MIB);
+    let (pair, mut pace) = (connected(), Pace::of(cycles));
+    let cycle = |number: usize| {
+        let (region, key) = allocated(&pair, MIB + number % 5 * 3 * MIB);
+        let mapping = pair.to_b.map(&key).unwrap();
+        let found = [&*region, &*mapping].map(|memory| memory.word(8).unwrap().swap(1, SeqCst));
+        assert_eq!(found, [0, 1]);
+        drop(region);
+        mapping.write(8, b"late").unwrap();
+    };
+    (0..10).for_each(cycle);
+    let (before, heap) = ((Holdings::now(), shared_heap_bytes()), heap_in_use());
+    limit(Resource::As, memory("VmSize") + 64 * MIB);
+    pace.run(cycles, cycle);
+    assert_eq!((Holdings::now(), shared_heap_bytes()), before);
+    assert!(heap_in_use() < heap + (64 << 10));
+    pace
 }
 
 #[test]
 fn allocating_and_freeing_leaves_nothing() {
-    cycles_leave_nothing(500);
+    alone(|| drop(cycles_leave_nothing(500)));
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn large_number_of_allocations_leave_nothing() {
-    cycles_leave_nothing(1_000_000);
+fn large_number_of_allocations_leave_the_process_level() {
+    alone(|| cycles_leave_nothing(1_000_000).check_level("allocating and freeing"));
 }
 
 #[test]

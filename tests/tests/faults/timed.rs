@@ -1,4 +1,4 @@
-//! The promises of time, which a busy machine can break. `make test-timed` checks them, and CI does not.
+//! The promises of time, which a busy machine can break. `make test-full` checks them, and CI does not.
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,33 @@ const ROUNDS: usize = 5;
 fn check(what: &str, took: Duration, limit: Duration) {
     eprintln!("{what}: {took:.1?}");
     assert!(took < limit, "{what} may take {limit:?}");
+}
+
+/// The times that batches of cycles have taken.
+pub struct Pace(Vec<Duration>);
+
+impl Pace {
+    const BATCH: usize = 100;
+
+    /// It makes room at once, so as not to look like a leak.
+    pub fn of(cycles: usize) -> Pace {
+        Pace(Vec::with_capacity(cycles.div_ceil(Pace::BATCH)))
+    }
+
+    pub fn run(&mut self, cycles: usize, mut cycle: impl FnMut(usize)) {
+        for first in (0..cycles).step_by(Pace::BATCH) {
+            let start = Instant::now();
+            (first..first + Pace::BATCH).for_each(&mut cycle);
+            self.0.push(start.elapsed() / Pace::BATCH as u32);
+        }
+    }
+
+    /// Compares the best batch of the last tenth with that of the first. Other work can only slow a batch.
+    pub fn check_level(&self, what: &str) {
+        let mut best = self.0.chunks(self.0.len() / 10).map(|tenth| *tenth.iter().min().unwrap());
+        let (first, last) = (best.next().unwrap(), best.next_back().unwrap());
+        check(&format!("{what}, which took {first:.1?} at first"), last, first * 3 / 2);
+    }
 }
 
 fn check_death(transport: Transport) {

@@ -27,6 +27,7 @@ mod mpi;
 mod operation;
 mod print;
 mod progress;
+mod repeats;
 mod request;
 mod rma;
 mod status_text;

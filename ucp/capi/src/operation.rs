@@ -16,6 +16,7 @@ use crate::datatype::{BYTES, Datatype};
 use crate::endpoint::Endpoint;
 use crate::memory::check_memory_type;
 use crate::progress::ucp_worker_progress;
+use crate::repeats;
 use crate::request::{Owner, Request};
 use crate::worker::{Entered, Worker};
 
@@ -518,6 +519,10 @@ impl Entered<'_> {
         }
         match error.status() {
             Status::Canceled | Status::MessageTruncated | Status::NoResource => error.status().into(),
+            status if repeats::is_repeat(&error) => {
+                rucx_ucs::debug!("{what}: {error}");
+                status.into()
+            }
             _ => report(error.context(what)),
         }
     }

@@ -18,7 +18,7 @@ use crate::tuning::Tuning;
 
 /// A context, among all that have ever run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct ContextId(pub u64);
+pub(crate) struct ContextId(#[serde(with = "postcard::fixint::le")] pub u64);
 
 /// The transports and memory of one user of rucx. Clones are the same context.
 #[derive(Clone)]

@@ -19,12 +19,15 @@ use super::seal::Seal;
 /// Open MPI's dynamic windows have no room for a longer one.
 pub(super) const SEAL: Seal = Seal { magic: *b"rxRK", what: "the remote key", limit: 1024 };
 
+/// Its numbers have a fixed width, since programs take a peer's key to be as long as their own.
 #[derive(Serialize, Deserialize)]
 pub(super) struct PackedKey {
     pub context: ContextId,
     pub region: RegionId,
+    #[serde(with = "postcard::fixint::le")]
     pub start: u64,
-    pub len: usize,
+    #[serde(with = "postcard::fixint::le")]
+    pub len: u64,
     pub access: u8,
     /// What each transport that can reach the memory by itself needs for that, by the transport's name.
     pub transports: Vec<(String, Vec<u8>)>,
@@ -60,7 +63,7 @@ impl RemoteKey {
     pub fn unpack(bytes: &[u8]) -> Result<RemoteKey> {
         let packed: PackedKey = SEAL.open(bytes)?;
         let access = Access::from_bits_truncate(packed.access);
-        let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len, access };
+        let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len as usize, access };
         let gpu = packed.part_for(GpuPart::NAME).map(GpuKey::unpack).transpose()?;
         let (pinnable, attachment, own) = Default::default();
         Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own })))

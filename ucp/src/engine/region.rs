@@ -19,7 +19,7 @@ use super::memory::{Access, Bounds};
 
 /// Names a region. It is random, so that it cannot be guessed and is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct RegionId(pub(crate) u64);
+pub struct RegionId(#[serde(with = "postcard::fixint::le")] pub(crate) u64);
 
 /// Memory that rucx allocated.
 pub(crate) enum Backing {
@@ -172,7 +172,7 @@ impl Context {
             context: self.0.id,
             region: id,
             start: start.0,
-            len,
+            len: len as u64,
             access: access.bits(),
             transports,
             atomics,
