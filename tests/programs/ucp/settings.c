@@ -17,3 +17,19 @@ OWN_CASE(empty_values_and_ucxs_own_words_are_accepted) {
     OK(ucp_init(&params, NULL, &context));
     ucp_cleanup(context);
 }
+
+static bool prints(const ucp_config_t *config, const char *line) {
+    return strstr(PRINTED(ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG)), line);
+}
+
+CASE(a_setting_with_no_effect_in_rucx_is_set_checked_and_printed) {
+    ucp_config_t *config;
+    putenv("UCX_SEG_SIZE=2M");
+    OK(ucp_config_read(NULL, NULL, &config));
+    CHECK(prints(config, "\nUCX_SEG_SIZE=2M\n"));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    CHECK(prints(config, "\nUCX_SEG_SIZE=3M\n") && !prints(config, "\nUCX_SEG_SIZE=2M\n"));
+    EXPECT(ucp_config_modify(config, "SEG_SIZE", "large"), UCS_ERR_INVALID_PARAM);
+    EXPECT(ucp_config_modify(config, "MEMTYPE_COPY_ENABLE", "maybe"), UCS_ERR_INVALID_PARAM);
+    ucp_config_release(config);
+}

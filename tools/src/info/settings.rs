@@ -72,7 +72,12 @@ impl fmt::Display for Settings {
             let gap = if self.style.decorated { "\n" } else { "" };
             writeln!(f, "{mark}{}={}{gap}", entry.name, entry.value)?;
         }
-        self.unused.iter().try_for_each(|unused| writeln!(f, "# {unused}"))?;
+        for unused in &self.unused {
+            writeln!(f, "# {unused}")?;
+            if let Some(line) = unused.line() {
+                writeln!(f, "{line}")?;
+            }
+        }
         self.misnamed.iter().try_for_each(|mistake| writeln!(f, "# {mistake}"))
     }
 }

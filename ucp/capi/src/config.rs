@@ -74,6 +74,7 @@ pub unsafe extern "C" fn ucp_config_modify(
 }
 
 /// Prints settings as `UCX_NAME=value` lines, with what `ucs_config_print_flags_t` adds as comments.
+/// Those that only UCX has follow the others, if they have been set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_print(
     config: *const ucp_config_t,
@@ -83,17 +84,27 @@ pub unsafe extern "C" fn ucp_config_print(
 ) {
     let shows = |flag: ucs_config_print_flags| print_flags & flag as c_uint != 0;
     guard(|| {
-        let entries = handle(config, "the config")?.settings.entries();
+        let settings = &handle(config, "the config")?.settings;
         print(stream, |out| {
             if shows(UCS_CONFIG_PRINT_HEADER) {
                 writeln!(out, "\n#\n# {}\n#\n", text(title).unwrap_or_default())?;
             }
-            for entry in entries.iter().filter(|entry| shows(UCS_CONFIG_PRINT_CONFIG) && !entry.is_family) {
+            if !shows(UCS_CONFIG_PRINT_CONFIG) {
+                return Ok(());
+            }
+            for entry in settings.entries().iter().filter(|entry| !entry.is_family) {
                 if shows(UCS_CONFIG_PRINT_DOC) {
                     writeln!(out, "#\n# {}\n#\n# syntax: {}\n#", entry.help, entry.syntax)?;
                 }
                 let is_comment = shows(UCS_CONFIG_PRINT_COMMENT_DEFAULT) && entry.source == Source::Default;
                 writeln!(out, "{}{}={}", if is_comment { "# " } else { "" }, entry.name, entry.value)?;
+            }
+            for unused in settings.unused() {
+                let Some(line) = unused.line() else { continue };
+                if shows(UCS_CONFIG_PRINT_DOC) {
+                    writeln!(out, "#\n# {unused}.\n#")?;
+                }
+                writeln!(out, "{line}")?;
             }
             Ok(())
         })

@@ -109,6 +109,14 @@ pub struct Unused {
     pub skipped: Option<String>,
 }
 
+impl Unused {
+    /// The line of a `ucx.conf` that sets it, if it is one of UCX's variables.
+    pub fn line(&self) -> Option<String> {
+        let line = format!("{}={}", self.name, self.value.trim());
+        self.known_to_ucx.then(|| line.replace(char::is_control, " "))
+    }
+}
+
 impl fmt::Display for Unused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(why) = &self.skipped {
@@ -203,8 +211,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Sets a variable, named with or without `UCX_`. One that only UCX has is accepted, and unused.
-    /// An empty value unsets it.
+    /// Sets a variable, named with or without `UCX_`. One that only UCX has is kept and unused, unless its value
+    /// is plainly of the wrong kind. An empty value unsets it.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let name = name.trim().to_ascii_uppercase();
         let name = name.strip_prefix(PREFIX).unwrap_or(&name);
@@ -296,14 +304,16 @@ impl Config {
 
     fn check(&self, name: &str, assignment: &Assignment) -> Result<()> {
         let Assignment { text, source } = assignment;
-        match self.setting_named(name) {
-            Some(setting) if setting.respell(text.trim()).is_none() && !assignment.leaves_the_choice() => {
-                Err(Status::InvalidParam.because(format!(
-                    "{PREFIX}{name}={text:?} ({source}) is malformed: expected {}",
-                    setting.syntax()
-                )))
-            }
-            _ => Ok(()),
+        let expected = match self.setting_named(name) {
+            Some(setting) => setting.respell(text.trim()).is_none().then(|| setting.syntax()),
+            // A program can act on a refusal. A job should not fail to start for a value that is never used.
+            None if *source == Source::Program => foreign::expected(name, text.trim()).map(str::to_owned),
+            None => None,
+        };
+        match expected.filter(|_| !assignment.leaves_the_choice()) {
+            Some(expected) => Err(Status::InvalidParam
+                .because(format!("{PREFIX}{name}={text:?} ({source}) is malformed: expected {expected}"))),
+            None => Ok(()),
         }
     }
 

@@ -237,6 +237,20 @@ fn a_refused_set_changes_nothing() {
     assert_eq!((config.get(&TLS).to_string().as_str(), config.unused().len()), ("tcp", 1));
 }
 
+#[test]
+fn a_setting_of_ucx_alone_is_kept_and_only_a_program_is_refused() {
+    let lines = |config: &Config| config.unused().iter().filter_map(Unused::line).collect::<Vec<_>>();
+    let variables = [("UCX_SEG_SIZE", " many\nlines "), ("UCX_NOTHING_ALIKE", "1")];
+    let mut config = load(&["UCX_PROTO_ENABLE=maybe"], &variables, None).unwrap();
+    assert_eq!(lines(&config), ["UCX_PROTO_ENABLE=maybe", "UCX_SEG_SIZE=many lines"]);
+    for (name, good, bad) in [("SEG_SIZE", ["auto", "3M"], "large"), ("PROTO_ENABLE", ["Off", "y"], "maybe")]
+    {
+        good.into_iter().for_each(|value| config.set(name, value).unwrap());
+        assert_eq!(config.set(name, bad).unwrap_err().status(), Status::InvalidParam);
+    }
+    assert_eq!(lines(&config), ["UCX_PROTO_ENABLE=y", "UCX_SEG_SIZE=3M"]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
