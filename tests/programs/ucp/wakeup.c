@@ -96,6 +96,111 @@ CASE(two_sleepers_converse) {
     CHECK(pthread_join(thread, NULL) == 0);
 }
 
+// An event loop that arms once, as UCXX's does. It progresses a worker only while the descriptor is readable.
+static struct pollfd descriptors[2];
+
+static void arm_both_once(void) {
+    for (int side = 0; side < 2; side++) {
+        ucp_worker_h worker = side ? b.worker : a.worker;
+        descriptors[side].events = POLLIN;
+        OK(ucp_worker_get_efd(worker, &descriptors[side].fd));
+        while (ucp_worker_arm(worker) == UCS_ERR_BUSY) ucp_worker_progress(worker);
+    }
+}
+
+static bool serve_descriptors(int milliseconds) {
+    if (poll(descriptors, 2, milliseconds) < 1) return false;
+    if (descriptors[0].revents) ucp_worker_progress(a.worker);
+    if (descriptors[1].revents) ucp_worker_progress(b.worker);
+    return true;
+}
+
+// The case runs out of time unless the descriptors fall silent.
+static void serve_until_silent(void) {
+    while (serve_descriptors(5)) continue;
+}
+
+static void serve_through(void *request) {
+    CHECK(!UCS_PTR_IS_ERR(request));
+    while (request && ucp_request_check_status(request) == UCS_INPROGRESS) serve_descriptors(-1);
+    DONE(request);
+}
+
+static void exchange_by_descriptors(peer_t *from, peer_t *to, size_t size) {
+    char *sent = filled(size, size), *received = zeroed(size);
+    void *receive = ucp_tag_recv_nbx(to->worker, received, size, 0, 0, &plain);
+    // Whatever posting has stirred up must not be what announces the message.
+    serve_until_silent();
+    serve_through(ucp_tag_send_nbx(from->ep, sent, size, 0, &plain));
+    serve_through(receive);
+    CHECK(memcmp(sent, received, size) == 0);
+}
+
+OWN_CASE(one_arming_announces_every_later_message) {
+    connect_pair();
+    arm_both_once();
+    EACH_SIZE(size) {
+        exchange_by_descriptors(&a, &b, size);
+        exchange_by_descriptors(&b, &a, size);
+    }
+    // This makes each side poll the other's ring, which must stop again.
+    for (int round = 0; round < 100; round++) exchange(&a, &b, 8);
+    exchange_by_descriptors(&a, &b, 8);
+}
+
+OWN_CASE(one_arming_announces_room_and_a_peers_end) {
+    enum { MESSAGES = 4000, SIZE = 1000 };
+    static void *sends[MESSAGES];
+    handle_errors(&a);
+    connect_for_sleep();
+    arm_both_once();
+    char *bytes = zeroed(SIZE);
+    for (int i = 0; i < MESSAGES; i++) sends[i] = ucp_tag_send_nbx(a.ep, bytes, SIZE, 0, &plain);
+    for (int i = 0; i < MESSAGES; i++) serve_through(ucp_tag_recv_nbx(b.worker, zeroed(SIZE), SIZE, 0, 0, &plain));
+    for (int i = 0; i < MESSAGES; i++) serve_through(sends[i]);
+    serve_until_silent();
+    descriptors[1].fd = -1;
+    ucp_worker_destroy(b.worker);
+    b.worker = NULL, b.ep = NULL;
+    while (!a.failure.calls) serve_descriptors(-1);
+}
+
+OWN_CASE(one_arming_announces_a_callback_that_is_due) {
+    connect_for_sleep();
+    arm_both_once();
+    serve_until_silent();
+    seen_t seen = {0};
+    ucp_request_param_t param = noting_send(&seen);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    serve_through(ucp_tag_send_nbx(a.ep, "x", 1, 0, &param));
+    CHECK(seen.calls == 1);
+}
+
+OWN_CASE(progress_leaves_a_signal_for_the_next_arming) {
+    connect_for_sleep();
+    arm_both_once();
+    OK(ucp_worker_signal(b.worker));
+    exchange(&a, &b, 8);
+    settle();
+    CHECK(is_readable(descriptors[1].fd, 0));
+    EXPECT(ucp_worker_arm(b.worker), UCS_ERR_BUSY);
+    serve_until_silent();
+}
+
+// Were the transports armed after each message, the descriptor would fall silent, and the next would cost a wake-up.
+OWN_CASE(a_burst_costs_few_wake_ups) {
+    enum { MESSAGES = 1000 };
+    connect_for_sleep();
+    arm_both_once();
+    int silences = 0;
+    for (int round = 0; round < MESSAGES; round++) {
+        exchange(&a, &b, 8);
+        while (ucp_worker_progress(b.worker)) continue;
+        silences += !is_readable(descriptors[1].fd, 0);
+    }
+    CHECK(silences < MESSAGES / 10);
+}
+
 CASE(waiting_on_memory_returns_once_it_changes) {
     connect_for_sleep();
     window_t window = open_window(allocated(8));

@@ -23,7 +23,10 @@ impl Entered<'_> {
     #[inline(never)]
     pub fn defer(&self, request: *mut Request, status: ucs_status_t, info: ucp_tag_recv_info_t) {
         self.deferred.borrow_mut().push_back(Deferred(request, status, info));
-        if self.armed.take()
+        if self.is_armed_for_good.get() {
+            self.raw.hold_readable();
+        }
+        if self.may_be_waiting.take()
             && let Err(error) = self.shared.signal()
         {
             report(error);
@@ -159,15 +162,17 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 }
 
 /// Asks for the descriptor to be woken by the next event. `UCS_ERR_BUSY` means: progress, then try again.
+/// Later events wake it too, if the program goes on progressing for as long as it is readable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
     guard(|| {
         let worker = enter(worker)?;
-        if worker.has_deferred() || matches!(worker.raw.arm()?, Armed::Busy) {
+        if worker.has_deferred() {
             return Ok(Status::Busy.into());
         }
-        worker.armed.set(true);
-        Ok(ucs_status_t::OK)
+        let armed = worker.shared.arm_for_good()?;
+        worker.is_armed_for_good.set(true);
+        Ok(if armed == Armed::Yes { ucs_status_t::OK } else { Status::Busy.into() })
     })
 }
 
@@ -179,7 +184,7 @@ pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
         if entered.has_deferred() {
             return Ok(());
         }
-        entered.armed.set(true);
+        entered.may_be_waiting.set(true);
         drop(entered);
         (*worker).shared.wait(None)
     })

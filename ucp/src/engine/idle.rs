@@ -29,6 +29,8 @@ pub(super) const NAP: Duration = Duration::from_micros(100);
 const TRIAL: Duration = Duration::from_millis(4);
 const VERDICT: Duration = Duration::from_millis(200);
 const BETWEEN_CHORES: Duration = Duration::from_micros(100);
+/// A pause that is many times the cost of being woken.
+const QUIET: Duration = Duration::from_micros(250);
 
 /// What an idle worker should do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +45,8 @@ pub(super) struct Idle {
     /// A power of two.
     calls_per_look: u32,
     since: Instant,
+    /// The first look after the last work.
+    quiet_since: Instant,
     /// When the caller last had other things to do.
     spinning_since: Instant,
     last_look: Instant,
@@ -63,6 +67,7 @@ impl Default for Idle {
             empty_calls: 0,
             calls_per_look: CALLS_PER_LOOK,
             since: now,
+            quiet_since: now,
             spinning_since: now,
             last_look: now,
             patience: LONGEST_SPIN,
@@ -97,7 +102,7 @@ impl Idle {
             self.spinning_since = now;
         }
         if self.empty_calls == self.calls_per_look {
-            self.since = now;
+            (self.since, self.quiet_since) = (now, now);
         }
         self.calls_per_look = if now < self.naps_until { CALLS_PER_NAPPING_LOOK } else { CALLS_PER_LOOK };
         let waited = now - self.since;
@@ -147,6 +152,11 @@ impl Idle {
         } else {
             ((2 * self.patience).clamp(SWITCH, LONGEST_SPIN), 0)
         };
+    }
+
+    /// Whether the last look found that nothing had happened for a while.
+    pub fn is_quiet(&self) -> bool {
+        self.last_look - self.quiet_since >= QUIET
     }
 
     /// True, and starts the wait anew, if the chores have not been done lately.

@@ -68,6 +68,7 @@ mod tag_send;
 mod target;
 mod transfer;
 mod upkeep;
+mod wakeup;
 mod wire;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -168,6 +169,8 @@ pub(crate) struct Core {
     is_unwatched: bool,
     /// Whether the owner may be asleep on the wake-up descriptor.
     pub armed: bool,
+    /// Present once the owner has armed for good.
+    standing: Option<wakeup::Standing>,
     /// The threads that are in `Worker::wait`.
     sleepers: usize,
     /// Whether a peer has been waiting on this worker since the last takeover began.
@@ -228,6 +231,7 @@ impl Core {
             watchful: false,
             is_unwatched: false,
             armed: false,
+            standing: None,
             sleepers: 0,
             served: false,
             is_leaving: false,

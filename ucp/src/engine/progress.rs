@@ -1,8 +1,7 @@
-//! One round of a worker's work, and getting ready to sleep when there is none.
+//! One round of a worker's work, and what it does when there is none.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rucx_ucs::clock::Stamp;
 
@@ -10,7 +9,6 @@ use super::Core;
 use super::idle::{NAP, Pastime};
 use super::peer::PeerId;
 use super::service::Urgency;
-use super::types::Armed;
 use super::worker::sleep_on;
 
 impl Core {
@@ -24,8 +22,7 @@ impl Core {
         }
         work += self.advance() + self.waiting_events();
         if work != 0 {
-            self.armed = false;
-            self.idle.note_work();
+            self.note_work();
         } else {
             match self.idle.note_nothing() {
                 Pastime::Spin => {}
@@ -52,9 +49,19 @@ impl Core {
         }
         let work = self.do_chores() + self.advance() + self.waiting_events();
         if work != 0 {
-            self.idle.note_work();
+            self.note_work();
+        } else if self.idle.is_quiet() {
+            self.rearm();
         }
         work
+    }
+
+    #[inline(always)]
+    fn note_work(&mut self) {
+        if self.armed {
+            self.disarm();
+        }
+        self.idle.note_work();
     }
 
     #[inline(always)]
@@ -122,6 +129,10 @@ impl Core {
         let mut ready = mem::take(&mut self.ready);
         self.poller.poll(&mut ready);
         let work = ready.len();
+        if work != 0 {
+            // A transport that has woken the poller need not do so again.
+            self.hold_readable();
+        }
         for event in ready.drain(..) {
             match self.ifaces.get_mut(usize::from(event.source.0)) {
                 Some(iface) => iface.on_ready(event),
@@ -180,51 +191,6 @@ impl Core {
         self.posted.trim();
         if self.completed.is_empty() && self.requests.trim() {
             self.completed = Default::default();
-        }
-    }
-
-    /// Makes whatever comes next wake the poller. False if there is something to do first.
-    pub(super) fn arm_transports(&mut self) -> bool {
-        self.receiving.all().iter().for_each(|iface| self.ifaces[iface.index()].push());
-        if self.poll_descriptors() + self.pump_all() > 0 || !self.copying.is_empty() {
-            return false;
-        }
-        self.watchful = true;
-        let is_armed = self.receiving.all().iter().all(|iface| self.ifaces[iface.index()].arm());
-        self.is_unwatched &= !is_armed;
-        is_armed
-    }
-
-    pub(super) fn arm(&mut self) -> Armed {
-        // A signal is for every thread that was asleep, so the last of those takes it.
-        let is_signalled = match self.sleepers {
-            0 => self.pulse.take_signal(),
-            _ => sleep_on(&[&self.pulse.wake_up()], Some(Duration::ZERO))[0],
-        };
-        self.armed = !is_signalled && self.arm_transports() && self.waiting_events() == 0;
-        if self.armed { Armed::Yes } else { Armed::Busy }
-    }
-
-    /// [`Core::arm`], for a thread that then calls [`Core::note_waking`] if it was told to sleep.
-    pub(super) fn arm_to_sleep(&mut self) -> Armed {
-        let armed = self.arm();
-        self.sleepers += usize::from(armed == Armed::Yes);
-        armed
-    }
-
-    pub(super) fn note_waking(&mut self, is_signalled: bool) {
-        self.sleepers -= 1;
-        if is_signalled && self.sleepers == 0 {
-            self.pulse.take_signal();
-        }
-    }
-
-    /// Wakes a thread that is asleep on this worker, since another has given it something to do.
-    #[inline(always)]
-    pub(super) fn wake_sleeper(&mut self) {
-        if self.armed {
-            self.armed = false;
-            self.pulse.signal();
         }
     }
 }

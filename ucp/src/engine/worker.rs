@@ -7,17 +7,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::ReentrantMutex;
-use rucx_ucs::fork::Fd;
 use rucx_ucs::lock::BiasedLock;
-use rucx_ucs::{Error, Result, clock};
+use rucx_ucs::{Result, clock};
 use rucx_uct::Poller;
-use rustix::event::{PollFd, PollFlags, epoll, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::address::Address;
 use super::calls::Entered;
 use super::context::{Context, inherited};
 use super::service::{Pulse, Sentry};
 use super::types::{Armed, ThreadMode};
+use super::wakeup::EventFd;
 use super::{Core, linger, wire};
 use crate::report::WorkerReport;
 
@@ -48,7 +48,7 @@ pub struct Worker {
     pub(crate) shared: Arc<Shared>,
     /// Orders the threads in multi-threaded mode. It is held across callbacks, to keep their order too.
     turn: Option<ReentrantMutex<()>>,
-    event_fd: OnceLock<Fd>,
+    event_fd: OnceLock<EventFd>,
     _report: Arc<WorkerReport>,
 }
 
@@ -123,18 +123,22 @@ impl Worker {
 
     /// Turns readable when there is work, after [`Entered::arm`] has said yes.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.descriptor().map(EventFd::as_fd)
+    }
+
+    fn descriptor(&self) -> Result<&EventFd> {
         self.context().check_ours()?;
-        if let Some(fd) = self.event_fd.get() {
-            return Ok(fd.as_fd());
+        if let Some(descriptor) = self.event_fd.get() {
+            return Ok(descriptor);
         }
-        let made = epoll::create(epoll::CreateFlags::CLOEXEC).map(Fd::new).and_then(|set| {
-            for member in [self.shared.poller.as_fd(), self.shared.pulse.wake_up()] {
-                epoll::add(&set, member, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-            }
-            Ok(set)
-        });
-        let made = made.map_err(|error| Error::os("create a wake-up descriptor", error))?;
-        Ok(self.event_fd.get_or_init(|| made).as_fd())
+        let made = EventFd::new(&self.shared.poller, &self.shared.pulse)?;
+        Ok(self.event_fd.get_or_init(|| made))
+    }
+
+    /// [`Entered::arm`], after which [`Worker::event_fd`] is readable whenever there may be work, with no further
+    /// arming. The program must then progress for as long as it is readable, or arm again.
+    pub fn arm_for_good(&self) -> Result<Armed> {
+        self.enter().arm_with(self.descriptor()?)
     }
 
     /// Sleeps until there may be work, [`Worker::signal`] is called or `deadline` passes.
