@@ -1127,6 +1127,7 @@ void ucp_config_release(ucp_config_t *config);
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 
 // Prints settings as `UCX_NAME=value` lines, with what `ucs_config_print_flags_t` adds as comments.
+// Those that only UCX has follow the others, if they have been set.
 void ucp_config_print(const ucp_config_t *config, FILE *stream, const char *title, unsigned int print_flags);
 
 // The version of UCX whose interface this library has.
@@ -1281,6 +1282,7 @@ unsigned int ucp_worker_progress(ucp_worker_h worker);
 ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
 
 // Asks for the descriptor to be woken by the next event. `UCS_ERR_BUSY` means: progress, then try again.
+// Later events wake it too, if the program goes on progressing for as long as it is readable.
 ucs_status_t ucp_worker_arm(ucp_worker_h worker);
 
 // Sleeps until there may be progress to make. A signal's handler does not end the sleep.
