@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from nixl import nixlBackendError, nixlNotFoundError, nixlRemoteDisconnectError
+from nixl import nixlInvalidParamError, nixlNotFoundError, nixlRemoteDisconnectError
 from nixl_agents import Agent, Child, Operation, Options
 
 USUAL = Options()
@@ -159,7 +159,7 @@ def deregistered() -> None:
     assert_reads(initiator)
     for region in (0, 1):
         target.begin(Agent.deregister, region)()
-    assert_raises(nixlBackendError, lambda: initiator.move("READ", HERE, THERE))
+    assert_raises(nixlInvalidParamError, lambda: initiator.move("READ", HERE, THERE))
     target.stop()
 
 
@@ -168,7 +168,7 @@ def partly_deregistered() -> None:
     initiator, target = connect()
     target.begin(Agent.deregister, 0)()
     one_of_each_region = [0, USUAL.blocks - 1]
-    assert_raises(nixlBackendError, lambda: initiator.move("READ", one_of_each_region, one_of_each_region))
+    assert_raises(nixlInvalidParamError, lambda: initiator.move("READ", one_of_each_region, one_of_each_region))
     target.stop()
 
 
