@@ -95,7 +95,8 @@ fn valgrind_runs_a_program_and_finds_nothing() {
 #[test]
 fn one_binary_passes_the_common_cases_on_ucx_and_on_rucx() {
     let Some(ucx) = conda_environment("openmpi") else { return };
-    let sources = case_sources().into_iter().filter(|path| !path.ends_with("support.c")).collect::<Vec<_>>();
+    let mut sources = case_sources();
+    sources.retain(|path| !path.ends_with("support.c") && !path.ends_with("support_uct.c"));
     let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lucp", "-lucs"];
     let flags = flags.map(|flag| flag.replace("{}", ucx.to_str().unwrap()).into());
     let program = Program::build("cc -pthread", &sources, flags.into());
@@ -189,7 +190,8 @@ fn the_page_lists_every_export_and_the_cases_use_all_that_work() {
     assert!(working.is_disjoint(&load_only));
     let on_the_page = &(&working | &load_only) | &listed("Global memory");
     assert_eq!(&exported ^ &on_the_page, BTreeSet::new(), "the page and the library differ");
-    let used = symbols(&Program::on_rucx("cc -pthread", &case_sources()).path, "--extern-only");
+    let uses = |sources: &[PathBuf]| symbols(&Program::on_rucx("cc -pthread", sources).path, "--extern-only");
+    let used = &uses(&case_sources()) | &uses(&[repository().join("tests/programs/uct_query.c")]);
     assert_eq!(&working - &used, BTreeSet::new(), "listed as working, but no case uses them");
 
     for name in ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"] {

@@ -1,6 +1,7 @@
-//! Our header against those that UCX installs: the same names, values, layouts and prototypes.
+//! Our headers against those that UCX installs: the same names, values, layouts and prototypes.
 //!
-//! The questions are drawn from UCX's header, so whatever it has and ours lacks fails to compile.
+//! The questions are drawn from UCX's headers. Whatever UCP has and ours lacks fails to compile. Of UCT, UCS and UCM
+//! rucx has only a part, and is asked about that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,12 +11,23 @@ use std::process::Command;
 use regex_lite::Regex;
 use rucx_tests::{conda_environment, prefix, run, scratch};
 
-const INCLUDE: &str = "#include <ucp/api/ucp.h>\n";
-/// UCP's own names, and those of UCS that it uses. UCX's header brings in more of UCS.
-const CONSTANTS: &str =
-    r"UCP_\w+|UCS_(?:OK|INPROGRESS|CPU_SETSIZE|(?:ERR|THREAD_MODE|MEMORY_TYPE|CONFIG_PRINT)_\w+)";
-const TYPES: &str =
-    r"ucp_\w+|ucs_(?:status|status_ptr|thread_mode|memory_type|sock_addr|cpu_set|config_print_flags)(?:_t)?";
+const HEADERS: [&str; 6] = [
+    "ucp/api/ucp.h",
+    "uct/api/uct.h",
+    "uct/api/version.h",
+    "ucm/api/ucm.h",
+    "ucs/debug/log_def.h",
+    "ucs/memory/memtype_cache.h",
+];
+const CONSTANTS: &str = r"UC[PTSM]_\w+";
+const TYPES: &str = r"uc[ptsm]_\w+";
+/// UCP's own names, and those of UCS that it uses. We must have all of these.
+const WHOLE: &str = concat!(
+    r"\b(UCP_\w+|UCS_(?:OK|INPROGRESS|CPU_SETSIZE|(?:ERR|THREAD_MODE|MEMORY_TYPE|CONFIG_PRINT)_\w+)|",
+    r"ucp_\w+|ucs_(?:status|status_ptr|thread_mode|memory_type|sock_addr|cpu_set|config_print_flags)(?:_t)?)\b",
+);
+/// What `uct_md_query_v2` takes. UCX does not install its header.
+const SECOND_VERSION: &str = "UCT_MD_ATTR_FIELD_|uct_md_query_v2";
 const MACRO_CALLS: [&str; 8] = [
     "ucp_dt_make_contig(24)",
     "ucp_dt_make_iov()",
@@ -40,7 +52,8 @@ impl Headers {
     }
 
     fn compiler(&self, folder: &Path, source: &str) -> Command {
-        fs::write(folder.join("probe.c"), format!("{INCLUDE}{source}")).unwrap();
+        let includes = HEADERS.map(|header| format!("#include <{header}>\n")).concat();
+        fs::write(folder.join("probe.c"), includes + source).unwrap();
         let mut compiler = Command::new("cc");
         compiler.current_dir(folder).arg("-I").arg(&self.0).args(["-Wno-deprecated-declarations", "probe.c"]);
         compiler
@@ -51,7 +64,7 @@ impl Headers {
         let (mut macros, mut code, mut is_ucx) = (String::new(), String::new(), false);
         for line in run(self.compiler(scratch().path(), "").args(["-E", "-dD"])).lines() {
             if line.starts_with("# ") {
-                is_ucx = line.contains("/ucp/") || line.contains("/ucs/");
+                is_ucx = ["/ucp/", "/uct/", "/ucs/", "/ucm/"].iter().any(|folder| line.contains(folder));
             } else if is_ucx {
                 *(if line.starts_with('#') { &mut macros } else { &mut code }) += &format!("{line}\n");
             }
@@ -63,7 +76,7 @@ impl Headers {
     fn questions(&self) -> BTreeSet<String> {
         let (macros, code) = self.read();
         let mut questions = captures(&format!(r"\b({CONSTANTS})\b"), &code);
-        questions.extend(captures(&format!(r"(?m)^#define ({CONSTANTS}) +\S"), &macros));
+        questions.extend(captures(&format!(r"(?m)^#define ({CONSTANTS}) +[A-Z\d(]"), &macros));
         for declaration in statements(&code) {
             let Some((head, rest)) = declaration.split_once('{') else { continue };
             let (body, alias) = rest.rsplit_once('}').unwrap();
@@ -99,11 +112,11 @@ impl Headers {
         questions.iter().map(String::as_str).zip(printed.lines().map(|line| line.parse().unwrap())).collect()
     }
 
-    /// The declarations of UCP's functions and callback types, by name.
+    /// The declarations of functions and callback types, by name.
     fn prototypes(&self) -> BTreeMap<String, String> {
         let code = self.read().1;
         let named = |declaration: &str| {
-            let name = captures(r"^[^{(]*(?:\(\*)?\b(ucp_\w+)\)? *\([^{]*$", declaration).pop_first()?;
+            let name = captures(r"^[^{(]*(?:\(\*)?\b(uc[ptsm]_\w+)\)? *\([^{]*$", declaration).pop_first()?;
             Some((name, format!("{declaration};\n")))
         };
         statements(&code).into_iter().filter_map(named).collect()
@@ -138,7 +151,8 @@ fn statements(code: &str) -> Vec<&str> {
 fn fields(body: &str) -> Vec<String> {
     let name = |declarator: &str| {
         let name = captures(r"\(\*(\w+)\)", declarator).pop_first();
-        name.or_else(|| captures(r"(\w+)\s*(?:\[[^\[]*\])?$", declarator).pop_first()).unwrap()
+        name.or_else(|| captures(r"(\w+)\s*(?:\[[^\[]*\]|:[^{}]*)?$", declarator).pop_first())
+            .expect(declarator)
     };
     let mut found = Vec::new();
     for field in statements(body) {
@@ -150,10 +164,27 @@ fn fields(body: &str) -> Vec<String> {
     found
 }
 
+/// The constant, macro or type that a question is about.
+fn subject(question: &str) -> &str {
+    Regex::new(r"(?i)\buc[ptsm]_\w+").unwrap().find(question).unwrap().as_str()
+}
+
 /// The questions that the two answer differently, each with our answer and theirs.
 fn differences(theirs: &Headers) -> Vec<(String, i64, i64)> {
-    let questions = theirs.questions();
-    for expected in ["UCP_FEATURE_TAG", "UCP_API_MAJOR", "offsetof(ucp_request_param_t, cb.recv)"] {
+    let (mut questions, ours) = (theirs.questions(), Headers::ours().questions());
+    let ours: BTreeSet<_> = ours.iter().map(|question| subject(question)).collect();
+    let whole = Regex::new(WHOLE).unwrap();
+    questions.retain(|question| whole.is_match(question) || ours.contains(subject(question)));
+    for expected in [
+        "UCP_FEATURE_TAG",
+        "UCP_API_MAJOR",
+        "offsetof(ucp_request_param_t, cb.recv)",
+        "UCT_IFACE_FLAG_CONNECT_TO_EP",
+        "offsetof(struct uct_iface_attr, cap.am.max_iov)",
+        "offsetof(struct uct_md_attr, reg_cost)",
+        "offsetof(struct ucs_log_component_config, name)",
+        "UCM_EVENT_VM_UNMAPPED",
+    ] {
         assert!(questions.contains(expected), "{expected} was not found in {}", theirs.0.display());
     }
     let (ours, theirs) = (Headers::ours().answers(&questions), theirs.answers(&questions));
@@ -166,12 +197,20 @@ fn differences(theirs: &Headers) -> Vec<(String, i64, i64)> {
 fn constants_and_layouts_are_those_of_ucx_1_22() {
     let Some(theirs) = Headers::ucx_1_22() else { return };
     assert_eq!(differences(&theirs), []);
+    let constants = |headers: &Headers| {
+        captures(&format!("(?m)^({CONSTANTS})$"), &Vec::from_iter(headers.questions()).join("\n"))
+    };
+    let mut only_ours = &constants(&Headers::ours()) - &constants(&theirs);
+    only_ours.retain(|name| !Regex::new(SECOND_VERSION).unwrap().is_match(name));
+    assert_eq!(only_ours, BTreeSet::new());
 }
 
 #[test]
 fn the_systems_older_ucx_differs_only_by_what_was_added_since() {
-    let may_grow = Regex::new(r"^sizeof\([^(]|_LAST$|^UCS_MEMORY_TYPE_UNKNOWN$|^UCP_API_").unwrap();
+    let may_grow =
+        Regex::new(r"^sizeof\([^(]|_LAST$|^UCS_MEMORY_TYPE_UNKNOWN$|^UCP_API_|^UCT_(API|VERNO_)").unwrap();
     let mut differences = differences(&Headers("/usr/include".into()));
+    differences.retain(|(question, ..)| question != "UCT_VERNO_PATCH");
     differences.retain(|(question, ours, theirs)| !(may_grow.is_match(question) && ours > theirs));
     assert_eq!(differences, []);
 }
@@ -179,10 +218,18 @@ fn the_systems_older_ucx_differs_only_by_what_was_added_since() {
 #[test]
 fn functions_and_callbacks_are_those_of_ucx_1_22() {
     let Some(theirs) = Headers::ucx_1_22() else { return };
-    let ours = Headers::ours().prototypes();
+    let (mut ours, their_names) = (Headers::ours().prototypes(), theirs.prototypes().into_keys());
     assert!(ours.contains_key("ucp_tag_send_nbx") && ours.contains_key("ucp_send_callback_t"));
-    assert_eq!(Vec::from_iter(ours.keys()), Vec::from_iter(theirs.prototypes().keys()));
+    assert!(ours.contains_key("uct_iface_query") && ours.contains_key("uct_ep_put_zcopy"));
+    let lacking = their_names.filter(|name| name.starts_with("ucp_") && !ours.contains_key(name));
+    assert_eq!(lacking.collect::<Vec<_>>(), [""; 0]);
+    // The second is declared for an older form of the call too.
+    ours.retain(|name, _| {
+        !Regex::new(SECOND_VERSION).unwrap().is_match(name) && name != "ucs_memtype_cache_update"
+    });
+    // Each name is used first, so that one which UCX lacks fails to compile.
+    let uses: String = ours.keys().map(|name| format!("typedef __typeof__({name}) *has_{name};\n")).collect();
     // C accepts a second declaration only if it is compatible with the first.
     let again: String = ours.into_values().collect();
-    run(theirs.compiler(scratch().path(), &again).arg("-fsyntax-only"));
+    run(theirs.compiler(scratch().path(), &(uses + &again)).arg("-fsyntax-only"));
 }

@@ -1,4 +1,4 @@
-// The helpers outside UCP that MPIs and ucx_perftest call. No header of rucx declares them.
+// The helpers outside UCP that MPIs and ucx_perftest call. Most have no header in rucx.
 #include "harness.h"
 
 #include <arpa/inet.h>
@@ -7,6 +7,9 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>
+#include <ucm/api/ucm.h>
+#include <ucs/debug/log_def.h>
+#include <ucs/memory/memtype_cache.h>
 
 typedef struct {
     char *start;
@@ -41,7 +44,6 @@ OWN_CASE(text_helpers_keep_within_their_room) {
     }
 }
 
-void ucs_log_dispatch(const char *, unsigned, const char *, unsigned, void *, const char *, ...);
 void ucs_fatal_error_format(const char *, unsigned, const char *, const char *, ...);
 
 OWN_CASE(a_programs_log_lines_and_last_words_come_out) {
@@ -118,11 +120,8 @@ OWN_CASE(the_clock_rate_is_that_of_the_counter) {
 }
 #endif
 
-void ucm_set_external_event(int), ucm_vm_munmap(void *, size_t), uct_release_component_list(void *);
-ucs_status_t ucm_test_events(int), ucm_test_external_events(int), uct_query_components(void **, unsigned *);
-ucs_status_t ucs_memtype_cache_lookup(const void *, size_t, void *), ucs_empty_function_return_success(void);
-void ucs_memtype_cache_update(const void *, size_t), ucs_load_modules(const char *, const char *),
-    ucs_empty_function(void);
+ucs_status_t ucs_empty_function_return_success(void);
+void ucs_load_modules(const char *, const char *), ucs_empty_function(void);
 void *ucs_stats_get_root(void);
 
 OWN_CASE(hooks_succeed_and_lists_are_empty) {
@@ -130,14 +129,10 @@ OWN_CASE(hooks_succeed_and_lists_are_empty) {
     OK(ucm_test_events(1));
     OK(ucm_test_external_events(1));
     ucm_vm_munmap(&a, sizeof a);
-    void *components = &a;
-    unsigned count = 9;
-    OK(uct_query_components(&components, &count));
-    uct_release_component_list(components);
-    ucs_memtype_cache_update(&a, sizeof a);
+    ucs_memtype_cache_update(&a, sizeof a, UCS_MEMORY_TYPE_CUDA, UCS_SYS_DEVICE_ID_UNKNOWN, 0);
     EXPECT(ucs_memtype_cache_lookup(&a, sizeof a, NULL), UCS_ERR_NO_ELEM);
     ucs_load_modules("uct", "ib");
     ucs_empty_function();
     OK(ucs_empty_function_return_success());
-    CHECK(count == 0 && !ucs_stats_get_root());
+    CHECK(!ucs_stats_get_root());
 }

@@ -1,25 +1,20 @@
 // The helpers outside UCP that Mercury calls.
 #include "harness.h"
 
-#include <stdarg.h>
-
-typedef int handler_t(const char *, unsigned, const char *, unsigned, const void *, const char *, va_list);
-void ucs_log_push_handler(handler_t *), ucs_log_pop_handler(void);
-void ucs_log_dispatch(const char *, unsigned, const char *, unsigned, void *, const char *, ...);
-extern const char *ucs_thread_mode_names[], *ucs_async_mode_names[];
+#include <ucs/debug/log_def.h>
 
 static char heard[64];
 
-static int stops(const char *file, unsigned line, const char *function, unsigned level, const void *component,
-                 const char *format, va_list arguments) {
+static ucs_log_func_rc_t stops(const char *file, unsigned line, const char *function, ucs_log_level_t level,
+                               const ucs_log_component_config_t *component, const char *format, va_list arguments) {
     vsprintf(heard + strlen(heard), format, arguments);
-    return 0;
+    return UCS_LOG_FUNC_RC_STOP;
 }
 
-static int goes_on(const char *file, unsigned line, const char *function, unsigned level, const void *component,
-                   const char *format, va_list arguments) {
+static ucs_log_func_rc_t goes_on(const char *file, unsigned line, const char *function, ucs_log_level_t level,
+                                 const ucs_log_component_config_t *component, const char *format, va_list arguments) {
     sprintf(heard + strlen(heard), "%s:%u ", file, line);
-    return 1;
+    return UCS_LOG_FUNC_RC_CONTINUE;
 }
 
 OWN_CASE(log_handlers_are_called_newest_first_until_one_stops) {

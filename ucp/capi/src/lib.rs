@@ -35,4 +35,6 @@ mod stream;
 /// cbindgen:ignore
 mod support;
 mod tag;
+/// cbindgen:ignore
+mod uct;
 mod worker;

@@ -43,3 +43,8 @@ fn the_header_is_current() {
 fn the_header_of_global_memory_is_current() {
     assert_current("cbindgen-gmem.toml", "src/gmem/mod.rs", "src/gmem", "include/rucx/gmem.h");
 }
+
+#[test]
+fn the_header_of_uct_is_current() {
+    assert_current("cbindgen-uct.toml", "src/uct/mod.rs", "src/uct", "include/uct/api/uct.h");
+}

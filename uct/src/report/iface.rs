@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use rucx_ucs::config::{Size, Value};
 use rucx_ucs::tree::{self, Dir, Published, Source};
 
-use crate::{Domain, IfaceAttr, MAX_IOV, Reach};
+use crate::{Domain, IfaceAttr};
 
 /// Shows one interface in the tree for as long as it lives.
 pub struct IfaceReport {
@@ -44,30 +44,20 @@ impl Source for IfaceReport {
         dir.file("overhead", attr.overhead.print());
         dir.file("bandwidth", attr.bandwidth.print());
         dir.dir("capability", |dir| {
-            for (operation, method, path) in [
-                ("am", "short", attr.inline),
-                ("am", "bcopy", attr.copy),
-                ("am", "zcopy", attr.zero_copy),
-                ("put", "short", attr.mapped),
-                ("get", "short", attr.mapped),
-                ("put", "zcopy", attr.write_peer),
-                ("get", "zcopy", attr.read_peer),
-            ] {
-                if let Some(path) = path {
-                    dir.file(&format!("flag/{operation}_{method}"), 1);
-                    dir.file(&format!("{operation}/max_{method}"), Size(path.max as u64));
+            let can = attr.capabilities();
+            for (flag, _) in can.flags.iter_names() {
+                dir.file(&format!("flag/{}", flag.to_ascii_lowercase()), 1);
+            }
+            for (operation, limits) in [("am", can.am), ("put", can.put), ("get", can.get)] {
+                for (method, max) in
+                    [("short", limits.short), ("bcopy", limits.bcopy), ("zcopy", limits.zcopy)]
+                {
+                    if let Some(max) = max {
+                        dir.file(&format!("{operation}/max_{method}"), Size(max as u64));
+                    }
                 }
-            }
-            if attr.carries_messages() {
-                dir.file("am/max_iov", MAX_IOV);
-            }
-            for (flag, is_set) in [
-                ("atomic_cpu", attr.mapped.is_some()),
-                ("connect_to_ep", true),
-                ("errhandle_peer_failure", attr.reach != Reach::Worker),
-            ] {
-                if is_set {
-                    dir.file(&format!("flag/{flag}"), 1);
+                if let Some(count) = limits.iov {
+                    dir.file(&format!("{operation}/max_iov"), count);
                 }
             }
         });

@@ -1,5 +1,6 @@
 //! What domains and interfaces show in the tree, at UCX's paths and in its formats.
 
+mod capabilities;
 mod domain;
 mod iface;
 #[cfg(test)]

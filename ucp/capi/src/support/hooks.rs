@@ -1,6 +1,6 @@
 //! Calls whose right answer in rucx is that there is nothing to do or to list.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use rucx_ucs::Status;
@@ -25,20 +25,6 @@ pub extern "C" fn ucm_test_external_events(_events: c_int) -> ucs_status_t {
 /// Called from inside the allocator, so it must never allocate or lock.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}
-
-/// An empty list keeps Open MPI from calling the rest of UCT.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn uct_query_components(
-    components: *mut *mut c_void,
-    count: *mut c_uint,
-) -> ucs_status_t {
-    components.write(ptr::null_mut());
-    count.write(0);
-    ucs_status_t::OK
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_release_component_list(_components: *mut c_void) {}
 
 /// "Not in the cache" is how UCX says host memory.
 #[unsafe(no_mangle)]

@@ -41,6 +41,8 @@
 #define UCS_MEMORY_TYPE_UNKNOWN UCS_MEMORY_TYPE_LAST
 /* By ucs_memory_type_t, up to UCS_MEMORY_TYPE_ZE_HOST. */
 extern const char *ucs_memory_type_names[];
+/* By ucs_thread_mode_t. */
+extern const char *ucs_thread_mode_names[];
 
 /* A tag and a typedef of one name, which Rust cannot express. */
 typedef enum ucp_req_attr_field ucp_req_attr_field;
