@@ -12,16 +12,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::panicking;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
-
 use crate::fork::{Epoch, PerProcess};
 #[cfg(not(loom))]
-use crate::{end_process, log};
+use crate::{end_process, log, sync, tsan};
 use platform::{AtomicU32, heavy, light, sleep_while_set, wake};
+use sync::{Mutex, MutexGuard};
 
 /// The bits of [`Flags::visitor`]. The second is the owner's own note, kept where leaving looks anyway.
 const VISITING: u32 = 1;
 const OWNER_HAS_LOGGED: u32 = 2;
+/// Set for good if there is a [`Flags::stand_in`], which sends every owner down the slow path to it.
+const HAS_STAND_IN: u32 = 4;
 
 /// Every lock. It is how a thread that logs learns that it owns one, so that owning needs no thread-local.
 static LOCKS: PerProcess<Mutex<Vec<Listed>>> = PerProcess::new(Mutex::default);
@@ -71,9 +72,17 @@ struct Flags {
     visitor: AtomicU32,
     /// The thread that last raised `owner`.
     thread: AtomicUsize,
+    /// Does the excluding under ThreadSanitizer.
+    stand_in: Option<tsan::StandIn>,
 }
 
 impl Flags {
+    fn new() -> Flags {
+        let stand_in = tsan::StandIn::if_needed();
+        let visitor = AtomicU32::new(if stand_in.is_some() { HAS_STAND_IN } else { 0 });
+        Flags { visitor, stand_in, ..Flags::default() }
+    }
+
     #[inline(always)]
     fn owner_tries(&self) -> bool {
         self.thread.store(this_thread(), Relaxed);
@@ -85,6 +94,9 @@ impl Flags {
     /// Lets the visitor go first, since the owner may otherwise never leave a gap.
     #[cold]
     fn owner_waits(&self) {
+        if let Some(stand_in) = &self.stand_in {
+            return stand_in.owner_enters();
+        }
         loop {
             self.owner.store(0, Release);
             self.owner_has_left();
@@ -109,7 +121,11 @@ impl Flags {
     #[cold]
     #[inline(never)]
     extern "C" fn owner_has_left(&self) {
-        wake(&self.owner);
+        match &self.stand_in {
+            // SAFETY: with a stand-in, this is called only as an owner that has entered leaves.
+            Some(stand_in) => unsafe { stand_in.owner_leaves() },
+            None => wake(&self.owner),
+        }
         if self.visitor.load(Relaxed) & OWNER_HAS_LOGGED != 0 {
             self.visitor.fetch_and(!OWNER_HAS_LOGGED, Relaxed);
             log::hand_over();
@@ -117,6 +133,9 @@ impl Flags {
     }
 
     fn visitor_enters(&self, deadline: Instant) -> bool {
+        if let Some(stand_in) = &self.stand_in {
+            return stand_in.visitor_enters(deadline);
+        }
         self.visitor.fetch_or(VISITING, Relaxed);
         heavy();
         while self.owner.load(Acquire) != 0 {
@@ -130,6 +149,10 @@ impl Flags {
     }
 
     fn visitor_leaves(&self) {
+        if let Some(stand_in) = &self.stand_in {
+            // SAFETY: with a stand-in, this is called only as a visitor that has entered leaves.
+            return unsafe { stand_in.visitor_leaves() };
+        }
         self.visitor.fetch_and(!VISITING, Release);
         wake(&self.visitor);
     }
@@ -154,7 +177,7 @@ impl<T> BiasedLock<T> {
     /// A free lock.
     pub fn new(value: T) -> BiasedLock<T> {
         let inner = Arc::new(Inner {
-            flags: Flags::default(),
+            flags: Flags::new(),
             epoch: Epoch::now(),
             visitors: Mutex::new(()),
             value: UnsafeCell::new(value),
@@ -211,13 +234,22 @@ impl<T> BiasedLock<T> {
         let (lock, deadline) = (&*self.0, Instant::now() + patience);
         let deferral = log::Deferral::begin();
         let turn = lock.visitors.try_lock_until(deadline)?;
-        let guard = || VisitorGuard { lock, was_panicking: panicking(), _turn: turn, _deferral: deferral };
+        let guard = || VisitorGuard {
+            lock,
+            was_panicking: panicking(),
+            _checking: tsan::Checking::on(),
+            _turn: turn,
+            _deferral: deferral,
+        };
         lock.flags.visitor_enters(deadline).then(guard)
     }
 }
 
 impl<T> Drop for BiasedLock<T> {
     fn drop(&mut self) {
+        if let Some(stand_in) = &self.0.flags.stand_in {
+            stand_in.follow_all();
+        }
         LOCKS.get().lock().retain(|listed| *listed != Listed(NonNull::from(&self.0.flags)));
     }
 }
@@ -229,6 +261,7 @@ pub struct OwnerGuard<'a, T, const MAY_CALL: bool = true>(&'a Inner<T>);
 pub struct VisitorGuard<'a, T> {
     lock: &'a Inner<T>,
     was_panicking: bool,
+    _checking: tsan::Checking,
     _turn: MutexGuard<'a, ()>,
     _deferral: log::Deferral,
 }
@@ -316,7 +349,7 @@ mod platform {
 #[cfg(loom)]
 use {
     crate::platform,
-    rucx_ucs::{end_process, log},
+    rucx_ucs::{end_process, log, sync, tsan},
 };
 
 #[cfg(all(test, not(loom)))]

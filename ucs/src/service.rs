@@ -8,11 +8,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::{io, mem, ptr, thread};
 
-use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
+use crate::epoll::{Wait, take_events};
 use crate::fork::{Fd, PerProcess};
 use crate::log::Deferral;
+use crate::sync::Mutex;
+use crate::tsan::Checking;
 use crate::{Error, Result};
 
 /// A handler that panics so often in a row is called no more, since it would keep the thread spinning.
@@ -114,11 +116,13 @@ impl Service {
     }
 
     fn run(&self) {
+        // Outside a worker's lock, only reference counts order what it reads and frees.
+        let _checking = Checking::off();
         let mut buffer = [MaybeUninit::<Event>::uninit(); 16];
         loop {
-            let events = match epoll::wait(&self.epoll, &mut buffer, None) {
-                Ok((events, _)) => events,
-                Err(rustix::io::Errno::INTR) => continue,
+            let events = match take_events(&self.epoll, &mut buffer, Wait::Forever) {
+                Ok(events) => events,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return crate::error!("the service thread has lost its descriptor: {error}"),
             };
             for event in events {

@@ -208,8 +208,9 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if !self.0.is_empty() {
+            // Through the C library, so that ThreadSanitizer forgets who used these addresses.
             // SAFETY: the range is ours, and what borrowed from it is gone.
-            let _ = unsafe { mm::munmap(self.0.start().cast(), self.0.len()) };
+            unsafe { libc::munmap(self.0.start().cast(), self.0.len()) };
         }
     }
 }

@@ -4,9 +4,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rucx_ucs::epoll::{Wait, take_events};
 use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result};
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
 /// Who registered a descriptor: one of the worker's interfaces, or another part of it.
@@ -58,7 +58,7 @@ impl Poller {
     /// Appends some of the waiting events to `events`, without blocking.
     pub fn poll(&self, events: &mut Vec<Ready>) {
         let mut buffer = [MaybeUninit::<Event>::uninit(); 64];
-        let Ok((found, _)) = epoll::wait(self, &mut buffer, Some(&Timespec::default())) else { return };
+        let Ok(found) = take_events(self, &mut buffer, Wait::Never) else { return };
         events.extend(found.iter().map(|event| {
             let data = { event.data }.u64();
             let writable = { event.flags }.contains(EventFlags::OUT);

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI8};
 
 use rucx_ucp::raw::{Cookie, EndpointId, RequestId};
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Result, Status, tsan};
 
 use crate::abi::*;
 use crate::boundary::{guard, shortcut, status};
@@ -81,6 +81,7 @@ impl Request {
     /// caller's request as soon as the status shows. So everything is read first.
     #[inline(always)]
     pub unsafe fn complete(this: *mut Request, status: ucs_status_t, info: ucp_tag_recv_info_t, pool: &Pool) {
+        tsan::release(this);
         let (owner, operation) = ((*this).owner, (*this).operation);
         let (callback, user_data, handle) = ((*this).callback, (*this).user_data, Request::handle(this));
         (*this).info = info;
@@ -251,7 +252,7 @@ pub extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
 /// `UCS_INPROGRESS`, or how the request ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
-    let status = status_of(request);
+    let status = status_for_program(request);
     if status.0 < 0 && !request.is_null() {
         (*Request::of_handle(request)).is_seen.store(true, Relaxed);
     }
@@ -266,10 +267,20 @@ unsafe fn status_of(request: *mut c_void) -> ucs_status_t {
     ucs_status_t((*Request::of_handle(request)).status.load(Acquire))
 }
 
+/// The same, for a thread that goes on to use the buffer without entering the worker.
+#[inline(always)]
+unsafe fn status_for_program(request: *mut c_void) -> ucs_status_t {
+    let status = status_of(request);
+    if tsan::is_present() && status != ucs_status_t::IN_PROGRESS && !request.is_null() {
+        tsan::acquire(Request::of_handle(request));
+    }
+    status
+}
+
 /// Non-zero once the request has ended, well or badly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
-    (status_of(request) != ucs_status_t::IN_PROGRESS).into()
+    (status_for_program(request) != ucs_status_t::IN_PROGRESS).into()
 }
 
 /// The request's status. A tagged receive that has ended also fills `info`.

@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use parking_lot::ReentrantMutexGuard;
+use rucx_ucs::sync::ReentrantMutexGuard;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{RemoteAddress, Span};
 

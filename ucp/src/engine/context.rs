@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::Mutex;
 use rucx_ucs::config::Config;
 use rucx_ucs::fork::Epoch;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Error, Result, Status, barrier, identity, log};
 use rucx_uct::{Domain, Domains, GpuRole, MemoryType, Network, Reach, TLS, Unavailable};
 use serde::{Deserialize, Serialize};

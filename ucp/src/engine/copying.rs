@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Result, Status, memcheck};
 use rucx_uct::{MAX_IOV, RemoteAddress, Side, Span};
 
 use super::peer::PeerId;
@@ -155,6 +155,16 @@ impl Core {
         unsafe { self.ifaces[lane.iface.index()].copy_pieces(lane.ep, from, &pieces[..count]) }
     }
 
+    /// Ends a receive whose chunks have all been copied, some of them perhaps by the sender.
+    pub(super) fn complete_copied(&mut self, id: RequestId) {
+        if let Some(filled) =
+            self.requests.get(id).and_then(|receive| Some(receive.buffer.contiguous()?.take(receive.end)))
+        {
+            memcheck::mark_defined(filled.start(), filled.len());
+        }
+        self.complete(id);
+    }
+
     fn after_chunk(&mut self, id: RequestId, peer: PeerId, transfer: Transfer, standing: Standing) {
         let Transfer { copier, theirs, .. } = transfer;
         match (standing, copier) {
@@ -164,7 +174,7 @@ impl Core {
             (Standing::Stopped, Copier::Sender) => self.post(peer, Message::Refused { receive: theirs }),
             (Standing::Complete, Copier::Receiver) => {
                 self.post(peer, Message::Done { send: theirs, failure: None });
-                self.complete(id);
+                self.complete_copied(id);
             }
             (Standing::Complete, Copier::Sender) => {
                 self.post(peer, Message::Finished { receive: theirs, failure: None });

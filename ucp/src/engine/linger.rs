@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::PerProcess;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Error, Status};
 use rucx_uct::{Arrival, Found};
 

@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::{RwLock, RwLockReadGuard};
+use rucx_ucs::tsan::Checking;
 use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::gpu::{self, Pinnable};
 use rucx_uct::{Allocation, Domain, DomainFlags, Mapping, MemoryType, Placement, Span};
@@ -66,8 +68,29 @@ pub(crate) struct Regions(RwLock<BTreeMap<RegionId, Entry>>);
 
 impl Regions {
     #[inline]
-    pub fn read(&self) -> RwLockReadGuard<'_, BTreeMap<RegionId, Entry>> {
-        self.0.read()
+    pub fn read(&self) -> Table<'_> {
+        Table { entries: self.0.read(), _checking: Checking::off() }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut BTreeMap<RegionId, Entry>) -> T) -> T {
+        let _checking = Checking::off();
+        change(&mut self.0.write())
+    }
+}
+
+/// The table, while it is being read. What is done to the regions meanwhile is a peer's doing, like a device's, and
+/// programs order it by means that ThreadSanitizer cannot see.
+pub(crate) struct Table<'a> {
+    entries: RwLockReadGuard<'a, BTreeMap<RegionId, Entry>>,
+    _checking: Checking,
+}
+
+impl Deref for Table<'_> {
+    type Target = BTreeMap<RegionId, Entry>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.entries
     }
 }
 
@@ -181,7 +204,7 @@ impl Context {
         let (packed_key, is_allocated) = (SEAL.close(&key)?, backing.is_some());
         let _pinnable = (is_allocated && located.is_none()).then(|| self.pinnable(memory)).flatten();
         let entry = Entry { memory, bounds: Bounds { start, len, access }, gpu, _pinnable, backing };
-        self.0.regions.0.write().insert(id, entry);
+        self.0.regions.change(|table| table.insert(id, entry));
         let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
         Ok(Region {
             context: self.clone(),
@@ -245,8 +268,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         // In a forked child, a thread that no longer exists may hold the lock.
         if self.context.check_ours().is_ok() {
-            let entry = self.context.0.regions.0.write().remove(&self.id);
-            drop(entry);
+            drop(self.context.0.regions.change(|table| table.remove(&self.id)));
         }
     }
 }

@@ -350,7 +350,7 @@ impl Core {
 
     pub(super) fn on_finished(&mut self, peer: PeerId, receive: RequestId, failure: Option<Status>) {
         match (self.fetching(peer, receive).map(|request| request.stage), failure) {
-            (Some(Stage::Copying(_)), None) => self.complete(receive),
+            (Some(Stage::Copying(_)), None) => self.complete_copied(receive),
             (Some(_), _) => self.abort(receive, self.withdrawn(peer)),
             (None, _) => {}
         }

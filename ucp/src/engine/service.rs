@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::service::{Handler, Watch};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result};
 use rucx_uct::Poller;

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::ReentrantMutex;
 use rucx_ucs::lock::BiasedLock;
+use rucx_ucs::sync::ReentrantMutex;
 use rucx_ucs::{Result, clock};
 use rucx_uct::Poller;
 use rustix::event::{PollFd, PollFlags, poll};

@@ -11,10 +11,9 @@ use std::marker::PhantomData;
 use std::mem;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::record::Record;
 use crate::fork::PerProcess;
+use crate::sync::{Condvar, Mutex, MutexGuard};
 use crate::{lock, service};
 
 /// Bounds the memory that an output which is stuck can cost.
@@ -119,11 +118,11 @@ impl Backlog {
             drop(state);
             return records.into_iter().for_each(Record::print);
         }
-        self.filled.notify_one();
+        self.filled.notify_all();
         let (awaited, patience) =
             if state.is_ending { (state.queued, LAST_PATIENCE) } else { (awaited, PATIENCE) };
-        let is_due = |state: &mut State| !state.is_stuck && state.emitted < awaited;
-        self.advanced.wait_while_for(&mut state, is_due, patience);
+        let is_due = |state: &State| !state.is_stuck && state.emitted < awaited;
+        self.advanced.wait_while(&mut state, is_due, Some(patience));
         state.is_stuck |= state.emitted < awaited;
     }
 
@@ -141,7 +140,7 @@ impl Backlog {
                 });
             } else {
                 state.is_stuck = false;
-                self.filled.wait(&mut state);
+                self.filled.wait_while(&mut state, |state| state.records.is_empty(), None);
             }
         }
     }

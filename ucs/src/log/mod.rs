@@ -14,7 +14,6 @@ use std::fmt;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 #[doc(hidden)]
 pub use tracing;
@@ -26,6 +25,7 @@ use self::record::Record;
 use crate::config::{AnySetting, Config, Setting, keywords};
 use crate::fork::PerProcess;
 use crate::identity::Identity;
+use crate::sync::Mutex;
 
 /// How many events [`recent`] keeps.
 const HISTORY: usize = 128;

@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
-use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::fork::{Fd, PerProcess};
 use crate::identity::Identity;
+use crate::sync::Mutex;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]

@@ -11,12 +11,11 @@ mod userfault;
 
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
-
 pub use self::extent::Extent;
 use self::monitor::{Cursor, Monitor};
 use self::set::{EntryId, Pages, Set};
 use crate::fork::Epoch;
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Error, Result, Status};
 
 /// What pins memory for a [`Cache`].

@@ -10,12 +10,11 @@ use std::sync::{Arc, Once, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::index::ExtentIndex;
 use super::userfault::{self, Change, Userfault};
 use super::{Extent, mappings};
 use crate::fork::PerProcess;
+use crate::sync::Mutex;
 use crate::{Error, Result, Status, service};
 
 const RING: usize = 1024;

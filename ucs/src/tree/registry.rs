@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Weak;
 
-use parking_lot::Mutex;
-
 use super::node::{Detail, Dir};
 use super::snapshot::Snapshot;
 use crate::fork::{Epoch, PerProcess};
+use crate::sync::Mutex;
 
 /// An object that shows itself in the tree. It is asked on the service thread, and must not wait long.
 pub trait Source: Send + Sync {

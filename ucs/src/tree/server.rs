@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
@@ -16,6 +15,7 @@ use super::{Dir, Listing, Published, list, publish, read};
 use crate::config::{Config, Setting};
 use crate::fork::{Fd, PerProcess};
 use crate::service::{Handler, Watch};
+use crate::sync::Mutex;
 use crate::{Error, Result, Status};
 
 /// Whether [`serve`] does anything.

@@ -8,9 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::identity::Pid;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Error, Result, Status};
 use rustix::process::{self, PTracer, set_ptracer};
 

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 
 use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal};

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::Extent;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Result, Status, identity, service};
 use zerocopy::{FromBytes, IntoBytes, transmute};

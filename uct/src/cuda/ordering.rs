@@ -5,9 +5,9 @@
 
 use std::ffi::c_uint;
 
-use parking_lot::Mutex;
 use rucx_ucs::Result;
 use rucx_ucs::fork::PerProcess;
+use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
 use super::driver::{Attribute, Code, ContextId, Driver, StreamHandle};

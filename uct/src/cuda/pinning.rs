@@ -8,11 +8,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rucx_ucs::Result;
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::{Class, Extent};
+use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
 use super::driver::{Code, PORTABLE};

@@ -4,9 +4,9 @@
 use std::ffi::c_uint;
 use std::{mem, ptr};
 
-use parking_lot::Mutex;
 use rucx_ucs::Result;
 use rucx_ucs::fork::PerProcess;
+use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
 use super::driver::{ContextId, StreamHandle};

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
 use rucx_ucs::Status;
 use rucx_ucs::config::Value;
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::rcache::{Cache, Class, Counters, EntryInfo, Extent};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 
 use super::pinner::CacheBackend;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rucx_ucs::Status;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::rcache::{Class, Extent};
+use rucx_ucs::sync::Mutex;
 
 use super::registry::Family;
 use super::{DeviceKeys, Key, Pin, RegistrationError};

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rucx_ucs::config::Config;
 use rucx_ucs::cost::{Cost, Seconds};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::{self, Dir, Node};
 use rucx_ucs::{Result, Status};
 

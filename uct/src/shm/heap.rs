@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status, identity};
 use rustix::fs::{FallocateFlags, fallocate};
 use zerocopy::{FromBytes, IntoBytes};

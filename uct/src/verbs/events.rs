@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::service::{Handler, Watch};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Error, Result, Status};
 use rustix::event::{EventfdFlags, eventfd};

@@ -354,6 +354,10 @@ impl Outbox {
         {
             let bytes = request.segment.map_or(Span::EMPTY, |segment| self.pool.span(segment));
             let mut old = [0; 8];
+            if matches!(request.waiter, Waiter::Bytes(..) | Waiter::OldValue(_)) {
+                // The segment may last have held bytes that the program never initialised.
+                rucx_ucs::memcheck::mark_defined(bytes.start(), bytes.len());
+            }
             // SAFETY: the device has finished with the segment, and `post`'s caller vouched for `into`.
             unsafe {
                 match request.waiter {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 
 #[derive(Default)]

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use rucx_ucs::Result;
+use rucx_ucs::{Result, memcheck};
 use rucx_uct::registration::Region;
 use rucx_uct::{Piece, Posted, Span, Target, TransferToken, Work};
 
@@ -166,6 +166,12 @@ impl Core {
 
     fn land_flight(&mut self, id: FlightId, result: Result<u64>) {
         let Some(flight) = self.devices.flights.remove(id) else { return };
+        if let Task::Fetch { into, .. } | Task::Get(Local::Pinned(into)) = flight.task
+            && flight.request.is_some()
+            && result.is_ok()
+        {
+            memcheck::mark_defined(into.span.start(), into.span.len());
+        }
         match flight.task {
             Task::Fetch { into, send } => self.end_fetch(&flight, send, result.map(|_| into.span.len())),
             _ => self.end_one_sided(flight, result),

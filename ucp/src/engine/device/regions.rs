@@ -1,6 +1,6 @@
 //! Registering the memory that peers put to and get from.
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Result, Status, memcheck};
 use rucx_uct::Span;
 use rucx_uct::registration::{self, Attributes};
 
@@ -70,6 +70,10 @@ pub(crate) fn pin_region(context: &Context, memory: Span, access: Access) -> Res
                 rucx_ucs::debug!("peers on {} will reach a region by messages: {error}", domain.name())
             }
         }
+    }
+    // Nothing tells us when a device has applied a peer's put.
+    if !pinned.pins.is_empty() && access.contains(Access::REMOTE_WRITE) {
+        memcheck::mark_defined(memory.start(), memory.len());
     }
     Ok(pinned)
 }

@@ -1,8 +1,8 @@
 //! A region of device memory, at its owner: its part of the key, and the messages that reach it.
 #![allow(unsafe_code)]
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::PerProcess;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 use rucx_uct::gpu::{self, Export, Gate, Gpu, Located, Staged};
 use rucx_uct::{MemoryType, Placement, Span};

@@ -1,0 +1,102 @@
+//! `parking_lot`'s mutexes, with ThreadSanitizer told of each hand-over.
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use parking_lot::RawThreadId;
+use parking_lot::lock_api::{self, RawMutex, RawMutexTimed};
+
+use crate::tsan;
+
+/// Excludes other threads.
+pub type Mutex<T> = lock_api::Mutex<Told, T>;
+/// A hold on a [`Mutex`].
+pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Told, T>;
+/// A mutex that its holder may lock again.
+pub type ReentrantMutex<T> = lock_api::ReentrantMutex<Told, RawThreadId, T>;
+/// A hold on a [`ReentrantMutex`].
+pub type ReentrantMutexGuard<'a, T> = lock_api::ReentrantMutexGuard<'a, Told, RawThreadId, T>;
+
+/// The raw mutex under those.
+pub struct Told(parking_lot::RawMutex);
+
+impl Told {
+    #[inline(always)]
+    fn acquire_if(&self, is_locked: bool) -> bool {
+        if is_locked {
+            tsan::acquire(self);
+        }
+        is_locked
+    }
+}
+
+// SAFETY: it locks and unlocks exactly as the mutex inside does.
+unsafe impl RawMutex for Told {
+    const INIT: Self = Told(RawMutex::INIT);
+    type GuardMarker = lock_api::GuardNoSend;
+
+    #[inline]
+    fn lock(&self) {
+        self.0.lock();
+        tsan::acquire(self);
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        self.acquire_if(self.0.try_lock())
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        tsan::release(self);
+        // SAFETY: the caller holds the lock.
+        unsafe { self.0.unlock() }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl RawMutexTimed for Told {
+    type Duration = Duration;
+    type Instant = Instant;
+
+    fn try_lock_for(&self, patience: Duration) -> bool {
+        self.acquire_if(self.0.try_lock_for(patience))
+    }
+
+    fn try_lock_until(&self, deadline: Instant) -> bool {
+        self.acquire_if(self.0.try_lock_until(deadline))
+    }
+}
+
+/// A condition variable for a [`Mutex`]. `parking_lot`'s takes only its own.
+#[derive(Default)]
+pub struct Condvar {
+    /// Held from before a waiter lets go of its mutex until it sleeps, so that it misses no notice.
+    turn: parking_lot::Mutex<()>,
+    changed: parking_lot::Condvar,
+}
+
+impl Condvar {
+    /// Wakes every waiter.
+    pub fn notify_all(&self) {
+        let _turn = self.turn.lock();
+        self.changed.notify_all();
+    }
+
+    /// Waits, with the mutex let go, while `is_due` holds, and for at most `patience`.
+    pub fn wait_while<T>(
+        &self,
+        guard: &mut MutexGuard<'_, T>,
+        is_due: impl Fn(&T) -> bool,
+        patience: Option<Duration>,
+    ) {
+        let deadline = patience.map(|patience| Instant::now() + patience);
+        while is_due(guard) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let mut turn = self.turn.lock();
+            MutexGuard::unlocked(guard, move || match deadline {
+                Some(deadline) => _ = self.changed.wait_until(&mut turn, deadline),
+                None => self.changed.wait(&mut turn),
+            });
+        }
+    }
+}
