@@ -23,13 +23,14 @@
 //! | Messages with no receive posted | [`ActiveMessage`], [`Claimed`] |
 //! | No tag, remote data, or a buffer that is free on return | [`Label`], [`Endpoint::inject`] |
 //! | Put, get and atomics | [`Region`], [`ArrayAtomic`] |
+//! | Many scattered blocks at once, and a tensor's memory | [`Blocks`], [`ForeignRegion`] |
 //! | A GPU's memory | [`GpuBuffer`], [`GpuRegion`] |
 //! | Waiting for many things, or in other ways | [`CompletionQueue`], [`Counter`], [`WaitBy`], [`AutoProgress`] |
 //! | Clients, servers and byte streams | [`Listener`], [`Stream`] |
 //! | Threads | [`Single`], [`Serialized`], [`Multi`] |
 //! | Which protocol is used, and why | [`Endpoint::protocols`] |
 //!
-//! Only [`raw`], which the C libraries stand on too, needs `unsafe`.
+//! Only [`raw`], which the C libraries stand on too, and memory that something else owns need `unsafe`.
 
 pub mod raw;
 pub mod select;

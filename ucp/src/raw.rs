@@ -10,6 +10,8 @@ pub use crate::engine::active::SHORT_MESSAGE;
 pub use crate::engine::address::Address;
 pub use crate::engine::array::Array;
 pub use crate::engine::block::Block;
+pub(crate) use crate::engine::blocks::in_block;
+pub use crate::engine::blocks::{BlockTransfer, Direction};
 pub use crate::engine::buffer::{Data, Generic};
 pub use crate::engine::calls::Entered;
 pub use crate::engine::context::Context;

@@ -34,3 +34,11 @@ fn tokio_echo_greets_each_client() {
     let expected = ["ant", "bee", "cricket"].map(|name| format!("hello from {name}"));
     assert_eq!([lines_of("tokio_echo", "shm"), lines_of("tokio_echo", "tcp")], [&expected; 2]);
 }
+
+#[test]
+fn kv_cache_has_every_page_in_place() {
+    assert_eq!(
+        [lines_of("kv_cache", "shm"), lines_of("kv_cache", "tcp")],
+        [["40 of 40 pages are in place"]; 2]
+    );
+}

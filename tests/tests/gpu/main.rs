@@ -8,6 +8,7 @@ mod support;
 mod application;
 mod route;
 
+mod blocks;
 mod contexts;
 mod detection;
 mod dropped;

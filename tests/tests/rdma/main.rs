@@ -1,5 +1,6 @@
 //! The protocols and MPICH over the two Soft-RoCE devices of the guest that `tests/bin/rdma-tests` boots.
 
+mod blocks;
 #[allow(dead_code)]
 #[path = "../common/confine.rs"]
 mod confine;

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_uint, c_void};
 
-use rucx_ucp::raw::{Cookie, Data, EndpointId, Issued, RemoteAddress, Span};
+use rucx_ucp::raw::{BlockTransfer, Cookie, Direction, EndpointId, Issued, RemoteAddress, Span};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
@@ -71,7 +71,7 @@ fn without_key(count: usize) -> Result<Issued> {
     if count == 0 { Ok(done(0)) } else { Err(invalid("the key is NULL")) }
 }
 
-/// A put for each part. If any has to wait, a flush stands for all of them.
+/// Puts the parts as a list of blocks.
 #[inline(never)]
 unsafe fn put_parts(
     worker: &Entered,
@@ -111,41 +111,22 @@ unsafe fn put_parts(
         }
     }
 
-    let (mut waits, mut blocks) = (false, Vec::new());
+    let mut pieces = Vec::new();
     for part in 0..count {
         let stride = strides.map_or(0, |strides| strides[part]);
-        blocks.clear();
-        blocks.try_reserve(repeats(part))?;
-        blocks.extend(
+        pieces.try_reserve(repeats(part))?;
+        pieces.extend(
             (0..repeats(part))
-                .map(|block| Span::new(buffers[part].byte_add(block * stride).cast(), lengths[part])),
+                .map(|piece| Span::new(buffers[part].byte_add(piece * stride).cast(), lengths[part])),
         );
-        let error = match worker.raw.put(
-            to,
-            Data::Pieces(&blocks),
-            RemoteAddress(addresses[part]),
-            &(*keys[part]).raw,
-            DETACHED,
-        ) {
-            Ok(Issued::Pending(id)) => {
-                worker.raw.disown(id);
-                waits = true;
-                continue;
-            }
-            Ok(Issued::Done(outcome)) => outcome.error,
-            Err(error) => Some(error),
-        };
-        match error {
-            // Earlier parts still read their buffers, so the failure has to wait for them.
-            Some(error) if waits => {
-                worker.raw.report_later(to, error);
-                break;
-            }
-            Some(error) => return Err(error),
-            None => {}
-        }
     }
-    if waits { worker.raw.flush(Some(to), cookie) } else { Ok(done(0)) }
+    let mut rest = &pieces[..];
+    let blocks = (0..count).map(|part| BlockTransfer {
+        local: rest.split_off(..repeats(part)).unwrap_or_default(),
+        remote: RemoteAddress(addresses[part]),
+        key: &(*keys[part]).raw,
+    });
+    worker.raw.transfer_blocks(to, Direction::Put, blocks, cookie)
 }
 
 unsafe fn column<'a, T>(start: Option<*const T>, count: usize, what: &str) -> Result<&'a [T]> {

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::blocks::Extent;
 use super::buffer::{Stable, StableMut, zeroed};
 use super::{Access, Context, Failed, MemoryType, RegionId, Result, Status};
 use crate::raw::{self, Span, gpu};
@@ -199,6 +200,12 @@ impl GpuRegion {
     pub fn into_buffer(self) -> GpuBuffer {
         drop(self.raw);
         self.buffer
+    }
+}
+
+impl Extent for GpuRegion {
+    fn extent(&self) -> Span {
+        self.buffer.span
     }
 }
 

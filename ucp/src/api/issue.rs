@@ -9,12 +9,12 @@ use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
 use super::request::Terms;
 use super::unread::{Origin, WayBack};
 use super::{
-    Access, AmId, AmOptions, Block, EndpointId, Label, Mode, RemoteData, RemoteKey, Request, Result,
+    Access, AmId, AmOptions, Block, Blocks, EndpointId, Label, Mode, RemoteData, RemoteKey, Request, Result,
     Selector, Sink, Source, Tag, Word,
 };
 use crate::raw::{
-    Announced, Array, ArrayOp, Atomic, Cookie, Data, Issued, MessageId, Outcome, RemoteAddress, SendMode,
-    Span,
+    Announced, Array, ArrayOp, Atomic, Cookie, Data, Direction, Issued, MessageId, Outcome, RemoteAddress,
+    SendMode, Span,
 };
 
 pub enum Outgoing<'a> {
@@ -73,7 +73,7 @@ pub struct Place<'a> {
 
 impl Place<'_> {
     #[inline]
-    fn address(&self) -> RemoteAddress {
+    pub fn address(&self) -> RemoteAddress {
         // No region reaches the last address, so an offset that overflows is refused like any other.
         RemoteAddress(self.key.address().0.saturating_add(self.offset as u64))
     }
@@ -346,5 +346,17 @@ unsafe fn start_array(
     place.start(inside, to, (array.length, access), |at| {
         // SAFETY: the caller's promise.
         unsafe { inside.raw.array_atomic(to, (array, inputs), at, place.key, old, cookie) }
+    })
+}
+
+pub fn transfer_blocks<M: Mode>(
+    driver: &M::Handle,
+    with: EndpointId,
+    direction: Direction,
+    blocks: Blocks,
+) -> Request<Transfer<Blocks>, M> {
+    Request::start(driver, Transfer(blocks), Terms::on(with), |inside, Transfer(blocks), cookie| {
+        // SAFETY: the list keeps its regions, and the request keeps the list until the operation ends.
+        unsafe { inside.raw.transfer_blocks(with, direction, blocks.transfers()?, cookie) }
     })
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 use std::{fmt, slice};
 
+use super::blocks::Extent;
 use super::{Access, Context, Endpoint, Failed, MemoryType, Mode, RegionId, RemoteKey, Result, Status};
 use crate::raw::{self, Span};
 
@@ -236,7 +237,8 @@ impl Region {
     }
 
     /// The same, for a key whose every operation is told to the [`Counter`](crate::Counter)s that watch the region.
-    /// That costs a short message each time. Loads and stores through `map`, and the C API, are not told.
+    /// That costs a short message each time. Loads and stores through `map`, and the C API's single operations, are
+    /// not told.
     pub fn counted_key(&self) -> Result<Vec<u8>> {
         self.raw.counted_key()
     }
@@ -258,6 +260,12 @@ impl Region {
         let Some(mut adopted) = adopted else { return memory.to_vec() };
         drop(raw);
         Ok(adopted.take())
+    }
+}
+
+impl Extent for Region {
+    fn extent(&self) -> Span {
+        self.memory.span
     }
 }
 

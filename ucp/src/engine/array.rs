@@ -223,7 +223,7 @@ impl Core {
             Ok(old) if fetches => self.answer(peer, Ok(0), Bytes::of(&old)),
             Ok(_) => Ok(()),
             Err(error) if fetches => self.answer(peer, Err(error), Bytes::of(&[])),
-            Err(error) => self.report_fault(peer, from, error),
+            Err(error) => self.report_fault(peer, (region, at, from), error),
         }
     }
 }

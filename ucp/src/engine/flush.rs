@@ -34,7 +34,7 @@ impl Peer {
     }
 
     /// Why a flush fails now that the peer has gone. After a goodbye it does so only if it `has_lost` something.
-    fn loss(&self, has_lost: bool) -> Option<Error> {
+    pub(super) fn loss(&self, has_lost: bool) -> Option<Error> {
         self.error.as_ref().filter(|_| has_lost || !self.said_goodbye).cloned()
     }
 }
@@ -322,5 +322,6 @@ impl Core {
         if request.links.place == Place::Stalled && request.owner == owner {
             self.relink(id, Place::Open);
         }
+        self.disown_parts(id, owner);
     }
 }

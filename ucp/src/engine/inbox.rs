@@ -195,7 +195,7 @@ impl Core {
                 self.on_atomic(peer, (region, at, from), form.with(operand, expected), form.fetches)?;
             }
             Flush {} => self.on_flush(peer)?,
-            Fault { failure, of } => self.on_fault(peer, failure, of),
+            Fault { failure, region, at, of } => self.on_fault(peer, failure, (region, at, of)),
             Ask { bytes, need } => self.on_ask(peer, bytes, need),
             Credit { bytes, answers } => self.on_credit(peer, bytes, answers),
             Refusal { bytes, need } => self.on_refusal(peer, bytes, need),
@@ -343,12 +343,12 @@ impl Core {
         let Some(inflow) = self.peers.get_mut(id).map(|peer| &mut peer.inflow) else { return Ok(()) };
         match inflow.into {
             Destination::Stream(ep) => return self.append_to_stream(ep, part),
-            Destination::Region(region, _, from)
-            | Destination::Noticed(RemoteAccess { region, .. }, _, from) => {
+            Destination::Region(region, at, from)
+            | Destination::Noticed(RemoteAccess { region, .. }, at, from) => {
                 inflow.into = Destination::Nowhere;
                 self.report_fault(
                     id,
-                    from,
+                    (region, at, from),
                     self.settle_region(region).err().unwrap_or_else(super::region::stale_key),
                 )?;
             }
@@ -375,12 +375,12 @@ impl Core {
             Destination::Receive(request) => self.end_receive_if_whole(request),
             Destination::Answer(_) => self.end_answer(id),
             Destination::Active(incoming) => self.park_active(id, incoming)?,
-            Destination::Region(region, _, from) => {
-                self.settle_region(region).or_else(|error| self.report_fault(id, from, error))?
-            }
-            Destination::Noticed(access, _, from) => match self.settle_region(access.region) {
+            Destination::Region(region, at, from) => self
+                .settle_region(region)
+                .or_else(|error| self.report_fault(id, (region, at, from), error))?,
+            Destination::Noticed(access, at, from) => match self.settle_region(access.region) {
                 Ok(()) => self.park_notice(id, access)?,
-                Err(error) => self.report_fault(id, from, error)?,
+                Err(error) => self.report_fault(id, (access.region, at, from), error)?,
             },
             Destination::Export(share, end, bytes) => self.keep_export(id, share, end, &bytes)?,
             Destination::Array(order, inputs) => self.serve_array(id, order, Bytes::of(&inputs))?,

@@ -116,7 +116,7 @@ impl Bounds {
     }
 
     #[inline(always)]
-    fn holds(&self, at: RemoteAddress) -> bool {
+    pub fn holds(&self, at: RemoteAddress) -> bool {
         at.0.wrapping_sub(self.start.0) < self.len as u64
     }
 

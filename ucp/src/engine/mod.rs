@@ -6,6 +6,7 @@ pub(crate) mod active;
 pub(crate) mod address;
 pub(crate) mod array;
 pub(crate) mod block;
+pub(crate) mod blocks;
 pub(crate) mod buffer;
 pub(crate) mod calls;
 pub(crate) mod channels;

@@ -129,7 +129,9 @@ impl Core {
                 at.offset(length - total),
                 from,
             ),
-            Err(error) if total > 0 => self.report_fault(peer, from, error).map(|()| Destination::Nowhere)?,
+            Err(error) if total > 0 => {
+                self.report_fault(peer, (region, at, from), error).map(|()| Destination::Nowhere)?
+            }
             // The operation itself has succeeded or failed already.
             Err(_) => Destination::Nowhere,
         };

@@ -24,7 +24,7 @@ use super::ledger::List;
 use super::one_sided::Remote;
 use super::outbox::Outbox;
 use super::slab::ids;
-use super::types::{EndpointId, Resource};
+use super::types::{EndpointId, RequestId, Resource};
 use crate::select::{Lanes, Operation, Tables};
 
 ids! {
@@ -135,6 +135,8 @@ pub(crate) struct Peer {
     pub one_sided_seen: u64,
     /// Its endpoints that have been told of a refused operation since our last answer.
     pub faulted: Channels,
+    /// The list of puts that it has last begun to apply.
+    pub applying: RequestId,
 
     /// The requests that involve it and no endpoint, and how many of its endpoints' have yet to be delivered.
     pub requests: List,

@@ -79,11 +79,16 @@ impl Core {
 
     /// Puts an operation behind its peer's others, and sends what can be sent.
     pub(super) fn enqueue(&mut self, request: Request) -> RequestId {
-        let peer_id = request.peer;
         let id = self.requests.insert(request);
+        self.queue_up(id);
+        id
+    }
+
+    /// The same, for a request that exists already.
+    pub(super) fn queue_up(&mut self, id: RequestId) {
+        let Some(peer_id) = self.requests.get(id).map(|request| request.peer) else { return };
         let Some(peer) = self.peers.get_mut(peer_id).filter(|peer| peer.error.is_none()) else {
-            self.abort(id, self.peer_error(peer_id));
-            return id;
+            return self.abort(id, self.peer_error(peer_id));
         };
         peer.outbox.operations.queued.push_back(Turn::Of(id));
         peer.outbox.is_clear = false;
@@ -94,7 +99,6 @@ impl Core {
             self.dial(peer_id);
         }
         self.pump(peer_id);
-        id
     }
 
     pub(super) fn enqueue_fence(&mut self, id: PeerId) {
@@ -152,6 +156,7 @@ impl Core {
             Some(Job::AmSend { .. }) => self.start_am_send(id),
             Some(Job::StreamSend) => self.start_stream_send(id),
             Some(Job::Notice { .. }) => self.start_notice(id),
+            Some(Job::Checkpoint(_)) => self.start_confirmation(id),
             Some(_) => self.start_one_sided(id),
             // Its receive fails as it asks for the data, and so cannot get a later message.
             None => {

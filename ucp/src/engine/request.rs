@@ -9,6 +9,7 @@ use rucx_uct::RemoteAddress;
 use super::Core;
 use super::array::Array;
 use super::block::Block;
+use super::blocks::Checkpoint;
 use super::buffer::Buffer;
 use super::completions::Completion;
 use super::key::RemoteKey;
@@ -87,6 +88,7 @@ pub(crate) enum Job {
         at: RemoteAddress,
         notice: Notice,
     },
+    Checkpoint(Checkpoint),
     /// Of one endpoint or one peer, perhaps as part of a `FlushAll`.
     Flush {
         whole: Option<RequestId>,
@@ -155,6 +157,8 @@ pub(crate) struct Request {
     pub is_wanted: bool,
     /// Whether the peer has been asked not to read its buffer directly.
     pub is_unsharing: bool,
+    /// Whether it belongs to a list of blocks. Its cookie is then that request's id, and its end is no event.
+    pub is_part: bool,
     pub buffer: Buffer,
     pub job: Job,
     pub stage: Stage,
@@ -178,6 +182,7 @@ impl Request {
             links: Links::default(),
             is_wanted: false,
             is_unsharing: false,
+            is_part: false,
             buffer,
             job,
             stage: Stage::Queued,
@@ -193,7 +198,7 @@ impl Request {
     pub fn is_undelivered(&self) -> bool {
         matches!(self.links.place, Place::Open | Place::Stalled)
             && match self.job {
-                Job::Get { .. } | Job::Flush { .. } => false,
+                Job::Get { .. } | Job::Checkpoint(_) | Job::Flush { .. } => false,
                 Job::Atomic { .. } | Job::Array { .. } => self.end == 0,
                 _ => true,
             }
@@ -277,7 +282,13 @@ impl Core {
         let was_awaited = self.relink(id, Place::Nowhere);
         let Some(mut request) = self.requests.remove(id) else { return };
         let error = error.or(request.buffer.settle().err());
-        if let Some(outcome) = self.outcome_of(&request, error).filter(|_| request.owner != Owner::Worker) {
+        if request.is_part {
+            if let Some(error) = error {
+                self.fail_part(id, request.cookie, error);
+            }
+        } else if let Some(outcome) =
+            self.outcome_of(&request, error).filter(|_| request.owner != Owner::Worker)
+        {
             if let Some(error) = &outcome.error {
                 self.note_failure(id, &request, error);
             }
@@ -305,6 +316,9 @@ impl Core {
                 self.end_intake(request.peer, send, outcome.error);
                 return None;
             }
+            Job::Checkpoint(ref checkpoint) => {
+                outcome.error = self.end_checkpoint(request, checkpoint, outcome.error)
+            }
             Job::Flush { whole } => return self.end_flush(request, whole, outcome.error),
             Job::FlushAll { ref error, .. } => {
                 let lost = self.lost.take_if(|_| request.owner == Owner::Program);
@@ -328,7 +342,7 @@ impl Core {
         let is_send = |request: &&Request| {
             request.is_undelivered()
                 || matches!(request.stage, Stage::Held)
-                    && !matches!(request.job, Job::Flush { .. } | Job::Close)
+                    && !matches!(request.job, Job::Checkpoint(_) | Job::Flush { .. } | Job::Close)
         };
         let Some(request) = self.requests.get(id).filter(is_send) else { return };
         let Some(peer) = self.peers.get_mut(request.peer) else { return };

@@ -44,7 +44,9 @@ impl Core {
         drop(table);
         let into = match reached {
             Ok(_) => Destination::Region(region, at, from),
-            Err(error) => self.report_fault(peer, from, error).map(|()| Destination::Nowhere)?,
+            Err(error) => {
+                self.report_fault(peer, (region, at, from), error).map(|()| Destination::Nowhere)?
+            }
         };
         self.flow(peer, into, total, part)
     }
@@ -95,7 +97,7 @@ impl Core {
         });
         match old {
             old if fetches => self.answer(peer, old, Bytes::of(&[])),
-            Err(error) => self.report_fault(peer, from, error),
+            Err(error) => self.report_fault(peer, (region, at, from), error),
             Ok(_) => Ok(()),
         }
     }
@@ -121,14 +123,14 @@ impl Core {
 
     /// Tells the peer, where the next flush of the endpoint `of` then fails.
     #[cold]
-    pub(super) fn report_fault(&mut self, id: PeerId, of: Channel, error: Error) -> Result<()> {
+    pub(super) fn report_fault(&mut self, id: PeerId, (region, at, of): Aim, error: Error) -> Result<()> {
         let peer = self.peers.get_mut(id).ok_or(Status::NotConnected)?;
         rucx_ucs::debug!("refused a one-sided operation of {peer}: {error}");
         // That flush needs an answer first, so one report between two answers is enough.
         let is_told = peer.faulted.remove(of);
         peer.faulted.insert(of..of.next());
         if !is_told {
-            self.post(id, Message::Fault { failure: Some(error.status()), of });
+            self.post(id, Message::Fault { failure: Some(error.status()), region, at, of });
         }
         Ok(())
     }

@@ -96,8 +96,8 @@ messages! {
     23 Flush { }
     /// Answers the oldest `Get`, `Flush`, or `Atomic` or `Array` that fetches; a `Get` or an `Array`, with its data.
     24 Answer { failure: Option<Status>, value: u64 }
-    /// An operation that has no answer was refused.
-    25 Fault { failure: Option<Status>, of: Channel }
+    /// An operation that has no answer was refused. It was to take effect `at` there.
+    25 Fault { failure: Option<Status>, region: RegionId, at: RemoteAddress, of: Channel }
     /// Tells the owner of an operation on these bytes. A payload is put at their end first.
     26 Notice { region: RegionId, at: RemoteAddress, length: usize, form: NoticeForm, data: RemoteData, from: Channel }
     /// An atomic on an array: its operands, then its compare values.

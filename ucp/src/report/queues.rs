@@ -78,7 +78,7 @@ fn request_entry(core: &Core, request: &Request) -> Entry {
         Job::Put { .. } | Job::Notice { .. } => ("put", None, None),
         Job::Get { .. } => ("get", None, None),
         Job::Atomic { .. } | Job::Array { .. } => ("atomic", None, None),
-        Job::Flush { .. } | Job::FlushAll { .. } => ("flush", None, None),
+        Job::Checkpoint(_) | Job::Flush { .. } | Job::FlushAll { .. } => ("flush", None, None),
         Job::Close => ("close", None, None),
     };
     let peer = core.endpoints.get(request.endpoint).map_or(request.peer, |endpoint| endpoint.peer);

@@ -5,6 +5,7 @@ mod support;
 
 mod active_messages;
 mod arrays;
+mod blocks;
 mod bursts;
 mod cancel;
 mod completions;

@@ -13,6 +13,7 @@ use crate::engine::device::Underway;
 use crate::engine::inbox::Destination;
 use crate::engine::peer::PeerId;
 use crate::engine::request::{Job, Request};
+use crate::engine::target::Aim;
 use crate::engine::types::{EndpointId, RequestId};
 use crate::engine::wire::{Message, violation};
 use crate::engine::{Core, try_push};
@@ -185,9 +186,12 @@ impl Core {
         self.end_receive_if_whole(question.request);
     }
 
-    pub(in crate::engine) fn on_fault(&mut self, id: PeerId, failure: Option<Status>, of: Channel) {
+    pub(in crate::engine) fn on_fault(&mut self, id: PeerId, failure: Option<Status>, (region, at, of): Aim) {
         let ep = self.peers.get(id).and_then(|peer| peer.channels.get(&of).copied()).unwrap_or_default();
-        self.keep_fault(ep, self.refusal(id, failure.unwrap_or(Status::Io)));
+        let refusal = self.refusal(id, failure.unwrap_or(Status::Io));
+        if let Some(error) = self.refuse_block(id, (region, at), refusal) {
+            self.keep_fault(ep, error);
+        }
     }
 
     #[cold]

@@ -1,0 +1,29 @@
+//! Lists of blocks, moved by the device.
+
+use std::sync::Arc;
+
+use rucx_ucp::{Access, Blocks, RemoteKey};
+
+use crate::side::*;
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn the_device_moves_every_block_of_a_list() {
+    for (count, len) in [(3000, 100), (6, 200_000)] {
+        let ((initiator, owner, endpoint), original) = (Side::pair(&[]), pattern(count * len, 1));
+        let ours = Arc::new(initiator.context.register(original.clone(), Access::empty()).unwrap());
+        let theirs = owner.context.register(vec![0; count * len], Access::all()).unwrap();
+        let (key, mut blocks) = (RemoteKey::unpack(&theirs.packed_key()).unwrap(), Blocks::new());
+        (0..count)
+            .for_each(|index| blocks.push((&ours, index * len), (&key, (count - 1 - index) * len), len));
+
+        let blocks = endpoint.put_blocks(blocks).wait().unwrap();
+        assert!(theirs.to_vec().unwrap() == original.rchunks(len).collect::<Vec<_>>().concat());
+        ours.write(0, &vec![0; count * len]).unwrap();
+        endpoint.get_blocks(blocks).wait().unwrap();
+        assert!(ours.to_vec().unwrap() == original);
+        for counter in ["written_bytes", "read_bytes"] {
+            assert_eq!(initiator.counters(counter).iter().sum::<usize>(), count * len);
+        }
+    }
+}
