@@ -30,6 +30,7 @@ install: install-headers
 	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) -o "$(STAGE)/librucx-spawn.so" tools/src/spawn.c -ldl
 	$(CC) -shared -fPIC -O2 -Wall $(CFLAGS) $(LDFLAGS) $(AUDIT_FLAGS) -o "$(STAGE)/librucx-audit.so" tools/src/audit/*.c
 	install -m 755 "$(STAGE)/librucx-spawn.so" "$(STAGE)/librucx-audit.so" "$(UCX)/lib"
+	install -m 644 tools/src/audit/valgrind.supp "$(UCX)/lib/librucx-audit.supp"
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
 	install -d "$(UCX)/bin"
 	for name in ucx_info ucx_perftest ucx_vfs; do ln -sf ../../../bin/rucx "$(UCX)/bin/$$name" || exit; done

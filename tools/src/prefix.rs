@@ -8,15 +8,17 @@ use rucx_ucs::{Error, Result, Status};
 
 use crate::output;
 
-/// One of the libraries that `rucx run` needs.
+/// One of the files in `lib` that `rucx run` needs.
 #[derive(Clone, Copy)]
-pub enum Library {
+pub enum Part {
     /// All of UCX's interface.
     Ucp,
     /// Answers the loader's searches for UCX. It is made from `audit/`.
     Audit,
     /// Wraps `MPI_Comm_spawn`. It is made from `spawn.c`.
     Spawn,
+    /// What Valgrind should not report about an audited process.
+    Suppressions,
 }
 
 /// Print the UCX-shaped prefix, with lib, include and bin, for building against rucx
@@ -41,15 +43,15 @@ impl Prefix {
         let program = env::current_exe().map_err(|error| Error::os("find the rucx program", error))?;
         let root = program.ancestors().nth(2).unwrap_or(&program);
         let prefix = Prefix { folder: root.join("lib/rucx"), command: program.clone() };
-        let missing = [Library::Ucp, Library::Audit, Library::Spawn]
-            .map(|library| prefix.library(library))
+        let missing = [Part::Ucp, Part::Audit, Part::Spawn, Part::Suppressions]
+            .map(|part| prefix.file(part))
             .into_iter()
-            .find(|library| !library.is_file());
-        missing.map_or(Ok(prefix), |library| {
+            .find(|file| !file.is_file());
+        missing.map_or(Ok(prefix), |file| {
             Err(Status::NoElem.because(format!(
                 "{} is missing. Cargo alone does not install the C libraries: run `make install PREFIX=P` \
                  in rucx's source, and use P/bin/rucx",
-                library.display()
+                file.display()
             )))
         })
     }
@@ -59,11 +61,12 @@ impl Prefix {
         self.command.clone()
     }
 
-    pub fn library(&self, library: Library) -> PathBuf {
-        self.folder.join("lib").join(match library {
-            Library::Ucp => "libucp.so.0",
-            Library::Audit => "librucx-audit.so",
-            Library::Spawn => "librucx-spawn.so",
+    pub fn file(&self, part: Part) -> PathBuf {
+        self.folder.join("lib").join(match part {
+            Part::Ucp => "libucp.so.0",
+            Part::Audit => "librucx-audit.so",
+            Part::Spawn => "librucx-spawn.so",
+            Part::Suppressions => "librucx-audit.supp",
         })
     }
 }

@@ -1,5 +1,7 @@
 //! `rucx run`: starts a program with rucx in the place of UCX, and makes its MPI use it.
 
+mod program;
+
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -12,12 +14,13 @@ use rucx_ucs::identity::{Identity, Rank};
 use rucx_ucs::{Result, Status};
 
 use crate::output;
-use crate::prefix::{Library, Prefix};
+use crate::prefix::{Part, Prefix};
 
 const OPEN_MPI_PML: &str = "OMPI_MCA_pml";
 const MPICH_NETMOD: &str = "MPIR_CVAR_CH4_NETMOD";
 /// The words that `spawn.c` puts before the command of a spawned process.
 const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
+const VALGRIND_OPTIONS: &str = "VALGRIND_OPTS";
 /// glibc passes over a longer entry of `LD_AUDIT` without a word.
 const LONGEST_AUDIT_PATH: usize = 254;
 
@@ -55,9 +58,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().ok_or(Status::InvalidParam)?;
     let prefix = Prefix::find()?;
     let mut variables = vec![
-        loader_list("LD_AUDIT", &prefix.library(Library::Audit))?,
-        loader_list("LD_PRELOAD", &prefix.library(Library::Spawn))?,
+        loader_list("LD_AUDIT", &prefix.file(Part::Audit))?,
+        loader_list("LD_PRELOAD", &prefix.file(Part::Spawn))?,
         (SPAWN_PREFIX, spawn_prefix(&prefix, &args)),
+        (VALGRIND_OPTIONS, valgrind_options(&prefix)),
     ];
     let given = |name: &str| env::var_os(name);
     for (value, names) in CHOOSE_UCX.into_iter().chain(args.all_traffic.then_some(NO_LOCAL)) {
@@ -68,6 +72,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if Identity::ours().rank.is_none_or(|rank| rank == Rank(0)) {
         let added = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.clone());
         bypasses(|name| added(name).or_else(|| given(name))).into_iter().for_each(output::note);
+    }
+    if let Some(obstacle) = program::obstacle(program.as_ref()) {
+        output::note(format_args!("{} {obstacle}", program.display()));
     }
 
     let start = |program: &Path| Command::new(program).args(arguments).envs(variables.clone()).exec();
@@ -99,6 +106,13 @@ fn loader_list(name: &'static str, library: &Path) -> Result<(&'static str, OsSt
     let entries: Vec<_> =
         given.as_bytes().split(separates).filter(is_users).chain([path.as_bytes()]).collect();
     Ok((name, OsString::from_vec(entries.join(&b':'))))
+}
+
+fn valgrind_options(prefix: &Prefix) -> OsString {
+    let mut options = env::var_os(VALGRIND_OPTIONS).unwrap_or_default();
+    options.push(if options.is_empty() { "--suppressions=" } else { " --suppressions=" });
+    options.push(prefix.file(Part::Suppressions));
+    options
 }
 
 /// This command line up to the program. No word has a space in it, or [`loader_list`] would have failed.

@@ -40,7 +40,8 @@ static char part_at(const char *path)
 /* UCC, and UCX's own libraries, use private parts of UCS and UCM, which rucx does not have. */
 static bool is_built_on_ucs(const struct object *object)
 {
-    return imports(object, "ucs_config_sscanf_table") || imports(object, "ucm_set_event_handler");
+    return imports(object, "ucs_config_parser_fill_opts") || imports(object, "ucs_config_sscanf_table") ||
+           imports(object, "ucm_set_event_handler");
 }
 
 /* Lets the object have the real libraries below UCP. The loader does not ask about a name that it knows, and may know
@@ -117,7 +118,8 @@ EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t name_space, uintptr_t 
         keep_real_parts(&object);
     }
     if (contains_ucp(&object, *cookie))
-        tell(*map->l_name ? map->l_name : arguments[0], "contains a copy of UCX that rucx cannot replace. Its messages will not go through rucx");
+        tell(*map->l_name ? map->l_name : arguments[0] ? arguments[0] : "the program",
+             "contains a copy of UCX that rucx cannot replace, so its messages will not go through rucx");
     if (traces_calls) keep_calls_direct(&object);
     /* No binding is to be reported. */
     return 0;
@@ -126,5 +128,7 @@ EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t name_space, uintptr_t 
 EXPORTED void la_activity(uintptr_t *cookie, unsigned activity)
 {
     (void)cookie;
-    has_started |= activity == LA_ACT_CONSISTENT;
+    if (has_started || activity != LA_ACT_CONSISTENT) return;
+    has_started = true;
+    restore_tunables();
 }

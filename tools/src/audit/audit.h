@@ -17,9 +17,9 @@ extern char **arguments, **environment;
 long system_call(long number, long a, long b, long c, long d, long e, long f);
 /* Zeroed memory that is never freed, or NULL. */
 void *allocate(size_t size);
-/* The entry of the auxiliary vector, or 0. */
+/* These three are for use before the program runs, and return 0, NULL or "" for what is not there. */
 uintptr_t auxiliary(uintptr_t type);
-/* The value in the environment that the process started with, or "". */
+char **variable_entry(const char *name_and_equals);
 const char *variable(const char *name_and_equals);
 size_t length(const char *text);
 /* What follows `prefix` in `text`, or NULL if `text` does not start with it. */
@@ -56,3 +56,5 @@ void bind_to_itself(const struct object *object, const char *prefix);
 
 void keep_calls_direct(const struct object *object);
 void reserve_thread_storage(const struct object *object);
+/* Keeps a raised reserve from the process's children. */
+void restore_tunables(void);

@@ -27,8 +27,9 @@ struct substitute {
 extern const struct lazy_binding _GLOBAL_OFFSET_TABLE_[] __attribute__((visibility("hidden")));
 
 /* An audit library is itself bound without tracing, so its own table names the plain resolver. It has such a table
- * because this call can be interposed. */
-EXPORTED __attribute__((weak, noinline)) uintptr_t rucx_plain_resolver(void) { return _GLOBAL_OFFSET_TABLE_->resolver; }
+ * because of this call, which is never made. */
+EXPORTED __attribute__((weak)) void rucx_undefined(void);
+EXPORTED void rucx_call_undefined(void) { rucx_undefined(); }
 
 static struct substitute *substitute(const struct object *object, Elf64_Sxword tag)
 {
@@ -55,10 +56,10 @@ static void bind_at_once(const struct object *object)
 {
     const char *others = table(object, DT_RELA);
     if (!others || others + value(object, DT_RELASZ) != table(object, DT_JMPREL)) return;
-    struct substitute *size = substitute(object, DT_RELASZ);
-    if (!size) return;
-    size->entry.d_un.d_val += value(object, DT_PLTRELSZ);
-    ((struct private_map *)object->map)->entries[DT_PLTREL] = NULL;
+    struct substitute *eager = substitute(object, DT_RELASZ), *lazy = substitute(object, DT_PLTRELSZ);
+    if (!eager || !lazy) return;
+    eager->entry.d_un.d_val += lazy->entry.d_un.d_val;
+    lazy->entry.d_un.d_val = 0;
 }
 
 /* The object gets the plain resolver now, and the loader writes the tracing one where nothing reads it. */
@@ -76,7 +77,7 @@ void keep_calls_direct(const struct object *object)
 {
     const Elf64_Dyn *offsets = entry(object, DT_PLTGOT);
     /* There is none under LD_BIND_NOW, which leaves nothing to trace. */
-    uintptr_t resolver = rucx_plain_resolver();
+    uintptr_t resolver = _GLOBAL_OFFSET_TABLE_->resolver;
     if (!resolver || !offsets || !entry(object, DT_JMPREL)) return;
     if (((struct private_map *)object->map)->entries[DT_PLTGOT] != offsets) return;
     if (entry(object, DT_BIND_NOW) || value(object, DT_FLAGS) & DF_BIND_NOW || value(object, DT_FLAGS_1) & DF_1_NOW)

@@ -39,18 +39,22 @@ uintptr_t auxiliary(uintptr_t type)
 {
     char **end = environment;
     while (*end) end++;
-    /* The vector follows the environment, which unsetenv shortens by leaving more null pointers. */
-    while (!*end) end++;
-    for (const Elf64_auxv_t *item = (const Elf64_auxv_t *)end; item->a_type != AT_NULL; item++)
+    for (const Elf64_auxv_t *item = (const Elf64_auxv_t *)(end + 1); item->a_type != AT_NULL; item++)
         if (item->a_type == type) return item->a_un.a_val;
     return 0;
 }
 
-const char *variable(const char *name_and_equals)
+char **variable_entry(const char *name_and_equals)
 {
     for (char **item = environment; *item; item++)
-        if (after(*item, name_and_equals)) return *item + length(name_and_equals);
-    return "";
+        if (after(*item, name_and_equals)) return item;
+    return NULL;
+}
+
+const char *variable(const char *name_and_equals)
+{
+    char **item = variable_entry(name_and_equals);
+    return item ? *item + length(name_and_equals) : "";
 }
 
 size_t length(const char *text)

@@ -6,6 +6,8 @@
 #include <limits.h>
 
 #define TUNABLES "GLIBC_TUNABLES="
+/* Put before the name of the user's own setting, to keep that across the restart. */
+#define KEPT "RUCX_"
 #define RESERVE "glibc.rtld.optional_static_tls="
 
 /* The tunable's default, and how much of glibc's other reserves the libraries can count on. */
@@ -19,6 +21,8 @@ static size_t reserve(void)
         for (bytes = 0, rest += length(RESERVE); *rest >= '0' && *rest <= '9'; rest++) bytes = bytes * 10 + (size_t)(*rest - '0');
     return bytes;
 }
+
+static char *append_text(char *to, const char *text) { return append(to, text, length(text)); }
 
 static char *append_number(char *to, size_t number)
 {
@@ -34,16 +38,18 @@ static void restart(size_t bytes)
     const char *tunables = variable(TUNABLES);
     size_t count = 0;
     while (environment[count]) count++;
-    char **variables = allocate((count + 2) * sizeof *variables);
-    char *setting = allocate(sizeof TUNABLES + length(tunables) + sizeof RESERVE + MOST_DIGITS);
-    if (!variables || !setting) return;
+    char **variables = allocate((count + 3) * sizeof *variables), **next = variables;
+    size_t room = sizeof KEPT TUNABLES ":" RESERVE + length(tunables) + MOST_DIGITS;
+    char *kept = allocate(2 * room);
+    if (!variables || !kept) return;
 
-    char *end = append(append(setting, TUNABLES, length(TUNABLES)), tunables, length(tunables));
-    append_number(append(append(end, ":", *tunables != 0), RESERVE, length(RESERVE)), bytes);
-    char **next = variables;
+    char *raised = kept + room;
+    /* After an earlier restart, the user's setting is kept already. */
+    if (!variable_entry(KEPT TUNABLES)) append_text(append_text(*next++ = kept, KEPT TUNABLES), tunables);
+    char *end = append_text(append_text(*next++ = raised, TUNABLES), tunables);
+    append_number(append_text(end, *tunables ? ":" RESERVE : RESERVE), bytes);
     for (char **item = environment; *item; item++)
         if (!after(*item, TUNABLES)) *next++ = *item;
-    *next = setting;
     if (system_call(SYS_readlinkat, 0, (long)"/proc/self/exe", (long)program, sizeof program - 1, 0, 0) > 0)
         system_call(SYS_execve, (long)program, (long)arguments, (long)variables, 0, 0, 0);
 }
@@ -63,4 +69,13 @@ void reserve_thread_storage(const struct object *object)
     if (!storage || is_the_program) return;
     needed += storage->p_memsz + storage->p_align;
     if (needed > reserve() + OTHER_RESERVES && can_restart()) restart(needed + DEFAULT_RESERVE);
+}
+
+void restore_tunables(void)
+{
+    char **kept = variable_entry(KEPT TUNABLES), **raised = variable_entry(TUNABLES);
+    if (!kept || !raised) return;
+    *raised = *kept + length(KEPT);
+    /* An entry cannot be removed, since programs find the auxiliary vector after the last one. */
+    *kept = "RUCX_RESTARTED=y";
 }

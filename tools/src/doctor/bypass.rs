@@ -50,8 +50,10 @@ fn neighbours() -> impl Iterator<Item = (Pid, PathBuf)> {
 fn causes(folder: &Path) -> Option<Vec<(Kind, String)>> {
     let maps = fs::read(folder.join("maps")).ok()?;
     let maps = String::from_utf8_lossy(&maps);
-    let mut files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-    let library = files.find(|file| file.contains("/libucp.so") || file.contains("/libucp-"))?;
+    let files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let libraries = files.filter(|file| file.contains("/libucp.so") || file.contains("/libucp-"));
+    // A process may have both.
+    let library = libraries.min_by_key(|file| file.contains(OUR_LIBRARY))?;
     if !library.contains(OUR_LIBRARY) {
         return Some(vec![(
             Kind::OnUcx,

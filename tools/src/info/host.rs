@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_getres};
 
 use super::facts::Facts;
-use crate::prefix::{Library, Prefix};
+use crate::prefix::{Part, Prefix};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const UCX_API: &str = "1.22.0";
@@ -18,7 +18,7 @@ const NODES: &str = "/sys/devices/system/node";
 
 /// `-v`
 pub fn version() -> Facts {
-    let library = Prefix::find().ok().map(|prefix| prefix.library(Library::Ucp));
+    let library = Prefix::find().ok().map(|prefix| prefix.file(Part::Ucp));
     // Scripts take the first line for UCX's version.
     Facts::default()
         .with("Library version", UCX_API)
