@@ -40,7 +40,7 @@ fn blocks_move_between_tensors_on_devices(route: Route) {
     let worker = route.worker();
     let (endpoint, key) = (child.line.connect(&worker), RemoteKey::unpack(&child.line.hear()).unwrap());
     let [(filled, into), (_, from)] =
-        [&vec![0; COUNT * LEN], &ours].map(|bytes| tensor(worker.context(), bytes));
+        [&vec![0; COUNT * LEN], &ours].map(|bytes| tensor(&worker.context(), bytes));
     assert_eq!((into.memory_type(), key.memory_type()), (MemoryType::Cuda, MemoryType::Cuda));
     let [gets, puts] = [into, from].map(|region| {
         let mut blocks = Blocks::new();

@@ -4,8 +4,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rucx_ucs::Result;
 use rucx_ucs::tree::Dir;
+use rucx_ucs::{Result, memcheck};
 
 use super::context::Gpu;
 use super::memory::locate;
@@ -35,7 +35,10 @@ pub unsafe fn copy(to: Span, from: Span) -> Result<()> {
                 None => stage(into.gpu, to, |staged| staged.write(0, from))?,
             },
             (None, Some(out)) => match pin_for_copy(out.gpu, to) {
-                Some(_pin) => directly(out.gpu, to, from, &PINNED)?,
+                Some(_pin) => {
+                    directly(out.gpu, to, from, &PINNED)?;
+                    memcheck::mark_defined(to.start(), to.len());
+                }
                 None => stage(out.gpu, from, |staged| {
                     let mut done = 0;
                     while let copied @ 1.. = to.skip(done).copy_from(staged.read(done)) {
