@@ -86,14 +86,22 @@ static void *converse(void *side) {
     return NULL;
 }
 
-CASE(two_sleepers_converse) {
+static void connect_for_two_threads(void) {
     a.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     a.worker_params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
     connect_for_sleep();
+}
+
+static void play_both_sides(void *play(void *side)) {
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, converse, &a) == 0);
-    converse(&b);
+    CHECK(pthread_create(&thread, NULL, play, &a) == 0);
+    play(&b);
     CHECK(pthread_join(thread, NULL) == 0);
+}
+
+CASE(two_sleepers_converse) {
+    connect_for_two_threads();
+    play_both_sides(converse);
 }
 
 // An event loop that arms once, as UCXX's does. It progresses a worker only while the descriptor is readable.
@@ -146,6 +154,29 @@ OWN_CASE(one_arming_announces_every_later_message) {
     // This makes each side poll the other's ring, which must stop again.
     for (int round = 0; round < 100; round++) exchange(&a, &b, 8);
     exchange_by_descriptors(&a, &b, 8);
+}
+
+// Each side answers after a pause of its own, so that messages race with the worker's arming itself again.
+static void *converse_by_descriptor(void *side) {
+    peer_t *peer = side;
+    unsigned seed = peer == &a;
+    for (int turn = 0, word; turn < 1000; turn++) {
+        bool is_ours = turn % 2 == (peer == &a);
+        if (is_ours) usleep(rand_r(&seed) % 600);
+        void *request = is_ours ? ucp_tag_send_nbx(peer->ep, &turn, sizeof turn, turn, &plain)
+                                : ucp_tag_recv_nbx(peer->worker, &word, sizeof word, turn, EXACT, &plain);
+        while (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+            if (is_readable(descriptors[peer == &b].fd, -1)) ucp_worker_progress(peer->worker);
+        DONE(request);
+        CHECK(is_ours || word == turn);
+    }
+    return NULL;
+}
+
+OWN_CASE(two_sleepers_converse_on_one_arming) {
+    connect_for_two_threads();
+    arm_both_once();
+    play_both_sides(converse_by_descriptor);
 }
 
 OWN_CASE(one_arming_announces_room_and_a_peers_end) {
