@@ -121,7 +121,7 @@ OWN_CASE(the_clock_rate_is_that_of_the_counter) {
 #endif
 
 ucs_status_t ucs_empty_function_return_success(void);
-void ucs_load_modules(const char *, const char *), ucs_empty_function(void);
+void ucs_load_modules(const char *, const char *), ucs_empty_function(void), ucp_device_mem_list_release(void *);
 void *ucs_stats_get_root(void);
 
 OWN_CASE(hooks_succeed_and_lists_are_empty) {
@@ -133,6 +133,7 @@ OWN_CASE(hooks_succeed_and_lists_are_empty) {
     EXPECT(ucs_memtype_cache_lookup(&a, sizeof a, NULL), UCS_ERR_NO_ELEM);
     ucs_load_modules("uct", "ib");
     ucs_empty_function();
+    ucp_device_mem_list_release(NULL);
     OK(ucs_empty_function_return_success());
     CHECK(!ucs_stats_get_root());
 }
