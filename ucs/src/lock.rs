@@ -78,9 +78,11 @@ struct Flags {
 
 impl Flags {
     fn new() -> Flags {
-        let stand_in = tsan::StandIn::if_needed();
-        let visitor = AtomicU32::new(if stand_in.is_some() { HAS_STAND_IN } else { 0 });
-        Flags { visitor, stand_in, ..Flags::default() }
+        let flags = Flags { stand_in: tsan::StandIn::if_needed(), ..Flags::default() };
+        if flags.stand_in.is_some() {
+            flags.visitor.store(HAS_STAND_IN, Relaxed);
+        }
+        flags
     }
 
     #[inline(always)]

@@ -32,6 +32,7 @@ impl Told {
 
 // SAFETY: it locks and unlocks exactly as the mutex inside does.
 unsafe impl RawMutex for Told {
+    #[allow(clippy::declare_interior_mutable_const, reason = "the trait asks for it")]
     const INIT: Self = Told(RawMutex::INIT);
     type GuardMarker = lock_api::GuardNoSend;
 

@@ -104,20 +104,20 @@ impl Entered<'_> {
         list.places.try_reserve_exact(blocks.len())?;
         for (index, BlockTransfer { local, remote, key }) in blocks.enumerate() {
             let place = Bounds { start: remote, len: Span::total(local), access: direction.needs() };
-            let admitted = key.0.bounds.admit(remote, place.len, place.access);
-            // As for a single operation, an empty block is wherever it likes.
-            let local = admitted
-                .map(drop)
-                .or_else(|error| if place.len == 0 { Ok(()) } else { Err(error) })
-                .and_then(
-                    // SAFETY: the caller's promise.
-                    |()| unsafe {
-                        match direction {
-                            Direction::Put => Source::new(Data::Pieces(local)).map(Local::Source),
-                            Direction::Get => Buffer::sink(Data::Pieces(local)).map(Local::Sink),
-                        }
-                    },
-                );
+            // As for a single operation, an empty block may lie anywhere.
+            if place.len > 0 {
+                key.0
+                    .bounds
+                    .admit(remote, place.len, place.access)
+                    .map_err(|error| in_block(index, &error))?;
+            }
+            // SAFETY: the caller's promise.
+            let local = unsafe {
+                match direction {
+                    Direction::Put => Source::new(Data::Pieces(local)).map(Local::Source),
+                    Direction::Get => Buffer::sink(Data::Pieces(local)).map(Local::Sink),
+                }
+            };
             ready.push((local.map_err(|error| in_block(index, &error))?, place, key));
             list.places.push((key.0.packed.region, place));
         }
