@@ -14,6 +14,12 @@ pub struct AtomicU32 {
     sleepers: Condvar,
 }
 
+impl AtomicU32 {
+    pub fn new(value: u32) -> AtomicU32 {
+        AtomicU32 { word: atomic::AtomicU32::new(value), ..AtomicU32::default() }
+    }
+}
+
 impl Deref for AtomicU32 {
     type Target = atomic::AtomicU32;
 
