@@ -59,8 +59,8 @@ def _rucx(*arguments: str) -> str:
     """The output of the command that was installed with this package, which need not be on PATH."""
     files = importlib.metadata.files("rucx") or []
     command = next((str(file.locate()) for file in files if file.match("bin/rucx")), None)
-    if command is None:
-        raise RuntimeError("this package was installed without the rucx command: install it again with pip")
+    if command is None or not os.path.exists(command):
+        raise RuntimeError("the rucx command is not beside this package: install it with pip, and without --target")
     finished = subprocess.run([command, *arguments], env=os.environ, capture_output=True, check=False)
     notes = os.fsdecode(finished.stderr).strip()
     if finished.returncode != 0:

@@ -53,7 +53,8 @@ def redirect(library: Path) -> None:
             alias(name, library)
 
     def claim_bundled() -> None:
-        for folder in sys.path:
+        # Programs put other things than strings there, and imports work all the same.
+        for folder in map(str, sys.path):
             for path in glob.glob(os.path.join(glob.escape(folder), BUNDLED)):
                 claim(os.path.basename(path))
 
