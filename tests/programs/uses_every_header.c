@@ -13,6 +13,7 @@
 int main(void) {
     ucs_log_component_config_t component = {UCS_LOG_LEVEL_WARN, "mine", NULL};
     ucs_log_dispatch(__FILE__, __LINE__, __func__, UCS_LOG_LEVEL_DEBUG, &component, "%s", ucs_thread_mode_names[0]);
+    UCS_STATIC_ASSERT(sizeof(ucs_status_t) == 1);
     ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
     ucs_memtype_cache_update(&component, sizeof component, UCS_MEMORY_TYPE_UNKNOWN, UCS_SYS_DEVICE_ID_UNKNOWN);
     uct_release_component_list(NULL);

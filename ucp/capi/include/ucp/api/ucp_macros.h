@@ -13,6 +13,7 @@
 #define UCS_BIT(index) (1ul << (index))
 #define UCS_MASK(bits) ((bits) < 64 ? UCS_BIT((bits) & 63) - 1 : ~0ul)
 #define UCS_V_UNUSED __attribute__((unused))
+#define UCS_STATIC_ASSERT(condition) ((void)sizeof(char[(condition) ? 1 : -1]))
 #define ucs_likely(condition) __builtin_expect((condition), 1)
 #define ucs_unlikely(condition) __builtin_expect((condition), 0)
 #define ucs_offsetof(type, member) offsetof(type, member)
