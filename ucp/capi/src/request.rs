@@ -252,11 +252,28 @@ pub extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
 /// `UCS_INPROGRESS`, or how the request ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
-    let status = status_for_program(request);
+    let status = status_of(request);
+    if status.0 < 0 || tsan::is_present() { note_seen(request, status) } else { status }
+}
+
+/// It gives `status` back and never unwinds, so that the call which programs spin on needs no frame for it.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn note_seen(request: *mut c_void, status: ucs_status_t) -> ucs_status_t {
     if status.0 < 0 && !request.is_null() {
         (*Request::of_handle(request)).is_seen.store(true, Relaxed);
     }
-    status
+    follow_completion(request, status);
+    // Otherwise the caller would know the result, and keep it across the call.
+    std::hint::black_box(status)
+}
+
+/// For a thread that goes on to use the buffer without entering the worker.
+#[inline(always)]
+unsafe fn follow_completion(request: *mut c_void, status: ucs_status_t) {
+    if tsan::is_present() && status != ucs_status_t::IN_PROGRESS && !request.is_null() {
+        tsan::acquire(Request::of_handle(request));
+    }
 }
 
 #[inline(always)]
@@ -267,20 +284,15 @@ unsafe fn status_of(request: *mut c_void) -> ucs_status_t {
     ucs_status_t((*Request::of_handle(request)).status.load(Acquire))
 }
 
-/// The same, for a thread that goes on to use the buffer without entering the worker.
-#[inline(always)]
-unsafe fn status_for_program(request: *mut c_void) -> ucs_status_t {
-    let status = status_of(request);
-    if tsan::is_present() && status != ucs_status_t::IN_PROGRESS && !request.is_null() {
-        tsan::acquire(Request::of_handle(request));
-    }
-    status
-}
-
 /// Non-zero once the request has ended, well or badly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
-    (status_for_program(request) != ucs_status_t::IN_PROGRESS).into()
+    let status = status_of(request);
+    if status == ucs_status_t::IN_PROGRESS {
+        return 0;
+    }
+    follow_completion(request, status);
+    1
 }
 
 /// The request's status. A tagged receive that has ended also fills `info`.
