@@ -11,6 +11,7 @@ mod process;
 mod talk;
 
 mod bad_bytes;
+mod cgroups;
 mod churn;
 mod closing;
 mod containers;
