@@ -15,8 +15,9 @@ nextest = RUCX_PREFIX=$(1) PATH=$$PATH:/usr/sbin:/sbin:$(PEERS)/prometheus/usr/b
 
 # A test is in QUICK unless one of the other three names it.
 INSTALLS := binary(installs)
-ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | \
-    package(rucx-tests) & test(/valgrind|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
+ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | binary(ucc) | \
+    binary(consumers) & not test(/^quick::/) | \
+    package(rucx-tests) & test(/valgrind|old_glibc|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
 SLOW := binary(gpu) | binary(faults) & test(/^(workload|floods|churn|storms)::/)
 QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 
@@ -27,6 +28,7 @@ test-full: test test-slow test-slow-user test-release test-installs test-large t
 
 peers:
 	tests/bin/peers
+	tests/bin/consumers venv
 
 PYTHON = $(shell grep -rlE '^\#!.*python' --exclude-dir=target --exclude-dir=.git . ; \
     find . -name target -prune -o -name '*.py' -print)
@@ -68,6 +70,7 @@ test-slow-user: test-build
 
 # The C cases run on this build too, since link-time optimisation decides what it exports.
 test-release: test-build test-prefix
+	tests/bin/consumers ucc
 	$(call nextest,$(TEST_PREFIX),lo,$(ON_RELEASE) | binary(c_api))
 
 # Their builds need the crate registry. They confine what they then run.
