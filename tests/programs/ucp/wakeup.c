@@ -241,3 +241,16 @@ CASE(waiting_on_memory_returns_once_it_changes) {
     UNTIL((ucp_worker_wait_mem(b.worker, window.bytes), *flag == 'x'));
     close_window(window);
 }
+
+OWN_CASE(an_earlier_wait_does_not_keep_the_descriptor_readable) {
+    connect_for_sleep();
+    OK(ucp_worker_signal(a.worker));
+    OK(ucp_worker_wait(a.worker));
+    arm_both_once();
+    seen_t seen = {0};
+    ucp_request_param_t param = noting_send(&seen);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    serve_through(ucp_tag_send_nbx(a.ep, "x", 1, 1, &param));
+    serve_until_silent();
+    CHECK(seen.calls == 1);
+}

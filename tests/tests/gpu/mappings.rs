@@ -71,9 +71,9 @@ fn a_region_is_mapped_again_after_a_pause() {
     });
 }
 
-/// Nothing is left that a thread of rucx would close while the program destroys the context.
+/// The program may be destroying that context at any moment.
 #[test]
-fn a_mapping_in_the_programs_own_context_goes_with_its_operation() {
+fn no_thread_closes_a_mapping_in_the_programs_own_context() {
     on_gpu(|| {
         let child = Child::spawn(|line| {
             let context = Route::Ipc.context();
@@ -83,15 +83,17 @@ fn a_mapping_in_the_programs_own_context_goes_with_its_operation() {
             succeed(endpoint.send(Tag(1), on_device(&pattern(2, LARGE))));
             line.hear();
         });
-        let context = Context::with_config(Route::Ipc.config(&[("CUDA_IPC_IDLE_TIME", "10m")])).unwrap();
+        let context = Context::with_config(Route::Ipc.config(&[("CUDA_IPC_IDLE_TIME", "0")])).unwrap();
         let (_own, endpoint) = (OwnContext::new(), child.line.connect(&context.worker().unwrap()));
         let key = RemoteKey::unpack(&child.line.hear()).unwrap();
         let room = succeed(endpoint.get(&key, 0, device_room(LARGE)));
         assert_same(&room.to_vec().unwrap(), &pattern(1, LARGE));
         assert_same(&receive_into(MemoryType::Cuda, endpoint.worker(), Tag(1), LARGE), &pattern(2, LARGE));
         assert_eq!(sent_by(&endpoint, "ipc"), 1);
-        assert_eq!(counted("cuda_ipc", "mappings/open"), 0);
-        assert!(counted("cuda_ipc", "mappings/misses") >= 2);
+        assert_eq!(counted("cuda_ipc", "mappings/open"), 2);
+        let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
+        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+        assert!(!threads.any(|name| name.starts_with("rucx-gpu-unmap")));
         child.line.tell(b"");
         child.succeeds();
     });

@@ -7,7 +7,7 @@ use rucx_ucp::raw::{Armed, Event, RequestId};
 use rucx_ucs::Status;
 
 use crate::abi::*;
-use crate::boundary::{guard, report, shortcut, status};
+use crate::boundary::{guard, shortcut, status};
 use crate::convert::non_null;
 use crate::operation::Operation;
 use crate::request::Request;
@@ -23,13 +23,8 @@ impl Entered<'_> {
     #[inline(never)]
     pub fn defer(&self, request: *mut Request, status: ucs_status_t, info: ucp_tag_recv_info_t) {
         self.deferred.borrow_mut().push_back(Deferred(request, status, info));
-        if self.is_armed_for_good.get() {
-            self.raw.hold_readable();
-        }
-        if self.may_be_waiting.take()
-            && let Err(error) = self.shared.signal()
-        {
-            report(error);
+        if self.has_slept.get() {
+            self.raw.announce_work();
         }
     }
 
@@ -171,7 +166,7 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
             return Ok(Status::Busy.into());
         }
         let armed = worker.shared.arm_for_good()?;
-        worker.is_armed_for_good.set(true);
+        worker.has_slept.set(true);
         Ok(if armed == Armed::Yes { ucs_status_t::OK } else { Status::Busy.into() })
     })
 }
@@ -184,9 +179,11 @@ pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
         if entered.has_deferred() {
             return Ok(());
         }
-        entered.may_be_waiting.set(true);
+        entered.has_slept.set(true);
+        let sleeper = entered.raw.arm_to_sleep()?;
         drop(entered);
-        (*worker).shared.wait(None)
+        sleeper.into_iter().for_each(|sleeper| (*worker).shared.sleep(sleeper, None));
+        Ok(())
     })
 }
 

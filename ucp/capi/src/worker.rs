@@ -30,9 +30,8 @@ pub struct Worker {
     pub requests: Pool,
     pub deferred: RefCell<VecDeque<Deferred>>,
     pub skipped_looks: Cell<u8>,
-    /// Whether a thread may be asleep on the wake-up descriptor, and whether one may be in `ucp_worker_wait`.
-    pub is_armed_for_good: Cell<bool>,
-    pub may_be_waiting: Cell<bool>,
+    /// Whether the program has ever armed it or waited. Others need not look for a sleeper.
+    pub has_slept: Cell<bool>,
     pub forced_copies: Cell<usize>,
     pub handlers: am::Handlers,
     pub lent: Lent,
@@ -142,8 +141,7 @@ impl Worker {
             requests: Pool::new(context.requests),
             deferred: RefCell::default(),
             skipped_looks: Cell::new(0),
-            is_armed_for_good: Cell::new(false),
-            may_be_waiting: Cell::new(false),
+            has_slept: Cell::new(false),
             forced_copies: Cell::new(0),
             handlers: am::Handlers::default(),
             lent: Lent::new(am_alignment),

@@ -206,7 +206,7 @@ impl<M: Mode> ActiveMessage<M> {
             );
         };
         let fetch = self.fetch.insert(Arc::default());
-        let way_back = issue::way_back(Origin::Active(fetch.clone()));
+        let way_back = issue::way_back(Origin::Active(fetch.clone()), &into);
         let mut request = match body {
             Body::Sent(AmBody::Announced(body)) => {
                 issue::receive_for_good(driver, Incoming::Announced(body), into)

@@ -88,9 +88,9 @@ impl<M: Mode> Counter<M> {
 }
 
 impl<O: Operation, M: Mode> Request<O, M> {
-    /// Has its end counted by `counter`, even if the request is dropped. Call it once for a request. One
-    /// that is running in another worker counts as a failure at once. A receive that is dropped before the counter
-    /// has told of it counts as cancelled, and its message goes back.
+    /// Has its end counted by `counter`, even if the request is dropped. Call it once for a request. A
+    /// receive of another worker, or anything that is running there, counts as a failure at once. A receive that is
+    /// dropped before the counter has told of it counts as cancelled.
     pub fn counted_by(mut self, counter: &Counter<M>) -> Self {
         let inside = counter.worker.driver.enter();
         let audience = Audience { counter: Some(counter.id), ..Audience::default() };

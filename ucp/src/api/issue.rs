@@ -218,15 +218,15 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let origin = call.origin();
+    let way_back = call.origin().map(|origin| way_back(origin, &buffer));
     let mut request = receive_for_good(driver, call, buffer);
-    origin.into_iter().for_each(|origin| request.set_way_back(driver, way_back(origin)));
+    way_back.into_iter().for_each(|way_back| request.set_way_back(driver, way_back));
     request
 }
 
 #[inline(always)]
-pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin) -> WayBack<O> {
-    WayBack::new(origin, |operation, length| gather(operation.buffer(), length))
+pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin, buffer: &B) -> WayBack<O> {
+    WayBack::new(origin, |operation, length| gather(operation.buffer(), length), buffer.loan().is_some())
 }
 
 /// [`receive`], except that it puts nothing back.

@@ -35,7 +35,7 @@ impl Audience {
     }
 }
 
-/// Whether a counter has told the program of a receive's end. Once it has, the receive cannot be undone.
+/// Whether a counter has told the program of a receive's end. Once it has, the count stands.
 pub struct Receipt {
     counter: CounterId,
     /// The counter's, which this may outlive.

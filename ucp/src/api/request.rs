@@ -22,7 +22,7 @@ use crate::raw::{Cookie, Issued, Ordinal};
 ///
 /// It holds the operation's buffer, and gives it back whether the operation succeeds or fails. Dropping a receive
 /// cancels it, and what it had taken goes back in its place for the next, so a timeout or a `select!` around it
-/// loses nothing. A counted receive has delivered its message once its counter has told of it. Anything else that is
+/// loses nothing. One with a lent buffer has delivered its message once a counter has told of it. Anything else that is
 /// dropped goes on unobserved. Either way the buffer is freed only once nothing can touch it. Forgetting a request
 /// leaks it and its worker.
 ///
@@ -252,13 +252,15 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     /// Whether the queues and counters of the worker that is entered can hear of its end.
     pub(super) fn check_reports_to(&self, inside: &Inside<'_>) -> Result<()> {
-        match (&self.running, &self.ending) {
-            (Some(running), _) if !inside.is_of(&running.driver) => {
-                Err(Status::InvalidParam.because("the request is another worker's"))
-            }
-            (None, None) => Err(Status::InvalidParam.because("the request has already given its output")),
-            _ => Ok(()),
+        let receiver = self.home.as_ref().filter(|_| self.way_back.is_some());
+        let worker = self.running.as_ref().map(|running| &running.driver).or(receiver);
+        if worker.is_some_and(|worker| !inside.is_of(worker)) {
+            return Err(Status::InvalidParam.because("the request is another worker's"));
         }
+        if self.running.is_none() && self.ending.is_none() {
+            return Err(Status::InvalidParam.because("the request has already given its output"));
+        }
+        Ok(())
     }
 
     /// Has `audience` told of its end, which may be now. The check above must have passed.

@@ -24,19 +24,25 @@ pub type Gather<O> = fn(&mut O, usize) -> Result<Block>;
 pub struct WayBack<O> {
     pub origin: Origin,
     pub gather: Gather<O>,
+    /// Whether the program can have its bytes with no request.
+    is_lent: bool,
     /// If it is counted.
     pub receipt: Option<Arc<Receipt>>,
 }
 
 impl<O> WayBack<O> {
-    pub fn new(origin: Origin, gather: Gather<O>) -> WayBack<O> {
-        WayBack { origin, gather, receipt: None }
+    pub fn new(origin: Origin, gather: Gather<O>, is_lent: bool) -> WayBack<O> {
+        WayBack { origin, gather, is_lent, receipt: None }
     }
 
-    /// Begins to undo the receive. False if the program has had the message: from a counter, or to discard it.
+    /// Begins to undo the receive. False if the program has discarded the message, or has it in a lent buffer and has
+    /// heard so from a counter.
     pub fn begin(&self, inside: &Inside<'_>) -> bool {
-        let is_rejected = matches!(&self.origin, Origin::Active(fetch) if fetch.is_rejected());
-        !is_rejected && self.receipt.as_ref().is_none_or(|receipt| inside.slots().observers.undo(receipt))
+        if matches!(&self.origin, Origin::Active(fetch) if fetch.is_rejected()) {
+            return false;
+        }
+        let is_unheard = self.receipt.as_ref().is_none_or(|receipt| inside.slots().observers.undo(receipt));
+        is_unheard || !self.is_lent
     }
 
     /// Undoes a receive that is past cancelling. If it goes on, this gives the ordinal for [`supply`].

@@ -76,11 +76,25 @@ impl Entered<'_> {
         armed.ok_or_else(inherited)
     }
 
-    /// Tells a program that has [armed for good](super::worker::Worker::arm_for_good) of work that the caller holds.
-    pub fn hold_readable(&self) {
-        self.look(Core::hold_readable);
+    /// Arms the worker for this thread, which must then [sleep](super::worker::Worker::sleep). `None` if there is work.
+    pub fn arm_to_sleep(&self) -> Result<Option<Sleeper>> {
+        let armed = self.look(Core::arm_to_sleep).ok_or_else(inherited)?;
+        Ok((armed == Armed::Yes).then_some(Sleeper(())))
+    }
+
+    /// Tells whoever sleeps, on the descriptor or in a wait, of work that the caller holds.
+    pub fn announce_work(&self) {
+        self.look(|core| {
+            if core.armed || core.sleepers > 0 {
+                core.wake();
+            }
+        });
     }
 }
+
+/// A thread that the worker counts as asleep.
+#[must_use]
+pub struct Sleeper(());
 
 impl Core {
     /// Makes whatever comes next wake the poller. False if there is something to do first.

@@ -14,10 +14,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::address::Address;
 use super::calls::Entered;
-use super::context::{Context, inherited};
+use super::context::Context;
 use super::service::{Pulse, Sentry};
 use super::types::{Armed, ThreadMode};
-use super::wakeup::EventFd;
+use super::wakeup::{EventFd, Sleeper};
 use super::{Core, linger, wire};
 use crate::report::WorkerReport;
 
@@ -143,18 +143,22 @@ impl Worker {
 
     /// Sleeps until there may be work, [`Worker::signal`] is called or `deadline` passes.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<()> {
-        if self.enter().look(Core::arm_to_sleep).ok_or_else(inherited)? == Armed::Yes {
-            let is_signalled = loop {
-                let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-                match sleep_on(&[&self.shared.poller, &self.shared.pulse.wake_up()], limit) {
-                    // A signal's handler has run.
-                    [false, false] if limit != Some(Duration::ZERO) => {}
-                    [_, is_signalled] => break is_signalled,
-                }
-            };
-            self.enter().look(|core| core.note_waking(is_signalled));
-        }
+        let sleeper = self.enter().arm_to_sleep()?;
+        sleeper.into_iter().for_each(|sleeper| self.sleep(sleeper, deadline));
         Ok(())
+    }
+
+    /// The second half of [`Worker::wait`], for a thread that has left the worker.
+    pub fn sleep(&self, _: Sleeper, deadline: Option<Instant>) {
+        let is_signalled = loop {
+            let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match sleep_on(&[&self.shared.poller, &self.shared.pulse.wake_up()], limit) {
+                // A signal's handler has run.
+                [false, false] if limit != Some(Duration::ZERO) => {}
+                [_, is_signalled] => break is_signalled,
+            }
+        };
+        self.enter().look(|core| core.note_waking(is_signalled));
     }
 }
 

@@ -16,7 +16,7 @@ over_each_transport! {
     every_kind_of_buffer_puts_back,
     a_truncated_message_is_reported_by_the_next_receive,
     a_queue_puts_back_what_it_has_not_given,
-    a_counted_or_lent_receive_goes_back_unless_the_counter_has_told_of_it,
+    a_counted_or_lent_receive_goes_back_unless_the_program_has_had_its_bytes,
     stream_bytes_go_back_in_their_order,
     a_waiting_read_starts_again_with_what_is_put_back,
     a_dropped_fetch_gives_its_body_back,
@@ -176,10 +176,10 @@ fn a_queue_puts_back_what_it_has_not_given(transport: Transport) {
     assert_none_waits(&pair);
 }
 
-fn a_counted_or_lent_receive_goes_back_unless_the_counter_has_told_of_it(transport: Transport) {
+fn a_counted_or_lent_receive_goes_back_unless_the_program_has_had_its_bytes(transport: Transport) {
     let pair = Pair::new(transport);
     let counter = pair.b.counter();
-    for (size, count) in [(8, 1), (LARGE, 2)] {
+    for (size, count) in [(8, 1), (LARGE, 3)] {
         let (data, mut lent) = (pattern(1, size), room(size));
         let send = || {
             drop(pair.to_b.send(TAG, data.clone()));
@@ -208,7 +208,24 @@ fn a_counted_or_lent_receive_goes_back_unless_the_counter_has_told_of_it(transpo
         });
         assert_same(&lent, &data);
         assert_none_waits(&pair);
+
+        let owned = pair.b.recv(TAG, room(size)).counted_by(&counter);
+        send();
+        assert_eq!(pair.until(|| counter.reaches(count + 1).now()), Ok(count + 1));
+        drop(owned);
+        assert_next_is(&pair, &data);
     }
+}
+
+#[test]
+fn another_workers_counter_refuses_a_receive_that_has_ended() {
+    let pair = Pair::new(Transport::Local);
+    let (ours, theirs) = (pair.b.counter(), Transport::Local.context().worker().unwrap().counter());
+    pair.finish(pair.to_b.send(TAG, "kept")).unwrap();
+    pair.settle();
+    drop(pair.b.recv(TAG, room(4)).counted_by(&theirs));
+    assert_eq!((ours.successes(), ours.failures(), theirs.successes(), theirs.failures()), (0, 0, 0, 1));
+    assert_next_is(&pair, b"kept");
 }
 
 fn stream_bytes_go_back_in_their_order(transport: Transport) {

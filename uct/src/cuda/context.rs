@@ -10,11 +10,8 @@ use rucx_ucs::{Result, Status};
 use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal};
 use super::loader;
 
-/// The primary contexts that rucx has retained, by their devices' ordinals. It never releases one.
-static PRIMARIES: PerProcess<Mutex<BTreeMap<i32, ContextHandle>>> = PerProcess::new(Mutex::default);
-
-/// Those that [`Gpu::keep`] has retained.
-static KEPT: PerProcess<Mutex<Vec<ContextHandle>>> = PerProcess::new(Mutex::default);
+/// The primary contexts that rucx has retained, by their devices. It never releases one.
+static PRIMARIES: PerProcess<Mutex<BTreeMap<Device, ContextHandle>>> = PerProcess::new(Mutex::default);
 
 /// A GPU, as one of the process's contexts on it.
 #[derive(Clone, Copy)]
@@ -35,18 +32,17 @@ impl Gpu {
 
     /// The context that CUDA's runtime uses on a device.
     pub(super) fn primary(driver: &'static Driver, ordinal: Ordinal) -> Result<Gpu> {
+        let (mut device, mut handle) = (Device::default(), ContextHandle::default());
+        // SAFETY: it writes only the device.
+        driver.check("find a GPU", unsafe { (driver.device_get)(&mut device, ordinal) })?;
         let mut primaries = PRIMARIES.get().lock();
         // A reset leaves it inactive until it is retained again.
-        if let Some(gpu) = primaries.get(&ordinal.0).and_then(|handle| Gpu::of(driver, *handle).ok()) {
+        if let Some(gpu) = primaries.get(&device).and_then(|handle| Gpu::of(driver, *handle).ok()) {
             return Ok(gpu);
         }
-        let (mut device, mut handle) = (Device::default(), ContextHandle::default());
-        // SAFETY: each call writes only what it is pointed to.
-        unsafe {
-            driver.check("find a GPU", (driver.device_get)(&mut device, ordinal))?;
-            driver.check("start a CUDA context", (driver.primary_retain)(&mut handle, device))?;
-        }
-        primaries.insert(ordinal.0, handle);
+        // SAFETY: it writes only the handle.
+        driver.check("start a CUDA context", unsafe { (driver.primary_retain)(&mut handle, device) })?;
+        primaries.insert(device, handle);
         Gpu::of(driver, handle)
     }
 
@@ -74,8 +70,8 @@ impl Gpu {
     /// Retains it for good if it is a primary context, whose handle then stays valid whatever the program does.
     /// False for any other, which the program may destroy whenever it has no operation open there.
     pub(super) fn keep(self) -> bool {
-        let mut kept = KEPT.get().lock();
-        if kept.contains(&self.handle) {
+        let mut primaries = PRIMARIES.get().lock();
+        if primaries.values().any(|handle| *handle == self.handle) {
             return true;
         }
         let (mut device, mut primary) = (Device::default(), ContextHandle::default());
@@ -88,12 +84,14 @@ impl Gpu {
                 && is_active != 0
                 && (self.driver.primary_retain)(&mut primary, device) == Code::SUCCESS;
             if is_retained && primary == self.handle {
-                kept.push(primary);
-            } else if is_retained {
+                primaries.insert(device, primary);
+                return true;
+            }
+            if is_retained {
                 let _ = (self.driver.primary_release)(device);
             }
         }
-        kept.contains(&self.handle)
+        false
     }
 
     /// False in a forked child.

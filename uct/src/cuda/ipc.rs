@@ -1,8 +1,8 @@
 //! Mapping another process's device memory. Opening a handle is slow, so the process keeps its mappings.
 //!
 //! A mapping keeps its memory on the device after the owner has freed it, and the driver tells nobody of a free. So
-//! one that goes unused is closed. That uses its context at a moment which the program cannot foresee, so a mapping
-//! outlives its operation only in a context that cannot be destroyed under us.
+//! one that goes unused is closed. That uses its context at a moment which the program cannot foresee, so it is
+//! done only in a context that cannot be destroyed under us.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -160,6 +160,8 @@ struct Entry {
     context: ContextId,
     /// A refusal is kept too, as between two devices that do not reach each other.
     mapping: Result<Arc<Mapping>>,
+    /// Whether it may be closed when it is idle.
+    is_swept: bool,
     /// Whether it has been asked for since the last sweep.
     is_fresh: bool,
 }
@@ -190,7 +192,7 @@ impl Cache {
             None => self.open(export, gpu)?,
         };
         let mapping = entry.mapping.clone();
-        if self.idle_time.is_none() || (mapping.is_err() || gpu.keep()) && self.start_sweeper() {
+        if !entry.is_swept || self.idle_time.is_none() || self.start_sweeper() {
             self.entries.push_front(Entry { is_fresh: true, ..entry });
         }
         mapping
@@ -205,7 +207,8 @@ impl Cache {
     /// Takes out the entries that have had no use since the last call.
     fn take_idle(&mut self) -> VecDeque<Entry> {
         let is_held = |entry: &Entry| entry.mapping.as_ref().is_ok_and(|it| Arc::strong_count(it) > 1);
-        let (used, idle) = self.entries.drain(..).partition(|entry| entry.is_fresh || is_held(entry));
+        let (used, idle) =
+            self.entries.drain(..).partition(|entry| !entry.is_swept || entry.is_fresh || is_held(entry));
         self.entries = used;
         self.entries.iter_mut().for_each(|entry| entry.is_fresh = false);
         idle
@@ -231,7 +234,7 @@ impl Cache {
         if let Err(error) = &mapping {
             rucx_ucs::info!("reaching a peer's GPU memory by messages: {error}");
         }
-        Ok(Entry { export: *export, context: gpu.id, mapping, is_fresh: true })
+        Ok(Entry { export: *export, context: gpu.id, mapping, is_swept: gpu.keep(), is_fresh: true })
     }
 }
 
@@ -240,11 +243,11 @@ pub(super) fn set_idle_time(time: Option<Duration>) {
     CACHE.get().lock().idle_time = time;
 }
 
-/// Closes idle mappings, until there are no mappings.
+/// Closes idle mappings, until there are none that it may close.
 fn sweep() {
     loop {
         let mut cache = CACHE.get().lock();
-        let Some(time) = cache.idle_time.filter(|_| !cache.entries.is_empty()) else {
+        let Some(time) = cache.idle_time.filter(|_| cache.entries.iter().any(|entry| entry.is_swept)) else {
             cache.has_sweeper = false;
             return;
         };
