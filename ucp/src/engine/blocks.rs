@@ -255,7 +255,8 @@ impl Core {
         let list = match checkpoint {
             Checkpoint::After(list) => list,
             Checkpoint::Before(whole) => {
-                self.peers.get_mut(request.peer)?.applying = *whole;
+                // One that was aborted says nothing of how far the peer has come.
+                self.peers.get_mut(request.peer).filter(|_| error.is_none())?.applying = *whole;
                 return None;
             }
         };

@@ -22,6 +22,7 @@ over_each_transport! {
 
 over_each_transport! { apart:
     a_forced_close_ends_a_list_and_no_block_lands_later,
+    a_forced_close_of_another_endpoint_hides_no_refusal,
     a_list_fails_with_its_peer,
 }
 
@@ -254,6 +255,19 @@ fn a_forced_close_ends_a_list_and_no_block_lands_later(transport: Transport) {
     let then = local.to_vec().unwrap();
     pair.finish(pair.to_b.get(&key, 0, vec![0u8; 1])).unwrap();
     assert_same(&local.to_vec().unwrap(), &then);
+}
+
+fn a_forced_close_of_another_endpoint_hides_no_refusal(transport: Transport) {
+    let pair = Pair::new(transport);
+    let (local, (_remote, good)) = (ours(&pair, vec![1; 16]), registered(&pair, vec![2; 8]));
+    let stale = registered(&pair, vec![2; 8]).1;
+    let other = pair.a.connect(pair.b.address()).unwrap();
+    pair.settle();
+    let refused = pair.to_b.put_blocks(one_in_each(&local, &[&stale; 2], 8));
+    let _cancelled = other.put_blocks(one_in_each(&local, &[&good; 2], 8));
+    let closed = other.abort();
+    assert_eq!(status(pair.finish(refused)), Status::InvalidParam);
+    pair.finish(closed).unwrap();
 }
 
 fn a_list_fails_with_its_peer(transport: Transport) {
