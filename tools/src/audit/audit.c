@@ -3,6 +3,7 @@
  * The loader shows an audit library each name that it is about to look for, and each object that it has mapped; see
  * rtld-audit(7). It holds its lock meanwhile, so nothing here needs one. A process that never asks for UCX loads no more. */
 #include "audit.h"
+#include <fcntl.h>
 #include <limits.h>
 
 #define OWN_NAME "librucx-audit.so"
@@ -44,15 +45,17 @@ static bool is_built_on_ucs(const struct object *object)
            imports(object, "ucm_set_event_handler");
 }
 
-/* Lets the object have the real libraries below UCP. The loader does not ask about a name that it knows, and may know
- * these as rucx's. So they lose their "lib" here, and get it back in la_objsearch. */
-static void keep_real_parts(const struct object *object)
+/* Lets the object have the real UCS and UCM. UCT carries messages, so only a copy of UCP keeps the real one. The loader
+ * does not ask about a name that it knows, and may know these as rucx's. So they lose their "lib" here, and get it back
+ * in la_objsearch. */
+static void keep_real_parts(const struct object *object, bool is_ucp)
 {
     const char *names = table(object, DT_STRTAB);
     if (!(segment(object, PT_DYNAMIC)->p_flags & PF_W)) return;
     for (Elf64_Dyn *item = object->map->l_ld; item->d_tag != DT_NULL; item++) {
         const char *stem = item->d_tag == DT_NEEDED ? after(names + item->d_un.d_val, "lib") : NULL;
-        if (stem && part_named(stem) && part_named(stem) != 'p') item->d_un.d_val += length("lib");
+        char part = stem ? part_named(stem) : 0;
+        if (part == 's' || part == 'm' || (part == 't' && is_ucp)) item->d_un.d_val += length("lib");
     }
     /* rucx has some of the same names, and a real libucs must not work on rucx's data. */
     bind_to_itself(object, "uc");
@@ -74,6 +77,16 @@ static void let_sanitizer_be_first(struct link_map *map)
     if ((after(name, "libasan.so") || after(name, "libclang_rt.asan")) && map->l_prev &&
         equal(file_name(map->l_prev->l_name), "librucx-spawn.so"))
         map->l_prev->l_name = "";
+}
+
+/* Whether the file lies in an installation of rucx, however the path to that is spelt. */
+static bool is_part_of_rucx(const char *path)
+{
+    static char neighbour[PATH_MAX];
+    size_t folder = (size_t)(file_name(path) - path);
+    if (folder + sizeof OWN_NAME > sizeof neighbour) return false;
+    append(append(neighbour, path, folder), OWN_NAME, sizeof OWN_NAME);
+    return system_call(SYS_faccessat, AT_FDCWD, (long)neighbour, F_OK, 0, 0, 0) == 0;
 }
 
 EXPORTED unsigned la_version(unsigned version)
@@ -100,7 +113,7 @@ EXPORTED char *la_objsearch(const char *name, uintptr_t *requester, unsigned sta
         return restored;
     }
     /* The search for a real part goes on past a folder of rucx's. */
-    return part_at(name) && find(name, length(name), "/rucx/lib/libuc") ? "" : (char *)name;
+    return part_at(name) && is_part_of_rucx(name) ? "" : (char *)name;
 }
 
 EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t name_space, uintptr_t *cookie)
@@ -113,11 +126,10 @@ EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t name_space, uintptr_t 
         reserve_thread_storage(&object);
         let_sanitizer_be_first(map);
     }
-    if (is_built_on_ucs(&object)) {
-        *cookie = BUILT_ON_UCS;
-        keep_real_parts(&object);
-    }
-    if (contains_ucp(&object, *cookie))
+    if (is_built_on_ucs(&object)) *cookie = BUILT_ON_UCS;
+    bool is_ucp = contains_ucp(&object, *cookie);
+    if (*cookie == BUILT_ON_UCS) keep_real_parts(&object, is_ucp);
+    if (is_ucp)
         tell(*map->l_name ? map->l_name : arguments[0] ? arguments[0] : "the program",
              "contains a copy of UCX that rucx cannot replace, so its messages will not go through rucx");
     if (traces_calls) keep_calls_direct(&object);
