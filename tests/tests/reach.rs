@@ -10,6 +10,7 @@ use rucx_tests::{Finished, Job, Mpi, Process, Transport, peers, prefix, reposito
 use tempfile::TempDir;
 
 const CANNOT_REPLACE: &str = "contains a copy of UCX that rucx cannot replace";
+const PRELOADED: &str = "so rucx is preloaded instead";
 /// All of Debian's UCX, from its static libraries.
 const STATIC_UCX: &str = "-u ucp_init_version -l:libucp.a -l:libuct.a -l:libucs.a -l:libucm.a -lm \
     -Wl,--unresolved-symbols=ignore-all";
@@ -35,6 +36,14 @@ impl Workshop {
     fn library(&self, name: &str, source: &str, flags: &str) {
         fs::write(self.0.path().join("source.c"), source).unwrap();
         self.shell(&format!("cc -shared -fPIC source.c -o {name} -Wl,-soname,{name},--no-as-needed {flags}"));
+    }
+
+    /// A library with `size` bytes of static thread-local storage, which are aligned to `alignment`.
+    fn storage(&self, name: &str, size: usize, alignment: usize) {
+        let source = format!(
+            "static __thread _Alignas({alignment}) char bytes[{size}]; char *get(void) {{ return bytes; }}"
+        );
+        self.library(name, &source, "-ftls-model=initial-exec -nostdlib");
     }
 
     /// A stand-in for one of UCX's libraries.
@@ -66,6 +75,19 @@ impl Workshop {
 
 fn ours() -> PathBuf {
     prefix().canonicalize().unwrap().join("lib/rucx/lib/libucp.so.0")
+}
+
+/// The compiler's flags for building against glibc 2.17 and running on it.
+fn old_glibc() -> Option<String> {
+    let root = peers().join(format!("old-glibc/{}-conda-linux-gnu/sysroot", std::env::consts::ARCH));
+    if !root.exists() {
+        skip("conda-forge's glibc 2.17 is missing; `make peers` installs it with micromamba");
+        return None;
+    }
+    let root = format!("'{}'", root.display());
+    Some(format!(
+        "--sysroot={root} -B{root}/usr/lib64 -L{root}/usr/lib64 -Wl,-rpath,{root}/lib64,-I,\"$(echo {root}/lib64/ld-2.*.so)\""
+    ))
 }
 
 #[test]
@@ -134,11 +156,21 @@ fn a_library_that_is_built_on_ucs_gets_a_real_one_beside_rucx() {
         "cc -shared -fPIC \"$programs/private_ucs.c\" -o collectives.so -Wl,--no-as-needed -lucp -lucs",
     );
     shop.which("-DLINKED -lucs -lucp");
-    for path in ["", "$(\"$rucx\" prefix)/lib"] {
+    symlink(ours().parent().unwrap(), shop.0.path().join("link")).unwrap();
+    for path in ["", "$(\"$rucx\" prefix)/lib", "link"] {
         let line = format!("LD_LIBRARY_PATH={path} UCX_LOG_BUFFER=3K \"$rucx\" run ./which ./collectives.so");
         let served = shop.shell(&line);
         assert_eq!((served.stdout, served.stderr), (format!("{0}\n{0}\n", ours().display()), String::new()));
     }
+}
+
+#[test]
+fn a_library_that_is_built_on_ucs_gets_no_real_uct() {
+    let shop = Workshop::new();
+    let source = "void ucm_set_event_handler(); void *mark = ucm_set_event_handler;";
+    shop.library("libhooks.so", source, "-luct -lucm");
+    let maps = shop.shell("LD_PRELOAD=./libhooks.so \"$rucx\" run cat /proc/self/maps").stdout;
+    assert_eq!(["/libucm.so", "/libuct.so"].map(|name| maps.contains(name)), [true, false], "{maps}");
 }
 
 /// Nothing is redirected here, so the real library's constructor finds rucx's symbols before its own.
@@ -205,6 +237,19 @@ mod is_told_of {
     }
 
     #[test]
+    fn a_launcher_that_forwards_only_the_preload() {
+        let shop = Workshop::new();
+        shop.which("-DLINKED -lucp -lucs");
+        let launch = |command: &str| shop.shell(&format!("\"$rucx\" run env -u LD_AUDIT {command}")).stderr;
+        let told = launch("./which");
+        assert!(told.starts_with("rucx: ./which was given rucx's LD_PRELOAD without its LD_AUDIT"), "{told}");
+        assert_eq!(told.lines().count(), 1, "{told}");
+        assert_eq!(launch("\"$rucx\" run ./which"), "");
+        let spawn = ours().with_file_name("librucx-spawn.so");
+        assert_eq!(launch(&format!("LD_PRELOAD={}:{} ./which", spawn.display(), ours().display())), "");
+    }
+
+    #[test]
     fn a_set_id_program() {
         let shop = Workshop::new();
         shop.shell("cp /bin/true app");
@@ -234,8 +279,7 @@ mod starts {
     fn a_program_whose_libraries_need_much_thread_storage_and_keeps_its_tunables() {
         let shop = Workshop::new();
         for (name, size) in [("libsome.so", 4096), ("libmuch.so", 1 << 20)] {
-            let source = format!("static __thread char bytes[{size}]; char *get(void) {{ return bytes; }}");
-            shop.library(name, &source, "-ftls-model=initial-exec");
+            shop.storage(name, size, 16);
         }
         let main = "int system(const char *); int main(int count, char **words) { return system(words[1]); }";
         shop.shell(&format!(
@@ -244,6 +288,91 @@ mod starts {
         for tunables in ["", "glibc.malloc.check=0"] {
             let line = format!("GLIBC_TUNABLES={tunables} \"$rucx\" run ./app 'printenv GLIBC_TUNABLES'");
             assert_eq!(shop.shell(&line).stdout.trim_end(), tunables);
+        }
+    }
+
+    #[test]
+    fn a_program_that_opens_a_library_with_thread_storage_later() {
+        let shop = Workshop::new();
+        shop.storage("libfirst.so", 1000, 16);
+        shop.storage("liblater.so", 1000, 16);
+        shop.library("plugin.so", "", "./liblater.so -lucs -Wl,-rpath,'$ORIGIN'");
+        shop.which("./libfirst.so");
+        shop.assert_is_redirected("./which ./plugin.so");
+    }
+
+    /// `alias` is a link, so a restart changes the process's name.
+    fn build_restarted(shop: &Workshop, flags: &str) {
+        shop.shell(&format!(
+            "cc \"$programs/restarted.c\" -o app -Wl,--no-as-needed,-rpath,\"$PWD\" {flags}; ln -sf app alias"
+        ));
+    }
+
+    #[test]
+    fn a_program_again_under_its_own_name_even_if_its_file_is_gone() {
+        let shop = Workshop::new();
+        shop.storage("libmuch.so", 4096, 16);
+        build_restarted(&shop, "./libmuch.so");
+        assert_eq!(shop.shell("\"$rucx\" run ./alias").stdout, "alias\n");
+        assert_eq!(shop.shell("exec 7<app; rm app; \"$rucx\" run /proc/self/fd/7").stdout, "7\n");
+    }
+
+    #[test]
+    fn a_program_whose_thread_storage_is_widely_aligned_by_preloading() {
+        let shop = Workshop::new();
+        shop.storage("libmuch.so", 4096, 16);
+        shop.storage("libwide.so", 8, 128);
+        shop.which("-DLINKED ./libwide.so -lucp -lucs");
+        let served = shop.shell("\"$rucx\" run ./which");
+        assert_eq!(Path::new(served.stdout.trim_end()), ours());
+        assert!(served.stderr.contains("libwide.so needs") && served.stderr.contains(PRELOADED), "{served}");
+        assert_eq!(served.stderr.lines().count(), 1, "{served}");
+
+        // This one is restarted twice, first with a tunable.
+        build_restarted(&shop, "./libmuch.so ./libwide.so");
+        let served = shop.shell(
+            "GLIBC_TUNABLES=glibc.malloc.check=0 LD_PRELOAD=libm.so.6 \"$rucx\" run ./alias GLIBC_TUNABLES LD_AUDIT LD_PRELOAD",
+        );
+        let preloads = ["librucx-spawn.so", "libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"]
+            .map(|name| ours().with_file_name(name).display().to_string());
+        assert_eq!(
+            served.stdout,
+            format!("alias\nglibc.malloc.check=0\n\nlibm.so.6:{}\n", preloads.join(":"))
+        );
+    }
+
+    #[test]
+    fn a_program_by_preloading_only_if_the_aligned_storage_is_static() {
+        let shop = Workshop::new();
+        shop.library("libwide.so", "__thread _Alignas(128) char wide; char get(void) { return wide; }", "");
+        for (body, is_static) in [("get()", false), ("wide", true)] {
+            let main = format!("extern __thread char wide; char get(void); int main() {{ return {body}; }}");
+            shop.shell(&format!("echo '{main}' | cc -x c - -o app -L. -lwide -Wl,-rpath,\"$PWD\""));
+            let served = shop.shell("\"$rucx\" run ./app");
+            assert_eq!(served.stderr.contains(PRELOADED), is_static, "{served}");
+        }
+    }
+
+    /// This build of rucx needs a newer glibc, so the audit library is put among stand-ins.
+    #[test]
+    fn a_program_with_much_thread_storage_on_an_old_glibc_by_preloading() {
+        let Some(old) = old_glibc() else { return };
+        let shop = Workshop::new();
+        let source = "void ucs_status_string(void) {} void ucp_init_version(void) {}";
+        for name in ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"] {
+            shop.library(name, source, "-nostdlib");
+        }
+        shop.shell(&format!(
+            "mkdir ours; cp libuc* \"$(\"$rucx\" prefix)/lib/librucx-audit.so\" ours; \
+             cc {old} -shared -fPIC \"$programs/../../../tools/src/spawn.c\" -o ours/librucx-spawn.so -ldl"
+        ));
+        for (size, is_much) in [(64, false), (4096, true)] {
+            shop.storage("libstorage.so", size, 16);
+            shop.which(&format!("{old} -DLINKED ./libstorage.so ./libucp.so.0 -ldl"));
+            let served = shop.shell("LD_AUDIT=$PWD/ours/librucx-audit.so ./which");
+            assert!(served.stdout.ends_with("/ours/libucp.so.0\n"), "{served}");
+            assert_eq!(served.stderr.contains(PRELOADED), is_much, "{served}");
+            assert_eq!(served.stderr.lines().count(), usize::from(is_much), "{served}");
         }
     }
 
@@ -261,10 +390,7 @@ mod starts {
 /// Counted on glibc 2.17, whose loader traces every call of an audited process, as most did until 2.35.
 #[test]
 fn calls_cost_nothing_more_on_an_old_glibc() {
-    let root = peers().join(format!("old-glibc/{}-conda-linux-gnu/sysroot", std::env::consts::ARCH));
-    if !root.exists() {
-        return skip("conda-forge's glibc 2.17 is missing; `make peers` installs it with micromamba");
-    }
+    let Some(old) = old_glibc() else { return };
     let shop = Workshop::new();
     shop.library("idle.so", "unsigned la_version(unsigned version) { return version; }", "-nostdlib");
     let instructions = |audit: &Path, calls: u64| {
@@ -276,11 +402,7 @@ fn calls_cost_nothing_more_on_an_old_glibc() {
     };
     let per_call = |audit: &Path| (instructions(audit, 20_000) - instructions(audit, 10_000)) / 10_000;
     for binding in ["lazy", "now"] {
-        shop.shell(&format!(
-            "root='{}'; cc -O1 -fno-builtin --sysroot=\"$root\" -B\"$root/usr/lib64\" -L\"$root/usr/lib64\" -o app \
-             \"$programs/many_calls.c\" -Wl,-z,{binding},-rpath,\"$root/lib64\",-I,\"$(echo \"$root\"/lib64/ld-2.*.so)\"",
-            root.display()
-        ));
+        shop.shell(&format!("cc -O1 -fno-builtin {old} -o app \"$programs/many_calls.c\" -Wl,-z,{binding}"));
         let plain = per_call(Path::new(""));
         assert!(per_call(Path::new("./idle.so")) > 2 * plain, "this loader does not trace calls");
         assert_eq!(per_call(&ours().with_file_name("librucx-audit.so")), plain, "bound {binding}");

@@ -1,4 +1,5 @@
-/* librucx-spawn.so, which `rucx run` preloads: makes MPI_Comm_spawn start its children under `rucx run` too.
+/* librucx-spawn.so, which `rucx run` preloads: makes MPI_Comm_spawn start its children under `rucx run` too, and
+ * speaks up in a process that the audit library has not reached.
  *
  * A launcher gives a spawned process its own environment, not the parent's, so the child would load UCX. Each call is
  * therefore passed on with the words in RUCX_SPAWN_PREFIX before its command.
@@ -7,13 +8,18 @@
  * an MPI's header: a handle is an int in MPICH and a pointer in Open MPI, and either is passed as one word. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
 #include <link.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <unistd.h>
+
+#define AUDIT_NAME "librucx-audit.so"
+#define KEPT_NAME "RUCX_PROCESS_NAME="
 
 typedef uintptr_t handle_t;
 typedef int spawn_t(const char *, char **, int, handle_t, int, handle_t, void *, int *);
@@ -22,6 +28,38 @@ typedef int spawn_multiple_t(int, char **, char ***, const int *, const void *, 
 /* MPI_ERR_OTHER in MPICH and MPI_ERR_TRUNCATE in Open MPI: an error in either. */
 enum { FAILED = 15 };
 enum { MPICH_INFO_NULL = 0x1c000000, LONGEST_INFO = 1024 };
+
+/* Whether the first UCX in the process lies in an installation of rucx, as when rucx is preloaded. */
+static int has_rucx(void)
+{
+    Dl_info ucx;
+    char neighbour[PATH_MAX];
+    void *function = dlsym(RTLD_DEFAULT, "ucp_init_version");
+    /* The program must not find our error. */
+    dlerror();
+    const char *slash = function && dladdr(function, &ucx) ? strrchr(ucx.dli_fname, '/') : NULL;
+    if (!slash) return 0;
+    snprintf(neighbour, sizeof neighbour, "%.*s/" AUDIT_NAME, (int)(slash - ucx.dli_fname), ucx.dli_fname);
+    return access(neighbour, F_OK) == 0;
+}
+
+__attribute__((constructor)) static void start_unaudited(void)
+{
+    const char *auditors = getenv("LD_AUDIT");
+    if (auditors && strstr(auditors, AUDIT_NAME)) return;
+    /* The audit library may have restarted the process without itself: see finish_restart in audit/restart.c. */
+    for (char **item = environ; item && *item; item++)
+        if (strncmp(*item, KEPT_NAME, strlen(KEPT_NAME)) == 0) {
+            prctl(PR_SET_NAME, *item + strlen(KEPT_NAME));
+            *item = "RUCX_RESTARTED=y";
+        }
+    /* `rucx run` is the remedy, and sets the variable for its program. */
+    if (strcmp(program_invocation_short_name, "rucx") != 0 && !has_rucx())
+        dprintf(STDERR_FILENO,
+                "rucx: %s was given rucx's LD_PRELOAD without its LD_AUDIT, so it will not use rucx. "
+                "Have the launcher forward both, or start the program with `rucx run`\n",
+                program_invocation_name);
+}
 
 struct search {
     size_t skipped, wanted;

@@ -6,16 +6,12 @@
 #include <fcntl.h>
 #include <limits.h>
 
-#define OWN_NAME "librucx-audit.so"
-#define LIBRARY "libucp.so.0"
-
 /* The version of the audit interface from which glibc leaves calls alone. */
 enum { DIRECT_CALLS = 2 };
 /* What the loader keeps for us about each object. */
 enum cookie { ORDINARY, BUILT_ON_UCS };
 
-/* The path of rucx's library, which lies beside this one and has all of UCX's interface. */
-static char library[PATH_MAX];
+char library[PATH_MAX];
 static bool traces_calls, has_started;
 
 /* For "ucp.so.0", "ucs_signal.so" or a wheel's "uct-1141f529.so.0.0.0", the letter of that part of UCX. Otherwise 0. */
@@ -75,7 +71,7 @@ static void let_sanitizer_be_first(struct link_map *map)
 {
     const char *name = file_name(map->l_name);
     if ((after(name, "libasan.so") || after(name, "libclang_rt.asan")) && map->l_prev &&
-        equal(file_name(map->l_prev->l_name), "librucx-spawn.so"))
+        equal(file_name(map->l_prev->l_name), SPAWN_NAME))
         map->l_prev->l_name = "";
 }
 
@@ -142,5 +138,5 @@ EXPORTED void la_activity(uintptr_t *cookie, unsigned activity)
     (void)cookie;
     if (has_started || activity != LA_ACT_CONSISTENT) return;
     has_started = true;
-    restore_tunables();
+    finish_restart();
 }

@@ -9,6 +9,12 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define OWN_NAME "librucx-audit.so"
+#define SPAWN_NAME "librucx-spawn.so"
+#define LIBRARY "libucp.so.0"
+
+/* The path of rucx's library, which lies beside this one and has all of UCX's interface. */
+extern char library[];
 
 /* system.c: the little that is needed of a C library. */
 
@@ -37,11 +43,11 @@ void tell(const char *subject, const char *predicate);
 
 struct object {
     struct link_map *map;
-    const Elf64_Phdr *segments;
+    Elf64_Phdr segments[64];
     size_t segment_count;
 };
 
-/* False if it has no file, as the vDSO. `object` is valid until the next call. */
+/* False if it has no file, as the vDSO. */
 bool read_object(struct link_map *map, struct object *object);
 const Elf64_Phdr *segment(const struct object *object, Elf64_Word type);
 Elf64_Dyn *entry(const struct object *object, Elf64_Sxword tag);
@@ -49,6 +55,8 @@ Elf64_Dyn *entry(const struct object *object, Elf64_Sxword tag);
 void *table(const struct object *object, Elf64_Sxword tag);
 bool imports(const struct object *object, const char *symbol);
 bool has_constant(const struct object *object, const char *text);
+/* Whether the object's own code, or the program's, expects its thread-local variables in the static storage. */
+bool needs_static_storage(const struct object *object, const struct object *program);
 /* Makes the object use its own definitions of the symbols that start with `prefix`, whoever else defines them. */
 void bind_to_itself(const struct object *object, const char *prefix);
 
@@ -56,5 +64,12 @@ void bind_to_itself(const struct object *object, const char *prefix);
 
 void keep_calls_direct(const struct object *object);
 void reserve_thread_storage(const struct object *object);
-/* Keeps a raised reserve from the process's children. */
-void restore_tunables(void);
+
+/* restart.c: starts the process again, before any of its code has run. The first two return only if they cannot. */
+
+#define TUNABLES "GLIBC_TUNABLES="
+void restart_with_tunable(const char *name_and_equals, size_t value);
+/* Preloads rucx in the place of this library, and tells the user that `cause` is why. */
+void restart_unaudited(const char *cause);
+/* Gives the process its name back, and keeps the tunable from its children. */
+void finish_restart(void);

@@ -2,6 +2,13 @@
 #include "audit.h"
 #include <fcntl.h>
 
+/* The relocation for a variable's offset in the static thread-local storage. Old headers lack AArch64's name for it. */
+#if defined(__x86_64__)
+enum { STATIC_OFFSET = R_X86_64_TPOFF64 };
+#else
+enum { STATIC_OFFSET = 1030 };
+#endif
+
 static bool read_at(long file, void *buffer, size_t size, size_t offset)
 {
     return system_call(SYS_pread64, file, (long)buffer, (long)size, (long)offset, 0, 0) == (long)size;
@@ -21,9 +28,13 @@ static size_t read_segments(const char *path, Elf64_Phdr *segments, size_t room)
 
 bool read_object(struct link_map *map, struct object *object)
 {
-    static Elf64_Phdr segments[64];
-    *object = *map->l_name ? (struct object){map, segments, read_segments(map->l_name, segments, COUNT(segments))}
-                           : (struct object){map, (const Elf64_Phdr *)auxiliary(AT_PHDR), auxiliary(AT_PHNUM)};
+    object->map = map, object->segment_count = 0;
+    if (*map->l_name)
+        object->segment_count = read_segments(map->l_name, object->segments, COUNT(object->segments));
+    else if (auxiliary(AT_PHNUM) <= COUNT(object->segments)) {
+        object->segment_count = auxiliary(AT_PHNUM);
+        append((char *)object->segments, (const void *)auxiliary(AT_PHDR), object->segment_count * sizeof(Elf64_Phdr));
+    }
     /* The file may have been replaced since it was mapped. */
     const Elf64_Phdr *dynamic = segment(object, PT_DYNAMIC);
     return dynamic && map->l_addr + dynamic->p_vaddr == (uintptr_t)map->l_ld;
@@ -87,8 +98,26 @@ bool imports(const struct object *object, const char *symbol)
 bool has_constant(const struct object *object, const char *text)
 {
     for (const Elf64_Phdr *part = object->segments; part < object->segments + object->segment_count; part++)
-        if (part->p_type == PT_LOAD && (part->p_flags & (PF_R | PF_W)) == PF_R &&
+        if (part->p_type == PT_LOAD && part->p_flags & PF_R &&
             find((const char *)(object->map->l_addr + part->p_vaddr), part->p_filesz, text))
+            return true;
+    return false;
+}
+
+/* Not every linker sets DF_STATIC_TLS, so the relocations are read. */
+bool needs_static_storage(const struct object *object, const struct object *program)
+{
+    const Elf64_Sym *symbols = table(object, DT_SYMTAB);
+    const Elf64_Rela *relocations = table(object, DT_RELA);
+    const Elf64_Dyn *size = entry(object, DT_RELASZ), *relative = entry(object, DT_RELACOUNT);
+    for (size_t i = relative ? relative->d_un.d_val : 0; size && i < size->d_un.d_val / sizeof *relocations; i++) {
+        size_t type = ELF64_R_TYPE(relocations[i].r_info), symbol = ELF64_R_SYM(relocations[i].r_info);
+        if (type == STATIC_OFFSET && (!symbol || symbols[symbol].st_shndx != SHN_UNDEF)) return true;
+    }
+    const char *names = table(object, DT_STRTAB);
+    for (size_t i = 1, count = program->map ? symbol_count(object) : 0; i < count; i++)
+        if (ELF64_ST_TYPE(symbols[i].st_info) == STT_TLS && symbols[i].st_shndx != SHN_UNDEF &&
+            imports(program, names + symbols[i].st_name))
             return true;
     return false;
 }
