@@ -125,7 +125,9 @@ static void open_domain(uct_worker_h worker, uct_component_h component, const ch
 
 int main(int argc, char **argv) {
     uct_worker_h worker;
-    OK(uct_worker_create(NULL, UCS_THREAD_MODE_SINGLE, &worker));
+    ucs_async_context_t *async;
+    OK(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async));
+    OK(uct_worker_create(async, UCS_THREAD_MODE_SINGLE, &worker));
     uct_component_h *components;
     unsigned count;
     OK(uct_query_components(&components, &count));
@@ -148,5 +150,6 @@ int main(int argc, char **argv) {
     while (interface_count) uct_iface_close(interfaces[--interface_count]);
     while (domain_count) uct_md_close(domains[--domain_count]);
     uct_worker_destroy(worker);
+    ucs_async_context_destroy(async);
     return 0;
 }

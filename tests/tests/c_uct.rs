@@ -110,6 +110,23 @@ fn programs_built_for_ucx_get_the_same_answers() {
     }
 }
 
+/// This holds `uct_md_attr_v2_t`, whose header UCX does not install, to UCX's layout.
+#[test]
+fn a_program_built_with_our_headers_runs_on_ucx() {
+    let Some(ucx) = conda_environment("openmpi") else { return };
+    let (host, folder) = (Host::alone(), scratch());
+    let printed = run(&mut host.command(build(folder.path(), &ours(), &ucx)));
+    assert!(printed.contains("component/posix/memory_domain/posix"), "{printed}");
+}
+
+#[test]
+fn a_process_that_has_mpich_gets_the_same_answers() {
+    let (host, folder) = (Host::alone(), scratch());
+    let program = build(folder.path(), &ours(), &ours());
+    let with_mpich = run(host.rucx().arg("run").arg(&program).env("LD_PRELOAD", "libmpich.so.12"));
+    assert_eq!(with_mpich, run(&mut host.command(&program)));
+}
+
 #[test]
 fn valgrind_finds_no_fault_or_leak_in_the_queries() {
     let folder = scratch();

@@ -22,11 +22,23 @@ pub fn is_loaded() -> bool {
         }
     });
     // Objects are opened only now that the loader's lock is free again.
-    let is_found = is_linked_in || names.iter().any(|name| exports_mpi(name));
+    let is_found = is_linked_in || names.iter().any(|name| exports(name, c"PMPI_Init"));
     if !is_found {
         NONE_AMONG.store(loaded, Relaxed);
     }
     is_found
+}
+
+/// Whether Open MPI's `btl/uct` is loaded.
+#[cold]
+pub fn has_uct_btl() -> bool {
+    let mut names = Vec::<CString>::new();
+    any_object(&mut |object| {
+        // SAFETY: the loader gives every object a name.
+        names.push(unsafe { CStr::from_ptr(object.dlpi_name) }.into());
+        false
+    });
+    names.iter().any(|name| exports(name, c"mca_btl_uct_component"))
 }
 
 fn any_object(mut test: &mut dyn FnMut(&dl_phdr_info) -> bool) -> bool {
@@ -38,14 +50,14 @@ fn any_object(mut test: &mut dyn FnMut(&dl_phdr_info) -> bool) -> bool {
 }
 
 /// Python loads its MPI where a global lookup would miss it, so each object is asked by name.
-fn exports_mpi(name: &CStr) -> bool {
+fn exports(name: &CStr, symbol: &CStr) -> bool {
     // SAFETY: nothing new is loaded, and the handle is closed once.
     unsafe {
         let object = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         !object.is_null() && {
-            let is_mpi = !libc::dlsym(object, c"PMPI_Init".as_ptr()).is_null();
+            let is_found = !libc::dlsym(object, symbol.as_ptr()).is_null();
             libc::dlclose(object);
-            is_mpi
+            is_found
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Calls whose right answer in rucx is that there is nothing to do or to list.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use rucx_ucs::Status;
 
 use crate::abi::ucs_status_t;
+use crate::boundary::status;
+use crate::convert::hand_over;
 
 // Open MPI offers to report unmapped memory. rucx learns of it from the kernel.
 
@@ -25,6 +27,15 @@ pub extern "C" fn ucm_test_external_events(_events: c_int) -> ucs_status_t {
 /// Called from inside the allocator, so it must never allocate or lock.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}
+
+/// UCX's `uct_worker_create` needs a context for background events. Ours has none to deliver, and ignores the handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucs_async_context_create(_mode: c_uint, context: *mut *mut c_void) -> ucs_status_t {
+    status(|| hand_over(context, || Ok(ptr::dangling_mut())))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucs_async_context_destroy(_context: *mut c_void) {}
 
 /// "Not in the cache" is how UCX says host memory.
 #[unsafe(no_mangle)]

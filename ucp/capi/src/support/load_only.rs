@@ -34,15 +34,13 @@ macro_rules! end_the_process {
 }
 
 return_unsupported! {
-    ucp_device_local_mem_list_create ucp_device_remote_mem_list_create ucs_async_context_create
-    ucs_async_context_init ucs_sock_ipportstr_to_sockaddr ucs_sockaddr_sizeof ucs_string_set_add
-    ucs_string_set_print_sorted
+    ucp_device_local_mem_list_create ucp_device_remote_mem_list_create ucs_async_context_init
+    ucs_sock_ipportstr_to_sockaddr ucs_sockaddr_sizeof ucs_string_set_add ucs_string_set_print_sorted
 }
 
 // These have no status to return.
 end_the_process! {
-    ucs_async_context_cleanup ucs_async_context_destroy ucs_empty_function_do_assert ucs_string_set_cleanup
-    ucs_string_set_init
+    ucs_async_context_cleanup ucs_empty_function_do_assert ucs_string_set_cleanup ucs_string_set_init
 }
 
 /// No list can have been created, so there is none to release.

@@ -42,7 +42,7 @@ impl Component {
 
 /// Lists every component, whatever `UCX_TLS` says. One that cannot work on this machine has no memory domain.
 ///
-/// In a process that has an MPI loaded, the list is empty.
+/// In a process that has Open MPI's `btl/uct` loaded, the list is empty.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_query_components(
     components_p: *mut *mut uct_component_h,
@@ -51,8 +51,8 @@ pub unsafe extern "C" fn uct_query_components(
     static FOUND: OnceLock<Vec<Component>> = OnceLock::new();
     status(|| {
         // Open MPI's btl/uct would choose an interface by its flags, and then fail to send through it.
-        let found: &[Component] = if mpi::is_loaded() {
-            rucx_ucs::debug!("UCT lists no components, so that the MPI sends through UCP");
+        let found: &[Component] = if mpi::has_uct_btl() {
+            rucx_ucs::debug!("UCT lists no components, so that Open MPI sends through UCP");
             &[]
         } else {
             let settings = Config::read(None, None)?.settings;

@@ -490,7 +490,7 @@ extern "C" {
 
 // Lists every component, whatever `UCX_TLS` says. One that cannot work on this machine has no memory domain.
 //
-// In a process that has an MPI loaded, the list is empty.
+// In a process that has Open MPI's `btl/uct` loaded, the list is empty.
 ucs_status_t uct_query_components(uct_component_h **components_p, unsigned int *num_components_p);
 
 // Frees the list. The handles in it stay valid.
