@@ -74,8 +74,8 @@ test-release: test-build test-prefix
 	$(call nextest,$(TEST_PREFIX),lo,$(ON_RELEASE) | binary(c_api))
 
 # Their builds need the crate registry. They confine what they then run.
-test-installs: test-build test-prefix
-	$(call nextest,$(TEST_PREFIX),,$(INSTALLS))
+test-installs: test-build
+	$(call nextest,$(DEBUG_PREFIX),,$(INSTALLS))
 
 test-rdma: test-build test-prefix
 	RUCX_PREFIX=$(TEST_PREFIX) tests/bin/rdma-tests --slow $(ARGS)

@@ -77,7 +77,7 @@ fn a_copy_finds_its_own_prefix_or_says_what_is_missing() {
     assert_eq!(Path::new(run(copied().arg("prefix")).trim_end()), copy.join("lib/rucx"));
     assert!(finish(copied().args(["run", "true"])).stderr.contains("a path with no space or colon"));
     fs::remove_dir_all(copy.join("lib")).unwrap();
-    assert!(finish(copied().args(["run", "true"])).stderr.contains("run `make install PREFIX=P`"));
+    assert!(finish(copied().args(["run", "true"])).stderr.contains("`make install PREFIX=P`"));
 }
 
 #[test]

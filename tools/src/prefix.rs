@@ -49,8 +49,8 @@ impl Prefix {
             .find(|file| !file.is_file());
         missing.map_or(Ok(prefix), |file| {
             Err(Status::NoElem.because(format!(
-                "{} is missing. Cargo alone does not install the C libraries: run `make install PREFIX=P` \
-                 in rucx's source, and use P/bin/rucx",
+                "{} is missing. Cargo alone does not install the C libraries: run `pip install .` in \
+                 rucx's source, or `make install PREFIX=P` and use P/bin/rucx",
                 file.display()
             )))
         })

@@ -27,11 +27,15 @@ macro_rules! names {
 
 /// Programs read only the first field, the log level. 2 is "warn".
 #[unsafe(no_mangle)]
+#[unsafe(link_section = "ucs_options")]
 pub static mut ucs_global_opts: [u64; 45] = {
     let mut fields = [0; 45];
     fields[0] = 2;
     fields
 };
+
+// A real libucs that is loaded after rucx fills in this object for its own, which is larger in later versions.
+std::arch::global_asm!(".pushsection ucs_options, \"aw\"", ".subsection 1", ".zero 1024", ".popsection");
 
 #[unsafe(no_mangle)]
 pub static ucs_memory_type_names: [Name; 7] =
