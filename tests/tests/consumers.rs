@@ -92,7 +92,7 @@ cases! { ucxx_wakeup: idle_round_trips: 2 }
 cases! { dask_cluster: killed_worker: 4 }
 
 /// The others in the wheel look up a route to the internet, or name an address outside the host. Of these, the ones
-/// that are left out do so too, or need a GPU.
+/// that are left out do so too, or need a GPU. `test_stress` overruns its own limit on two cores, on UCX too.
 #[test]
 fn the_loopback_tests_in_the_distributed_ucxx_wheel_pass() {
     let modules = ["distributed_ucxx.tests.test_comms", "distributed_ucxx.tests.test_ucxx"];
