@@ -58,6 +58,13 @@ impl Workshop {
         ));
     }
 
+    /// Builds `./app`, stripped, with Debian's MPICH inside it.
+    fn with_static_mpich(&self, source: &str) {
+        self.shell(&format!(
+            "cc -s \"$programs/{source}\" -o app $(pkg-config --cflags mpich) -l:libmpich.a -lucp -lucs -lhwloc -lm"
+        ));
+    }
+
     /// Asserts that `command` finds another library each time by itself, and rucx each time under `rucx run`.
     #[track_caller]
     fn assert_is_redirected(&self, command: &str) {
@@ -412,9 +419,79 @@ fn calls_cost_nothing_more_on_an_old_glibc() {
 #[test]
 fn a_failed_transfer_ends_a_rank_whose_mpi_is_linked_in_and_stripped() {
     let shop = Workshop::new();
-    shop.shell(
-        "cc -s \"$programs/../lost_rank.c\" -o app $(pkg-config --cflags mpich) -l:libmpich.a -lucp -lucs -lhwloc -lm",
-    );
+    shop.with_static_mpich("../lost_rank.c");
     let finished = Job::new(Mpi::Mpich4, Transport::Tcp).spawn([shop.0.path().join("app")]).process.wait();
     assert!(finished.stderr.contains("Ending this process"), "{finished}");
+}
+
+mod children_of_a_static_mpi {
+    use super::*;
+
+    const REMEDY: &str = "put `rucx run` before the launcher";
+    const LOOPBACK: &str = "\"$programs/../../bin/lo\"";
+
+    #[test]
+    fn start_on_rucx_with_their_arguments() {
+        let shop = Workshop::new();
+        shop.with_static_mpich("static_spawn.c");
+        let expected = ["", "|--help|two", "|one"].map(|words| format!("{}|./app{words}", ours().display()));
+        for line in [
+            "mpiexec.mpich -n 1 \"$rucx\" run ./app spawn",
+            "mpiexec.mpich -n 1 \"$rucx\" run --all-traffic sh -c './app spawn; true'",
+            "\"$rucx\" run mpiexec.mpich -pmi-port -n 1 \"$rucx\" run ./app spawn",
+        ] {
+            let finished = shop.shell(&format!("{LOOPBACK} {line}"));
+            let mut children: Vec<_> = finished.stdout.lines().collect();
+            children.sort_unstable();
+            assert_eq!(children, expected, "{finished}");
+            assert_eq!(finished.stderr, "");
+        }
+    }
+
+    /// Nobody ships an MPICH that is static and can spawn over UCX. One that is preloaded first also keeps its calls.
+    #[test]
+    fn exchange_messages_with_their_parents() {
+        if !Mpi::Mpich5.is_available() {
+            return;
+        }
+        let folder = scratch();
+        Mpi::Mpich5.compile("spawn", folder.path());
+        let line = "LD_PRELOAD=$0:$LD_PRELOAD exec ./spawn";
+        let job = Job::new(Mpi::Mpich5, Transport::Shm).spawning(3).directory(folder.path().into());
+        let finished =
+            job.run(["sh".into(), "-c".into(), line.into(), peers().join("mpich/lib/libmpi.so.12")]);
+        assert!(finished.stdout.contains("spawn: ok"), "{finished}");
+    }
+
+    #[test]
+    fn need_no_relay_in_any_other_program() {
+        let shop = Workshop::new();
+        shop.with_static_mpich("static_spawn.c");
+        shop.shell(
+            "cc \"$programs/static_spawn.c\" -o shared $(pkg-config --cflags --libs mpich) -Wl,--no-as-needed -lucp -DWITHOUT_PMI",
+        );
+        let socket_is_kept = |program: &str| {
+            let rank =
+                format!("export BEFORE=$(readlink /proc/self/fd/$PMI_FD); exec \"$rucx\" run {program}");
+            shop.shell(&format!("{LOOPBACK} mpiexec.mpich -n 1 sh -c '{rank}'")).stdout
+        };
+        assert_eq!(["./shared", "./app"].map(socket_is_kept), ["same socket\n", "another socket\n"]);
+    }
+
+    /// Debian has no static Open MPI, so that program has only the marks of one.
+    #[test]
+    fn are_warned_of_once_where_they_cannot_be_reached() {
+        let shop = Workshop::new();
+        shop.with_static_mpich("static_spawn.c");
+        let main =
+            "void ucp_init_version(); void *marks[] = {ucp_init_version, \"MPI_Comm_spawn\"}; int main() {}";
+        shop.shell(&format!("echo '{main}' | cc -s -x c - -o open -lucp"));
+        for (launcher, program) in [
+            ("mpiexec.mpich -pmi-port", "./app"),
+            ("mpiexec.openmpi --allow-run-as-root --oversubscribe", "./open"),
+        ] {
+            let finished = shop.shell(&format!("{LOOPBACK} {launcher} -n 2 \"$rucx\" run {program}"));
+            assert_eq!(finished.stderr.matches(REMEDY).count(), 1, "{finished}");
+        }
+    }
 }

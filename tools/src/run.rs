@@ -20,6 +20,8 @@ const OPEN_MPI_PML: &str = "OMPI_MCA_pml";
 const MPICH_NETMOD: &str = "MPIR_CVAR_CH4_NETMOD";
 /// The words that `spawn.c` puts before the command of a spawned process.
 const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
+/// Has `spawn_relay.h` say so if it cannot reach the children. It is for one rank, whose launcher is not on rucx.
+const SPAWN_ADVICE: &str = "RUCX_SPAWN_ADVICE";
 const VALGRIND_OPTIONS: &str = "VALGRIND_OPTS";
 /// glibc passes over a longer entry of `LD_AUDIT` without a word.
 const LONGEST_AUDIT_PATH: usize = 254;
@@ -68,6 +70,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         if !is_set(names, given) {
             variables.push((names[0], value.into()));
         }
+    }
+    // With `-pmi-port`, MPICH's launcher gives no rank but this.
+    let is_first = Identity::ours().rank.map_or(given("PMI_ID") == Some("0".into()), |rank| rank == Rank(0));
+    if is_first && given(SPAWN_PREFIX).is_none() {
+        variables.push((SPAWN_ADVICE, "y".into()));
     }
     if Identity::ours().rank.is_none_or(|rank| rank == Rank(0)) {
         let added = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.clone());

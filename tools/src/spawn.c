@@ -2,11 +2,13 @@
  * speaks up in a process that the audit library has not reached.
  *
  * A launcher gives a spawned process its own environment, not the parent's, so the child would load UCX. Each call is
- * therefore passed on with the words in RUCX_SPAWN_PREFIX before its command.
+ * therefore passed on with the words in RUCX_SPAWN_PREFIX before its command. spawn_relay.h does the same for an MPICH
+ * that is linked statically.
  *
  * It is a library of its own so that libucp, which programs link to, defines none of MPI's names. It is built without
  * an MPI's header: a handle is an int in MPICH and a pointer in Open MPI, and either is passed as one word. */
 #define _GNU_SOURCE
+#include "spawn_relay.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>

@@ -46,8 +46,11 @@ fn neighbours() -> impl Iterator<Item = (Pid, PathBuf)> {
     processes.filter(move |(_, folder)| ours.is_some() && place(folder) == ours)
 }
 
-/// `None` if the process has ended, or has no `libucp`.
+/// `None` if the process has ended, has no `libucp`, or is only the fork of a rank that `spawn_relay.h` makes.
 fn causes(folder: &Path) -> Option<Vec<(Kind, String)>> {
+    if fs::read(folder.join("comm")).ok()? == b"rucx-relay\n" {
+        return None;
+    }
     let maps = fs::read(folder.join("maps")).ok()?;
     let maps = String::from_utf8_lossy(&maps);
     let files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
