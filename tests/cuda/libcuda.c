@@ -16,7 +16,7 @@
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEINITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
 enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
-enum { NOT_SUPPORTED = 801, SYNC_MEMOPS = 0x80, GRANULE = 2 << 20 };
+enum { NOT_READY = 600, NOT_SUPPORTED = 801, SYNC_MEMOPS = 0x80, GRANULE = 2 << 20 };
 enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
 static const size_t DEVICE_SIZE = (size_t)16 << 30;
 
@@ -411,6 +411,11 @@ int cuStreamDestroy_v2(stream_t *stream) {
 int cuStreamIsCapturing(stream_t *stream, int *status) {
     IN_CONTEXT;
     return *status = 0, stream ? OK : INVALID_HANDLE;
+}
+
+int cuStreamQuery(stream_t *stream) {
+    IN_CONTEXT;
+    return stream != (stream_t *)1 ? INVALID_HANDLE : default_stream.first ? NOT_READY : OK;
 }
 
 static int finish_default_stream(void) {

@@ -69,6 +69,10 @@ impl OwnContext {
         made(c"cuCtxPopCurrent_v2", 0, 0);
     }
 
+    pub fn take_up(&self) {
+        succeed(c"cuCtxPushCurrent_v2", [self.0]);
+    }
+
     pub fn destroy(self) {
         succeed(c"cuCtxDestroy_v2", [self.0, 0, 0]);
     }

@@ -1,14 +1,16 @@
 //! Giving the device back the memory that a peer has mapped.
+#![allow(unsafe_code)]
 
 use std::fs;
+use std::time::Instant;
 
 use rucx_tests::{is_real_gpu, on_gpu};
-use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
+use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag, Worker, raw};
 
 use crate::application::{OwnContext, Pointer, free_on_device};
 use crate::route::{Route, counted, device_room, on_device, receive_into, sent_by, succeed};
 use crate::support::child::Child;
-use crate::support::{LARGE, assert_same, pattern, progress_until};
+use crate::support::{LARGE, PATIENCE, assert_same, pattern, progress_until};
 
 /// How many of the stand-in's allocations, each of which is a file, a process keeps on the device.
 fn kept_by(process: u32) -> usize {
@@ -71,30 +73,108 @@ fn a_region_is_mapped_again_after_a_pause() {
     });
 }
 
+/// Runs `test` once this thread's own context has a mapping of memory that a peer has then freed.
+fn with_a_mapping_in_an_own_context(test: fn(OwnContext, &Worker)) {
+    let child = Child::spawn(|line| {
+        let (_own, endpoint) = (OwnContext::new(), line.connect(&Route::Ipc.worker()));
+        let memory = Pointer::device(LARGE);
+        memory.upload(&pattern(1, LARGE));
+        succeed(endpoint.send(Tag(1), memory.buffer(LARGE)));
+        assert_eq!(sent_by(&endpoint, "rendezvous-ipc"), 1);
+        memory.free();
+        line.tell(b"");
+        line.hear();
+    });
+    let context = Context::with_config(Route::Ipc.config(&[("CUDA_IPC_IDLE_TIME", "100ms")])).unwrap();
+    let (own, endpoint) = (OwnContext::new(), child.line.connect(&context.worker().unwrap()));
+    assert_same(&receive_into(MemoryType::Cuda, endpoint.worker(), Tag(1), LARGE), &pattern(1, LARGE));
+    child.line.hear();
+    test(own, endpoint.worker());
+    child.line.tell(b"");
+    child.succeeds();
+}
+
+fn open_mappings() -> u64 {
+    counted("cuda_ipc", "mappings/open")
+}
+
+/// Sleeps on the worker, and progresses when it is woken, until `is_done`.
+fn sleep_until(worker: &Worker, mut is_done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !is_done() {
+        worker.wait_for_activity(Some(deadline)).unwrap();
+        assert!(Instant::now() < deadline, "nothing woke the worker");
+        worker.progress();
+    }
+}
+
+fn assert_stays_open(worker: &Worker) {
+    let mut wakings = 0..8;
+    sleep_until(worker, || open_mappings() != 1 || wakings.next().is_none());
+    assert_eq!(open_mappings(), 1);
+}
+
+#[test]
+fn a_sleeping_thread_is_woken_to_close_an_idle_mapping_in_its_own_context() {
+    on_gpu(|| {
+        with_a_mapping_in_an_own_context(|_own, worker| {
+            sleep_until(worker, || open_mappings() == 0);
+            assert_eq!(kept_by(std::process::id()), 0);
+        });
+    });
+}
+
+#[test]
+fn any_worker_of_the_layer_under_the_c_api_closes_it_too() {
+    on_gpu(|| {
+        with_a_mapping_in_an_own_context(|_own, _| {
+            let context = raw::Context::new(Route::Shm.config(&[]), None).unwrap();
+            // SAFETY: this thread alone uses the worker.
+            let worker = unsafe { raw::Worker::new(&context, raw::ThreadMode::Single, None) }.unwrap();
+            progress_until(&[], || {
+                assert!(worker.enter().progress() == 0 || worker.enter().next_event().is_none());
+                (open_mappings() == 0).then_some(())
+            });
+        });
+    });
+}
+
 /// The program may be destroying that context at any moment.
 #[test]
-fn no_thread_closes_a_mapping_in_the_programs_own_context() {
+fn only_a_thread_that_has_the_programs_own_context_closes_a_mapping_there() {
     on_gpu(|| {
-        let child = Child::spawn(|line| {
-            let context = Route::Ipc.context();
-            let region = context.register_gpu(on_device(&pattern(1, LARGE)), Access::all()).unwrap();
-            let endpoint = line.connect(&context.worker().unwrap());
-            line.tell(&region.packed_key());
-            succeed(endpoint.send(Tag(1), on_device(&pattern(2, LARGE))));
-            line.hear();
+        with_a_mapping_in_an_own_context(|own, worker| {
+            own.put_away();
+            assert_stays_open(worker);
+            own.take_up();
+            progress_until(&[worker], || (open_mappings() == 0).then_some(()));
         });
-        let context = Context::with_config(Route::Ipc.config(&[("CUDA_IPC_IDLE_TIME", "0")])).unwrap();
-        let (_own, endpoint) = (OwnContext::new(), child.line.connect(&context.worker().unwrap()));
-        let key = RemoteKey::unpack(&child.line.hear()).unwrap();
-        let room = succeed(endpoint.get(&key, 0, device_room(LARGE)));
-        assert_same(&room.to_vec().unwrap(), &pattern(1, LARGE));
-        assert_same(&receive_into(MemoryType::Cuda, endpoint.worker(), Tag(1), LARGE), &pattern(2, LARGE));
-        assert_eq!(sent_by(&endpoint, "ipc"), 1);
-        assert_eq!(counted("cuda_ipc", "mappings/open"), 2);
-        let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
-        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
-        assert!(!threads.any(|name| name.starts_with("rucx-gpu-unmap")));
-        child.line.tell(b"");
-        child.succeeds();
+    });
+}
+
+#[test]
+fn a_mapping_that_has_gone_with_its_context_is_forgotten() {
+    on_gpu(|| {
+        with_a_mapping_in_an_own_context(|own, worker| {
+            own.destroy();
+            sleep_until(worker, || open_mappings() == 0);
+        });
+    });
+}
+
+#[test]
+fn progress_closes_no_mapping_while_that_would_wait_for_the_default_stream() {
+    on_gpu(|| {
+        // Only the stand-in's copies last until they are waited for.
+        if is_real_gpu() {
+            return;
+        }
+        with_a_mapping_in_an_own_context(|_own, worker| {
+            let (to, from) = (Pointer::device(1), Pointer::device(1));
+            to.start_copy_from(from.as_ptr(), 1);
+            assert_stays_open(worker);
+            to.copy_from(from.as_ptr(), 1);
+            sleep_until(worker, || open_mappings() == 0);
+        });
     });
 }

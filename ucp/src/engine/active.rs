@@ -53,6 +53,8 @@ pub(crate) enum Parked {
     /// One that wants no reply: its header's length, then header and data.
     Short(PeerId, AmId, u8, Few<SHORT_MESSAGE>),
     Notice(PeerId, RemoteAccess),
+    /// Calls for [`close_idle_mappings`](super::gpu::close_idle_mappings).
+    IdleMappings,
     Other(Box<Event>),
 }
 
@@ -255,6 +257,7 @@ impl Core {
                         Some(Charge { peer, buffered: 0, need: Need::OneSided }),
                     ));
                 }
+                Parked::IdleMappings => return None,
                 Parked::Other(event) => match *event {
                     Event::EndpointFailed(ep, _) if self.endpoint(ep).is_err() => {}
                     Event::ConnectionRequest(listener, _) if !self.wireup.is_listening(listener) => {}

@@ -138,7 +138,7 @@ impl<'a> Entered<'a> {
         let (completion, others) = self.look(|core| (core.completed.pop(), !core.events.is_empty()))?;
         match completion.map(Completion::finish) {
             Some((cookie, outcome)) => Some(Event::Completed(cookie, outcome)),
-            None if others => self.look(Core::next_parked)?,
+            None if others => self.look(Core::next_parked)?.or_else(super::gpu::close_idle_mappings),
             None => None,
         }
     }

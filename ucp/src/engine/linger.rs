@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// One peer that has used up all the time must not cost the others their goodbyes.
 const FOR_GOODBYES: Duration = Duration::from_millis(100);
 
-static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::default);
+pub(super) static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::default);
 
 /// Not `atexit`: this must follow every handler and destructor that may still use a worker.
 #[used]

@@ -136,9 +136,12 @@ impl Entered<'_> {
 
     /// [`Entered::next_event`], likewise. An active message counts against the worker's budget until it is discharged.
     pub(crate) fn next_ordered_event(&self) -> Option<(Event, Option<Charge>, Ordinal)> {
-        let ended = self.look(|core| Some((core.completed.first_ordinal()?, core.completed.pop()?)))?;
+        let pop = |core: &mut Core| Some((core.completed.first_ordinal()?, core.completed.pop()?));
+        let (ended, others) = self.look(|core| (pop(core), !core.events.is_empty()))?;
         let Some((ordinal, Completion { cookie, mut outcome, extra, .. })) = ended else {
-            return self.look(Core::next_charged)?.map(|(event, charge)| (event, charge, Ordinal::NONE));
+            let parked =
+                others.then(|| self.look(Core::next_charged))??.or_else(super::gpu::close_idle_mappings);
+            return parked.map(|(event, charge)| (event, charge, Ordinal::NONE));
         };
         extra.into_iter().for_each(|extra| extra.finish(&mut outcome));
         Some((Event::Completed(cookie, outcome), None, ordinal))

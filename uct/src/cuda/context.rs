@@ -7,7 +7,7 @@ use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 
-use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal};
+use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal, StreamHandle};
 use super::loader;
 
 /// The primary contexts that rucx has retained, by their devices. It never releases one.
@@ -47,10 +47,7 @@ impl Gpu {
     }
 
     pub(super) fn current(driver: &'static Driver) -> Option<Gpu> {
-        let mut handle = ContextHandle::default();
-        // SAFETY: it writes only the handle.
-        let is_known = unsafe { (driver.context_current)(&mut handle) } == Code::SUCCESS;
-        (is_known && handle != ContextHandle::default()).then(|| Gpu::of(driver, handle).ok())?
+        Gpu::of(driver, current_handle(driver)?).ok()
     }
 
     /// This thread's context, or one that rucx has used. It neither loads the driver nor makes a context.
@@ -94,6 +91,23 @@ impl Gpu {
         false
     }
 
+    /// Whether it is this thread's context. No handle reaches the driver, so it may have been destroyed.
+    pub(super) fn is_current(self) -> bool {
+        current_handle(self.driver) == Some(self.handle)
+    }
+
+    /// Whether the default stream has work left, or a graph is being captured, which the question would spoil.
+    pub(super) fn is_busy(self) -> bool {
+        // SAFETY: the calls write only what they are pointed to.
+        Code::NOT_READY
+            == self.code_of(|driver| unsafe {
+                match (driver.stream_is_capturing)(StreamHandle::LEGACY, &mut 0) {
+                    Code::SUCCESS => (driver.stream_query)(StreamHandle::LEGACY),
+                    _ => Code::NOT_READY,
+                }
+            })
+    }
+
     /// False in a forked child.
     pub(super) fn is_ours(self) -> bool {
         self.epoch.is_current()
@@ -129,4 +143,11 @@ impl Gpu {
     pub(super) fn release(self, call: impl FnOnce(&Driver) -> Code) {
         self.run("free a CUDA resource", call).unwrap_or_else(|error| rucx_ucs::debug!("{error}"));
     }
+}
+
+fn current_handle(driver: &Driver) -> Option<ContextHandle> {
+    let mut handle = ContextHandle::default();
+    // SAFETY: it writes only the handle.
+    let is_known = unsafe { (driver.context_current)(&mut handle) } == Code::SUCCESS;
+    (is_known && handle != ContextHandle::default()).then_some(handle)
 }

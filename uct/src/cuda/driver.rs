@@ -22,6 +22,7 @@ impl Code {
     const OUT_OF_MEMORY: Code = Code(2);
     const STUB_LIBRARY: Code = Code(34);
     const NO_DEVICE: Code = Code(100);
+    pub const NOT_READY: Code = Code(600);
     const NOT_SUPPORTED: Code = Code(801);
 }
 
@@ -129,6 +130,7 @@ functions! {
     stream_create = "cuStreamCreate"(*mut StreamHandle, c_uint);
     stream_destroy = "cuStreamDestroy_v2"(StreamHandle);
     stream_is_capturing = "cuStreamIsCapturing"(StreamHandle, *mut c_int);
+    stream_query = "cuStreamQuery"(StreamHandle);
     stream_wait = "cuStreamSynchronize"(StreamHandle);
     copy = "cuMemcpyAsync"(*mut u8, *mut u8, usize, StreamHandle);
     fill = "cuMemsetD8Async"(*mut u8, u8, usize, StreamHandle);

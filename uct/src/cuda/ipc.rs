@@ -1,8 +1,8 @@
 //! Mapping another process's device memory. Opening a handle is slow, so the process keeps its mappings.
 //!
 //! A mapping keeps its memory on the device after the owner has freed it, and the driver tells nobody of a free. So
-//! one that goes unused is closed. That uses its context at a moment which the program cannot foresee, so it is
-//! done only in a context that cannot be destroyed under us.
+//! one that goes unused is closed. That uses its context, so a thread of ours does it only in a context that
+//! cannot be destroyed under us. In any other it is left to a thread of the program's that has the context current.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ use rucx_ucs::{Result, Status, identity, service};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::context::Gpu;
-use super::driver::{ContextId, IpcHandle};
+use super::driver::IpcHandle;
 use super::memory::{BufferId, Held, locate};
 use crate::{MemoryType, RemoteAddress, Span};
 
@@ -98,11 +98,11 @@ impl Export {
         CACHE.get().lock().entries.retain(is_other);
     }
 
-    /// Maps it for `gpu`, or finds it mapped.
-    pub fn import(&self, gpu: Gpu) -> Result<Import> {
+    /// Maps it for `gpu`, or finds it mapped. Another thread calls `remind` whenever [`close_idle_mappings`] is due.
+    pub fn import(&self, gpu: Gpu, remind: fn()) -> Result<Import> {
         let theirs = self.allocation;
         if self.process != ProcessId::ours()? {
-            let mapping = CACHE.get().lock().map(self, gpu)?;
+            let mapping = CACHE.get().lock().map(self, gpu, remind)?;
             return Ok(Import { theirs, ours: mapping.0.span, _mapping: Some(mapping) });
         }
         // The driver opens no handle in the process that made it.
@@ -155,15 +155,31 @@ impl Drop for Mapping {
     }
 }
 
+/// How many sweeps have passed since an entry was asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Age {
+    Fresh,
+    Swept,
+    Idle,
+}
+
 struct Entry {
     export: Export,
-    context: ContextId,
+    gpu: Gpu,
     /// A refusal is kept too, as between two devices that do not reach each other.
     mapping: Result<Arc<Mapping>>,
-    /// Whether it may be closed when it is idle.
-    is_swept: bool,
-    /// Whether it has been asked for since the last sweep.
-    is_fresh: bool,
+    /// Whether any thread may close it.
+    is_context_kept: bool,
+    age: Age,
+}
+
+impl Entry {
+    /// Whether this thread of the program's can be rid of it now.
+    fn can_close_here(&self) -> bool {
+        let exists = self.mapping.as_ref().is_ok_and(|mapping| mapping.0.exists());
+        // Closing waits for the context's kernels, which may be waiting for this thread.
+        !exists || self.gpu.is_current() && !self.gpu.is_busy()
+    }
 }
 
 #[derive(Default)]
@@ -179,9 +195,9 @@ struct Cache {
 }
 
 impl Cache {
-    fn map(&mut self, export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
+    fn map(&mut self, export: &Export, gpu: Gpu, remind: fn()) -> Result<Arc<Mapping>> {
         let is_it = |entry: &Entry| {
-            (entry.export.process, entry.export.buffer, entry.context)
+            (entry.export.process, entry.export.buffer, entry.gpu.id)
                 == (export.process, export.buffer, gpu.id)
         };
         let entry = match self.entries.iter().position(is_it).and_then(|at| self.entries.remove(at)) {
@@ -192,25 +208,32 @@ impl Cache {
             None => self.open(export, gpu)?,
         };
         let mapping = entry.mapping.clone();
-        if !entry.is_swept || self.idle_time.is_none() || self.start_sweeper() {
-            self.entries.push_front(Entry { is_fresh: true, ..entry });
+        if self.idle_time.is_none() || self.start_sweeper(remind) {
+            self.entries.push_front(Entry { age: Age::Fresh, ..entry });
         }
         mapping
     }
 
-    fn start_sweeper(&mut self) -> bool {
+    fn start_sweeper(&mut self, remind: fn()) -> bool {
         // Not the service thread, since closing may wait for the program's kernels.
-        self.has_sweeper = self.has_sweeper || service::spawn("rucx-gpu-unmap", sweep).is_ok();
+        self.has_sweeper =
+            self.has_sweeper || service::spawn("rucx-gpu-unmap", move || sweep(remind)).is_ok();
         self.has_sweeper
     }
 
-    /// Takes out the entries that have had no use since the last call.
-    fn take_idle(&mut self) -> VecDeque<Entry> {
-        let is_held = |entry: &Entry| entry.mapping.as_ref().is_ok_and(|it| Arc::strong_count(it) > 1);
-        let (used, idle) =
-            self.entries.drain(..).partition(|entry| !entry.is_swept || entry.is_fresh || is_held(entry));
-        self.entries = used;
-        self.entries.iter_mut().for_each(|entry| entry.is_fresh = false);
+    fn age(&mut self) {
+        for entry in &mut self.entries {
+            let is_held = entry.mapping.as_ref().is_ok_and(|it| Arc::strong_count(it) > 1);
+            entry.age = if entry.age == Age::Fresh || is_held { Age::Swept } else { Age::Idle };
+        }
+    }
+
+    /// Takes out the idle entries that `can_close`. They are to be dropped with the cache unlocked, since the kernels
+    /// which that waits for may be waiting for a transfer.
+    fn take_idle(&mut self, can_close: impl Fn(&Entry) -> bool) -> VecDeque<Entry> {
+        let (idle, rest) =
+            self.entries.drain(..).partition(|entry| entry.age == Age::Idle && can_close(entry));
+        self.entries = rest;
         idle
     }
 
@@ -234,7 +257,7 @@ impl Cache {
         if let Err(error) = &mapping {
             rucx_ucs::info!("reaching a peer's GPU memory by messages: {error}");
         }
-        Ok(Entry { export: *export, context: gpu.id, mapping, is_swept: gpu.keep(), is_fresh: true })
+        Ok(Entry { export: *export, gpu, mapping, is_context_kept: gpu.keep(), age: Age::Fresh })
     }
 }
 
@@ -243,20 +266,32 @@ pub(super) fn set_idle_time(time: Option<Duration>) {
     CACHE.get().lock().idle_time = time;
 }
 
-/// Closes idle mappings, until there are none that it may close.
-fn sweep() {
+/// Closes idle mappings, or has the program close them, until there are no mappings.
+fn sweep(remind: fn()) {
     loop {
         let mut cache = CACHE.get().lock();
-        let Some(time) = cache.idle_time.filter(|_| cache.entries.iter().any(|entry| entry.is_swept)) else {
+        let Some(time) = cache.idle_time.filter(|_| !cache.entries.is_empty()) else {
             cache.has_sweeper = false;
             return;
         };
         drop(cache);
         thread::sleep(time);
-        let idle = CACHE.get().lock().take_idle();
-        // With the cache unlocked, since the kernels that this waits for may be waiting for a transfer.
+        let mut cache = CACHE.get().lock();
+        cache.age();
+        let idle = cache.take_idle(|entry| entry.is_context_kept || entry.mapping.is_err());
+        let is_any_left = cache.entries.iter().any(|entry| entry.age == Age::Idle);
+        drop(cache);
+        if is_any_left {
+            remind();
+        }
         drop(idle);
     }
+}
+
+/// Closes the idle mappings in this thread's context. It may wait for kernels, so it is not for a holder of a worker's lock.
+pub fn close_idle_mappings() {
+    let idle = CACHE.get().lock().take_idle(Entry::can_close_here);
+    drop(idle);
 }
 
 /// Unmaps what a process has exported, so that its device gets the memory back.

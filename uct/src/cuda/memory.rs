@@ -166,9 +166,14 @@ impl Held {
         ask(gpu.driver, span.start()).ok().map(|it| (it.kind, it.context, it.buffer))
     }
 
+    /// False once it has gone with its context.
+    pub fn exists(&self) -> bool {
+        self.gpu.is_ours() && Held::identify(self.gpu, self.span) == self.identity
+    }
+
     /// Lets `free` have its address, unless it has gone with its context.
     pub fn release(&self, free: impl FnOnce(&Driver, *mut u8) -> Code) {
-        if self.gpu.is_ours() && Held::identify(self.gpu, self.span) == self.identity {
+        if self.exists() {
             self.gpu.release(|driver| free(driver, self.span.start()));
         }
     }

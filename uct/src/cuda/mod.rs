@@ -26,7 +26,7 @@ pub mod gpu {
     pub use super::context::Gpu;
     pub use super::copy::copy;
     pub use super::gate::{Gate, Pass};
-    pub use super::ipc::{Export, Import};
+    pub use super::ipc::{Export, Import, close_idle_mappings};
     pub use super::loader::{is_loaded, may_be_loaded};
     pub use super::memory::{Located, Memory, locate};
     pub use super::pinning::{Pinnable, is_pinnable};

@@ -61,7 +61,10 @@ impl Core {
         let attach =
             || self.ifaces[lane.iface.index()].attach(lane.ep, gate_key).ok().filter(|_| Gate::works_here());
         match key.gate.get_or_init(attach) {
-            Some(gate) => gate.span().ok_or_else(stale_key).map(|_| export.import(gpu).ok()),
+            Some(gate) => gate
+                .span()
+                .ok_or_else(stale_key)
+                .map(|_| export.import(gpu, super::idle::remind_workers).ok()),
             None => Ok(None),
         }
     }

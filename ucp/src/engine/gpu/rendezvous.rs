@@ -72,7 +72,8 @@ impl Core {
         let Request { peer, buffer, .. } = self.requests.get(id).ok_or(Status::NoElem)?;
         let end = if copier == Copier::Receiver { End::Source } else { End::Sink };
         let export = self.export_for(*peer, share, end).ok_or(Status::NoElem)?;
-        let import = export.import(buffer.gpu_to_copy().ok_or(Status::NoDevice)?)?;
+        let import =
+            export.import(buffer.gpu_to_copy().ok_or(Status::NoDevice)?, super::idle::remind_workers)?;
         let there = import.part(remote.offset(chunk.start), chunk.len())?;
         // SAFETY: the import keeps the peer's side mapped, and the peer has offered it.
         unsafe {
