@@ -3,9 +3,31 @@
 use std::fmt;
 
 use rucx_ucs::cost::Cost;
+use rucx_uct::Method;
 use serde::Serialize;
 
-use super::{Operation, Protocol};
+use super::estimate::{Estimate, Query};
+use super::key::{Delivery, Registration, SelectKey};
+use crate::types::{ProtoId, Protocol};
+
+/// A table's answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub protocol: Protocol,
+    /// The file that runs it.
+    pub by: ProtoId,
+    /// Set if the data leaves at once, in a message.
+    pub method: Option<Method>,
+    pub is_rendezvous: bool,
+    /// A bit for each rail on which it registers.
+    rails: u8,
+}
+
+impl Plan {
+    pub fn uses_rail(self, slot: usize) -> bool { self.rails >> slot & 1 != 0 }
+
+    pub fn counted_as(self, protocol: Protocol) -> Plan { Plan { protocol, ..self } }
+}
 
 /// A protocol that was considered.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -22,25 +44,16 @@ pub struct Candidate {
     pub last: u64,
     /// Why it is chosen at no size, if so.
     pub lost: Option<String>,
+    #[serde(skip)]
+    plan: Plan,
 }
 
 impl Candidate {
-    pub(super) fn new(protocol: Protocol, transport: &str, cost: Cost) -> Candidate {
-        let transport = transport.to_owned();
-        Candidate { protocol, transport, cost: Some(cost), first: 0, last: u64::MAX, lost: None }
-    }
-
-    pub(super) fn impossible(protocol: Protocol, reason: impl Into<String>) -> Candidate {
-        Candidate { cost: None, lost: Some(reason.into()), ..Candidate::new(protocol, "", Cost::FREE) }
-    }
-
-    /// Keeps it to the sizes from `first` up to, but without, `end`. `by` names what imposes that.
-    pub(super) fn confine(&mut self, first: u64, end: Option<u64>, by: &str) {
-        self.first = self.first.max(first);
-        self.last = self.last.min(end.map_or(u64::MAX, |end| end.saturating_sub(1)));
-        if self.cost.is_some() && (end == Some(0) || self.first > self.last || first == u64::MAX) {
-            *self = Candidate::impossible(self.protocol, format!("ruled out by {by}"));
-        }
+    fn new(by: ProtoId, row: Estimate<'_>, registration: Registration) -> Candidate {
+        let Estimate { protocol, transport, cost, registers, first, last, method, is_rendezvous, .. } = row;
+        let rails = registers.lanes().iter().filter_map(|lane| lane.rail).fold(0, |mask, slot| mask | 1 << slot);
+        let (plan, lost) = (Plan { protocol, by, method, is_rendezvous, rails }, cost.as_ref().err().cloned());
+        Candidate { protocol, transport, cost: cost.ok().map(|cost| cost + registers.cost(registration)), first, last, lost, plan }
     }
 
     fn cost_at(&self, size: u64) -> Option<f64> {
@@ -61,20 +74,16 @@ pub struct Range {
     pub transport: String,
     /// The estimated time.
     pub cost: Cost,
-}
-
-impl Range {
-    /// Whether `lane` moves some of the data.
-    pub(crate) fn uses(&self, lane: &str) -> bool {
-        self.transport.split('+').any(|name| name == lane)
-    }
+    #[serde(skip)]
+    plan: Plan,
 }
 
 /// Which protocol one operation uses at each size, and what else was considered.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Table {
     /// What it is for.
-    pub operation: Operation,
+    #[serde(rename = "operation")]
+    pub key: SelectKey,
     /// The choices, by rising size. They cover every size.
     pub ranges: Vec<Range>,
     /// Every protocol, chosen or not.
@@ -82,8 +91,25 @@ pub struct Table {
 }
 
 impl Table {
+    /// Applies the rules that hold between protocols, and takes the cheapest at each size.
+    pub(crate) fn new(query: Query<'_>, rows: Vec<(ProtoId, Estimate<'_>)>) -> Table {
+        let registration = query.key.registration;
+        let is_refused = |row: &Estimate<'_>| registration == Registration::Refused && !row.registers.lanes().is_empty();
+        let rows: Vec<_> = rows.into_iter().map(|(by, row)| (by, if is_refused(&row) { row.ruled_out("a refused registration") } else { row })).collect();
+        let candidate = |(by, row): &(ProtoId, Estimate<'_>)| {
+            let others = rows.iter().map(|(_, other)| other);
+            let rivals = others.filter(|other| other.cost.is_ok() && other.yields_to.is_none() && other.is_rendezvous == row.is_rendezvous);
+            let row = match row.yields_to.zip(rivals.map(|rival| rival.first).min()) {
+                Some((reason, end)) => row.clone().below(end, reason),
+                None => row.clone(),
+            };
+            Candidate::new(*by, within_threshold(query, row), registration)
+        };
+        Table::lower_envelope(query.key, rows.iter().map(candidate).collect())
+    }
+
     /// Between them, `candidates` must take every size. Of two that cost the same, the earlier wins.
-    pub(super) fn new(operation: Operation, mut candidates: Vec<Candidate>) -> Table {
+    fn lower_envelope(key: SelectKey, mut candidates: Vec<Candidate>) -> Table {
         let mut ranges: Vec<Range> = Vec::new();
         let starts = turning_points(&candidates);
         for (index, &first) in starts.iter().enumerate() {
@@ -100,7 +126,7 @@ impl Table {
                 }
                 _ => {
                     let (protocol, transport) = (best.protocol, best.transport.clone());
-                    ranges.push(Range { first, last, protocol, transport, cost });
+                    ranges.push(Range { first, last, protocol, transport, cost, plan: best.plan });
                 }
             }
         }
@@ -112,13 +138,35 @@ impl Table {
                 candidate.lost = Some(format!("at no size quicker than {}", names.join(" or ")));
             }
         }
-        Table { operation, ranges, candidates }
+        Table { key, ranges, candidates }
     }
 
     /// The choice for `size` bytes.
     #[inline(always)]
     pub fn choice(&self, size: u64) -> Option<&Range> {
         self.ranges.iter().find(|range| size <= range.last)
+    }
+
+    #[inline(always)]
+    pub(crate) fn plan(&self, size: usize) -> Option<Plan> { self.choice(size as u64).map(|range| range.plan) }
+
+    /// The least size that `protocol` does not take.
+    pub(crate) fn end_of(&self, protocol: Protocol) -> usize {
+        let first = self.ranges.first().filter(|range| range.protocol == protocol);
+        first.map_or(0, |range| range.last.saturating_add(1) as usize)
+    }
+}
+
+/// Keeps a message to the side of a threshold that the settings or the caller have given.
+fn within_threshold<'a>(Query { key, lanes, tuning }: Query<'_>, row: Estimate<'a>) -> Estimate<'a> {
+    let given = if lanes.same_host { tuning.rendezvous_from.intra } else { tuning.rendezvous_from.inter }.given();
+    match (key.delivery, given) {
+        _ if !key.is_message() => row,
+        (Delivery::Eager | Delivery::Rendezvous, _) => row,
+        (_, Some(size)) if row.is_rendezvous => row.from(size.bytes(), "UCX_RNDV_THRESH"),
+        (_, Some(size)) => row.below(size.bytes(), "UCX_RNDV_THRESH"),
+        (Delivery::Buffered, _) if row.is_rendezvous => row.from(tuning.buffered_below as u64, "UCX_RNDV_SEND_NBR_THRESH"),
+        _ => row,
     }
 }
 
@@ -143,8 +191,8 @@ fn cheapest(candidates: &[Candidate], size: u64) -> Option<&Candidate> {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", self.operation)?;
-        for Range { first, last, protocol, transport, cost } in &self.ranges {
+        writeln!(f, "{}", self.key)?;
+        for Range { first, last, protocol, transport, cost, .. } in &self.ranges {
             let sizes = if *last == u64::MAX { format!("{first}..inf") } else { format!("{first}..{last}") };
             writeln!(f, "  {sizes:<18} {protocol:<20} {transport:<14} {}", estimate(*cost))?;
         }
@@ -176,6 +224,7 @@ mod tests {
     use rucx_ucs::cost::Seconds;
 
     use super::*;
+    use crate::select::{Operation, Registers};
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
@@ -186,19 +235,18 @@ mod tests {
             sizes in prop::collection::vec(0..8000u64, 50),
         ) {
             let mut candidates = Vec::new();
-            for (index, (&protocol, &(fixed, per_byte, first, len))) in Protocol::ALL.iter().zip(&lines).enumerate() {
+            for (index, (name, &(fixed, per_byte, first, len))) in "abcdefgh".matches(|_| true).zip(&lines).enumerate() {
                 let cost = Cost { fixed: Seconds(fixed.into()), per_byte: Seconds(f64::from(per_byte) / 64.0) };
-                candidates.push(Candidate::new(protocol, "", cost));
-                if index > 0 {
-                    candidates[index].confine(first, Some(first + len), "the test");
-                }
+                let row = Estimate::new(Protocol::named(name), "", cost, Registers::Nothing);
+                let row = if index > 0 { row.from(first, "the test").below(first + len, "the test") } else { row };
+                candidates.push(Candidate::new(ProtoId(index as u8), row, Registration::Cached));
             }
-            let table = Table::new(Operation::Tag, candidates.clone());
+            let table = Table::lower_envelope(SelectKey::of(Operation::Tag), candidates.clone());
             let edges = table.ranges.iter().flat_map(|range| [range.first, range.last.min(1 << 40)]);
             for size in edges.chain(sizes) {
                 let least = candidates.iter().filter_map(|c| c.cost_at(size)).fold(f64::INFINITY, f64::min);
                 let chosen = table.choice(size).unwrap();
-                prop_assert_eq!(candidates[chosen.protocol as usize].cost_at(size), Some(least));
+                prop_assert_eq!(candidates[usize::from(chosen.plan.by.0)].cost_at(size), Some(least));
             }
         }
     }

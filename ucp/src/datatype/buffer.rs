@@ -1,0 +1,359 @@
+//! The caller's data, in whatever layout. Making a [`Buffer`] is where its memory is promised; using one is safe.
+//!
+//! A generic datatype is user code, which never runs under the worker's lock. It is packed whole before a send
+//! starts, and unpacked whole as a receive is handed back. A GPU's memory is never shown as it is: its windows are
+//! staging buffers.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::marker::PhantomData;
+use std::{mem, ptr, slice};
+
+use arrayvec::ArrayVec;
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::gpu::{self, Gpu, Staged};
+use rucx_uct::{Bytes, BytesMut, MAX_IOV, Span};
+
+use super::heap_buf::HeapBuf;
+use super::memh::Memh;
+use crate::types::Outcome;
+
+/// Where an operation's bytes come from or go.
+pub enum Data<'a> {
+    /// One buffer.
+    Bytes(Span),
+    /// One buffer in a mapped region, which spares registering it.
+    Registered(Span, &'a Memh),
+    /// Several, in order. The list itself is not kept.
+    Pieces(&'a [Span]),
+    /// Wherever the caller's code says. It is dropped when it is no longer needed.
+    Generic(Box<dyn Generic>),
+}
+
+/// A datatype that the caller converts to and from bytes.
+pub trait Generic: Send {
+    /// How many bytes it packs to, or has room for.
+    fn packed_size(&mut self) -> usize;
+    /// Writes some of the bytes from `offset` on, and says how many.
+    fn pack(&mut self, offset: usize, into: Span) -> Result<usize>;
+    /// Takes the bytes at `offset`.
+    fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()>;
+}
+
+
+/// As many pieces as a transport takes at once.
+pub(crate) type Parts<T> = ArrayVec<T, MAX_IOV>;
+
+/// Memory that may be a GPU's, so that only the driver's copy can reach it.
+#[derive(Clone, Copy)]
+pub(crate) struct AnyBytes<'a>(Span, PhantomData<&'a ()>);
+
+impl<'a> AnyBytes<'a> {
+    /// # Safety
+    /// `span` must stay valid for `'a`, and be writable if it is copied to.
+    pub unsafe fn new(span: Span) -> AnyBytes<'a> { AnyBytes(span, PhantomData) }
+}
+
+impl<'a> From<Bytes<'a>> for AnyBytes<'a> {
+    fn from(bytes: Bytes<'a>) -> AnyBytes<'a> { AnyBytes(bytes.span(), PhantomData) }
+}
+
+impl<'a> From<BytesMut<'a>> for AnyBytes<'a> {
+    fn from(room: BytesMut<'a>) -> AnyBytes<'a> { AnyBytes(room.span(), PhantomData) }
+}
+
+/// The memory of an operation under way. Only the buffer of an operation that receives is ever written.
+#[derive(Default)]
+pub(crate) struct Buffer {
+    /// Its length, and its place unless it is in pieces.
+    whole: Span,
+    /// Dropping this may run the caller's code.
+    extra: Option<Box<Extra>>,
+}
+
+/// What a plain buffer does not need.
+#[derive(Default)]
+struct Extra {
+    pieces: Option<Vec<Span>>,
+    /// A piece and the offset at which it starts, so that walking through long lists stays linear.
+    cursor: Cell<(usize, usize)>,
+    owned: HeapBuf,
+    unpacker: Option<Box<dyn Generic>>,
+    /// A GPU's memory. There are then no pieces.
+    staged: Option<RefCell<Staged>>,
+    memh: Option<Memh>,
+}
+
+impl Buffer {
+    /// Data to send.
+    ///
+    /// # Safety
+    /// The memory must stay readable for as long as the buffer exists.
+    #[inline(always)]
+    pub unsafe fn source(data: Data<'_>) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        unsafe { Buffer::new(data, |generic| pack(generic).map(Buffer::owning)) }
+    }
+
+    /// A place to receive into.
+    ///
+    /// # Safety
+    /// The memory must stay writable for as long as the buffer exists.
+    #[inline(always)]
+    pub unsafe fn sink(data: Data<'_>) -> Result<Buffer> {
+        let unpacked_by = |mut generic: Box<dyn Generic>| {
+            Ok(Buffer::apart(generic.packed_size(), Extra { unpacker: Some(generic), ..Extra::default() }))
+        };
+        // SAFETY: the caller's promise.
+        unsafe { Buffer::new(data, unpacked_by) }
+    }
+
+    #[inline(always)]
+    unsafe fn new(data: Data<'_>, of_generic: fn(Box<dyn Generic>) -> Result<Buffer>) -> Result<Buffer> {
+        match data {
+            Data::Bytes(whole) if !gpu::may_be_loaded() => Ok(Buffer { whole, extra: None }),
+            // SAFETY: the caller's promise.
+            data => unsafe { Buffer::examine(data, of_generic) },
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn examine(data: Data<'_>, of_generic: fn(Box<dyn Generic>) -> Result<Buffer>) -> Result<Buffer> {
+        let (pieces, memh) = match data {
+            Data::Generic(generic) => return of_generic(generic),
+            Data::Bytes(ref whole) => (slice::from_ref(whole), None),
+            Data::Registered(ref whole, memh) => (slice::from_ref(whole), memh.covers(*whole).then_some(memh)),
+            Data::Pieces(pieces) => (pieces, None),
+        };
+        let mut on_gpu = None;
+        for piece in pieces.iter().take_while(|_| gpu::may_be_loaded()) {
+            // Each one, since looking also orders the program's own copies to it before ours.
+            on_gpu = on_gpu.or(gpu::locate(*piece)?);
+        }
+        let mut list = Vec::new();
+        let staged = match (on_gpu, pieces) {
+            // SAFETY: the caller's promise.
+            (Some(located), _) => Some(RefCell::new(unsafe { Staged::new(located.gpu, pieces) }?)),
+            (None, &[whole]) => {
+                let extra = memh.map(|memh| Box::new(Extra { memh: Some(memh.clone()), ..Extra::default() }));
+                return Ok(Buffer { whole, extra });
+            }
+            (None, _) => {
+                list.try_reserve_exact(pieces.len())?;
+                list.extend(pieces.iter().filter(|piece| !piece.is_empty()));
+                None
+            }
+        };
+        Ok(Buffer::apart(Span::total(pieces), Extra { pieces: Some(list), staged, ..Extra::default() }))
+    }
+
+    fn apart(len: usize, extra: Extra) -> Buffer { Buffer { whole: Span::new(ptr::null_mut(), len), extra: Some(Box::new(extra)) } }
+
+    pub fn owning(owned: HeapBuf) -> Buffer { Buffer { whole: owned.span(), extra: Some(Box::new(Extra { owned, ..Extra::default() })) } }
+
+    /// What [`Buffer::owning`] was given.
+    pub fn into_owned(self) -> HeapBuf { self.extra.map(|extra| extra.owned).unwrap_or_default() }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize { self.whole.len() }
+
+    /// Whether it is one piece of the caller's own, with nothing to free or to unpack.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool { self.extra.is_none() }
+
+    #[inline(always)]
+    pub fn is_on_gpu(&self) -> bool { self.extra.as_ref().is_some_and(|extra| extra.staged.is_some()) }
+
+    pub fn memh(&self) -> Option<&Memh> { self.extra.as_ref()?.memh.as_ref() }
+
+    /// The memory, if it is the host's and all in one place.
+    #[inline(always)]
+    pub fn contiguous(&self) -> Option<BytesMut<'_>> {
+        let is_whole = self.extra.as_ref().is_none_or(|extra| extra.pieces.is_none());
+        // SAFETY: the promise with which it was made.
+        is_whole.then(|| unsafe { BytesMut::new(self.whole) })
+    }
+
+    #[inline(always)]
+    fn staged(&self) -> Option<RefMut<'_, Staged>> { self.extra.as_ref()?.staged.as_ref()?.try_borrow_mut().ok() }
+
+    /// Its addresses, if it is one piece of a GPU's memory.
+    pub fn on_gpu(&self) -> Option<Span> { self.staged()?.whole() }
+
+    /// The address of its first byte, if it is a GPU's.
+    pub fn start_on_gpu(&self) -> Option<Span> { self.staged()?.parts(0..1).next().map(|(_, first)| first) }
+
+    /// The GPU that would copy between this and a peer's device memory.
+    pub fn gpu_to_copy(&self) -> Option<Gpu> { self.staged().map(|staged| staged.gpu()).or_else(|| Gpu::for_host(self.whole)) }
+
+    /// Why a window could not be fetched from a GPU.
+    #[inline]
+    pub fn staging_failure(&self) -> Option<Error> { self.staged()?.failure().cloned() }
+
+    /// Returns once no GPU is using the memory, and all that was written is there.
+    #[inline(always)]
+    pub fn settle(&self) -> Result<()> { self.staged().map_or(Ok(()), |mut staged| staged.settle()) }
+
+    /// Readies a sink for `len` bytes. It must precede any write.
+    #[inline]
+    pub fn prepare(&mut self, len: usize) -> Result<()> {
+        if let Some(extra) = self.extra.as_mut().filter(|extra| extra.unpacker.is_some()) {
+            // Until then there is no memory behind the length.
+            let wanted = mem::replace(&mut self.whole, Span::EMPTY).len().min(len);
+            extra.owned = HeapBuf::new(wanted)?;
+            self.whole = extra.owned.span();
+        }
+        Ok(())
+    }
+
+    /// Shows `each` the host's pieces of the `len` bytes at `offset`, for as long as it says true.
+    #[inline(always)]
+    fn walk(&self, offset: usize, mut len: usize, mut each: impl FnMut(Span) -> bool) {
+        let Some((extra, pieces)) = self.extra.as_ref().and_then(|e| Some((e, e.pieces.as_ref()?))) else {
+            let part = self.whole.skip(offset).take(len);
+            _ = !part.is_empty() && each(part);
+            return;
+        };
+        let (mut index, mut start) = Some(extra.cursor.get()).filter(|at| at.1 <= offset).unwrap_or((0, 0));
+        while let Some(piece) = pieces.get(index).filter(|piece| start + piece.len() <= offset) {
+            (index, start) = (index + 1, start + piece.len());
+        }
+        extra.cursor.set((index, start));
+        let mut skip = offset - start;
+        for piece in &pieces[index..] {
+            let part = piece.skip(mem::take(&mut skip)).take(len);
+            if len == 0 || !each(part) { break; }
+            len -= part.len();
+        }
+    }
+
+    /// Appends to `parts` as much as fits of the `len` bytes at `offset`. For a GPU's memory they hold until the next
+    /// call, and after a failure there are none.
+    #[inline(always)]
+    pub fn window<'a>(&'a self, offset: usize, len: usize, parts: &mut Parts<Bytes<'a>>) {
+        // SAFETY: the promise with which it was made, or a staging buffer that it owns.
+        let mut push = |span| parts.try_push(unsafe { Bytes::new(span) }).is_ok();
+        match self.staged() {
+            Some(mut staged) => _ = len > 0 && push(staged.read(offset).take(len)),
+            None => self.walk(offset, len, push),
+        }
+    }
+
+    /// Lets `fill` write some of the `len` bytes at `offset` of a sink, and say how many. `None` if there is no room.
+    pub fn fill(&self, offset: usize, len: usize, fill: impl FnOnce(&[BytesMut<'_>]) -> usize) -> Option<usize> {
+        let (mut room, mut staged) = (Parts::new(), self.staged());
+        // SAFETY: as in `window`.
+        let mut push = |span: Span| !span.is_empty() && room.try_push(unsafe { BytesMut::new(span) }).is_ok();
+        match &mut staged {
+            Some(staged) => _ = len > 0 && push(staged.room(offset).take(len)),
+            None => self.walk(offset, len, push),
+        }
+        let filled = (!room.is_empty()).then(|| fill(&room))?;
+        if let Some(staged) = &mut staged { staged.filled(filled); }
+        Some(filled)
+    }
+
+    /// Writes as much of `bytes` at `offset` of a sink as fits.
+    #[inline(always)]
+    pub fn write(&self, offset: usize, bytes: Bytes<'_>) {
+        match self.contiguous().filter(|_| self.is_plain()) {
+            Some(whole) => _ = whole.skip(offset).copy_from(bytes),
+            None => self.scatter(offset, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn scatter(&self, offset: usize, mut bytes: Bytes<'_>) {
+        if let Some(mut staged) = self.staged() {
+            // SAFETY: `Bytes` are the host's, and readable.
+            return unsafe { staged.write(offset, bytes.span()) };
+        }
+        self.walk(offset, bytes.len(), |part| {
+            // SAFETY: a sink is writable.
+            bytes = bytes.skip(unsafe { BytesMut::new(part) }.copy_from(bytes));
+            true
+        });
+    }
+
+    /// Stores the value that an atomic has fetched, in the four or eight bytes that the buffer has.
+    #[inline(always)]
+    pub fn store(&self, value: u64) {
+        match self.len() {
+            4 => self.write(0, Bytes::of(&(value as u32).to_ne_bytes())),
+            _ => self.write(0, Bytes::of(&value.to_ne_bytes())),
+        }
+    }
+
+    /// Fills `to` with the bytes from `offset` on.
+    pub fn copy_out(&self, offset: usize, AnyBytes(to, _): AnyBytes<'_>) -> Result<()> {
+        // SAFETY: the promises with which both were made.
+        self.for_each_part(offset, to.len(), |at, part| unsafe { gpu::copy(to.skip(at), part) })
+    }
+
+    /// Writes `from` at `offset` of a sink.
+    pub fn copy_in(&self, offset: usize, AnyBytes(from, _): AnyBytes<'_>) -> Result<()> {
+        // SAFETY: the promises with which both were made.
+        self.for_each_part(offset, from.len(), |at, part| unsafe { gpu::copy(part, from.skip(at)) })
+    }
+
+    /// Calls `each` with the real pieces of the `len` bytes at `offset`, and with each one's offset among those.
+    fn for_each_part(&self, offset: usize, len: usize, mut each: impl FnMut(usize, Span) -> Result<()>) -> Result<()> {
+        let len = len.min(self.len().saturating_sub(offset));
+        if let Some(staged) = self.staged() {
+            return staged.parts(offset..offset + len).try_for_each(|(at, part)| each(at, part));
+        }
+        let (mut done, mut result) = (0, Ok(()));
+        self.walk(offset, len, |part| {
+            (result, done) = (each(done, part), done + part.len());
+            result.is_ok()
+        });
+        result
+    }
+
+    /// A copy of the first `len` bytes.
+    pub fn to_heap(&self, len: usize) -> Result<HeapBuf> {
+        let mut copy = HeapBuf::new(len)?;
+        self.settle()?;
+        self.copy_out(0, copy.room().into()).map(|()| copy)
+    }
+
+    /// Hands what was received to the GPU or the generic datatype, if there is one. Never call it under the lock.
+    #[inline(always)]
+    pub fn finish(self, outcome: &mut Outcome) {
+        if let Some(extra) = self.extra { extra.finish(outcome); }
+    }
+}
+
+impl Extra {
+    #[inline(never)]
+    fn finish(self, outcome: &mut Outcome) {
+        let arrived = outcome.error.as_ref().is_none_or(|error| error.status() == Status::MessageTruncated);
+        if let Some(Err(error)) =
+            self.staged.filter(|_| arrived).map(|staged| staged.into_inner().settle())
+        {
+            outcome.error = Some(error);
+        }
+        let bytes = &self.owned[..outcome.length.min(self.owned.len())];
+        if let Some(mut unpacker) = self.unpacker.filter(|_| arrived && !bytes.is_empty())
+            && let Err(error) = unpacker.unpack(0, bytes)
+        {
+            outcome.error = Some(error);
+        }
+    }
+}
+
+
+fn pack(mut generic: Box<dyn Generic>) -> Result<HeapBuf> {
+    let (all, mut done) = (HeapBuf::new(generic.packed_size())?, 0);
+    while done < all.len() {
+        let room = all.span().skip(done);
+        match generic.pack(done, room)? {
+            packed if (1..=room.len()).contains(&packed) => done += packed,
+            packed => {
+                let cause = format!("a generic datatype packed {packed} bytes when asked for {}", room.len());
+                return Err(Status::InvalidParam.because(cause));
+            }
+        }
+    }
+    Ok(all)
+}

@@ -1,0 +1,11 @@
+//! The memory that operations read and write: the caller's, and the library's own.
+
+mod buffer; mod heap_buf; mod memh; mod pool;
+
+pub(crate) use self::buffer::{AnyBytes, Buffer, Parts};
+pub use self::buffer::{Data, Generic};
+pub use self::heap_buf::HeapBuf;
+pub(crate) use self::heap_buf::InlineBytes;
+pub use self::memh::Memh;
+pub(crate) use self::memh::extent;
+pub(crate) use self::pool::Pool;

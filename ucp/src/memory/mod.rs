@@ -1,0 +1,11 @@
+//! Regions, remote keys and registrations.
+
+mod device; mod domains; mod gpu_region; mod key; mod region; mod registrations; mod table;
+
+pub(crate) use self::device::DeviceWork;
+pub(crate) use self::domains::{Memory, inherited};
+pub use self::key::RemoteKey;
+pub(crate) use self::key::imported;
+pub use self::region::Region;
+pub(crate) use self::registrations::{Pin, Registrations};
+pub(crate) use self::table::Backing;

@@ -1,0 +1,72 @@
+//! What the cost model knows of the lanes to one peer.
+
+use rucx_ucs::cost::{Cost, Seconds};
+use rucx_uct::IfaceAttr;
+
+use super::key::Registration;
+
+/// A hit in the registration cache, most of which is asking the kernel whether an unmap is under way.
+const HIT: Cost = Cost::fixed(Seconds::nanos(450.0));
+/// What a protocol does about a control message, at its two ends.
+const HANDLING: Seconds = Seconds::nanos(150.0);
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct LaneModel {
+    /// Such as `shm/memory`.
+    pub name: String,
+    pub attr: IfaceAttr,
+    /// Its domain's, and whether that has a working cache.
+    pub reg_cost: Cost,
+    pub is_cached: bool,
+    /// Its number among the connection's rails, if it is one.
+    pub rail: Option<u8>,
+}
+
+impl LaneModel {
+    /// What one use of a buffer is expected to pay.
+    pub fn registering(&self, registration: Registration) -> Cost {
+        match registration {
+            Registration::Given => Cost::FREE,
+            _ if !self.is_cached || registration == Registration::Uncached => self.reg_cost,
+            _ => self.reg_cost * registration.miss_rate() + HIT,
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct GpuModel {
+    /// A copy between a GPU and pinned memory.
+    pub staging: Cost,
+    /// Copies through a mapping of the peer's memory, or why there are none.
+    pub ipc: Result<LaneModel, String>,
+}
+
+/// Peers with equal lanes share their tables.
+#[derive(Clone, PartialEq)]
+pub(crate) struct LaneSet {
+    pub messages: LaneModel,
+    /// Copies between the two processes, or why nothing does.
+    pub copier: Result<LaneModel, String>,
+    /// The devices that reach the peer's registered memory, if the first of them also carries the messages.
+    pub rails: Vec<LaneModel>,
+    /// Set if this host has a driver for GPUs.
+    pub gpu: Option<GpuModel>,
+    pub same_host: bool,
+}
+
+impl LaneSet {
+    /// One control message.
+    pub fn trip(&self) -> Cost {
+        let attr = &self.messages.attr;
+        Cost::fixed(attr.latency) + Cost::fixed(attr.overhead) + Cost::fixed(HANDLING)
+    }
+
+    pub fn ipc(&self) -> Result<&LaneModel, &str> {
+        self.gpu.as_ref().ok_or("there is no CUDA driver")?.ipc.as_ref().map_err(String::as_str)
+    }
+
+    /// Whether registering the host's memory costs anything on any of them.
+    pub fn registers(&self) -> bool {
+        [&self.messages].into_iter().chain(&self.copier).chain(&self.rails).any(|lane| lane.reg_cost != Cost::FREE)
+    }
+}

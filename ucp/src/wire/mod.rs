@@ -1,0 +1,12 @@
+//! All that passes between two workers once they are connected, and their addresses and keys. It has no state.
+
+mod address; mod claim_word; mod container; mod key; mod message; mod rts; mod word;
+
+pub use self::address::Address;
+pub(crate) use self::address::{ADDRESS, Contents, Profile, Secret};
+pub(crate) use self::claim_word::{Chunks, ClaimWord, Copier, GpuUse, Standing};
+pub(crate) use self::container::{Container, HEAD};
+pub(crate) use self::key::{KEY, PackedKey};
+pub(crate) use self::message::{Message, violation};
+pub(crate) use self::rts::{MAX_RAILS, Offer, RailKeys, Rts};
+pub(crate) use self::word::{AmLabel, AtomicForm, End, MAX_AM_HEADER, NoticeForm, Word};

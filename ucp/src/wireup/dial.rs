@@ -1,0 +1,284 @@
+//! Trying a peer's routes in turn.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{Control, Role};
+use socket2::{SockAddr, Socket};
+
+use super::frame::{self, Frame, Hello, LinkId, NamedOffer, Reader};
+use super::routes::{Route, Via};
+use super::{Step, Wireup, descriptors, doors, lanes};
+use crate::engine::Core;
+use crate::engine::address::Address;
+use crate::engine::peer::{IfaceId, Lane, ConnId};
+
+/// An address that has not answered by then is not given up, but the next is tried beside it: the more
+/// are silent, the sooner, since a host may have hundreds.
+const STAGGER: Duration = Duration::from_millis(100);
+/// What has taken a connection and is silent may not be the peer, so after this long another address is tried.
+const SECOND_OPINION: Duration = Duration::from_secs(1);
+/// But a stopped peer takes connections at each of its addresses, and they stay in its backlog.
+const MAX_UNANSWERED: usize = 2;
+/// The pause before a route is tried again doubles from the first to the last.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LAST_PAUSE: Duration = Duration::from_millis(320);
+/// The most failures kept for one peer, which may have hundreds of addresses.
+const MAX_REASONS: usize = 12;
+
+pub(crate) struct Dial {
+    address: Address,
+    /// The connection that a listener has accepted, and the socket on which it did.
+    call: Option<(LinkId, Arc<Control>)>,
+    routes: VecDeque<Route>,
+    /// How many are being tried, all for this interface.
+    attempts: usize,
+    iface: Option<IfaceId>,
+    resume_at: Option<Instant>,
+    pause: Duration,
+    /// The sum of the pauses that trouble has cost. A clock would also count the time that either end stood still.
+    waited: Duration,
+}
+
+/// Starts to connect. `Status::Busy` means that a Unix socket's backlog is full.
+pub(crate) fn start_connecting(socket: &Socket, to: &SockAddr) -> Result<()> {
+    match socket.connect(to) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock && to.is_unix() => {
+            Err(Status::Busy.because("its backlog is full"))
+        }
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(connect_error(error)),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn has_connected(control: &Control) -> Result<bool> {
+    match control.socket().take_error() {
+        Ok(None) => Ok(control.socket().peer_addr().is_ok()),
+        Ok(Some(error)) | Err(error) => Err(connect_error(error)),
+    }
+}
+
+/// A client expects to find no listener at times, and tells that from a host that cannot be reached.
+fn connect_error(error: io::Error) -> Error {
+    let is_refused = error.kind() == io::ErrorKind::ConnectionRefused;
+    let error = Error::os("connect", error);
+    if is_refused { Status::NotConnected.because(error.to_string()) } else { error }
+}
+
+impl Wireup {
+    /// How many `Hello`s the peer has yet to answer.
+    pub(crate) fn greetings(&self, peer: ConnId) -> usize {
+        self.handshakes.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count()
+    }
+
+    pub(crate) fn cancel_resumption(&mut self, peer: ConnId) {
+        if let Some(at) = self.dials.get_mut(&peer).and_then(|dial| dial.resume_at.take()) {
+            self.resumptions.remove(&(at, peer));
+        }
+    }
+
+    fn resume_in(&mut self, peer: ConnId, delay: Duration) {
+        self.cancel_resumption(peer);
+        if let Some(dial) = self.dials.get_mut(&peer).filter(|dial| !dial.routes.is_empty()) {
+            let at = *dial.resume_at.insert(Instant::now() + delay);
+            self.resumptions.insert((at, peer));
+            self.schedule(at);
+        }
+    }
+}
+
+impl Core {
+    /// Starts to connect to a peer, unless that has been done or is the peer's to do.
+    pub(crate) fn dial(&mut self, id: ConnId) {
+        let is_idle =
+            |peer: &&crate::engine::Peer| peer.link.is_none() && peer.error.is_none() && !peer.is_private;
+        let Some(address) = self.peers.get(id).filter(is_idle).and_then(|peer| peer.address.clone()) else {
+            return;
+        };
+        if address.worker_id() == self.wireup.address.worker_id() {
+            self.connect_to_self(id).unwrap_or_else(|error| self.fail_peer(id, error));
+        } else if !self.wireup.dials.contains_key(&id) {
+            self.start_dial(id, address, None);
+        }
+    }
+
+    pub(crate) fn start_dial(&mut self, id: ConnId, address: Address, call: Option<(LinkId, Arc<Control>)>) {
+        let (routes, rejected) = self.routes(address.contents(), call.is_some());
+        self.peers.get_mut(id).into_iter().for_each(|peer| peer.rejected = rejected.clone());
+        let (pause, waited) = (FIRST_PAUSE, Duration::ZERO);
+        let dial = Dial { address, call, routes, attempts: 0, iface: None, resume_at: None, pause, waited };
+        self.wireup.dials.insert(id, dial);
+        self.watchful = true;
+        self.try_next_route(id);
+    }
+
+    pub(crate) fn try_next_route(&mut self, id: ConnId) {
+        self.wireup.cancel_resumption(id);
+        if self.wireup.greetings(id) >= MAX_UNANSWERED {
+            return;
+        }
+        while let Some(dial) = self.wireup.dials.get_mut(&id) {
+            // A slower transport is tried only once the quicker has failed.
+            let may_start = |route: &&Route| dial.attempts == 0 || dial.iface == Some(route.iface);
+            let Some(&route) = dial.routes.front().filter(may_start) else {
+                if dial.attempts == 0 {
+                    self.give_up(id);
+                }
+                return;
+            };
+            dial.routes.pop_front();
+            (dial.attempts, dial.iface) = (dial.attempts + 1, Some(route.iface));
+            let stagger = STAGGER / dial.attempts as u32;
+            match self.open_route(id, route) {
+                Ok(handshake) => {
+                    if matches!(route.via, Via::Ip(_)) {
+                        self.wireup.resume_in(id, stagger);
+                    }
+                    return self.shake(handshake);
+                }
+                Err(error) => {
+                    if !self.note_failed_route(id, route, error) {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    fn open_route(&mut self, id: ConnId, route: Route) -> Result<super::HandshakeId> {
+        let dial = self.wireup.dials.get(&id).ok_or(Status::NotConnected)?;
+        let open = |to: io::Result<SockAddr>| {
+            let opened = to.and_then(|to| Ok((Control::new(doors::socket(to.domain())?), to)));
+            let (control, to) = opened.map_err(|error| Error::os("open a socket", error))?;
+            start_connecting(control.socket(), &to).map(|()| Arc::new(control))
+        };
+        let control = match route.via {
+            Via::Unix => open(doors::unix_address(dial.address.worker_id()))?,
+            Via::Ip(to) => open(Ok(to.into()))?,
+            Via::Call => dial.call.as_ref().ok_or(Status::NotConnected)?.1.clone(),
+        };
+        if route.via == Via::Call {
+            let is_watch = |(watch, step): (_, &Step)| matches!(step, Step::Admitted { .. }).then_some(watch);
+            let watch = self.wireup.handshakes.with(id).find_map(is_watch);
+            watch.and_then(|watch| self.wireup.handshakes.remove(watch));
+        }
+        let deadline = Instant::now() + self.context.0.tuning.connect_timeout;
+        self.wireup.begin(control, Step::Connecting { peer: id, route }, Some(deadline))
+    }
+
+    pub(crate) fn knock(&mut self, id: ConnId, route: Route, control: Arc<Control>) {
+        let Some(Dial { address, .. }) = self.wireup.dials.get(&id) else { return };
+        let knock = Frame::Knock { to: address.worker_id(), secret: address.contents().secret };
+        match control.credentials() {
+            Ok(peer) if peer.same_user => {
+                self.send_and_await(control, &knock, Step::Knocked { peer: id, route })
+            }
+            Ok(_) => {
+                self.route_failed(id, route, Status::Unreachable.because("the peer belongs to another user"))
+            }
+            Err(error) => self.route_failed(id, route, error),
+        }
+    }
+
+    pub(crate) fn say_hello(&mut self, id: ConnId, route: Route, control: Arc<Control>) {
+        match self.send_offers(id, route, &control) {
+            Ok(step) => {
+                if matches!(route.via, Via::Ip(_)) {
+                    self.wireup.resume_in(id, SECOND_OPINION);
+                }
+                self.await_frame(control, Reader::default(), step)
+            }
+            Err(error) => self.route_failed(id, route, error),
+        }
+    }
+
+    fn send_offers(&mut self, id: ConnId, route: Route, control: &Control) -> Result<Step> {
+        let dial = self.wireup.dials.get(&id).ok_or(Status::NotConnected)?;
+        let (to, secret, link) =
+            (dial.address.worker_id(), dial.address.contents().secret, dial.call.as_ref().map(|c| c.0));
+        let (offered, offers) = self.make_offers(id, route.iface, Role::Dialer, control)?;
+        let (offers, ours) = frame::pack(offers);
+        let (lent, passed) = if route.lends { (ours, Vec::new()) } else { (Vec::new(), ours) };
+        let from = self.wireup.address.contents().profile.clone();
+        let rejected = self.peers.get(id).map(|peer| peer.rejected.clone()).unwrap_or_default();
+        let sent = descriptors::lend(&lent).and_then(|loans| {
+            Frame::Hello(Hello { to, secret, link, from, offers, rejected, loans }).send(control, &passed)
+        });
+        sent.inspect_err(|_| self.close_lanes(&offered))?;
+        Ok(Step::Greeted { peer: id, route, offered, _lent: lent })
+    }
+
+    pub(crate) fn on_welcome(
+        &mut self,
+        id: ConnId,
+        ours: &[Lane],
+        theirs: Vec<NamedOffer>,
+        control: &Arc<Control>,
+    ) {
+        // The peer may have sent messages already, so no other route can take this one's place.
+        match self.join_lanes(id, ours, theirs, Some(control)) {
+            Ok(joined) => self.establish(id, joined),
+            Err(error) => self.fail_peer(id, error),
+        }
+    }
+
+    pub(crate) fn route_failed(&mut self, id: ConnId, route: Route, error: Error) {
+        if self.note_failed_route(id, route, error) {
+            self.try_next_route(id);
+        }
+    }
+
+    /// False if the route will be tried again shortly.
+    fn note_failed_route(&mut self, id: ConnId, route: Route, error: Error) -> bool {
+        let Some(dial) = self.wireup.dials.get_mut(&id) else { return false };
+        dial.attempts -= 1;
+        let (is_patient, is_unix) =
+            (dial.waited < self.context.0.tuning.connect_timeout, route.via == Via::Unix);
+        // A full backlog and a congestion last for as long as some process is stopped, so neither fails a peer.
+        let retry = match error.status() {
+            _ if route.via == Via::Call => None,
+            Status::Busy if is_unix => Some(route),
+            Status::NoProgress if is_patient || dial.routes.is_empty() => {
+                Some(Route { lends: !route.lends, ..route })
+            }
+            Status::NoResource if is_patient => Some(route),
+            // A live peer hangs up if we were too slow for it, or if it had no room for our descriptors.
+            Status::ConnectionReset if is_patient && (is_unix || !route.was_retried) => {
+                Some(Route { was_retried: true, ..route })
+            }
+            _ => None,
+        };
+        if let Some(route) = retry {
+            let pause = dial.pause;
+            dial.routes.push_front(route);
+            dial.pause = (2 * pause).min(LAST_PAUSE);
+            if error.status() != Status::Busy {
+                dial.waited += pause;
+            }
+            self.wireup.resume_in(id, pause);
+            return false;
+        }
+        if error.status() == Status::ExceedsLimit {
+            // Falling back would hide a limit that is about to stop everything else too.
+            self.fail_peer(id, error);
+            return false;
+        }
+        if self.peers.get(id).is_some_and(|peer| peer.rejected.len() < MAX_REASONS) {
+            let reason = match route.via {
+                Via::Ip(to) => format!("{to}: {error}"),
+                _ => error.to_string(),
+            };
+            self.reject(id, route.iface, reason);
+        }
+        true
+    }
+
+    fn give_up(&mut self, id: ConnId) {
+        let reasons = self.peers.get(id).map(|peer| lanes::describe(&peer.rejected)).unwrap_or_default();
+        let remedy = "if it is running, check UCX_TLS and UCX_NET_DEVICES on both sides";
+        self.fail_peer(id, Status::Unreachable.because(format!("{reasons}; {remedy}")));
+    }
+}

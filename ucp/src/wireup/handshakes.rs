@@ -1,0 +1,179 @@
+//! The sockets that are not yet connections, indexed so that none is found by looking through the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rucx_ucs::Error;
+use rucx_ucs::fork::Fd;
+use rucx_uct::{Control, Interest, Registrar, Token};
+
+use super::accept::Answer;
+use super::frame::{LinkId, Reader};
+use super::routes::Route;
+use crate::engine::peer::{Lane, ConnId};
+use crate::engine::slab::{Slab, ids};
+use crate::engine::types::ListenerId;
+
+ids! {
+    pub(crate) struct HandshakeId;
+}
+
+/// What a handshake is waiting for.
+pub(crate) enum Step {
+    /// To be connected, and then say `Knock` or `Hello`.
+    Connecting { peer: ConnId, route: Route },
+    /// The answer to `Knock`.
+    Knocked { peer: ConnId, route: Route },
+    /// The answer to `Hello`. What it has lent stays open until then.
+    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, _lent: Vec<Arc<Fd>> },
+    /// To be connected to a listener, and then say `Request`.
+    Calling { peer: ConnId, client_id: Option<u64> },
+    /// The listener's verdict.
+    Requested { peer: ConnId },
+    /// Nothing, unless the server takes its verdict back while we dial it on another socket.
+    Admitted { peer: ConnId },
+    /// The first words of whoever has come in by a door.
+    Stranger { door: ListenerId },
+    /// The `Hello` of a dialer that has knocked.
+    Expected,
+    /// The `Hello` of a client that we have accepted, here or on another socket.
+    Invited { peer: ConnId, link: LinkId },
+    /// The dialer's word that it has opened what we have lent.
+    Lending(Box<Answer>),
+}
+
+impl Step {
+    fn peer(&self) -> Option<ConnId> {
+        match *self {
+            Step::Connecting { peer, .. }
+            | Step::Knocked { peer, .. }
+            | Step::Greeted { peer, .. }
+            | Step::Calling { peer, .. }
+            | Step::Requested { peer }
+            | Step::Admitted { peer }
+            | Step::Invited { peer, .. } => Some(peer),
+            Step::Lending(ref answer) => Some(answer.peer),
+            Step::Stranger { .. } | Step::Expected => None,
+        }
+    }
+
+    /// Our halves of the lanes that it has opened.
+    pub fn offered(&self) -> &[Lane] {
+        match self {
+            Step::Greeted { offered, .. } => offered,
+            Step::Lending(answer) => &answer.ours,
+            _ => &[],
+        }
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        matches!(self, Step::Connecting { .. } | Step::Calling { .. })
+    }
+}
+
+pub(crate) struct Handshake {
+    pub control: Arc<Control>,
+    pub reader: Reader,
+    pub step: Step,
+    /// There is none while we wait on a peer that has been reached: a stopped one is not dead.
+    pub deadline: Option<Instant>,
+}
+
+pub(crate) struct Handshakes {
+    all: Slab<HandshakeId, Handshake>,
+    by_peer: BTreeSet<(ConnId, HandshakeId)>,
+    by_deadline: BTreeSet<(Instant, HandshakeId)>,
+    /// The oldest first.
+    strangers: BTreeSet<(Option<Instant>, HandshakeId)>,
+    invitations: BTreeMap<LinkId, ConnId>,
+    events: Registrar,
+}
+
+impl Handshakes {
+    pub fn new(events: Registrar) -> Handshakes {
+        Handshakes {
+            all: Slab::default(),
+            by_peer: BTreeSet::new(),
+            by_deadline: BTreeSet::new(),
+            strangers: BTreeSet::new(),
+            invitations: BTreeMap::new(),
+            events,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// Starts to watch a handshake's socket. If it cannot, it gives the step back.
+    pub fn insert(&mut self, handshake: Handshake) -> Result<HandshakeId, Box<(Step, Error)>> {
+        let interest = if handshake.step.is_connecting() { Interest::ReadWrite } else { Interest::Read };
+        let watched = self.all.reserve().and_then(|()| {
+            self.events.add(&*handshake.control, Token(self.all.next_slot().into()), interest)
+        });
+        if let Err(error) = watched {
+            return Err(Box::new((handshake.step, error)));
+        }
+        let id = self.all.next_id();
+        self.by_peer.extend(handshake.step.peer().map(|peer| (peer, id)));
+        self.by_deadline.extend(handshake.deadline.map(|deadline| (deadline, id)));
+        match handshake.step {
+            Step::Stranger { .. } => _ = self.strangers.insert((handshake.deadline, id)),
+            Step::Invited { peer, link } => _ = self.invitations.insert(link, peer),
+            _ => {}
+        }
+        Ok(self.all.insert(handshake))
+    }
+
+    pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
+        let handshake = self.all.remove(id)?;
+        self.events.remove(&*handshake.control);
+        handshake.step.peer().into_iter().for_each(|peer| _ = self.by_peer.remove(&(peer, id)));
+        handshake.deadline.into_iter().for_each(|deadline| _ = self.by_deadline.remove(&(deadline, id)));
+        self.strangers.remove(&(handshake.deadline, id));
+        if let Step::Invited { link, .. } = handshake.step {
+            self.invitations.remove(&link);
+        }
+        Some(handshake)
+    }
+
+    pub fn get(&self, id: HandshakeId) -> Option<&Handshake> {
+        self.all.get(id)
+    }
+
+    pub fn named_by(&self, token: Token) -> Option<HandshakeId> {
+        self.all.at(token.0 as u32).map(|(id, _)| id)
+    }
+
+    /// The socket of a handshake, and what has been read from it.
+    pub fn input(&mut self, id: HandshakeId) -> Option<(&Control, &mut Reader)> {
+        self.all.get_mut(id).map(|handshake| (&*handshake.control, &mut handshake.reader))
+    }
+
+    pub fn with(&self, peer: ConnId) -> impl Iterator<Item = (HandshakeId, &Step)> {
+        let range = self.by_peer.range((peer, HandshakeId(0))..=(peer, HandshakeId(u64::MAX)));
+        range.filter_map(|&(_, id)| Some((id, &self.get(id)?.step)))
+    }
+
+    /// The oldest first.
+    pub fn strangers(&self) -> impl ExactSizeIterator<Item = HandshakeId> {
+        self.strangers.iter().map(|&(_, id)| id)
+    }
+
+    pub fn invitations(&self) -> &BTreeMap<LinkId, ConnId> {
+        &self.invitations
+    }
+
+    pub fn first_deadline(&self) -> Option<(Instant, HandshakeId)> {
+        self.by_deadline.first().copied()
+    }
+
+    /// Drops those that have come in by a door and are no peer's yet.
+    pub fn remove_peerless(&mut self) {
+        let mut cursor = 0;
+        while let Some(id) = self.all.next_where(&mut cursor, |handshake| handshake.step.peer().is_none()) {
+            self.remove(id);
+        }
+    }
+}
