@@ -182,6 +182,9 @@ impl Connection {
     /// Whether messages may still be sent to it, now or once it has connected.
     pub fn is_open(&self) -> bool { self.error.is_none() && !self.is_muted }
 
+    /// Whether it has failed, and all that involved it has been aborted since.
+    pub fn has_aborted_all(&self) -> bool { self.has_aborted_all }
+
     pub fn ended_on_purpose(&self) -> bool {
         self.said_goodbye || self.was_told_goodbye || self.error().is_some_and(|error| error.status() == Status::Canceled)
     }

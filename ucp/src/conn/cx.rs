@@ -25,7 +25,7 @@ use crate::request::Requests;
 use crate::select::Selector;
 use crate::signals::{Signals, Urgency};
 use crate::tuning::Tuning;
-use crate::types::{Channel, ConnId, EndpointId, Protocol, WorkerId};
+use crate::types::{Channel, ConnId, EndpointId, Protocol, RequestId, WorkerId};
 use crate::wire::Profile;
 
 /// The time, which a test may own.
@@ -57,6 +57,8 @@ pub(crate) struct Lists {
     pub(super) due_endpoints: VecDeque<EndpointId>,
     due: VecDeque<ConnId>,
     wire_up: VecDeque<ConnId>,
+    /// Receives whose protocol has given up, each with its send. This one can be full.
+    pub refetch: VecDeque<(RequestId, RequestId)>,
     /// The connections that have the [`Wants`] of these names.
     pub sending: Vec<ConnId>,
     pub(super) awaited: Vec<ConnId>,

@@ -4,14 +4,15 @@ use rucx_ucs::Error;
 
 use super::connection::Count;
 use crate::request::List;
-use crate::select::INLINE;
+use crate::select::{INLINE, MAPPED};
 use crate::types::{Channel, ConnId, Protocol, RequestId, Traffic};
 
 /// What has been sent, by protocol.
 #[derive(Default)]
 pub(crate) struct Sent {
-    /// Apart, since the shortest messages cannot afford a search.
+    /// These two are apart, since the shortest operations cannot afford a search.
     pub inline: Count,
+    pub mapped: Count,
     others: Vec<(Protocol, Count)>,
 }
 
@@ -20,6 +21,7 @@ impl Sent {
     #[inline]
     fn of(&mut self, protocol: Protocol) -> Option<&mut Count> {
         if protocol == INLINE { return Some(&mut self.inline); }
+        if protocol == MAPPED { return Some(&mut self.mapped); }
         let is_it = |(other, _): &(Protocol, _)| std::ptr::eq(other.name(), protocol.name()) || *other == protocol;
         let at = self.others.iter().position(is_it).unwrap_or(self.others.len());
         if at == self.others.len() {
@@ -43,7 +45,7 @@ impl Sent {
     }
 
     pub fn traffic(&self) -> impl Iterator<Item = Traffic> {
-        let used = [(INLINE, self.inline)].into_iter().chain(self.others.iter().copied()).filter(|(_, count)| count.messages > 0);
+        let used = [(INLINE, self.inline), (MAPPED, self.mapped)].into_iter().chain(self.others.iter().copied()).filter(|(_, count)| count.messages > 0);
         used.map(|(protocol, Count { messages, bytes })| Traffic { protocol, messages, bytes })
     }
 

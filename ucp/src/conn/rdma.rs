@@ -6,7 +6,7 @@ use rucx_uct::{Posted, TransferToken};
 use super::cx::Cx;
 use super::ifaces::Lane;
 use super::link::{Rail, RdmaOpId};
-use super::rdma_op::{RdmaOp, Status as Progress};
+use super::rdma_op::{RdmaOp, Progress};
 use crate::memory::DeviceWork;
 use crate::signals::Urgency;
 use crate::types::{ConnId, EndpointId, RequestId};
@@ -30,13 +30,13 @@ fn remove(cx: &mut Cx, id: RdmaOpId) -> Option<RdmaOp> {
     Some(op)
 }
 
-/// Offers work to its device, which starts it on the next push. It comes back if there is no room.
-pub(crate) fn post(cx: &mut Cx, op: RdmaOp) -> Result<Option<RdmaOp>> {
+/// Offers work to its device, which starts it on the next push.
+pub(crate) fn post(cx: &mut Cx, op: RdmaOp) -> Result<Posted> {
     cx.rdma.all.reserve()?;
     let (device, token) = (cx.ifaces.rma(op.lane.iface).ok_or(Status::Unsupported)?, TransferToken(cx.rdma.all.next_id().0));
-    if op.work.post(device, op.lane.ep, op.at, token)? == Posted::NoRoom { return Ok(Some(op)); }
-    add(cx, op, Progress::Posted);
-    Ok(None)
+    let posted = op.work.post(device, op.lane.ep, op.at, token)?;
+    if posted == Posted::Yes { add(cx, op, Progress::Posted); }
+    Ok(posted)
 }
 
 /// Puts work at the end of its rail's backlog, for [`post_pending`].
@@ -48,6 +48,7 @@ pub(crate) fn queue(cx: &mut Cx, op: RdmaOp) -> Result<()> {
     crate::collections::try_push(&mut rail.ok_or(Status::NotConnected)?.backlog, id)?;
     if !cx.rdma.stalled.contains(&op.conn) { cx.rdma.stalled.push(op.conn); }
     add(cx, op, Progress::Queued);
+    cx.lists.is_due = true;
     Ok(())
 }
 

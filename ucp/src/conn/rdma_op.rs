@@ -7,9 +7,11 @@ use rucx_uct::Target;
 use super::ifaces::Lane;
 use super::link::RdmaOpId;
 use crate::collections::Slab;
-use crate::memory::{DeviceWork, Pin};
+use crate::memory::DeviceWork;
 use crate::types::{ConnId, EndpointId, ProtoId, RequestId};
 
+/// Its protocol keeps its memory registered until it has ended.
+#[derive(Clone, Copy)]
 pub(crate) struct RdmaOp {
     pub by: ProtoId,
     pub conn: ConnId,
@@ -20,12 +22,10 @@ pub(crate) struct RdmaOp {
     pub at: Target,
     /// Whose buffer it uses. The default, if the device has its own copy.
     pub request: RequestId,
-    /// Held by the last that uses it, since a rail's work ends in order.
-    pub _pin: Option<Pin>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
+pub(super) enum Progress {
     Queued,
     Posted,
     /// Its request was aborted then, and waits for it.
@@ -36,7 +36,7 @@ pub(super) enum Status {
 
 #[derive(Default)]
 pub(crate) struct RdmaOps {
-    pub(super) all: Slab<RdmaOpId, (RdmaOp, Status)>,
+    pub(super) all: Slab<RdmaOpId, (RdmaOp, Progress)>,
     /// The connections with work that waits for room.
     pub(super) stalled: Vec<ConnId>,
 }

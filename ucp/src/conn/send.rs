@@ -180,7 +180,7 @@ pub(crate) fn note_sent(cx: &mut Cx, id: RequestId, sent: Sent, end: usize, meth
     } else if request.done == request.end {
         // Its staging buffers can serve the next send. Nothing was fetched that has not left.
         let _ = request.buffer.settle();
-        if request.op.is_synchronous() && request.stage != Stage::Running {
+        if request.op.is_synchronous() && !matches!(request.stage, Stage::Granted { .. }) {
             request.stage = Stage::Unmatched;
             ledger::move_to(cx, id, Place::Replying);
             cx.await_peer(conn_id);

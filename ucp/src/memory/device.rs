@@ -28,7 +28,7 @@ impl DeviceWork {
             DeviceWork::FetchAdd(operand) => Work::FetchAdd(*operand),
             &DeviceWork::CompareSwap { expected, new } => Work::CompareSwap { expected, new },
         };
-        // SAFETY: a buffer is valid until its request has ended, and the operation holds its registration.
+        // SAFETY: a buffer is valid until its request has ended, and its protocol holds the registration.
         unsafe { device.post(ep, work, at, token) }
     }
 }

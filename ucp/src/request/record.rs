@@ -93,6 +93,8 @@ pub(crate) enum Stage {
     Unmatched,
     /// Whatever its protocol says.
     Running,
+    /// Room to send the data that this receive has asked for in messages.
+    Granted { receive: RequestId },
     /// The peer's reply.
     Asked,
     /// A message that matches.

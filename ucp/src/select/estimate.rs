@@ -123,6 +123,9 @@ impl<'a> Query<'a> {
         [inline, copy, zero_copy]
     }
 
+    /// False if the row needs a registration, and that has been refused.
+    pub fn may_register(self, row: &Estimate<'_>) -> bool { self.key.registration != Registration::Refused || row.registers.lanes().is_empty() }
+
     /// Staging overlaps the messages, so the slower of the two sets the speed.
     fn staged(self, cost: Cost) -> Cost {
         let ends = u8::from(self.key.local == Local::Gpu) + u8::from(self.key.remote == Remote::Gpu);

@@ -94,8 +94,8 @@ impl Table {
     /// Applies the rules that hold between protocols, and takes the cheapest at each size.
     pub(crate) fn new(query: Query<'_>, rows: Vec<(ProtoId, Estimate<'_>)>) -> Table {
         let registration = query.key.registration;
-        let is_refused = |row: &Estimate<'_>| registration == Registration::Refused && !row.registers.lanes().is_empty();
-        let rows: Vec<_> = rows.into_iter().map(|(by, row)| (by, if is_refused(&row) { row.ruled_out("a refused registration") } else { row })).collect();
+        let allowed = |(by, row)| (by, if query.may_register(&row) { row } else { row.ruled_out("a refused registration") });
+        let rows: Vec<_> = rows.into_iter().map(allowed).collect();
         let candidate = |(by, row): &(ProtoId, Estimate<'_>)| {
             let others = rows.iter().map(|(_, other)| other);
             let rivals = others.filter(|other| other.cost.is_ok() && other.yields_to.is_none() && other.is_rendezvous == row.is_rendezvous);

@@ -1,0 +1,22 @@
+//! The protocols: one file each, with its cost, its state machine and its abort. None imports another.
+//!
+//! To add one, write its file and give it a line in the table below. `docs/architecture.md` has an example.
+
+mod claims; mod interface; mod one_sided; mod table;
+pub(crate) mod rts;
+
+pub(crate) use self::interface::{Reason, Release, Step, Taken};
+pub(crate) use self::one_sided::finish_directly;
+
+// Of two that cost the same, the earlier wins.
+table::protocols! {
+    rma_mapped::Mapped,
+    rma_ipc::Ipc,
+    rma_device::Device,
+    eager::Eager,
+    rma_am::Messages,
+    rndv_ipc::Ipc,
+    rndv_shared::Shared,
+    rndv_rdma::Rdma,
+    rndv_pipeline::Pipeline,
+}

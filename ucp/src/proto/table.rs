@@ -1,0 +1,97 @@
+//! Turns the list of protocols into one type that has the state of each, and passes each call on.
+
+macro_rules! protocols {
+    ($($file:ident::$state:ident,)*) => {
+        $(pub(crate) mod $file;)*
+
+        pub(crate) use self::all::Protocols;
+
+        mod all {
+            use rucx_ucs::Result;
+
+            use super::interface::{Proto, Release, Step, Taken};
+            use crate::conn::{Cx, Payload, RdmaOp, Sink};
+            use crate::request::Request;
+            use crate::select::{Estimate, Plan, Query, SelectKey};
+            use crate::types::{ConnId, ProtoId, RequestId};
+            use crate::wire::{Message, Rts};
+
+            #[expect(non_camel_case_types, reason = "they are the files' names")]
+            enum File { $($file,)* }
+
+            #[derive(Default)]
+            pub(crate) struct Protocols { $($file: super::$file::$state,)* }
+
+            impl Protocols {
+                pub fn estimate(query: Query<'_>) -> Vec<(ProtoId, Estimate<'_>)> {
+                    let mut rows = Vec::new();
+                    $(rows.extend(<super::$file::$state>::estimate(query).into_iter().map(|row| (ProtoId(File::$file as u8), row)));)*
+                    rows
+                }
+
+                pub fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
+                    $(if plan.by.0 == File::$file as u8 {
+                        return self.$file.advance(cx, id, key, plan);
+                    })*
+                    Step::Reselect(key)
+                }
+
+                pub fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
+                    $(if plan.by.0 == File::$file as u8 {
+                        return self.$file.fetch(cx, id, rts, key, plan);
+                    })*
+                    Step::Reselect(key)
+                }
+
+                pub fn resume(&mut self, cx: &mut Cx, id: RequestId) -> Option<Step> {
+                    None$(.or_else(|| self.$file.resume(cx, id)))*
+                }
+
+                pub fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
+                    let mut taken = Taken::No;
+                    $(match self.$file.on_message(cx, conn, message, payload)? {
+                        Taken::No => {}
+                        by_this => taken = by_this,
+                    })*
+                    Ok(taken)
+                }
+
+                pub fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> {
+                    $(self.$file.on_landed(cx, conn, message, sink)?;)*
+                    Ok(())
+                }
+
+                pub fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
+                    $(if op.by.0 == File::$file as u8 {
+                        return self.$file.on_completion(cx, op, result);
+                    })*
+                }
+
+                #[inline(always)]
+                pub fn is_busy(&self) -> bool {
+                    $(self.$file.is_busy())|*
+                }
+
+                #[inline(never)]
+                pub fn progress(&mut self, cx: &mut Cx) -> usize {
+                    0 $(+ self.$file.progress(cx))*
+                }
+
+                pub fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release {
+                    let is_in_use = $((self.$file.abort(cx, id, request) == Release::InUse))|*;
+                    if is_in_use { Release::InUse } else { Release::Free }
+                }
+
+                pub fn stage(&self, id: RequestId) -> Option<&'static str> {
+                    None$(.or_else(|| self.$file.stage(id)))*
+                }
+
+                pub fn forget(&mut self, conn: ConnId) {
+                    $(self.$file.forget(conn);)*
+                }
+            }
+        }
+    };
+}
+
+pub(super) use protocols;
