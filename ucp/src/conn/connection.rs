@@ -143,6 +143,8 @@ pub(crate) struct Connection {
     pub(super) was_told_goodbye: bool,
     /// Whether nothing more may be sent, since its last message will never be finished.
     pub(super) is_muted: bool,
+    /// Whether what it sends is dropped unread.
+    pub(super) is_deaf: bool,
 }
 
 impl Connection {
@@ -178,6 +180,9 @@ impl Connection {
 
     #[inline(always)]
     pub fn error(&self) -> Option<&Error> { self.error.as_ref() }
+
+    #[inline(always)]
+    pub fn is_deaf(&self) -> bool { self.is_deaf }
 
     /// Whether messages may still be sent to it, now or once it has connected.
     pub fn is_open(&self) -> bool { self.error.is_none() && !self.is_muted }

@@ -196,6 +196,8 @@ impl Cx {
         self.lists.is_due = true;
     }
 
+    pub fn wants_wire_up(&self) -> bool { !self.lists.wire_up.is_empty() }
+
     pub fn next_to_wire_up(&mut self) -> Option<ConnId> { self.lists.wire_up.pop_front().inspect(|id| self.delist(*id, Wants::WIRE_UP)) }
 
     /// Starts to connect, unless that has been done or is the peer's to do.
@@ -300,7 +302,7 @@ impl Cx {
         };
         if conn.ended_on_purpose() || cause.status() == Status::Canceled { rucx_ucs::debug!("{error}"); } else { rucx_ucs::info!("{error}"); }
         if conn.link.is_none() { self.counters.endpoints_unreached += conn.channels.len() as u64; }
-        conn.error = Some(error);
+        (conn.error, conn.is_deaf) = (Some(error), true);
         conn.shut_gate();
         if let Some(worker) = conn.profile.as_ref().map(|profile| profile.worker) && self.by_worker.get(&worker) == Some(&id) {
             self.by_worker.remove(&worker);

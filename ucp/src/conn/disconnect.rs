@@ -10,7 +10,7 @@ use rucx_ucs::{Result, Status};
 
 use super::connection::{Connection, Disconnect, Tally};
 use super::cx::Cx;
-use super::inflow::{Inflow, Sink};
+use super::inflow::Sink;
 use super::replies;
 use super::send::{self, Moved};
 use super::send_queue::SendQueue;
@@ -65,15 +65,25 @@ pub(crate) fn tend(cx: &mut Cx, id: ConnId, now: Instant) -> bool {
     cx.conns.get(id).is_some_and(|conn| matches!(conn.disconnect, Disconnect::Due(_) | Disconnect::Agreed))
 }
 
+/// How many of the one-sided messages that have come have yet to take effect.
+fn unfinished(conn: &Connection) -> u64 { conn.inflow.as_ref().and_then(|inflow| Some(inflow.message?.one_sided_count(inflow.left))).unwrap_or(0) }
+
+/// Drops whatever a peer sends from now on. Gives the place of the message that was still arriving.
+pub(crate) fn stop_listening(cx: &mut Cx, id: ConnId) -> Option<Sink> {
+    let conn = cx.conns.get_mut(id)?;
+    (conn.is_deaf, conn.one_sided_seen) = (true, conn.one_sided_seen.saturating_sub(unfinished(conn)));
+    let inflow = conn.inflow.as_mut()?;
+    inflow.message = None;
+    Some(mem::take(&mut inflow.sink))
+}
+
 /// Says goodbye to a peer that has no operation left. True once closing loses nothing.
 pub(crate) fn say_goodbye(cx: &mut Cx, id: ConnId) -> bool {
     let Some(conn) = cx.conns.get_mut(id).filter(|conn| conn.error.is_none()) else { return true };
     let Some(lane) = conn.link.as_ref().map(|link| link.messages) else { return true };
     conn.queue.is_paused = false;
     if !mem::replace(&mut conn.was_told_goodbye, true) {
-        let is_landing = |inflow: &&Inflow| matches!(inflow.sink, Sink::Region(..) | Sink::Heap(..));
-        let unfinished = conn.inflow.as_ref().filter(is_landing).map_or(0, |inflow| inflow.message.one_sided_count(inflow.left));
-        let applied = conn.one_sided_seen.saturating_sub(unfinished);
+        let applied = conn.one_sided_seen.saturating_sub(unfinished(conn));
         send::post(cx, id, Message::Goodbye { applied });
     }
     while send::send_urgent(cx, id) == Moved::Something {}

@@ -6,15 +6,15 @@ use rucx_ucs::{Error, Status};
 
 use super::connection::Count;
 use super::cx::Cx;
-use super::inflow::{Inflow, Sink};
+use super::inflow::Sink;
 use super::send_queue::SendQueue;
 use super::{ending, endpoints, rdma, send};
 use crate::types::{ConnId, EndpointId, Rejection};
 
-/// Aborts all that involves a failed connection, once. Gives the message that was still arriving.
-pub(crate) fn abort_all(cx: &mut Cx, id: ConnId) -> Option<Inflow> {
+/// Aborts all that involves a failed connection, once. Gives the place of the message that was still arriving.
+pub(crate) fn abort_all(cx: &mut Cx, id: ConnId) -> Option<Sink> {
     let conn = cx.conns.get_mut(id).filter(|conn| !conn.has_aborted_all)?;
-    let (error, inflow, said_goodbye) = (conn.error.clone()?, conn.inflow.take(), conn.said_goodbye);
+    let (error, inflow, said_goodbye) = (conn.error.clone()?, conn.inflow.take().map(|inflow| inflow.sink), conn.said_goodbye);
     conn.has_aborted_all = true;
     cx.budget.close(&mut conn.account);
     let all: Vec<_> = conn.endpoints().collect();
@@ -27,7 +27,7 @@ pub(crate) fn abort_all(cx: &mut Cx, id: ConnId) -> Option<Inflow> {
     send::end_flushed(cx, id);
     ending::abort_buffered(cx, id, None, &error);
     for ep in all { ending::abort_of_endpoint(cx, ep, |_| true, &error); }
-    match inflow.as_ref().map(|inflow| &inflow.sink) {
+    match &inflow {
         Some(&Sink::Request(request)) => ending::abort(cx, request, error.clone()),
         Some(&Sink::Region(region, _)) => cx.memory.regions.settle(region),
         _ => {}
@@ -55,7 +55,7 @@ pub(crate) fn lose(cx: &mut Cx, ep: EndpointId, error: Error) {
 /// Closes a failed connection's lanes. False while a buffer is in use, since only they show when the peer has stopped.
 pub(crate) fn close_lanes(cx: &mut Cx, id: ConnId) -> bool {
     let is_due = cx.conns.get(id).is_some_and(|conn| conn.has_aborted_all && !conn.has_ended);
-    if !is_due || cx.requests.unfinished().any(|(_, request)| request.conn == id) { return false; }
+    if !is_due || cx.requests.in_use().any(|(_, request)| request.conn == id) { return false; }
     rdma::drop_backlogs(cx, id);
     let sent = endpoints::sent_on(cx, id);
     let Some(conn) = cx.conns.get_mut(id) else { return false };

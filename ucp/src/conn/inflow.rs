@@ -32,8 +32,8 @@ pub(crate) enum Sink {
 }
 
 pub(crate) struct Inflow {
-    /// Its header, for whoever acts on it once it has landed.
-    pub message: Message,
+    /// Its header, if anybody acts on it once it has landed.
+    pub message: Option<Message>,
     pub sink: Sink,
     pub landed: usize,
     pub left: usize,

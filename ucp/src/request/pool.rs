@@ -134,9 +134,9 @@ impl Requests {
     #[inline(always)]
     pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> { self.slots.at(id).filter(|slot| slot.word == id.0).map(|slot| &mut slot.request) }
 
-    /// A request that has ended, and whether it is completed.
-    pub fn get_ended(&mut self, id: RequestId) -> Option<(&mut Request, bool)> {
-        self.slots.at(id).filter(|slot| slot.word == id.0 | ENDED).map(|slot| (&mut slot.request, slot.is_completed))
+    /// A request that is open, or has ended and has not been taken.
+    pub fn any_mut(&mut self, id: RequestId) -> Option<&mut Request> {
+        self.slots.at(id).filter(|slot| slot.word & !ENDED == id.0).map(|slot| &mut slot.request)
     }
 
     #[inline(always)]
@@ -161,7 +161,7 @@ impl Requests {
     #[inline(always)]
     pub fn has_ended(&self) -> bool { !self.ended.is_empty() }
 
-    /// Lends the oldest ended request, which must come back by `keep_in_use`, `publish` or `free`.
+    /// Lends the oldest ended request, which must come back by `keep_in_use`, `end_again`, `publish` or `free`.
     pub fn next_ended(&mut self) -> Option<(RequestId, Request)> {
         let id = self.ended.first()?;
         self.slots.remove(&mut self.ended, id);
@@ -184,10 +184,15 @@ impl Requests {
     #[inline(always)]
     pub fn has_in_use(&self) -> bool { !self.in_use.is_empty() }
 
-    /// Those that have ended and are not yet completed.
-    pub fn unfinished(&self) -> impl Iterator<Item = (RequestId, &Request)> {
-        let ids = [self.in_use, self.ended].into_iter().flat_map(|list| std::iter::successors(list.first(), |id| self.after(*id)));
+    pub fn in_use(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        let ids = std::iter::successors(self.in_use.first(), |id| self.after(*id));
         ids.filter_map(|id| Some((id, &self.slots.0.get(id.slot() as usize)?.request)))
+    }
+
+    /// Has it wound up after those that have ended since.
+    pub fn end_again(&mut self, id: RequestId, request: Request) {
+        self.restore(id, request);
+        self.slots.push(&mut self.ended, id);
     }
 
     /// Completes a request that has been wound up.
@@ -240,7 +245,7 @@ impl Requests {
     /// The same for this one, if it is completed.
     #[inline]
     pub fn take(&mut self, id: RequestId) -> Option<(UserData, Outcome, Buffer)> {
-        let (request, _) = self.get_ended(id).filter(|(_, is_completed)| *is_completed)?;
+        let request = &mut self.slots.at(id).filter(|slot| slot.word == id.0 | ENDED && slot.is_completed)?.request;
         let Request { user_data, tag, length, ordinal, marks, .. } = *request;
         let (error, data, buffer) = (request.error.take(), request.data.take(), mem::take(&mut request.buffer));
         self.slots.remove(&mut self.completed, id);

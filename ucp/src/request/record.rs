@@ -32,6 +32,8 @@ pub(crate) enum Op {
     /// Of one endpoint or one connection, perhaps as part of a `FlushAll`.
     Flush { whole: Option<RequestId> },
     FlushAll { left: usize, error: Option<Error> },
+    /// Tells the program of a close that goes on without it, or has been forced.
+    CloseReport,
     #[default]
     Close,
 }
@@ -73,7 +75,7 @@ impl Op {
     pub fn is_flush(&self) -> bool { matches!(self, Op::Flush { .. }) }
 
     /// Whether it only waits for other operations.
-    pub fn is_barrier(&self) -> bool { matches!(self, Op::ListStart(_) | Op::ListEnd(_) | Op::Flush { .. } | Op::FlushAll { .. } | Op::Close) }
+    pub fn is_barrier(&self) -> bool { matches!(self, Op::ListStart(_) | Op::ListEnd(_) | Op::Flush { .. } | Op::FlushAll { .. } | Op::CloseReport | Op::Close) }
 
     /// Whether it can take the data of an RTS.
     pub fn is_receive(&self) -> bool { matches!(self, Op::TagReceive { .. } | Op::AmFetch | Op::TakeIn { .. }) }
