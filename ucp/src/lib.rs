@@ -36,14 +36,11 @@ pub mod raw;
 pub mod select;
 pub mod settings;
 
-mod api;
-mod engine;
-mod report;
-mod tuning;
+mod access; mod api; mod collections; mod conn; mod context; mod credit; mod datatype; mod matching; mod memory; mod op; mod proto; mod report; mod request; mod signals; mod tuning; mod types; mod wire; mod wireup; mod worker;
 
 pub use api::*;
 #[cfg(feature = "fuzz")]
-pub use engine::fuzz;
+pub mod fuzz;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rust-api.md")]

@@ -19,6 +19,7 @@ pub(crate) fn complete(cx: &mut Cx, id: RequestId) {
     match cx.requests.get_mut(id) {
         Some(request) if is_next && needs_no_winding_up(request) => {
             request.plan = None;
+            request.drop_sent_label();
             cx.requests.complete(id);
         }
         Some(_) => end(cx, id),

@@ -77,7 +77,7 @@ pub(crate) fn tagged(cx: &mut Cx, ep: EndpointId, label: Label, mode: SendMode, 
     let key = |link: &Link, registrations: &Registrations| tag_key(mode, buffer, link, registrations);
     let begun = if mode == SendMode::Synchronous { None } else { at_once(cx, ep, Message::eager(label, None), Bytes::EMPTY, buffer, key) };
     let started = follow_up(cx, ep, (begun, buffer.len()), buffer, user_data, || Ok(Op::TagSend { mode }))?;
-    if let (None, Started::Pending(id)) = (begun, &started) && let Some(request) = cx.requests.get_mut(*id) { request.set_label(label); }
+    if let Started::Pending(id) = started && let Some(request) = cx.requests.get_mut(id) { request.set_label(label); }
     Ok(started)
 }
 

@@ -3,36 +3,34 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use rucx_ucs::Status;
 use rucx_ucs::identity::Identity;
 use rucx_ucs::tree::snapshot::{self, Rejection, State, Traffic};
 use rucx_ucs::tree::{Dir, plain};
 
-use crate::engine::Core;
-use crate::engine::endpoint::Endpoint;
-use crate::engine::peer::{Peer, PeerId};
-use crate::engine::types::EndpointId;
+use crate::conn::{Connection, Endpoint};
+use crate::types::{ConnId, EndpointId};
+use crate::worker::Driver;
 
 /// What has a directory under `ep/`.
 #[derive(Clone, Copy)]
 enum Name {
     Endpoint(EndpointId),
     /// A peer that has called us, and to which the program has no endpoint.
-    Caller(PeerId),
+    Caller(ConnId),
 }
 
 impl Name {
     const CALLER: &str = "from-";
 
-    fn all(core: &Core) -> impl Iterator<Item = Name> {
-        let callers = core.peers.iter().filter(|(_, peer)| peer.channels.is_empty() && peer.link.is_some());
-        core.endpoints.iter().map(|(id, _)| Name::Endpoint(id)).chain(callers.map(|(id, _)| Name::Caller(id)))
+    fn all(driver: &Driver) -> impl Iterator<Item = Name> {
+        let callers = driver.state.cx.conns.iter().filter(|(_, peer)| peer.endpoints().len() == 0 && peer.link.is_some());
+        driver.state.cx.endpoints.iter().map(|(id, _)| Name::Endpoint(id)).chain(callers.map(|(id, _)| Name::Caller(id)))
     }
 
     fn parse(text: &str) -> Option<Name> {
         let (prefix, digits) = text.split_once("0x")?;
         let id = u64::from_str_radix(digits, 16).ok()?;
-        Some(if prefix == Name::CALLER { Name::Caller(PeerId(id)) } else { Name::Endpoint(EndpointId(id)) })
+        Some(if prefix == Name::CALLER { Name::Caller(ConnId(id)) } else { Name::Endpoint(EndpointId(id)) })
     }
 }
 
@@ -48,38 +46,37 @@ impl fmt::Display for Name {
 struct View<'a> {
     name: Name,
     endpoint: Option<&'a Endpoint>,
-    peer: &'a Peer,
+    peer: &'a Connection,
     state: State,
 }
 
-pub(super) fn describe_all(core: &Core, dir: &mut Dir) {
+pub(super) fn describe_all(driver: &Driver, dir: &mut Dir) {
     // Going straight to the one that is asked for keeps a walk of many endpoints linear.
     let names: Vec<_> = match dir.focus().split('/').next() {
-        None | Some("") => Name::all(core).collect(),
+        None | Some("") => Name::all(driver).collect(),
         Some(name) => Name::parse(name).into_iter().collect(),
     };
-    for view in names.into_iter().filter_map(|name| View::of(core, name)) {
+    for view in names.into_iter().filter_map(|name| View::of(driver, name)) {
         dir.dir(&view.name.to_string(), |dir| view.describe(dir));
     }
 }
 
-pub(super) fn summarize_all(core: &Core) -> Vec<snapshot::Endpoint> {
-    Name::all(core).filter_map(|name| View::of(core, name)).map(|view| view.summarize()).collect()
+pub(super) fn summarize_all(driver: &Driver) -> Vec<snapshot::Endpoint> {
+    Name::all(driver).filter_map(|name| View::of(driver, name)).map(|view| view.summarize()).collect()
 }
 
 impl<'a> View<'a> {
-    fn of(core: &'a Core, name: Name) -> Option<View<'a>> {
+    fn of(driver: &'a Driver, name: Name) -> Option<View<'a>> {
         let (endpoint, id) = match name {
-            Name::Endpoint(id) => core.endpoints.get(id).map(|endpoint| (Some(endpoint), endpoint.peer))?,
+            Name::Endpoint(id) => driver.state.cx.endpoints.get(id).map(|endpoint| (Some(endpoint), endpoint.conn))?,
             Name::Caller(id) => (None, id),
         };
-        let peer = core.peers.get(id)?;
-        let in_good_order = peer.said_goodbye || peer.was_told_goodbye;
-        let state = match &peer.error {
-            Some(error) if in_good_order || error.status() == Status::Canceled => State::Closed,
+        let peer = driver.state.cx.conns.get(id)?;
+        let state = match peer.error() {
+            Some(_) if peer.ended_on_purpose() => State::Closed,
             Some(_) => State::Failed,
             None if peer.link.is_some() => State::Connected,
-            None if core.wireup.is_dialling(id) => State::Connecting,
+            None if driver.wireup.is_dialling(id) => State::Connecting,
             None => State::Unused,
         };
         Some(View { name, endpoint, peer, state })
@@ -105,15 +102,13 @@ impl<'a> View<'a> {
         if let Some(endpoint) = self.endpoint {
             dir.file_with("name", || plain(&endpoint.name));
             dir.file_with("sent", || {
-                let traffic = endpoint.traffic();
+                let traffic = endpoint.sent.traffic();
                 lines(
-                    traffic
-                        .iter()
-                        .map(|t| format!("{} messages={} bytes={}", t.protocol, t.messages, t.bytes)),
+                    traffic.map(|t| format!("{} messages={} bytes={}", t.protocol, t.messages, t.bytes)),
                 )
             });
         }
-        if let Some(error) = &peer.error {
+        if let Some(error) = peer.error() {
             dir.file_with("error", || plain(&error.to_string()));
         }
         dir.file(
@@ -125,7 +120,7 @@ impl<'a> View<'a> {
             lines(peer.rejected.iter().map(|r| format!("{}: {}", r.transport, r.reason)))
         });
         if let Some(link) = &peer.link {
-            dir.file_with("protocols", || link.tables.all().map(ToString::to_string).collect::<String>());
+            dir.file_with("protocols", || link.tables().all().iter().map(ToString::to_string).collect::<String>());
         }
         if let Some((local, remote)) = peer.sockets {
             dir.dir("local_address", |dir| describe_socket(local, dir));
@@ -137,11 +132,11 @@ impl<'a> View<'a> {
         let (peer, mut summary) = (self.peer, snapshot::Endpoint::default());
         (summary.name, summary.peer, summary.state) =
             (self.name.to_string(), self.identity().cloned(), self.state);
-        summary.error = peer.error.as_ref().map(ToString::to_string);
+        summary.error = peer.error().map(ToString::to_string);
         summary.lanes = peer.lanes.iter().map(ToString::to_string).collect();
         let rejected = peer.rejected.iter().cloned();
         summary.rejected = rejected.map(|r| Rejection { transport: r.transport, reason: r.reason }).collect();
-        for sent in self.endpoint.into_iter().flat_map(Endpoint::traffic) {
+        for sent in self.endpoint.into_iter().flat_map(|endpoint| endpoint.sent.traffic()) {
             summary
                 .sent
                 .insert(sent.protocol.name().into(), Traffic { messages: sent.messages, bytes: sent.bytes });

@@ -7,38 +7,30 @@ use rucx_ucs::clock::Stamp;
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::tree::snapshot::{Bits, Entry, QUEUE_ENTRIES, Queue};
 
-use crate::engine::Core;
-use crate::engine::peer::PeerId;
-use crate::engine::request::{Job, Request, Stage};
-use crate::engine::tag::Body;
+use crate::matching::Body;
+use crate::op::State;
+use crate::request::{Op, Request, Rma, Stage};
+use crate::types::{ConnId, RequestId};
+use crate::worker::Driver;
 
-pub(super) fn posted(core: &Core) -> Queue {
-    requests(core, |request| matches!(request.stage, Stage::Posted))
-}
+pub(super) fn posted(driver: &Driver) -> Queue { requests(&driver.state, |request| request.stage == Stage::Posted) }
 
 /// A flush of all peers shows as its parts, which name them.
-pub(super) fn pending(core: &Core) -> Queue {
-    requests(core, |request| {
-        !matches!(request.stage, Stage::Posted) && !matches!(request.job, Job::FlushAll { .. })
-    })
-}
+pub(super) fn pending(driver: &Driver) -> Queue { requests(&driver.state, |request| request.stage != Stage::Posted && !matches!(request.op, Op::FlushAll { .. })) }
 
-pub(super) fn unexpected(core: &Core) -> Queue {
-    let mut queue = Queue::default();
-    let tagged = core.unexpected.oldest_first().map(|waiting| (waiting, Some(Bits(waiting.tag.0))));
-    let untagged = core.unexpected.untagged().map(|(_, waiting)| (waiting, None));
-    for (waiting, tag) in tagged.chain(untagged) {
+pub(super) fn unexpected(Driver { state, .. }: &Driver) -> Queue {
+    let (mut queue, messages) = (Queue::default(), state.matching.messages());
+    let tagged = messages.oldest_first().map(|waiting| (waiting, Some(Bits(waiting.tag.0))));
+    for (waiting, tag) in tagged.chain(messages.untagged().map(|(_, waiting)| (waiting, None))) {
         let message = &waiting.message;
         queue.tally(message.body.length());
         if queue.oldest.len() < QUEUE_ENTRIES {
             let stage = match message.body {
-                Body::Eager { .. } | Body::Few(_) | Body::Returned { data: None | Some(Ok(_)), .. } => {
-                    "buffered"
-                }
-                Body::Announced(_) => "announced",
+                Body::Eager { .. } | Body::Inline(_) | Body::Returned { data: None | Some(Ok(_)), .. } => "buffered",
+                Body::Rts(_) => "announced",
                 Body::Lost { .. } | Body::Returned { .. } => "lost",
             };
-            let mut entry = entry(core, "message", message.body.length(), message.since, message.peer, stage);
+            let mut entry = entry(state, "message", message.body.length(), message.since, message.conn, stage);
             entry.tag = tag;
             queue.oldest.push(entry);
         }
@@ -46,69 +38,67 @@ pub(super) fn unexpected(core: &Core) -> Queue {
     queue
 }
 
-fn requests(core: &Core, wanted: fn(&Request) -> bool) -> Queue {
+fn requests(state: &State, wanted: fn(&Request) -> bool) -> Queue {
     let (mut queue, mut oldest, now) = (Queue::default(), BinaryHeap::new(), Stamp::read());
-    for (id, request) in core.requests.iter().filter(|(_, request)| wanted(request)) {
+    let all = || state.cx.requests.iter().chain(state.cx.requests.in_use());
+    for (id, request) in all().filter(|(_, request)| wanted(request)) {
         queue.tally(request.end);
         // Ids grow, and so order the requests of one tick.
         oldest.push((Reverse(request.since.age_at(now)), id));
-        if oldest.len() > QUEUE_ENTRIES {
-            oldest.pop();
-        }
+        if oldest.len() > QUEUE_ENTRIES { oldest.pop(); }
     }
-    let oldest = oldest.into_sorted_vec().into_iter().filter_map(|(_, id)| core.requests.get(id));
-    queue.oldest = oldest.map(|request| request_entry(core, request)).collect();
+    let find = |id| state.cx.requests.get(id).or_else(|| state.cx.requests.in_use().find(|(other, _)| *other == id).map(|(_, it)| it));
+    queue.oldest = oldest.into_sorted_vec().into_iter().filter_map(|(_, id)| Some(request_entry(state, id, find(id)?))).collect();
     queue
 }
 
-fn request_entry(core: &Core, request: &Request) -> Entry {
-    let (operation, tag, mask) = match request.job {
-        Job::TagSend { tag, .. } => ("send", Some(tag), None),
-        Job::TagReceive { tag, mask, .. } => {
-            ("receive", Some(tag), matches!(request.stage, Stage::Posted).then_some(mask))
-        }
-        Job::LabelledSend { label, .. } => ("send", label.tag, None),
-        Job::LabelledReceive { label, .. } => ("receive", label.tag, None),
-        Job::AmSend { .. } => ("am-send", None, None),
-        Job::TakeIn { .. } => ("receive", None, None),
-        Job::AmFetch { .. } => ("am-fetch", None, None),
-        Job::StreamSend => ("stream-send", None, None),
-        Job::StreamReceive { .. } => ("stream-receive", None, None),
-        Job::Notice { .. } if request.end == 0 => ("notice", None, None),
-        Job::Put { .. } | Job::Notice { .. } => ("put", None, None),
-        Job::Get { .. } => ("get", None, None),
-        Job::Atomic { .. } | Job::Array { .. } => ("atomic", None, None),
-        Job::Checkpoint(_) | Job::Flush { .. } | Job::FlushAll { .. } => ("flush", None, None),
-        Job::Close => ("close", None, None),
+fn request_entry(state: &State, id: RequestId, request: &Request) -> Entry {
+    let operation = match &request.op {
+        Op::TagSend { .. } => "send",
+        Op::TagReceive { .. } | Op::TakeIn { .. } => "receive",
+        Op::AmSend { .. } => "am-send",
+        Op::AmFetch => "am-fetch",
+        Op::StreamSend => "stream-send",
+        Op::StreamReceive { .. } => "stream-receive",
+        Op::Rma { kind: Rma::Notice(_), .. } if request.end == 0 => "notice",
+        Op::Rma { kind: Rma::Put | Rma::Notice(_), .. } => "put",
+        Op::Rma { kind: Rma::Get { .. }, .. } => "get",
+        Op::Rma { .. } => "atomic",
+        Op::ListStart(_) | Op::ListEnd(_) | Op::Flush { .. } | Op::FlushAll { .. } => "flush",
+        Op::Close | Op::CloseReport => "close",
     };
-    let peer = core.endpoints.get(request.endpoint).map_or(request.peer, |endpoint| endpoint.peer);
-    let mut entry = entry(core, operation, request.end, request.since, peer, stage(core, request));
-    (entry.tag, entry.mask) = (tag.map(|tag| Bits(tag.0)), mask.map(|mask| Bits(mask.0)));
+    let conn = state.cx.endpoints.get(request.endpoint).map_or(request.conn, |endpoint| endpoint.conn);
+    let mut entry = entry(state, operation, request.end, request.since, conn, stage(state, id, request));
+    if let (Op::TagSend { .. } | Op::TagReceive { .. }, Some(tag)) = (&request.op, request.label().tag) {
+        entry.tag = Some(Bits(tag.0));
+        if let (Op::TagReceive { mask }, Stage::Posted) = (&request.op, request.stage) { entry.mask = Some(Bits(mask.0)); }
+    }
     entry
 }
 
-fn stage(core: &Core, request: &Request) -> &'static str {
+fn stage(state: &State, id: RequestId, request: &Request) -> &'static str {
     match request.stage {
-        Stage::Queued => match core.peers.get(request.peer) {
-            _ if matches!(request.job, Job::StreamReceive { .. }) => "awaiting-data",
-            Some(peer) if peer.link.is_none() => "connecting",
-            Some(peer) if peer.credit.is_awaited() => "awaiting-credit",
+        // It has ended, and a peer or a device is still copying from or to a buffer.
+        _ if state.cx.requests.get(id).is_none() => "copying",
+        Stage::Queued => match state.cx.conns.get(request.conn) {
+            Some(conn) if conn.link.is_none() => "connecting",
+            Some(conn) if conn.credit.is_awaited() => "awaiting-credit",
             _ => "queued",
         },
-        Stage::Sending | Stage::Pipelined { .. } => "sending",
-        Stage::Held => "gathered",
-        Stage::Unmatched(_) => "awaiting-receive",
-        Stage::Copying(_) => "copying",
+        Stage::Sending | Stage::Granted { .. } => "sending",
+        Stage::Buffered => "gathered",
+        Stage::Unmatched => "awaiting-receive",
+        Stage::Running => state.protocols.stage(id).unwrap_or("queued"),
         Stage::Asked => "awaiting-answer",
         Stage::Posted => "posted",
         Stage::Arriving { .. } => "awaiting-data",
     }
 }
 
-fn entry(core: &Core, operation: &str, size: usize, since: Stamp, peer: PeerId, stage: &str) -> Entry {
+fn entry(state: &State, operation: &str, size: usize, since: Stamp, conn: ConnId, stage: &str) -> Entry {
     let mut entry = Entry::default();
     (entry.operation, entry.stage) = (operation.into(), stage.into());
     (entry.size, entry.age) = (size as u64, Seconds(since.age().as_secs_f64()));
-    entry.peer = core.peers.get(peer).and_then(|peer| Some(peer.profile.as_ref()?.identity.clone()));
+    entry.peer = state.cx.conns.get(conn).and_then(|conn| Some(conn.profile.as_ref()?.identity.clone()));
     entry
 }

@@ -13,26 +13,25 @@ use rucx_ucs::tree::{self, Dir, Published, Source, escape, plain};
 use rucx_uct::IfaceReport;
 
 use super::{endpoint, queues};
-use crate::engine::Core;
-use crate::engine::types::ThreadMode;
-use crate::engine::worker::Shared;
-use crate::select::Protocol;
+use crate::conn::endpoints;
+use crate::types::ThreadMode;
+use crate::worker::{Driver, Shared};
 
 /// Long enough for an owner that shares its core to leave the call that it is in.
 const PATIENCE: Duration = Duration::from_millis(250);
 const BUSY: &str = "<the worker is inside a long call>";
 
-type Count = fn(&Core) -> u64;
+type Count = fn(&Driver) -> u64;
 
 const COUNTS: [(&str, Count); 8] = [
-    ("progress_calls", |core| core.counters.progress_calls),
-    ("num_all_eps", |core| core.endpoints.len() as u64),
-    ("counters/ep_creations", |core| core.counters.endpoints_created),
-    ("counters/ep_creation_failures", |core| core.counters.endpoints_unreached),
-    ("counters/ep_closures", |core| core.counters.endpoints_closed),
-    ("counters/ep_failures", |core| core.counters.endpoints_failed),
-    ("counters/takeovers", |core| core.counters.takeovers),
-    ("counters/stray_connections", |core| core.counters.strays),
+    ("progress_calls", |driver| driver.state.cx.signals.progress_calls()),
+    ("num_all_eps", |driver| driver.state.cx.endpoints.len() as u64),
+    ("counters/ep_creations", |driver| driver.state.cx.counters.endpoints_created),
+    ("counters/ep_creation_failures", |driver| driver.state.cx.counters.endpoints_unreached),
+    ("counters/ep_closures", |driver| driver.state.cx.counters.endpoints_closed),
+    ("counters/ep_failures", |driver| driver.state.cx.counters.endpoints_failed),
+    ("counters/takeovers", |driver| driver.takeovers),
+    ("counters/stray_connections", |driver| driver.wireup.strays()),
 ];
 
 /// Keeps a worker and its interfaces in the tree.
@@ -45,24 +44,24 @@ pub(crate) struct WorkerReport {
 impl WorkerReport {
     pub fn publish(worker: &Arc<Shared>) -> Arc<WorkerReport> {
         let (context, address) = (&worker.context, format!("{:p}", Arc::as_ptr(worker)));
-        let path = format!("{}/worker/{}", context.0.report.path(), escape(&worker.name));
+        let path = format!("{}/worker/{}", context.published.path(), escape(&worker.name));
         Arc::new_cyclic(|this: &Weak<WorkerReport>| WorkerReport {
             worker: Arc::downgrade(worker),
-            ifaces: context.domains().iter().map(|domain| IfaceReport::publish(&address, domain)).collect(),
+            ifaces: context.memory.domains().iter().map(|domain| IfaceReport::publish(&address, domain)).collect(),
             published: tree::publish(&path, this.clone()),
         })
     }
 
-    fn visit<T>(&self, look: impl FnOnce(&Core) -> T) -> Option<T> {
-        self.worker.upgrade()?.core.visit(PATIENCE).map(|core| look(&core))
+    fn visit<T>(&self, look: impl FnOnce(&Driver) -> T) -> Option<T> {
+        self.worker.upgrade()?.lock_remote(PATIENCE).map(|driver| look(&driver))
     }
 
-    fn live_file<T: Display>(&self, dir: &mut Dir, path: &str, value: impl FnOnce(&Core) -> T) {
+    fn live_file<T: Display>(&self, dir: &mut Dir, path: &str, value: impl FnOnce(&Driver) -> T) {
         dir.file_with(path, || self.visit(value).map_or_else(|| BUSY.into(), |value| value.to_string()));
     }
 
-    fn live_dir(&self, dir: &mut Dir, path: &str, fill: fn(&Core, &mut Dir)) {
-        dir.dir(path, |dir| self.visit(|core| fill(core, dir)).unwrap_or_else(|| dir.file("busy", BUSY)));
+    fn live_dir(&self, dir: &mut Dir, path: &str, fill: fn(&Driver, &mut Dir)) {
+        dir.dir(path, |dir| self.visit(|driver| fill(driver, dir)).unwrap_or_else(|| dir.file("busy", BUSY)));
     }
 }
 
@@ -79,15 +78,15 @@ impl Source for WorkerReport {
         });
         dir.dir("iface", |dir| {
             let to_root = "../".repeat(self.published.path().split('/').count() + 1);
-            for (iface, domain) in self.ifaces.iter().zip(worker.context.domains()) {
+            for (iface, domain) in self.ifaces.iter().zip(worker.context.memory.domains()) {
                 dir.link(&escape(domain.name()), format_args!("{to_root}{}", iface.path()));
             }
         });
         for (path, count) in COUNTS {
             self.live_file(dir, path, count);
         }
-        self.live_file(dir, "since_progress", |core| {
-            format!("{:.3}", core.last_progress.age().as_secs_f64())
+        self.live_file(dir, "since_progress", |driver| {
+            format!("{:.3}", driver.last_progress.age().as_secs_f64())
         });
         self.live_file(dir, "posted", queues::posted);
         self.live_file(dir, "unexpected", queues::unexpected);
@@ -105,52 +104,51 @@ impl Source for WorkerReport {
     }
 }
 
-fn describe_listeners(core: &Core, dir: &mut Dir) {
-    for (id, address) in core.wireup.listeners() {
+fn describe_listeners(driver: &Driver, dir: &mut Dir) {
+    for (id, address) in driver.wireup.listeners() {
         dir.file(&format!("{:#x}/ip", id.0), address.ip());
         dir.file(&format!("{:#x}/port", id.0), address.port());
     }
 }
 
-fn summarize(core: &Core) -> snapshot::Worker {
+fn summarize(driver: &Driver) -> snapshot::Worker {
     let mut worker = snapshot::Worker::default();
-    worker.progress_calls = core.counters.progress_calls;
-    worker.since_progress = Seconds(core.last_progress.age().as_secs_f64());
-    worker.asleep = core.armed;
+    worker.progress_calls = driver.state.cx.signals.progress_calls();
+    worker.since_progress = Seconds(driver.last_progress.age().as_secs_f64());
+    worker.asleep = driver.wakeup.is_armed;
     worker.finishing =
-        core.counters.endpoints_created > 0 && core.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
-    worker.posted = queues::posted(core);
-    worker.unexpected = queues::unexpected(core);
-    worker.pending = queues::pending(core);
+        driver.state.cx.counters.endpoints_created > 0 && driver.state.cx.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
+    worker.posted = queues::posted(driver);
+    worker.unexpected = queues::unexpected(driver);
+    worker.pending = queues::pending(driver);
     worker.activity =
-        activity(core, [&worker.posted, &worker.unexpected, &worker.pending].map(|queue| queue.count));
-    for (protocol, sent) in Protocol::ALL.iter().zip(core.counters.sent_by_closed) {
-        let traffic = snapshot::Traffic { messages: sent.messages, bytes: sent.bytes };
-        worker.sent_by_closed.extend((sent.messages > 0).then(|| (protocol.name().into(), traffic)));
+        activity(driver, [&worker.posted, &worker.unexpected, &worker.pending].map(|queue| queue.count));
+    for sent in driver.state.cx.counters.sent_by_closed.traffic() {
+        worker.sent_by_closed.insert(sent.protocol.name().into(), snapshot::Traffic { messages: sent.messages, bytes: sent.bytes });
     }
-    worker.memory = memory(core);
-    worker.endpoints = endpoint::summarize_all(core);
+    worker.memory = memory(driver);
+    worker.endpoints = endpoint::summarize_all(driver);
     worker
 }
 
 /// A digest of all that changes when data moves, so that the fast path needs no counter for it.
-fn activity(core: &Core, queue_lengths: [u64; 3]) -> u64 {
+fn activity(driver: &Driver, queue_lengths: [u64; 3]) -> u64 {
     let mut digest = DefaultHasher::new();
     queue_lengths.hash(&mut digest);
-    core.peers.iter().for_each(|(_, peer)| (peer.sent, peer.received.messages).hash(&mut digest));
-    core.requests.iter().map(|(_, request)| request.done).sum::<usize>().hash(&mut digest);
+    driver.state.cx.conns.iter().for_each(|(id, conn)| (endpoints::sent_on(&driver.state.cx, id), conn.received.messages).hash(&mut digest));
+    driver.state.cx.requests.iter().map(|(_, request)| request.done).sum::<usize>().hash(&mut digest);
     // Copies between processes, and by devices, show in no counter of ours until they end.
-    core.is_copying().then_some((core.counters.progress_calls, core.counters.takeovers)).hash(&mut digest);
+    driver.state.is_copying().then_some((driver.state.cx.signals.progress_calls(), driver.takeovers)).hash(&mut digest);
     u64::from(digest.finish() as u32)
 }
 
-fn memory(core: &Core) -> BTreeMap<String, u64> {
+fn memory(driver: &Driver) -> BTreeMap<String, u64> {
     let own = [
-        ("requests", core.requests.bytes_held()),
-        ("endpoints", core.endpoints.bytes_held() + core.peers.bytes_held()),
-        ("unexpected", core.budget.buffered),
+        ("requests", driver.state.cx.requests.bytes_held()),
+        ("endpoints", driver.state.cx.endpoints.bytes_held() + driver.state.cx.conns.bytes_held()),
+        ("unexpected", driver.state.cx.budget.buffered),
     ];
-    let ifaces = core.ifaces.iter().zip(core.context.domains());
+    let ifaces = driver.state.cx.memory.ifaces().map(|id| (driver.state.cx.ifaces.get(id), driver.state.cx.memory.domain(id)));
     let ifaces = ifaces.map(|(iface, domain)| (format!("iface/{}", domain.name()), iface.bytes_held()));
     let all = own.into_iter().map(|(holder, bytes)| (holder.to_owned(), bytes));
     all.chain(ifaces.filter(|(_, bytes)| *bytes > 0)).map(|(holder, bytes)| (holder, bytes as u64)).collect()

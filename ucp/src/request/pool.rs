@@ -196,7 +196,8 @@ impl Requests {
     }
 
     /// Completes a request that has been wound up.
-    pub fn publish(&mut self, id: RequestId, request: Request) {
+    pub fn publish(&mut self, id: RequestId, mut request: Request) {
+        request.drop_sent_label();
         self.restore(id, Request { op: Op::default(), plan: None, claim: None, ..request });
         self.complete(id);
     }

@@ -193,6 +193,12 @@ impl Request {
         (self.marks.is_untagged, self.tag, self.data) = (label.tag.is_none(), label.tag.unwrap_or_default(), label.data);
     }
 
+    /// Only a receive reports a label.
+    #[inline(always)]
+    pub fn drop_sent_label(&mut self) {
+        if let Op::TagSend { .. } = self.op { (self.tag, self.data) = Default::default(); }
+    }
+
     /// The next `len` bytes to send, or as many as fit.
     #[inline]
     pub fn next_parts(&self, len: usize) -> Parts<Bytes<'_>> {

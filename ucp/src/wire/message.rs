@@ -158,6 +158,16 @@ impl Message {
         }
     }
 
+    /// [`Message::parse`] for the two kinds that can be short.
+    #[inline(always)]
+    pub fn parse_short(header: &Header) -> Option<Message> {
+        match (header.kind(), header.words()) {
+            (kind, &[word]) if kind == Message::eager_kind() => Some(Message::Eager { tag: Tag(word) }),
+            (kind, &[word]) if kind == Message::active_kind() => AmLabel::decode(word).map(|label| Message::Active { label }),
+            _ => None,
+        }
+    }
+
     /// The kind of [`Message::Eager`], whose one word is its tag.
     #[inline(always)]
     pub fn eager_kind() -> u8 {

@@ -12,30 +12,29 @@ use rucx_uct::{Control, Interest, Network, Reach, Registrar, Token};
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::handshakes::{Handshakes, Step};
 use super::routes::MAX_LINKS;
-use super::{Step, Wireup, descriptors, frame};
-use crate::engine::Core;
-use crate::engine::address::{Address, Contents, Profile, Secret};
-use crate::engine::context::Context;
-use crate::engine::slab::{Id, Slab};
-use crate::engine::types::{ListenerId, WorkerId};
+use super::{descriptors, frame};
+use crate::collections::{Id, Slab};
+use crate::conn::Cx;
+use crate::context::Shared as Context;
+use crate::types::{ListenerId, WorkerId};
+use crate::wire::{Address, Contents, Profile, Secret};
 
-/// How long a stranger has to say who it is.
+/// How long a caller has to say who it is.
 const INTRODUCTION: Duration = Duration::from_secs(5);
-/// With more strangers than this, the one that has been silent the longest is dropped.
-const MAX_STRANGERS: usize = 256;
-/// How long a door stays shut when there is no descriptor for a connection.
+/// How long a socket is paused when there is no descriptor for a connection.
 const PAUSE: Duration = Duration::from_millis(100);
-/// How long a door lets nobody in, for want of descriptors, before clients are turned away.
+/// How long a socket lets nobody in, for want of descriptors, before clients are turned away.
 const STARVATION: Duration = Duration::from_secs(5);
-/// The descriptors that a worker's own door leaves free, for the segments that come with a `Hello`.
+/// The descriptors that a worker's own socket leaves free, for the segments that come with a `Hello`.
 const OWN_HEADROOM: usize = 4;
 /// Those that a listener leaves free: each client that it lets in may need a second socket for a while.
 const LISTENER_HEADROOM: usize = 16;
 /// How many callers are let in before other work has its turn.
 const BATCH: usize = 64;
 
-pub(crate) struct Door {
+struct Listening {
     socket: Fd<Socket>,
     /// Whether it is a listener of the program's, rather than the worker's own.
     pub is_public: bool,
@@ -68,41 +67,25 @@ pub(crate) fn bind(at: &SockAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-pub(crate) fn add(
-    doors: &mut Slab<ListenerId, Door>,
-    events: &Registrar,
-    socket: Socket,
-    is_public: bool,
-) -> Result<ListenerId> {
-    doors.reserve()?;
-    let socket = Fd::new(socket);
-    events.add(&socket, Token(doors.next_slot().into()), Interest::Read)?;
-    Ok(doors.insert(Door { socket, is_public, starved_since: None, has_complained: false }))
-}
-
-/// Opens the doors that a worker's transports need, and gives the address that leads to them.
-pub(crate) fn open_own(
-    context: &Context,
-    doors: &mut Slab<ListenerId, Door>,
-    events: &Registrar,
-) -> Result<Address> {
-    let has = |reach| context.domains().iter().any(|domain| domain.iface_attr().reach == reach);
+/// Opens the sockets that a worker's transports need, and gives the address that leads to them.
+fn open_own(context: &Context, acceptor: &mut Acceptor) -> Result<Address> {
+    let has = |reach| context.memory.domains().iter().any(|domain| domain.iface_attr().reach == reach);
     let profile = Profile {
         worker: WorkerId(identity::random()?),
-        context: context.0.id,
+        context: context.memory.id,
         identity: Identity::ours().clone(),
         place: Place::here(),
-        transports: context.domains().iter().map(|domain| domain.component().to_owned()).collect(),
+        transports: context.memory.domains().iter().map(|domain| domain.component().to_owned()).collect(),
     };
     if has(Reach::Machine) || has(Reach::Fabric) {
         let bound = unix_address(profile.worker).and_then(|at| bind(&at));
-        add(doors, events, bound.map_err(|error| Error::os("listen on a Unix socket", error))?, false)?;
+        acceptor.add(bound.map_err(|error| Error::os("listen on a Unix socket", error))?, false)?;
     }
     let (mut port, mut hosts, mut handshake_hosts) = (None, Vec::new(), Vec::new());
-    if let Some(network) = &context.0.network {
+    if let Some(network) = &context.network {
         let socket = bind_in_range(context)?;
         port = socket.local_addr().ok().and_then(|at| at.as_socket()).map(|at| at.port());
-        add(doors, events, socket, false)?;
+        acceptor.add(socket, false)?;
         (hosts, handshake_hosts) = hosts_to_publish(network.addresses(), network.all_addresses(), has);
     }
     Address::new(Contents { profile, secret: Secret(identity::random()?), port, hosts, handshake_hosts })
@@ -127,7 +110,7 @@ fn worth_dialling(ours: impl Iterator<Item = IpAddr>) -> Vec<IpAddr> {
 }
 
 fn bind_in_range(context: &Context) -> Result<Socket> {
-    for port in context.0.tuning.ports.ports() {
+    for port in context.selector.tuning.ports.ports() {
         let bound = match bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
                 bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())
@@ -142,50 +125,94 @@ fn bind_in_range(context: &Context) -> Result<Socket> {
     Err(Status::Busy.because("every port of UCX_TCP_PORT_RANGE is taken; each worker needs one"))
 }
 
-impl Wireup {
+pub(crate) struct Acceptor {
+    sockets: Slab<ListenerId, Listening>,
+    /// Those that are not watched just now, for want of descriptors.
+    paused: Vec<ListenerId>,
+    events: Registrar,
+}
+
+impl Acceptor {
+    /// Gives the worker's address too.
+    pub fn open(context: &Context, events: Registrar) -> Result<(Acceptor, Address)> {
+        let mut acceptor = Acceptor { sockets: Slab::default(), paused: Vec::new(), events };
+        open_own(context, &mut acceptor).map(|address| (acceptor, address))
+    }
+
+    pub fn add(&mut self, socket: Socket, is_public: bool) -> Result<ListenerId> {
+        self.sockets.reserve()?;
+        let socket = Fd::new(socket);
+        self.events.add(&socket, Token(self.sockets.next_slot().into()), Interest::Read)?;
+        Ok(self.sockets.insert(Listening { socket, is_public, starved_since: None, has_complained: false }))
+    }
+
     pub fn listeners(&self) -> impl Iterator<Item = (ListenerId, SocketAddr)> {
-        let public = self.doors.iter().filter(|(_, door)| door.is_public);
-        public.filter_map(|(id, door)| Some((id, door.socket.local_addr().ok()?.as_socket()?)))
+        let public = self.sockets.iter().filter(|(_, it)| it.is_public);
+        public.filter_map(|(id, it)| Some((id, it.socket.local_addr().ok()?.as_socket()?)))
     }
 
-    pub fn is_listening(&self, listener: ListenerId) -> bool {
-        self.doors.get(listener).is_some_and(|door| door.is_public)
+    pub fn is_listening(&self, listener: ListenerId) -> bool { self.sockets.get(listener).is_some_and(|it| it.is_public) }
+
+    pub fn close(&mut self, handshakes: &mut Handshakes, id: ListenerId) {
+        if let Some(closed) = self.sockets.remove(id) { self.events.remove(&closed.socket); }
+        let came_by_it = |caller: &_| handshakes.get(*caller).is_some_and(|it| matches!(it.step, Step::Unidentified { socket } if socket == id));
+        for caller in handshakes.unidentified().filter(came_by_it).collect::<Vec<_>>() { handshakes.remove(caller); }
     }
 
-    pub(crate) fn close_door(&mut self, id: ListenerId) {
-        self.doors.remove(id).into_iter().for_each(|door| self.door_events.remove(&door.socket));
-        let came_by_it = |stranger: &_| {
-            self.handshakes
-                .get(*stranger)
-                .is_some_and(|it| matches!(it.step, Step::Stranger { door } if door == id))
-        };
-        for stranger in self.handshakes.strangers().filter(came_by_it).collect::<Vec<_>>() {
-            self.handshakes.remove(stranger);
-        }
-    }
-
-    pub fn close_doors(&mut self) {
+    pub fn close_all(&mut self, handshakes: &mut Handshakes) {
         let mut cursor = 0;
-        while let Some(id) = self.doors.next_where(&mut cursor, |_| true) {
-            self.close_door(id);
-        }
-        self.handshakes.remove_peerless();
+        while let Some(id) = self.sockets.next_where(&mut cursor, |_| true) { self.close(handshakes, id); }
+        handshakes.remove_peerless();
     }
 
-    pub(crate) fn reopen_doors(&mut self) {
-        while let Some(id) = self.paused_doors.pop() {
-            self.watch_door(id, Interest::Read);
+    pub fn resume(&mut self) {
+        while let Some(id) = self.paused.pop() { self.watch(id, Interest::Read); }
+    }
+
+    fn watch(&self, id: ListenerId, interest: Interest) {
+        if let Some(it) = self.sockets.get(id) { self.events.change(&it.socket, Token(id.slot().into()), interest); }
+    }
+
+    /// Lets in some of those who are waiting at a socket, but leaves the descriptors that finish their handshakes.
+    pub fn accept(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, token: Token) {
+        let Some((id, is_public)) = self.sockets.at(token.0 as u32).map(|(id, it)| (id, it.is_public)) else { return };
+        let headroom = if is_public { LISTENER_HEADROOM } else { OWN_HEADROOM };
+        let room = descriptors::count_free(headroom + BATCH).saturating_sub(headroom);
+        if room == 0 { return self.keep_waiting(cx, handshakes, id, Errno::MFILE.into()); }
+        for _ in 0..room {
+            let Some(listening) = self.sockets.get_mut(id) else { return };
+            let control = match listening.accept() {
+                Ok(Some(control)) => Arc::new(control),
+                Ok(None) => return,
+                Err(error) => return self.keep_waiting(cx, handshakes, id, error),
+            };
+            listening.starved_since = None;
+            let begun = handshakes.begin(control, Step::Unidentified { socket: id }, Some(Instant::now() + INTRODUCTION));
+            begun.unwrap_or_else(|error| handshakes.note_stray(&error));
         }
     }
 
-    fn watch_door(&self, id: ListenerId, interest: Interest) {
-        if let Some(door) = self.doors.get(id) {
-            self.door_events.change(&door.socket, Token(id.slot().into()), interest);
+    /// Pauses a socket. A peer that has our address waits on, but a listener's client is refused at last.
+    fn keep_waiting(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, id: ListenerId, cause: io::Error) {
+        let Some(listening) = self.sockets.get_mut(id) else { return };
+        let (now, error) = (Instant::now(), Error::os("accept a connection", cause));
+        if !std::mem::replace(&mut listening.has_complained, true) { rucx_ucs::warn!("peers are kept waiting: {error}"); }
+        let is_starved = now - *listening.starved_since.get_or_insert(now) >= STARVATION.min(cx.tuning().connect_timeout);
+        if is_starved && listening.is_public && listening.turn_away(&error) { return; }
+        if is_starved && !listening.is_public {
+            // Clients that were accepted and have yet to connect may hold the very descriptors that they wait for.
+            for &client in handshakes.invitations().values().take(LISTENER_HEADROOM) {
+                handshakes.with(client).filter_map(|(id, _)| handshakes.get(id)).for_each(|call| frame::refuse(&call.control, &error));
+                cx.fail(client, error.clone());
+            }
         }
+        self.watch(id, Interest::None);
+        self.paused.push(id);
+        handshakes.schedule(now + PAUSE);
     }
 }
 
-impl Door {
+impl Listening {
     /// The next of those who are waiting.
     fn accept(&self) -> io::Result<Option<Control>> {
         loop {
@@ -215,61 +242,6 @@ impl Door {
             }
         }
         true
-    }
-}
-
-impl Core {
-    /// Lets in some of those who are waiting at a door, but leaves the descriptors that finish their handshakes.
-    pub(crate) fn open_door(&mut self, id: ListenerId) {
-        let headroom = if self.wireup.is_listening(id) { LISTENER_HEADROOM } else { OWN_HEADROOM };
-        let room = descriptors::count_free(headroom + BATCH).saturating_sub(headroom);
-        if room == 0 {
-            return self.keep_waiting(id, Errno::MFILE.into());
-        }
-        for _ in 0..room {
-            let Some(door) = self.wireup.doors.get_mut(id) else { return };
-            let control = match door.accept() {
-                Ok(Some(control)) => Arc::new(control),
-                Ok(None) => return,
-                Err(error) => return self.keep_waiting(id, error),
-            };
-            door.starved_since = None;
-            self.make_room_for_stranger();
-            match self.wireup.begin(control, Step::Stranger { door: id }, Some(Instant::now() + INTRODUCTION))
-            {
-                Ok(handshake) => self.shake(handshake),
-                Err(error) => self.note_stray(&error),
-            }
-        }
-    }
-
-    /// Shuts a door for a while. A peer that has our address waits on, but a listener's client is refused at last.
-    fn keep_waiting(&mut self, id: ListenerId, cause: io::Error) {
-        let Some(door) = self.wireup.doors.get_mut(id) else { return };
-        let (now, error) = (Instant::now(), Error::os("accept a connection", cause));
-        if !std::mem::replace(&mut door.has_complained, true) {
-            rucx_ucs::warn!("peers are kept waiting: {error}");
-        }
-        let patience = STARVATION.min(self.context.0.tuning.connect_timeout);
-        let is_starved = now - *door.starved_since.get_or_insert(now) >= patience;
-        if is_starved && door.is_public && door.turn_away(&error) {
-            return;
-        }
-        if is_starved && !door.is_public {
-            // They may hold the very descriptors that they are waiting for.
-            self.withdraw_invitations(LISTENER_HEADROOM, &error);
-        }
-        self.wireup.watch_door(id, Interest::None);
-        self.wireup.paused_doors.push(id);
-        self.wireup.schedule(now + PAUSE);
-    }
-
-    fn make_room_for_stranger(&mut self) {
-        let is_crowded = self.wireup.handshakes.strangers().len() >= MAX_STRANGERS;
-        let oldest = self.wireup.handshakes.strangers().next().filter(|_| is_crowded);
-        if let Some(oldest) = oldest {
-            self.end_if_silent(oldest, Status::ExceedsLimit.because("too many connections are silent"));
-        }
     }
 }
 

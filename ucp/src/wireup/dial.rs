@@ -1,6 +1,6 @@
 //! Trying a peer's routes in turn.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,11 +10,12 @@ use rucx_uct::{Control, Role};
 use socket2::{SockAddr, Socket};
 
 use super::frame::{self, Frame, Hello, LinkId, NamedOffer, Reader};
-use super::routes::{Route, Via};
-use super::{Step, Wireup, descriptors, doors, lanes};
-use crate::engine::Core;
-use crate::engine::address::Address;
-use crate::engine::peer::{IfaceId, Lane, ConnId};
+use super::handshakes::{Handshakes, Step};
+use super::routes::{Route, Site, Via};
+use super::{acceptor, descriptors, lanes};
+use crate::conn::{Cx, Lane};
+use crate::types::{ConnId, IfaceId};
+use crate::wire::Address;
 
 /// An address that has not answered by then is not given up, but the next is tried beside it: the more
 /// are silent, the sooner, since a host may have hundreds.
@@ -29,7 +30,7 @@ const LAST_PAUSE: Duration = Duration::from_millis(320);
 /// The most failures kept for one peer, which may have hundreds of addresses.
 const MAX_REASONS: usize = 12;
 
-pub(crate) struct Dial {
+struct Dial {
     address: Address,
     /// The connection that a listener has accepted, and the socket on which it did.
     call: Option<(LinkId, Arc<Control>)>,
@@ -68,13 +69,38 @@ fn connect_error(error: io::Error) -> Error {
     if is_refused { Status::NotConnected.because(error.to_string()) } else { error }
 }
 
-impl Wireup {
-    /// How many `Hello`s the peer has yet to answer.
-    pub(crate) fn greetings(&self, peer: ConnId) -> usize {
-        self.handshakes.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count()
+/// Owns the handshakes too, since it starts and counts them.
+pub(crate) struct Connector {
+    pub site: Site,
+    pub handshakes: Handshakes,
+    dials: HashMap<ConnId, Dial>,
+    /// When each dial that is waiting goes on.
+    resumptions: BTreeSet<(Instant, ConnId)>,
+}
+
+impl Connector {
+    pub fn new(site: Site, handshakes: Handshakes) -> Connector { Connector { site, handshakes, dials: HashMap::new(), resumptions: BTreeSet::new() } }
+
+    pub fn is_dialling(&self, peer: ConnId) -> bool { self.dials.contains_key(&peer) || self.handshakes.with(peer).next().is_some() }
+
+    /// Ends all attempts to connect to a peer.
+    pub fn abandon(&mut self, cx: &mut Cx, peer: ConnId) {
+        self.cancel_resumption(peer);
+        self.dials.remove(&peer);
+        let first = |handshakes: &Handshakes| handshakes.with(peer).next().map(|(id, _)| id);
+        while let Some(handshake) = first(&self.handshakes).and_then(|id| self.handshakes.remove(id)) { cx.ifaces.close(handshake.step.offered().iter().copied()); }
     }
 
-    pub(crate) fn cancel_resumption(&mut self, peer: ConnId) {
+    /// Goes on with the dials whose pauses are over, and sets the timer for the next.
+    pub fn resume(&mut self, cx: &mut Cx, now: Instant) {
+        while let Some(&(_, peer)) = self.resumptions.first().filter(|(at, _)| *at <= now) {
+            self.resumptions.pop_first();
+            self.try_next_route(cx, peer);
+        }
+        if let Some(&(at, _)) = self.resumptions.first() { self.handshakes.schedule(at); }
+    }
+
+    fn cancel_resumption(&mut self, peer: ConnId) {
         if let Some(at) = self.dials.get_mut(&peer).and_then(|dial| dial.resume_at.take()) {
             self.resumptions.remove(&(at, peer));
         }
@@ -85,62 +111,54 @@ impl Wireup {
         if let Some(dial) = self.dials.get_mut(&peer).filter(|dial| !dial.routes.is_empty()) {
             let at = *dial.resume_at.insert(Instant::now() + delay);
             self.resumptions.insert((at, peer));
-            self.schedule(at);
-        }
-    }
-}
-
-impl Core {
-    /// Starts to connect to a peer, unless that has been done or is the peer's to do.
-    pub(crate) fn dial(&mut self, id: ConnId) {
-        let is_idle =
-            |peer: &&crate::engine::Peer| peer.link.is_none() && peer.error.is_none() && !peer.is_private;
-        let Some(address) = self.peers.get(id).filter(is_idle).and_then(|peer| peer.address.clone()) else {
-            return;
-        };
-        if address.worker_id() == self.wireup.address.worker_id() {
-            self.connect_to_self(id).unwrap_or_else(|error| self.fail_peer(id, error));
-        } else if !self.wireup.dials.contains_key(&id) {
-            self.start_dial(id, address, None);
+            self.handshakes.schedule(at);
         }
     }
 
-    pub(crate) fn start_dial(&mut self, id: ConnId, address: Address, call: Option<(LinkId, Arc<Control>)>) {
-        let (routes, rejected) = self.routes(address.contents(), call.is_some());
-        self.peers.get_mut(id).into_iter().for_each(|peer| peer.rejected = rejected.clone());
+    /// Starts to connect to a peer by its address, unless that has been done.
+    pub fn dial(&mut self, cx: &mut Cx, id: ConnId) {
+        match cx.conns.get(id).and_then(|conn| Some((conn.is_self, conn.address.clone()?))) {
+            Some((true, _)) => lanes::connect_to_self(cx, id).unwrap_or_else(|error| cx.fail(id, error)),
+            Some((_, address)) if !self.dials.contains_key(&id) => self.start_dial(cx, id, address, None),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn start_dial(&mut self, cx: &mut Cx, id: ConnId, address: Address, call: Option<(LinkId, Arc<Control>)>) {
+        let (routes, rejected) = self.site.routes(cx, address.contents(), call.is_some());
+        if let Some(conn) = cx.conns.get_mut(id) { conn.rejected = rejected; }
         let (pause, waited) = (FIRST_PAUSE, Duration::ZERO);
         let dial = Dial { address, call, routes, attempts: 0, iface: None, resume_at: None, pause, waited };
-        self.wireup.dials.insert(id, dial);
-        self.watchful = true;
-        self.try_next_route(id);
+        self.dials.insert(id, dial);
+        self.try_next_route(cx, id);
     }
 
-    pub(crate) fn try_next_route(&mut self, id: ConnId) {
-        self.wireup.cancel_resumption(id);
-        if self.wireup.greetings(id) >= MAX_UNANSWERED {
+    pub(crate) fn try_next_route(&mut self, cx: &mut Cx, id: ConnId) {
+        self.cancel_resumption(id);
+        if self.handshakes.greetings(id) >= MAX_UNANSWERED {
             return;
         }
-        while let Some(dial) = self.wireup.dials.get_mut(&id) {
+        while let Some(dial) = self.dials.get_mut(&id) {
             // A slower transport is tried only once the quicker has failed.
             let may_start = |route: &&Route| dial.attempts == 0 || dial.iface == Some(route.iface);
             let Some(&route) = dial.routes.front().filter(may_start) else {
                 if dial.attempts == 0 {
-                    self.give_up(id);
+                    self.give_up(cx, id);
                 }
                 return;
             };
             dial.routes.pop_front();
             (dial.attempts, dial.iface) = (dial.attempts + 1, Some(route.iface));
             let stagger = STAGGER / dial.attempts as u32;
-            match self.open_route(id, route) {
-                Ok(handshake) => {
+            match self.open_route(cx, id, route) {
+                Ok(())=> {
                     if matches!(route.via, Via::Ip(_)) {
-                        self.wireup.resume_in(id, stagger);
+                        self.resume_in(id, stagger);
                     }
-                    return self.shake(handshake);
+                    return;
                 }
                 Err(error) => {
-                    if !self.note_failed_route(id, route, error) {
+                    if !self.note_failed_route(cx, id, route, error) {
                         return;
                     }
                 }
@@ -148,95 +166,93 @@ impl Core {
         }
     }
 
-    fn open_route(&mut self, id: ConnId, route: Route) -> Result<super::HandshakeId> {
-        let dial = self.wireup.dials.get(&id).ok_or(Status::NotConnected)?;
+    fn open_route(&mut self, cx: &mut Cx, id: ConnId, route: Route) -> Result<()> {
+        let dial = self.dials.get(&id).ok_or(Status::NotConnected)?;
         let open = |to: io::Result<SockAddr>| {
-            let opened = to.and_then(|to| Ok((Control::new(doors::socket(to.domain())?), to)));
+            let opened = to.and_then(|to| Ok((Control::new(acceptor::socket(to.domain())?), to)));
             let (control, to) = opened.map_err(|error| Error::os("open a socket", error))?;
             start_connecting(control.socket(), &to).map(|()| Arc::new(control))
         };
         let control = match route.via {
-            Via::Unix => open(doors::unix_address(dial.address.worker_id()))?,
+            Via::Unix => open(acceptor::unix_address(dial.address.worker_id()))?,
             Via::Ip(to) => open(Ok(to.into()))?,
             Via::Call => dial.call.as_ref().ok_or(Status::NotConnected)?.1.clone(),
         };
         if route.via == Via::Call {
             let is_watch = |(watch, step): (_, &Step)| matches!(step, Step::Admitted { .. }).then_some(watch);
-            let watch = self.wireup.handshakes.with(id).find_map(is_watch);
-            watch.and_then(|watch| self.wireup.handshakes.remove(watch));
+            let watch = self.handshakes.with(id).find_map(is_watch);
+            watch.and_then(|watch| self.handshakes.remove(watch));
         }
-        let deadline = Instant::now() + self.context.0.tuning.connect_timeout;
-        self.wireup.begin(control, Step::Connecting { peer: id, route }, Some(deadline))
+        let deadline = Instant::now() + cx.tuning().connect_timeout;
+        self.handshakes.begin(control, Step::Connecting { peer: id, route }, Some(deadline))
     }
 
-    pub(crate) fn knock(&mut self, id: ConnId, route: Route, control: Arc<Control>) {
-        let Some(Dial { address, .. }) = self.wireup.dials.get(&id) else { return };
+    pub(crate) fn knock(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
+        let Some(Dial { address, .. }) = self.dials.get(&id) else { return };
         let knock = Frame::Knock { to: address.worker_id(), secret: address.contents().secret };
         match control.credentials() {
             Ok(peer) if peer.same_user => {
-                self.send_and_await(control, &knock, Step::Knocked { peer: id, route })
+                self.handshakes.send_and_await(control, &knock, Step::Knocked { peer: id, route })
             }
             Ok(_) => {
-                self.route_failed(id, route, Status::Unreachable.because("the peer belongs to another user"))
+                self.route_failed(cx, id, route, Status::Unreachable.because("the peer belongs to another user"))
             }
-            Err(error) => self.route_failed(id, route, error),
+            Err(error) => self.route_failed(cx, id, route, error),
         }
     }
 
-    pub(crate) fn say_hello(&mut self, id: ConnId, route: Route, control: Arc<Control>) {
-        match self.send_offers(id, route, &control) {
+    pub(crate) fn say_hello(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
+        match self.send_offers(cx, id, route, &control) {
             Ok(step) => {
                 if matches!(route.via, Via::Ip(_)) {
-                    self.wireup.resume_in(id, SECOND_OPINION);
+                    self.resume_in(id, SECOND_OPINION);
                 }
-                self.await_frame(control, Reader::default(), step)
+                self.handshakes.await_frame(control, Reader::default(), step)
             }
-            Err(error) => self.route_failed(id, route, error),
+            Err(error) => self.route_failed(cx, id, route, error),
         }
     }
 
-    fn send_offers(&mut self, id: ConnId, route: Route, control: &Control) -> Result<Step> {
-        let dial = self.wireup.dials.get(&id).ok_or(Status::NotConnected)?;
+    fn send_offers(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: &Control) -> Result<Step> {
+        let dial = self.dials.get(&id).ok_or(Status::NotConnected)?;
         let (to, secret, link) =
             (dial.address.worker_id(), dial.address.contents().secret, dial.call.as_ref().map(|c| c.0));
-        let (offered, offers) = self.make_offers(id, route.iface, Role::Dialer, control)?;
+        let (offered, offers) = lanes::make_offers(cx, &self.site, id, route.iface, Role::Dialer, control)?;
         let (offers, ours) = frame::pack(offers);
         let (lent, passed) = if route.lends { (ours, Vec::new()) } else { (Vec::new(), ours) };
-        let from = self.wireup.address.contents().profile.clone();
-        let rejected = self.peers.get(id).map(|peer| peer.rejected.clone()).unwrap_or_default();
+        let from = self.site.address.contents().profile.clone();
+        let rejected = cx.conns.get(id).map(|peer| peer.rejected.clone()).unwrap_or_default();
         let sent = descriptors::lend(&lent).and_then(|loans| {
             Frame::Hello(Hello { to, secret, link, from, offers, rejected, loans }).send(control, &passed)
         });
-        sent.inspect_err(|_| self.close_lanes(&offered))?;
+        sent.inspect_err(|_| cx.ifaces.close(offered.iter().copied()))?;
         Ok(Step::Greeted { peer: id, route, offered, _lent: lent })
     }
 
-    pub(crate) fn on_welcome(
-        &mut self,
-        id: ConnId,
+    pub(crate) fn on_welcome(&mut self, cx: &mut Cx, id: ConnId,
         ours: &[Lane],
         theirs: Vec<NamedOffer>,
         control: &Arc<Control>,
     ) {
         // The peer may have sent messages already, so no other route can take this one's place.
-        match self.join_lanes(id, ours, theirs, Some(control)) {
-            Ok(joined) => self.establish(id, joined),
-            Err(error) => self.fail_peer(id, error),
+        match lanes::join(cx, id, ours, theirs, Some(control)) {
+            Ok(joined) => _ = lanes::establish(cx, id, joined, self.site.distance_of(cx, id)),
+            Err(error) => cx.fail(id, error),
         }
     }
 
-    pub(crate) fn route_failed(&mut self, id: ConnId, route: Route, error: Error) {
-        if self.note_failed_route(id, route, error) {
-            self.try_next_route(id);
+    pub(crate) fn route_failed(&mut self, cx: &mut Cx, id: ConnId, route: Route, error: Error) {
+        if self.note_failed_route(cx, id, route, error) {
+            self.try_next_route(cx, id);
         }
     }
 
     /// False if the route will be tried again shortly.
-    fn note_failed_route(&mut self, id: ConnId, route: Route, error: Error) -> bool {
-        let Some(dial) = self.wireup.dials.get_mut(&id) else { return false };
+    fn note_failed_route(&mut self, cx: &mut Cx, id: ConnId, route: Route, error: Error) -> bool {
+        let Some(dial) = self.dials.get_mut(&id) else { return false };
         dial.attempts -= 1;
         let (is_patient, is_unix) =
-            (dial.waited < self.context.0.tuning.connect_timeout, route.via == Via::Unix);
+            (dial.waited < cx.tuning().connect_timeout, route.via == Via::Unix);
         // A full backlog and a congestion last for as long as some process is stopped, so neither fails a peer.
         let retry = match error.status() {
             _ if route.via == Via::Call => None,
@@ -258,27 +274,27 @@ impl Core {
             if error.status() != Status::Busy {
                 dial.waited += pause;
             }
-            self.wireup.resume_in(id, pause);
+            self.resume_in(id, pause);
             return false;
         }
         if error.status() == Status::ExceedsLimit {
             // Falling back would hide a limit that is about to stop everything else too.
-            self.fail_peer(id, error);
+            cx.fail(id, error);
             return false;
         }
-        if self.peers.get(id).is_some_and(|peer| peer.rejected.len() < MAX_REASONS) {
+        if cx.conns.get(id).is_some_and(|peer| peer.rejected.len() < MAX_REASONS) {
             let reason = match route.via {
                 Via::Ip(to) => format!("{to}: {error}"),
                 _ => error.to_string(),
             };
-            self.reject(id, route.iface, reason);
+            lanes::reject(cx, id, route.iface, reason);
         }
         true
     }
 
-    fn give_up(&mut self, id: ConnId) {
-        let reasons = self.peers.get(id).map(|peer| lanes::describe(&peer.rejected)).unwrap_or_default();
+    fn give_up(&mut self, cx: &mut Cx, id: ConnId) {
+        let reasons = cx.conns.get(id).map(|peer| lanes::describe(&peer.rejected)).unwrap_or_default();
         let remedy = "if it is running, check UCX_TLS and UCX_NET_DEVICES on both sides";
-        self.fail_peer(id, Status::Unreachable.because(format!("{reasons}; {remedy}")));
+        cx.fail(id, Status::Unreachable.because(format!("{reasons}; {remedy}")));
     }
 }

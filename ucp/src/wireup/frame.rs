@@ -16,10 +16,8 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::descriptors::{self, Loan, MAX_DESCRIPTORS};
-use crate::engine::address::{Profile, Secret};
-use crate::engine::peer::Rejection;
-use crate::engine::seal::{HEAD, Container};
-use crate::engine::types::WorkerId;
+use crate::types::{Rejection, WorkerId};
+use crate::wire::{Container, HEAD, Profile, Secret};
 
 /// A new socket takes this much in one write.
 pub(crate) const CONTAINER: Container = Container { magic: *b"rxHS", what: "the handshake", limit: 12 << 10 };

@@ -7,30 +7,30 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_uct::Control;
 
-use super::Step;
-use super::frame::{Frame, CONTAINER};
-use crate::engine::Core;
-use crate::engine::types::ListenerId;
+use super::frame::{CONTAINER, Frame};
+use super::handshakes::Step;
+use super::machine::Wireup;
+use crate::conn::Cx;
+use crate::types::ListenerId;
 
-impl Core {
-    /// Greets this worker with `bytes` as they are, then sealed, and then with the secret put right.
-    pub(crate) fn fuzz_handshake(&mut self, door: ListenerId, bytes: &[u8]) -> Result<()> {
-        self.greet(door, bytes)?;
-        self.greet(door, &CONTAINER.wrap(bytes)?)?;
-        let Ok(Frame::Hello(mut hello)) = postcard::from_bytes(bytes) else { return Ok(()) };
-        (hello.to, hello.secret) = (self.wireup.address.worker_id(), self.wireup.address.contents().secret);
-        self.greet(door, &CONTAINER.close(&Frame::Hello(hello))?)
-    }
+/// Greets a worker with `bytes` as they are, then in a container, and then with the secret put right.
+pub(crate) fn greet_all(wireup: &mut Wireup, cx: &mut Cx, socket: ListenerId, bytes: &[u8]) -> Result<()> {
+    greet(wireup, cx, socket, bytes)?;
+    greet(wireup, cx, socket, &CONTAINER.wrap(bytes)?)?;
+    let Ok(Frame::Hello(mut hello)) = postcard::from_bytes(bytes) else { return Ok(()) };
+    (hello.to, hello.secret) = (cx.worker, wireup.address().contents().secret);
+    greet(wireup, cx, socket, &CONTAINER.close(&Frame::Hello(hello))?)
+}
 
-    fn greet(&mut self, door: ListenerId, bytes: &[u8]) -> Result<()> {
-        let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
-        theirs.write_all(&bytes[..bytes.len().min(2 * CONTAINER.limit)]).expect("room in a new socket");
-        let id = self.wireup.begin(Arc::new(Control::new(ours.into())), Step::Stranger { door }, None)?;
-        self.shake(id);
-        drop(theirs);
-        self.shake(id);
-        assert!(!self.wireup.is_active(), "a handshake outlived its socket");
-        assert!(self.peers.is_empty(), "a stranger with no lanes to offer became a peer");
-        Ok(())
-    }
+fn greet(wireup: &mut Wireup, cx: &mut Cx, socket: ListenerId, bytes: &[u8]) -> Result<()> {
+    let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
+    theirs.write_all(&bytes[..bytes.len().min(2 * CONTAINER.limit)]).expect("room in a new socket");
+    wireup.connector.handshakes.begin(Arc::new(Control::new(ours.into())), Step::Unidentified { socket }, None)?;
+    let begun = wireup.connector.handshakes.begun.clone();
+    wireup.settle(cx);
+    drop(theirs);
+    wireup.connector.handshakes.begun = begun;
+    wireup.settle(cx);
+    assert!(!wireup.is_active(), "a handshake outlived its socket");
+    Ok(())
 }

@@ -1,22 +1,32 @@
 //! The sockets that are not yet connections, indexed so that none is found by looking through the others.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rucx_ucs::Error;
 use rucx_ucs::fork::Fd;
+use rucx_ucs::timer::Timer;
+use rucx_ucs::{Error, Result};
 use rucx_uct::{Control, Interest, Registrar, Token};
 
-use super::accept::Answer;
-use super::frame::{LinkId, Reader};
+use super::frame::{Frame, LinkId, NamedOffer, PackedOffer, Reader};
 use super::routes::Route;
-use crate::engine::peer::{Lane, ConnId};
-use crate::engine::slab::{Slab, ids};
-use crate::engine::types::ListenerId;
+use crate::collections::{Slab, ids};
+use crate::conn::Lane;
+use crate::types::{ConnId, ListenerId, WorkerId};
 
 ids! {
     pub(crate) struct HandshakeId;
+}
+
+/// A `Welcome` that is ready but for joining the lanes.
+pub(crate) struct Answer {
+    pub peer: ConnId,
+    pub ours: Vec<Lane>,
+    pub dialer: WorkerId,
+    pub theirs: Vec<NamedOffer>,
+    pub offers: Vec<PackedOffer>,
+    pub descriptors: Vec<Arc<Fd>>,
 }
 
 /// What a handshake is waiting for.
@@ -33,8 +43,8 @@ pub(crate) enum Step {
     Requested { peer: ConnId },
     /// Nothing, unless the server takes its verdict back while we dial it on another socket.
     Admitted { peer: ConnId },
-    /// The first words of whoever has come in by a door.
-    Stranger { door: ListenerId },
+    /// The first words of whoever has been accepted.
+    Unidentified { socket: ListenerId },
     /// The `Hello` of a dialer that has knocked.
     Expected,
     /// The `Hello` of a client that we have accepted, here or on another socket.
@@ -54,7 +64,7 @@ impl Step {
             | Step::Admitted { peer }
             | Step::Invited { peer, .. } => Some(peer),
             Step::Lending(ref answer) => Some(answer.peer),
-            Step::Stranger { .. } | Step::Expected => None,
+            Step::Unidentified { .. } | Step::Expected => None,
         }
     }
 
@@ -85,20 +95,27 @@ pub(crate) struct Handshakes {
     by_peer: BTreeSet<(ConnId, HandshakeId)>,
     by_deadline: BTreeSet<(Instant, HandshakeId)>,
     /// The oldest first.
-    strangers: BTreeSet<(Option<Instant>, HandshakeId)>,
+    unidentified: BTreeSet<(Option<Instant>, HandshakeId)>,
     invitations: BTreeMap<LinkId, ConnId>,
     events: Registrar,
+    /// Those to look at without waiting for their sockets, and those that have failed.
+    pub begun: VecDeque<HandshakeId>,
+    pub failed: VecDeque<(Step, Error)>,
+    timer: Timer,
+    due: Option<Instant>,
+    /// How many connections were dropped because they were not from a peer.
+    pub strays: u64,
 }
 
 impl Handshakes {
-    pub fn new(events: Registrar) -> Handshakes {
+    pub fn new(events: Registrar, timer: Timer) -> Handshakes {
         Handshakes {
             all: Slab::default(),
             by_peer: BTreeSet::new(),
             by_deadline: BTreeSet::new(),
-            strangers: BTreeSet::new(),
+            unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
-            events,
+            events, timer, begun: VecDeque::new(), failed: VecDeque::new(), due: None, strays: 0,
         }
     }
 
@@ -106,8 +123,48 @@ impl Handshakes {
         self.all.is_empty()
     }
 
+    /// Has the timer fire by then.
+    pub fn schedule(&mut self, at: Instant) {
+        if self.due.is_none_or(|due| at < due) {
+            self.due = Some(at);
+            self.timer.start(at.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    pub fn stop_timer(&mut self) {
+        self.due = None;
+        self.timer.stop();
+    }
+
+    pub fn begin(&mut self, control: Arc<Control>, step: Step, deadline: Option<Instant>) -> Result<()> {
+        if let Some(deadline) = deadline { self.schedule(deadline); }
+        let id = self.insert(Handshake { control, reader: Reader::default(), step, deadline }).map_err(|failed| failed.1)?;
+        self.begun.push_back(id);
+        Ok(())
+    }
+
+    /// Waits, for as long as it takes, on a peer that has been reached.
+    pub fn await_frame(&mut self, control: Arc<Control>, reader: Reader, step: Step) {
+        if let Err(failed) = self.insert(Handshake { control, reader, step, deadline: None }) { self.failed.push_back(*failed); }
+    }
+
+    pub fn send_and_await(&mut self, control: Arc<Control>, frame: &Frame, step: Step) {
+        match frame.send(&control, &[]) {
+            Ok(()) => self.await_frame(control, Reader::default(), step),
+            Err(error) => self.failed.push_back((step, error)),
+        }
+    }
+
+    pub fn note_stray(&mut self, error: &Error) {
+        self.strays += 1;
+        rucx_ucs::debug!("dropped a connection that is not from a peer: {error}");
+    }
+
+    /// How many `Hello`s the peer has yet to answer.
+    pub fn greetings(&self, peer: ConnId) -> usize { self.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count() }
+
     /// Starts to watch a handshake's socket. If it cannot, it gives the step back.
-    pub fn insert(&mut self, handshake: Handshake) -> Result<HandshakeId, Box<(Step, Error)>> {
+    fn insert(&mut self, handshake: Handshake) -> Result<HandshakeId, Box<(Step, Error)>> {
         let interest = if handshake.step.is_connecting() { Interest::ReadWrite } else { Interest::Read };
         let watched = self.all.reserve().and_then(|()| {
             self.events.add(&*handshake.control, Token(self.all.next_slot().into()), interest)
@@ -119,7 +176,7 @@ impl Handshakes {
         self.by_peer.extend(handshake.step.peer().map(|peer| (peer, id)));
         self.by_deadline.extend(handshake.deadline.map(|deadline| (deadline, id)));
         match handshake.step {
-            Step::Stranger { .. } => _ = self.strangers.insert((handshake.deadline, id)),
+            Step::Unidentified { .. } => _ = self.unidentified.insert((handshake.deadline, id)),
             Step::Invited { peer, link } => _ = self.invitations.insert(link, peer),
             _ => {}
         }
@@ -129,9 +186,9 @@ impl Handshakes {
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
-        handshake.step.peer().into_iter().for_each(|peer| _ = self.by_peer.remove(&(peer, id)));
-        handshake.deadline.into_iter().for_each(|deadline| _ = self.by_deadline.remove(&(deadline, id)));
-        self.strangers.remove(&(handshake.deadline, id));
+        if let Some(peer) = handshake.step.peer() { self.by_peer.remove(&(peer, id)); }
+        if let Some(deadline) = handshake.deadline { self.by_deadline.remove(&(deadline, id)); }
+        self.unidentified.remove(&(handshake.deadline, id));
         if let Step::Invited { link, .. } = handshake.step {
             self.invitations.remove(&link);
         }
@@ -157,8 +214,8 @@ impl Handshakes {
     }
 
     /// The oldest first.
-    pub fn strangers(&self) -> impl ExactSizeIterator<Item = HandshakeId> {
-        self.strangers.iter().map(|&(_, id)| id)
+    pub fn unidentified(&self) -> impl ExactSizeIterator<Item = HandshakeId> {
+        self.unidentified.iter().map(|&(_, id)| id)
     }
 
     pub fn invitations(&self) -> &BTreeMap<LinkId, ConnId> {
@@ -169,7 +226,7 @@ impl Handshakes {
         self.by_deadline.first().copied()
     }
 
-    /// Drops those that have come in by a door and are no peer's yet.
+    /// Drops those that have been accepted and are no peer's yet.
     pub fn remove_peerless(&mut self) {
         let mut cursor = 0;
         while let Some(id) = self.all.next_where(&mut cursor, |handshake| handshake.step.peer().is_none()) {

@@ -2,234 +2,186 @@
 
 use std::sync::Arc;
 
-use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Control, PeerToken, Reach, Role};
+use rucx_ucs::cost::Cost;
+use rucx_ucs::{Result, Status};
+use rucx_uct::{Control, GpuRole, IfaceAttr, PeerToken, Reach, Role};
 
 use super::frame::NamedOffer;
-use super::routes::Distance;
-use crate::engine::Core;
-use crate::engine::device::{MAX_RAILS, Rail, Rails, label, transport_of};
-use crate::engine::gpu::GpuLink;
-use crate::engine::peer::{IfaceId, Lane, Link, ConnId, Rejection};
-use crate::engine::service::Urgency;
-use crate::engine::types::Resource;
-use crate::select::{LaneModel, Lanes};
+use super::routes::{Distance, Site};
+use crate::conn::{Cx, Lane, Link, Rails, Wants};
+use crate::select::{GpuModel, LaneModel, LaneSet};
+use crate::types::{ConnId, IfaceId, Rejection, Resource};
+use crate::wire::MAX_RAILS;
 
 /// A connected lane.
 pub(crate) struct Joined {
-    lane: Lane,
+    pub lane: Lane,
     resource: Resource,
     model: LaneModel,
     /// Its number among the rails, if it is one, and the label of the peer's offer.
     rail: Option<(usize, String)>,
 }
 
-impl Joined {
-    pub fn lane(&self) -> Lane {
-        self.lane
-    }
+/// The transport that a label names.
+pub(super) fn transport_of(label: &str) -> &str { label.split_once('/').map_or(label, |(transport, _)| transport) }
+
+pub(super) fn is_device(cx: &Cx, iface: IfaceId) -> bool { cx.ifaces.attr(iface).transfers.is_some() }
+
+pub(super) fn model(cx: &Cx, iface: IfaceId, device: String, attr: IfaceAttr) -> Result<(Resource, LaneModel)> {
+    let domain = cx.memory.domain(iface);
+    let resource = Resource { transport: domain.component().into(), device, domain: iface.index() };
+    let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches().is_ok());
+    let model = LaneModel { name: resource.to_string(), attr, reg_cost: domain.query()?.reg_cost, is_cached, rail: None };
+    Ok((resource, model))
 }
 
-impl Core {
-    /// Opens our half of a lane that carries messages, and of each that can help it on this kind of socket.
-    pub(crate) fn make_offers(
-        &mut self,
-        id: ConnId,
-        messages: IfaceId,
-        role: Role,
-        control: &Control,
-    ) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
-        let is_unix = control.addresses().is_none();
-        let is_called = self.peers.get(id).is_some_and(|peer| peer.is_private);
-        let profile =
-            self.peers.get(id).and_then(|peer| peer.profile.as_ref()).ok_or(Status::NotConnected)?;
-        let (mut helpers, _) = self.survey(profile);
-        let (messages, rails) = self.choose_rails(id, messages, &helpers);
-        helpers.retain(|iface| {
-            let attr = self.ifaces[iface.index()].attr();
-            !attr.carries_messages() && (is_unix || attr.reach != Reach::Machine)
-        });
-        let (mut lanes, mut offers) = (Vec::new(), Vec::new());
-        for iface in [messages].into_iter().chain(helpers).chain(rails) {
-            let offered = match is_called && iface == messages {
-                true => self.ifaces[iface.index()].offer_by_address(role, PeerToken(id.0), control),
-                false => self.ifaces[iface.index()].offer(role, PeerToken(id.0)),
-            };
-            match offered {
-                Ok((ep, offer)) => {
-                    lanes.push(Lane { iface, ep });
-                    offers.push((label(&self.context.domains()[iface.index()]), offer));
-                }
-                Err(error) if iface == messages => return Err(error),
-                Err(error) => self.reject(id, iface, error.to_string()),
+/// The costs of a GPU's memory, if this host has a driver. `shares` says why the peer's cannot be mapped.
+pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel> {
+    let staging = cx.memory.gpu_domain(GpuRole::Copying)?.iface_attr();
+    let ipc = cx.memory.gpu_domain(GpuRole::Sharing).ok_or_else(|| "UCX_TLS excludes cuda_ipc".to_owned()).and_then(|domain| {
+        let (name, reg_cost) = (format!("{}/{}", domain.component(), domain.devices().join(",")), domain.query().map_or(Cost::FREE, |attr| attr.reg_cost));
+        // The process keeps its mappings.
+        shares.map(|()| LaneModel { name, attr: domain.iface_attr(), reg_cost, is_cached: reg_cost != Cost::FREE, rail: None })
+    });
+    Some(GpuModel { staging: Cost::fixed(staging.latency) + Cost::new(staging.overhead, staging.bandwidth), ipc })
+}
+
+/// Of the `usable` interfaces, the one to carry messages in place of `proposed`, and the further rails.
+fn choose_rails(cx: &Cx, id: ConnId, proposed: IfaceId, usable: &[IfaceId]) -> (IfaceId, Vec<IfaceId>) {
+    let mut devices: Vec<_> = usable.iter().copied().filter(|iface| is_device(cx, *iface)).collect();
+    if !is_device(cx, proposed) {
+        // Such a peer needs a rail only to reach regions whose atomics are the device's.
+        devices.retain(|iface| Some(*iface) == cx.memory.atomic_device);
+        return (proposed, devices);
+    }
+    devices.retain(|iface| cx.memory.domain(*iface).component() == cx.memory.domain(proposed).component());
+    let called = cx.conns.get(id).and_then(|conn| conn.sockets).map(|(local, _)| local.ip());
+    let is_called = |iface: &&IfaceId| called.is_some_and(|ip| cx.memory.domain(**iface).has_address(ip));
+    let messages = devices.iter().find(is_called).copied().unwrap_or(proposed);
+    devices.retain(|iface| *iface != messages);
+    devices.truncate(cx.tuning().max_rails.clamp(1, MAX_RAILS) - 1);
+    (messages, devices)
+}
+
+/// Opens our half of a lane that carries messages, and of each that can help it on this kind of socket.
+pub(super) fn make_offers(cx: &mut Cx, site: &Site, id: ConnId, messages: IfaceId, role: Role, control: &Control) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
+    let conn = cx.conns.get(id).ok_or(Status::NotConnected)?;
+    let (is_unix, is_called) = (control.addresses().is_none(), conn.is_private);
+    let (mut helpers, _) = site.survey(cx, conn.profile.as_ref().ok_or(Status::NotConnected)?);
+    let (messages, rails) = choose_rails(cx, id, messages, &helpers);
+    helpers.retain(|iface| {
+        let attr = cx.ifaces.attr(*iface);
+        !attr.carries_messages() && (is_unix || attr.reach != Reach::Machine)
+    });
+    let (mut lanes, mut offers) = (Vec::new(), Vec::new());
+    for iface in [messages].into_iter().chain(helpers).chain(rails) {
+        match cx.ifaces.get_mut(iface).offer(role, PeerToken(id.0), (is_called && iface == messages).then_some(control)) {
+            Ok((ep, offer)) => {
+                lanes.push(Lane { iface, ep });
+                offers.push((cx.memory.label(iface), offer));
+            }
+            Err(error) if iface == messages => return Err(error),
+            Err(error) => reject(cx, id, iface, error.to_string()),
+        }
+    }
+    Ok((lanes, offers))
+}
+
+pub(super) fn reject(cx: &mut Cx, id: ConnId, iface: IfaceId, reason: String) {
+    let rejection = Rejection { transport: cx.memory.domain(iface).component().to_owned(), reason };
+    if let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.rejected.contains(&rejection)) { conn.rejected.push(rejection); }
+}
+
+/// Completes our lanes from the peer's offers. If the first fails, all are closed.
+pub(crate) fn join(cx: &mut Cx, id: ConnId, ours: &[Lane], mut theirs: Vec<NamedOffer>, control: Option<&Arc<Control>>) -> Result<Vec<Joined>> {
+    let (mut joined, mut slots) = (Vec::new(), 0..MAX_RAILS);
+    for &lane in ours {
+        let (transport, is_device) = (cx.memory.domain(lane.iface).component(), is_device(cx, lane.iface));
+        let offer = theirs.iter().position(|(name, _)| transport_of(name) == transport).map(|at| theirs.remove(at));
+        let rail = offer.as_ref().filter(|_| is_device).and_then(|(name, _)| Some((slots.next()?, name.clone())));
+        let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
+        // Only one interface can read the socket.
+        let control = control.filter(|_| joined.is_empty() || !is_device);
+        let link = offer.and_then(|(_, offer)| cx.ifaces.get_mut(lane.iface).connect(lane.ep, offer, control));
+        match link.and_then(|link| model(cx, lane.iface, link.device, link.attr)) {
+            Ok((resource, model)) => joined.push(Joined { lane, resource, model, rail }),
+            Err(error) if joined.is_empty() => {
+                cx.ifaces.close(ours.iter().copied());
+                return Err(error);
+            }
+            Err(error) => {
+                cx.ifaces.close([lane]);
+                reject(cx, id, lane.iface, error.to_string());
             }
         }
-        Ok((lanes, offers))
     }
+    Ok(joined)
+}
 
-    pub(crate) fn close_lanes(&mut self, lanes: &[Lane]) {
-        lanes.iter().for_each(|lane| self.ifaces[lane.iface.index()].close(lane.ep));
+/// Puts joined lanes to use. The first carries the messages.
+pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distance: Distance) -> Option<()> {
+    let (lane, attr) = joined.first().map(|messages| (messages.lane, messages.model.attr))?;
+    // A transfer that either process copies is revoked by a shared word.
+    let helper = |is_it: &dyn Fn(&Joined) -> bool| joined.iter().find(|joined| attr.shared_words > 0 && is_it(joined)).map(|joined| joined.lane);
+    let copier = helper(&|joined| joined.model.attr.read_peer.is_some());
+    let gpu_lane = helper(&|joined| cx.memory.domain(joined.lane.iface).gpu_role() == Some(GpuRole::Sharing));
+    let is_used = |joined: &Joined| joined.rail.is_some() || [Some(lane), copier, gpu_lane].contains(&Some(joined.lane));
+    cx.ifaces.close(joined.extract_if(.., |joined| !is_used(joined)).map(|spare| spare.lane));
+    let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
+    let gpu = gpu_model(cx, (gpu_lane.is_some() || attr.reach == Reach::Worker).then_some(()).ok_or_else(unshared));
+    let (conn, messages) = (cx.conns.get_mut(id)?, joined.first()?);
+    conn.rejected.retain(|rejection| joined.iter().all(|joined| joined.resource.transport != rejection.transport));
+    let no_copier = || match attr.reach {
+        Reach::Machine => describe(&conn.rejected),
+        _ => format!("{} does not share memory with the peer", messages.model.name),
+    };
+    let mut rails = None::<Box<Rails>>;
+    for (joined, (slot, theirs)) in joined.iter().filter_map(|joined| Some((joined, joined.rail.clone()?))) {
+        rails.get_or_insert_default().insert(slot, joined.lane, joined.model.clone(), theirs);
     }
+    let lanes = LaneSet {
+        messages: messages.model.clone(),
+        copier: joined.iter().find(|joined| Some(joined.lane) == copier).map(|copier| copier.model.clone()).ok_or_else(no_copier),
+        rails: rails.as_ref().map(|rails| rails.models(lane)).unwrap_or_default(),
+        gpu,
+        same_host: distance != Distance::OtherHost,
+    };
+    rails.iter().flat_map(|rails| rails.lanes()).chain([lane]).for_each(|lane| cx.ifaces.start_polling(lane.iface));
+    let link = conn.link.insert(Link::new(lane, cx.selector.tables(lanes)));
+    (link.copier, link.rails, link.gpu) = (copier, rails, gpu_lane);
+    conn.lanes = joined.iter().map(|joined| joined.resource.clone()).collect();
+    conn.review_gate();
+    rucx_ucs::info!("connected to {conn} over {}", messages.resource);
+    for Rejection { transport, reason } in &conn.rejected { rucx_ucs::debug!("not using {transport} for {conn}: {reason}"); }
+    cx.want(id, Wants::SEND);
+    cx.want_wire_up(id);
+    Some(())
+}
 
-    pub(crate) fn reject(&mut self, id: ConnId, iface: IfaceId, reason: String) {
-        let rejection = Rejection { transport: self.transport(iface).to_owned(), reason };
-        if let Some(peer) = self.peers.get_mut(id).filter(|peer| !peer.rejected.contains(&rejection)) {
-            peer.rejected.push(rejection);
-        }
-    }
-
-    /// Completes our lanes from the peer's offers. If the first fails, all are closed.
-    pub(crate) fn join_lanes(
-        &mut self,
-        id: ConnId,
-        ours: &[Lane],
-        mut theirs: Vec<NamedOffer>,
-        control: Option<&Arc<Control>>,
-    ) -> Result<Vec<Joined>> {
-        let (mut joined, mut slots) = (Vec::new(), 0..MAX_RAILS);
-        for &lane in ours {
-            let (transport, is_device) = (self.transport(lane.iface), self.is_device(lane.iface));
-            let offer = theirs
-                .iter()
-                .position(|(name, _)| transport_of(name) == transport)
-                .map(|at| theirs.remove(at));
-            let rail = offer
-                .as_ref()
-                .filter(|_| is_device)
-                .and_then(|(name, _)| Some((slots.next()?, name.clone())));
-            let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
-            // Only one interface can read the socket.
-            let control = control.filter(|_| joined.is_empty() || !is_device);
-            let link =
-                offer.and_then(|(_, offer)| self.ifaces[lane.iface.index()].connect(lane.ep, offer, control));
-            match link.and_then(|link| Ok((link, self.expected_reg_cost(lane.iface)?))) {
-                Ok((link, reg_cost)) => {
-                    let resource = Resource {
-                        transport: transport.into(),
-                        device: link.device,
-                        domain: lane.iface.index(),
-                    };
-                    let model = LaneModel { name: resource.to_string(), attr: link.attr, reg_cost };
-                    joined.push(Joined { lane, resource, model, rail });
-                }
-                Err(error) if joined.is_empty() => {
-                    self.close_lanes(ours);
-                    return Err(error);
-                }
-                Err(error) => {
-                    self.close_lanes(&[lane]);
-                    self.reject(id, lane.iface, error.to_string());
-                }
-            }
-        }
-        Ok(joined)
-    }
-
-    /// Puts joined lanes to use.
-    pub(crate) fn establish(&mut self, id: ConnId, mut joined: Vec<Joined>) {
-        self.abandon_handshakes(id);
-        let copier = joined.iter().position(|joined| joined.model.attr.read_peer.is_some());
-        // A transfer through a mapping is revoked by a shared word.
-        let has_words = joined.first().is_some_and(|messages| messages.model.attr.shared_words > 0);
-        let gpu_lane = joined.iter().map(Joined::lane).find(|lane| has_words && self.is_gpu_lane(*lane));
-        let is_own = joined.first().is_some_and(|messages| messages.model.attr.reach == Reach::Worker);
-        let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
-        let gpu_model = self.gpu_model((gpu_lane.is_some() || is_own).then_some(()).ok_or_else(unshared));
-        let gpu = gpu_model.as_ref().is_some_and(|model| model.ipc.is_ok()).then(|| GpuLink::over(gpu_lane));
-        let spare: Vec<_> = (1..joined.len())
-            .filter(|at| {
-                Some(*at) != copier && joined[*at].rail.is_none() && Some(joined[*at].lane) != gpu_lane
-            })
-            .map(|at| joined[at].lane)
-            .collect();
-        self.close_lanes(&spare);
-        joined.retain(|joined| !spare.contains(&joined.lane));
-        let same_host = self.peers.get(id).and_then(|peer| peer.profile.as_ref()).map(|p| self.distance(p))
-            != Some(Distance::OtherHost);
-        let (Some(peer), Some(messages)) = (self.peers.get_mut(id), joined.first()) else { return };
-
-        let free_words = Link::words_of(&messages.model.attr);
-        let copier = joined.iter().find(|joined| joined.model.attr.read_peer.is_some()).filter(|_| has_words);
-        peer.rejected
-            .retain(|rejection| joined.iter().all(|joined| joined.resource.transport != rejection.transport));
-        let no_copier = || match messages.model.attr.reach {
-            Reach::Machine => describe(&peer.rejected),
-            _ => format!("{} does not share memory with the peer", messages.model.name),
-        };
-        let copier_model = copier.map(|copier| copier.model.clone()).ok_or_else(no_copier);
-        let mut rails = None::<Box<Rails>>;
-        for (joined, (slot, theirs)) in
-            joined.iter().filter_map(|joined| Some((joined, joined.rail.clone()?)))
-        {
-            rails.get_or_insert_default().slots[slot] =
-                Some(Rail::new(joined.lane, joined.model.clone(), theirs));
-        }
-        let rail_models = rails.as_ref().map(|rails| rails.models(messages.lane)).unwrap_or_default();
-        let model = Lanes {
-            messages: messages.model.clone(),
-            copier: copier_model,
-            rails: rail_models,
-            gpu: gpu_model,
-            same_host,
-        };
-        let tables = self.context.tables(model.clone());
-        peer.link = Some(Link {
-            messages: messages.lane,
-            copier: copier.map(|copier| copier.lane),
-            rails,
-            gpu,
-            short_below: tables.short_below(),
-            tables,
-            model,
-            free_words,
-            burst_left: 0,
-        });
-        peer.lanes = joined.iter().map(|joined| joined.resource.clone()).collect();
-        rucx_ucs::info!("connected to {peer} over {}", messages.resource);
-        for Rejection { transport, reason } in &peer.rejected {
-            rucx_ucs::debug!("not using {transport} for {peer}: {reason}");
-        }
-        self.receiving.add(messages.lane.iface, &*self.ifaces[messages.lane.iface.index()]);
-        peer.outbox.is_clear = peer.outbox.is_empty();
-        self.watchful = true;
-        if !peer.outbox.is_clear {
-            self.mark_busy(id, Urgency::Later);
-        }
-        self.poll_rails(id);
-    }
-
-    /// Connects a worker to itself.
-    pub(crate) fn connect_to_self(&mut self, id: ConnId) -> Result<()> {
-        let own = self.ifaces.iter().position(|iface| iface.attr().reach == Reach::Worker);
-        let iface = IfaceId(own.ok_or(Status::Unreachable)? as u8);
-        let (ep, offer) = self.ifaces[iface.index()].offer(Role::Dialer, PeerToken(id.0))?;
-        let joined =
-            self.join_lanes(id, &[Lane { iface, ep }], vec![(self.transport(iface).into(), offer)], None)?;
-        self.establish(id, joined);
-        self.loop_rail(id)
-    }
-
-    /// Stops copying between the processes, once the kernel has refused that.
-    #[cold]
-    pub(crate) fn drop_copier(&mut self, id: ConnId, error: &Error) {
-        let Some(peer) = self.peers.get_mut(id) else { return };
-        let Some(link) = peer.link.as_mut() else { return };
-        // A peer that has died is about to be reported as such.
-        let is_refused =
-            |lane: &mut Lane| *lane != link.messages && self.ifaces[lane.iface.index()].is_alive(lane.ep);
-        let Some(lane) = link.copier.take_if(is_refused) else { return };
-        link.model.copier = Err(error.to_string());
-        link.tables = self.context.tables(link.model.clone());
-        peer.lanes.retain(|resource| resource.domain != lane.iface.index());
-        rucx_ucs::info!("large messages to and from {peer} now go through shared memory: {error}");
-        self.close_lanes(&[lane]);
-        self.reject(id, lane.iface, error.to_string());
-    }
+/// Connects a worker to itself, with a rail if its own regions' atomics are a device's.
+pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
+    let (token, own) = (PeerToken(id.0), cx.memory.ifaces().find(|iface| cx.ifaces.attr(*iface).reach == Reach::Worker));
+    let iface = own.ok_or(Status::Unreachable)?;
+    let (ep, offer) = cx.ifaces.get_mut(iface).offer(Role::Dialer, token, None)?;
+    let joined = join(cx, id, &[Lane { iface, ep }], vec![(cx.memory.label(iface), offer)], None)?;
+    establish(cx, id, joined, Distance::Here);
+    let Some(iface) = cx.memory.atomic_device else { return Ok(()) };
+    let device = cx.ifaces.get_mut(iface);
+    let (ep, ours) = device.offer(Role::Dialer, token, None)?;
+    let (far, theirs) = device.offer(Role::Acceptor, token, None).inspect_err(|_| device.close(ep))?;
+    let link = device.connect(far, ours, None).and_then(|_| device.connect(ep, theirs, None));
+    let (near, far) = (Lane { iface, ep }, Lane { iface, ep: far });
+    let (_, model) = link.and_then(|link| model(cx, iface, link.device, link.attr)).inspect_err(|_| cx.ifaces.close([near, far]))?;
+    let mut rails = Box::<Rails>::default();
+    rails.insert(0, near, model, cx.memory.label(iface));
+    rails.far_end = Some(far);
+    cx.link_mut(id).ok_or(Status::NotConnected)?.rails = Some(rails);
+    cx.ifaces.start_polling(iface);
+    Ok(())
 }
 
 /// Each transport, and what is wrong with it.
-pub(crate) fn describe(rejected: &[Rejection]) -> String {
-    let each: Vec<_> =
-        rejected.iter().map(|Rejection { transport, reason }| format!("{transport}: {reason}")).collect();
+pub(super) fn describe(rejected: &[Rejection]) -> String {
+    let each: Vec<_> = rejected.iter().map(|Rejection { transport, reason }| format!("{transport}: {reason}")).collect();
     each.join("; ")
 }

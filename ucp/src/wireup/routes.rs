@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
 
 use rucx_uct::{Network, Reach};
 
-use crate::engine::Core;
-use crate::engine::address::{Contents, Profile};
-use crate::engine::context::missing_transports;
-use crate::engine::peer::{IfaceId, Rejection};
+use crate::conn::Cx;
+use crate::context;
+use crate::types::{ConnId, IfaceId, Rejection};
+use crate::wire::{Address, Contents, Profile};
 
 /// A link-local address does not say which link it is on, so each of the peer's is tried on each of ours. Only the
 /// first few count: the kernel lists cards before the hundreds of devices that containers may add.
@@ -41,11 +42,14 @@ pub(crate) enum Distance {
     OtherHost,
 }
 
-impl Core {
+/// Where this worker is, and how it is reached.
+pub(crate) struct Site { pub context: Arc<context::Shared>, pub address: Address }
+
+impl Site {
     pub(crate) fn distance(&self, peer: &Profile) -> Distance {
         // What is unknown is worth a try.
         let may_match = |ours: u64, theirs: u64| ours == theirs || ours == 0 || theirs == 0;
-        let (ours, theirs) = (self.wireup.address.contents().profile.place, peer.place);
+        let (ours, theirs) = (self.address.contents().profile.place, peer.place);
         match (may_match(ours.machine, theirs.machine), may_match(ours.network, theirs.network)) {
             (true, true) => Distance::Here,
             (true, false) => Distance::OtherNetworkNamespace,
@@ -53,21 +57,25 @@ impl Core {
         }
     }
 
+    pub(crate) fn distance_of(&self, cx: &Cx, id: ConnId) -> Distance {
+        cx.conns.get(id).and_then(|conn| conn.profile.as_ref()).map_or(Distance::Here, |profile| self.distance(profile))
+    }
+
     pub(crate) fn transport(&self, iface: IfaceId) -> &'static str {
-        self.context.domains()[iface.index()].component()
+        self.context.memory.domain(iface).component()
     }
 
     /// The interfaces that both sides have and that might reach the peer, quickest first; and why not the rest.
-    pub(crate) fn survey(&self, peer: &Profile) -> (Vec<IfaceId>, Vec<Rejection>) {
+    pub(crate) fn survey(&self, cx: &Cx, peer: &Profile) -> (Vec<IfaceId>, Vec<Rejection>) {
         let rejection =
             |transport: &str, reason: String| Rejection { transport: transport.to_owned(), reason };
-        let unavailable = missing_transports(&self.context.0.domains);
+        let unavailable = cx.memory.missing_transports();
         let mut rejected: Vec<_> =
             unavailable.map(|u| rejection(u.component, u.reason.to_string())).collect();
         let mut usable = Vec::new();
-        for iface in (0..self.ifaces.len() as u8).map(IfaceId) {
+        for iface in cx.memory.ifaces() {
             let transport = self.transport(iface);
-            let reason = match (self.ifaces[iface.index()].attr().reach, self.distance(peer)) {
+            let reason = match (cx.ifaces.attr(iface).reach, self.distance(peer)) {
                 (Reach::Worker, _) => continue,
                 (Reach::Machine, Distance::OtherHost) => "the peer is on another host",
                 (Reach::Machine, Distance::OtherNetworkNamespace) => {
@@ -84,24 +92,24 @@ impl Core {
             rejected.push(rejection(transport, reason.to_owned()));
         }
         let time = |iface: &IfaceId| {
-            let attr = self.ifaces[iface.index()].attr();
+            let attr = cx.ifaces.attr(*iface);
             attr.latency.0 + attr.overhead.0
         };
-        let speed = |iface: &IfaceId| self.ifaces[iface.index()].attr().bandwidth.0;
+        let speed = |iface: &IfaceId| cx.ifaces.attr(*iface).bandwidth.0;
         usable.sort_by(|a, b| time(a).total_cmp(&time(b)).then(speed(b).total_cmp(&speed(a))));
         rejected.dedup();
         (usable, rejected)
     }
 
-    pub(crate) fn routes(&self, to: &Contents, has_call: bool) -> (VecDeque<Route>, Vec<Rejection>) {
-        let ((usable, mut rejected), mut routes) = (self.survey(&to.profile), VecDeque::new());
+    pub(crate) fn routes(&self, cx: &Cx, to: &Contents, has_call: bool) -> (VecDeque<Route>, Vec<Rejection>) {
+        let ((usable, mut rejected), mut routes) = (self.survey(cx, &to.profile), VecDeque::new());
         let is_here = self.distance(&to.profile) == Distance::Here;
         let by_ip = |reach| match has_call {
             true => vec![Via::Call],
             false => self.sockets_of(to, reach, is_here).into_iter().map(Via::Ip).collect(),
         };
-        for iface in usable.into_iter().filter(|iface| self.ifaces[iface.index()].attr().carries_messages()) {
-            let vias = match self.ifaces[iface.index()].attr().reach {
+        for iface in usable.into_iter().filter(|iface| cx.ifaces.attr(*iface).carries_messages()) {
+            let vias = match cx.ifaces.attr(iface).reach {
                 Reach::Machine | Reach::Worker => vec![Via::Unix],
                 Reach::Fabric if is_here && !has_call => vec![Via::Unix],
                 reach @ (Reach::Fabric | Reach::Network) => by_ip(reach),
@@ -118,7 +126,7 @@ impl Core {
 
     /// Loopback within one host; then the peer's addresses, those most like one of ours first, and link-local last.
     fn sockets_of(&self, to: &Contents, reach: Reach, is_here: bool) -> Vec<SocketAddr> {
-        let (Some(network), Some(port)) = (&self.context.0.network, to.port) else { return Vec::new() };
+        let (Some(network), Some(port)) = (&self.context.network, to.port) else { return Vec::new() };
         // A fabric's socket carries no data, so it may take any device.
         let any_device = reach == Reach::Fabric;
         let hosts = to.hosts.iter().chain(to.handshake_hosts.iter().filter(|_| any_device)).copied();

@@ -28,16 +28,31 @@ pub(crate) const NAP: Duration = Duration::from_micros(100);
 /// The least time over which crowding is judged, and for how long the verdict stands.
 const TRIAL: Duration = Duration::from_millis(4);
 const VERDICT: Duration = Duration::from_millis(200);
-const BETWEEN_CHORES: Duration = Duration::from_micros(100);
+/// The least time between two rounds of what costs a look at every peer that we wait on.
+const BETWEEN_SLOW: Duration = Duration::from_micros(100);
 /// A pause that is many times the cost of being woken.
 const QUIET: Duration = Duration::from_micros(250);
 
-/// What an idle worker should do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pastime {
-    Spin,
-    Chores,
-    Nap,
+/// What an idle worker should do, with its lock released.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct IdleAction {
+    /// Set if it should yield: to whether it should also have the kernel count the switches.
+    yields: Option<bool>,
+    pub naps: bool,
+    /// Whether `slow_progress` is due.
+    pub is_slow_due: bool,
+}
+
+/// How long a yield took, and whether it may have let another thread run.
+pub(crate) struct Yielded(Duration, bool);
+
+impl IdleAction {
+    pub fn give_way(self) -> Option<Yielded> {
+        let (counts, start) = (self.yields?, Instant::now());
+        if !counts { std::thread::yield_now(); }
+        let may_have_switched = !counts || yield_and_count();
+        Some(Yielded(start.elapsed(), may_have_switched))
+    }
 }
 
 pub(crate) struct Idle {
@@ -52,11 +67,12 @@ pub(crate) struct Idle {
     last_look: Instant,
     patience: Duration,
     uncounted_yields: u8,
-    last_chores: Instant,
+    last_slow: Instant,
     usage: Usage,
     /// Whether the last trial found the core crowded. One alone may be a passing process.
     was_crowded: bool,
     naps_until: Instant,
+    next: IdleAction,
 }
 
 impl Default for Idle {
@@ -72,10 +88,11 @@ impl Default for Idle {
             last_look: now,
             patience: LONGEST_SPIN,
             uncounted_yields: 0,
-            last_chores: now,
+            last_slow: now,
             usage,
             was_crowded: false,
             naps_until: now,
+            next: IdleAction::default(),
         }
     }
 }
@@ -86,18 +103,22 @@ impl Idle {
         self.empty_calls = 0;
     }
 
+    /// True if there is an action to take.
     #[inline(always)]
-    pub fn note_nothing(&mut self) -> Pastime {
+    pub fn note_nothing(&mut self) -> bool {
         self.empty_calls = self.empty_calls.wrapping_add(1);
-        if self.empty_calls & (self.calls_per_look - 1) == 0 { self.look() } else { Pastime::Spin }
+        self.empty_calls & (self.calls_per_look - 1) == 0 && self.look()
     }
 
     #[inline(never)]
-    fn look(&mut self) -> Pastime {
-        self.look_at(Instant::now())
+    fn look(&mut self) -> bool {
+        self.next = self.look_at(Instant::now());
+        self.next != IdleAction::default()
     }
 
-    fn look_at(&mut self, now: Instant) -> Pastime {
+    pub fn take_action(&mut self) -> IdleAction { std::mem::take(&mut self.next) }
+
+    fn look_at(&mut self, now: Instant) -> IdleAction {
         if now - std::mem::replace(&mut self.last_look, now) >= SPINNING * self.calls_per_look {
             self.spinning_since = now;
         }
@@ -108,24 +129,18 @@ impl Idle {
         let waited = now - self.since;
         if now < self.naps_until && waited.min(now - self.spinning_since) >= SPIN_BEFORE_NAP {
             self.since = now;
-            return Pastime::Nap;
+            return IdleAction { naps: true, ..IdleAction::default() };
         }
-        let chores_due = now - self.last_chores >= BETWEEN_CHORES && waited >= self.patience / 8;
-        if waited >= self.patience && now >= self.naps_until {
-            self.give_way(now);
+        IdleAction {
+            yields: (waited >= self.patience && now >= self.naps_until).then_some(self.uncounted_yields == 0),
+            naps: false,
+            is_slow_due: now - self.last_slow >= BETWEEN_SLOW && waited >= self.patience / 8,
         }
-        if chores_due { Pastime::Chores } else { Pastime::Spin }
     }
 
-    fn give_way(&mut self, now: Instant) {
-        let may_have_switched = if self.uncounted_yields == 0 {
-            yield_and_count()
-        } else {
-            std::thread::yield_now();
-            true
-        };
+    pub fn note_yield(&mut self, Yielded(took, may_have_switched): Yielded) {
         self.since = Instant::now();
-        self.learn_from_yield(self.since - now, may_have_switched);
+        self.learn_from_yield(took, may_have_switched);
         if !self.patience.is_zero() && self.since - self.usage.at() >= TRIAL {
             self.end_trial();
         }
@@ -159,12 +174,12 @@ impl Idle {
         self.last_look - self.quiet_since >= QUIET
     }
 
-    /// True, and starts the wait anew, if the chores have not been done lately.
-    pub fn claim_chores(&mut self) -> bool {
+    /// True, and starts the wait anew, if such a round has not been made lately.
+    pub fn claim_slow(&mut self) -> bool {
         let now = Instant::now();
-        let due = now - self.last_chores >= BETWEEN_CHORES;
+        let due = now - self.last_slow >= BETWEEN_SLOW;
         if due {
-            self.last_chores = now;
+            self.last_slow = now;
         }
         due
     }
@@ -182,7 +197,7 @@ mod tests {
             idle.naps_until = now + VERDICT;
             gaps.iter().cycle().take(100).any(|micros| {
                 now += Duration::from_micros(*micros);
-                idle.look_at(now) == Pastime::Nap
+                idle.look_at(now) .naps
             })
         };
         assert!(naps(&[1]));

@@ -1,6 +1,6 @@
 //! What the fuzz targets call: each feeds any bytes to one parser, and to the code that trusts its result.
 //!
-//! A checksum would stop nearly every input, so sealed values are tried with a correct seal too.
+//! A checksum would stop nearly every input, so values are tried in a correct container too.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -9,13 +9,14 @@ use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 
 use rucx_ucs::config::Config;
-use rucx_uct::{Header, MAX_IOV, Method};
+use rucx_uct::{Bytes, Header, MAX_IOV, Method};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::key::PackedKey;
-use super::{address, key};
 use crate::raw::*;
+use crate::request::Stage;
 use crate::settings;
+use crate::wire::{ADDRESS, KEY, PackedKey};
+use crate::wireup::fuzz::greet_all;
 
 /// A fuzz target.
 pub type Target = fn(&[u8]);
@@ -65,7 +66,7 @@ impl Pair {
         let connect =
             |from: &Worker, to: &Worker| from.enter().connect(to.address(), Default::default()).unwrap();
         let endpoints = [connect(&workers[0], &workers[1]), connect(&workers[1], &workers[0])];
-        while !workers[0].enter().act(|core| core.is_connected(endpoints[0])).unwrap() {
+        while !workers[0].enter().dial(endpoints[0], |_, _| true).unwrap() {
             workers.iter().for_each(|worker| _ = worker.enter().progress());
         }
         let mut memory = vec![GUARD; 3 * ROOM];
@@ -79,13 +80,14 @@ impl Pair {
         Data::Bytes(Span::new(self.buffers.as_mut_ptr(), ROOM))
     }
 
-    /// Lets `workers` work until they are idle, and fetches what is announced to them.
+    /// Lets `workers` work until they are idle, and fetches the data that waits for them.
     fn settle(&mut self, workers: std::ops::Range<usize>) {
         let into = Span::new(self.buffers.as_mut_ptr(), ROOM);
-        while self.workers[workers.clone()].iter().map(|worker| worker.enter().progress()).sum::<usize>() > 0
+        while self.workers[workers.clone()].iter().map(|worker| worker.enter().progress().work()).sum::<usize>() > 0
         {
             for worker in self.workers.iter().map(Worker::enter) {
-                while let Some(event) = worker.next_event() {
+                while let Some((event, charge)) = worker.next_event() {
+ worker.discharge(charge);
                     if let Event::Message(ActiveMessage { body: AmBody::Announced(body), .. }) = event {
                         // SAFETY: the buffer outlives the workers.
                         let _ = unsafe { worker.am_fetch(body, Data::Bytes(into), UserData(0)) };
@@ -104,29 +106,29 @@ impl Pair {
         let (there, old) = (key.address().offset(offset), Some(self.buffers.as_mut_ptr()));
         let add = Atomic { op: AtomicOp::Add, width: AtomicWidth::Bits64, operand: 1 };
         // SAFETY: the buffer outlives the workers, and nothing depends on its contents.
-        let issued = unsafe {
+        let started = unsafe {
             [
                 worker.tag_recv(Tag(1), TagMask::ALL, a, user_data),
                 worker.tag_recv(Tag(2), TagMask(3), b, user_data),
-                worker.tag_send(ep, Tag(7), c, SendMode::Standard, user_data),
-                worker.tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, user_data),
-                worker.am_send(ep, AmId(1), b"header", d, AmOptions::default(), user_data),
+                worker.tag_send(ep, Tag(7), c, SendMode::Standard, || Ok(user_data)),
+                worker.tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, || Ok(user_data)),
+                worker.am_send(ep, AmId(1), b"header", d, AmOptions::default(), || Ok(user_data)),
                 worker.stream_recv(ep, e, 8, user_data),
                 worker.get(ep, f, there, key, user_data),
-                worker.atomic(ep, add, there, key, old, user_data),
-                worker.put(ep, g, there, key, user_data),
+                worker.atomic(ep, add, there, key, old, || Ok(user_data)),
+                worker.put(ep, g, there, key, || Ok(user_data)),
                 worker.flush(None, user_data),
             ]
         };
-        let id = |issued| if let Ok(Started::Pending(RequestId(id))) = issued { Some(id) } else { None };
-        issued.into_iter().filter_map(id).collect()
+        let id = |started| if let Ok(Started::Pending(RequestId(id))) = started { Some(id) } else { None };
+        started.into_iter().filter_map(id).collect()
     }
 }
 
 /// An address that is accepted must survive being passed on.
 pub fn addresses(bytes: &[u8]) {
-    let sealed = address::CONTAINER.wrap(bytes).unwrap_or_default();
-    for address in [bytes, &sealed].into_iter().flat_map(Address::from_bytes) {
+    let wrapped = ADDRESS.wrap(bytes).unwrap_or_default();
+    for address in [bytes, &wrapped].into_iter().flat_map(Address::from_bytes) {
         assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap(), address);
         assert!(!format!("{address:?}").contains(['\n', '\x1b']), "a host's name is shown unescaped");
     }
@@ -141,7 +143,7 @@ pub fn keys(bytes: &[u8]) {
     PAIR.with_borrow_mut(|pair| {
         let (region, offset) =
             (if forged.region.0 & 1 == 0 { &pair.region } else { &allocated }, forged.context.0);
-        let real: PackedKey = key::CONTAINER.open(&region.packed_key()).unwrap();
+        let real: PackedKey = KEY.open(&region.packed_key()).unwrap();
         (forged.context, forged.region) = (real.context, real.region);
         forged.start = forged.start.wrapping_add(real.start).wrapping_sub(ROOM as u64);
         // The transport's part is the real one, with the input's bits flipped.
@@ -150,7 +152,7 @@ pub fn keys(bytes: &[u8]) {
             part.iter_mut().zip(real_part).for_each(|(byte, real)| *byte ^= real);
             *name = real_name;
         }
-        let Ok(key) = key::CONTAINER.close(&forged).and_then(|sealed| RemoteKey::unpack(&sealed)) else { return };
+        let Ok(key) = KEY.close(&forged).and_then(|wrapped| RemoteKey::unpack(&wrapped)) else { return };
         let started = pair.start_everything(0, &key, offset as usize);
         pair.settle(0..2);
         started.into_iter().for_each(|id| drop(pair.workers[0].enter().cancel(RequestId(id))));
@@ -163,15 +165,16 @@ pub fn keys(bytes: &[u8]) {
     });
 }
 
-/// A connection's first bytes must neither admit a stranger nor leave anything behind.
+/// A connection's first bytes must neither admit its caller nor leave anything behind.
 pub fn handshakes(bytes: &[u8]) {
     static LISTENER: LazyLock<(Worker, ListenerId)> = LazyLock::new(|| {
         let worker = worker(&context("sm,tcp"));
-        let (door, _) = worker.enter().listen(([127, 0, 0, 1], 0).into()).unwrap();
-        (worker, door)
+        let (listener, _) = worker.enter().listen(([127, 0, 0, 1], 0).into()).unwrap();
+        (worker, listener)
     });
     let worker = LISTENER.0.enter();
-    let _ = worker.act(|core| core.fuzz_handshake(LISTENER.1, bytes));
+    let _ = worker.change(|driver| greet_all(&mut driver.wireup, &mut driver.state.cx, LISTENER.1, bytes));
+    assert_eq!(worker.with_state(|driver| driver.state.cx.conns.len()), Some(0), "a caller with no lanes to offer became a peer");
     while worker.next_event().is_some() {}
 }
 
@@ -185,7 +188,7 @@ pub fn frames(bytes: &[u8]) {
     let key = RemoteKey::unpack(&pair.region.packed_key()).unwrap();
     let mut words = pair.start_everything(1, &key, 0);
     let (start, room) = (key.address().0, ROOM as u64);
-    words.extend([key.0.packed.region.0, start, start - 1, start + room - 8, start + room - 1, start + room]);
+    words.extend([key.region().0, start, start - 1, start + room - 8, start + room - 1, start + room]);
     words.extend([
         room - 1,
         room,
@@ -200,7 +203,7 @@ pub fn frames(bytes: &[u8]) {
     ]);
     words.extend([u64::MAX, 1 << 32 | 1, 8 << 16, 1 << 31 | 8192 << 16, 0xf0, 0xfc]);
     let word = |byte: &u8| words.get(usize::from(!*byte)).copied().unwrap_or((*byte).into());
-    let payload = [Span::of(&[0xa5; ROOM]); MAX_IOV];
+    let payload = [Bytes::of(&[0xa5; ROOM]); MAX_IOV];
     while !bytes.is_empty() {
         let (header, total) = match bytes {
             [kind, count, rest @ ..] if mode % 3 != 0 && rest.len() > usize::from(count & 7) => {
@@ -214,19 +217,17 @@ pub fn frames(bytes: &[u8]) {
             _ if mode % 3 == 0 => (None, 0),
             _ => break,
         };
-        let _ = pair.workers[0].enter().act(|core| {
-            let lane = core.link(core.endpoint(pair.endpoints[0])?.peer).map(|link| link.messages);
-            let cut = |(index, part): (usize, &Span)| part.take(total.saturating_sub(index * ROOM));
-            let parts: Vec<_> = payload.iter().enumerate().map(cut).collect();
-            // SAFETY: the parts are readable.
-            Ok(lane.map(|lane| unsafe {
-                let iface = &mut core.ifaces[lane.iface.index()];
-                match header {
-                    Some(header) => iface.send(lane.ep, &header, &parts, total, Method::Copy),
-                    None => iface.send_more(lane.ep, &[Span::of(bytes)], Method::Copy),
-                };
-                iface.push();
-            }))
+        pair.workers[0].enter().with_state(|driver| {
+            let cx = &mut driver.state.cx;
+            let lane = cx.link(cx.endpoints.get(pair.endpoints[0])?.conn)?.messages;
+            let parts: Vec<_> = payload.iter().enumerate().map(|(index, part)| part.take(total.saturating_sub(index * ROOM))).collect();
+            let am = cx.ifaces.am(lane.iface)?;
+            let sent = match header {
+                Some(header) => am.send(lane.ep, &header, &parts, total, Method::Copy),
+                None => am.send_more(lane.ep, &[Bytes::of(bytes)], Method::Copy),
+            };
+            am.push();
+            sent
         });
         bytes = if header.is_none() { &[] } else { bytes };
         pair.settle(1..2);
@@ -243,12 +244,8 @@ pub fn frames(bytes: &[u8]) {
     }
     while worker.next_event().is_some() {}
     worker.close(pair.endpoints[1], CloseMode::Force, UserData(0)).unwrap();
-    let is_posted =
-        |(_, request): (_, &super::Request)| matches!(request.stage, super::request::Stage::Posted);
-    assert!(
-        worker.act(|core| Ok(core.requests.iter().all(is_posted))).unwrap(),
-        "an operation outlived its peer"
-    );
+    let are_posted = worker.with_state(|driver| driver.state.cx.requests.iter().all(|(_, request)| request.stage == Stage::Posted));
+    assert_eq!(are_posted, Some(true), "an operation outlived its peer");
 }
 
 /// A settings file is refused, or gives values that read back as themselves.
@@ -299,17 +296,17 @@ mod tests {
 
     /// Kinds of message, with their counts of words.
     const FORMS: [(u8, u8); 16] = [
-        (3, 5),
-        (8, 3),
-        (9, 7),
-        (19, 3),
+        (2, 4),
+        (3, 7),
+        (10, 6),
+        (19, 2),
         (26, 6),
         (27, 5),
         (30, 2),
         (32, 2),
         (34, 1),
         (35, 1),
-        (36, 2),
+        (36, 1),
         (37, 1),
         (40, 2),
         (41, 1),

@@ -1,0 +1,73 @@
+//! What a worker hands to its owner.
+
+use rucx_ucs::Error;
+
+use super::driver::Driver;
+use crate::access::RemoteAccess;
+use crate::conn::{QueuedEvent, flow};
+use crate::op::am::{self, ActiveMessage};
+use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, UserData};
+use crate::wireup::ConnectionRequest;
+
+/// Something that the worker's owner must act on.
+pub enum Event {
+    /// An operation has ended, and its buffer is free.
+    Completed(UserData, Outcome),
+    /// An active message has come.
+    Message(ActiveMessage),
+    /// A peer has given notice of a one-sided operation.
+    Accessed(RemoteAccess),
+    /// An endpoint's peer is gone. Reported once; the endpoint must still be closed.
+    EndpointFailed(EndpointId, Error),
+    /// A client is waiting at a listener.
+    ConnectionRequest(ListenerId, ConnectionRequest),
+}
+
+
+/// What a message that has been handed over still takes of the worker's budget.
+#[must_use]
+#[derive(Default)]
+pub struct Charge(Option<(ConnId, usize, Class)>);
+
+impl Charge {
+    /// Whether there is nothing to give back.
+    #[inline(always)]
+    pub fn is_none(&self) -> bool { self.0.is_none() }
+
+    pub(crate) fn discharge(self, driver: &mut Driver) {
+        if let Some((conn, buffered, class)) = self.0 { flow::release(&mut driver.state.cx, conn, buffered, class); }
+    }
+}
+
+pub(crate) enum Queued {
+    Event(Event, Charge),
+    /// This thread is to close its idle mappings of GPU memory, once the lock is released.
+    IdleMappings,
+}
+
+/// The next event that is not a completion.
+pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Queued> {
+    let cx = &mut state.cx;
+    loop {
+        let (event, charge) = match cx.events.pop_front()? {
+            QueuedEvent::Short(conn, id, header_len, bytes) => {
+                let Ok(message) = am::from_short(id, header_len, bytes.bytes()) else {
+                    // It waits until there is memory.
+                    cx.events.push_front(QueuedEvent::Short(conn, id, header_len, bytes));
+                    return None;
+                };
+                (Event::Message(message), Some((conn, bytes.bytes().len(), Class::Active)))
+            }
+            QueuedEvent::Active { conn, label, header, data, waiting } => {
+                let charge = (conn, header.len() + data.len(), Class::Active);
+                (Event::Message(am::hand_over(cx, conn, label, header, data, waiting)), Some(charge))
+            }
+            QueuedEvent::Notice(conn, access) => (Event::Accessed(access), Some((conn, 0, Class::OneSided))),
+            QueuedEvent::EndpointFailed(ep, error) if cx.endpoint(ep).is_ok() => (Event::EndpointFailed(ep, error), None),
+            QueuedEvent::Client if let Some((listener, request)) = wireup.next_client() => (Event::ConnectionRequest(listener, request), None),
+            QueuedEvent::IdleMappings => return Some(Queued::IdleMappings),
+            QueuedEvent::EndpointFailed(..) | QueuedEvent::Client => continue,
+        };
+        return Some(Queued::Event(event, Charge(charge)));
+    }
+}
