@@ -1,25 +1,26 @@
 //! The `cma` component: copies straight between two processes, by cross-memory attach.
-#![allow(unsafe_code)]
 
+mod vm;
 mod yama;
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
-use std::{fs, io};
 
 use rucx_ucs::config::{AnySetting, Auto, Config, Setting};
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::identity::{self, Pid};
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Result, Status};
 use rustix::event::{Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::control::peer_gone;
 use crate::endpoints::Endpoints;
 use crate::{
-    Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, MemoryDomain, Offer, Path,
-    PeerToken, Reach, Registrar, RemoteAddress, Role, Side, Span, calibration, processor,
+    Bytes, BytesMut, Cma, Component, Control, DomainAttr, Endpoint, Iface, IfaceAttr, Link, Map,
+    MemoryDomain, Offer, Path, PeerToken, Reach, Registrar, RemoteAddress, Rma, Role, Span, Transport,
+    calibration, processor,
 };
 use yama::Kinship;
 
@@ -46,9 +47,9 @@ const SYSTEM_CALL: Seconds = Seconds::nanos(700.0);
 /// What it takes between two cores of an EPYC, which one process cannot time.
 const START_ON_AMD: Seconds = Seconds::nanos(3300.0);
 
-pub(crate) struct Cma;
+pub(crate) struct CrossMemory;
 
-impl Component for Cma {
+impl Component for CrossMemory {
     fn name(&self) -> &'static str {
         "cma"
     }
@@ -67,7 +68,7 @@ impl Component for Cma {
         let (pid, ours) = (Pid(std::process::id()), Card::new(&nonce, allow_ptrace));
         ours.confirm(pid)?;
         let bandwidth = config.get(&BANDWIDTH);
-        let copy_a_word = || read_words(pid, [ours.nonce_address]).map(drop);
+        let copy_a_word = || vm::read_words(pid, [ours.nonce_address]).map(drop);
         let start = config.get(&START).given().unwrap_or_else(|| measured_start(copy_a_word));
         let copy = Some(Path::unlimited(Cost::new(start, bandwidth)));
         let attr = IfaceAttr {
@@ -111,8 +112,8 @@ impl MemoryDomain for CmaDomain {
         self.attr
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(CmaIface { domain: self, endpoints: Endpoints::default() }))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Helper(Box::new(CmaIface { domain: self, endpoints: Endpoints::default() })))
     }
 }
 
@@ -159,7 +160,7 @@ impl Card {
 
     /// Checks that `pid` is the card's process, and can be read. Says whether rucx has named a tracer there.
     fn confirm(&self, pid: Pid) -> Result<bool> {
-        match read_words(pid, [self.nonce_address, self.named_address])? {
+        match vm::read_words(pid, [self.nonce_address, self.named_address])? {
             [nonce, named] if nonce == self.nonce => Ok(named != 0),
             _ => Err(Status::Unreachable.because("the peer's pid is another process's")),
         }
@@ -229,7 +230,11 @@ impl Iface for CmaIface {
         &self.domain.attr
     }
 
-    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn bytes_held(&self) -> usize {
+        0
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         let bytes = self.card().pack();
         Ok((self.endpoints.insert(None), Offer { bytes, fds: Vec::new() }))
     }
@@ -255,65 +260,28 @@ impl Iface for CmaIface {
         self.process(ep).is_ok_and(|process| process.control.is_open())
     }
 
-    unsafe fn read_peer(&mut self, ep: Endpoint, into: Span, from: RemoteAddress) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy_pieces(ep, Side::Theirs, &[(into, from)]) }
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
     }
 
-    unsafe fn write_peer(&mut self, ep: Endpoint, from: Span, to: RemoteAddress) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy_pieces(ep, Side::Ours, &[(from, to)]) }
+    fn map(&self) -> Option<&dyn Map> {
+        None
     }
 
-    unsafe fn copy_pieces(
-        &mut self,
-        ep: Endpoint,
-        from: Side,
-        pieces: &[(Span, RemoteAddress)],
-    ) -> Result<()> {
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        Some(self)
+    }
+}
+
+impl Cma for CmaIface {
+    fn read(&mut self, ep: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()> {
+        vm::read(self.confirmed_pid(ep)?, pieces)?;
+        // Asked afterwards: had the pid been reused meanwhile, these would be a stranger's bytes.
+        self.is_alive(ep).then_some(()).ok_or_else(peer_gone)
+    }
+
+    fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()> {
         let pid = self.confirmed_pid(ep)?;
-        let confirm_alive = || self.is_alive(ep).then_some(()).ok_or_else(peer_gone);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match from {
-                Side::Ours => confirm_alive().and_then(|()| copy(libc::process_vm_writev, pid, pieces)),
-                // Asked afterwards: had the pid been reused meanwhile, these would be a stranger's bytes.
-                Side::Theirs => copy(libc::process_vm_readv, pid, pieces).and_then(|()| confirm_alive()),
-            }
-        }
+        if self.is_alive(ep) { vm::write(pid, pieces) } else { Err(peer_gone()) }
     }
-}
-
-fn read_words<const N: usize>(pid: Pid, addresses: [RemoteAddress; N]) -> Result<[u64; N]> {
-    let mut words = [0u64; N];
-    let all = Span::of_mut(words.as_mut_bytes());
-    let pieces: [_; N] = std::array::from_fn(|index| (all.skip(8 * index).take(8), addresses[index]));
-    // SAFETY: only `words` is written.
-    unsafe { copy(libc::process_vm_readv, pid, &pieces) }.map(|()| words)
-}
-
-type Call = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
-
-/// # Safety
-/// The local pieces must allow what `call` does to them.
-unsafe fn copy(call: Call, pid: Pid, pieces: &[(Span, RemoteAddress)]) -> Result<()> {
-    let (total, mut done) = (pieces.iter().map(|(local, _)| local.len()).sum(), 0);
-    while done < total {
-        let (mut here, mut there, mut skip, mut count) =
-            ([Span::EMPTY; MAX_IOV], [Span::EMPTY; MAX_IOV], done, 0);
-        for (local, remote) in pieces.iter().take(MAX_IOV) {
-            (here[count], there[count]) =
-                (local.skip(skip), Span::new(remote.0 as *mut u8, local.len()).skip(skip));
-            (skip, count) = (skip.saturating_sub(local.len()), count + 1);
-        }
-        // SAFETY: a span is laid out like an iovec. The kernel checks the remote ones, and the caller vouches for ours.
-        let copied = unsafe {
-            call(pid.0 as i32, here.as_ptr().cast(), count as u64, there.as_ptr().cast(), count as u64, 0)
-        };
-        if copied <= 0 {
-            return Err(Error::os("use cross-memory attach", io::Error::last_os_error()));
-        }
-        done += copied as usize;
-    }
-    Ok(())
 }

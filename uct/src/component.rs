@@ -29,12 +29,12 @@ pub(crate) static SHM_DEVICES: Setting<NameList> = Setting::new(
 
 /// The device that [`SHM_DEVICES`] may name, and the components that are on it.
 pub(crate) const MEMORY_DEVICE: &str = "memory";
-const ON_MEMORY_DEVICE: [&dyn Component; 2] = [&crate::shm::Shm, &crate::cma::Cma];
+const ON_MEMORY_DEVICE: [&dyn Component; 2] = [&crate::shm::Shm, &crate::cma::CrossMemory];
 
 static COMPONENTS: &[&dyn Component] = &[
     &crate::local::Local,
     &crate::shm::Shm,
-    &crate::cma::Cma,
+    &crate::cma::CrossMemory,
     &crate::tcp::Tcp,
     &crate::verbs::Verbs,
     &crate::cuda::CudaCopy,
@@ -140,7 +140,7 @@ pub struct Domains {
 /// Opens the domains of every component that `UCX_TLS` allows, and shows them in the tree.
 pub fn open_domains(config: &Config) -> Domains {
     if config.get(&WARN_INVALID_CONFIG) {
-        rucx_ucs::log::warn_of_names(config, crate::misnamed(config));
+        rucx_ucs::log::warn_of_names(config, crate::unknown_names(config));
     }
     let mut domains = Domains::default();
     for &component in COMPONENTS {

@@ -11,7 +11,7 @@ use rucx_ucs::{Result, Status};
 
 use crate::registration::Registry;
 pub use crate::shm::Attachment;
-use crate::{Component, GpuRole, Iface, IfaceAttr, Placement, Registrar, Span, processor};
+use crate::{Component, GpuRole, IfaceAttr, Placement, Registrar, Span, Transport, processor};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -101,7 +101,7 @@ pub trait Allocation: Send + Sync {
     /// The memory.
     fn span(&self) -> Span;
 
-    /// What a peer passes to `Iface::attach`.
+    /// What a peer passes to `Map::attach`.
     fn packed_key(&self) -> Vec<u8>;
 }
 
@@ -123,7 +123,7 @@ pub trait MemoryDomain: Send + Sync {
     fn iface_attr(&self) -> IfaceAttr;
 
     /// Opens an interface for one worker, whose descriptors go to `events`.
-    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Box<dyn Iface>>;
+    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport>;
 
     /// Allocates zeroed memory that peers can map.
     fn allocate(self: Arc<Self>, len: usize, placement: Placement) -> Result<Box<dyn Allocation>> {
@@ -135,7 +135,7 @@ pub trait MemoryDomain: Send + Sync {
         None
     }
 
-    /// Whether `address` is on this device, so that `Iface::offer_by_address` can start from it.
+    /// Whether `address` is on this device, so that `Iface::offer` can start from it.
     fn has_address(&self, address: IpAddr) -> bool {
         false
     }
@@ -206,7 +206,7 @@ impl Domain {
     }
 
     /// See [`MemoryDomain::open_iface`].
-    pub fn open_iface(&self, events: Registrar) -> Result<Box<dyn Iface>> {
+    pub fn open_iface(&self, events: Registrar) -> Result<Transport> {
         self.inner.clone().open_iface(events)
     }
 

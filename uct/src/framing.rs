@@ -2,11 +2,11 @@
 //!
 //! A frame is a little-endian word (kind: 8 bits, header words: 7, padded: 1, payload length: 48), the
 //! header words, any padding, and the payload.
-#![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
 
-use crate::{Arrival, Found, Header, MAX_SHORT, Span};
+use crate::span::append_whole;
+use crate::{Bytes, Found, Header, Packet, PeerToken, Span};
 
 /// The longest that a frame can be before its payload.
 pub(crate) const MAX_PREAMBLE: usize = 8 * (1 + Header::MAX_WORDS);
@@ -40,31 +40,20 @@ pub(crate) fn push_padded_preamble(out: &mut Vec<u8>, header: &Header, total: us
     out.resize(end, 0);
 }
 
-/// Appends as much of `parts` as `out` has spare capacity for, and says how much.
-///
-/// # Safety
-/// `parts` must be readable.
+/// Appends a whole message whose header has one word, if `out` has spare capacity for it.
 #[inline(always)]
-pub(crate) unsafe fn push_payload(out: &mut Vec<u8>, parts: &[Span]) -> usize {
-    let spare = out.spare_capacity_mut();
-    // SAFETY: the spare capacity is ours to write, and `gather` initialises the bytes that it counts.
-    unsafe {
-        let copied = Span::new(spare.as_mut_ptr().cast(), spare.len()).gather(parts, 0);
-        out.set_len(out.len() + copied);
-        copied
-    }
+pub(crate) fn push_short(out: &mut Vec<u8>, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    append_whole(out, [first_word(&Header::new(kind, [word]), data.len()), word], data)
 }
 
-/// The word and payload of the frame that opens `bytes`, if it is all there and is a short message of `kind`.
+/// Takes the frame that opens `bytes`, if it is all there and its header has one word.
 #[inline(always)]
-pub(crate) fn take_short(bytes: &mut &[u8], kind: u8) -> Option<(u64, Span)> {
-    let (first, rest) = bytes.split_first_chunk()?;
-    let (first, (word, rest)) = (u64::from_le_bytes(*first), rest.split_first_chunk()?);
-    let len = (first >> 16) as usize;
-    let is_short = first == first_word(&Header::new(kind, [0]), len) && len <= MAX_SHORT;
-    let (data, rest) = rest.split_at_checked(len).filter(|_| is_short)?;
+fn take_short(bytes: &mut &[u8]) -> Option<(u8, u64, Span)> {
+    let (front, rest) = bytes.split_first_chunk::<16>()?;
+    let [first, word] = [0, 1].map(|index| u64::from_le_bytes(front.as_chunks().0[index]));
+    let (data, rest) = rest.split_at_checked((first >> 16) as usize).filter(|_| (first >> 8) as u8 == 1)?;
     *bytes = rest;
-    Some((u64::from_le_bytes(*word), Span::of(data)))
+    Some((first as u8, word, Span::of(data)))
 }
 
 /// Cuts one connection's bytes into messages and parts.
@@ -75,16 +64,55 @@ pub(crate) struct Deframer {
 }
 
 impl Deframer {
-    /// Takes what comes next off the front of `bytes`. `Nothing` leaves an incomplete preamble there.
-    #[inline]
-    pub fn next(&mut self, bytes: &mut &[u8], arrival: &mut Arrival) -> Result<Found> {
+    /// Takes packets off the front of `bytes`, and says how many. Unless they fill `out`, what it leaves is an
+    /// incomplete preamble, or a frame for which the next call returns an error.
+    #[inline(always)]
+    pub fn take(&mut self, bytes: &mut &[u8], peer: PeerToken, out: &mut [Packet]) -> Result<usize> {
+        let (mut count, mut unread) = (0, *bytes);
+        if self.owed == 0 {
+            while let Some(packet) = out.get_mut(count)
+                && let Some((kind, word, data)) = take_short(&mut unread)
+            {
+                packet.set_short(peer, kind, word, data);
+                count += 1;
+            }
+        }
+        *bytes = unread;
+        if count == out.len() || unread.is_empty() {
+            Ok(count)
+        } else {
+            self.take_any(bytes, peer, out, count)
+        }
+    }
+
+    #[inline(never)]
+    fn take_any(
+        &mut self,
+        bytes: &mut &[u8],
+        peer: PeerToken,
+        out: &mut [Packet],
+        mut count: usize,
+    ) -> Result<usize> {
+        while let Some(packet) = out.get_mut(count) {
+            match self.next(bytes, packet) {
+                Ok(Some(found)) => (packet.found, packet.peer) = (found, peer),
+                Err(error) if count == 0 => return Err(error),
+                _ => break,
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    #[inline(always)]
+    fn next(&mut self, bytes: &mut &[u8], packet: &mut Packet) -> Result<Option<Found>> {
         let found = if self.owed > 0 {
             if bytes.is_empty() {
-                return Ok(Found::Nothing);
+                return Ok(None);
             }
             Found::More
         } else {
-            let Some((first, rest)) = bytes.split_first_chunk() else { return Ok(Found::Nothing) };
+            let Some((first, rest)) = bytes.split_first_chunk() else { return Ok(None) };
             let first = u64::from_le_bytes(*first);
             let count = ((first & !PADDED) >> 8) as u8;
             if usize::from(count) > Header::MAX_WORDS {
@@ -92,22 +120,22 @@ impl Deframer {
             }
             let room = if first & PADDED == 0 { usize::from(count) } else { Header::MAX_WORDS };
             let Some((words, rest)) = rest.split_at_checked(8 * room) else {
-                return Ok(Found::Nothing);
+                return Ok(None);
             };
-            (arrival.header.kind, arrival.header.count) = (first as u8, count);
-            for (word, raw) in arrival.header.words.iter_mut().zip(words.as_chunks().0).take(count.into()) {
+            (packet.header.kind, packet.header.count) = (first as u8, count);
+            for (word, raw) in packet.header.words.iter_mut().zip(words.as_chunks().0).take(count.into()) {
                 *word = u64::from_le_bytes(*raw);
             }
-            arrival.total = (first >> 16) as usize;
-            self.owed = arrival.total;
+            packet.total = (first >> 16) as usize;
+            self.owed = packet.total;
             *bytes = rest;
             Found::Message
         };
         let (part, rest) = bytes.split_at(self.owed.min(bytes.len()));
         self.owed -= part.len();
-        arrival.part = Span::of(part);
+        packet.part = Span::of(part);
         *bytes = rest;
-        Ok(found)
+        Ok(Some(found))
     }
 }
 
@@ -121,15 +149,13 @@ mod tests {
         push_padded_preamble(&mut frame, &header, 3);
         assert_eq!(frame.len(), 64);
         frame.extend(b"abc");
-        let (mut deframer, mut arrival) = (Deframer::default(), Arrival::default());
+        let (mut deframer, mut packet) = (Deframer::default(), Packet::default());
         for cut in 0..64 {
             let mut bytes = &frame[..cut];
-            assert!(
-                matches!(deframer.next(&mut bytes, &mut arrival), Ok(Found::Nothing)) && bytes.len() == cut
-            );
+            assert!(matches!(deframer.next(&mut bytes, &mut packet), Ok(None)) && bytes.len() == cut);
         }
-        assert!(matches!(deframer.next(&mut &frame[..], &mut arrival), Ok(Found::Message)));
-        assert_eq!((arrival.header.kind, arrival.header.words(), arrival.total), (5, &[7, 8][..], 3));
-        assert_eq!((arrival.part.start().cast_const(), arrival.part.len()), (frame[64..].as_ptr(), 3));
+        assert!(matches!(deframer.next(&mut &frame[..], &mut packet), Ok(Some(Found::Message))));
+        assert_eq!((packet.header.kind, packet.header.words(), packet.total), (5, &[7, 8][..], 3));
+        assert_eq!((packet.part.start().cast_const(), packet.part.len()), (frame[64..].as_ptr(), 3));
     }
 }

@@ -2,16 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
+use rucx_ucs::Result;
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::fork::Fd;
-use rucx_ucs::{Result, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Arrival, Attachment, Completion, Control, Found, Glance, Header, Method, PeerToken, Posted, Ready,
-    RemoteAddress, Sent, Short, Span, Target, Ticket, TransferAttr, TransferToken, Work,
+    Attachment, Backlog, Bytes, BytesMut, Completion, Control, Header, Method, Packet, PeerToken, Polled,
+    Posted, Ready, RemoteAddress, Sent, Seq, Target, TransferAttr, TransferToken, Work,
 };
 
 /// The most spans that one call of an interface takes.
@@ -64,15 +64,15 @@ pub struct IfaceAttr {
     pub copy: Option<Path>,
     /// Messages by [`Method::ZeroCopy`].
     pub zero_copy: Option<Path>,
-    /// [`Iface::read_peer`].
+    /// [`Cma::read`].
     pub read_peer: Option<Path>,
-    /// [`Iface::write_peer`].
+    /// [`Cma::write`].
     pub write_peer: Option<Path>,
-    /// Loads and stores after [`Iface::attach`].
+    /// Loads and stores after [`Map::attach`].
     pub mapped: Option<Path>,
-    /// [`Iface::post`].
+    /// [`Rma::post`].
     pub transfers: Option<TransferAttr>,
-    /// How many words of [`Iface::shared_word`] each side of an endpoint has.
+    /// How many words of [`Map::shared_words`] each side of an endpoint has.
     pub shared_words: usize,
 }
 
@@ -141,30 +141,50 @@ pub enum Side {
     Theirs,
 }
 
-/// One worker's use of one transport. Nothing here blocks, and only `post` keeps a buffer past a call.
-#[allow(unused_variables)]
+/// An open interface.
+pub enum Transport {
+    /// One that [carries messages](IfaceAttr::carries_messages).
+    Am(Box<dyn Am>),
+    /// One that only helps another to move data.
+    Helper(Box<dyn Iface>),
+}
+
+impl Transport {
+    /// What both kinds can do.
+    pub fn iface(&self) -> &dyn Iface {
+        match self {
+            Transport::Am(iface) => &**iface,
+            Transport::Helper(iface) => &**iface,
+        }
+    }
+
+    /// The same, to change.
+    pub fn iface_mut(&mut self) -> &mut dyn Iface {
+        match self {
+            Transport::Am(iface) => &mut **iface,
+            Transport::Helper(iface) => &mut **iface,
+        }
+    }
+}
+
+/// One worker's use of one transport. No call of it, or of the traits that it leads to, sleeps or waits for a peer.
 pub trait Iface: Send {
     /// What it can do for a typical peer.
     fn attr(&self) -> &IfaceAttr;
 
     /// The memory that its pools and buffers hold now.
-    fn bytes_held(&self) -> usize {
-        0
-    }
+    fn bytes_held(&self) -> usize;
 
     /// Makes half an endpoint, and the offer that the peer needs for the other half.
-    fn offer(&mut self, role: Role, peer: PeerToken) -> Result<(Endpoint, Offer)>;
-
-    /// Like `offer`, for a peer that came through a listener, over `control`. A fabric that has a
-    /// connection manager lets it find the route between the socket's two addresses.
-    fn offer_by_address(
+    ///
+    /// `called_by` is the socket of a peer that came through a listener. A fabric that has a connection manager lets
+    /// it find the route between the socket's two addresses.
+    fn offer(
         &mut self,
         role: Role,
         peer: PeerToken,
-        control: &Control,
-    ) -> Result<(Endpoint, Offer)> {
-        self.offer(role, peer)
-    }
+        called_by: Option<&Control>,
+    ) -> Result<(Endpoint, Offer)>;
 
     /// Completes `ep` from the peer's offer. An interface that carries messages takes over reading
     /// `control`, and learns of the peer's death from it. There is none within one worker, or
@@ -175,211 +195,121 @@ pub trait Iface: Send {
     /// Frees `ep`, connected or not, at once.
     fn close(&mut self, ep: Endpoint);
 
+    /// Whether the peer's process may still be running. It asks the kernel.
+    fn is_alive(&self, ep: Endpoint) -> bool;
+
+    /// Its transfers by a device, if it has [`IfaceAttr::transfers`].
+    fn rma(&mut self) -> Option<&mut dyn Rma>;
+
+    /// Its shared memory, if it has [`IfaceAttr::mapped`] or [`IfaceAttr::shared_words`].
+    fn map(&self) -> Option<&dyn Map>;
+
+    /// Its copies by this processor, if it has [`IfaceAttr::read_peer`] or [`IfaceAttr::write_peer`].
+    fn cma(&mut self) -> Option<&mut dyn Cma>;
+}
+
+/// Messages, in order for each endpoint. No call keeps a buffer.
+pub trait Am: Iface {
+    /// Sends a message whose header has one word, whole and safe from this process's death, or does nothing. It is
+    /// for interfaces with [`IfaceAttr::inline`], and at most [`MAX_SHORT`](crate::MAX_SHORT) bytes.
+    ///
+    /// A refusal does not mean that there is no room, and `arm` does not watch for its end: `send` is then the way.
+    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool;
+
     /// Starts a message whose payload is `total` bytes long and begins with `parts` (at most
     /// [`MAX_IOV`]). `None` if there is no room now, or the peer's death is about to be reported.
-    ///
-    /// # Safety
-    /// `parts` must be readable.
-    unsafe fn send(
+    fn send(
         &mut self,
         ep: Endpoint,
         header: &Header,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         total: usize,
         method: Method,
-    ) -> Option<Sent> {
-        None
-    }
-
-    /// Sends `prefix` and then `data` as one message, if all of it can be safe from this process's death
-    /// on return. Otherwise it does nothing, and `send` is the way.
-    ///
-    /// # Safety
-    /// `data` must be readable.
-    unsafe fn send_whole(
-        &mut self,
-        ep: Endpoint,
-        header: &Header,
-        prefix: &[u8],
-        data: Span,
-        method: Method,
-    ) -> bool {
-        false
-    }
-
-    /// `send_whole`, inline, for a header of one word and at most [`MAX_SHORT`](crate::MAX_SHORT) bytes.
-    ///
-    /// # Safety
-    /// `data` must be readable.
-    unsafe fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_whole(ep, &Header::new(kind, [word]), &[], data, Method::Inline) }
-    }
-
-    /// Adds a whole message, whose header has one word, to those that are being held back. If none are, or it does
-    /// not fit, it does nothing, and `send` is the way.
-    ///
-    /// # Safety
-    /// `data` must be readable.
-    unsafe fn gather(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> Option<Ticket> {
-        None
-    }
+    ) -> Option<Sent>;
 
     /// Continues the unfinished message with `parts`, which must not pass its total.
-    ///
-    /// # Safety
-    /// `parts` must be readable.
-    unsafe fn send_more(&mut self, ep: Endpoint, parts: &[Span], method: Method) -> Option<Sent> {
-        None
-    }
+    fn send_more(&mut self, ep: Endpoint, parts: &[Bytes<'_>], method: Method) -> Option<Sent>;
 
-    /// Lets all that is held back leave, as far as there is room. `receive` does so too.
-    fn push(&mut self) {}
+    /// Fills the front of `out` with what has arrived from any peers, and releases the parts that the last call gave.
+    fn poll(&mut self, out: &mut [Packet]) -> Polled;
+
+    /// Answers [`Found::Readable`](crate::Found::Readable): reads the next bytes into `parts`, which must not pass
+    /// the message's total, and says how many came.
+    fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize;
+
+    /// Lets all that is buffered leave, as far as there is room. `poll` does so too.
+    fn push(&mut self);
 
     /// How far `ep`'s bytes are safe from this process's death.
-    fn departed(&self, ep: Endpoint) -> Ticket {
-        Ticket(u64::MAX)
-    }
+    fn flushed(&self, ep: Endpoint) -> Seq;
+
+    /// What `ep`'s peer has yet to get. It may ask the kernel.
+    fn backlog(&mut self, ep: Endpoint) -> Backlog;
 
     /// Ends sending on `ep`. True once closing it can lose nothing that was sent.
-    fn finish(&mut self, ep: Endpoint) -> bool {
-        true
-    }
-
-    /// Whether bytes that have departed on `ep` are still on this host, since the peer has no room for them.
-    fn is_backed_up(&mut self, ep: Endpoint) -> bool {
-        false
-    }
-
-    /// At most how many of the bytes that were sent on `ep` closing it now could lose.
-    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
-        0
-    }
-
-    /// A flag that is down only while `receive` would find nothing, and so spares a spinning worker the call.
-    fn input_flag(&self) -> Option<Arc<AtomicBool>> {
-        None
-    }
-
-    /// A quicker `receive` for what a spinning worker mostly finds: nothing, or one short message of `kind`.
-    fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
-        Glance::Unclear
-    }
-
-    /// Straight after `glance` has given a short message: takes the words and payloads of those that follow it
-    /// from the same peer, and says how many. They stay readable for as long as the first.
-    fn take_followers(&mut self, kind: u8, into: &mut [(u64, Span)]) -> usize {
-        0
-    }
-
-    /// Looks for the next thing to arrive from any peer.
-    fn receive(&mut self, arrival: &mut Arrival) -> Found {
-        Found::Nothing
-    }
-
-    /// Answers [`Found::Readable`]: reads the next bytes into `parts`, which must not pass the
-    /// message's total, and says how many came.
-    ///
-    /// # Safety
-    /// `parts` must be writable.
-    unsafe fn read_into(&mut self, ep: Endpoint, parts: &[Span]) -> usize {
-        0
-    }
+    fn finish(&mut self, ep: Endpoint) -> bool;
 
     /// Reports an event on a descriptor that the interface registered.
-    fn on_ready(&mut self, ready: Ready) {}
+    fn on_ready(&mut self, ready: Ready);
 
-    /// Whether `receive` finds things only after `on_ready`, so that each round must ask the poller.
-    fn needs_events(&self) -> bool {
-        false
-    }
+    /// Whether `poll` finds things only after `on_ready`, so that each round must ask the poller.
+    fn needs_events(&self) -> bool;
 
-    /// Lets arrivals no longer wake the poller, where that slows them and `receive` finds them anyway. True if they
+    /// Lets arrivals no longer wake the poller, where that slows them and `poll` finds them anyway. True if they
     /// do not, until the next `arm`.
-    fn unwatch(&mut self) -> bool {
-        false
-    }
+    fn unwatch(&mut self) -> bool;
 
-    /// Makes the next arrival, or room where a send was refused, wake the poller. False if there
-    /// is something to do already.
-    fn arm(&mut self) -> bool {
-        true
-    }
+    /// Makes the next arrival, or room where a `send` was refused, wake the poller. False if there
+    /// is something to do already. Like `poll`, it releases the parts of the last batch.
+    fn arm(&mut self) -> bool;
 
     /// Wakes the peer's service thread if the peer has left our messages unread since the last
     /// call, ever more seldom while that lasts. True while any are unread.
-    fn nudge(&mut self, ep: Endpoint) -> bool {
-        false
-    }
+    fn wake_peer(&mut self, ep: Endpoint) -> bool;
+}
 
-    /// A word that both ends can update atomically.
-    fn shared_word(&self, ep: Endpoint, side: Side, index: usize) -> Option<&AtomicU64> {
-        None
-    }
-
-    /// Whether the peer's process may still be running. It asks the kernel.
-    fn is_alive(&self, ep: Endpoint) -> bool {
-        true
-    }
-
-    /// Copies from the peer's memory, on this processor.
-    ///
-    /// # Safety
-    /// `into` must be writable, and the peer must have offered the range.
-    unsafe fn read_peer(&mut self, ep: Endpoint, into: Span, from: RemoteAddress) -> Result<()> {
-        Err(Status::Unsupported.into())
-    }
-
-    /// Copies to the peer's memory, on this processor.
-    ///
-    /// # Safety
-    /// `from` must be readable, and the peer must have offered the range.
-    unsafe fn write_peer(&mut self, ep: Endpoint, from: Span, to: RemoteAddress) -> Result<()> {
-        Err(Status::Unsupported.into())
-    }
-
-    /// `read_peer` or `write_peer` for each of at most [`MAX_IOV`] pieces, by whose memory they come `from`.
-    ///
-    /// # Safety
-    /// As for those.
-    unsafe fn copy_pieces(
-        &mut self,
-        ep: Endpoint,
-        from: Side,
-        pieces: &[(Span, RemoteAddress)],
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        pieces.iter().try_for_each(|&(here, there)| unsafe {
-            if from == Side::Ours {
-                self.write_peer(ep, here, there)
-            } else {
-                self.read_peer(ep, here, there)
-            }
-        })
-    }
-
+/// Transfers that a device carries out. The interface is also an [`Am`], whose `poll`, `push` and `arm` drive them.
+pub trait Rma {
     /// Queues `work` for the device, which starts it by the next `push`. It may overtake earlier reads
     /// and atomics. An error here concerns this call only; one in its completion ends the endpoint.
     ///
     /// # Safety
     /// The memory in `work` must stay valid, and the pieces registered, until the completion.
-    unsafe fn post(&mut self, ep: Endpoint, work: Work, at: Target, token: TransferToken) -> Result<Posted> {
-        Err(Status::Unsupported.into())
-    }
+    unsafe fn post(
+        &mut self,
+        ep: Endpoint,
+        work: Work<'_>,
+        at: Target,
+        token: TransferToken,
+    ) -> Result<Posted>;
+
+    /// The next transfer that has been found ended. Those of one endpoint end in order.
+    fn completed(&mut self) -> Option<Completion>;
+
+    /// Whether all that was sent or posted on `ep` has ended. It drives the device, and sending may go on afterwards.
+    fn is_idle(&mut self, ep: Endpoint) -> bool;
 
     /// Fails `ep` at once, so that the device lets go of all memory that was posted on it.
-    fn halt(&mut self, ep: Endpoint) {}
+    fn cancel(&mut self, ep: Endpoint);
 
-    /// Takes all that the device has delivered, so that `receive` gives it before it next finds nothing.
-    fn catch_up(&mut self) {}
+    /// Takes all that the device has delivered, so that `poll` gives it before it next finds nothing.
+    fn catch_up(&mut self);
+}
 
-    /// The next transfer that `receive` or `close` has found ended. Those of one endpoint end in order.
-    fn completed(&mut self) -> Option<Completion> {
-        None
-    }
-
+/// Memory that both ends of an endpoint can load from and store to.
+pub trait Map {
     /// Maps memory that the peer's domain allocated, given the allocation's packed key.
-    fn attach(&mut self, ep: Endpoint, packed_key: &[u8]) -> Result<Attachment> {
-        Err(Status::Unsupported.into())
-    }
+    fn attach(&self, ep: Endpoint, packed_key: &[u8]) -> Result<Attachment>;
+
+    /// Words that both ends can update atomically. There are none unless `ep` is connected.
+    fn shared_words(&self, ep: Endpoint, side: Side) -> &[AtomicU64];
+}
+
+/// Copies between two processes, on this processor. A peer is trusted for the addresses that it offers.
+pub trait Cma {
+    /// Fills each of at most [`MAX_IOV`] pieces from its place in the peer's memory.
+    fn read(&mut self, ep: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()>;
+
+    /// Copies each of at most [`MAX_IOV`] pieces to its place in the peer's memory.
+    fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()>;
 }

@@ -34,14 +34,16 @@ pub use component::{Component, Domains, GpuRole, TLS, Unavailable, components, o
 pub use control::{Control, Credentials};
 pub use cuda::gpu;
 pub use domain::{Allocation, Attachment, Domain, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes};
-pub use iface::{Endpoint, Iface, IfaceAttr, Link, MAX_IOV, Offer, Path, Reach, Role, Side};
+pub use iface::{
+    Am, Cma, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, Map, Offer, Path, Reach, Rma, Role, Side, Transport,
+};
 pub use mapping::{Mapping, Placement};
 pub use memory_type::MemoryType;
-pub use message::{Arrival, Found, Glance, Header, MAX_SHORT, Method, PeerToken, Sent, Short, Ticket};
-pub use misnamed::misnamed;
+pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
+pub use misnamed::unknown_names;
 pub use network::{NET_DEVICES, Network, Scope};
 pub use poller::{Interest, Poller, Ready, Registrar, Source, Token};
 pub use report::{COMPONENTS_DIR, IfaceReport};
-pub use span::{Line, RemoteAddress, Span};
+pub use span::{Bytes, BytesMut, RemoteAddress, Span};
 pub use tcp::liveness::{is_partitioned, keep_alive};
 pub use transfer::{Coherence, Completion, Piece, Posted, Target, TransferAttr, TransferToken, Work};

@@ -1,18 +1,18 @@
 //! The `self` component: a worker's messages to itself.
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
-use rucx_ucs::Result;
 use rucx_ucs::config::Config;
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
+use rucx_ucs::{Result, Status};
 
 use crate::framing::{self, Deframer, MAX_PREAMBLE};
+use crate::span::{append, read_in_process, write_in_process};
 use crate::{
-    Arrival, Component, Control, DomainAttr, Endpoint, Found, Header, Iface, IfaceAttr, Link, MemoryDomain,
-    Method, Offer, Path, PeerToken, Reach, Registrar, RemoteAddress, Role, Sent, Side, Span,
+    Am, Attachment, Backlog, Bytes, BytesMut, Cma, Component, Control, DomainAttr, Endpoint, Header, Iface,
+    IfaceAttr, Link, Map, MemoryDomain, Method, Offer, Packet, Path, PeerToken, Polled, Reach, Ready,
+    Registrar, RemoteAddress, Rma, Role, Sent, Seq, Side, Transport,
 };
 
 /// Small enough to stay in cache between being written and being read.
@@ -57,8 +57,8 @@ impl MemoryDomain for Local {
         ATTR
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(LocalIface::default()))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Am(Box::new(LocalIface::default())))
     }
 }
 
@@ -69,14 +69,27 @@ struct LocalIface {
     written: Vec<u8>,
     reading: Vec<u8>,
     read: usize,
-    has_input: Arc<AtomicBool>,
+    /// False only while both queues are empty.
+    has_input: bool,
     deframer: Deframer,
     shared_words: Vec<AtomicU64>,
 }
 
 impl LocalIface {
-    fn reset(&mut self, peer: PeerToken) {
-        *self = LocalIface { peer, has_input: self.has_input.clone(), ..LocalIface::default() };
+    #[inline(never)]
+    fn deliver(&mut self, out: &mut [Packet]) -> Polled {
+        if self.read == self.reading.len() {
+            self.reading.clear();
+            self.read = 0;
+            std::mem::swap(&mut self.reading, &mut self.written);
+        }
+        let mut unread = &self.reading[self.read..];
+        // The frames are our own, so none is malformed.
+        let count = self.deframer.take(&mut unread, self.peer, out).unwrap_or(0);
+        self.read = self.reading.len() - unread.len();
+        self.has_input = !unread.is_empty() || !self.written.is_empty();
+        // What is sent in answer to these arrives at once.
+        Polled { count, has_more: count > 0 }
     }
 }
 
@@ -85,78 +98,130 @@ impl Iface for LocalIface {
         &ATTR
     }
 
-    fn offer(&mut self, _: Role, peer: PeerToken) -> Result<(Endpoint, Offer)> {
-        self.reset(peer);
+    fn bytes_held(&self) -> usize {
+        self.written.capacity() + self.reading.capacity()
+    }
+
+    fn offer(&mut self, _: Role, peer: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
+        *self = LocalIface { peer, ..LocalIface::default() };
         self.written.try_reserve_exact(QUEUE_BYTES)?;
         self.reading.try_reserve_exact(QUEUE_BYTES)?;
-        self.shared_words.resize_with(SHARED_WORDS, AtomicU64::default);
         Ok((Endpoint::default(), Offer::default()))
     }
 
     fn connect(&mut self, _: Endpoint, _: Offer, _: Option<&Arc<Control>>) -> Result<Link> {
+        self.shared_words.resize_with(SHARED_WORDS, AtomicU64::default);
         Ok(Link { device: "memory".into(), attr: ATTR })
     }
 
     fn close(&mut self, _: Endpoint) {
-        self.reset(PeerToken::default());
+        *self = LocalIface::default();
     }
 
-    unsafe fn send(
+    fn is_alive(&self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        Some(self)
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        Some(self)
+    }
+}
+
+impl Am for LocalIface {
+    fn send_short(&mut self, _: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        self.has_input = true;
+        framing::push_short(&mut self.written, kind, word, data)
+    }
+
+    fn send(
         &mut self,
         _: Endpoint,
         header: &Header,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         total: usize,
         _: Method,
     ) -> Option<Sent> {
         if self.written.capacity() - self.written.len() < MAX_PREAMBLE {
             return None;
         }
-        self.has_input.store(true, Relaxed);
+        self.has_input = true;
         framing::push_preamble(&mut self.written, header, total);
-        // SAFETY: the caller's promise.
-        Some(Sent { bytes: unsafe { framing::push_payload(&mut self.written, parts) }, held: None })
+        Some(Sent { bytes: append(&mut self.written, parts), buffered: None })
     }
 
-    unsafe fn send_more(&mut self, _: Endpoint, parts: &[Span], _: Method) -> Option<Sent> {
-        self.has_input.store(true, Relaxed);
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { framing::push_payload(&mut self.written, parts) };
-        (bytes > 0).then_some(Sent { bytes, held: None })
+    fn send_more(&mut self, _: Endpoint, parts: &[Bytes<'_>], _: Method) -> Option<Sent> {
+        self.has_input = true;
+        let bytes = append(&mut self.written, parts);
+        (bytes > 0).then_some(Sent { bytes, buffered: None })
     }
 
-    fn input_flag(&self) -> Option<Arc<AtomicBool>> {
-        Some(self.has_input.clone())
+    fn poll(&mut self, out: &mut [Packet]) -> Polled {
+        if self.has_input { self.deliver(out) } else { Polled::NOTHING }
     }
 
-    fn receive(&mut self, arrival: &mut Arrival) -> Found {
-        if self.read == self.reading.len() {
-            if self.written.is_empty() {
-                self.has_input.store(false, Relaxed);
-                return Found::Nothing;
-            }
-            self.reading.clear();
-            self.read = 0;
-            std::mem::swap(&mut self.reading, &mut self.written);
-        }
-        let mut unread = &self.reading[self.read..];
-        let found = self.deframer.next(&mut unread, arrival).unwrap_or(Found::Nothing);
-        self.read = self.reading.len() - unread.len();
-        arrival.peer = self.peer;
-        found
+    fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
+        0
+    }
+
+    fn push(&mut self) {}
+
+    fn flushed(&self, _: Endpoint) -> Seq {
+        Seq(u64::MAX)
+    }
+
+    fn backlog(&mut self, _: Endpoint) -> Backlog {
+        Backlog::default()
+    }
+
+    fn finish(&mut self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn on_ready(&mut self, _: Ready) {}
+
+    fn needs_events(&self) -> bool {
+        false
+    }
+
+    fn unwatch(&mut self) -> bool {
+        false
     }
 
     fn arm(&mut self) -> bool {
-        self.read == self.reading.len() && self.written.is_empty()
+        !self.has_input
     }
 
-    fn shared_word(&self, _: Endpoint, _: Side, index: usize) -> Option<&AtomicU64> {
-        self.shared_words.get(index)
+    fn wake_peer(&mut self, _: Endpoint) -> bool {
+        false
+    }
+}
+
+impl Map for LocalIface {
+    fn attach(&self, _: Endpoint, _: &[u8]) -> Result<Attachment> {
+        Err(Status::Unsupported.into())
     }
 
-    unsafe fn read_peer(&mut self, _: Endpoint, into: Span, from: RemoteAddress) -> Result<()> {
-        // SAFETY: the peer that offered the range is this very worker.
-        unsafe { into.copy_from(Span::new(from.0 as *mut u8, into.len())) };
+    fn shared_words(&self, _: Endpoint, _: Side) -> &[AtomicU64] {
+        &self.shared_words
+    }
+}
+
+impl Cma for LocalIface {
+    fn read(&mut self, _: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()> {
+        read_in_process(pieces);
+        Ok(())
+    }
+
+    fn write(&mut self, _: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()> {
+        write_in_process(pieces);
         Ok(())
     }
 }

@@ -1,11 +1,13 @@
 //! What an interface carries: a few header words, then a payload of any length, in parts.
 
+use std::fmt;
+
 use rucx_ucs::Error;
 
-use crate::{Line, Span};
+use crate::Span;
 
 /// The header of a message. Transports carry it without looking inside.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, Eq)]
 pub struct Header {
     pub(crate) kind: u8,
     pub(crate) count: u8,
@@ -45,6 +47,19 @@ impl Header {
     }
 }
 
+/// A header that is used again keeps old words beyond its count.
+impl PartialEq for Header {
+    fn eq(&self, other: &Header) -> bool {
+        (self.kind, self.words()) == (other.kind, other.words())
+    }
+}
+
+impl fmt::Debug for Header {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Header({}, {:x?})", self.kind, self.words())
+    }
+}
+
 /// How a payload is to travel. An interface that lacks the method asked for uses its nearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -58,91 +73,90 @@ pub enum Method {
 
 /// A position in all that an endpoint has been given to send.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(pub u64);
+pub struct Seq(pub u64);
 
 /// What an interface took of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sent {
     /// Payload bytes taken. The rest must follow, by `send_more`, before any other message.
     pub bytes: usize,
-    /// Set while those bytes could still be lost with this process: until `departed` reaches it.
-    pub held: Option<Ticket>,
+    /// Set while those bytes could still be lost with this process: until `flushed` reaches it.
+    pub buffered: Option<Seq>,
 }
 
 /// The protocol layer's name for the peer behind an endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerToken(pub u64);
 
-/// Where `Iface::receive` describes what it found.
-#[derive(Debug)]
-pub struct Arrival {
+/// One thing that `Am::poll` found. Only the fields that mean something for it are written.
+#[derive(Debug, Default)]
+pub struct Packet {
+    /// What it is.
+    pub found: Found,
     /// Whom it concerns.
     pub peer: PeerToken,
     /// The header of a new message.
     pub header: Header,
     /// The whole length of a new message's payload.
     pub total: usize,
-    /// The next part of the payload, readable until the next `receive` or `close`.
+    /// The next part of the payload. It is readable until the interface's next `poll` or `arm`, or the `close` of its
+    /// own endpoint.
     pub part: Span,
-    /// Whether it is likely the only one, so that looking for more should wait until it has been acted on.
-    pub is_alone: bool,
     /// Why the endpoint closed.
     pub error: Option<Error>,
 }
 
-impl Default for Arrival {
-    fn default() -> Arrival {
-        Arrival {
-            peer: PeerToken(0),
-            header: Header::default(),
-            total: 0,
-            part: Span::EMPTY,
-            is_alone: false,
-            error: None,
-        }
+impl Packet {
+    /// Makes this a whole message whose header has one word.
+    #[inline(always)]
+    pub(crate) fn set_short(&mut self, peer: PeerToken, kind: u8, word: u64, data: Span) {
+        (self.found, self.peer, self.total, self.part) = (Found::Message, peer, data.len(), data);
+        (self.header.kind, self.header.count, self.header.words[0]) = (kind, 1, word);
+    }
+
+    #[cold]
+    pub(crate) fn set_closed(&mut self, peer: PeerToken, error: Option<Error>) {
+        (self.found, self.peer, self.error) = (Found::Closed, peer, error);
     }
 }
 
-/// What `Iface::receive` found. Parts never add up to more than the message's total.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a [`Packet`] is. Parts never add up to more than the message's total.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Found {
-    /// Nothing more in this round.
-    Nothing,
     /// A new message, with the first part of its payload.
+    #[default]
     Message,
     /// The next part of the peer's unfinished message.
     More,
-    /// More of the peer's unfinished message may be waiting: offer `read_into` a place for it.
+    /// More of the peer's unfinished message may be waiting: offer `recv_into` a place for it. It ends its batch.
     Readable,
     /// The peer is gone, and all that it sent has been delivered. Reported once.
     Closed,
 }
 
+/// What one `Am::poll` brought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Polled {
+    /// How many packets it wrote.
+    pub count: usize,
+    /// Whether polling again at once is worthwhile. After a lone message it is not, since looking for a second
+    /// would delay the answer.
+    pub has_more: bool,
+}
+
+impl Polled {
+    /// No packet, and none expected.
+    pub const NOTHING: Polled = Polled { count: 0, has_more: false };
+}
+
+/// What an endpoint has flushed that its peer does not have yet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    /// Whether flushed bytes are still on this host, since the peer has no room for them.
+    pub is_backed_up: bool,
+    /// At most how many of the bytes that were sent closing it now could lose.
+    pub bytes_at_risk: usize,
+}
+
 /// The longest payload of a short message, whose header has one word.
 pub const MAX_SHORT: usize = 1024;
-
-/// Where `Iface::glance` describes a short message.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Short {
-    /// Who sent it.
-    pub peer: PeerToken,
-    /// Its header's word.
-    pub word: u64,
-    /// Its payload, readable until the next `glance`, `receive` or `close`.
-    pub data: Span,
-    /// As [`Arrival::is_alone`].
-    pub is_alone: bool,
-    /// If it is alone and likely to be answered at once: where the answer will be written.
-    pub answer_line: Option<Line>,
-}
-
-/// What `Iface::glance` saw.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Glance {
-    /// `receive` would find nothing, and need not be called in this round.
-    Nothing,
-    /// A short message, which it has taken.
-    Short,
-    /// Only `receive` can tell.
-    Unclear,
-}

@@ -15,7 +15,7 @@ pub(crate) static WARN_INVALID_CONFIG: Setting<bool> = Setting::new(
 );
 
 /// A sentence for each such name. UCX's own transports draw none, so that a script for it runs quietly.
-pub fn misnamed(config: &Config) -> Vec<String> {
+pub fn unknown_names(config: &Config) -> Vec<String> {
     let ours = components().iter().flat_map(|it| it.aliases().iter().copied().chain([it.name()]));
     let transports: Vec<_> = ours.chain(ucx_transports()).map(String::from).collect();
     let mut mistakes = Vec::new();

@@ -1,8 +1,9 @@
 //! Memory named by pointer and length: a user's buffer, or bytes that a peer may be writing.
 #![allow(unsafe_code)]
 
-use std::num::NonZeroUsize;
+use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
 
 /// A range of memory with no lifetime and no aliasing promise. Laid out like `struct iovec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,29 +139,170 @@ impl Default for Span {
     }
 }
 
-/// A cache line that another core holds, and that this one is about to write.
-#[derive(Clone, Copy, Debug)]
-pub struct Line(NonZeroUsize);
+/// Memory that is readable for `'a`. It need not hold still, since a peer may be writing it, so it is not a slice.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct Bytes<'a>(Span, PhantomData<&'a [u8]>);
 
-impl Line {
-    #[inline(always)]
-    pub(crate) fn of<T>(place: &T) -> Line {
-        Line(ptr::NonNull::from(place).addr())
-    }
+/// Memory that is writable and readable for `'a`. Others may be using it too, so it is not a slice.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct BytesMut<'a>(Span, PhantomData<&'a [u8]>);
 
-    #[inline(always)]
-    pub(crate) fn at(start: Span) -> Line {
-        Line(NonZeroUsize::new(start.start.addr()).unwrap_or(NonZeroUsize::MIN))
-    }
+macro_rules! views {
+    ($($name:ident: $access:literal),*) => {$(
+        impl<'a> $name<'a> {
+            /// No bytes.
+            pub const EMPTY: $name<'a> = $name(Span::EMPTY, PhantomData);
 
-    /// Starts its trip to this core, without waiting. That is harmless even once it is unmapped.
-    #[inline(always)]
-    pub fn summon(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch changes no memory and cannot fault.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.0.get(), options(nostack, preserves_flags, readonly));
+            /// The bytes of `span`.
+            ///
+            /// # Safety
+            #[doc = concat!("They must be ", $access, " for as long as the result, or a part of it, is used.")]
+            #[inline(always)]
+            pub const unsafe fn new(span: Span) -> $name<'a> {
+                $name(span, PhantomData)
+            }
+
+            /// Where they lie.
+            #[inline(always)]
+            pub fn span(self) -> Span {
+                self.0
+            }
+
+            /// The number of bytes.
+            #[inline(always)]
+            pub fn len(self) -> usize {
+                self.0.len
+            }
+
+            /// Whether there are no bytes.
+            #[inline(always)]
+            pub fn is_empty(self) -> bool {
+                self.0.is_empty()
+            }
+
+            /// At most the first `len` bytes.
+            #[inline(always)]
+            pub fn take(self, len: usize) -> $name<'a> {
+                $name(self.0.take(len), PhantomData)
+            }
+
+            /// What follows the first `len` bytes, if anything.
+            #[inline(always)]
+            pub fn skip(self, len: usize) -> $name<'a> {
+                $name(self.0.skip(len), PhantomData)
+            }
+
+            /// The first byte, as a peer names it.
+            #[inline(always)]
+            pub fn address(self) -> RemoteAddress {
+                self.0.address()
+            }
+
+            /// The bytes in all of `parts`.
+            #[inline(always)]
+            pub fn total(parts: &[$name<'_>]) -> usize {
+                Span::total($name::spans(parts))
+            }
+
+            #[inline(always)]
+            pub(crate) fn spans<'b>(parts: &'b [$name<'_>]) -> &'b [Span] {
+                // SAFETY: the type is transparent.
+                unsafe { std::slice::from_raw_parts(parts.as_ptr().cast(), parts.len()) }
+            }
         }
+    )*};
+}
+
+views!(Bytes: "readable", BytesMut: "readable and writable");
+
+impl<'a> Bytes<'a> {
+    /// The bytes of a slice.
+    #[inline(always)]
+    pub fn of(bytes: &'a [u8]) -> Bytes<'a> {
+        Bytes(Span::of(bytes), PhantomData)
+    }
+}
+
+impl<'a> BytesMut<'a> {
+    /// The bytes of a slice.
+    #[inline(always)]
+    pub fn of(bytes: &'a mut [u8]) -> BytesMut<'a> {
+        BytesMut(Span::of_mut(bytes), PhantomData)
+    }
+
+    /// The bytes of words that are shared with a peer.
+    #[inline(always)]
+    pub(crate) fn of_words(words: &'a [AtomicU64]) -> BytesMut<'a> {
+        BytesMut(Span::new(words.as_ptr().cast_mut().cast(), size_of_val(words)), PhantomData)
+    }
+
+    /// The same memory, for reading.
+    #[inline(always)]
+    pub fn bytes(self) -> Bytes<'a> {
+        Bytes(self.0, PhantomData)
+    }
+
+    /// Copies as much of `source` as fits, and says how much that was.
+    #[inline(always)]
+    pub fn copy_from(self, source: Bytes<'_>) -> usize {
+        // SAFETY: the two types say so.
+        unsafe { self.0.copy_from(source.0) }
+    }
+
+    /// Fills `self` from `sources`, leaving out their first `skip` bytes, and says how much it copied.
+    #[inline(always)]
+    pub fn gather(self, sources: &[Bytes<'_>], skip: usize) -> usize {
+        // SAFETY: the two types say so.
+        unsafe { self.0.gather(Bytes::spans(sources), skip) }
+    }
+}
+
+/// Appends as much of `parts` as `out` has spare capacity for, and says how much.
+#[inline(always)]
+pub(crate) fn append(out: &mut Vec<u8>, parts: &[Bytes<'_>]) -> usize {
+    let spare = out.spare_capacity_mut();
+    // SAFETY: the spare capacity is ours to write, and `gather` initialises the bytes that it counts.
+    unsafe {
+        let copied = BytesMut::new(Span::new(spare.as_mut_ptr().cast(), spare.len())).gather(parts, 0);
+        out.set_len(out.len() + copied);
+        copied
+    }
+}
+
+/// Appends `words`, little-endian, and then `data`, if `out` has spare capacity for it all.
+#[inline(always)]
+pub(crate) fn append_whole(out: &mut Vec<u8>, words: [u64; 2], data: Bytes<'_>) -> bool {
+    let (spare, front) = (out.spare_capacity_mut(), size_of_val(&words));
+    if spare.len().checked_sub(front).is_none_or(|room| room < data.len()) {
+        return false;
+    }
+    let start = spare.as_mut_ptr().cast::<u8>();
+    // SAFETY: the spare capacity is ours to write, and long enough. Nothing reads it before the copies.
+    unsafe {
+        out.set_len(out.len() + front + data.len());
+        start.cast::<[u64; 2]>().write_unaligned(words.map(u64::to_le));
+        Span::new(start.add(front), data.len()).copy_from(data.0);
+    }
+    true
+}
+
+/// Copies from the memory of a peer that is this very process.
+#[inline]
+pub(crate) fn read_in_process(pieces: &[(BytesMut<'_>, RemoteAddress)]) {
+    for (into, from) in pieces {
+        // SAFETY: a peer is trusted for the addresses that it offers.
+        unsafe { into.0.copy_from(Span::new(from.0 as *mut u8, into.len())) };
+    }
+}
+
+/// Copies to the memory of a peer that is this very process.
+#[inline]
+pub(crate) fn write_in_process(pieces: &[(Bytes<'_>, RemoteAddress)]) {
+    for (from, to) in pieces {
+        // SAFETY: a peer is trusted for the addresses that it offers.
+        unsafe { Span::new(to.0 as *mut u8, from.len()).copy_from(from.0) };
     }
 }
 

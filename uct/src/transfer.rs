@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::registration::DeviceKeys;
 use crate::{Path, RemoteAddress, Span};
 
-/// What `Iface::post` can do.
+/// What `Rma::post` can do.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TransferAttr {
     /// [`Work::Read`] and [`Work::Write`], without the cost of registering.
@@ -73,7 +73,7 @@ pub enum Work<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransferToken(pub u64);
 
-/// Whether `Iface::post` took the work.
+/// Whether `Rma::post` took the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Posted {

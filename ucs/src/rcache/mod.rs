@@ -268,8 +268,14 @@ impl<B: Backend> Cache<B> {
         let shares = may_share(shared);
         let mut state = shared.lock().ok_or(Refusal::Inherited)?;
         let (set, outside) = (&mut state.sets[class as usize], &(shared, class));
+        let before = set.counters();
         let id = if shares { set.acquire(pages, outside) } else { set.acquire_private(pages, outside) }?;
-        Ok(Lease { keys: B::keys(set.pin_of(id)), cache: self.0.clone(), id, class })
+        let lookup = match set.counters() {
+            after if after.uncached != before.uncached => Lookup::Uncached,
+            after if after.misses != before.misses => Lookup::Miss,
+            _ => Lookup::Hit,
+        };
+        Ok(Lease { keys: B::keys(set.pin_of(id)), cache: self.0.clone(), id, class, lookup })
     }
 
     /// Forgets the pages behind `extent`. Entries in use serve their holders until released.
@@ -349,15 +355,33 @@ impl<B: Backend> Pages<B::Pin> for (&Shared<B>, Class) {
     }
 }
 
+/// How a request was served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// Without pinning.
+    Hit,
+    /// By a new pin, which later requests may share.
+    Miss,
+    /// By a pin that no other request will find.
+    Uncached,
+}
+
 /// One reference to pinned pages.
 pub struct Lease<B: Backend> {
     cache: Arc<Shared<B>>,
     id: EntryId,
     class: Class,
+    lookup: Lookup,
     keys: B::Keys,
 }
 
 impl<B: Backend> Lease<B> {
+    /// How it was served.
+    #[inline]
+    pub fn lookup(&self) -> Lookup {
+        self.lookup
+    }
+
     /// The keys of the pin, which may be wider than what was asked for.
     #[inline]
     pub fn keys(&self) -> B::Keys {

@@ -12,8 +12,8 @@ use super::pinning::HostPinner;
 use super::{copy, loader};
 use crate::registration::{Policy, Registry, Unmaps, measure_cost};
 use crate::{
-    Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, MemoryDomain,
-    MemoryTypes, Offer, PeerToken, Reach, Registrar, Role,
+    Cma, Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, Map,
+    MemoryDomain, MemoryTypes, Offer, PeerToken, Reach, Registrar, Rma, Role, Transport,
 };
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
@@ -102,8 +102,8 @@ impl MemoryDomain for CopyDomain {
         self.attr
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(CopyIface(self.attr)))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Helper(Box::new(CopyIface(self.attr))))
     }
 
     fn registry(&self) -> Option<&Registry> {
@@ -133,7 +133,11 @@ impl Iface for CopyIface {
         &self.0
     }
 
-    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn bytes_held(&self) -> usize {
+        0
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         Err(Status::Unsupported.into())
     }
 
@@ -142,4 +146,20 @@ impl Iface for CopyIface {
     }
 
     fn close(&mut self, _: Endpoint) {}
+
+    fn is_alive(&self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
+    }
 }

@@ -15,8 +15,8 @@ use super::ipc::{self, Export, ProcessId};
 use super::loader;
 use crate::endpoints::Endpoints;
 use crate::{
-    Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, MemoryDomain,
-    MemoryTypes, Offer, PeerToken, Reach, Registrar, Role,
+    Cma, Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, Map,
+    MemoryDomain, MemoryTypes, Offer, PeerToken, Reach, Registrar, Rma, Role, Transport,
 };
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
@@ -98,8 +98,8 @@ impl MemoryDomain for IpcDomain {
         self.0
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(IpcIface { attr: self.0, peers: Endpoints::default() }))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Helper(Box::new(IpcIface { attr: self.0, peers: Endpoints::default() })))
     }
 
     fn describe(&self, dir: &mut Dir) {
@@ -117,7 +117,11 @@ impl Iface for IpcIface {
         &self.attr
     }
 
-    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn bytes_held(&self) -> usize {
+        0
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         let bytes = [ProcessId::ours()?.0, std::process::id().into()].as_bytes().to_vec();
         Ok((self.peers.insert(None), Offer { bytes, fds: Vec::new() }))
     }
@@ -138,5 +142,22 @@ impl Iface for IpcIface {
 
     fn close(&mut self, ep: Endpoint) {
         self.peers.remove(ep).flatten().into_iter().for_each(ipc::forget);
+    }
+
+    /// It keeps no socket to ask. The lane that carries messages tells.
+    fn is_alive(&self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
     }
 }

@@ -5,6 +5,7 @@
 mod attributes;
 mod calibrate;
 mod error;
+mod history;
 mod pinner;
 mod policy;
 mod region;

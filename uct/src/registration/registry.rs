@@ -4,14 +4,16 @@ use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use rucx_ucs::Status;
 use rucx_ucs::config::Value;
 use rucx_ucs::fork::{Epoch, PerProcess};
-use rucx_ucs::rcache::{Cache, Class, Counters, EntryInfo, Extent};
+use rucx_ucs::rcache::{Cache, Class, Counters, EntryInfo, Extent, Unmaps};
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 
+use super::history::History;
 use super::pinner::CacheBackend;
 use super::region::Backing;
 use super::requested::Pieces;
@@ -26,6 +28,7 @@ pub struct Registry {
     family: Arc<Family>,
     /// Made by the first registration, so that an unused device starts no thread.
     active: OnceLock<(Policy, Arc<Cache<CacheBackend>>)>,
+    history: History,
 }
 
 /// What a registry shares with its siblings.
@@ -50,12 +53,16 @@ impl Registry {
         let (family, mut families) = (Arc::new(family), FAMILIES.get().lock());
         families.retain(|other| other.strong_count() > 0);
         families.push(Arc::downgrade(&family));
-        Registry { family, active: OnceLock::new() }
+        Registry { family, active: OnceLock::new(), history: History::new(Instant::now()) }
     }
 
     /// A registry with the same device, policy and keys but a cache of its own, so that the two never contend on a hit.
     pub fn sibling(&self) -> Registry {
-        Registry { family: self.family.clone(), active: OnceLock::new() }
+        Registry {
+            family: self.family.clone(),
+            active: OnceLock::new(),
+            history: History::new(Instant::now()),
+        }
     }
 
     /// The device, for a registry with another [`Policy`].
@@ -105,9 +112,12 @@ impl Registry {
                     true => cache.acquire_unshared(extent, access.class()),
                     false => cache.acquire(extent, access.class()),
                 };
-                Backing::Leased(
-                    acquire().or_else(|refusal| self.family.retry(refusal.into(), || Ok(acquire()?)))?,
-                )
+                let lease =
+                    acquire().or_else(|refusal| self.family.retry(refusal.into(), || Ok(acquire()?)))?;
+                if !attributes.unshared {
+                    self.history.note(extent, lease.lookup(), Instant::now());
+                }
+                Backing::Leased(lease)
             }
             KeyMode::Requested => {
                 self.claim(attributes.requested_key, policy.key_limit, extent, access.class())?
@@ -145,6 +155,20 @@ impl Registry {
         members.caches.retain(|cache| cache.strong_count() > 0);
         members.caches.push(Arc::downgrade(&cache));
         Ok(self.active.get_or_init(|| (Policy { cache: cache.config(), ..members.policy }, cache)))
+    }
+
+    /// Whether this registry has lately found that it cannot cache a registration of `extent`, or can cache none.
+    #[inline]
+    pub fn is_uncacheable(&self, extent: Extent) -> bool {
+        self.active.get().is_some_and(|(policy, _)| {
+            policy.cache.unmaps == Unmaps::Unknown || self.history.is_uncacheable(extent, Instant::now)
+        })
+    }
+
+    /// The recent share of this registry's own registrations that missed the cache. It starts at 1/16, and goes
+    /// back there within seconds of the last registration.
+    pub fn miss_rate(&self) -> f64 {
+        self.history.miss_rate(Instant::now())
     }
 
     /// Drops what this registry and its siblings have cached of `extent`. Open regions keep their pins.

@@ -8,7 +8,7 @@ use rucx_ucs::{Result, Status};
 
 use super::IfaceReport;
 use crate::{
-    Domain, DomainAttr, DomainFlags, Iface, IfaceAttr, MemoryDomain, MemoryTypes, Registrar, components,
+    Domain, DomainAttr, DomainFlags, IfaceAttr, MemoryDomain, MemoryTypes, Registrar, Transport, components,
     open_domains, settings,
 };
 
@@ -28,7 +28,7 @@ impl MemoryDomain for Device {
         unreachable!("no interface is opened")
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
         Err(Status::Unsupported.into())
     }
 

@@ -1,40 +1,42 @@
 //! Sparing cache lines their trips between two cores.
-#![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use super::ring::Position;
-use crate::Span;
-
-pub(super) const CACHE_LINE: usize = 64;
+use crate::{Bytes, BytesMut};
 
 /// The records that a peer has sent without waiting for anything from us.
 #[derive(Default)]
 pub(super) struct Streak {
     /// Where our own ring stood when it began.
-    our_head: Position,
-    records: u32,
-    hung_back_at: u32,
+    our_cell: usize,
+    records: u64,
+    hung_back_at: u64,
     /// How many more times not to hang back, since that gained nothing.
     abstentions: u8,
 }
 
 impl Streak {
+    const STREAM: u64 = 4;
+
+    /// Whether the record that has come is likely alone: in a dialogue, or if we had caught up with a peer that is not
+    /// streaming. Looking for a second can cost a trip between the cores.
     #[inline(always)]
-    pub fn extend(&mut self, our_head: Position) {
-        self.records = if self.our_head == our_head { self.records.wrapping_add(1) } else { 1 };
-        self.our_head = our_head;
+    pub fn begin_batch(&mut self, our_cell: usize, had_caught_up: bool) -> bool {
+        if self.our_cell != our_cell {
+            (self.our_cell, self.records) = (our_cell, 0);
+            return true;
+        }
+        self.records < Streak::STREAM - 1 && had_caught_up
     }
 
-    /// Counts more records that came with the last.
     #[inline(always)]
-    pub fn lengthen(&mut self, records: u32) {
-        self.records = self.records.wrapping_add(records);
+    pub fn lengthen(&mut self, records: usize) {
+        self.records += records as u64;
     }
 
     #[inline(always)]
-    pub fn is_stream(&self, our_head: Position) -> bool {
-        self.records >= 4 && self.our_head == our_head
+    pub fn is_stream(&self, our_cell: usize) -> bool {
+        self.records >= Streak::STREAM && self.our_cell == our_cell
     }
 
     #[inline(always)]
@@ -115,18 +117,13 @@ impl Stores {
     }
 
     /// Fills `into` from `parts`, leaving out their first `skip` bytes.
-    ///
-    /// # Safety
-    /// `into` must be writable and `parts` readable.
     #[inline(always)]
-    pub unsafe fn gather(self, into: Span, parts: &[Span], skip: usize) {
+    pub fn gather(self, into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
         if self == Stores::Streaming && into.len() >= Stores::STREAMED_FROM {
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: the caller's promise.
-            return unsafe { super::streaming::gather(into, parts, skip) };
+            return super::cache::streaming::gather(into, parts, skip);
         }
-        // SAFETY: the caller's promise.
-        unsafe { into.gather(parts, skip) };
+        into.gather(parts, skip);
     }
 }
 

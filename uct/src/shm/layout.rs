@@ -1,16 +1,19 @@
 //! Where things lie in the segments that workers share. A change here needs a new wire version.
 #![allow(unsafe_code)]
 
+use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use rucx_ucs::Result;
 use rucx_ucs::fork::Fd;
 
+use super::cache::prefetch_write;
 use super::doorbell::{self, Doorbell};
 use super::ring::{CELL, Cells};
 use super::staging::{BLOCK, BLOCKS};
 use crate::mapping::{Mapping, Placement};
-use crate::{Line, Role, Span};
+use crate::{BytesMut, Role};
 
 pub(super) const SHARED_WORDS: usize = 128;
 const RING_CELLS: usize = 384;
@@ -46,11 +49,10 @@ impl Channel {
         &self.flags.0
     }
 
-    /// The bytes of a record, less its first word.
+    /// The words of a record, less its first.
     #[inline(always)]
-    pub fn body(&self, cell: usize, cells: usize) -> Span {
-        let record = &self.cells[cell..cell + cells];
-        Span::new(record.as_ptr().cast_mut().cast(), size_of_val(record)).skip(8)
+    pub fn body(&self, cell: usize, cells: usize) -> &[AtomicU64] {
+        self.cells[cell..cell + cells].as_flattened().get(1..).unwrap_or_default()
     }
 }
 
@@ -63,8 +65,8 @@ impl Cells for Channel {
     }
 
     #[inline(always)]
-    fn summon(&self, cell: usize) {
-        Line::of(&self.cells[cell]).summon();
+    fn prefetch_write(&self, cell: usize) {
+        prefetch_write(self.cells.as_ptr().wrapping_add(cell).cast());
     }
 
     #[inline(always)]
@@ -73,57 +75,73 @@ impl Cells for Channel {
     }
 }
 
+/// One channel of a pair's segment, which it keeps mapped.
+pub(super) struct MappedChannel {
+    channel: &'static Channel,
+    _mapping: Arc<Mapping>,
+}
+
+impl Deref for MappedChannel {
+    type Target = Channel;
+
+    #[inline(always)]
+    fn deref(&self) -> &Channel {
+        self.channel
+    }
+}
+
 /// The segment of one pair of workers: a channel each way, the dialer's first.
 pub(super) struct PairSegment {
-    outgoing: &'static Channel,
-    incoming: &'static Channel,
-    _mapping: Mapping,
+    pub outgoing: MappedChannel,
+    pub incoming: MappedChannel,
 }
 
 impl PairSegment {
     pub const LEN: usize = 2 * size_of::<Channel>();
 
     pub fn map(segment: &Fd, role: Role) -> Result<PairSegment> {
-        let mapping = Mapping::shared(segment, 0, PairSegment::LEN, Placement::ANYWHERE)?;
-        // SAFETY: the mapping is aligned and long enough, and a channel is all atomics. The
-        // references are lent out only for as long as `self`, which owns the mapping.
-        let [dialers, acceptors] = unsafe { &*mapping.span().start().cast::<[Channel; 2]>() };
-        let (outgoing, incoming) = match role {
-            Role::Dialer => (dialers, acceptors),
-            Role::Acceptor => (acceptors, dialers),
-        };
-        Ok(PairSegment { outgoing, incoming, _mapping: mapping })
-    }
-
-    #[inline(always)]
-    pub fn outgoing(&self) -> &Channel {
-        self.outgoing
-    }
-
-    #[inline(always)]
-    pub fn incoming(&self) -> &Channel {
-        self.incoming
+        let mapping = Arc::new(Mapping::shared(segment, 0, PairSegment::LEN, Placement::ANYWHERE)?);
+        // SAFETY: the mapping is aligned and long enough, and a channel is all atomics. Each
+        // reference is lent out only for as long as its holder, which keeps the mapping.
+        let channels = unsafe { &*mapping.span().start().cast::<[Channel; 2]>() };
+        let [dialers, acceptors] =
+            channels.each_ref().map(|channel| MappedChannel { channel, _mapping: mapping.clone() });
+        Ok(match role {
+            Role::Dialer => PairSegment { outgoing: dialers, incoming: acceptors },
+            Role::Acceptor => PairSegment { outgoing: acceptors, incoming: dialers },
+        })
     }
 }
 
+#[repr(C)]
+struct Worker {
+    doorbell: [AtomicU64; 512],
+    pool: [AtomicU64; BLOCKS * BLOCK / 8],
+}
+
 /// The segment of one worker, which all its peers map: its doorbell, then its staging pool.
-pub(super) struct WorkerSegment(Mapping);
+#[derive(Clone)]
+pub(super) struct WorkerSegment {
+    worker: &'static Worker,
+    _mapping: Arc<Mapping>,
+}
 
 impl WorkerSegment {
-    const POOL_START: usize = 4096;
-    pub const LEN: usize = WorkerSegment::POOL_START + BLOCKS * BLOCK;
+    pub const LEN: usize = size_of::<Worker>();
 
     pub fn map(segment: &Fd) -> Result<WorkerSegment> {
-        Mapping::shared(segment, 0, WorkerSegment::LEN, Placement::ANYWHERE).map(WorkerSegment)
+        let mapping = Arc::new(Mapping::shared(segment, 0, WorkerSegment::LEN, Placement::ANYWHERE)?);
+        // SAFETY: as for a pair's.
+        Ok(WorkerSegment { worker: unsafe { &*mapping.span().start().cast() }, _mapping: mapping })
     }
 
     #[inline(always)]
     pub fn doorbell(&self) -> Doorbell<'_> {
-        Doorbell(&self.0.words()[..doorbell::WORDS])
+        Doorbell(&self.worker.doorbell[..doorbell::WORDS])
     }
 
     #[inline(always)]
-    pub fn pool(&self) -> Span {
-        self.0.span().skip(WorkerSegment::POOL_START)
+    pub fn pool(&self) -> BytesMut<'_> {
+        BytesMut::of_words(&self.worker.pool)
     }
 }

@@ -1,19 +1,22 @@
 //! The `shm` component: messages through shared rings, and memory that peers map.
 
 mod attachment;
+mod cache;
+mod connection;
 mod doorbell;
 mod extents;
 mod heap;
 mod hints;
 mod iface;
 mod layout;
-mod pair;
+mod receiver;
+mod record;
 mod ring;
+mod round;
 mod second_look;
+mod sender;
 mod slot;
 mod staging;
-#[cfg(target_arch = "x86_64")]
-mod streaming;
 
 mod sync {
     pub use std::sync::atomic::{AtomicU64, fence};
@@ -27,8 +30,8 @@ use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::tree::Dir;
 
 use crate::{
-    Allocation, Component, DomainAttr, DomainFlags, Iface, IfaceAttr, MemoryDomain, MemoryTypes, Path,
-    Placement, Reach, Registrar,
+    Allocation, Component, DomainAttr, DomainFlags, IfaceAttr, MemoryDomain, MemoryTypes, Path, Placement,
+    Reach, Registrar, Transport,
 };
 pub use attachment::Attachment;
 use heap::{Heap, PackedKey};
@@ -76,7 +79,7 @@ impl Component for Shm {
         // An inline payload is not pipelined, and its ring is too short to keep both cores copying.
         let inline = Cost::new(OVERHEAD, Bandwidth(bandwidth.0 / 2.0));
         let attr = IfaceAttr {
-            inline: Some(Path { max: pair::MAX_INLINE, cost: inline }),
+            inline: Some(Path { max: record::MAX_INLINE, cost: inline }),
             copy: Some(Path::unlimited(Cost::new(STAGING_OVERHEAD, bandwidth))),
             mapped: Some(Path::unlimited(Cost::new(Seconds::nanos(5.0), bandwidth))),
             shared_words: layout::SHARED_WORDS,
@@ -117,8 +120,8 @@ impl MemoryDomain for ShmDomain {
         self.attr
     }
 
-    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::ShmIface::new(self, events)?))
+    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport> {
+        Ok(Transport::Am(Box::new(iface::ShmIface::new(self.attr, self.heap.clone(), self.stores, events)?)))
     }
 
     fn allocate(self: Arc<Self>, len: usize, placement: Placement) -> Result<Box<dyn Allocation>> {

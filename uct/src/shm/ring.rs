@@ -1,6 +1,6 @@
 //! A ring of variable-length records, from one producer to one consumer in another process.
 //!
-//! A record takes whole cells. Its first word is written last and carries its position, so a
+//! A record takes whole cells. Its first word is written last and carries the number of its lap, so a
 //! short message and the news of it cross between cores as one line. This file has the algorithm
 //! alone; [`Cells`] is the storage.
 
@@ -13,10 +13,11 @@ pub(super) const CELL: usize = 32;
 /// The consumer is looking at these many from the head, and would take them straight back.
 const WATCHED: usize = 2;
 
-/// The bits of a record's first word that are its user's: 24 to 53.
-pub(super) const LABEL_SHIFT: u32 = 24;
-const POSITION_MASK: u64 = (1 << LABEL_SHIFT) - 1;
+// A record's first word: its user's label in 32 bits, the lap in 22, its length in cells in 8, and two flags.
+const LAP: u64 = 1 << 32;
+const LAP_MASK: u64 = ONE_CELL - LAP;
 const CELLS_SHIFT: u32 = 54;
+const ONE_CELL: u64 = 1 << CELLS_SHIFT;
 const WRAP: u64 = 1 << 62;
 const WRITTEN: u64 = 1 << 63;
 
@@ -26,13 +27,13 @@ pub(super) struct Position(u64);
 
 /// The memory of a ring, zeroed at first.
 pub(super) trait Cells {
-    /// How many cells there are, at most 512.
+    /// How many cells there are, an even number up to 510.
     const COUNT: usize;
 
     fn first_word(&self, cell: usize) -> &AtomicU64;
 
     /// Starts the trip of a cell's line to this core.
-    fn summon(&self, _cell: usize) {}
+    fn prefetch_write(&self, _cell: usize) {}
 
     /// Where the consumer says how far it has read.
     fn tail(&self) -> &AtomicU64;
@@ -57,6 +58,13 @@ impl Suspects {
         suspect
     }
 
+    /// How many cells from `cell` on are surely not suspects.
+    #[inline(always)]
+    fn clear_from(&self, cell: usize) -> usize {
+        let [low, high] = [0, 1].map(|word| u128::from(self.0[(cell / 64 + word) % 8]));
+        (((high << 64 | low) >> (cell % 64)) as u64).trailing_zeros() as usize
+    }
+
     #[inline(always)]
     fn add(&mut self, cells: std::ops::Range<usize>) {
         let mut cell = cells.start;
@@ -68,10 +76,45 @@ impl Suspects {
     }
 }
 
+/// A place in the ring.
+#[derive(Clone, Copy)]
+struct Cursor {
+    cell: usize,
+    /// The position of this lap's first cell.
+    lap_start: u64,
+    /// The first word, less its label, of a one-cell record in this lap.
+    stamp: u64,
+}
+
+impl Default for Cursor {
+    fn default() -> Cursor {
+        Cursor { cell: 0, lap_start: 0, stamp: WRITTEN | ONE_CELL }
+    }
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn position(&self) -> u64 {
+        self.lap_start + self.cell as u64
+    }
+
+    /// Moves on by `cells`, which must not pass the end.
+    #[inline(always)]
+    fn pass<L: Cells>(&mut self, cells: usize) {
+        self.cell += cells;
+        if self.cell == L::COUNT {
+            let stamp = WRITTEN | ONE_CELL | (self.stamp + LAP) & LAP_MASK;
+            *self = Cursor { cell: 0, lap_start: self.position(), stamp };
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Producer {
-    head: u64,
-    cell: usize,
+    head: Cursor,
+    /// Until the head reaches this cell, a one-cell record has room, does not wrap, is followed by no suspect, and
+    /// leaves enough claimed. So it needs no other check.
+    run_end: usize,
     /// The consumer's tail when last read.
     tail: u64,
     suspects: Suspects,
@@ -83,80 +126,122 @@ impl Producer {
     /// How long a record of `bytes` is. A longer one is padded so that the next starts a cache line.
     #[inline(always)]
     pub fn length_of(&self, bytes: usize) -> usize {
-        if bytes <= CELL { 1 } else { (self.cell + bytes.div_ceil(CELL)).next_multiple_of(2) - self.cell }
+        let cell = self.head.cell;
+        if bytes <= CELL { 1 } else { (cell + bytes.div_ceil(CELL)).next_multiple_of(2) - cell }
+    }
+
+    /// Publishes a one-cell record, whose body `fill` writes, if a run is open. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn publish_in_run<L: Cells>(&mut self, ring: &L, label: u32, fill: impl FnOnce(usize)) -> bool {
+        let cell = self.head.cell;
+        if cell >= self.run_end || cell >= L::COUNT {
+            return false;
+        }
+        let word = self.head.stamp | u64::from(label);
+        self.head.cell = cell + 1;
+        fill(cell);
+        ring.first_word(cell).store(word, Release);
+        true
+    }
+
+    /// Works out how many one-cell records can follow by `publish_in_run`.
+    #[inline]
+    pub fn open_run<L: Cells>(&mut self) {
+        let head = self.head;
+        let end = (self.tail + L::COUNT as u64 - 1).min(self.claimed.saturating_sub(1 + WATCHED as u64));
+        let unsuspected = head.cell + self.suspects.clear_from(head.cell + 1);
+        self.run_end = (end.saturating_sub(head.lap_start) as usize).min(unsuspected).min(L::COUNT - 1);
+    }
+
+    /// Makes `publish_in_run` refuse, until the next `open_run`.
+    pub fn end_run(&mut self) {
+        self.run_end = 0;
     }
 
     /// Finds room for a record of `cells` cells (at most half of the ring), and gives its first cell.
     #[inline(always)]
     pub fn reserve<L: Cells>(&mut self, ring: &L, cells: usize) -> Option<usize> {
-        let to_end = L::COUNT - self.cell;
+        let to_end = L::COUNT - self.head.cell;
         let skipped = if cells > to_end { to_end } else { 0 };
         // One cell stays free, for `advance` to clear.
-        let end = self.head + (skipped + cells + 1) as u64;
+        let end = self.head.position() + (skipped + cells + 1) as u64;
         if end > self.tail + L::COUNT as u64 && end > self.consumed(ring).0 + L::COUNT as u64 {
             return None;
         }
         if skipped > 0 {
-            self.advance(ring, skipped, WRAP);
+            self.wrap(ring, skipped);
         }
-        Some(self.cell)
+        Some(self.head.cell)
+    }
+
+    #[cold]
+    fn wrap<L: Cells>(&mut self, ring: &L, skipped: usize) {
+        self.advance(ring, skipped, WRAP);
     }
 
     /// Makes the record just reserved visible, with `label` in its first word.
     #[inline(always)]
     pub fn publish<L: Cells>(&mut self, ring: &L, cells: usize, label: u32) {
-        self.advance(ring, cells, u64::from(label) << LABEL_SHIFT);
+        self.advance(ring, cells, label.into());
     }
 
     #[inline(always)]
     fn advance<L: Cells>(&mut self, ring: &L, cells: usize, bits: u64) {
-        let (first, end) = (self.cell, self.cell + cells);
-        let next = if end == L::COUNT { 0 } else { end };
-        self.suspects.add(first + 1..end);
+        let (first, word) =
+            (self.head.cell, self.head.stamp ^ ONE_CELL | (cells as u64) << CELLS_SHIFT | bits);
+        self.head.pass::<L>(cells);
+        let next = self.head.cell;
+        if next == 0 {
+            self.end_run();
+        }
+        self.suspects.add(first + 1..first + cells);
         // The consumer looks there next. A stream of one-cell records never pays for this store.
         if self.suspects.take(next) {
             ring.first_word(next).store(0, Relaxed);
         }
-        let word = WRITTEN | bits | (cells as u64) << CELLS_SHIFT | self.head & POSITION_MASK;
         ring.first_word(first).store(word, Release);
-        self.head += cells as u64;
-        self.cell = next;
     }
 
     /// Takes the next free cache lines away from the consumer's core, several at once, unless there are enough
     /// for another record of `cells`. Done one by one, as records are written, each would cost a whole trip.
     #[inline(always)]
     pub fn claim_ahead<L: Cells>(&mut self, ring: &L, cells: usize) {
-        if self.claimed < self.head + (cells + WATCHED) as u64 {
+        if self.claimed < self.head.position() + (cells + WATCHED) as u64 {
             self.claim_batch(ring, cells);
         }
     }
 
     #[inline(never)]
     fn claim_batch<L: Cells>(&mut self, ring: &L, record: usize) {
-        let cells = record.max(L::COUNT / 12);
-        let start = self.claimed.max(self.head + WATCHED as u64).next_multiple_of(2);
-        let end = (self.head + (WATCHED + cells) as u64).max(start + cells as u64 / 2);
+        let (cells, head) = (record.max(L::COUNT / 12), self.head.position());
+        let start = self.claimed.max(head + WATCHED as u64).next_multiple_of(2);
+        let end = (head + (WATCHED + cells) as u64).max(start + cells as u64 / 2);
         if end > self.tail + L::COUNT as u64 {
             self.consumed(ring);
         }
         self.claimed = end.min(self.tail + L::COUNT as u64).max(start);
-        for position in (start..self.claimed).step_by(2) {
-            let cell = (position % L::COUNT as u64) as usize;
+        // In lines of two cells.
+        let (first, lap) = ((start % L::COUNT as u64) as usize / 2, L::COUNT / 2);
+        let end = first + (self.claimed - start).div_ceil(2) as usize;
+        for lines in [first..end.min(lap), 0..end.saturating_sub(lap).min(lap)] {
             // After each long record, so many stores would hold up the next.
-            if record > WATCHED { ring.summon(cell) } else { ring.first_word(cell).store(0, Relaxed) }
+            if record > WATCHED {
+                lines.for_each(|line| ring.prefetch_write(2 * line));
+            } else {
+                lines.for_each(|line| ring.first_word(2 * line).store(0, Relaxed));
+            }
         }
     }
 
-    /// The word that the consumer is watching.
+    /// The cell that the consumer watches once it has caught up.
     #[inline(always)]
-    pub fn next_word<'a, L: Cells>(&self, ring: &'a L) -> &'a AtomicU64 {
-        ring.first_word(self.cell)
+    pub fn next_cell(&self) -> usize {
+        self.head.cell
     }
 
     /// The end of the last record published.
     pub fn head(&self) -> Position {
-        Position(self.head)
+        Position(self.head.position())
     }
 
     /// How far the consumer had read when last asked.
@@ -165,14 +250,16 @@ impl Producer {
     }
 
     /// Asks how far the consumer has read.
+    #[inline]
     pub fn consumed<L: Cells>(&mut self, ring: &L) -> Position {
         self.tail = self.peek_consumed(ring).0;
         Position(self.tail)
     }
 
     /// The same, but `last_consumed` stays as it is.
+    #[inline]
     pub fn peek_consumed<L: Cells>(&self, ring: &L) -> Position {
-        Position(ring.tail().load(Acquire).clamp(self.tail, self.head))
+        Position(ring.tail().load(Acquire).min(self.head.position()).max(self.tail))
     }
 }
 
@@ -184,67 +271,63 @@ pub(super) struct Record {
     pub label: u32,
 }
 
-/// The first word of a record that has not been taken.
-pub(super) struct Seen(u64);
-
-#[inline(always)]
-fn label_in(word: u64) -> u32 {
-    (word >> LABEL_SHIFT) as u32 & ((1 << (CELLS_SHIFT - LABEL_SHIFT)) - 1)
-}
-
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Consumer {
-    position: u64,
-    cell: usize,
+    next: Cursor,
     released: u64,
 }
 
 impl Consumer {
     #[inline(always)]
     fn written_word<L: Cells>(&self, ring: &L) -> Option<u64> {
-        let word = ring.first_word(self.cell).load(Acquire);
-        (word & (WRITTEN | POSITION_MASK) == WRITTEN | self.position & POSITION_MASK).then_some(word)
+        let word = (self.next.cell < L::COUNT).then(|| ring.first_word(self.next.cell).load(Acquire))?;
+        ((word ^ self.next.stamp) & (WRITTEN | LAP_MASK) == 0).then_some(word)
     }
 
     #[inline(always)]
-    pub fn peek<L: Cells>(&self, ring: &L) -> Option<Seen> {
-        self.written_word(ring).map(Seen)
+    pub fn has_record<L: Cells>(&self, ring: &L) -> bool {
+        self.written_word(ring).is_some()
     }
 
-    /// Takes the record just seen unless it is a wrap, if its label is as `wanted` in the bits of `mask`.
+    /// Takes the one-cell records that come next and whose labels are below `bound`, one for each of `places`, and
+    /// says how many. It may leave some of them for `next`.
+    ///
+    /// Since their length is a constant, no look waits for the word before it, and their lines travel together.
     #[inline(always)]
-    pub fn take_labelled<L: Cells>(&mut self, Seen(word): Seen, wanted: u32, mask: u32) -> Option<Record> {
-        if label_in(word) & mask != wanted {
-            return None;
+    pub fn take_run<L: Cells, T>(
+        &mut self,
+        ring: &L,
+        bound: u32,
+        places: &mut [T],
+        mut fill: impl FnMut(&mut T, Record),
+    ) -> usize {
+        let Cursor { cell: first, stamp, .. } = self.next;
+        // The last cell is left out, so that nothing here wraps.
+        let (end, mut cell) = ((L::COUNT - 1).min(first + places.len()), first);
+        while cell < end {
+            let label = ring.first_word(cell).load(Acquire) ^ stamp;
+            if label >= bound.into() {
+                break;
+            }
+            fill(&mut places[cell - first], Record { cell, cells: 1, label: label as u32 });
+            cell += 1;
         }
-        // With a constant length, the next look need not wait for this word to arrive.
-        if word >> CELLS_SHIFT == WRITTEN >> CELLS_SHIFT | 1 {
-            return Some(self.pass::<L>(1, word));
-        }
-        let cells = std::hint::black_box(usize::from((word >> CELLS_SHIFT) as u8));
-        (word & WRAP == 0 && (1..=L::COUNT - self.cell).contains(&cells)).then(|| self.pass::<L>(cells, word))
-    }
-
-    #[inline(always)]
-    fn pass<L: Cells>(&mut self, cells: usize, word: u64) -> Record {
-        let cell = self.cell;
-        self.position += cells as u64;
-        self.cell = if cell + cells == L::COUNT { 0 } else { cell + cells };
-        Record { cell, cells, label: label_in(word) }
+        self.next.cell = cell;
+        cell - first
     }
 
     /// Takes the next record, which stays intact until `release`.
     #[inline(always)]
     pub fn next<L: Cells>(&mut self, ring: &L) -> Result<Option<Record>, Corrupt> {
         while let Some(word) = self.written_word(ring) {
-            let (cell, cells) = (self.cell, usize::from((word >> CELLS_SHIFT) as u8));
+            let (cell, cells) = (self.next.cell, usize::from((word >> CELLS_SHIFT) as u8));
             let wraps = word & WRAP != 0;
             if cells == 0 || cell + cells > L::COUNT || wraps && (cell == 0 || cell + cells != L::COUNT) {
                 return Err(Corrupt);
             }
-            let record = self.pass::<L>(cells, word);
+            self.next.pass::<L>(cells);
             if !wraps {
-                return Ok(Some(record));
+                return Ok(Some(Record { cell, cells, label: word as u32 }));
             }
         }
         Ok(None)
@@ -253,14 +336,14 @@ impl Consumer {
     /// How many cells have been taken but not released.
     #[inline(always)]
     pub fn unreleased(&self) -> usize {
-        (self.position - self.released) as usize
+        (self.next.position() - self.released) as usize
     }
 
     /// Gives the cells taken so far back to the producer.
     pub fn release<L: Cells>(&mut self, ring: &L) {
-        self.released = self.position;
+        self.released = self.next.position();
         // Ordered before the caller's look at whether the producer sleeps.
-        ring.tail().store(self.position, SeqCst);
+        ring.tail().store(self.released, SeqCst);
     }
 }
 
@@ -297,23 +380,27 @@ mod tests {
             let mut model = VecDeque::new();
             for (label, step) in (0..).zip(steps) {
                 match step {
+                    1 if producer.publish_in_run(&ring, label, |_| {}) => {
+                        model.push_back(Record { cell: producer.next_cell() - 1, cells: 1, label });
+                    }
                     1..=4 => match producer.reserve(&ring, step) {
                         Some(cell) => {
                             for offset in 1..step {
-                                let next_lap = producer.head + (offset + Small::COUNT) as u64;
-                                ring.0[cell + offset].store(WRITTEN | 1 << CELLS_SHIFT | next_lap, Relaxed);
+                                ring.0[cell + offset].store(producer.head.stamp + LAP, Relaxed);
                             }
                             producer.publish(&ring, step, label);
-                            producer.claim_ahead(&ring, step);
+                            producer.claim_ahead(&ring, step + label as usize % 2 * 4);
+                            producer.open_run::<Small>();
                             model.push_back(Record { cell, cells: step, label });
                         }
                         None => prop_assert!(!model.is_empty() || consumer.unreleased() > 0),
                     },
                     5 => prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front())),
                     6 => {
-                        let taken = consumer.peek(&ring).and_then(|seen| consumer.take_labelled::<Small>(seen, 0, 0));
-                        let taken = taken.or_else(|| consumer.next(&ring).unwrap());
-                        prop_assert_eq!(taken, model.pop_front());
+                        let mut taken = [None; 2];
+                        consumer.take_run(&ring, u32::MAX, &mut taken, |place, record| *place = Some(record));
+                        prop_assert_eq!(taken[0].or_else(|| consumer.next(&ring).unwrap()), model.pop_front());
+                        prop_assert!(taken[1].is_none() || taken[1] == model.pop_front());
                     }
                     _ => consumer.release(&ring),
                 }

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::hints::{CACHE_LINE, Stores};
+use super::cache::CACHE_LINE;
+use super::hints::Stores;
 use super::ring::Position;
 
 pub(super) const BLOCK: usize = 64 << 10;

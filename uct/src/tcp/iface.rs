@@ -1,5 +1,4 @@
 //! The tcp interface: which connection to read next, and which still hold output.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -15,8 +14,9 @@ use super::output::{Output, Round, Spares};
 use super::{TcpDomain, liveness};
 use crate::endpoints::Endpoints;
 use crate::{
-    Arrival, Control, Endpoint, Found, Glance, Header, Iface, IfaceAttr, Interest, Link, MemoryDomain,
-    Method, Offer, PeerToken, Ready, Registrar, Role, Sent, Short, Span, Ticket, Token,
+    Am, Backlog, Bytes, BytesMut, Cma, Control, Endpoint, Found, Header, Iface, IfaceAttr, Interest, Link,
+    Map, MemoryDomain, Method, Offer, Packet, PeerToken, Polled, Ready, Registrar, Rma, Role, Sent, Seq,
+    Token,
 };
 
 /// Up to this many connections, reading each is quicker than asking the poller first.
@@ -33,7 +33,7 @@ struct Connection {
     output: Output,
     /// Whether it is in the interface's lists of these names.
     readable: bool,
-    holding: bool,
+    buffering: bool,
     awaits_room: bool,
     /// Whether a partition can come between the two ends.
     distant: bool,
@@ -69,7 +69,7 @@ pub(super) struct TcpIface {
     unwatched: Vec<Endpoint>,
     round: Round,
     input: Input,
-    holding: Vec<Endpoint>,
+    buffering: Vec<Endpoint>,
     spares: Spares,
     /// Runs while a distant peer owes acknowledgements.
     timer: Option<Timer>,
@@ -90,7 +90,7 @@ impl TcpIface {
             unwatched: Vec::new(),
             round: Round::default(),
             input: Input::default(),
-            holding: Vec::new(),
+            buffering: Vec::new(),
             spares: Spares::default(),
             timer: None,
             timer_running: false,
@@ -104,23 +104,19 @@ impl TcpIface {
         self.domain.partition_timeout.duration()
     }
 
-    /// # Safety
-    /// `parts` must be readable.
-    #[inline]
-    unsafe fn write(
+    #[inline(never)]
+    fn write(
         &mut self,
         ep: Endpoint,
         start: Option<(&Header, usize)>,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         method: Method,
     ) -> Option<Sent> {
         let connection = self.endpoints.connection(ep).filter(|connection| connection.ending.is_none())?;
         let output = &mut connection.output;
-        // SAFETY: the caller's promise.
-        let sent =
-            unsafe { output.send(&connection.socket, start, parts, method, self.round, &mut self.spares) };
-        if (output.is_holding() || output.full) && !std::mem::replace(&mut connection.holding, true) {
-            self.holding.push(ep);
+        let sent = output.send(&connection.socket, start, parts, method, self.round, &mut self.spares);
+        if (output.is_buffering() || output.full) && !std::mem::replace(&mut connection.buffering, true) {
+            self.buffering.push(ep);
         }
         if connection.distant && !std::mem::replace(&mut self.timer_running, true) {
             self.timer.iter().for_each(|timer| timer.start(PARTITION_CHECK));
@@ -171,11 +167,67 @@ impl TcpIface {
         }
     }
 
+    /// Delivers from one read at most, since the next would overwrite the parts.
+    #[inline(never)]
+    fn receive(&mut self, out: &mut [Packet]) -> Polled {
+        const ONE: Polled = Polled { count: 1, has_more: true };
+        let is_new_round = !std::mem::replace(&mut self.in_round, true);
+        if is_new_round {
+            self.begin_round();
+        }
+        while let Some(connection) = self.readable.front().and_then(|ep| self.endpoints.connection(*ep)) {
+            if !self.input.is_empty() {
+                connection.output.note_input();
+                match self.input.take(&mut connection.stream, connection.peer, out) {
+                    Ok(0) => {}
+                    Ok(1) if is_new_round && self.is_round_spent() => {
+                        self.end_turn();
+                        self.in_round = false;
+                        return Polled { count: 1, has_more: false };
+                    }
+                    Ok(count) => return Polled { count, has_more: true },
+                    Err(error) => self.note_read(Err(error)),
+                }
+            } else if connection.ending.is_some() {
+                connection.closed = true;
+                out[0].set_closed(connection.peer, connection.ending.clone());
+                self.events.remove(&*connection.socket);
+                self.end_turn();
+                return ONE;
+            } else if self.reads_left == 0 {
+                self.end_turn();
+            } else if connection.stream.wants_destination() {
+                (out[0].found, out[0].peer) = (Found::Readable, connection.peer);
+                return ONE;
+            } else {
+                let result = self.input.fill(&connection.socket, &mut connection.stream);
+                self.note_read(result);
+            }
+        }
+        // Replies to what this round brought.
+        self.push();
+        self.in_round = false;
+        Polled::NOTHING
+    }
+
+    #[inline(never)]
+    fn begin_round(&mut self) {
+        self.push();
+        self.round.0 += 1;
+        if !self.needs_events() {
+            (0..self.connected.len()).for_each(|index| self.mark_readable(self.connected[index]));
+        }
+    }
+
+    fn is_round_spent(&self) -> bool {
+        self.input.is_empty() && self.reads_left == 0 && self.readable.len() == 1
+    }
+
     fn check_for_partitions(&mut self) {
         let (timeout, mut lost, mut owed) = (self.partition_timeout(), Vec::new(), false);
         for &ep in &self.connected {
             let Some(connection) = self.endpoints.connection(ep).filter(|c| c.distant) else { continue };
-            if connection.output.is_holding() || liveness::unacknowledged(&connection.socket) > 0 {
+            if connection.output.is_buffering() || liveness::unacknowledged(&connection.socket) > 0 {
                 owed = true;
                 if liveness::is_partitioned(&connection.socket, timeout) {
                     // What has arrived is still read; then the end of file reports this cause.
@@ -204,7 +256,7 @@ impl Iface for TcpIface {
         self.input.bytes_held() + self.spares.bytes_held() + batches.sum::<usize>()
     }
 
-    fn offer(&mut self, _: Role, peer: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn offer(&mut self, _: Role, peer: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         self.input.allocate()?;
         Ok((self.endpoints.insert(Slot::Offered(peer)), Offer::default()))
     }
@@ -236,7 +288,7 @@ impl Iface for TcpIface {
                 stream: Stream::default(),
                 output: Output::default(),
                 readable: false,
-                holding: false,
+                buffering: false,
                 awaits_room: false,
                 distant,
                 ending: None,
@@ -256,53 +308,80 @@ impl Iface for TcpIface {
         self.events.remove(&*connection.socket);
         self.connected.retain(|other| *other != ep);
         self.readable.retain(|other| *other != ep);
-        self.holding.retain(|other| *other != ep);
+        self.buffering.retain(|other| *other != ep);
         self.unwatched.retain(|other| *other != ep);
     }
 
-    unsafe fn send(
+    fn is_alive(&self, ep: Endpoint) -> bool {
+        // A socket that the peer has shut may still hold its messages, so only reading it to its end tells.
+        matches!(self.endpoints.get(ep), Some(Slot::Connected(connection)) if connection.ending.is_none())
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
+    }
+}
+
+impl Am for TcpIface {
+    fn send_short(&mut self, _: Endpoint, _: u8, _: u64, _: Bytes<'_>) -> bool {
+        false
+    }
+
+    fn send(
         &mut self,
         ep: Endpoint,
         header: &Header,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         total: usize,
         method: Method,
     ) -> Option<Sent> {
-        // SAFETY: the caller's promise.
-        unsafe { self.write(ep, Some((header, total)), parts, method) }
+        if let (&[word], &[data]) = (header.words(), parts)
+            && data.len() == total
+            && method != Method::ZeroCopy
+            && let Some(connection @ Connection { ending: None, .. }) = self.endpoints.connection(ep)
+            && let Some(seq) = connection.output.join_batch(header.kind(), word, data)
+        {
+            return Some(Sent { bytes: total, buffered: Some(seq) });
+        }
+        self.write(ep, Some((header, total)), parts, method)
     }
 
-    unsafe fn gather(&mut self, ep: Endpoint, kind: u8, word: u64, data: Span) -> Option<Ticket> {
-        let connection = self.endpoints.connection(ep).filter(|connection| connection.ending.is_none())?;
-        // SAFETY: the caller's promise.
-        unsafe { connection.output.gather(&Header::new(kind, [word]), data) }
+    fn send_more(&mut self, ep: Endpoint, parts: &[Bytes<'_>], method: Method) -> Option<Sent> {
+        self.write(ep, None, parts, method)
     }
 
-    unsafe fn send_more(&mut self, ep: Endpoint, parts: &[Span], method: Method) -> Option<Sent> {
-        // SAFETY: the caller's promise.
-        unsafe { self.write(ep, None, parts, method) }
-    }
-
+    #[inline]
     fn push(&mut self) {
-        self.holding.retain(|&ep| {
+        if self.buffering.is_empty() {
+            return;
+        }
+        self.buffering.retain(|&ep| {
             let Some(connection) = self.endpoints.connection(ep) else { return false };
             connection.output.push(&connection.socket, self.round, &mut self.spares);
-            connection.holding = connection.output.is_holding() || connection.output.full;
-            connection.holding
+            connection.buffering = connection.output.is_buffering() || connection.output.full;
+            connection.buffering
         });
     }
 
-    fn departed(&self, ep: Endpoint) -> Ticket {
+    fn flushed(&self, ep: Endpoint) -> Seq {
         match self.endpoints.get(ep) {
-            Some(Slot::Connected(connection)) => connection.output.departed(),
-            _ => Ticket::default(),
+            Some(Slot::Connected(connection)) => connection.output.flushed(),
+            _ => Seq::default(),
         }
     }
 
     fn finish(&mut self, ep: Endpoint) -> bool {
         let Some(connection) = self.endpoints.connection(ep) else { return true };
         connection.output.push(&connection.socket, self.round, &mut self.spares);
-        if connection.output.is_holding() {
+        if connection.output.is_buffering() {
             return false;
         }
         // The end of file also makes the peer acknowledge at once.
@@ -310,96 +389,24 @@ impl Iface for TcpIface {
         connection.output.broken.is_some() || liveness::unacknowledged(&connection.socket) == 0
     }
 
-    fn is_backed_up(&mut self, ep: Endpoint) -> bool {
-        self.endpoints.connection(ep).is_some_and(|connection| liveness::unsent(&connection.socket) > 0)
-    }
-
-    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
-        let at_risk = |c: &mut Connection| c.output.unwritten() + liveness::unacknowledged(&c.socket);
-        self.endpoints.connection(ep).map_or(0, at_risk)
-    }
-
-    fn glance(&mut self, kind: u8, short: &mut Short) -> Glance {
-        // What it leaves in the buffer wakes nobody, so somebody must be counting on that already.
-        let (&[ep], [_], [], false) =
-            (&self.connected[..], &self.unwatched[..], &self.holding[..], self.in_round)
-        else {
-            return Glance::Unclear;
+    fn backlog(&mut self, ep: Endpoint) -> Backlog {
+        let Some(Connection { socket, output, .. }) = self.endpoints.connection(ep) else {
+            return Backlog::default();
         };
-        let is_plain = |c: &&mut Connection| c.ending.is_none() && c.stream.is_between_messages();
-        let Some(connection) = self.endpoints.connection(ep).filter(is_plain) else { return Glance::Unclear };
-        short.peer = connection.peer;
-        if self.input.is_empty() {
-            self.round.0 += 1;
-            let result = self.input.fill(&connection.socket, &mut connection.stream);
-            if matches!(result, Ok(Yield::Nothing)) {
-                self.end_turn();
-                return Glance::Nothing;
-            }
-            connection.output.note_input();
-            self.mark_readable(ep);
-            self.reads_left = TURN;
-            self.note_read(result);
+        Backlog {
+            is_backed_up: liveness::unsent(socket) > 0,
+            bytes_at_risk: output.unwritten() + liveness::unacknowledged(socket),
         }
-        let mut first = [(0, Span::EMPTY)];
-        if self.take_followers(kind, &mut first) == 0 {
-            return Glance::Unclear;
-        }
-        ([(short.word, short.data)], short.is_alone) = (first, self.input.is_empty());
-        Glance::Short
     }
 
-    #[inline]
-    fn take_followers(&mut self, kind: u8, into: &mut [(u64, Span)]) -> usize {
-        let count = self.input.take_shorts(kind, into);
-        if count > 0 && self.input.is_empty() {
-            self.end_turn();
-        }
-        count
+    fn poll(&mut self, out: &mut [Packet]) -> Polled {
+        if self.connected.is_empty() || out.is_empty() { Polled::NOTHING } else { self.receive(out) }
     }
 
-    fn receive(&mut self, arrival: &mut Arrival) -> Found {
-        if !std::mem::replace(&mut self.in_round, true) {
-            self.push();
-            self.round.0 += 1;
-            if !self.needs_events() {
-                (0..self.connected.len()).for_each(|index| self.mark_readable(self.connected[index]));
-            }
-        }
-        while let Some(connection) = self.readable.front().and_then(|ep| self.endpoints.connection(*ep)) {
-            arrival.peer = connection.peer;
-            if !self.input.is_empty() {
-                connection.output.note_input();
-                match self.input.next(&mut connection.stream, arrival) {
-                    Ok(Found::Nothing) => {}
-                    Ok(found) => return found,
-                    Err(error) => self.note_read(Err(error)),
-                }
-            } else if connection.ending.is_some() {
-                (connection.closed, arrival.error) = (true, connection.ending.clone());
-                self.events.remove(&*connection.socket);
-                self.end_turn();
-                return Found::Closed;
-            } else if self.reads_left == 0 {
-                self.end_turn();
-            } else if connection.stream.wants_destination() {
-                return Found::Readable;
-            } else {
-                let result = self.input.fill(&connection.socket, &mut connection.stream);
-                self.note_read(result);
-            }
-        }
-        // Replies to what this round brought.
-        self.push();
-        self.in_round = false;
-        Found::Nothing
-    }
-
-    unsafe fn read_into(&mut self, ep: Endpoint, parts: &[Span]) -> usize {
+    fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize {
         let due = self.readable.front() == Some(&ep) && self.input.is_empty() && self.reads_left > 0;
         let Some(connection) = self.endpoints.connection(ep).filter(|_| due) else { return 0 };
-        // SAFETY: the caller's promise.
-        let result = unsafe { self.input.fill_direct(&connection.socket, &mut connection.stream, parts) };
+        let result = self.input.fill_direct(&connection.socket, &mut connection.stream, parts);
         let landed = result.as_ref().map_or(0, |(landed, _)| *landed);
         self.note_read(result.map(|(_, yielded)| yielded));
         landed
@@ -439,12 +446,17 @@ impl Iface for TcpIface {
             return false;
         }
         self.push();
-        for &ep in &self.holding {
+        for &ep in &self.buffering {
             let Some(connection) = self.endpoints.connection(ep) else { continue };
             if !std::mem::replace(&mut connection.awaits_room, true) {
                 self.events.change(&*connection.socket, Token(ep.0.into()), Interest::ReadWrite);
             }
         }
         self.readable.is_empty()
+    }
+
+    /// The kernel wakes the peer.
+    fn wake_peer(&mut self, _: Endpoint) -> bool {
+        false
     }
 }

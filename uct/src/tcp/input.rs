@@ -1,15 +1,13 @@
 //! The receiving half: one buffer serves all connections in turn, and long payloads bypass it.
-#![allow(unsafe_code)]
-
-use std::os::fd::{AsFd, AsRawFd};
 
 use rucx_ucs::{Error, Result};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+use super::liveness::recv_vectored;
 use crate::control::peer_gone;
-use crate::framing::{Deframer, MAX_PREAMBLE, take_short};
-use crate::{Arrival, Control, Found, MAX_IOV, Span};
+use crate::framing::{Deframer, MAX_PREAMBLE};
+use crate::{BytesMut, Control, Found, MAX_IOV, Packet, PeerToken};
 
 const BUFFER: usize = 128 << 10;
 
@@ -36,10 +34,6 @@ impl Default for Stream {
 }
 
 impl Stream {
-    pub fn is_between_messages(&self) -> bool {
-        self.deframer.owed == 0
-    }
-
     pub fn wants_destination(&self) -> bool {
         self.deframer.owed >= DIRECT
     }
@@ -82,32 +76,22 @@ impl Input {
         (self.start, self.end) = (0, 0);
     }
 
-    /// Delivers the next message or part. After `Nothing` the buffer is empty.
-    #[inline]
-    pub fn next(&mut self, stream: &mut Stream, arrival: &mut Arrival) -> Result<Found> {
+    /// Delivers what the buffer holds, and says how many packets that made. After none, the buffer is empty.
+    #[inline(always)]
+    pub fn take(&mut self, stream: &mut Stream, peer: PeerToken, out: &mut [Packet]) -> Result<usize> {
         let mut unread = &self.bytes[self.start..self.end];
-        let found = stream.deframer.next(&mut unread, arrival)?;
+        let count = stream.deframer.take(&mut unread, peer, out)?;
         self.start = self.end - unread.len();
-        match found {
-            Found::Message => stream.bulky = arrival.total >= 2 * DIRECT,
-            Found::Nothing => {
+        match out[..count].last() {
+            Some(last) if last.found == Found::Message => stream.bulky = last.total >= 2 * DIRECT,
+            Some(_) => {}
+            None => {
                 stream.stub[..unread.len()].copy_from_slice(unread);
                 stream.stub_len = unread.len();
                 self.clear();
             }
-            _ => {}
         }
-        Ok(found)
-    }
-
-    /// Takes short messages of `kind`, as many as come next and fit, and says how many. None may be unfinished.
-    #[inline(always)]
-    pub fn take_shorts(&mut self, kind: u8, into: &mut [(u64, Span)]) -> usize {
-        let mut unread = &self.bytes[self.start..self.end];
-        let shorts = std::iter::from_fn(|| take_short(&mut unread, kind));
-        let count = into.iter_mut().zip(shorts).map(|(place, short)| *place = short).count();
-        self.start = self.end - unread.len();
-        count
+        Ok(count)
     }
 
     /// Reads into the buffer, which must be empty.
@@ -125,29 +109,22 @@ impl Input {
     }
 
     /// Reads payload into `parts`, and what follows the payload into the buffer, which must be empty.
-    ///
-    /// # Safety
-    /// `parts` must be writable.
-    pub unsafe fn fill_direct(
+    pub fn fill_direct(
         &mut self,
         socket: &Control,
         stream: &mut Stream,
-        parts: &[Span],
+        parts: &[BytesMut<'_>],
     ) -> Result<(usize, Yield)> {
         let parts = &parts[..parts.len().min(MAX_IOV)];
-        let mut places = [Span::of_mut(&mut self.bytes[..LOOKAHEAD]); MAX_IOV + 1];
+        let mut places = [BytesMut::of(&mut self.bytes[..LOOKAHEAD]); MAX_IOV + 1];
         places[..parts.len()].copy_from_slice(parts);
-        let direct = Span::total(parts);
+        let direct = BytesMut::total(parts);
         let places = &places[..parts.len() + usize::from(direct == stream.deframer.owed)];
-        // SAFETY: a span is laid out like an iovec, and each of these is writable.
-        let read =
-            unsafe { libc::readv(socket.as_fd().as_raw_fd(), places.as_ptr().cast(), places.len() as i32) };
-        let failure = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
-        let read = outcome(usize::try_from(read).map_err(|_| failure()))?;
+        let (read, wanted) = (outcome(recv_vectored(socket, places))?, BytesMut::total(places));
         let landed = read.min(direct);
         stream.deframer.owed = stream.deframer.owed.saturating_sub(landed);
         (self.start, self.end) = (0, read - landed);
-        Ok((landed, judge(read, Span::total(places))))
+        Ok((landed, judge(read, wanted)))
     }
 }
 

@@ -9,7 +9,10 @@ use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 
-use crate::Control;
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+
+use crate::{Bytes, BytesMut, Control};
 
 /// Caps the back-off of retransmissions and window probes. Linux has it from 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -66,4 +69,30 @@ pub fn is_partitioned(control: &impl AsFd, timeout: Duration) -> bool {
     // One may simply be on its way.
     let unanswered = info.tcpi_retransmits.max(info.tcpi_probes) >= 2;
     unanswered && u128::from(info.tcpi_last_ack_recv) >= timeout.as_millis()
+}
+
+/// Sends `parts`, which need not hold still, and says how many bytes the kernel took.
+pub(crate) fn send_vectored(
+    socket: &impl AsFd,
+    parts: &[Bytes<'_>],
+    flags: SendFlags,
+) -> Result<usize, Errno> {
+    // SAFETY: zeros make an empty header, a span is laid out like an iovec, and each of these is readable.
+    outcome(unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_iov, header.msg_iovlen) = (parts.as_ptr().cast_mut().cast(), parts.len() as _);
+        // Past the C library, whose call is a point where a thread may be cancelled.
+        libc::syscall(libc::SYS_sendmsg, socket.as_fd().as_raw_fd(), &raw const header, flags.bits()) as isize
+    })
+}
+
+/// Reads into `parts`, and says how many bytes came.
+pub(crate) fn recv_vectored(socket: &impl AsFd, parts: &[BytesMut<'_>]) -> Result<usize, Errno> {
+    // SAFETY: a span is laid out like an iovec, and each of these is writable.
+    outcome(unsafe { libc::readv(socket.as_fd().as_raw_fd(), parts.as_ptr().cast(), parts.len() as i32) })
+}
+
+fn outcome(returned: isize) -> Result<usize, Errno> {
+    let failure = |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(returned).map_err(failure)
 }

@@ -14,7 +14,7 @@ use rucx_ucs::tree::Dir;
 use rucx_ucs::{Result, Status};
 
 use crate::network::Network;
-use crate::{Component, DomainAttr, Iface, IfaceAttr, Link, MemoryDomain, Path, Reach, Registrar};
+use crate::{Component, DomainAttr, IfaceAttr, Link, MemoryDomain, Path, Reach, Registrar, Transport};
 
 pub(crate) static PARTITION_TIMEOUT: Setting<Seconds> = Setting::new(
     "TCP_PARTITION_TIMEOUT",
@@ -95,8 +95,8 @@ impl MemoryDomain for TcpDomain {
         attr(Seconds::nanos(15_000.0), STACK)
     }
 
-    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(iface::TcpIface::new(self, events)))
+    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport> {
+        Ok(Transport::Am(Box::new(iface::TcpIface::new(self, events))))
     }
 
     fn describe(&self, dir: &mut Dir) {

@@ -1,15 +1,15 @@
 //! The sending half of a connection: a lone message leaves at once, a burst is gathered.
-#![allow(unsafe_code)]
 
-use std::io::IoSlice;
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use rustix::net::SendFlags;
 
+use super::liveness::send_vectored;
 use crate::framing::{self, MAX_PREAMBLE};
-use crate::{Control, Header, MAX_IOV, Method, Sent, Span, Ticket};
+use crate::span::append;
+use crate::{Bytes, Control, Header, MAX_IOV, Method, Sent, Seq};
 
 /// The most that is gathered before it leaves.
 const BATCH: usize = 128 << 10;
@@ -59,7 +59,7 @@ pub(super) struct Output {
     batch_written: usize,
     /// All bytes ever taken from callers, and those of them that the kernel has and will send.
     taken: u64,
-    departed: u64,
+    flushed: u64,
     /// The kernel holds a last, short segment back for what we said would follow.
     corked: bool,
     last_write: Option<(Round, Instant)>,
@@ -81,8 +81,8 @@ impl Output {
         self.batch.len() - self.batch_written
     }
 
-    pub fn departed(&self) -> Ticket {
-        Ticket(self.departed)
+    pub fn flushed(&self) -> Seq {
+        Seq(self.flushed)
     }
 
     #[inline(always)]
@@ -91,25 +91,22 @@ impl Output {
     }
 
     /// Whether `push` has anything to do.
-    pub fn is_holding(&self) -> bool {
-        self.departed < self.taken && self.broken.is_none()
+    pub fn is_buffering(&self) -> bool {
+        self.flushed < self.taken && self.broken.is_none()
     }
 
     /// Takes what it can of `parts`. `start` has the header and total length if they begin a message.
-    ///
-    /// # Safety
-    /// `parts` must be readable.
     #[inline]
-    pub unsafe fn send(
+    pub fn send(
         &mut self,
         socket: &Control,
         start: Option<(&Header, usize)>,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         method: Method,
         round: Round,
         spares: &mut Spares,
     ) -> Option<Sent> {
-        let copied = if method == Method::ZeroCopy { 0 } else { Span::total(parts) };
+        let copied = if method == Method::ZeroCopy { 0 } else { Bytes::total(parts) };
         if self.batch.len() + MAX_PREAMBLE + copied > BATCH && !self.batch.is_empty() {
             self.write(socket, &[], true, round);
             if !self.batch.is_empty() {
@@ -122,7 +119,7 @@ impl Output {
         if self.batch.capacity() == 0 {
             self.batch = spares.take()?;
         }
-        let in_burst = self.departed < self.taken
+        let in_burst = self.flushed < self.taken
             || self.last_write.is_some_and(|(last, at)| {
                 (last == round || self.last_gathered >= STREAM) && at.elapsed() < PAUSE
             });
@@ -132,53 +129,38 @@ impl Output {
                 Method::ZeroCopy => framing::push_padded_preamble(&mut self.batch, header, total),
                 _ => framing::push_preamble(&mut self.batch, header, total),
             }
-            self.gathered += 1;
+            self.gathered = self.gathered.wrapping_add(1);
         }
         let mut bytes = 0;
         if method != Method::ZeroCopy {
-            // SAFETY: the caller's promise.
-            bytes = unsafe { framing::push_payload(&mut self.batch, parts) };
+            bytes = append(&mut self.batch, parts);
         }
         self.taken += (self.batch.len() - before) as u64;
         if method == Method::ZeroCopy {
-            // SAFETY: the caller's promise. The slices are only handed to the kernel, within this call.
-            let slices = parts
-                .iter()
-                .filter(|part| !part.is_empty())
-                .map(|part| unsafe { IoSlice::new(std::slice::from_raw_parts(part.start(), part.len())) });
-            let mut direct = [IoSlice::new(&[]); MAX_IOV];
-            let count = direct.iter_mut().zip(slices).map(|(slot, slice)| *slot = slice).count();
-            bytes = self.write(socket, &direct[..count], in_burst && Span::total(parts) < UNCORKED, round);
+            let parts = &parts[..parts.len().min(MAX_IOV)];
+            bytes = self.write(socket, parts, in_burst && Bytes::total(parts) < UNCORKED, round);
         } else if !in_burst {
             self.write(socket, &[], false, round);
         }
         if self.batch.is_empty() {
             spares.give(std::mem::take(&mut self.batch));
         }
-        let held = (self.departed < self.taken).then_some(Ticket(self.taken));
-        (start.is_some() || bytes > 0).then_some(Sent { bytes, held })
+        let buffered = (self.flushed < self.taken).then_some(Seq(self.taken));
+        (start.is_some() || bytes > 0).then_some(Sent { bytes, buffered })
     }
 
-    /// Adds a whole message to the batch, if there is one and it has room.
-    ///
-    /// # Safety
-    /// `data` must be readable.
+    /// Adds a whole message, whose header has one word, to the batch, if there is one and it has room.
     #[inline(always)]
-    pub unsafe fn gather(&mut self, header: &Header, data: Span) -> Option<Ticket> {
-        let before = self.batch.len();
-        if before == 0
-            || data.len() > BATCH
-            || before + MAX_PREAMBLE + data.len() > BATCH
+    pub fn join_batch(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> Option<Seq> {
+        if self.batch.is_empty()
             || self.broken.is_some()
+            || !framing::push_short(&mut self.batch, kind, word, data)
         {
             return None;
         }
-        framing::push_preamble(&mut self.batch, header, data.len());
-        self.gathered += 1;
-        // SAFETY: the caller's promise.
-        unsafe { framing::push_payload(&mut self.batch, &[data]) };
-        self.taken += (self.batch.len() - before) as u64;
-        Some(Ticket(self.taken))
+        self.gathered = self.gathered.wrapping_add(1);
+        self.taken += 16 + data.len() as u64;
+        Some(Seq(self.taken))
     }
 
     /// Lets everything leave, as far as the socket has room.
@@ -188,7 +170,7 @@ impl Output {
         } else if std::mem::take(&mut self.corked) {
             // Setting the option again is Linux's way to say that nothing follows after all.
             let _ = socket.socket().set_tcp_nodelay(true);
-            self.departed = self.taken;
+            self.flushed = self.taken;
         }
         if self.batch.is_empty() {
             spares.give(std::mem::take(&mut self.batch));
@@ -196,16 +178,16 @@ impl Output {
     }
 
     /// Writes the batch and then `direct`, and says how much of `direct` the kernel took.
-    fn write(&mut self, socket: &Control, direct: &[IoSlice], more: bool, round: Round) -> usize {
+    fn write(&mut self, socket: &Control, direct: &[Bytes<'_>], more: bool, round: Round) -> usize {
         let waiting = &self.batch[self.batch_written..];
         let more_flag = if more { SendFlags::MORE } else { SendFlags::empty() };
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT | more_flag;
         let result = if direct.is_empty() {
             rustix::net::send(socket, waiting, flags)
         } else {
-            let mut slices = [IoSlice::new(waiting); 1 + MAX_IOV];
-            slices[1..=direct.len()].copy_from_slice(direct);
-            sendmsg(socket, &slices[..=direct.len()], &mut SendAncillaryBuffer::default(), flags)
+            let mut all = [Bytes::of(waiting); 1 + MAX_IOV];
+            all[1..=direct.len()].copy_from_slice(direct);
+            send_vectored(socket, &all[..=direct.len()], flags)
         };
         let written = match result {
             Ok(written) => written,
@@ -220,14 +202,14 @@ impl Output {
             }
         };
         let of_batch = written.min(waiting.len());
-        self.full = written < waiting.len() + direct.iter().map(|slice| slice.len()).sum::<usize>();
+        self.full = written < waiting.len() + Bytes::total(direct);
         self.taken += (written - of_batch) as u64;
         self.batch_written += of_batch;
         if written > 0 {
             self.corked = more;
             self.last_write = Some((round, Instant::now()));
             if !more {
-                self.departed = self.taken - (self.batch.len() - self.batch_written) as u64;
+                self.flushed = self.taken - (self.batch.len() - self.batch_written) as u64;
             }
         }
         if self.batch_written == self.batch.len() {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rucx_ucs::{Error, Result};
 
@@ -9,13 +10,15 @@ use super::address::Address;
 use super::manager::Handshake;
 use super::queues::{QpNumber, QueuePair, Segment};
 use crate::framing::Deframer;
-use crate::{Control, Endpoint, PeerToken, Role, Span, Ticket, TransferToken};
+use crate::{Control, Endpoint, PeerToken, Role, Seq, Span, TransferToken};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// The peer's queue pair may not be ready. An acceptor learns that it is from its first credits.
     Connecting,
     Open,
+    /// The peer's device has refused a request. Whether the peer lives decides which error ends the connection.
+    Refused,
     Failed,
 }
 
@@ -50,14 +53,16 @@ pub struct Connection {
     /// Our own, until `connect`.
     pub theirs: Address,
     pub error: Option<Error>,
+    /// The error if the peer that refused a request lives, and until when it may yet turn out to have died.
+    pub refusal: Option<(Error, Instant)>,
     /// Whether a request has failed, after which completions retire nothing.
     pub has_erred: bool,
 
     /// Oldest first, the staged ones included. Its length never passes the send queue's depth.
     pub requests: VecDeque<Request>,
     /// How many requests have ever been staged, and how many of them posted.
-    pub staged: Ticket,
-    pub posted: Ticket,
+    pub staged: Seq,
+    pub posted: Seq,
     /// How many of the last posted requests will bring no completion.
     pub unsignalled: usize,
     /// How many more segments the peer has room for.
@@ -65,7 +70,7 @@ pub struct Connection {
     /// The round in which it last sent, and how many messages it sent in that round.
     pub burst: (u64, u32),
     /// `staged` at the last nudge.
-    pub nudged: Ticket,
+    pub nudged: Seq,
 
     pub deframer: Deframer,
     /// Credits to give the peer; and whether the interface has it listed for that.
@@ -95,14 +100,15 @@ impl Connection {
             ours,
             theirs: ours,
             error: None,
+            refusal: None,
             has_erred: false,
             requests,
-            staged: Ticket(0),
-            posted: Ticket(0),
+            staged: Seq(0),
+            posted: Seq(0),
             unsignalled: 0,
             credits: 0,
             burst: (0, 0),
-            nudged: Ticket(0),
+            nudged: Seq(0),
             deframer: Deframer::default(),
             owed: 0,
             owing: false,

@@ -19,8 +19,8 @@ use super::tally::Tallies;
 use crate::framing::MAX_PREAMBLE;
 use crate::registration::{Policy, Registry, measure_cost};
 use crate::{
-    DomainAttr, DomainFlags, Endpoint, Iface, IfaceAttr, MemoryDomain, MemoryTypes, NET_DEVICES, Path, Reach,
-    Registrar, Role, TransferAttr,
+    DomainAttr, DomainFlags, Endpoint, IfaceAttr, MemoryDomain, MemoryTypes, NET_DEVICES, Path, Reach,
+    Registrar, Role, TransferAttr, Transport,
 };
 
 /// Stands until the device is first used. These are UCX's defaults.
@@ -143,8 +143,8 @@ impl MemoryDomain for VerbsDomain {
         self.attr(self.device.tuning.inline, self.device.port.bandwidth)
     }
 
-    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(VerbsIface::new(self, events)))
+    fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport> {
+        Ok(Transport::Am(Box::new(VerbsIface::new(self, events))))
     }
 
     fn registry(&self) -> Option<&Registry> {

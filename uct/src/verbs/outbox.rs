@@ -19,7 +19,9 @@ use super::library::{Blank, check};
 use super::queues::{BATCH, Pool, Segment};
 use super::tally::Tally;
 use crate::framing::first_word;
-use crate::{Completion, Endpoint, Header, MAX_IOV, Posted, Span, Target, TransferToken, Work};
+use crate::{
+    Bytes, BytesMut, Completion, Endpoint, Header, MAX_IOV, Posted, Span, Target, TransferToken, Work,
+};
 
 /// Names a request in its completion. A receive's name is its segment, which lacks the top bit.
 #[derive(Clone, Copy)]
@@ -163,16 +165,21 @@ impl Outbox {
         self.batch.elements[self.staged - 1][0].length += len as u32;
     }
 
-    /// Stages the start of a message if given, and as much of `parts` as there is room for.
-    ///
-    /// # Safety
-    /// `parts` must be readable.
+    /// Whether a message whose header has one word, and its `len` bytes, can now be staged whole.
     #[inline]
-    pub unsafe fn write(
+    pub fn reserve_short(&mut self, connection: &mut Connection, len: usize) -> bool {
+        let len = len.saturating_add(16);
+        len <= self.device.tuning.segment.min(connection.theirs.segment.get() as usize)
+            && self.reserve(connection, len).is_some()
+    }
+
+    /// Stages the start of a message if given, and as much of `parts` as there is room for.
+    #[inline]
+    pub fn write(
         &mut self,
         connection: &mut Connection,
         start: Option<(&Header, usize)>,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
     ) -> Option<usize> {
         if let Some((header, total)) = start {
             let len = 8 * (1 + header.words().len());
@@ -184,10 +191,10 @@ impl Outbox {
             }
             self.advance(len);
         }
-        let (wanted, mut done) = (Span::total(parts), 0);
+        let (wanted, mut done) = (Bytes::total(parts), 0);
         while done < wanted && self.reserve(connection, 1).is_some() {
-            // SAFETY: the caller's promise, and the room is ours.
-            let len = unsafe { self.room.gather(parts, done) };
+            // SAFETY: the room is in a segment that only we are using.
+            let len = unsafe { BytesMut::new(self.room) }.gather(parts, done);
             self.advance(len);
             done += len;
         }
@@ -215,7 +222,7 @@ impl Outbox {
     /// Stages a transfer.
     ///
     /// # Safety
-    /// As for `Iface::post`.
+    /// As for `Rma::post`.
     #[inline]
     pub unsafe fn transfer(
         &mut self,

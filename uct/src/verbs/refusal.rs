@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use crate::Control;
@@ -13,25 +13,24 @@ use crate::Control;
 /// Any other byte is a wake-up.
 const DEVICE_ENDED_IT: u8 = 1;
 /// How far a dying process's socket may lag behind its registrations.
-const LAG: Duration = Duration::from_millis(100);
+pub const LAG: Duration = Duration::from_millis(100);
 
 /// Says that we live, and that our device has ended the connection.
 pub fn own_up(control: &Control) {
     let _ = send(control, &[DEVICE_ENDED_IT], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
-/// Whether the peer whose device has just refused a request has died. It may take [`LAG`] to say no.
-pub fn has_died(control: &Control) -> bool {
-    let (mut watched, mut bytes) = ([PollFd::new(control, PollFlags::RDHUP)], [0; 256]);
-    if poll(&mut watched, Some(&Timespec::try_from(LAG).unwrap_or_default())) != Ok(1) {
-        return false;
-    }
-    while let Ok((len @ 1.., _)) = recv(control, &mut bytes, RecvFlags::DONTWAIT) {
-        if bytes[..len].contains(&DEVICE_ENDED_IT) {
-            return false;
+/// Whether the peer whose device has refused a request has died. `None` while it has neither spoken nor hung up.
+pub fn has_died(control: &Control) -> Option<bool> {
+    let mut bytes = [0; 256];
+    loop {
+        match recv(control, &mut bytes, RecvFlags::DONTWAIT) {
+            Ok((len, _)) if bytes[..len].contains(&DEVICE_ENDED_IT) => return Some(false),
+            Ok((1.., _)) => {}
+            Err(Errno::AGAIN | Errno::INTR) => return None,
+            _ => return Some(true),
         }
     }
-    true
 }
 
 #[cfg(test)]
@@ -52,7 +51,7 @@ mod tests {
             if closes {
                 theirs.socket().shutdown(std::net::Shutdown::Both).unwrap();
             }
-            assert_eq!(has_died(&ours), closes && !owns_up);
+            assert_eq!(has_died(&ours), closes.then_some(!owns_up));
         }
     }
 }

@@ -4,10 +4,12 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Error, Result, Status};
 
+use crate::control::peer_gone;
 use crate::endpoints::Endpoints;
 use crate::verbs::address::{Address, MAX_ENDPOINTS};
 use crate::verbs::connection::{Connection, Phase};
@@ -37,6 +39,8 @@ pub struct Live {
     pub(super) owing: Vec<Endpoint>,
     /// Connections whose queue pairs have reported an error, and are still to be destroyed.
     pub(super) failing: Vec<(Endpoint, Error)>,
+    /// Connections in [`Phase::Refused`].
+    pub(super) refusing: Vec<Endpoint>,
     /// Connections whose end is still to be reported.
     pub(super) ending: VecDeque<Endpoint>,
     pub(super) round: u64,
@@ -62,6 +66,7 @@ impl Live {
             completions: Completions::new(device)?,
             owing: Vec::new(),
             failing: Vec::new(),
+            refusing: Vec::new(),
             ending: VecDeque::new(),
             round: 1,
             in_round: false,
@@ -205,10 +210,31 @@ impl Live {
         if self.poll_all() {
             self.bury();
         }
+        if self.refusing.contains(&ep) {
+            return self.resolve_refusals();
+        }
         let control = self.connection(ep).and_then(|connection| connection.control.as_ref());
         if let Some(Err(error)) = control.map(|control| control.clear_wakes()) {
             self.fail(ep, error);
         }
+    }
+
+    /// Ends the connections whose peers, having refused a request, have since spoken, hung up, or stayed for long enough.
+    #[cold]
+    pub(super) fn resolve_refusals(&mut self) {
+        for &ep in &self.refusing {
+            let Some(Connection { refusal, control: Some(control), .. }) = self.connections.get_mut(ep)
+            else {
+                continue;
+            };
+            let has_died = refusal::has_died(control);
+            if let Some((error, _)) =
+                refusal.take_if(|(_, until)| has_died.is_some() || *until <= Instant::now())
+            {
+                self.failing.push((ep, if has_died == Some(true) { peer_gone() } else { error }));
+            }
+        }
+        self.bury();
     }
 
     pub fn answer_alarm(&mut self) {
@@ -254,7 +280,10 @@ impl Live {
             self.poll_all();
             self.failing.retain(|(other, _)| *other != ep);
             self.handshaking.retain(|other| *other != ep);
+            self.refusing.retain(|other| *other != ep);
             let Some(connection) = self.connections.get_mut(ep) else { continue };
+            // A refusal came first, and names the cause more exactly.
+            let error = connection.refusal.take().map_or(error, |(refusal, _)| refusal);
             self.outbox.abandon(connection, &error);
             connection.control.iter().for_each(|control| self.events.remove(&**control));
             (connection.phase, connection.error, connection.handshake) = (Phase::Failed, Some(error), None);

@@ -14,8 +14,9 @@ use self::lifecycle::{ALARM, COMPLETIONS, Live, MANAGER};
 use super::connection::Phase;
 use super::domain::VerbsDomain;
 use crate::{
-    Arrival, Completion, Control, Endpoint, Found, Header, Iface, IfaceAttr, Link, MemoryDomain, Method,
-    Offer, PeerToken, Posted, Ready, Registrar, Role, Sent, Span, Target, Ticket, TransferToken, Work,
+    Am, Backlog, Bytes, BytesMut, Cma, Completion, Control, Endpoint, Header, Iface, IfaceAttr, Link, Map,
+    MemoryDomain, Method, Offer, Packet, PeerToken, Polled, Posted, Ready, Registrar, Rma, Role, Sent, Seq,
+    Target, TransferToken, Work,
 };
 
 /// How long an interface that is dropped waits for its last sends to be acknowledged.
@@ -33,23 +34,6 @@ impl VerbsIface {
     pub fn new(domain: Arc<VerbsDomain>, events: Registrar) -> VerbsIface {
         VerbsIface { live: None, attr: domain.iface_attr(), domain, events }
     }
-
-    fn make_offer(
-        &mut self,
-        role: Role,
-        peer: PeerToken,
-        control: Option<&Control>,
-    ) -> Result<(Endpoint, Offer)> {
-        let live = match &mut self.live {
-            Some(live) => live,
-            none => none.insert(
-                Live::new(&self.domain, self.events.clone())
-                    .inspect_err(|error| self.domain.report_unusable(error))?,
-            ),
-        };
-        let ours = live.open(role, peer, control.and_then(Control::addresses))?;
-        Ok((ours.endpoint(), Offer { bytes: ours.as_bytes().to_vec(), fds: Vec::new() }))
-    }
 }
 
 impl Iface for VerbsIface {
@@ -62,17 +46,21 @@ impl Iface for VerbsIface {
         self.live.as_ref().map_or(0, |_| (tuning.send_buffers + tuning.receive_queue) * tuning.segment)
     }
 
-    fn offer(&mut self, role: Role, peer: PeerToken) -> Result<(Endpoint, Offer)> {
-        self.make_offer(role, peer, None)
-    }
-
-    fn offer_by_address(
+    fn offer(
         &mut self,
         role: Role,
         peer: PeerToken,
-        control: &Control,
+        called_by: Option<&Control>,
     ) -> Result<(Endpoint, Offer)> {
-        self.make_offer(role, peer, Some(control))
+        let live = match &mut self.live {
+            Some(live) => live,
+            none => none.insert(
+                Live::new(&self.domain, self.events.clone())
+                    .inspect_err(|error| self.domain.report_unusable(error))?,
+            ),
+        };
+        let ours = live.open(role, peer, called_by.and_then(Control::addresses))?;
+        Ok((ours.endpoint(), Offer { bytes: ours.as_bytes().to_vec(), fds: Vec::new() }))
     }
 
     fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
@@ -88,46 +76,75 @@ impl Iface for VerbsIface {
         self.live.iter_mut().for_each(|live| live.close(ep));
     }
 
-    unsafe fn send(
+    fn is_alive(&self, ep: Endpoint) -> bool {
+        self.live.as_ref().and_then(|live| live.connection(ep)).is_some_and(|connection| {
+            connection.phase != Phase::Failed
+                && connection.control.as_ref().is_none_or(|control| control.is_open())
+        })
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
+    }
+}
+
+impl Am for VerbsIface {
+    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        self.live.as_mut().is_some_and(|live| live.write_short(ep, kind, word, data))
+    }
+
+    fn send(
         &mut self,
         ep: Endpoint,
         header: &Header,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
         total: usize,
         _: Method,
     ) -> Option<Sent> {
-        // SAFETY: the caller's promise.
-        unsafe { self.live.as_mut()?.write(ep, Some((header, total)), parts) }
+        self.live.as_mut()?.write(ep, Some((header, total)), parts)
     }
 
-    unsafe fn send_more(&mut self, ep: Endpoint, parts: &[Span], _: Method) -> Option<Sent> {
-        // SAFETY: the caller's promise.
-        unsafe { self.live.as_mut()?.write(ep, None, parts) }
+    fn send_more(&mut self, ep: Endpoint, parts: &[Bytes<'_>], _: Method) -> Option<Sent> {
+        self.live.as_mut()?.write(ep, None, parts)
     }
 
     fn push(&mut self) {
         self.live.iter_mut().for_each(Live::ring);
     }
 
-    fn departed(&self, ep: Endpoint) -> Ticket {
-        self.live
-            .as_ref()
-            .and_then(|live| live.connection(ep))
-            .map_or(Ticket(0), |connection| connection.posted)
+    fn flushed(&self, ep: Endpoint) -> Seq {
+        self.live.as_ref().and_then(|live| live.connection(ep)).map_or(Seq(0), |connection| connection.posted)
     }
 
     fn finish(&mut self, ep: Endpoint) -> bool {
         self.live.as_mut().is_none_or(|live| live.finish(ep))
     }
 
-    fn bytes_at_risk(&mut self, ep: Endpoint) -> usize {
+    fn backlog(&mut self, ep: Endpoint) -> Backlog {
         let connection = self.live.as_ref().and_then(|live| live.connection(ep));
-        connection
-            .map_or(0, |connection| connection.requests.len() * connection.theirs.segment.get() as usize)
+        let bytes_at_risk = connection
+            .map_or(0, |connection| connection.requests.len() * connection.theirs.segment.get() as usize);
+        Backlog { is_backed_up: false, bytes_at_risk }
     }
 
-    fn receive(&mut self, arrival: &mut Arrival) -> Found {
-        self.live.as_mut().map_or(Found::Nothing, |live| live.receive(arrival))
+    fn poll(&mut self, out: &mut [Packet]) -> Polled {
+        self.live.as_mut().map_or(Polled::NOTHING, |live| live.receive(out))
+    }
+
+    fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
+        0
+    }
+
+    fn unwatch(&mut self) -> bool {
+        false
     }
 
     fn on_ready(&mut self, ready: Ready) {
@@ -148,23 +165,22 @@ impl Iface for VerbsIface {
         self.live.as_mut().is_none_or(Live::arm)
     }
 
-    fn nudge(&mut self, ep: Endpoint) -> bool {
+    fn wake_peer(&mut self, ep: Endpoint) -> bool {
         self.live.as_mut().is_some_and(|live| live.nudge(ep, self.domain.partition_timeout.duration()))
     }
+}
 
-    fn is_alive(&self, ep: Endpoint) -> bool {
-        self.live.as_ref().and_then(|live| live.connection(ep)).is_some_and(|connection| {
-            connection.phase != Phase::Failed
-                && connection.control.as_ref().is_none_or(|control| control.is_open())
-        })
-    }
-
+impl Rma for VerbsIface {
     unsafe fn post(&mut self, ep: Endpoint, work: Work, at: Target, token: TransferToken) -> Result<Posted> {
         // SAFETY: the caller's promise.
         unsafe { self.live.as_mut().ok_or(Status::NotConnected)?.post(ep, work, at, token) }
     }
 
-    fn halt(&mut self, ep: Endpoint) {
+    fn is_idle(&mut self, ep: Endpoint) -> bool {
+        self.finish(ep)
+    }
+
+    fn cancel(&mut self, ep: Endpoint) {
         let cause =
             Status::EndpointTimeout.because("its device did not finish a transfer that had been cancelled");
         self.live.iter_mut().for_each(|live| live.fail(ep, cause.clone()));

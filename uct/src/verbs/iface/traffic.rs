@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Result, Status};
 
 use super::lifecycle::Live;
-use crate::control::peer_gone;
 use crate::tcp::liveness::{is_partitioned, unacknowledged};
 use crate::verbs::abi::ibv_wc;
 use crate::verbs::abi::ibv_wc_status::*;
@@ -17,7 +16,9 @@ use crate::verbs::library::text;
 use crate::verbs::outbox::RequestName;
 use crate::verbs::queues::{BATCH, QpNumber, Segment};
 use crate::verbs::refusal;
-use crate::{Arrival, Completion, Endpoint, Found, Header, Posted, Sent, Span, Target, TransferToken, Work};
+use crate::{
+    Bytes, Completion, Endpoint, Header, Packet, Polled, Posted, Sent, Span, Target, TransferToken, Work,
+};
 
 /// This many messages to one peer leave one by one between two rounds of receiving. The rest share segments.
 const PROMPT_MESSAGES: u32 = 4;
@@ -42,19 +43,27 @@ impl Live {
         }
     }
 
-    /// # Safety
-    /// `parts` must be readable.
+    /// Posts a whole message at once, unless it is part of a burst, which does better to share segments.
     #[inline]
-    pub unsafe fn write(
+    pub fn write_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        self.turn_to(ep);
+        let Some(connection) = self.connections.get_mut(ep) else { return false };
+        let is_in_burst = connection.burst.0 == self.round && connection.burst.1 >= PROMPT_MESSAGES;
+        !is_in_burst
+            && self.outbox.reserve_short(connection, data.len())
+            && self.write(ep, Some((&Header::new(kind, [word]), data.len())), &[data]).is_some()
+    }
+
+    #[inline]
+    pub fn write(
         &mut self,
         ep: Endpoint,
         start: Option<(&Header, usize)>,
-        parts: &[Span],
+        parts: &[Bytes<'_>],
     ) -> Option<Sent> {
         self.turn_to(ep);
         let connection = self.connections.get_mut(ep)?;
-        // SAFETY: the caller's promise.
-        let Some(bytes) = (unsafe { self.outbox.write(connection, start, parts) }) else {
+        let Some(bytes) = self.outbox.write(connection, start, parts) else {
             self.refused = true;
             self.ring();
             return None;
@@ -62,15 +71,15 @@ impl Live {
         if connection.count_in_burst(self.round) > PROMPT_MESSAGES && !self.outbox.has_several() {
             return Some(Sent {
                 bytes,
-                held: (connection.posted < connection.staged).then_some(connection.staged),
+                buffered: (connection.posted < connection.staged).then_some(connection.staged),
             });
         }
         self.ring();
-        Some(Sent { bytes, held: None })
+        Some(Sent { bytes, buffered: None })
     }
 
     /// # Safety
-    /// As for `Iface::post`.
+    /// As for `Rma::post`.
     #[inline]
     pub unsafe fn post(
         &mut self,
@@ -105,6 +114,7 @@ impl Live {
         }
         self.poll_all();
         self.bury();
+        self.resolve_refusals();
         self.connection(ep).is_none_or(|connection| connection.requests.is_empty())
     }
 
@@ -140,8 +150,19 @@ impl Live {
         if completion.status != IBV_WC_SUCCESS {
             connection.has_erred = true;
             let is_refusal = matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
-            let has_died = is_refusal && connection.control.as_deref().is_some_and(refusal::has_died);
-            self.failing.push((name.ep, if has_died { peer_gone() } else { self.failure(completion) }));
+            let error = self.failure(completion);
+            match self
+                .connections
+                .get_mut(name.ep)
+                .filter(|c| is_refusal && c.control.is_some() && c.pair.is_some())
+            {
+                Some(connection) => {
+                    (connection.phase, connection.refusal) =
+                        (Phase::Refused, Some((error, Instant::now() + refusal::LAG)));
+                    self.refusing.push(name.ep);
+                }
+                None => self.failing.push((name.ep, error)),
+            }
         }
     }
 
@@ -193,32 +214,38 @@ impl Live {
         status.because(format!("{} reports: {what}{meaning}", self.device.name))
     }
 
-    #[inline]
-    pub fn receive(&mut self, arrival: &mut Arrival) -> Found {
+    /// Only a call that gives no packet returns buffers to the device, so the last batch's parts stay intact.
+    #[inline(never)]
+    pub fn receive(&mut self, out: &mut [Packet]) -> Polled {
         if !std::mem::replace(&mut self.in_round, true) {
             self.ring();
             (self.round, self.refused) = (self.round + 1, false);
             if self.poll() > 0 && !self.failing.is_empty() {
                 self.bury();
             }
+            if !self.refusing.is_empty() {
+                self.resolve_refusals();
+            }
         }
-        while let Some(delivery) = self.inbox.arrived.front_mut() {
+        let mut count = 0;
+        while count < out.len()
+            && let Some(delivery) = self.inbox.arrived.front_mut()
+        {
             let (ep, segment) = (delivery.ep, delivery.segment);
             if let Some(connection) = self.connections.get_mut(ep) {
                 // SAFETY: the device has written these bytes, and gets the segment back only once they are read.
                 let mut bytes =
                     unsafe { std::slice::from_raw_parts(delivery.unread.start(), delivery.unread.len()) };
-                match connection.deframer.next(&mut bytes, arrival) {
-                    Ok(Found::Nothing) if bytes.is_empty() => {}
-                    Ok(Found::Nothing) | Err(_) => {
-                        self.fail(ep, Status::Io.because("the peer sent a malformed segment"));
-                        self.inbox.discard(ep);
-                        continue;
-                    }
-                    Ok(found) => {
-                        (delivery.unread, arrival.peer) = (Span::of(bytes), connection.peer);
-                        return found;
-                    }
+                let Ok(taken @ 1..) =
+                    connection.deframer.take(&mut bytes, connection.peer, &mut out[count..])
+                else {
+                    self.fail(ep, Status::Io.because("the peer sent a malformed segment"));
+                    self.inbox.discard(ep);
+                    continue;
+                };
+                (delivery.unread, count) = (Span::of(bytes), count + taken);
+                if !bytes.is_empty() {
+                    continue;
                 }
                 connection.owed = connection.ours.window.get().min(connection.owed + 1);
                 if connection.owes_much() && !std::mem::replace(&mut connection.owing, true) {
@@ -228,13 +255,17 @@ impl Live {
             self.inbox.arrived.pop_front();
             self.inbox.recycle(segment);
         }
-        if let Some(connection) = self.ending.pop_front().and_then(|ep| self.connections.get_mut(ep)) {
-            (arrival.peer, arrival.error) = (connection.peer, connection.error.clone());
-            return Found::Closed;
+        if let Some(packet) = out.get_mut(count)
+            && let Some(connection) = self.ending.pop_front().and_then(|ep| self.connections.get(ep))
+        {
+            packet.set_closed(connection.peer, connection.error.clone());
+            count += 1;
         }
-        self.settle();
-        self.in_round = false;
-        Found::Nothing
+        if count == 0 {
+            self.settle();
+            self.in_round = false;
+        }
+        Polled { count, has_more: count > 0 }
     }
 
     /// Gives buffers back to the device and credits back to the peers, and posts what is staged.
@@ -277,6 +308,8 @@ impl Live {
             && self.inbox.arrived.is_empty()
             && self.outbox.completed.is_empty()
             && self.ending.is_empty()
+            // Nothing would wake us when a refusal's time is up.
+            && self.refusing.is_empty()
     }
 
     /// Only credits tell that the peer has read, and they come late. So it is woken once for

@@ -1,0 +1,61 @@
+//! The system calls that copy between two processes.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use rucx_ucs::identity::Pid;
+use rucx_ucs::{Error, Result, Status};
+use zerocopy::IntoBytes;
+
+use crate::{Bytes, BytesMut, MAX_IOV, RemoteAddress, Span};
+
+pub(super) fn read(pid: Pid, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()> {
+    // SAFETY: the local pieces are writable.
+    unsafe { copy(libc::process_vm_readv, pid, pieces.iter().map(|(here, there)| (here.span(), *there))) }
+}
+
+pub(super) fn write(pid: Pid, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()> {
+    // SAFETY: the local pieces are readable.
+    unsafe { copy(libc::process_vm_writev, pid, pieces.iter().map(|(here, there)| (here.span(), *there))) }
+}
+
+pub(super) fn read_words<const N: usize>(pid: Pid, addresses: [RemoteAddress; N]) -> Result<[u64; N]> {
+    let mut words = [0u64; N];
+    let all = BytesMut::of(words.as_mut_bytes());
+    let pieces: [_; N] = std::array::from_fn(|index| (all.skip(8 * index).take(8), addresses[index]));
+    read(pid, &pieces).map(|()| words)
+}
+
+type Call = unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
+
+/// # Safety
+/// The local pieces must allow what `call` does to them.
+unsafe fn copy(
+    call: Call,
+    pid: Pid,
+    pieces: impl ExactSizeIterator<Item = (Span, RemoteAddress)>,
+) -> Result<()> {
+    let count = pieces.len();
+    if count > MAX_IOV {
+        return Err(Status::ExceedsLimit.because(format!("one copy takes at most {MAX_IOV} pieces")));
+    }
+    let (mut here, mut there) = ([Span::EMPTY; MAX_IOV], [Span::EMPTY; MAX_IOV]);
+    let (here, there) = (&mut here[..count], &mut there[..count]);
+    for (index, (local, remote)) in pieces.enumerate() {
+        (here[index], there[index]) = (local, Span::new(remote.0 as *mut u8, local.len()));
+    }
+    while Span::total(here) > 0 {
+        // SAFETY: a span is laid out like an iovec. The kernel checks the remote ones, and the caller vouches for ours.
+        let copied = unsafe {
+            call(pid.0 as i32, here.as_ptr().cast(), count as u64, there.as_ptr().cast(), count as u64, 0)
+        };
+        let Ok(mut copied @ 1..) = usize::try_from(copied) else {
+            return Err(Error::os("use cross-memory attach", io::Error::last_os_error()));
+        };
+        for (local, remote) in here.iter_mut().zip(there.iter_mut()) {
+            (*local, *remote, copied) =
+                (local.skip(copied), remote.skip(copied), copied.saturating_sub(local.len()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Instructions that steer the processor's caches.
+#![allow(unsafe_code)]
+
+pub(super) const CACHE_LINE: usize = 64;
+
+/// Starts the trip to this core of a line that another holds, and that this one is about to write.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn prefetch_write(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory and cannot fault.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Copying past the processor's caches, with the widest stores that it has.
+#[cfg(target_arch = "x86_64")]
+pub(super) mod streaming {
+    use std::arch::x86_64::{
+        __m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128, _mm256_loadu_si256,
+        _mm256_stream_si256,
+    };
+
+    use super::CACHE_LINE;
+    use crate::{Bytes, BytesMut, Span};
+
+    /// Copies so many whole lines to a place that is aligned to a line.
+    type CopyLines = unsafe fn(*mut u8, *const u8, usize);
+
+    /// As [`BytesMut::gather`].
+    pub fn gather(into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
+        // SAFETY: the types vouch for the memory, and the processor has the instructions.
+        unsafe { gather_with(widest(), into.span(), Bytes::spans(parts), skip) };
+    }
+
+    fn widest() -> CopyLines {
+        if is_x86_feature_detected!("avx") { by_32_bytes } else { by_16_bytes }
+    }
+
+    unsafe fn gather_with(copy_lines: CopyLines, mut into: Span, parts: &[Span], mut skip: usize) {
+        // SAFETY: each copy stays within `into` and one part, and the streamed lines are aligned. The fence orders
+        // them before whatever announces them.
+        unsafe {
+            for part in parts {
+                let mut from = part.skip(skip).take(into.len());
+                skip = skip.saturating_sub(part.len());
+                let head = into.take(into.start().align_offset(CACHE_LINE)).copy_from(from);
+                (into, from) = (into.skip(head), from.skip(head));
+                let lines = from.len() / CACHE_LINE;
+                copy_lines(into.start(), from.start(), lines);
+                into.skip(lines * CACHE_LINE).copy_from(from.skip(lines * CACHE_LINE));
+                into = into.skip(from.len());
+            }
+            _mm_sfence();
+        }
+    }
+
+    unsafe fn by_16_bytes(to: *mut u8, from: *const u8, lines: usize) {
+        let (to, from) = (to.cast::<__m128i>(), from.cast::<__m128i>());
+        for line in 0..lines {
+            // SAFETY: the line lies within both, and `to` is aligned.
+            unsafe {
+                let words = [0, 1, 2, 3].map(|word| (word, _mm_loadu_si128(from.add(4 * line + word))));
+                words.into_iter().for_each(|(word, value)| _mm_stream_si128(to.add(4 * line + word), value));
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx")]
+    unsafe fn by_32_bytes(to: *mut u8, from: *const u8, lines: usize) {
+        let (to, from) = (to.cast::<__m256i>(), from.cast::<__m256i>());
+        for line in 0..lines {
+            // SAFETY: the line lies within both, and `to` is aligned.
+            unsafe {
+                let (low, high) =
+                    (_mm256_loadu_si256(from.add(2 * line)), _mm256_loadu_si256(from.add(2 * line + 1)));
+                _mm256_stream_si256(to.add(2 * line), low);
+                _mm256_stream_si256(to.add(2 * line + 1), high);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use super::*;
+
+        #[test]
+        fn each_width_gathers_the_same_bytes_at_any_alignment() {
+            let bytes: Vec<u8> = (0..3000u32).map(|at| (at % 251) as u8 + 1).collect();
+            let cases = (0..70).flat_map(|start| [(start, 7, 0), (start, 700, 3), (start, 100, 901)]);
+            for (start, cut, skip) in cases {
+                for copy_lines in [by_16_bytes, widest()] {
+                    let (mut room, len) = (vec![0; 2100], 1900 + start);
+                    let parts = [Span::of(&bytes[..cut]), Span::EMPTY, Span::of(&bytes[cut..])];
+                    // SAFETY: both are slices.
+                    unsafe { gather_with(copy_lines, Span::of_mut(&mut room[start..][..len]), &parts, skip) };
+                    assert_eq!(room[start..][..len], bytes[skip..][..len]);
+                    assert!(room[..start].iter().chain(&room[start + len..]).all(|byte| *byte == 0));
+                }
+            }
+        }
+    }
+}

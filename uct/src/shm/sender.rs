@@ -1,0 +1,320 @@
+//! The sending half of a shm endpoint.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
+use std::time::{Duration, Instant};
+
+use super::cache::{CACHE_LINE, prefetch_write};
+use super::hints::{Distance, Stores};
+use super::layout::{Channel, MappedChannel, WorkerSegment};
+use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE, SHORTEST_PIECE};
+use super::ring::{CELL, Cells, Position, Producer};
+use super::staging::{BLOCK, Lease, Pool};
+use crate::{Bytes, BytesMut, Control, Header};
+
+/// A peer that leaves our messages unread is woken again after a pause, which doubles between these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(64);
+
+/// How much of the pool is made ready for the next message, and in steps of how much.
+const WARMED: usize = 2 * BLOCK;
+const WARMED_AT_ONCE: usize = 1 << 10;
+
+/// Where the peer's reading stood when we last looked, and when to wake it if it has not moved.
+struct Reminder {
+    consumed: Position,
+    due: Option<Instant>,
+    pause: Duration,
+}
+
+pub(super) struct Sender {
+    pub channel: MappedChannel,
+    producer: Producer,
+    /// Set once the peer is gone.
+    is_stopped: bool,
+    /// The length of the pieces of our current message.
+    piece: usize,
+    lease: Lease,
+    /// How far the peer had read when a piece last found no room, until it reads on.
+    stalled_at: Option<Position>,
+    /// The part of what the next staged message may take whose lines have yet to be prefetched.
+    cold: Range<usize>,
+    distance: Distance,
+    reminder: Option<Reminder>,
+    their_worker: WorkerSegment,
+    our_bit: u32,
+    pub control: Arc<Control>,
+}
+
+impl Sender {
+    pub fn new(
+        channel: MappedChannel,
+        their_worker: WorkerSegment,
+        our_bit: u32,
+        control: Arc<Control>,
+    ) -> Sender {
+        Sender {
+            channel,
+            producer: Producer::default(),
+            is_stopped: false,
+            piece: 0,
+            lease: Lease::default(),
+            stalled_at: None,
+            cold: 0..0,
+            distance: Distance::default(),
+            reminder: None,
+            their_worker,
+            our_bit,
+            control,
+        }
+    }
+
+    /// Refuses all further messages.
+    pub fn stop(&mut self) {
+        self.is_stopped = true;
+        self.producer.end_run();
+    }
+
+    /// See `Am::send_short`. For a word or two of payload, it saves no register and makes only tail calls.
+    #[inline(always)]
+    pub fn send_short(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        let (channel, label) = (&*self.channel, Label::inline(kind, 1, data.len()));
+        let fill = |cell| _ = BytesMut::of_words(write_words(channel.body(cell, 1), &[word])).copy_from(data);
+        if !((8..=MAX_IN_CELL).contains(&data.len()) && self.producer.publish_in_run(channel, label.0, fill))
+        {
+            return self.send_any_short(kind, word, data);
+        }
+        is_polled(channel) || self.announce_short()
+    }
+
+    #[inline(never)]
+    fn announce_short(&self) -> bool {
+        self.ring_doorbell();
+        // Were the result known, the caller could not simply jump here.
+        std::hint::black_box(true)
+    }
+
+    #[inline(never)]
+    fn send_any_short(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        if data.len() > MAX_IN_CELL {
+            return data.len() <= MAX_INLINE && self.send_cells(kind, word, data);
+        }
+        let (channel, label) = (&*self.channel, Label::inline(kind, 1, data.len()));
+        let fill = |cell| _ = BytesMut::of_words(write_words(channel.body(cell, 1), &[word])).copy_from(data);
+        if self.producer.publish_in_run(channel, label.0, fill) {
+            return is_polled(channel) || self.announce_short();
+        }
+        let Some(cell) = self.producer.reserve(channel, 1).filter(|_| !self.is_stopped) else { return false };
+        fill(cell);
+        self.publish(1, label);
+        self.producer.open_run::<Channel>();
+        true
+    }
+
+    /// Sends a short message that needs several cells.
+    #[inline(never)]
+    fn send_cells(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        let (channel, cells) = (&*self.channel, self.producer.length_of(16 + data.len()));
+        let Some(cell) = self.producer.reserve(channel, cells).filter(|_| !self.is_stopped) else {
+            return false;
+        };
+        let body = channel.body(cell, cells);
+        // The consumer watches the first line, and would take it back while the others are written.
+        let watched = CACHE_LINE - cell * CELL % CACHE_LINE - 16;
+        BytesMut::of_words(body).skip(8 + watched).copy_from(data.skip(watched));
+        BytesMut::of_words(write_words(body, &[word])).copy_from(data.take(watched));
+        self.publish(cells, Label::inline(kind, 1, data.len()));
+        true
+    }
+
+    /// Sends a whole message in one record. `parts` hold `total` bytes, at most [`MAX_INLINE`].
+    #[inline(always)]
+    pub fn send_inline(&mut self, header: &Header, parts: &[Bytes<'_>], total: usize) -> bool {
+        let (channel, words) = (&*self.channel, header.words());
+        let cells = self.producer.length_of(8 + size_of_val(words) + total);
+        let Some(cell) = self.producer.reserve(channel, cells).filter(|_| !self.is_stopped) else {
+            return false;
+        };
+        BytesMut::of_words(write_words(channel.body(cell, cells), words)).gather(parts, 0);
+        self.publish(cells, Label::inline(header.kind(), words.len(), total));
+        true
+    }
+
+    /// Copies `parts` into our pool, at `staging`, piece by piece, for as long as there is room.
+    /// `start` has the header and total length if they begin a message. `None` if nothing was sent.
+    pub fn send_staged(
+        &mut self,
+        mut start: Option<(&Header, usize)>,
+        parts: &[Bytes<'_>],
+        pool: &mut Pool,
+        staging: BytesMut<'_>,
+    ) -> Option<usize> {
+        // Each round retries the sends that wait, so a peer that is stopped must cost next to nothing.
+        if self.is_stopped || self.stalled_at.is_some_and(|at| at == self.producer.consumed(&*self.channel)) {
+            return None;
+        }
+        let warmed = self.cold.start;
+        if let Some((_, total)) = start {
+            // The receiver starts on the first piece while we copy the second.
+            self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, 32 << 10);
+            let is_cached = self.distance.resolve(pool.stores) == Stores::Cached;
+            self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
+        }
+        let (available, mut sent) = (Bytes::total(parts), None);
+        while start.is_some() || sent.unwrap_or(0) < available {
+            let done = sent.unwrap_or(0);
+            let len = self.piece.min(available - done);
+            let (words, total, label) = match start {
+                Some((header, total)) => (header.words(), total, Label::staged(header)),
+                None => (&[][..], 0, Label::MORE),
+            };
+            // Blocks that came back now would be given out before those that are warm.
+            if self.lease.is_short_of(len.max(1)) && !(done < warmed && self.lease.may_grow(pool)) {
+                self.reclaim(pool);
+            }
+            let is_in_record = self.lease.is_shut_out(pool);
+            let carried = if is_in_record { len.min(SHORTEST_PIECE) } else { 0 };
+            let len = if is_in_record { carried } else { len };
+            let has_room = !self.lease.is_short_of(len.max(1)) || self.lease.may_grow(pool);
+            let channel = &*self.channel;
+            let cells = self.producer.length_of(8 * (3 + words.len()) + carried);
+            let Some(cell) = has_room.then(|| self.producer.reserve(channel, cells)).flatten() else {
+                self.stalled_at = Some(self.producer.last_consumed());
+                return sent;
+            };
+            let offset = self.lease.reserve(pool, len.max(1));
+            if let Some(offset) = offset {
+                self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
+            }
+            let rest = write_words(channel.body(cell, cells), words);
+            let rest = write_words(rest, &[total as u64, (offset.unwrap_or(IN_RECORD) << 32 | len) as u64]);
+            if is_in_record {
+                BytesMut::of_words(rest).take(len).gather(parts, done);
+            }
+            self.publish(cells, label);
+            self.lease.hold_until(self.producer.head());
+            (start, sent) = (None, Some(done + len));
+        }
+        self.stalled_at = None;
+        sent
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, cells: usize, label: Label) {
+        self.producer.publish(&*self.channel, cells, label.0);
+        if !is_polled(&self.channel) {
+            self.ring_doorbell();
+        }
+        self.producer.claim_ahead(&*self.channel, cells);
+    }
+
+    #[inline(never)]
+    fn ring_doorbell(&self) {
+        if self.their_worker.doorbell().ring(self.our_bit) {
+            self.control.wake();
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_cold_lines(&self) -> bool {
+        !self.cold.is_empty()
+    }
+
+    /// Uses an idle moment to take some of the next message's lines back from the peer's core. Supposing that it is
+    /// as long as the last, it can then be written at the speed of this core's cache.
+    #[inline(never)]
+    pub fn warm(&mut self, pool: &mut Pool, staging: BytesMut<'_>) {
+        if self.cold.start == 0 {
+            self.reclaim(pool);
+        }
+        let (step, piece) = (self.cold.len().min(WARMED_AT_ONCE), self.piece.min(self.cold.end));
+        if let Some(offset) = self.lease.foresee(pool, self.cold.start, piece) {
+            let lines = (offset..offset + step).step_by(CACHE_LINE);
+            lines.for_each(|at| prefetch_write(staging.skip(at).span().start()));
+        }
+        self.cold.start += step;
+    }
+
+    /// Returns to the pool what the peer has read.
+    pub fn reclaim(&mut self, pool: &mut Pool) {
+        if !self.lease.is_empty() {
+            let before = self.producer.last_consumed();
+            self.distance.time(pool.stores, || self.producer.consumed(&*self.channel) != before);
+            self.lease.reclaim(pool, self.producer.last_consumed());
+        }
+    }
+
+    /// The same while another peer is being sent to. It leaves `await_room` to find that room has been made.
+    pub fn reclaim_in_passing(&mut self, pool: &mut Pool) {
+        if !self.lease.is_empty() {
+            self.lease.reclaim(pool, self.producer.peek_consumed(&*self.channel));
+        }
+    }
+
+    /// Gives up the connection. What the peer has not read stays leased for as long as it might.
+    pub fn into_unread(mut self, pool: &mut Pool) -> Option<Sender> {
+        self.reclaim(pool);
+        if !self.control.is_open() {
+            self.lease.reclaim(pool, self.producer.head());
+        }
+        (!self.lease.is_empty()).then_some(self)
+    }
+
+    /// Asks to be woken when the peer makes room. False if it just has.
+    pub fn await_room(&mut self) -> bool {
+        let (channel, before) = (&*self.channel, self.producer.last_consumed());
+        channel.flags().wants_room.store(1, SeqCst);
+        std::sync::atomic::fence(SeqCst);
+        self.producer.consumed(channel) == before
+    }
+
+    /// See `Am::wake_peer`.
+    pub fn wake_peer(&mut self) -> bool {
+        let consumed = self.producer.consumed(&*self.channel);
+        if consumed == self.producer.head() {
+            self.reminder = None;
+            return false;
+        }
+        let Some(reminder) = self.reminder.as_mut().filter(|reminder| reminder.consumed == consumed) else {
+            self.reminder = Some(Reminder { consumed, due: None, pause: SHORTEST_PAUSE });
+            return true;
+        };
+        let now = Instant::now();
+        if reminder.due.is_none_or(|due| due <= now) {
+            (reminder.due, reminder.pause) =
+                (Some(now + reminder.pause), LONGEST_PAUSE.min(2 * reminder.pause));
+            self.control.wake();
+        }
+        true
+    }
+
+    /// Where our next record will begin. It changes with each that is sent.
+    #[inline(always)]
+    pub fn next_cell(&self) -> usize {
+        self.producer.next_cell()
+    }
+
+    /// Starts taking back the line of our next record, which the peer is watching.
+    #[inline(always)]
+    pub fn prefetch_next(&self) {
+        self.channel.prefetch_write(self.next_cell());
+    }
+}
+
+/// Whether the record just published will be found without the doorbell.
+#[inline(always)]
+fn is_polled(channel: &Channel) -> bool {
+    // The processor may still swap the two, which the consumer's second look makes up for.
+    compiler_fence(SeqCst);
+    channel.flags().polled.load(Relaxed) != 0
+}
+
+/// Writes `words` at the front of a record's body and gives the rest.
+#[inline(always)]
+fn write_words<'a>(body: &'a [AtomicU64], words: &[u64]) -> &'a [AtomicU64] {
+    let (front, rest) = body.split_at(words.len().min(body.len()));
+    front.iter().zip(words).for_each(|(place, word)| place.store(*word, Relaxed));
+    rest
+}
