@@ -2,48 +2,42 @@
 //!
 //! A [`Component`] opens a [`MemoryDomain`] for each device. A domain opens an [`Iface`] for each
 //! worker, and an interface connects an [`Endpoint`] to each peer by an exchange of [`Offer`]s.
+//! What an interface can do is split among the traits [`Am`], [`Rma`], [`Map`] and [`Cma`].
+//!
+//! A module imports only from the groups above its own in the list below, so no transport knows another.
+
+mod types;
+
+mod sys;
 
 pub mod registration;
+
+mod api;
 
 mod cma;
 mod cuda;
 mod local;
-mod processor;
 mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod tcp;
 mod verbs;
 
-mod calibration;
-mod component;
-mod control;
-mod domain;
-mod endpoints;
-mod framing;
-mod iface;
-mod mapping;
-mod memory_type;
-mod message;
-mod misnamed;
-mod network;
-mod poller;
-mod report;
-mod span;
-mod transfer;
+mod registry;
 
-pub use component::{Component, Domains, GpuRole, TLS, Unavailable, components, open_domains, settings};
-pub use control::{Control, Credentials};
-pub use cuda::gpu;
-pub use domain::{Allocation, Attachment, Domain, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes};
-pub use iface::{
-    Am, Cma, Endpoint, Iface, IfaceAttr, Link, MAX_IOV, Map, Offer, Path, Reach, Rma, Role, Side, Transport,
+pub use api::{
+    Allocation, Am, COMPONENTS_DIR, Cma, Component, Domain, DomainAttr, DomainFlags, GpuRole, Iface,
+    IfaceReport, Map, MemoryDomain, MemoryTypes, Rma, Transport,
 };
-pub use mapping::{Mapping, Placement};
-pub use memory_type::MemoryType;
-pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
-pub use misnamed::unknown_names;
-pub use network::{NET_DEVICES, Network, Scope};
-pub use poller::{Interest, Poller, Ready, Registrar, Source, Token};
-pub use report::{COMPONENTS_DIR, IfaceReport};
-pub use span::{Bytes, BytesMut, RemoteAddress, Span};
-pub use tcp::liveness::{is_partitioned, keep_alive};
-pub use transfer::{Coherence, Completion, Piece, Posted, Target, TransferAttr, TransferToken, Work};
+pub use cuda::gpu;
+pub use registry::{Domains, TLS, Unavailable, components, open_domains, settings, unknown_names};
+pub use sys::socket::{is_partitioned, keep_alive};
+pub use sys::{
+    Attachment, Control, Credentials, Interest, Mapping, NET_DEVICES, Network, Placement, Poller, Ready,
+    Registrar, Scope, Source, Token,
+};
+pub use types::{
+    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_IOV,
+    MAX_SHORT, MemoryType, Method, Offer, Packet, Path, PeerToken, Piece, Polled, Posted, Reach,
+    RemoteAddress, Role, Sent, Seq, Side, Span, Target, TransferAttr, TransferToken, Work,
+};

@@ -7,12 +7,13 @@ use rucx_ucs::config::Config;
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::{Result, Status};
 
-use crate::framing::{self, Deframer, MAX_PREAMBLE};
-use crate::span::{append, read_in_process, write_in_process};
-use crate::{
-    Am, Attachment, Backlog, Bytes, BytesMut, Cma, Component, Control, DomainAttr, Endpoint, Header, Iface,
-    IfaceAttr, Link, Map, MemoryDomain, Method, Offer, Packet, Path, PeerToken, Polled, Reach, Ready,
-    Registrar, RemoteAddress, Rma, Role, Sent, Seq, Side, Transport,
+use crate::api::{Am, Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Rma, Transport};
+use crate::sys::{Attachment, Control, Ready, Registrar};
+use crate::types::framing::{self, Deframer, MAX_PREAMBLE};
+use crate::types::span::{append, read_in_process, write_in_process};
+use crate::types::{
+    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet, Path, PeerToken,
+    Polled, Reach, RemoteAddress, Role, Sent, Seq, Side,
 };
 
 /// Small enough to stay in cache between being written and being read.

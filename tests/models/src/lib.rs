@@ -8,7 +8,7 @@ mod doorbell;
 mod lock;
 #[path = "../../../uct/src/shm/ring.rs"]
 mod ring;
-#[path = "../../../uct/src/shm/slot.rs"]
+#[path = "../../../uct/src/sys/slot.rs"]
 mod slot;
 
 mod lock_models;

@@ -7,7 +7,7 @@ use rucx_ucs::identity::Pid;
 use rucx_ucs::{Error, Result, Status};
 use zerocopy::IntoBytes;
 
-use crate::{Bytes, BytesMut, MAX_IOV, RemoteAddress, Span};
+use crate::types::{Bytes, BytesMut, MAX_IOV, RemoteAddress, Span};
 
 pub(super) fn read(pid: Pid, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()> {
     // SAFETY: the local pieces are writable.

@@ -12,7 +12,7 @@ use super::memory::locate;
 use super::pinning::pin_for_copy;
 use super::queue::Queue;
 use super::staged::Staged;
-use crate::Span;
+use crate::types::Span;
 
 static BETWEEN_GPUS: AtomicU64 = AtomicU64::new(0);
 static PINNED: AtomicU64 = AtomicU64::new(0);

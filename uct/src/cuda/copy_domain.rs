@@ -10,11 +10,12 @@ use rucx_ucs::{Result, Status};
 use super::context::Gpu;
 use super::pinning::HostPinner;
 use super::{copy, loader};
-use crate::registration::{Policy, Registry, Unmaps, measure_cost};
-use crate::{
-    Cma, Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, Map,
-    MemoryDomain, MemoryTypes, Offer, PeerToken, Reach, Registrar, Rma, Role, Transport,
+use crate::api::{
+    Cma, Component, DomainAttr, DomainFlags, GpuRole, Iface, Map, MemoryDomain, MemoryTypes, Rma, Transport,
 };
+use crate::registration::{Policy, Registry, Unmaps, measure_cost};
+use crate::sys::{Control, Registrar};
+use crate::types::{Endpoint, IfaceAttr, Link, Offer, PeerToken, Reach, Role};
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "CUDA_COPY_BW",

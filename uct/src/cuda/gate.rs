@@ -12,7 +12,9 @@ use std::{fs, slice, thread};
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::{Result, Status};
 
-use crate::{Allocation, Attachment, Span};
+use crate::api::Allocation;
+use crate::sys::Attachment;
+use crate::types::Span;
 
 const FREE: u64 = 0;
 const PID_BITS: u32 = 22;

@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, IntoBytes, transmute};
 use super::context::Gpu;
 use super::driver::IpcHandle;
 use super::memory::{BufferId, Held, locate};
-use crate::{MemoryType, RemoteAddress, Span};
+use crate::types::{MemoryType, RemoteAddress, Span};
 
 const MAX_MAPPINGS: usize = 256;
 const ENABLE_PEER_ACCESS: c_uint = 1;

@@ -13,11 +13,12 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::copy_domain::COPY_OVERHEAD;
 use super::ipc::{self, Export, ProcessId};
 use super::loader;
-use crate::endpoints::Endpoints;
-use crate::{
-    Cma, Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, Map,
-    MemoryDomain, MemoryTypes, Offer, PeerToken, Reach, Registrar, Rma, Role, Transport,
+use crate::api::{
+    Cma, Component, DomainAttr, DomainFlags, GpuRole, Iface, Map, MemoryDomain, MemoryTypes, Rma, Transport,
 };
+use crate::sys::{Control, Registrar};
+use crate::types::endpoints::Endpoints;
+use crate::types::{Endpoint, IfaceAttr, Link, Offer, PeerToken, Reach, Role};
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "CUDA_IPC_BW",

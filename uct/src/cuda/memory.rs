@@ -12,7 +12,7 @@ use super::context::Gpu;
 use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal, PORTABLE};
 use super::queue::Queue;
 use super::{loader, ordering};
-use crate::{MemoryType, Span};
+use crate::types::{MemoryType, Span};
 
 const HOST_MEMORY: u64 = 1;
 const DEVICE_MEMORY: u64 = 2;

@@ -11,7 +11,7 @@ use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
 use super::driver::{Attribute, Code, ContextId, Driver, StreamHandle};
-use crate::Span;
+use crate::types::Span;
 
 /// `CU_CTX_SYNC_MEMOPS`.
 const SYNCHRONOUS_COPIES: c_uint = 0x80;

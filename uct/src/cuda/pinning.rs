@@ -17,8 +17,9 @@ use rucx_ucs::sync::Mutex;
 use super::context::Gpu;
 use super::driver::{Code, PORTABLE};
 use super::memory::{Held, is_pinned, pinned_range};
+use crate::api::Domain;
 use crate::registration::{Access, DeviceKeys, Pin, Pinner, Region};
-use crate::{Domain, Span};
+use crate::types::Span;
 
 /// What staging adds: the processor's copy to or from the staging buffer.
 const STAGING: Cost = Cost::new(Seconds(0.0), Bandwidth::gigabytes(12.0));

@@ -10,7 +10,7 @@ use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
 use super::driver::{ContextId, StreamHandle};
-use crate::Span;
+use crate::types::Span;
 
 /// Long enough to hide the cost of starting a copy, and short enough to stay in the processor's cache.
 pub(super) const STAGING_BUFFER: usize = 256 << 10;

@@ -9,7 +9,7 @@ use rucx_ucs::{Error, Result};
 
 use super::context::Gpu;
 use super::queue::{Queue, STAGING_BUFFER};
-use crate::Span;
+use crate::types::Span;
 
 /// Bytes that are either read or written, mostly in order. Dropping it waits for the GPU.
 pub struct Staged {

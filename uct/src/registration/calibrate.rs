@@ -6,7 +6,7 @@ use rucx_ucs::Result;
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::rcache::{Class, Extent};
 
-use super::Pinner;
+use super::pinner::Pinner;
 
 /// No round starts that would end after this, so the whole stays under 50 ms.
 const BUDGET: Duration = Duration::from_millis(20);

@@ -5,7 +5,7 @@ use std::fmt;
 use rucx_ucs::rcache::{Extent, Refusal};
 use rucx_ucs::{Error, Status};
 
-use super::{Access, Key, MAX_BUFFERS};
+use super::rights::{Access, Key, MAX_BUFFERS};
 
 /// Why a registration call failed. It converts into the library's general [`Error`].
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,19 +5,23 @@
 mod attributes;
 mod calibrate;
 mod error;
+mod family;
 mod history;
 mod pinner;
 mod policy;
 mod region;
 mod registry;
 mod requested;
+mod rights;
 
 pub use rucx_ucs::rcache::{Class, Counters, EntryInfo, EntryState, Extent, Unmaps};
 
-pub use self::attributes::{Access, Attributes, Key, MAX_BUFFERS};
+pub use self::attributes::Attributes;
 pub use self::calibrate::measure_cost;
 pub use self::error::RegistrationError;
-pub use self::pinner::{DeviceKeys, Pin, Pinner};
+pub use self::pinner::{Pin, Pinner};
 pub use self::policy::{KeyMode, Policy, SETTINGS};
 pub use self::region::{Advice, Invalidation, Region};
 pub use self::registry::Registry;
+pub use self::rights::{Access, Key, MAX_BUFFERS};
+pub use crate::types::DeviceKeys;

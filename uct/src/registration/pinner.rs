@@ -5,19 +5,12 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_ucs::rcache::{Backend, Class, Extent};
 
+use crate::types::DeviceKeys;
+
 /// Pins memory for one device.
 pub trait Pinner: Send + Sync + 'static {
     /// Pins whole pages. The status is `InvalidAddr` if some are not mapped, and `NoMemory` if unpinning others may help.
     fn pin(&self, pages: Extent, class: Class) -> Result<Pin>;
-}
-
-/// The keys by which a device knows pinned memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct DeviceKeys {
-    /// Goes into this process's own work requests.
-    pub local: u32,
-    /// Goes into a peer's.
-    pub remote: u32,
 }
 
 /// Pinned pages. Dropping it unpins them.

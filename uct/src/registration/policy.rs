@@ -3,7 +3,7 @@
 use rucx_ucs::config::{AnySetting, Config, Setting, Ternary};
 use rucx_ucs::rcache::{self, Unmaps};
 
-use super::Key;
+use super::rights::Key;
 
 static ENABLE: Setting<Ternary> = Setting::new(
     "RCACHE_ENABLE",

@@ -1,15 +1,16 @@
 //! A registered region: one caller's bounds and rights, over a pin that may be wider and shared.
-#![allow(unsafe_code)]
 
 use std::fmt;
 
 use rucx_ucs::rcache::{Extent, Lease, Revoked};
 use rucx_ucs::{Error, Result};
-use rustix::mm;
 
+use super::error::RegistrationError;
 use super::pinner::CacheBackend;
 use super::requested::Pieces;
-use super::{Access, DeviceKeys, Key, RegistrationError};
+use super::rights::{Access, Key};
+use crate::sys::mapping::advise;
+use crate::types::DeviceKeys;
 
 /// Registered memory. Dropping it closes the registration.
 pub struct Region {
@@ -88,14 +89,9 @@ impl Region {
     pub fn advise(&self, part: Extent, advice: Advice) -> Result<(), RegistrationError> {
         self.check_bounds(part)?;
         let Some(pages) = part.pages().filter(|_| part.len > 0) else { return Ok(()) };
-        let hint = match advice {
-            Advice::Normal => mm::Advice::Normal,
-            Advice::WillNeed => mm::Advice::WillNeed,
-        };
-        // SAFETY: neither hint changes what the pages hold, and the kernel checks that they are mapped.
-        unsafe { mm::madvise(std::ptr::without_provenance_mut(pages.start), pages.len, hint) }.map_err(
-            |error| RegistrationError::Refused(Error::os(format_args!("advise on {part}"), error)),
-        )?;
+        advise(pages, advice == Advice::WillNeed).map_err(|error| {
+            RegistrationError::Refused(Error::os(format_args!("advise on {part}"), error))
+        })?;
         match &self.backing {
             Backing::Requested(pieces) if advice == Advice::WillNeed && pieces.keys_of(part).is_none() => {
                 pieces.bind(&[part])

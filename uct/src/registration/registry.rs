@@ -1,27 +1,21 @@
 //! Registers memory with one device.
 
-use std::collections::HashSet;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use rucx_ucs::Status;
 use rucx_ucs::config::Value;
-use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::rcache::{Cache, Class, Counters, EntryInfo, Extent, Unmaps};
-use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
 
+use super::attributes::Attributes;
+use super::error::RegistrationError;
+use super::family::Family;
 use super::history::History;
-use super::pinner::CacheBackend;
-use super::region::Backing;
+use super::pinner::{CacheBackend, Pinner};
+use super::policy::{KeyMode, Policy};
+use super::region::{Backing, Region};
 use super::requested::Pieces;
-use super::{Access, Attributes, Key, KeyMode, Pinner, Policy, Region, RegistrationError};
-
-/// `RLIMIT_MEMLOCK` is the process's, so any device's stale entries can be why another is refused.
-static FAMILIES: PerProcess<Mutex<Vec<Weak<Family>>>> = PerProcess::new(Mutex::default);
-static WARNED: AtomicBool = AtomicBool::new(false);
+use super::rights::{Access, Key};
 
 /// Registers memory with one device, through a cache. It can be shared between threads.
 pub struct Registry {
@@ -31,29 +25,14 @@ pub struct Registry {
     history: History,
 }
 
-/// What a registry shares with its siblings.
-pub(super) struct Family {
-    pub pinner: Arc<dyn Pinner>,
-    pub keys_in_use: Mutex<HashSet<Key>>,
-    members: Mutex<Members>,
-    epoch: Epoch,
-}
-
-struct Members {
-    policy: Policy,
-    frozen: bool,
-    caches: Vec<Weak<Cache<CacheBackend>>>,
-}
-
 impl Registry {
     /// A registry with the default [`Policy`].
     pub fn new(pinner: Arc<dyn Pinner>) -> Registry {
-        let members = Mutex::new(Members { policy: Policy::default(), frozen: false, caches: Vec::new() });
-        let family = Family { pinner, keys_in_use: Mutex::default(), members, epoch: Epoch::now() };
-        let (family, mut families) = (Arc::new(family), FAMILIES.get().lock());
-        families.retain(|other| other.strong_count() > 0);
-        families.push(Arc::downgrade(&family));
-        Registry { family, active: OnceLock::new(), history: History::new(Instant::now()) }
+        Registry {
+            family: Family::new(pinner),
+            active: OnceLock::new(),
+            history: History::new(Instant::now()),
+        }
     }
 
     /// A registry with the same device, policy and keys but a cache of its own, so that the two never contend on a hit.
@@ -231,37 +210,5 @@ impl Registry {
             0 => Ok(()),
             count => Err((self, RegistrationError::Busy(count))),
         }
-    }
-}
-
-impl Family {
-    fn caches(&self) -> Vec<Arc<Cache<CacheBackend>>> {
-        let members = self.epoch.is_current().then(|| self.members.lock());
-        members.iter().flat_map(|members| &members.caches).filter_map(Weak::upgrade).collect()
-    }
-
-    fn flush(&self) -> usize {
-        self.caches().iter().map(|cache| cache.flush()).sum()
-    }
-
-    /// Tries `attempt` once more if it failed for want of pinnable memory and stale entries held some.
-    #[cold]
-    pub fn retry<T>(
-        &self,
-        first: RegistrationError,
-        attempt: impl FnOnce() -> Result<T, RegistrationError>,
-    ) -> Result<T, RegistrationError> {
-        if first.status() != Status::NoMemory {
-            return Err(first);
-        }
-        let families = FAMILIES.get().lock().clone();
-        let flushed: usize = families.iter().filter_map(Weak::upgrade).map(|family| family.flush()).sum();
-        let outcome = if flushed > 0 { attempt() } else { Err(first) };
-        if let Err(error) = &outcome
-            && !WARNED.swap(true, Relaxed)
-        {
-            rucx_ucs::warn!("{error}; until then, memory that cannot be pinned is copied");
-        }
-        outcome
     }
 }

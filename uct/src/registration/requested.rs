@@ -7,8 +7,11 @@ use rucx_ucs::fork::Epoch;
 use rucx_ucs::rcache::{Class, Extent};
 use rucx_ucs::sync::Mutex;
 
-use super::registry::Family;
-use super::{DeviceKeys, Key, Pin, RegistrationError};
+use super::error::RegistrationError;
+use super::family::Family;
+use super::pinner::Pin;
+use super::rights::Key;
+use crate::types::DeviceKeys;
 
 /// Holds a requested key, and the pins behind its region.
 pub(super) struct Pieces {

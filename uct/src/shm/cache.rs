@@ -23,7 +23,7 @@ pub(super) mod streaming {
     };
 
     use super::CACHE_LINE;
-    use crate::{Bytes, BytesMut, Span};
+    use crate::types::{Bytes, BytesMut, Span};
 
     /// Copies so many whole lines to a place that is aligned to a line.
     type CopyLines = unsafe fn(*mut u8, *const u8, usize);

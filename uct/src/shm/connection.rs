@@ -7,8 +7,8 @@ use super::hints::Streak;
 use super::layout::PairSegment;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use crate::endpoints::Endpoints;
-use crate::{Endpoint, PeerToken};
+use crate::types::endpoints::Endpoints;
+use crate::types::{Endpoint, PeerToken};
 
 /// How often a ring is looked at.
 #[derive(Clone, Copy, PartialEq, Eq)]

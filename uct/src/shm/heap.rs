@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rucx_ucs::fork::Fd;
@@ -15,11 +16,13 @@ use rucx_ucs::{Result, Status, identity};
 use rustix::fs::{FallocateFlags, fallocate};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::attachment::{Attachment, Hold};
 use super::extents::Extents;
-use super::slot::{Generation, Slot};
-use crate::mapping::{self, Children, Mapping, Placement};
-use crate::{Allocation, Span};
+use crate::api::Allocation;
+use crate::sys::Attachment;
+use crate::sys::attachment::Hold;
+use crate::sys::mapping::{self, Children, Mapping, Placement};
+use crate::sys::slot::{Generation, Slot};
+use crate::types::Span;
 
 const SLOTS: usize = 64 << 10;
 /// The word after the slots says where the allocations end.
@@ -194,6 +197,10 @@ struct HeapAllocation {
 impl Allocation for HeapAllocation {
     fn span(&self) -> Span {
         self.mapping.span()
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        self.mapping.words()
     }
 
     fn packed_key(&self) -> Vec<u8> {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Bytes, BytesMut};
+use crate::types::{Bytes, BytesMut};
 
 /// The records that a peer has sent without waiting for anything from us.
 #[derive(Default)]
@@ -113,7 +113,7 @@ impl Stores {
 
     /// AMD's cores lie in groups that share no cache, and a line is slow to take from another group.
     pub fn best_here() -> Stores {
-        if crate::processor::is_amd() { Stores::ByDistance } else { Stores::Cached }
+        if crate::sys::processor::is_amd() { Stores::ByDistance } else { Stores::Cached }
     }
 
     /// Fills `into` from `parts`, leaving out their first `skip` bytes.

@@ -17,10 +17,12 @@ use super::round::Round;
 use super::second_look::SecondLook;
 use super::sender::Sender;
 use super::staging::Pool;
-use crate::mapping::create_segment;
-use crate::{
-    Am, Attachment, Backlog, Bytes, BytesMut, Cma, Control, Endpoint, Header, Iface, IfaceAttr, Interest,
-    Link, Map, Method, Offer, Packet, PeerToken, Polled, Ready, Registrar, Rma, Role, Sent, Seq, Side, Token,
+use crate::api::{Am, Cma, Iface, Map, Rma};
+use crate::sys::mapping::create_segment;
+use crate::sys::{Attachment, Control, Interest, Ready, Registrar, Token};
+use crate::types::{
+    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet, PeerToken, Polled,
+    Role, Sent, Seq, Side,
 };
 
 /// While the pool is low, each staged send looks for blocks to take back from so many peers.
@@ -300,7 +302,8 @@ mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
-    use crate::{Found, Poller, Reach, Source};
+    use crate::sys::{Poller, Source};
+    use crate::types::{Found, Reach};
     use rucx_ucs::cost::{Bandwidth, Seconds};
 
     #[test]

@@ -12,8 +12,8 @@ use super::cache::prefetch_write;
 use super::doorbell::{self, Doorbell};
 use super::ring::{CELL, Cells};
 use super::staging::{BLOCK, BLOCKS};
-use crate::mapping::{Mapping, Placement};
-use crate::{BytesMut, Role};
+use crate::sys::mapping::{Mapping, Placement};
+use crate::types::{BytesMut, Role};
 
 pub(super) const SHARED_WORDS: usize = 128;
 const RING_CELLS: usize = 384;

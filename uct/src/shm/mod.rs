@@ -1,6 +1,5 @@
 //! The `shm` component: messages through shared rings, and memory that peers map.
 
-mod attachment;
 mod cache;
 mod connection;
 mod doorbell;
@@ -15,25 +14,20 @@ mod ring;
 mod round;
 mod second_look;
 mod sender;
-mod slot;
 mod staging;
 
-mod sync {
-    pub use std::sync::atomic::{AtomicU64, fence};
-}
-
 use std::sync::Arc;
+// The loom models compile `ring` and `doorbell` with other atomics under this name.
+use std::sync::atomic as sync;
 
 use rucx_ucs::Result;
 use rucx_ucs::config::{AnySetting, Auto, Config, Setting};
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::tree::Dir;
 
-use crate::{
-    Allocation, Component, DomainAttr, DomainFlags, IfaceAttr, MemoryDomain, MemoryTypes, Path, Placement,
-    Reach, Registrar, Transport,
-};
-pub use attachment::Attachment;
+use crate::api::{Allocation, Component, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, Transport};
+use crate::sys::{Placement, Registrar};
+use crate::types::{IfaceAttr, Path, Reach};
 use heap::{Heap, PackedKey};
 use hints::Stores;
 

@@ -7,7 +7,8 @@ use super::layout::{MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, RELEASE_BATCH};
 use super::ring::{Consumer, Corrupt, Record};
 use super::staging::BLOCK;
-use crate::{BytesMut, Control, Found, Packet, PeerToken, Span};
+use crate::sys::Control;
+use crate::types::{BytesMut, Found, Packet, PeerToken, Span};
 
 pub(super) struct Receiver {
     pub channel: MappedChannel,

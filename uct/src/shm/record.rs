@@ -6,7 +6,7 @@
 
 use super::layout::Channel;
 use super::ring::{CELL, Cells};
-use crate::{Header, MAX_SHORT};
+use crate::types::{Header, MAX_SHORT};
 
 /// The longest payload that fits in a record.
 pub(super) const MAX_INLINE: usize = MAX_SHORT;

@@ -14,7 +14,8 @@ use super::layout::WorkerSegment;
 use super::record::MAX_IN_CELL;
 use super::second_look::SecondLook;
 use super::staging::Pool;
-use crate::{Endpoint, Packet, Polled, Registrar};
+use crate::sys::Registrar;
+use crate::types::{Endpoint, Packet, Polled};
 
 const MAX_POLLED: usize = 16;
 /// A ring is polled once it has had this many records since we last slept or swept.

@@ -9,7 +9,8 @@ use std::time::Duration;
 use rucx_ucs::Result;
 use rucx_ucs::timer::Timer;
 
-use crate::{Endpoint, Interest, Registrar, Token};
+use crate::sys::{Interest, Registrar, Token};
+use crate::types::Endpoint;
 
 const DELAY: Duration = Duration::from_millis(2);
 

@@ -12,7 +12,8 @@ use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE, SHORTEST_PIECE};
 use super::ring::{CELL, Cells, Position, Producer};
 use super::staging::{BLOCK, Lease, Pool};
-use crate::{Bytes, BytesMut, Control, Header};
+use crate::sys::Control;
+use crate::types::{Bytes, BytesMut, Header};
 
 /// A peer that leaves our messages unread is woken again after a pause, which doubles between these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);

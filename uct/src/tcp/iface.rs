@@ -11,12 +11,14 @@ use rustix::io::Errno;
 
 use super::input::{Input, Stream, Yield};
 use super::output::{Output, Round, Spares};
-use super::{TcpDomain, liveness};
-use crate::endpoints::Endpoints;
-use crate::{
-    Am, Backlog, Bytes, BytesMut, Cma, Control, Endpoint, Found, Header, Iface, IfaceAttr, Interest, Link,
-    Map, MemoryDomain, Method, Offer, Packet, PeerToken, Polled, Ready, Registrar, Rma, Role, Sent, Seq,
-    Token,
+use super::routes::Routes;
+use crate::api::{Am, Cma, Iface, Map, Rma};
+use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged, unsent};
+use crate::sys::{Control, Interest, Ready, Registrar, Token};
+use crate::types::endpoints::Endpoints;
+use crate::types::{
+    Backlog, Bytes, BytesMut, Endpoint, Found, Header, IfaceAttr, Link, Method, Offer, Packet, PeerToken,
+    Polled, Role, Sent, Seq,
 };
 
 /// Up to this many connections, reading each is quicker than asking the poller first.
@@ -47,10 +49,13 @@ enum Slot {
     Connected(Connection),
 }
 
-impl Endpoints<Slot> {
+#[derive(Default)]
+struct Connections(Endpoints<Slot>);
+
+impl Connections {
     #[inline]
     fn connection(&mut self, ep: Endpoint) -> Option<&mut Connection> {
-        match self.get_mut(ep)? {
+        match self.0.get_mut(ep)? {
             Slot::Connected(connection) => Some(connection),
             Slot::Offered(_) => None,
         }
@@ -58,7 +63,7 @@ impl Endpoints<Slot> {
 }
 
 pub(super) struct TcpIface {
-    endpoints: Endpoints<Slot>,
+    endpoints: Connections,
     connected: Vec<Endpoint>,
     /// The connections to read in this round. The input buffer belongs to the first.
     readable: VecDeque<Endpoint>,
@@ -75,14 +80,14 @@ pub(super) struct TcpIface {
     timer: Option<Timer>,
     timer_running: bool,
     attr: IfaceAttr,
-    domain: Arc<TcpDomain>,
+    routes: Arc<Routes>,
     events: Registrar,
 }
 
 impl TcpIface {
-    pub fn new(domain: Arc<TcpDomain>, events: Registrar) -> TcpIface {
+    pub fn new(routes: Arc<Routes>, events: Registrar) -> TcpIface {
         TcpIface {
-            endpoints: Endpoints::default(),
+            endpoints: Connections::default(),
             connected: Vec::new(),
             readable: VecDeque::new(),
             reads_left: TURN,
@@ -94,14 +99,14 @@ impl TcpIface {
             spares: Spares::default(),
             timer: None,
             timer_running: false,
-            attr: domain.iface_attr(),
-            domain,
+            attr: Routes::typical_attr(),
+            routes,
             events,
         }
     }
 
     fn partition_timeout(&self) -> Duration {
-        self.domain.partition_timeout.duration()
+        self.routes.partition_timeout.duration()
     }
 
     #[inline(never)]
@@ -227,9 +232,9 @@ impl TcpIface {
         let (timeout, mut lost, mut owed) = (self.partition_timeout(), Vec::new(), false);
         for &ep in &self.connected {
             let Some(connection) = self.endpoints.connection(ep).filter(|c| c.distant) else { continue };
-            if connection.output.is_buffering() || liveness::unacknowledged(&connection.socket) > 0 {
+            if connection.output.is_buffering() || unacknowledged(&connection.socket) > 0 {
                 owed = true;
-                if liveness::is_partitioned(&connection.socket, timeout) {
+                if is_partitioned(&connection.socket, timeout) {
                     // What has arrived is still read; then the end of file reports this cause.
                     connection.output.broken = Some(Errno::TIMEDOUT);
                     let _ = connection.socket.socket().shutdown(Shutdown::Read);
@@ -249,7 +254,7 @@ impl Iface for TcpIface {
     }
 
     fn bytes_held(&self) -> usize {
-        let batches = self.endpoints.values().map(|slot| match slot {
+        let batches = self.endpoints.0.values().map(|slot| match slot {
             Slot::Connected(connection) => connection.output.bytes_held(),
             Slot::Offered(_) => 0,
         });
@@ -258,18 +263,18 @@ impl Iface for TcpIface {
 
     fn offer(&mut self, _: Role, peer: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         self.input.allocate()?;
-        Ok((self.endpoints.insert(Slot::Offered(peer)), Offer::default()))
+        Ok((self.endpoints.0.insert(Slot::Offered(peer)), Offer::default()))
     }
 
     fn connect(&mut self, ep: Endpoint, _: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
-        let (Some(&Slot::Offered(peer)), Some(socket)) = (self.endpoints.get(ep), control) else {
+        let (Some(&Slot::Offered(peer)), Some(socket)) = (self.endpoints.0.get(ep), control) else {
             return Err(Status::InvalidParam.into());
         };
-        let (local, remote) = socket.addresses().ok_or_else(crate::control::peer_gone)?;
+        let (local, remote) = socket.addresses().ok_or_else(crate::sys::control::peer_gone)?;
         socket.socket().set_tcp_nodelay(true).map_err(|error| Error::os("set TCP_NODELAY", error))?;
         let distant = !remote.ip().is_loopback();
         if distant {
-            liveness::keep_alive(socket, self.partition_timeout());
+            keep_alive(socket, self.partition_timeout());
             if self.timer.is_none() {
                 let timer = Timer::new()?;
                 self.events.add(&timer, TIMER, Interest::Read)?;
@@ -281,7 +286,7 @@ impl Iface for TcpIface {
         }
         self.watch()?;
         self.events.add(&**socket, Token(ep.0.into()), Interest::Read)?;
-        if let Some(slot) = self.endpoints.get_mut(ep) {
+        if let Some(slot) = self.endpoints.0.get_mut(ep) {
             *slot = Slot::Connected(Connection {
                 socket: socket.clone(),
                 peer,
@@ -296,7 +301,7 @@ impl Iface for TcpIface {
             });
         }
         self.connected.push(ep);
-        Ok(self.domain.link(local.ip()))
+        Ok(self.routes.link(local.ip()))
     }
 
     fn close(&mut self, ep: Endpoint) {
@@ -304,7 +309,7 @@ impl Iface for TcpIface {
             self.input.clear();
             self.end_turn();
         }
-        let Some(Slot::Connected(connection)) = self.endpoints.remove(ep) else { return };
+        let Some(Slot::Connected(connection)) = self.endpoints.0.remove(ep) else { return };
         self.events.remove(&*connection.socket);
         self.connected.retain(|other| *other != ep);
         self.readable.retain(|other| *other != ep);
@@ -314,7 +319,7 @@ impl Iface for TcpIface {
 
     fn is_alive(&self, ep: Endpoint) -> bool {
         // A socket that the peer has shut may still hold its messages, so only reading it to its end tells.
-        matches!(self.endpoints.get(ep), Some(Slot::Connected(connection)) if connection.ending.is_none())
+        matches!(self.endpoints.0.get(ep), Some(Slot::Connected(connection)) if connection.ending.is_none())
     }
 
     fn rma(&mut self) -> Option<&mut dyn Rma> {
@@ -372,7 +377,7 @@ impl Am for TcpIface {
     }
 
     fn flushed(&self, ep: Endpoint) -> Seq {
-        match self.endpoints.get(ep) {
+        match self.endpoints.0.get(ep) {
             Some(Slot::Connected(connection)) => connection.output.flushed(),
             _ => Seq::default(),
         }
@@ -386,7 +391,7 @@ impl Am for TcpIface {
         }
         // The end of file also makes the peer acknowledge at once.
         let _ = connection.socket.socket().shutdown(Shutdown::Write);
-        connection.output.broken.is_some() || liveness::unacknowledged(&connection.socket) == 0
+        connection.output.broken.is_some() || unacknowledged(&connection.socket) == 0
     }
 
     fn backlog(&mut self, ep: Endpoint) -> Backlog {
@@ -394,8 +399,8 @@ impl Am for TcpIface {
             return Backlog::default();
         };
         Backlog {
-            is_backed_up: liveness::unsent(socket) > 0,
-            bytes_at_risk: output.unwritten() + liveness::unacknowledged(socket),
+            is_backed_up: unsent(socket) > 0,
+            bytes_at_risk: output.unwritten() + unacknowledged(socket),
         }
     }
 

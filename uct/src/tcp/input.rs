@@ -4,10 +4,11 @@ use rucx_ucs::{Error, Result};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-use super::liveness::recv_vectored;
-use crate::control::peer_gone;
-use crate::framing::{Deframer, MAX_PREAMBLE};
-use crate::{BytesMut, Control, Found, MAX_IOV, Packet, PeerToken};
+use crate::sys::Control;
+use crate::sys::control::peer_gone;
+use crate::sys::socket::recv_vectored;
+use crate::types::framing::{Deframer, MAX_PREAMBLE};
+use crate::types::{BytesMut, Found, MAX_IOV, Packet, PeerToken};
 
 const BUFFER: usize = 128 << 10;
 

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::liveness::send_vectored;
-use crate::framing::{self, MAX_PREAMBLE};
-use crate::span::append;
-use crate::{Bytes, Control, Header, MAX_IOV, Method, Sent, Seq};
+use crate::sys::Control;
+use crate::sys::socket::send_vectored;
+use crate::types::framing::{self, MAX_PREAMBLE};
+use crate::types::span::append;
+use crate::types::{Bytes, Header, MAX_IOV, Method, Sent, Seq};
 
 /// The most that is gathered before it leaves.
 const BATCH: usize = 128 << 10;

@@ -8,10 +8,10 @@ use zerocopy::little_endian::{F64, U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::abi::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
+use super::context::QpNumber;
 use super::device::Device;
-use super::queues::QpNumber;
 use super::settings::{MAX_WINDOW, MIN_SEGMENT};
-use crate::Endpoint;
+use crate::types::Endpoint;
 
 /// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`].
 pub const MAX_ENDPOINTS: u32 = u32::MAX / (MAX_WINDOW + 1);

@@ -7,10 +7,12 @@ use std::time::Instant;
 use rucx_ucs::{Error, Result};
 
 use super::address::Address;
+use super::context::QpNumber;
 use super::manager::Handshake;
-use super::queues::{QpNumber, QueuePair, Segment};
-use crate::framing::Deframer;
-use crate::{Control, Endpoint, PeerToken, Role, Seq, Span, TransferToken};
+use super::queues::{QueuePair, Segment};
+use crate::sys::Control;
+use crate::types::framing::Deframer;
+use crate::types::{Endpoint, PeerToken, Role, Seq, Span, TransferToken};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -69,8 +71,8 @@ pub struct Connection {
     pub credits: u32,
     /// The round in which it last sent, and how many messages it sent in that round.
     pub burst: (u64, u32),
-    /// `staged` at the last nudge.
-    pub nudged: Seq,
+    /// `staged` at the last wake-up.
+    pub woken_at: Seq,
 
     pub deframer: Deframer,
     /// Credits to give the peer; and whether the interface has it listed for that.
@@ -108,7 +110,7 @@ impl Connection {
             unsignalled: 0,
             credits: 0,
             burst: (0, 0),
-            nudged: Seq(0),
+            woken_at: Seq(0),
             deframer: Deframer::default(),
             owed: 0,
             owing: false,

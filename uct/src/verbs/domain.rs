@@ -1,35 +1,28 @@
 //! The memory domain of one RDMA device.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::config::Config;
-use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
+use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::tree::Dir;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Result, Status};
 
+use super::adapter::Adapter;
 use super::device::{self, Device, UserPinner};
-use super::events::Events;
 use super::iface::VerbsIface;
 use super::library::Cm;
 use super::manager::Manager;
 use super::port::mtu_bytes;
 use super::settings::Tuning;
-use super::tally::Tallies;
-use crate::framing::MAX_PREAMBLE;
+use crate::api::{DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, Transport};
 use crate::registration::{Policy, Registry, measure_cost};
-use crate::{
-    DomainAttr, DomainFlags, Endpoint, IfaceAttr, MemoryDomain, MemoryTypes, NET_DEVICES, Path, Reach,
-    Registrar, Role, TransferAttr, Transport,
-};
+use crate::sys::socket::PARTITION_TIMEOUT;
+use crate::sys::{NET_DEVICES, Registrar};
+use crate::types::{Endpoint, IfaceAttr, Role};
 
 /// Stands until the device is first used. These are UCX's defaults.
 const ESTIMATED_REG_COST: Cost = Cost { fixed: Seconds::nanos(16_000.0), per_byte: Seconds::nanos(0.06) };
-const LATENCY: Seconds = Seconds::nanos(800.0);
-const OVERHEAD: Seconds = Seconds::nanos(75.0);
-/// The device fetches what is not inline: one more trip over the bus.
-const FETCH: Seconds = Seconds::nanos(300.0);
-const MEMCPY: Cost = Cost::new(Seconds(0.0), Bandwidth::gigabytes(12.0));
 
 pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
     let (mut domains, mut reasons) = (Vec::<Arc<dyn MemoryDomain>>::new(), Vec::new());
@@ -50,15 +43,10 @@ pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
     }
 }
 
-pub struct VerbsDomain {
-    pub device: Arc<Device>,
-    pub events: Arc<Events>,
-    pub tallies: Tallies,
-    /// How long a control connection may go unanswered. An idle queue pair never notices a lost host.
-    pub partition_timeout: Seconds,
+struct VerbsDomain {
+    adapter: Arc<Adapter>,
     registry: Registry,
     measured: OnceLock<Result<Cost>>,
-    reported: Once,
 }
 
 impl VerbsDomain {
@@ -66,45 +54,14 @@ impl VerbsDomain {
         let device = Arc::new(device);
         let registry = Registry::new(Arc::new(UserPinner(device.clone())));
         registry.set_policy(Policy::from_config(config)?)?;
-        Ok(VerbsDomain {
-            device,
-            events: Arc::default(),
-            tallies: Tallies::default(),
-            partition_timeout: config.get(&crate::tcp::PARTITION_TIMEOUT),
-            registry,
-            measured: OnceLock::new(),
-            reported: Once::new(),
-        })
-    }
-
-    /// Says once why a worker could not get its queues, since another transport may take over unnoticed.
-    pub fn report_unusable(&self, error: &Error) {
-        self.reported.call_once(|| rucx_ucs::warn!("not using {}: {error}", self.device.name));
-    }
-
-    /// The attributes of a connection whose work requests hold `inline` bytes.
-    pub fn attr(&self, inline: usize, bandwidth: Bandwidth) -> IfaceAttr {
-        let device = &self.device;
-        let fetched = Cost::new(Seconds(OVERHEAD.0 + FETCH.0), bandwidth);
-        let segments =
-            Cost { fixed: Seconds(0.0), per_byte: Seconds(2.0 * OVERHEAD.0 / device.tuning.segment as f64) };
-        let inline = inline.min(device.tuning.segment).checked_sub(MAX_PREAMBLE);
-        IfaceAttr {
-            inline: inline.map(|max| Path { max, cost: Cost::new(OVERHEAD, bandwidth) + MEMCPY * 2.0 }),
-            copy: Some(Path::unlimited(fetched + segments + MEMCPY * 2.0)),
-            transfers: Some(TransferAttr {
-                pinned: Path { max: device.port.max_transfer, cost: fetched },
-                copied: Path { max: device.tuning.segment, cost: fetched + segments + MEMCPY },
-                max_pieces: device.max_pieces,
-                atomics: device.atomics,
-            }),
-            ..IfaceAttr::new(Reach::Fabric, LATENCY, OVERHEAD, bandwidth)
-        }
+        let adapter = Arc::new(Adapter::new(device, config.get(&PARTITION_TIMEOUT)));
+        Ok(VerbsDomain { adapter, registry, measured: OnceLock::new() })
     }
 
     /// Marks the processors in the device's `local_cpulist`, such as `0-15,32-47`. A software device has none.
     fn nearby(&self, processors: usize) -> Option<Vec<bool>> {
-        let list = std::fs::read_to_string(self.device.sysfs.join("device/local_cpulist")).ok()?;
+        let list =
+            std::fs::read_to_string(self.adapter.device.context.sysfs.join("device/local_cpulist")).ok()?;
         let mut nearby = vec![false; processors];
         for range in list.trim().split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -116,7 +73,7 @@ impl VerbsDomain {
 
 impl MemoryDomain for VerbsDomain {
     fn name(&self) -> &str {
-        &self.device.name
+        &self.adapter.device.name
     }
 
     fn query(&self) -> Result<DomainAttr> {
@@ -126,7 +83,7 @@ impl MemoryDomain for VerbsDomain {
         flags.set(F::SOCKADDR, Cm::get().is_ok());
         Ok(DomainAttr {
             flags,
-            max_reg: self.device.max_registration,
+            max_reg: self.adapter.device.max_registration,
             reg_mem_types: MemoryTypes::HOST,
             rkey_packed_size: size_of::<u32>(),
             reg_cost: self.measured.get().and_then(|cost| cost.clone().ok()).unwrap_or(ESTIMATED_REG_COST),
@@ -136,15 +93,15 @@ impl MemoryDomain for VerbsDomain {
     }
 
     fn devices(&self) -> Vec<String> {
-        vec![self.device.port_name()]
+        vec![self.adapter.device.port_name()]
     }
 
     fn iface_attr(&self) -> IfaceAttr {
-        self.attr(self.device.tuning.inline, self.device.port.bandwidth)
+        self.adapter.typical_attr()
     }
 
     fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport> {
-        Ok(Transport::Am(Box::new(VerbsIface::new(self, events))))
+        Ok(Transport::Am(Box::new(VerbsIface::new(self.adapter.clone(), events))))
     }
 
     fn registry(&self) -> Option<&Registry> {
@@ -153,7 +110,7 @@ impl MemoryDomain for VerbsDomain {
 
     fn has_address(&self, address: IpAddr) -> bool {
         Manager::new().is_ok_and(|manager| {
-            manager.begin(&self.device, Endpoint::default(), Role::Dialer, address, address).is_ok()
+            manager.begin(&self.adapter.device, Endpoint::default(), Role::Dialer, address, address).is_ok()
         })
     }
 
@@ -162,7 +119,7 @@ impl MemoryDomain for VerbsDomain {
     }
 
     fn describe(&self, dir: &mut Dir) {
-        let port = &self.device.port;
+        let port = &self.adapter.device.port;
         dir.file(
             "reg_cost_source",
             match self.measured.get() {
@@ -179,7 +136,7 @@ impl MemoryDomain for VerbsDomain {
             dir.file("gid_index", port.gid_index);
             dir.file("mtu", mtu_bytes(port.mtu));
         });
-        dir.dir("counters", |dir| self.tallies.describe(dir));
-        self.events.describe(dir);
+        dir.dir("counters", |dir| self.adapter.counters.describe(dir));
+        self.adapter.events.describe(dir);
     }
 }

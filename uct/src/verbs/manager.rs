@@ -17,7 +17,7 @@ use super::address::Address;
 use super::device::Device;
 use super::library::{Blank, Cm, Lent, Owned, check, lend, text};
 use super::queues::{NOT_READY_FOR_EVER, QueuePair, Route};
-use crate::{Endpoint, Role};
+use crate::types::{Endpoint, Role};
 
 const RESOLVE_TIMEOUT_MS: i32 = 10_000;
 

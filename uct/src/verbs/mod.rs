@@ -1,28 +1,33 @@
 //! The `verbs` component: reliable connections over InfiniBand and RoCE, with a domain for each device.
 
 mod abi;
+mod adapter;
 mod address;
 mod connection;
+mod context;
+mod counters;
 mod device;
 mod domain;
 mod events;
 mod iface;
-mod inbox;
 mod library;
 mod manager;
-mod outbox;
+mod pairs;
 mod port;
 mod queues;
+mod receive_queue;
 mod refusal;
+mod send_queue;
 mod settings;
-mod tally;
+mod traffic;
+mod wireup;
 
 use std::sync::Arc;
 
 use rucx_ucs::Result;
 use rucx_ucs::config::{AnySetting, Config};
 
-use crate::{Component, MemoryDomain};
+use crate::api::{Component, MemoryDomain};
 
 pub(crate) struct Verbs;
 

@@ -1,14 +1,12 @@
 //! A port: its addresses, its packet size and its speed.
-#![allow(unsafe_code)]
 
 use std::net::Ipv6Addr;
-use std::path::Path;
 
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 
 use super::abi::*;
-use super::library::{Blank, Ibv, Owned, check};
+use super::context::Context;
 use super::settings::{Mtu, Tuning};
 
 /// `IBV_LINK_LAYER_ETHERNET`, which is in an enum that has no name.
@@ -29,31 +27,13 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn query(
-        ibv: &Ibv,
-        context: &Owned<ibv_context>,
-        sysfs: &Path,
-        number: u8,
-        tuning: &Tuning,
-    ) -> Result<Port> {
+    pub fn query(context: &Context, number: u8, tuning: &Tuning) -> Result<Port> {
         let unusable = |why: &str| Status::NoDevice.because(format!("port {number} {why}"));
-        let mut port = ibv_port_attr::blank();
-        check(
-            // SAFETY: the call fills a prefix of `ibv_port_attr`, under another name.
-            unsafe { (ibv.ibv_query_port)(context.raw(), number, (&raw mut port).cast()) },
-            "query a port",
-        )?;
+        let port = context.port(number)?;
         if port.state != ibv_port_state::IBV_PORT_ACTIVE {
             return Err(unusable("is not active"));
         }
-        let gid_at = |index: u8| {
-            let mut gid = ibv_gid::blank();
-            // SAFETY: the call fills `gid`, whose every form is plain bytes.
-            let gid = unsafe {
-                ((ibv.ibv_query_gid)(context.raw(), number, index.into(), &mut gid) == 0).then_some(gid.raw)
-            };
-            gid.map(Ipv6Addr::from).filter(|gid| !gid.is_unspecified()).map(|gid| (index, gid))
-        };
+        let gid_at = |index: u8| context.gid(number, index).map(|gid| (index, gid));
         let is_roce = port.link_layer == ETHERNET;
         let (gid_index, gid) = match tuning.gid_index {
             Some(index) => {
@@ -62,7 +42,9 @@ impl Port {
             None if is_roce => {
                 let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid_at);
                 let kind = |index| {
-                    std::fs::read_to_string(sysfs.join(format!("ports/{number}/gid_attrs/types/{index}")))
+                    std::fs::read_to_string(
+                        context.sysfs.join(format!("ports/{number}/gid_attrs/types/{index}")),
+                    )
                 };
                 best_gid(table, |index| kind(index).is_ok_and(|kind| kind.trim() == "RoCE v2"))
                     .ok_or_else(|| unusable("has no address"))
@@ -70,10 +52,7 @@ impl Port {
             None => gid_at(0).ok_or_else(|| unusable("has no address")),
         }?;
         let is_our_partition = |&index: &u16| {
-            let mut key = 0;
-            // SAFETY: the call fills `key`.
-            unsafe { (ibv.ibv_query_pkey)(context.raw(), number, index.into(), &mut key) };
-            let key = u16::from_be(key) & !FULL_MEMBER;
+            let key = context.partition_key(number, index) & !FULL_MEMBER;
             key != 0 && tuning.pkey.is_none_or(|asked| asked & !FULL_MEMBER == key)
         };
         let pkey_index = (0..port.pkey_tbl_len)

@@ -1,6 +1,7 @@
 //! The device's queues, and the registered buffers that they use.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -11,19 +12,18 @@ use super::abi::ibv_qp_attr_mask as Mask;
 use super::abi::ibv_qp_state::*;
 use super::abi::*;
 use super::address::Address;
+use super::context::QpNumber;
 use super::device::Device;
 use super::library::{Blank, Ibv, Lent, Owned, check, lend};
 use crate::registration::{Extent, Pin};
-use crate::{Mapping, Placement, Span};
+use crate::sys::{Mapping, Placement};
+use crate::types::{BytesMut, Span};
 
 /// The most work requests that one call posts or polls.
 pub const BATCH: usize = 16;
 /// 0.64 ms before a sender tries again when the receive queue was empty, and no limit on how often.
 const NOT_READY_DELAY: u8 = 12;
 pub const NOT_READY_FOR_EVER: u8 = 7;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QpNumber(pub u32);
 
 /// One of a [`Pool`]'s buffers.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +57,12 @@ impl Pool {
         self.memory.span().skip(segment.0 as usize * self.stride).take(self.len)
     }
 
+    /// The bytes of `segment`. The device may be using them.
+    #[inline(always)]
+    pub fn bytes(&self, segment: Segment) -> BytesMut<'_> {
+        BytesMut::of_words(self.memory.words()).skip(segment.0 as usize * self.stride).take(self.len)
+    }
+
     /// The first `len` bytes of `segment`, as a work request names them.
     #[inline(always)]
     pub fn element(&self, segment: Segment, len: usize) -> ibv_sge {
@@ -75,7 +81,7 @@ pub struct Completions {
 impl Completions {
     /// Has room for every receive and every work request, since a failure completes the unsignalled ones too.
     pub fn new(device: &Device) -> Result<Completions> {
-        let (ibv, context) = (device.ibv, device.context.raw());
+        let (ibv, context) = (device.context.ibv, device.context.handle.raw());
         let len = (device.tuning.receive_queue + device.tuning.completions) as i32;
         // SAFETY: the objects are new, and the fields drop in the reverse order of their making.
         unsafe {
@@ -123,38 +129,94 @@ impl AsFd for Completions {
     }
 }
 
+/// The shared receive queue and its buffers. Fields drop in the order needed.
+pub struct SharedReceives {
+    pub queue: Arc<Owned<ibv_srq>>,
+    pool: Pool,
+}
+
+impl SharedReceives {
+    pub fn new(device: &Arc<Device>) -> Result<SharedReceives> {
+        let (context, count) = (&device.context, device.tuning.receive_queue);
+        let pool = Pool::new(device, count)?;
+        let mut shape = ibv_srq_init_attr::blank();
+        (shape.attr.max_wr, shape.attr.max_sge) = (count as u32, 1);
+        // SAFETY: the queue is new, and is dropped before the pool, which keeps the device.
+        let queue = unsafe {
+            Owned::new(
+                (context.ibv.ibv_create_srq)(context.protection.raw(), &mut shape),
+                context.ibv.ibv_destroy_srq,
+            )
+        };
+        Ok(SharedReceives {
+            queue: Arc::new(queue.map_err(|error| device.refusal("create a shared receive queue", error))?),
+            pool,
+        })
+    }
+
+    /// Hands at most [`BATCH`] buffers to the device, and at least one.
+    pub fn post(&mut self, segments: impl ExactSizeIterator<Item = Segment>) -> Result<()> {
+        let mut elements = [ibv_sge::blank(); BATCH];
+        let mut requests = [ibv_recv_wr::blank(); BATCH];
+        let (elements, requests, count) =
+            (elements.as_mut_ptr(), requests.as_mut_ptr(), segments.len().min(BATCH));
+        // SAFETY: `count` entries fit in both arrays. The buffers are registered, and none is borrowed.
+        let returned = unsafe {
+            for (index, segment) in segments.take(count).enumerate() {
+                let next = if index + 1 < count { requests.add(index + 1) } else { null_mut() };
+                *elements.add(index) = self.pool.element(segment, self.pool.span(segment).len());
+                *requests.add(index) =
+                    ibv_recv_wr { wr_id: segment.0.into(), next, sg_list: elements.add(index), num_sge: 1 };
+            }
+            ibv_post_srq_recv(self.queue.raw(), requests, &mut null_mut())
+        };
+        check(returned, "post receive buffers")
+    }
+
+    /// The bytes at `range` of a buffer that a completion has named, and that has not been posted since.
+    #[inline(always)]
+    pub fn filled(&self, segment: Segment, range: Range<usize>) -> &[u8] {
+        let span = self.pool.span(segment).take(range.end).skip(range.start);
+        // SAFETY: the bytes are the pool's. The device has written them, and gets them back only by `post`.
+        unsafe { std::slice::from_raw_parts(span.start(), span.len()) }
+    }
+}
+
 /// One end of a reliable connection.
 pub struct QueuePair {
     ibv: &'static Ibv,
     pub queue: Owned<ibv_qp>,
     pub number: QpNumber,
     pub inline: usize,
+    /// What it was made from, which must outlive it.
+    _parts: (Arc<Completions>, Arc<Owned<ibv_srq>>, Arc<Device>),
 }
 
 impl QueuePair {
-    /// # Safety
-    /// The result must be dropped before `device`, `completions` and `receives`.
-    pub unsafe fn new(
-        device: &Device,
-        completions: &Completions,
-        receives: &Owned<ibv_srq>,
+    pub fn new(
+        device: &Arc<Device>,
+        completions: &Arc<Completions>,
+        receives: &SharedReceives,
     ) -> Result<QueuePair> {
-        let (ibv, mut inline) = (device.ibv, device.tuning.inline as u32);
+        let (ibv, mut inline) = (device.context.ibv, device.tuning.inline as u32);
         // A device does not say how much it takes inline, except by refusing more.
         let (queue, granted) = loop {
             let mut shape = ibv_qp_init_attr {
                 send_cq: completions.queue.raw(),
                 recv_cq: completions.queue.raw(),
-                srq: receives.raw(),
+                srq: receives.queue.raw(),
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Blank::blank()
             };
             shape.cap.max_send_wr = device.tuning.send_queue as u32;
             shape.cap.max_send_sge = device.max_pieces as u32;
             shape.cap.max_inline_data = inline;
-            // SAFETY: the queue is new, and the caller keeps its parts alive.
+            // SAFETY: the queue is new, and keeps its parts alive.
             match unsafe {
-                Owned::new((ibv.ibv_create_qp)(device.protection.raw(), &mut shape), ibv.ibv_destroy_qp)
+                Owned::new(
+                    (ibv.ibv_create_qp)(device.context.protection.raw(), &mut shape),
+                    ibv.ibv_destroy_qp,
+                )
             } {
                 Ok(queue) => break (queue, shape.cap.max_inline_data),
                 Err(error) if inline > 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
@@ -163,7 +225,8 @@ impl QueuePair {
         };
         // SAFETY: the queue is alive.
         let number = QpNumber(unsafe { (*queue.raw()).qp_num });
-        let pair = QueuePair { ibv, queue, number, inline: granted as usize };
+        let parts = (completions.clone(), receives.queue.clone(), device.clone());
+        let pair = QueuePair { ibv, queue, number, inline: granted as usize, _parts: parts };
         let initial = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index: device.port.pkey_index,

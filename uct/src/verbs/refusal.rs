@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::Control;
+use crate::sys::Control;
 
 /// Any other byte is a wake-up.
 const DEVICE_ENDED_IT: u8 = 1;
@@ -16,7 +16,7 @@ const DEVICE_ENDED_IT: u8 = 1;
 pub const LAG: Duration = Duration::from_millis(100);
 
 /// Says that we live, and that our device has ended the connection.
-pub fn own_up(control: &Control) {
+pub fn report_alive(control: &Control) {
     let _ = send(control, &[DEVICE_ENDED_IT], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
@@ -41,17 +41,17 @@ mod tests {
 
     #[test]
     fn only_a_peer_that_closes_without_a_word_has_died() {
-        for (owns_up, closes) in [(false, false), (true, true), (false, true)] {
+        for (reports, closes) in [(false, false), (true, true), (false, true)] {
             let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
             let (ours, theirs) = (Control::new(ours), Control::new(theirs));
             (0..100).for_each(|_| theirs.wake());
-            if owns_up {
-                own_up(&theirs);
+            if reports {
+                report_alive(&theirs);
             }
             if closes {
                 theirs.socket().shutdown(std::net::Shutdown::Both).unwrap();
             }
-            assert_eq!(has_died(&ours), closes.then_some(!owns_up));
+            assert_eq!(has_died(&ours), closes.then_some(!reports));
         }
     }
 }

@@ -1,0 +1,14 @@
+//! The traits that a transport implements, and the handles through which the protocol layer uses it.
+
+mod component;
+mod domain;
+mod iface;
+mod memory_domain;
+mod report;
+
+pub use component::{Component, GpuRole};
+pub use domain::{COMPONENTS_DIR, Domain};
+pub(crate) use domain::{REG_GROWTH, REG_OVERHEAD};
+pub use iface::{Am, Cma, Iface, Map, Rma, Transport};
+pub use memory_domain::{Allocation, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes};
+pub use report::IfaceReport;

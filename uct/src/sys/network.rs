@@ -1,0 +1,106 @@
+//! This host's IP addresses, as `UCX_NET_DEVICES` limits them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{fs, io};
+
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
+use rucx_ucs::config::{Config, NameList, Setting};
+use rucx_ucs::cost::Bandwidth;
+use rucx_ucs::{Error, Result};
+
+/// Which network devices may carry data.
+pub static NET_DEVICES: Setting<NameList> = Setting::new(
+    "NET_DEVICES",
+    "all",
+    "The network devices to use, such as eth0 or mlx5_0:1. TCP within one host always uses loopback.",
+);
+
+#[derive(Clone, Debug)]
+struct Entry {
+    device: String,
+    address: IpAddr,
+    allowed: bool,
+    /// Only a link-local address has one.
+    scope: Option<Scope>,
+}
+
+/// This host's number for the link on which a link-local address is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope(pub u32);
+
+/// The addresses of the interfaces that were up at one moment.
+#[derive(Clone, Debug)]
+pub struct Network(Vec<Entry>);
+
+impl Network {
+    /// Asks the kernel, once, however many interfaces there are.
+    pub fn scan(config: &Config) -> Result<Network> {
+        let allowed = config.get(&NET_DEVICES);
+        let list =
+            getifaddrs().map_err(|error| Error::os("list the network interfaces", io::Error::from(error)))?;
+        let entries = list.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)).filter_map(
+            |interface| {
+                let (raw, device) = (interface.address?, interface.interface_name);
+                let (address, scope) = match raw.as_sockaddr_in6() {
+                    Some(v6) => (v6.ip().into(), Some(Scope(v6.scope_id()))),
+                    None => (raw.as_sockaddr_in()?.ip().into(), None),
+                };
+                let scope = scope.filter(|_| Network::is_link_local(address));
+                Some(Entry { allowed: allowed.allows(&device, &[]), device, address, scope })
+            },
+        );
+        Ok(Network(entries.collect()))
+    }
+
+    /// The addresses of the allowed devices.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.0.iter().filter(|entry| entry.allowed).map(|entry| entry.address)
+    }
+
+    /// The addresses of all devices, for connections that carry no data.
+    pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.0.iter().map(|entry| entry.address)
+    }
+
+    /// Whether an address means something only together with a link.
+    pub fn is_link_local(address: IpAddr) -> bool {
+        matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
+    }
+
+    /// The links on which this host has a link-local address: those of the allowed devices, or of any.
+    pub fn links(&self, any_device: bool) -> impl Iterator<Item = Scope> {
+        self.0.iter().filter(move |entry| entry.allowed || any_device).filter_map(|entry| entry.scope)
+    }
+
+    /// The loopback addresses that work here.
+    pub fn loopbacks(&self) -> impl Iterator<Item = IpAddr> {
+        let candidates = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+        candidates.into_iter().filter(|address| self.device_of(*address).is_some())
+    }
+
+    /// The names of the allowed devices.
+    pub fn devices(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.0.iter().filter(|e| e.allowed).map(|e| e.device.clone()).collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    /// The names of all devices, once for each address.
+    pub fn all_devices(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|entry| entry.device.as_str())
+    }
+
+    /// The device that has `address`.
+    pub fn device_of(&self, address: IpAddr) -> Option<&str> {
+        self.0.iter().find(|entry| entry.address == address).map(|entry| entry.device.as_str())
+    }
+
+    /// The speed that a device reports, if it does.
+    pub fn speed(device: &str) -> Option<Bandwidth> {
+        let megabits: u32 =
+            fs::read_to_string(format!("/sys/class/net/{device}/speed")).ok()?.trim().parse().ok()?;
+        (megabits > 0).then(|| Bandwidth(f64::from(megabits) * 1e6 / 8.0))
+    }
+}

@@ -1,0 +1,19 @@
+//! The values that interfaces take and give. Nothing here calls the kernel.
+
+pub(crate) mod endpoints;
+pub(crate) mod framing;
+pub(crate) mod span;
+
+mod attr;
+mod capabilities;
+mod link;
+mod memory_type;
+mod message;
+mod transfer;
+
+pub use attr::{Coherence, IfaceAttr, MAX_IOV, Path, Reach, TransferAttr};
+pub use link::{Endpoint, Link, Offer, Role, Side};
+pub use memory_type::MemoryType;
+pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
+pub use span::{Bytes, BytesMut, RemoteAddress, Span};
+pub use transfer::{Completion, DeviceKeys, Piece, Posted, Target, TransferToken, Work};

@@ -1,0 +1,269 @@
+//! The verbs interface: one completion queue and one receive queue, shared by a worker's connections.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Result, Status};
+use zerocopy::IntoBytes;
+
+use super::adapter::Adapter;
+use super::connection::{Connection, Phase};
+use super::pairs::{COMPLETIONS, Pairs};
+use super::traffic::Traffic;
+use super::wireup::{MAILBOX, MANAGER, Wireup};
+use crate::api::{Am, Cma, Iface, Map, Rma};
+use crate::sys::socket::keep_alive;
+use crate::sys::{Control, Ready, Registrar};
+use crate::types::{
+    Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
+    PeerToken, Polled, Posted, Role, Sent, Seq, Target, TransferToken, Work,
+};
+
+/// How long an interface that is dropped waits for its last sends to be acknowledged.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// An interface that is in use. The handshakes in `traffic` are dropped before their manager in `wireup`.
+struct Live {
+    traffic: Traffic,
+    wireup: Wireup,
+}
+
+impl Live {
+    fn new(adapter: &Adapter, events: &Registrar) -> Result<Live> {
+        let pairs = Pairs::new(&adapter.device, adapter.counters.claim(), events.clone())?;
+        let wireup = Wireup::new(adapter.events.subscribe(&adapter.device)?, events.clone())?;
+        Ok(Live { traffic: Traffic::new(pairs), wireup })
+    }
+}
+
+pub struct VerbsIface {
+    /// Made by the first offer, so that a worker pins nothing for a device that it does not use.
+    live: Option<Live>,
+    attr: IfaceAttr,
+    adapter: Arc<Adapter>,
+    events: Registrar,
+}
+
+impl VerbsIface {
+    pub fn new(adapter: Arc<Adapter>, events: Registrar) -> VerbsIface {
+        VerbsIface { live: None, attr: adapter.typical_attr(), adapter, events }
+    }
+
+    #[inline(always)]
+    fn traffic(&mut self) -> Option<&mut Traffic> {
+        Some(&mut self.live.as_mut()?.traffic)
+    }
+
+    #[inline(always)]
+    fn pairs(&mut self) -> Option<&mut Pairs> {
+        Some(&mut self.traffic()?.pairs)
+    }
+
+    fn connection(&self, ep: Endpoint) -> Option<&Connection> {
+        self.live.as_ref()?.traffic.pairs.connection(ep)
+    }
+}
+
+impl Iface for VerbsIface {
+    fn attr(&self) -> &IfaceAttr {
+        &self.attr
+    }
+
+    fn bytes_held(&self) -> usize {
+        let tuning = &self.adapter.device.tuning;
+        self.live.as_ref().map_or(0, |_| (tuning.send_buffers + tuning.receive_queue) * tuning.segment)
+    }
+
+    fn offer(
+        &mut self,
+        role: Role,
+        peer: PeerToken,
+        called_by: Option<&Control>,
+    ) -> Result<(Endpoint, Offer)> {
+        let Live { traffic, wireup } = match &mut self.live {
+            Some(live) => live,
+            none => none.insert(
+                Live::new(&self.adapter, &self.events)
+                    .inspect_err(|error| self.adapter.report_unusable(error))?,
+            ),
+        };
+        let ours = wireup.open(&mut traffic.pairs, role, peer, called_by.and_then(Control::addresses))?;
+        Ok((ours.endpoint(), Offer { bytes: ours.as_bytes().to_vec(), fds: Vec::new() }))
+    }
+
+    fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
+        let Live { traffic, wireup } = self.live.as_mut().ok_or(Status::InvalidParam)?;
+        let (inline, bandwidth) = wireup.connect(&mut traffic.pairs, ep, &theirs.bytes, control)?;
+        if let Some(control) = control.filter(|control| control.addresses().is_some()) {
+            keep_alive(control, self.adapter.partition_timeout.duration());
+        }
+        Ok(Link { device: self.adapter.device.port_name(), attr: self.adapter.attr(inline, bandwidth) })
+    }
+
+    fn close(&mut self, ep: Endpoint) {
+        if let Some(pairs) = self.pairs() {
+            pairs.close(ep);
+        }
+    }
+
+    fn is_alive(&self, ep: Endpoint) -> bool {
+        self.connection(ep).is_some_and(|connection| {
+            connection.phase != Phase::Failed
+                && connection.control.as_ref().is_none_or(|control| control.is_open())
+        })
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
+    }
+}
+
+impl Am for VerbsIface {
+    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+        self.traffic().is_some_and(|traffic| traffic.write_short(ep, kind, word, data))
+    }
+
+    fn send(
+        &mut self,
+        ep: Endpoint,
+        header: &Header,
+        parts: &[Bytes<'_>],
+        total: usize,
+        _: Method,
+    ) -> Option<Sent> {
+        self.traffic()?.write(ep, Some((header, total)), parts)
+    }
+
+    fn send_more(&mut self, ep: Endpoint, parts: &[Bytes<'_>], _: Method) -> Option<Sent> {
+        self.traffic()?.write(ep, None, parts)
+    }
+
+    fn poll(&mut self, out: &mut [Packet]) -> Polled {
+        self.traffic().map_or(Polled::NOTHING, |traffic| traffic.receive(out))
+    }
+
+    fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
+        0
+    }
+
+    fn push(&mut self) {
+        if let Some(pairs) = self.pairs() {
+            pairs.ring();
+        }
+    }
+
+    fn flushed(&self, ep: Endpoint) -> Seq {
+        self.connection(ep).map_or(Seq(0), |connection| connection.posted)
+    }
+
+    fn backlog(&mut self, ep: Endpoint) -> Backlog {
+        let at_risk =
+            |connection: &Connection| connection.requests.len() * connection.theirs.segment.get() as usize;
+        Backlog { is_backed_up: false, bytes_at_risk: self.connection(ep).map_or(0, at_risk) }
+    }
+
+    fn finish(&mut self, ep: Endpoint) -> bool {
+        self.is_idle(ep)
+    }
+
+    fn on_ready(&mut self, ready: Ready) {
+        let Some(Live { traffic: Traffic { pairs, .. }, wireup }) = &mut self.live else { return };
+        match ready.token {
+            COMPLETIONS => pairs.completions.clear_wakes(),
+            MAILBOX => wireup.read_mailbox(pairs),
+            MANAGER => wireup.advance_handshakes(pairs),
+            control => pairs.hear(Endpoint(control.0 as u32)),
+        }
+    }
+
+    fn needs_events(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| !live.traffic.pairs.handshaking.is_empty())
+    }
+
+    fn unwatch(&mut self) -> bool {
+        false
+    }
+
+    fn arm(&mut self) -> bool {
+        self.traffic().is_none_or(Traffic::arm)
+    }
+
+    fn wake_peer(&mut self, ep: Endpoint) -> bool {
+        let timeout = self.adapter.partition_timeout.duration();
+        self.traffic().is_some_and(|traffic| traffic.wake_peer(ep, timeout))
+    }
+}
+
+impl Rma for VerbsIface {
+    unsafe fn post(
+        &mut self,
+        ep: Endpoint,
+        work: Work<'_>,
+        at: Target,
+        token: TransferToken,
+    ) -> Result<Posted> {
+        let Traffic { pairs, refused, .. } = self.traffic().ok_or(Status::NotConnected)?;
+        pairs.turn_to(ep);
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+        if let Some(error) = &connection.error {
+            return Err(error.clone());
+        }
+        // SAFETY: the caller's promise.
+        let posted = unsafe { pairs.sends.transfer(connection, work, at, token) }?;
+        *refused |= posted == Posted::NoRoom;
+        Ok(posted)
+    }
+
+    fn completed(&mut self) -> Option<Completion> {
+        self.pairs()?.sends.completed.pop_front()
+    }
+
+    fn is_idle(&mut self, ep: Endpoint) -> bool {
+        self.pairs().is_none_or(|pairs| pairs.finish(ep))
+    }
+
+    fn cancel(&mut self, ep: Endpoint) {
+        if let Some(pairs) = self.pairs() {
+            pairs.fail(
+                ep,
+                Status::EndpointTimeout
+                    .because("its device did not finish a transfer that had been cancelled"),
+            );
+        }
+    }
+
+    fn catch_up(&mut self) {
+        if let Some(pairs) = self.pairs()
+            && pairs.poll_all()
+        {
+            pairs.reap_failed();
+        }
+    }
+}
+
+impl Drop for VerbsIface {
+    fn drop(&mut self) {
+        if self.adapter.device.context.handle.is_inherited() {
+            // Its buffers are not mapped in a forked child, where something else may have their addresses.
+            return std::mem::forget(self.live.take());
+        }
+        let Some(pairs) = self.pairs() else { return };
+        let deadline = Instant::now() + LINGER;
+        for ep in pairs.endpoints() {
+            while !pairs.finish(ep) && Instant::now() < deadline {
+                pairs.hear(ep);
+                std::thread::yield_now();
+            }
+            pairs.close(ep);
+        }
+    }
+}

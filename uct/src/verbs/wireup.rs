@@ -1,0 +1,175 @@
+//! How connections begin, and how the device's events reach them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rucx_ucs::cost::Bandwidth;
+use rucx_ucs::{Result, Status};
+
+use super::address::{Address, MAX_ENDPOINTS};
+use super::connection::{Connection, Phase};
+use super::context::Failed;
+use super::events::Mailbox;
+use super::manager::{Handshake, Manager};
+use super::pairs::Pairs;
+use super::queues::{QueuePair, Route};
+use super::refusal;
+use crate::sys::{Control, Interest, Registrar, Token};
+use crate::types::{Endpoint, PeerToken, Role};
+
+pub const MAILBOX: Token = Token(2 << 32);
+pub const MANAGER: Token = Token(3 << 32);
+
+pub struct Wireup {
+    manager: Option<Manager>,
+    mailbox: Arc<Mailbox>,
+    events: Registrar,
+}
+
+impl Wireup {
+    pub fn new(mailbox: Arc<Mailbox>, events: Registrar) -> Result<Wireup> {
+        events.add(&*mailbox, MAILBOX, Interest::Read)?;
+        Ok(Wireup { manager: None, mailbox, events })
+    }
+
+    /// Makes half a connection. With `sockets`, it is offered through rdma_cm if the first is on this port.
+    pub fn open(
+        &mut self,
+        pairs: &mut Pairs,
+        role: Role,
+        peer: PeerToken,
+        sockets: Option<(SocketAddr, SocketAddr)>,
+    ) -> Result<Address> {
+        let ep = pairs.connections.next();
+        if ep.0 > MAX_ENDPOINTS {
+            return Err(Status::ExceedsLimit
+                .because(format!("a worker has {MAX_ENDPOINTS} connections on one device")));
+        }
+        let pair = QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared)?;
+        let mut ours = Address::ours(&pairs.device, pair.number, ep);
+        let handshake = sockets.and_then(|(local, remote)| {
+            self.begin_handshake(pairs, ep, role, local, remote)
+                .inspect_err(|why| rucx_ucs::debug!("connecting without rdma_cm: {why}"))
+                .ok()
+        });
+        ours.managed_port = handshake.as_ref().map_or(0, |handshake| handshake.port).into();
+        let connection = Connection::new(peer, role, pair, ours, pairs.device.tuning.send_queue)?;
+        pairs.connections.insert(Connection { handshake, ..connection });
+        Ok(ours)
+    }
+
+    fn begin_handshake(
+        &mut self,
+        pairs: &mut Pairs,
+        ep: Endpoint,
+        role: Role,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Handshake> {
+        let manager = match &mut self.manager {
+            Some(manager) => manager,
+            none => {
+                let manager = Manager::new()?;
+                self.events.add(&manager, MANAGER, Interest::Read)?;
+                none.insert(manager)
+            }
+        };
+        manager.begin(&pairs.device, ep, role, local.ip(), remote.ip())
+    }
+
+    /// Completes `ep`, and says how much it takes inline and how fast its slower port is.
+    pub fn connect(
+        &mut self,
+        pairs: &mut Pairs,
+        ep: Endpoint,
+        offer: &[u8],
+        control: Option<&Arc<Control>>,
+    ) -> Result<(usize, Bandwidth)> {
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::InvalidParam)?;
+        let pair = connection.pair.as_ref().ok_or(Status::NotConnected)?;
+        let (ours, theirs) = (connection.ours, connection.ours.answer(offer)?);
+        let link = (pair.inline, Bandwidth(ours.bandwidth().0.min(theirs.bandwidth().0)));
+        connection.theirs = theirs;
+        connection.handshake.take_if(|_| theirs.managed_port.get() == 0);
+        match &connection.handshake {
+            None => pair.connect(&pairs.device, Route::between(&pairs.device, &ours, &theirs), &theirs)?,
+            Some(handshake) if connection.role == Role::Dialer => handshake.dial(&theirs)?,
+            Some(_) => {}
+        }
+        if let Some(control) = control {
+            self.events.add(&**control, Token(ep.0.into()), Interest::Read)?;
+            connection.control = Some(control.clone());
+        }
+        match connection.handshake {
+            None => self.connected(pairs, ep),
+            Some(_) => pairs.handshaking.push(ep),
+        }
+        Ok(link)
+    }
+
+    /// The dialer's queue pair is the second to be ready, and tells the acceptor so with its credits.
+    fn connected(&mut self, pairs: &mut Pairs, ep: Endpoint) {
+        pairs.counters.connections.add(1);
+        let Some(connection) = pairs.connections.get_mut(ep) else { return };
+        if connection.control.is_none() {
+            // It only posts, so the device's own retries cover the wait, and its error a peer that never connects.
+            connection.phase = Phase::Open;
+        } else if connection.role == Role::Dialer {
+            connection.phase = Phase::Open;
+            connection.credits = connection.theirs.window.get();
+            (connection.owed, connection.owing) = (connection.ours.window.get(), true);
+            pairs.owing.push(ep);
+            pairs.pay_credits();
+        }
+    }
+
+    pub fn advance_handshakes(&mut self, pairs: &mut Pairs) {
+        while let Some(event) = self.manager.as_ref().and_then(Manager::next_event) {
+            let ep = event.ep;
+            let Some(Connection { handshake: Some(handshake), pair: Some(pair), theirs, .. }) =
+                pairs.connections.get_mut(ep)
+            else {
+                continue;
+            };
+            match handshake.advance(event, &pairs.device, pair, theirs) {
+                Err(error) => pairs.fail(ep, error),
+                Ok(()) if handshake.is_done && pairs.handshaking.contains(&ep) => {
+                    pairs.handshaking.retain(|other| *other != ep);
+                    pairs.counters.connections_by_rdma_cm.add(1);
+                    self.connected(pairs, ep);
+                }
+                Ok(()) => {}
+            }
+        }
+    }
+
+    pub fn read_mailbox(&mut self, pairs: &mut Pairs) {
+        let shared = [
+            Failed::Device,
+            Failed::Completions(pairs.completions.queue.raw().addr()),
+            Failed::Receives(pairs.receives.shared.queue.raw().addr()),
+        ];
+        for (failed, error) in self.mailbox.take() {
+            for (ep, connection) in pairs.connections.iter_mut() {
+                if shared.contains(&failed) || failed == Failed::Connection(connection.number) {
+                    connection.control.iter().for_each(|control| refusal::report_alive(control));
+                    pairs.failing.push((ep, error.clone()));
+                }
+            }
+        }
+        // A completion that names the cause more exactly comes first.
+        let reported = std::mem::take(&mut pairs.failing);
+        pairs.poll_all();
+        pairs.failing.extend(reported);
+        pairs.reap_failed();
+    }
+}
+
+impl Drop for Wireup {
+    fn drop(&mut self) {
+        self.events.remove(&*self.mailbox);
+        if let Some(manager) = &self.manager {
+            self.events.remove(manager);
+        }
+    }
+}
