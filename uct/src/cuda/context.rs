@@ -1,5 +1,4 @@
 //! The CUDA context in which work is done: the application's own wherever it has one.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 
@@ -9,6 +8,7 @@ use rucx_ucs::{Result, Status};
 
 use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal, StreamHandle};
 use super::loader;
+use crate::types::Span;
 
 /// The primary contexts that rucx has retained, by their devices. It never releases one.
 static PRIMARIES: PerProcess<Mutex<BTreeMap<Device, ContextHandle>>> = PerProcess::new(Mutex::default);
@@ -25,23 +25,20 @@ pub struct Gpu {
 impl Gpu {
     pub(super) fn of(driver: &'static Driver, handle: ContextHandle) -> Result<Gpu> {
         let mut id = ContextId::default();
-        // SAFETY: the driver has just given this handle.
-        driver.check("identify a CUDA context", unsafe { (driver.context_id)(handle, &mut id) })?;
+        driver.check("identify a CUDA context", driver.identify(handle, &mut id))?;
         Ok(Gpu { driver, handle, id, epoch: Epoch::now() })
     }
 
     /// The context that CUDA's runtime uses on a device.
     pub(super) fn primary(driver: &'static Driver, ordinal: Ordinal) -> Result<Gpu> {
         let (mut device, mut handle) = (Device::default(), ContextHandle::default());
-        // SAFETY: it writes only the device.
-        driver.check("find a GPU", unsafe { (driver.device_get)(&mut device, ordinal) })?;
+        driver.check("find a GPU", driver.device(ordinal, &mut device))?;
         let mut primaries = PRIMARIES.get().lock();
         // A reset leaves it inactive until it is retained again.
         if let Some(gpu) = primaries.get(&device).and_then(|handle| Gpu::of(driver, *handle).ok()) {
             return Ok(gpu);
         }
-        // SAFETY: it writes only the handle.
-        driver.check("start a CUDA context", unsafe { (driver.primary_retain)(&mut handle, device) })?;
+        driver.check("start a CUDA context", driver.retain_primary(device, &mut handle))?;
         primaries.insert(device, handle);
         Gpu::of(driver, handle)
     }
@@ -56,11 +53,20 @@ impl Gpu {
         Gpu::current(driver).or_else(|| Gpu::of(driver, *PRIMARIES.get().lock().values().next()?).ok())
     }
 
+    /// What would copy the host's `memory`: [`Gpu::at_hand`] or, in a thread with none, the context that pinned it.
+    pub fn for_host(memory: Span) -> Option<Gpu> {
+        Gpu::at_hand().or_else(|| {
+            let driver = loader::seen()?;
+            let pinned =
+                driver.ask(memory.start()).ok().filter(|it| it.context != ContextHandle::default())?;
+            Gpu::of(driver, pinned.context).ok()
+        })
+    }
+
     /// This thread's context, or else the first device's primary one, for which the driver is loaded if need be.
     pub fn start() -> Result<Gpu> {
         let driver = loader::load()?;
-        // SAFETY: it may be called any number of times.
-        driver.check("start CUDA", unsafe { (driver.init)(0) })?;
+        driver.check("start CUDA", driver.start())?;
         Gpu::current(driver).map_or_else(|| Gpu::primary(driver, Ordinal(0)), Ok)
     }
 
@@ -72,21 +78,18 @@ impl Gpu {
             return true;
         }
         let (mut device, mut primary) = (Device::default(), ContextHandle::default());
-        let (mut flags, mut is_active) = (0, 0);
-        // SAFETY: each call writes only what it is pointed to, and the release undoes our own retain.
-        unsafe {
-            let is_retained = self.code_of(|driver| (driver.context_device)(&mut device)) == Code::SUCCESS
-                && (self.driver.primary_state)(device, &mut flags, &mut is_active) == Code::SUCCESS
-                // Retaining an inactive one would make it.
-                && is_active != 0
-                && (self.driver.primary_retain)(&mut primary, device) == Code::SUCCESS;
-            if is_retained && primary == self.handle {
-                primaries.insert(device, primary);
-                return true;
-            }
-            if is_retained {
-                let _ = (self.driver.primary_release)(device);
-            }
+        let mut is_active = 0;
+        let is_retained = self.code_of(|driver| driver.current_device(&mut device)) == Code::SUCCESS
+            && self.driver.is_primary_active(device, &mut is_active) == Code::SUCCESS
+            // Retaining an inactive one would make it.
+            && is_active != 0
+            && self.driver.retain_primary(device, &mut primary) == Code::SUCCESS;
+        if is_retained && primary == self.handle {
+            primaries.insert(device, primary);
+            return true;
+        }
+        if is_retained {
+            let _ = self.driver.release_primary(device);
         }
         false
     }
@@ -98,13 +101,10 @@ impl Gpu {
 
     /// Whether the default stream has work left, or a graph is being captured, which the question would spoil.
     pub(super) fn is_busy(self) -> bool {
-        // SAFETY: the calls write only what they are pointed to.
         Code::NOT_READY
-            == self.code_of(|driver| unsafe {
-                match (driver.stream_is_capturing)(StreamHandle::LEGACY, &mut 0) {
-                    Code::SUCCESS => (driver.stream_query)(StreamHandle::LEGACY),
-                    _ => Code::NOT_READY,
-                }
+            == self.code_of(|driver| match driver.may_use(StreamHandle::LEGACY) {
+                Code::SUCCESS => driver.query(StreamHandle::LEGACY),
+                _ => Code::NOT_READY,
             })
     }
 
@@ -123,23 +123,20 @@ impl Gpu {
 
     /// [`Gpu::run`], in a context that is this process's, for calls whose failure is no error.
     pub(super) fn code_of(self, calls: impl FnOnce(&Driver) -> Code) -> Code {
-        let (driver, mut mode, mut popped) = (self.driver, CaptureMode::RELAXED, ContextHandle::default());
-        // SAFETY: the push is matched by the pop, and the exchange by another.
-        unsafe {
-            let pushed = (driver.context_push)(self.handle);
-            if pushed != Code::SUCCESS {
-                return pushed;
-            }
-            // Otherwise waiting for our stream would spoil a graph that the application is capturing.
-            let _ = (driver.exchange_capture_mode)(&mut mode);
-            let code = calls(driver);
-            let _ = (driver.exchange_capture_mode)(&mut mode);
-            let _ = (driver.context_pop)(&mut popped);
-            code
+        let (driver, mut mode) = (self.driver, CaptureMode::RELAXED);
+        let pushed = driver.push(self.handle);
+        if pushed != Code::SUCCESS {
+            return pushed;
         }
+        // Otherwise waiting for our stream would spoil a graph that the application is capturing.
+        let _ = driver.swap_capture_mode(&mut mode);
+        let code = calls(driver);
+        let _ = driver.swap_capture_mode(&mut mode);
+        let _ = driver.pop();
+        code
     }
 
-    /// Frees something. The context must still exist: see [`Held`](super::memory::Held).
+    /// Frees something. The context must still exist: see `Held`.
     pub(super) fn release(self, call: impl FnOnce(&Driver) -> Code) {
         self.run("free a CUDA resource", call).unwrap_or_else(|error| rucx_ucs::debug!("{error}"));
     }
@@ -147,7 +144,6 @@ impl Gpu {
 
 fn current_handle(driver: &Driver) -> Option<ContextHandle> {
     let mut handle = ContextHandle::default();
-    // SAFETY: it writes only the handle.
-    let is_known = unsafe { (driver.context_current)(&mut handle) } == Code::SUCCESS;
+    let is_known = driver.current(&mut handle) == Code::SUCCESS;
     (is_known && handle != ContextHandle::default()).then_some(handle)
 }

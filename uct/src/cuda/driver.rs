@@ -1,4 +1,6 @@
 //! The functions of `libcuda` that rucx calls. A missing one is an error, never a panic.
+//!
+//! Those that touch none of the caller's memory are wrapped here. The handles that they take come from the driver.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -6,6 +8,8 @@ use std::ptr;
 
 use libloading::os::unix::Library;
 use rucx_ucs::{Error, Result, Status};
+
+use crate::types::Span;
 
 /// Pinned for every context, not only the current one.
 pub const PORTABLE: c_uint = 1;
@@ -72,6 +76,21 @@ impl CaptureMode {
     pub const RELAXED: CaptureMode = CaptureMode(2);
 }
 
+/// Tells an allocation from all others that its process has made, at that address or any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BufferId(pub u64);
+
+/// What the driver knows of an address. All is zero for one that it does not know.
+pub struct Answers {
+    pub kind: u64,
+    pub is_managed: bool,
+    pub is_synchronous: bool,
+    pub context: ContextHandle,
+    pub ordinal: Ordinal,
+    pub buffer: BufferId,
+    pub allocation: Span,
+}
+
 /// A `CUipcMemHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -83,7 +102,7 @@ macro_rules! functions {
         pub struct Driver {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> Code,)*
             /// CUDA 12.0 lacks it.
-            pub context_set_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
+            context_set_flags: Option<unsafe extern "C" fn(c_uint) -> Code>,
             _library: Library,
         }
 
@@ -139,7 +158,80 @@ functions! {
     ipc_close = "cuIpcCloseMemHandle"(*mut u8);
 }
 
+/// Wraps functions that take only values, and those that also answer through their first or last argument.
+macro_rules! wrappers {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $(-> $answer:ident: $answered:ty)? = $field:ident($($passed:expr),*);)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self, $($argument: $type,)* $($answer: &mut $answered)?) -> Code {
+            // SAFETY: the function writes nothing of ours but its answer.
+            unsafe { (self.$field)($($passed),*) }
+        }
+    )*};
+}
+
 impl Driver {
+    wrappers! {
+        /// It may be called any number of times.
+        fn start() = init(0);
+        fn device(ordinal: Ordinal) -> device: Device = device_get(device, ordinal);
+        fn retain_primary(device: Device) -> handle: ContextHandle = primary_retain(handle, device);
+        fn release_primary(device: Device) = primary_release(device);
+        fn is_primary_active(device: Device) -> is_active: c_int = primary_state(device, &mut 0, is_active);
+        fn current_device() -> device: Device = context_device(device);
+        fn current() -> handle: ContextHandle = context_current(handle);
+        fn current_flags() -> flags: c_uint = context_flags(flags);
+        fn identify(handle: ContextHandle) -> id: ContextId = context_id(handle, id);
+        fn push(handle: ContextHandle) = context_push(handle);
+        fn pop() = context_pop(&mut ContextHandle::default());
+        fn swap_capture_mode() -> mode: CaptureMode = exchange_capture_mode(mode);
+        /// It fails where using the stream would spoil a graph that is being captured.
+        fn may_use(stream: StreamHandle) = stream_is_capturing(stream, &mut 0);
+        fn query(stream: StreamHandle) = stream_query(stream);
+        fn wait(stream: StreamHandle) = stream_wait(stream);
+        /// Has the application's copies to the allocation at `address` finish before they return.
+        fn make_synchronous(address: *mut u8) = set_attribute(ptr::from_ref::<c_uint>(&1).cast(), Attribute::SYNC_MEMOPS, address);
+        fn export(allocation: Span) -> handle: IpcHandle = ipc_export(handle, allocation.start());
+    }
+
+    /// False if the driver refuses, or is too old.
+    pub fn set_current_flags(&self, flags: c_uint) -> bool {
+        // SAFETY: it takes only a value.
+        self.context_set_flags.is_some_and(|set| unsafe { set(flags) } == Code::SUCCESS)
+    }
+
+    pub fn ask(&self, address: *mut u8) -> Result<Answers, Code> {
+        use Attribute as A;
+        const ASKED: [A; 8] = [
+            A::MEMORY_TYPE,
+            A::IS_MANAGED,
+            A::SYNC_MEMOPS,
+            A::CONTEXT,
+            A::DEVICE_ORDINAL,
+            A::BUFFER_ID,
+            A::RANGE_START,
+            A::RANGE_SIZE,
+        ];
+        // The driver runs only on little-endian machines, where a narrower answer fills the low end of its word.
+        let mut words = [0u64; ASKED.len()];
+        let places = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
+        // SAFETY: no answer is wider than its word, and any address may be asked about.
+        let code =
+            unsafe { (self.get_attributes)(ASKED.len() as c_uint, ASKED.as_ptr(), places.as_ptr(), address) };
+        let [kind, is_managed, is_synchronous, context, ordinal, buffer, start, len] = words;
+        if code != Code::SUCCESS {
+            return Err(code);
+        }
+        Ok(Answers {
+            kind,
+            is_managed: is_managed != 0,
+            is_synchronous: is_synchronous != 0,
+            context: ContextHandle(context as usize),
+            ordinal: Ordinal(ordinal as c_int),
+            buffer: BufferId(buffer),
+            allocation: Span::new(ptr::with_exposed_provenance_mut(start as usize), len as usize),
+        })
+    }
+
     /// The outcome of a call that was to do `action`.
     #[inline]
     pub fn check(&self, action: &str, code: Code) -> Result<()> {

@@ -2,19 +2,17 @@
 //!
 //! The first word is non-zero while the gate is open. A peer puts its name in another, and then reads the first;
 //! the owner clears the first, and then reads the others. So one always sees the other.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::time::Duration;
-use std::{fs, slice, thread};
+use std::{fs, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::{Result, Status};
 
 use crate::api::Allocation;
 use crate::sys::Attachment;
-use crate::types::Span;
 
 const FREE: u64 = 0;
 const PID_BITS: u32 = 22;
@@ -31,11 +29,8 @@ fn name_of(pid: u64) -> Option<u64> {
     (!matches!(state, "Z" | "X") || threads != "1").then_some(birth << PID_BITS | pid)
 }
 
-/// # Safety
-/// `page` must stay mapped for `'a`, from a page boundary.
-unsafe fn words<'a>(page: Span) -> &'a [AtomicU64] {
-    // SAFETY: the caller's promise; any bits make a valid word.
-    unsafe { slice::from_raw_parts(page.start().cast(), page.len().min(Gate::SIZE) / size_of::<u64>()) }
+fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
+    page[..page.len().min(Gate::SIZE / size_of::<u64>())].split_first()
 }
 
 /// The owner's side. Dropping it returns once every peer that is inside has left or died.
@@ -59,7 +54,7 @@ impl Gate {
             || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
         Gate::works_here().then_some(()).ok_or_else(no_proc)?;
         let gate = Gate { page, epoch: Epoch::now() };
-        gate.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
+        gate.page.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
         Ok(gate)
     }
 
@@ -68,23 +63,21 @@ impl Gate {
         self.page.packed_key()
     }
 
-    fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the allocation is a mapping, and ours.
-        unsafe { words(self.page.span()) }
+    /// Lets no more peers in. True once every peer that was inside has left or died, so that dropping it does not wait.
+    pub fn shut(&self) -> bool {
+        let Some((open, places)) = places(self.page.words()).filter(|_| self.epoch.is_current()) else {
+            return true;
+        };
+        open.store(0, SeqCst);
+        let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
+        !places.iter().any(|place| is_alive(place.load(SeqCst)))
     }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        let Some((open, places)) = self.words().split_first().filter(|_| self.epoch.is_current()) else {
-            return;
-        };
-        open.store(0, SeqCst);
-        let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
-        for place in places {
-            while is_alive(place.load(SeqCst)) {
-                thread::sleep(Duration::from_micros(100));
-            }
+        while !self.shut() {
+            thread::sleep(Duration::from_micros(100));
         }
     }
 }
@@ -95,8 +88,7 @@ pub struct Pass<'a>(&'a AtomicU64);
 impl<'a> Pass<'a> {
     /// Enters the gate whose `page` this is. `None` if it has been shut.
     pub fn enter(page: &'a Attachment) -> Result<Option<Pass<'a>>> {
-        // SAFETY: an attachment keeps its mapping.
-        let Some((open, places)) = page.span().and_then(|page| unsafe { words(page) }.split_first()) else {
+        let Some((open, places)) = page.words().and_then(places) else {
             return Ok(None);
         };
         let claim =

@@ -3,10 +3,8 @@
 //! A mapping keeps its memory on the device after the owner has freed it, and the driver tells nobody of a free. So
 //! one that goes unused is closed. That uses its context, so a thread of ours does it only in a context that
 //! cannot be destroyed under us. In any other it is left to a thread of the program's that has the context current.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::ffi::c_uint;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, thread};
@@ -19,12 +17,11 @@ use rucx_ucs::{Result, Status, identity, service};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::context::Gpu;
-use super::driver::IpcHandle;
-use super::memory::{BufferId, Held, locate};
+use super::driver::{BufferId, IpcHandle};
+use super::memory::{Held, locate};
 use crate::types::{MemoryType, RemoteAddress, Span};
 
 const MAX_MAPPINGS: usize = 256;
-const ENABLE_PEER_ACCESS: c_uint = 1;
 
 static PROCESS: PerProcess<Result<ProcessId>> = PerProcess::new(|| identity::random().map(ProcessId));
 static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new(Mutex::default);
@@ -62,10 +59,7 @@ impl Export {
         let located =
             located.ok_or_else(|| Status::Unsupported.because("it is not within one device allocation"))?;
         let (allocation, mut handle) = (located.allocation, IpcHandle([0; 64]));
-        // SAFETY: it writes only the handle.
-        located.gpu.run("share a GPU's memory", |driver| unsafe {
-            (driver.ipc_export)(&mut handle, allocation.start())
-        })?;
+        located.gpu.run("share a GPU's memory", |driver| driver.export(allocation, &mut handle))?;
         let allocation = Extent::new(allocation.start().addr(), allocation.len());
         Ok(Export { process: ProcessId::ours()?, buffer: located.buffer, allocation, handle })
     }
@@ -95,7 +89,9 @@ impl Export {
     pub fn forget(&self) {
         let is_other =
             |entry: &Entry| (entry.export.process, entry.export.buffer) != (self.process, self.buffer);
-        CACHE.get().lock().entries.retain(is_other);
+        let mut cache = CACHE.get().lock();
+        cache.entries.retain(is_other);
+        cache.retired.retain(is_other);
     }
 
     /// Maps it for `gpu`, or finds it mapped. Another thread calls `remind` whenever [`close_idle_mappings`] is due.
@@ -133,25 +129,13 @@ struct Mapping(Held);
 
 impl Mapping {
     fn open(export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
-        let mut start = ptr::null_mut();
-        // SAFETY: the driver checks the handle, and writes only the pointer.
-        gpu.run("map a peer's GPU memory", |driver| unsafe {
-            (driver.ipc_open)(&mut start, export.handle, ENABLE_PEER_ACCESS)
-        })?;
-        let memory = Span::new(start, export.allocation.len);
-        let mapping = Mapping(Held::new(gpu, memory));
+        let mapping = Mapping(Held::map(gpu, export.handle, export.allocation.len)?);
+        let memory = mapping.0.span;
         // The length is the peer's word.
         if !locate(memory)?.is_some_and(|it| it.allocation.covers(memory)) {
             return Err(Status::OutOfRange.because("the mapping is shorter than its owner says"));
         }
         Ok(Arc::new(mapping))
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the address that was opened, and no copy is using it.
-        self.0.release(|driver, start| unsafe { (driver.ipc_close)(start) });
     }
 }
 
@@ -186,6 +170,8 @@ impl Entry {
 struct Cache {
     /// The most recently used first.
     entries: VecDeque<Entry>,
+    /// Those of peers that have gone, until a thread that may wait closes them.
+    retired: Vec<Entry>,
     /// The time between sweeps, unless there are none.
     idle_time: Option<Duration>,
     has_sweeper: bool,
@@ -239,6 +225,8 @@ impl Cache {
 
     fn open(&mut self, export: &Export, gpu: Gpu) -> Result<Entry> {
         self.misses += 1;
+        // The driver will not map a block twice.
+        self.retired.clear();
         // A freed address comes back under another id.
         let before = self.entries.len();
         self.entries.retain(|Entry { export: old, .. }| {
@@ -270,7 +258,8 @@ pub(super) fn set_idle_time(time: Option<Duration>) {
 fn sweep(remind: fn()) {
     loop {
         let mut cache = CACHE.get().lock();
-        let Some(time) = cache.idle_time.filter(|_| !cache.entries.is_empty()) else {
+        let Some(time) = cache.idle_time.filter(|_| !cache.entries.is_empty() || !cache.retired.is_empty())
+        else {
             cache.has_sweeper = false;
             return;
         };
@@ -279,24 +268,38 @@ fn sweep(remind: fn()) {
         let mut cache = CACHE.get().lock();
         cache.age();
         let idle = cache.take_idle(|entry| entry.is_context_kept || entry.mapping.is_err());
-        let is_any_left = cache.entries.iter().any(|entry| entry.age == Age::Idle);
+        let retired: Vec<_> = cache.retired.extract_if(.., |entry| entry.is_context_kept).collect();
+        let is_any_left =
+            !cache.retired.is_empty() || cache.entries.iter().any(|entry| entry.age == Age::Idle);
         drop(cache);
         if is_any_left {
             remind();
         }
-        drop(idle);
+        drop((idle, retired));
     }
 }
 
-/// Closes the idle mappings in this thread's context. It may wait for kernels, so it is not for a holder of a worker's lock.
+/// Closes the idle mappings in this thread's context, and those of peers whose endpoints have been closed. It may wait
+/// for kernels, so it is not for a holder of a worker's lock.
 pub fn close_idle_mappings() {
     let idle = CACHE.get().lock().take_idle(Entry::can_close_here);
     drop(idle);
+    close_retired();
 }
 
-/// Unmaps what a process has exported, so that its device gets the memory back.
-pub(super) fn forget(process: ProcessId) {
-    CACHE.get().lock().entries.retain(|entry| entry.export.process != process);
+/// Has what a process has exported unmapped soon, so that its device gets the memory back. It waits for nothing.
+pub(super) fn retire(process: ProcessId) {
+    let mut cache = CACHE.get().lock();
+    let (theirs, rest) =
+        cache.entries.drain(..).partition::<VecDeque<_>, _>(|entry| entry.export.process == process);
+    cache.entries = rest;
+    cache.retired.extend(theirs);
+}
+
+/// Unmaps what has been retired. It may wait for kernels.
+pub(super) fn close_retired() {
+    let retired = std::mem::take(&mut CACHE.get().lock().retired);
+    drop(retired);
 }
 
 pub(super) fn describe(dir: &mut Dir) {

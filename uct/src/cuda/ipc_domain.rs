@@ -113,6 +113,12 @@ struct IpcIface {
     peers: Endpoints<Option<ProcessId>>,
 }
 
+impl Drop for IpcIface {
+    fn drop(&mut self) {
+        ipc::close_retired();
+    }
+}
+
 impl Iface for IpcIface {
     fn attr(&self) -> &IfaceAttr {
         &self.attr
@@ -142,7 +148,9 @@ impl Iface for IpcIface {
     }
 
     fn close(&mut self, ep: Endpoint) {
-        self.peers.remove(ep).flatten().into_iter().for_each(ipc::forget);
+        if let Some(process) = self.peers.remove(ep).flatten() {
+            ipc::retire(process);
+        }
     }
 
     /// It keeps no socket to ask. The lane that carries messages tells.

@@ -1,27 +1,23 @@
 //! Learning that the program has loaded the driver, which it may do at any time, at no cost until it does.
 //!
 //! While the dynamic loader's count of [`loads`] is what it was when we looked, nothing has been loaded since.
-#![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use libloading::os::unix::Library;
 use rucx_ucs::{Error, Result, Status};
 
 use super::driver::Driver;
-use super::loads;
-
-const NAME: &str = "libcuda.so.1";
+use super::loads::{self, DRIVER_NAME, WordRef};
 
 /// A count of loads at which the driver was not among them.
 static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
 static ALWAYS: AtomicU64 = AtomicU64::new(u64::MAX);
 /// One of those, or the loader's count. A closer look is due when it differs from the first.
-static WATCHED: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const ALWAYS).cast_mut());
+static WATCHED: WordRef = WordRef::new(&ALWAYS);
 /// What to watch, once the driver is known to be installed. A look that finds no descriptor free cannot undo that.
 static IF_INSTALLED: OnceLock<&AtomicU64> = OnceLock::new();
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
@@ -29,8 +25,7 @@ static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 /// False only if no pointer can be to a GPU's memory. It is three loads.
 #[inline(always)]
 pub fn may_be_loaded() -> bool {
-    // SAFETY: the word is a static's, ours or the loader's.
-    unsafe { &*WATCHED.load(Acquire) }.load(Relaxed) != LOOKED_AT.load(Acquire)
+    WATCHED.get().load(Relaxed) != LOOKED_AT.load(Acquire)
 }
 
 /// Whether the program has loaded the driver, even from where the loader would not look for it.
@@ -82,12 +77,11 @@ pub(super) fn load() -> Result<&'static Driver> {
 }
 
 fn not_installed() -> Error {
-    Status::NoDevice.because(format!("NVIDIA's driver, {NAME}, is not installed"))
+    Status::NoDevice.because(format!("NVIDIA's driver, {DRIVER_NAME}, is not installed"))
 }
 
 fn open(flags: c_int) -> Result<()> {
-    // SAFETY: the driver's initialisers have no preconditions.
-    match unsafe { Library::open(Some(NAME), libc::RTLD_LAZY | flags) } {
+    match loads::open_driver(flags) {
         Ok(library) => {
             DRIVER.get_or_init(|| Driver::new(library).inspect_err(|error| rucx_ucs::warn!("{error}")));
             watch();
@@ -100,12 +94,9 @@ fn open(flags: c_int) -> Result<()> {
 }
 
 fn watch() {
-    let due = || {
-        let word = DRIVER.get().map(|_| &ALWAYS).or(IF_INSTALLED.get().copied()).unwrap_or(&LOOKED_AT);
-        ptr::from_ref(word).cast_mut()
-    };
+    let due = || DRIVER.get().map(|_| &ALWAYS).or(IF_INSTALLED.get().copied()).unwrap_or(&LOOKED_AT);
     // Another thread may learn more meanwhile.
     while let word = due()
-        && (WATCHED.swap(word, SeqCst) != word || due() != word)
+        && !(ptr::eq(WATCHED.swap(word), word) && ptr::eq(due(), word))
     {}
 }

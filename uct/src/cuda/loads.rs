@@ -1,18 +1,46 @@
-//! The dynamic loader's count of the libraries that it has ever loaded.
+//! The calls of the dynamic loader, and its count of the libraries that it has ever loaded.
 //!
-//! Asking for it takes the loader's lock, which costs as much as a short send. So the word in which the loader
+//! Asking for the count takes the loader's lock, which costs as much as a short send. So the word in which the loader
 //! keeps it is sought, by value: no layout is assumed, and a loader in which it is not found is only slower.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::{ptr, slice};
 
 use libc::dl_phdr_info;
+use libloading::os::unix::Library;
+
+pub(super) const DRIVER_NAME: &str = "libcuda.so.1";
 
 /// Parts of the C library that do nothing by being loaded.
 const INERT: [&CStr; 2] = [c"libanl.so.1", c"libBrokenLocale.so.1"];
+
+pub(super) fn open_driver(flags: c_int) -> Result<Library, libloading::Error> {
+    // SAFETY: the driver's initialisers have no preconditions.
+    unsafe { Library::open(Some(DRIVER_NAME), libc::RTLD_LAZY | flags) }
+}
+
+/// A reference to a static word, ours or the loader's, that any thread may replace.
+pub(super) struct WordRef(AtomicPtr<AtomicU64>);
+
+impl WordRef {
+    pub const fn new(word: &'static AtomicU64) -> WordRef {
+        WordRef(AtomicPtr::new(ptr::from_ref(word).cast_mut()))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> &'static AtomicU64 {
+        // SAFETY: only static references are stored.
+        unsafe { &*self.0.load(Acquire) }
+    }
+
+    /// Gives the address of the word that it replaces.
+    pub fn swap(&self, word: &'static AtomicU64) -> *const AtomicU64 {
+        self.0.swap(ptr::from_ref(word).cast_mut(), SeqCst)
+    }
+}
 
 /// Shows each library to `visit`, while none can come or go, until that gives a value.
 fn find_library<T>(mut visit: impl FnMut(&dl_phdr_info) -> Option<T>) -> Option<T> {

@@ -1,7 +1,7 @@
 //! Telling a GPU's memory from the host's, and allocating it.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_long, c_uint, c_void};
+use std::ffi::{c_long, c_uint};
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rucx_ucs::Result;
 
 use super::context::Gpu;
-use super::driver::{Attribute, Code, ContextHandle, Driver, Ordinal, PORTABLE};
+use super::driver::{BufferId, ContextHandle, Driver, IpcHandle, PORTABLE};
 use super::queue::Queue;
 use super::{loader, ordering};
 use crate::types::{MemoryType, Span};
@@ -21,10 +21,6 @@ const ATTACH_GLOBAL: c_uint = 1;
 
 /// Whether this process, or the one that it was forked from, has met a GPU's memory.
 static HAS_MET_ANY: AtomicBool = AtomicBool::new(false);
-
-/// Tells an allocation from all others that its process has made, at that address or any other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct BufferId(pub u64);
 
 /// Memory that a GPU's driver allocated.
 #[derive(Clone, Copy)]
@@ -38,50 +34,6 @@ pub struct Located {
     pub(super) buffer: BufferId,
 }
 
-/// What the driver knows of an address. All is zero for one that it does not know.
-struct Answers {
-    kind: u64,
-    is_managed: bool,
-    is_synchronous: bool,
-    context: ContextHandle,
-    ordinal: Ordinal,
-    buffer: BufferId,
-    allocation: Span,
-}
-
-fn ask(driver: &Driver, address: *mut u8) -> Result<Answers, Code> {
-    use Attribute as A;
-    const ASKED: [A; 8] = [
-        A::MEMORY_TYPE,
-        A::IS_MANAGED,
-        A::SYNC_MEMOPS,
-        A::CONTEXT,
-        A::DEVICE_ORDINAL,
-        A::BUFFER_ID,
-        A::RANGE_START,
-        A::RANGE_SIZE,
-    ];
-    // The driver runs only on little-endian machines, where a narrower answer fills the low end of its word.
-    let mut words = [0u64; ASKED.len()];
-    let places = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
-    // SAFETY: no answer is wider than its word, and any address may be asked about.
-    let code =
-        unsafe { (driver.get_attributes)(ASKED.len() as c_uint, ASKED.as_ptr(), places.as_ptr(), address) };
-    let [kind, is_managed, is_synchronous, context, ordinal, buffer, start, len] = words;
-    if code != Code::SUCCESS {
-        return Err(code);
-    }
-    Ok(Answers {
-        kind,
-        is_managed: is_managed != 0,
-        is_synchronous: is_synchronous != 0,
-        context: ContextHandle(context as usize),
-        ordinal: Ordinal(ordinal as c_int),
-        buffer: BufferId(buffer),
-        allocation: Span::new(ptr::with_exposed_provenance_mut(start as usize), len as usize),
-    })
-}
-
 /// Where `memory` is, unless it is the host's.
 #[inline(always)]
 pub fn locate(memory: Span) -> Result<Option<Located>> {
@@ -91,7 +43,7 @@ pub fn locate(memory: Span) -> Result<Option<Located>> {
 #[inline(never)]
 fn look_up(memory: Span) -> Result<Option<Located>> {
     let Some(driver) = loader::loaded().filter(|_| !memory.is_empty()) else { return Ok(None) };
-    let found = match ask(driver, memory.start()) {
+    let found = match driver.ask(memory.start()) {
         Ok(found) if found.is_managed || found.kind == DEVICE_MEMORY => found,
         // It answers nothing before `cuInit`, in a forked child or at exit, though the host's memory must still move.
         Err(code) if HAS_MET_ANY.load(Relaxed) && !is_readable(memory.start()) => {
@@ -128,24 +80,12 @@ fn is_readable(address: *mut u8) -> bool {
 
 /// The range of the host's memory around `address` that the driver has pinned.
 pub(super) fn pinned_range(driver: &Driver, address: *mut u8) -> Option<Span> {
-    ask(driver, address).ok().filter(|it| it.kind == HOST_MEMORY).map(|it| it.allocation)
+    driver.ask(address).ok().filter(|it| it.kind == HOST_MEMORY).map(|it| it.allocation)
 }
 
 /// Whether all of `memory` lies in one such range.
 pub(super) fn is_pinned(driver: &Driver, memory: Span) -> bool {
     pinned_range(driver, memory.start()).is_some_and(|range| range.covers(memory))
-}
-
-impl Gpu {
-    /// What would copy the host's `memory`: [`Gpu::at_hand`] or, in a thread with none, the context that pinned it.
-    pub fn for_host(memory: Span) -> Option<Gpu> {
-        Gpu::at_hand().or_else(|| {
-            let driver = loader::seen()?;
-            let pinned =
-                ask(driver, memory.start()).ok().filter(|it| it.context != ContextHandle::default())?;
-            Gpu::of(driver, pinned.context).ok()
-        })
-    }
 }
 
 /// Memory that was allocated, mapped or pinned in a context, which the application may destroy first.
@@ -154,43 +94,80 @@ impl Gpu {
 pub(super) struct Held {
     gpu: Gpu,
     pub span: Span,
+    origin: Origin,
     identity: Option<(u64, ContextHandle, BufferId)>,
 }
 
+/// How memory came to be held, and so how it is let go of.
+#[derive(Clone, Copy)]
+enum Origin {
+    Allocated(MemoryType),
+    Mapped,
+    Pinned,
+}
+
 impl Held {
-    pub fn new(gpu: Gpu, span: Span) -> Held {
-        Held { gpu, span, identity: Held::identify(gpu, span) }
+    fn new(gpu: Gpu, span: Span, origin: Origin) -> Held {
+        Held { gpu, span, origin, identity: Held::identify(gpu, span) }
+    }
+
+    /// Maps a peer's allocation, of which the peer says that it has `len` bytes.
+    pub fn map(gpu: Gpu, handle: IpcHandle, len: usize) -> Result<Held> {
+        const ENABLE_PEER_ACCESS: c_uint = 1;
+        let mut start = ptr::null_mut();
+        // SAFETY: the driver checks the handle, and writes only the pointer.
+        gpu.run("map a peer's GPU memory", |driver| unsafe {
+            (driver.ipc_open)(&mut start, handle, ENABLE_PEER_ACCESS)
+        })?;
+        Ok(Held::new(gpu, Span::new(start, len), Origin::Mapped))
+    }
+
+    /// Pins whole pages of the host's memory.
+    pub fn pin(gpu: Gpu, pages: Span) -> Result<Held> {
+        // SAFETY: the driver checks that the pages are mapped, and changes no byte.
+        gpu.run("pin memory for a GPU", |driver| unsafe {
+            (driver.host_register)(pages.start(), pages.len(), PORTABLE)
+        })?;
+        Ok(Held::new(gpu, pages, Origin::Pinned))
     }
 
     fn identify(gpu: Gpu, span: Span) -> Option<(u64, ContextHandle, BufferId)> {
-        ask(gpu.driver, span.start()).ok().map(|it| (it.kind, it.context, it.buffer))
+        gpu.driver.ask(span.start()).ok().map(|it| (it.kind, it.context, it.buffer))
     }
 
     /// False once it has gone with its context.
     pub fn exists(&self) -> bool {
         self.gpu.is_ours() && Held::identify(self.gpu, self.span) == self.identity
     }
+}
 
-    /// Lets `free` have its address, unless it has gone with its context.
-    pub fn release(&self, free: impl FnOnce(&Driver, *mut u8) -> Code) {
-        if self.exists() {
-            self.gpu.release(|driver| free(driver, self.span.start()));
+impl Drop for Held {
+    fn drop(&mut self) {
+        let start = self.span.start();
+        if start.is_null() || !self.exists() {
+            return;
         }
+        // SAFETY: this is the address that was allocated, mapped or pinned, and it is ours.
+        self.gpu.release(|driver| unsafe {
+            match self.origin {
+                Origin::Allocated(MemoryType::Host) => (driver.host_free)(start),
+                Origin::Allocated(_) => (driver.free)(start),
+                Origin::Mapped => (driver.ipc_close)(start),
+                Origin::Pinned => (driver.host_unregister)(start),
+            }
+        });
     }
 }
 
 /// Memory from the driver, freed on drop: device, managed, or the host's and pinned.
-pub struct Memory {
-    kind: MemoryType,
-    held: Held,
-}
+pub struct Memory(Held);
 
 impl Memory {
     /// `len` zero bytes, in the context that [`Gpu::start`] gives.
     pub fn new(kind: MemoryType, len: usize) -> Result<Memory> {
         let (gpu, mut start) = (Gpu::start()?, ptr::null_mut());
         if len == 0 {
-            return Ok(Memory { kind, held: Held::new(gpu, Span::EMPTY) });
+            return Ok(Memory(Held::new(gpu, Span::EMPTY, Origin::Allocated(kind))));
         }
         // SAFETY: each writes only the pointer.
         gpu.run(&format!("allocate {len} bytes of {kind} memory"), |driver| unsafe {
@@ -200,7 +177,7 @@ impl Memory {
                 MemoryType::Host => (driver.host_allocate)(&mut start, len, PORTABLE),
             }
         })?;
-        let memory = Memory { kind, held: Held::new(gpu, Span::new(start, len)) };
+        let memory = Memory(Held::new(gpu, Span::new(start, len), Origin::Allocated(kind)));
         let mut queue = Queue::take(gpu)?;
         // SAFETY: the memory is ours, and outlives the wait.
         unsafe {
@@ -214,17 +191,6 @@ impl Memory {
 
     /// The memory.
     pub fn span(&self) -> Span {
-        self.held.span
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if !self.span().is_empty() {
-            // SAFETY: the allocation is ours.
-            self.held.release(|driver, start| unsafe {
-                if self.kind == MemoryType::Host { (driver.host_free)(start) } else { (driver.free)(start) }
-            });
-        }
+        self.0.span
     }
 }

@@ -1,7 +1,6 @@
 //! Keeping our copies behind the application's `cudaMemcpy`, which may return before it has written.
 //!
 //! Our streams wait for no others, so the driver is told to finish such a copy before it returns.
-#![allow(unsafe_code)]
 
 use std::ffi::c_uint;
 
@@ -10,7 +9,7 @@ use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
-use super::driver::{Attribute, Code, ContextId, Driver, StreamHandle};
+use super::driver::{Code, ContextId, StreamHandle};
 use crate::types::Span;
 
 /// `CU_CTX_SYNC_MEMOPS`.
@@ -23,12 +22,7 @@ static SETTLED: PerProcess<Mutex<Vec<ContextId>>> = PerProcess::new(Mutex::defau
 
 /// Returns once the application's copies to `memory`, which `gpu` holds, have been written.
 pub(super) fn follow_copies(gpu: Gpu, memory: Span) -> Result<()> {
-    let on: c_uint = 1;
-    // SAFETY: this attribute is an unsigned integer.
-    let set = |driver: &Driver| unsafe {
-        (driver.set_attribute)((&raw const on).cast(), Attribute::SYNC_MEMOPS, memory.start())
-    };
-    if gpu.code_of(set) == Code::SUCCESS {
+    if gpu.code_of(|driver| driver.make_synchronous(memory.start())) == Code::SUCCESS {
         return Ok(());
     }
     // Memory that is mapped by hand refuses that. It belongs to no context, so this thread's may have copied to it.
@@ -41,22 +35,19 @@ pub(super) fn follow_copies(gpu: Gpu, memory: Span) -> Result<()> {
 
 /// Makes a whole context synchronous. One that cannot be is waited for each time.
 fn follow_all_copies(gpu: Gpu) -> Result<()> {
-    // SAFETY: the calls write only what they are pointed to.
-    gpu.run("wait for the program's own copies", |driver| unsafe {
+    gpu.run("wait for the program's own copies", |driver| {
         let mut flags = 0;
-        let is_known = (driver.context_flags)(&mut flags) == Code::SUCCESS;
+        let is_known = driver.current_flags(&mut flags) == Code::SUCCESS;
         let was_set = flags & SYNCHRONOUS_COPIES != 0;
         if was_set && SETTLED.get().lock().contains(&gpu.id) {
             return Code::SUCCESS;
         }
         SETTLED.get().lock().retain(|id| *id != gpu.id);
         // Only when it is not set, since setting it waits for the program's other threads.
-        let set =
-            |set: unsafe extern "C" fn(c_uint) -> Code| set(flags | SYNCHRONOUS_COPIES) == Code::SUCCESS;
-        let is_set = was_set || is_known && driver.context_set_flags.is_some_and(set);
+        let is_set = was_set || is_known && driver.set_current_flags(flags | SYNCHRONOUS_COPIES);
         // This fails, and harms nothing, where the wait would spoil a graph that is being captured.
-        let code = match (driver.stream_is_capturing)(StreamHandle::LEGACY, &mut 0) {
-            Code::SUCCESS => (driver.stream_wait)(StreamHandle::LEGACY),
+        let code = match driver.may_use(StreamHandle::LEGACY) {
+            Code::SUCCESS => driver.wait(StreamHandle::LEGACY),
             refusal => refusal,
         };
         if is_set && code == Code::SUCCESS {

@@ -3,7 +3,6 @@
 //! The driver finds pinned memory by its address. A pin that outlived its mapping would therefore corrupt the
 //! application's own copies, and one over a part of a buffer would make them fail. So only whole mappings of
 //! rucx's are pinned unasked: once staging them has wasted as much time as their `reg_cost`.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -15,7 +14,7 @@ use rucx_ucs::rcache::{Class, Extent};
 use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
-use super::driver::{Code, PORTABLE};
+use super::driver::Code;
 use super::memory::{Held, is_pinned, pinned_range};
 use crate::api::Domain;
 use crate::registration::{Access, DeviceKeys, Pin, Pinner, Region};
@@ -30,24 +29,10 @@ static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new(Mutex::default);
 
 pub(super) struct HostPinner;
 
-struct Unpinner(Held);
-
 impl Pinner for HostPinner {
     fn pin(&self, pages: Extent, _: Class) -> Result<Pin> {
-        let (gpu, memory) =
-            (Gpu::start()?, Span::new(std::ptr::with_exposed_provenance_mut(pages.start), pages.len));
-        // SAFETY: the driver checks that the pages are mapped, and changes no byte.
-        gpu.run("pin memory for a GPU", |driver| unsafe {
-            (driver.host_register)(memory.start(), memory.len(), PORTABLE)
-        })?;
-        Ok(Pin::new(DeviceKeys::default(), Unpinner(Held::new(gpu, memory))))
-    }
-}
-
-impl Drop for Unpinner {
-    fn drop(&mut self) {
-        // SAFETY: this is the address that was registered.
-        self.0.release(|driver, start| unsafe { (driver.host_unregister)(start) });
+        let memory = Span::new(std::ptr::with_exposed_provenance_mut(pages.start), pages.len);
+        Ok(Pin::new(DeviceKeys::default(), Held::pin(Gpu::start()?, memory)?))
     }
 }
 

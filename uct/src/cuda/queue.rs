@@ -94,8 +94,7 @@ impl Queue {
         if !mem::take(&mut self.is_busy) {
             return Ok(());
         }
-        // SAFETY: the stream is ours.
-        self.gpu.run("copy a GPU's memory", |driver| unsafe { (driver.stream_wait)(self.parts.stream) })
+        self.gpu.run("copy a GPU's memory", |driver| driver.wait(self.parts.stream))
     }
 }
 
