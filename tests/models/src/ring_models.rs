@@ -22,6 +22,8 @@ struct Ring {
     tail: AtomicU64,
     polled: AtomicU64,
     wants_room: AtomicU64,
+    /// The least that the producer claims ahead.
+    claim: usize,
 }
 
 // SAFETY: that the bodies are never used at once is what the models check.
@@ -41,22 +43,30 @@ impl Cells for Ring {
 
 impl Ring {
     fn send(&self, producer: &mut Producer, cells: usize, label: u32) -> bool {
+        let fill = |first: usize| {
+            // SAFETY: see `Sync`.
+            self.bodies[first..first + cells]
+                .iter()
+                .for_each(|body| body.with_mut(|body| unsafe { *body = label }));
+        };
+        if cells == 1 && producer.publish_in_run(self, label, fill) {
+            return true;
+        }
         let Some(first) = producer.reserve(self, cells) else { return false };
-        // SAFETY: see `Sync`.
-        self.bodies[first..first + cells]
-            .iter()
-            .for_each(|body| body.with_mut(|body| unsafe { *body = label }));
-        // A payload may look like the record that will start there on the next lap.
-        (first + 1..first + cells).for_each(|cell| {
-            self.first_words[cell].store(1 << 63 | 1 << 54 | (cell + CELLS) as u64, Relaxed)
-        });
+        fill(first);
+        // A payload may look like the record that will start there on the second lap.
+        (first + 1..first + cells)
+            .for_each(|cell| self.first_words[cell].store(1 << 63 | 1 << 54 | 1 << 32, Relaxed));
         producer.publish(self, cells, label);
-        producer.claim_ahead(self, cells);
+        producer.claim_ahead(self, cells.max(self.claim));
+        producer.open_run::<Ring>();
         true
     }
 
     fn receive(&self, consumer: &mut Consumer) -> Option<u32> {
-        let record = consumer.next(self).unwrap()?;
+        let mut in_run = [None];
+        consumer.take_run(self, u32::MAX, &mut in_run, |place, record| *place = Some(record));
+        let record = in_run[0].or_else(|| consumer.next(self).unwrap())?;
         for body in &self.bodies[record.cell..][..record.cells] {
             // SAFETY: see `Sync`.
             assert_eq!(body.with(|body| unsafe { *body }), record.label);
@@ -66,42 +76,49 @@ impl Ring {
 }
 
 /// The records wrap round, and the producer sleeps whenever the ring is full.
-#[test]
-fn records_arrive_in_order_and_a_sender_out_of_room_is_woken() {
-    const LENGTHS: [usize; 5] = [2, 2, 1, 2, 1];
-    crate::check(|| {
-        let (ring, (wake, woken)) = (Arc::new(Ring::default()), mpsc::channel());
-        let theirs = ring.clone();
-        let receiver = thread::spawn(move || {
-            let mut consumer = Consumer::default();
-            for label in 1..=LENGTHS.len() as u32 {
-                let mut received = theirs.receive(&mut consumer);
-                while received.is_none() {
-                    thread::yield_now();
-                    received = theirs.receive(&mut consumer);
-                }
-                assert_eq!(received, Some(label));
-                consumer.release(&*theirs);
-                // loom orders sequentially consistent accesses only by a fence.
-                fence(SeqCst);
-                if theirs.wants_room.load(SeqCst) != 0 && theirs.wants_room.swap(0, SeqCst) != 0 {
-                    wake.send(()).unwrap();
-                }
+fn stream(lengths: [usize; 5], claim: usize) {
+    let (ring, (wake, woken)) = (Arc::new(Ring { claim, ..Ring::default() }), mpsc::channel());
+    let theirs = ring.clone();
+    let receiver = thread::spawn(move || {
+        let mut consumer = Consumer::default();
+        for label in 1..=lengths.len() as u32 {
+            let mut received = theirs.receive(&mut consumer);
+            while received.is_none() {
+                thread::yield_now();
+                received = theirs.receive(&mut consumer);
             }
-        });
-        let mut producer = Producer::default();
-        for (label, cells) in (1..).zip(LENGTHS) {
-            while !ring.send(&mut producer, cells, label) {
-                let before = producer.last_consumed();
-                ring.wants_room.swap(1, SeqCst);
-                fence(SeqCst);
-                if producer.consumed(&*ring) == before {
-                    woken.recv().unwrap();
-                }
+            assert_eq!(received, Some(label));
+            consumer.release(&*theirs);
+            // loom orders sequentially consistent accesses only by a fence.
+            fence(SeqCst);
+            if theirs.wants_room.load(SeqCst) != 0 && theirs.wants_room.swap(0, SeqCst) != 0 {
+                wake.send(()).unwrap();
             }
         }
-        receiver.join().unwrap();
     });
+    let mut producer = Producer::default();
+    for (label, cells) in (1..).zip(lengths) {
+        while !ring.send(&mut producer, cells, label) {
+            let before = producer.last_consumed();
+            ring.wants_room.swap(1, SeqCst);
+            fence(SeqCst);
+            if producer.consumed(&*ring) == before {
+                woken.recv().unwrap();
+            }
+        }
+    }
+    receiver.join().unwrap();
+}
+
+#[test]
+fn records_arrive_in_order_and_a_sender_out_of_room_is_woken() {
+    crate::check(|| stream([2, 2, 1, 2, 1], 0));
+}
+
+/// A ring this short has runs only if more is claimed than one-cell records ask for.
+#[test]
+fn so_it_is_when_some_are_published_in_a_run() {
+    crate::check(|| stream([1, 1, 2, 2, 1], 3));
 }
 
 /// The worker was polling the ring, stops, and sleeps, while messages come.

@@ -1,11 +1,10 @@
-//! What peers that do not read can cost a shm interface.
+//! What peers that do not read can cost a shm interface, and when it looks for more.
 
 use std::time::Instant;
 
 use rucx_uct::*;
 
-use crate::pair::{ACCEPTOR, DIALER, End, Pair, pairs};
-use crate::{fill, has_whole, pattern};
+use crate::pair::{ACCEPTOR, DIALER, End, Pair, packets, pairs, pattern};
 
 /// One record each, and a sixteenth of a block of the pool.
 const PIECE: [u8; 4096] = [7; 4096];
@@ -21,7 +20,7 @@ fn use_up_pool(pair: &mut Pair, idle: &mut End) -> Vec<Endpoint> {
     // Fewer pieces fit in a ring than in a block.
     while hogs.last().is_none_or(|(_, pieces)| *pieces >= 16) {
         sender.join(idle, None);
-        hogs.push((sender.ep, fill(sender, &PIECE)));
+        hogs.push((sender.ep, sender.fill(&PIECE)));
     }
     sender.ep = healthy;
     hogs.into_iter().map(|(ep, _)| ep).collect()
@@ -29,7 +28,7 @@ fn use_up_pool(pair: &mut Pair, idle: &mut End) -> Vec<Endpoint> {
 
 /// How many pieces the dialer can send before its healthy peer reads any.
 fn room(pair: &mut Pair) -> usize {
-    let pieces = fill(pair.end(DIALER), &PIECE);
+    let pieces = pair.end(DIALER).fill(&PIECE);
     (0..100).for_each(|_| pair.end(ACCEPTOR).progress());
     assert_eq!(std::mem::take(&mut pair.end(ACCEPTOR).inbox).len(), pieces);
     pieces
@@ -42,13 +41,13 @@ fn an_empty_pool_is_gone_round_and_fills_again() {
         let (mut idle, plenty) = (End::new(&pair.domain), room(&mut pair));
         let hogs = use_up_pool(&mut pair, &mut idle);
         if closes {
-            hogs.iter().for_each(|ep| pair.end(DIALER).iface.close(*ep));
+            hogs.iter().for_each(|ep| pair.end(DIALER).iface().close(*ep));
         }
         assert!((1..16).contains(&room(&mut pair)));
         for (count, size) in (1..).zip([1025, 4096, 4097, 200_000, 8]) {
             let (header, payload) = (Header::new(1, [!0; Header::MAX_WORDS]), pattern(size, count));
             pair.send(&header, &payload, 700, Method::Copy);
-            pair.run_until(|pair| has_whole(pair, count));
+            pair.run_until(|pair| pair.has_whole(count));
             assert!(pair.end(ACCEPTOR).inbox[count - 1] == (header, size, payload));
         }
         pair.end(ACCEPTOR).inbox.clear();
@@ -63,22 +62,46 @@ fn an_empty_pool_is_gone_round_and_fills_again() {
 #[test]
 fn a_closed_connection_is_freed_when_its_unread_peer_hangs_up() {
     let mut pair = shm_pair();
-    fill(pair.end(DIALER), &PIECE);
+    pair.end(DIALER).fill(&PIECE);
     let sender = pair.end(DIALER);
-    sender.iface.close(sender.ep);
-    let held = sender.iface.bytes_held();
+    sender.transport.iface_mut().close(sender.ep);
+    let held = sender.iface().bytes_held();
     pair.ends.remove(ACCEPTOR);
     pair.end(DIALER).progress();
-    assert!(pair.end(DIALER).iface.bytes_held() < held);
+    assert!(pair.end(DIALER).iface().bytes_held() < held);
 }
 
 #[test]
-fn a_peer_that_does_not_read_is_nudged_ever_more_seldom() {
+fn a_peer_that_does_not_read_is_woken_ever_more_seldom() {
     let (mut pair, start) = (shm_pair(), Instant::now());
     pair.send(&Header::new(0, []), &[], 1, Method::Inline);
-    let sender = pair.end(DIALER);
-    assert!((0..1000).all(|_| sender.iface.nudge(sender.ep)));
+    let (ep, sender) = (pair.end(DIALER).ep, pair.end(DIALER));
+    assert!((0..1000).all(|_| sender.am().wake_peer(ep)));
     let socket = pair.end(ACCEPTOR).control.clone().unwrap();
     let (wakes, _) = rustix::net::recv(&*socket, &mut [0; 1000], rustix::net::RecvFlags::DONTWAIT).unwrap();
     assert!(wakes <= 12 + start.elapsed().as_millis() as usize / 64, "{wakes}");
+}
+
+#[test]
+fn a_dialogue_is_taken_one_message_at_a_time_and_a_stream_in_batches() {
+    let (mut pair, mut out) = (shm_pair(), packets::<16>());
+    for turn in 0..1000 {
+        assert!(pair.end(turn).send_short(1, turn as u64, &[1; 8]));
+        assert_eq!(pair.end(turn + 1).poll(&mut out), Polled { count: 1, has_more: false });
+    }
+    assert!((0..22).all(|number| pair.end(DIALER).send_short(1, number, &[1; 8])));
+    let polls = [(); 4].map(|()| pair.end(ACCEPTOR).poll(&mut out));
+    assert_eq!(polls.map(|polled| polled.count), [1, 16, 5, 0]);
+    assert!(polls[1].has_more && !polls[3].has_more);
+}
+
+#[test]
+fn a_polled_ring_is_released_once_it_has_gone_quiet() {
+    let (mut pair, mut out) = (shm_pair(), packets::<16>());
+    let ep = pair.end(DIALER).ep;
+    assert!((0..20).all(|number| pair.end(DIALER).send_short(1, number, &[1; 8])));
+    pair.end(ACCEPTOR).progress();
+    assert!(pair.end(DIALER).am().wake_peer(ep));
+    (0..100).for_each(|_| assert_eq!(pair.end(ACCEPTOR).am().poll(&mut out), Polled::NOTHING));
+    assert!(!pair.end(DIALER).am().wake_peer(ep));
 }

@@ -23,7 +23,7 @@ pub struct End {
 }
 
 pub struct Node {
-    pub iface: Box<dyn Iface>,
+    pub iface: Box<dyn Am>,
     pub domain: Arc<Domain>,
     /// By token: each message's total length, and what has come of it.
     pub inbox: HashMap<u64, VecDeque<(usize, Vec<u8>)>>,
@@ -47,8 +47,11 @@ impl Node {
         let (poller, memory) =
             (Poller::new().unwrap(), Mapping::private(8 * WORDS, Placement::ANYWHERE).unwrap());
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let Transport::Am(iface) = domain.open_iface(poller.registrar(Source(0))).unwrap() else {
+            panic!("verbs carries messages")
+        };
         Node {
-            iface: domain.open_iface(poller.registrar(Source(0))).unwrap(),
+            iface,
             region: domain.registry().unwrap().register(extent(memory.span()), rights).unwrap(),
             address: std::env::var("RDMA_VM_RAILS").unwrap().split(' ').nth(index).unwrap().parse().unwrap(),
             domain: domain.clone(),
@@ -61,29 +64,26 @@ impl Node {
     }
 
     pub fn progress(&mut self) {
-        let (mut events, mut arrival) = (Vec::new(), Arrival::default());
+        let (mut events, mut packets) = (Vec::new(), [(); 16].map(|()| Packet::default()));
         self.poller.poll(&mut events);
         events.into_iter().for_each(|ready| self.iface.on_ready(ready));
-        loop {
-            let found = self.iface.receive(&mut arrival);
-            let inbox = self.inbox.entry(arrival.peer.0).or_default();
-            match found {
-                Found::Nothing => break,
-                Found::Closed => {
-                    assert!(self.closed.insert(arrival.peer.0, arrival.error.take().unwrap()).is_none());
-                    continue;
+        while let count @ 1.. = self.iface.poll(&mut packets).count {
+            for packet in &mut packets[..count] {
+                let inbox = self.inbox.entry(packet.peer.0).or_default();
+                match packet.found {
+                    Found::Closed => {
+                        assert!(self.closed.insert(packet.peer.0, packet.error.take().unwrap()).is_none());
+                        continue;
+                    }
+                    Found::Message => inbox.push_back((packet.total, Vec::new())),
+                    Found::More | Found::Readable => {}
                 }
-                Found::Message => inbox.push_back((arrival.total, Vec::new())),
-                Found::More | Found::Readable => {}
+                // SAFETY: the part is valid until the next `poll`.
+                let part = unsafe { std::slice::from_raw_parts(packet.part.start(), packet.part.len()) };
+                inbox.back_mut().unwrap().1.extend(part);
             }
-            // SAFETY: the part is valid until the next `receive`.
-            inbox
-                .back_mut()
-                .unwrap()
-                .1
-                .extend(unsafe { std::slice::from_raw_parts(arrival.part.start(), arrival.part.len()) });
         }
-        self.completed.extend(std::iter::from_fn(|| self.iface.completed()));
+        self.completed.extend(std::iter::from_fn(|| self.iface.rma()?.completed()));
     }
 
     /// Where `offset` of the region is, for a peer.
@@ -147,7 +147,7 @@ impl Nodes {
             let control = Arc::new(Control::new(socket));
             self.tokens += 1;
             let (ep, offer) =
-                self.all[node].iface.offer_by_address(role, PeerToken(self.tokens), &control).unwrap();
+                self.all[node].iface.offer(role, PeerToken(self.tokens), Some(&control)).unwrap();
             ((node, ep, self.tokens, control), offer)
         });
         let [accepted, dialed] =
@@ -171,21 +171,18 @@ impl Nodes {
 
     /// Sends one message, gathered from `parts`.
     pub fn send(&mut self, from: End, parts: &[&[u8]]) {
-        let mut parts: Vec<_> = parts.iter().map(|part| Span::of(part)).collect();
-        let (header, total) = (Header::new(0, []), Span::total(&parts));
-        // SAFETY: the parts are slices.
-        let mut sent = self.until(|all| unsafe {
-            all[from.node].iface.send(from.ep, &header, &parts, total, Method::Inline)
-        });
+        let mut parts: Vec<_> = parts.iter().map(|part| Bytes::of(part)).collect();
+        let (header, total) = (Header::new(0, []), Bytes::total(&parts));
+        let mut sent =
+            self.until(|all| all[from.node].iface.send(from.ep, &header, &parts, total, Method::Inline));
         loop {
             for part in &mut parts {
                 (*part, sent.bytes) = (part.skip(sent.bytes), sent.bytes.saturating_sub(part.len()));
             }
-            if Span::total(&parts) == 0 {
+            if Bytes::total(&parts) == 0 {
                 return;
             }
-            // SAFETY: as above.
-            sent = self.until(|all| unsafe { all[from.node].iface.send_more(from.ep, &parts, Method::Copy) });
+            sent = self.until(|all| all[from.node].iface.send_more(from.ep, &parts, Method::Copy));
         }
     }
 
@@ -201,7 +198,8 @@ impl Nodes {
     pub fn post(&mut self, from: End, work: Work, at: Target, token: u64) -> Result<()> {
         self.until(|all| {
             // SAFETY: every test keeps its memory until the completion.
-            match unsafe { all[from.node].iface.post(from.ep, work, at, TransferToken(token)) } {
+            match unsafe { all[from.node].iface.rma().unwrap().post(from.ep, work, at, TransferToken(token)) }
+            {
                 Ok(Posted::NoRoom) => None,
                 outcome => Some(outcome.map(drop)),
             }

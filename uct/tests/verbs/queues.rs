@@ -15,10 +15,7 @@ fn a_message_is_inline_up_to_the_advertised_limit() {
     assert!((64..800).contains(&limit), "the device cannot have granted all: {limit}");
     for (len, inline) in [(limit, 1), (limit + 1, 1)] {
         let mut source = vec![5; len];
-        // SAFETY: the part is a slice.
-        nodes.until(|all| unsafe {
-            all[0].iface.send(ours.ep, &header, &[Span::of(&source)], len, Method::Inline)
-        });
+        nodes.until(|all| all[0].iface.send(ours.ep, &header, &[Bytes::of(&source)], len, Method::Inline));
         source.fill(0);
         assert_eq!((nodes.receive(theirs), nodes.all[0].counter("inline_requests")), (vec![5; len], inline));
     }
@@ -32,7 +29,7 @@ fn no_more_is_posted_than_each_queue_holds() {
         let mut nodes = Nodes::new(&[(limit, "20")]);
         let ([ours, _], at) = (nodes.connect(0, 1), nodes.all[1].target(0));
         nodes.run(ours, Work::FetchAdd(0), at).unwrap();
-        let (iface, work) = (&mut nodes.all[0].iface, Work::FetchAdd(1));
+        let (iface, work) = (nodes.all[0].iface.rma().unwrap(), Work::FetchAdd(1));
         // SAFETY: an atomic names no local memory.
         let taken = (0..100).take_while(
             |&token| unsafe { iface.post(ours.ep, work, at, TransferToken(token)) } == Ok(Posted::Yes),
@@ -56,8 +53,7 @@ fn a_sender_stops_at_its_window_and_most_sends_are_unsignalled() {
     let sender = &mut nodes.all[0];
     let taken = (0..100).take_while(|_| {
         sender.progress();
-        // SAFETY: there are no parts.
-        unsafe { sender.iface.send(ours.ep, &header, &[], 0, Method::Inline) }.is_some()
+        sender.iface.send(ours.ep, &header, &[], 0, Method::Inline).is_some()
     });
     assert_eq!((taken.count(), sender.counter("signalled_requests")), (40, 4));
     nodes.send(ours, &[b"last"]);
@@ -126,7 +122,7 @@ fn the_port_is_chosen_by_the_device_unless_overridden() {
 fn a_malformed_offer_is_refused() {
     let mut nodes = Nodes::new(&[]);
     let iface = &mut nodes.all[0].iface;
-    let (ep, offer) = iface.offer(Role::Acceptor, PeerToken(1)).unwrap();
+    let (ep, offer) = iface.offer(Role::Acceptor, PeerToken(1), None).unwrap();
     for bytes in [vec![], vec![0; offer.bytes.len()], vec![0xff; offer.bytes.len()]] {
         let refused = iface.connect(ep, Offer { bytes, fds: Vec::new() }, None);
         assert_eq!(refused.unwrap_err().status(), Status::InvalidParam);
