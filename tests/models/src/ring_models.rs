@@ -10,7 +10,7 @@ use loom::sync::{Mutex, mpsc};
 use loom::thread;
 
 use crate::doorbell::{self, Doorbell};
-use crate::ring::{Cells, Consumer, Producer};
+use crate::ring::{Cells, Consumer, Miss, Producer};
 
 const CELLS: usize = 6;
 
@@ -64,9 +64,11 @@ impl Ring {
     }
 
     fn receive(&self, consumer: &mut Consumer) -> Option<u32> {
-        let mut in_run = [None];
-        consumer.take_run(self, u32::MAX, &mut in_run, |place, record| *place = Some(record));
-        let record = in_run[0].or_else(|| consumer.next(self).unwrap())?;
+        let record = match consumer.take_in_run(self, u32::MAX) {
+            Err(Miss::OutOfRun) => consumer.next(self).unwrap(),
+            taken => taken.ok(),
+        }?;
+        consumer.open_run(CELLS);
         for body in &self.bodies[record.cell..][..record.cells] {
             // SAFETY: see `Sync`.
             assert_eq!(body.with(|body| unsafe { *body }), record.label);

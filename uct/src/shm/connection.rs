@@ -1,4 +1,4 @@
-//! The state of each shm endpoint.
+//! The state of each shm endpoint, and the table that holds them.
 
 use rucx_ucs::Error;
 
@@ -6,8 +6,8 @@ use super::heap::PeerHeap;
 use super::hints::Streak;
 use super::layout::PairSegment;
 use super::receiver::Receiver;
+use super::record::MAX_IN_CELL;
 use super::sender::Sender;
-use crate::types::endpoints::Endpoints;
 use crate::types::{Endpoint, PeerToken};
 
 /// How often a ring is looked at.
@@ -17,36 +17,22 @@ pub(super) enum Attention {
     Quiet,
     /// In each poll until it is empty.
     Visited,
-    /// In each poll.
+    /// In each poll. Only such a ring has runs.
     Polled,
     /// Never again, since its end has been reported.
     Closed,
 }
 
-/// A count of an interface's polls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Tick(pub u64);
-
-impl Tick {
-    /// Before any poll. As a ring's `tend_at`, it also says that the last look found a record.
-    pub const HEARD: Tick = Tick(0);
-    /// Not after any poll.
-    pub const AT_ONCE: Tick = Tick(1);
-    pub const NEVER: Tick = Tick(u64::MAX);
-}
-
 pub(super) struct Connection {
+    pub ep: Endpoint,
     pub sender: Sender,
     pub receiver: Receiver,
     pub their_heap: PeerHeap,
     pub streak: Streak,
     pub attention: Attention,
-    /// From when on a look that finds no record has something else to do.
-    pub tend_at: Tick,
-    /// The first look since the last record.
-    pub quiet_since: Tick,
-    /// The records that visits have taken since we last slept or swept.
-    pub recent_records: usize,
+    /// The receiver's count when the rings were last tended, and when we last slept or swept.
+    pub tended_at: u64,
+    pub swept_at: u64,
     /// Whether a send has found no room since we last slept.
     pub is_refused: bool,
     /// Why it will close once its ring is empty.
@@ -54,53 +40,121 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(sender: Sender, receiver: Receiver, their_heap: PeerHeap) -> Connection {
+    pub fn new(ep: Endpoint, sender: Sender, receiver: Receiver, their_heap: PeerHeap) -> Connection {
         Connection {
+            ep,
             sender,
             receiver,
             their_heap,
             streak: Streak::default(),
             attention: Attention::Quiet,
-            tend_at: Tick::AT_ONCE,
-            quiet_since: Tick::AT_ONCE,
-            recent_records: 0,
+            tended_at: 0,
+            swept_at: 0,
             is_refused: false,
             ending: None,
         }
     }
 
-    /// Whether the peer keeps sending without waiting for anything from us.
-    pub fn is_streaming_in(&self) -> bool {
-        self.streak.is_stream(self.sender.next_cell())
+    #[inline(always)]
+    pub fn is_dialogue(&self) -> bool {
+        self.streak.is_dialogue(self.sender.next_cell())
+    }
+
+    /// Notes that the message just taken, of `len` bytes, answered ours, and is likely to be answered in kind.
+    #[inline(always)]
+    pub fn expect_answer(&mut self, len: usize) {
+        self.streak.restart(self.sender.next_cell(), self.receiver.count());
+        // A longer answer takes so long to write that the peer would have the line back first.
+        if len <= MAX_IN_CELL {
+            self.sender.prefetch_next();
+        }
     }
 }
 
-/// Boxed, so that finding an endpoint takes a shift and no multiplication.
+/// What has an endpoint's number.
 pub(super) enum Slot {
-    Connected(Box<Connection>),
     /// With the pair's segment, if we made it.
-    Offered(Box<(PeerToken, Option<PairSegment>)>),
+    Offered(PeerToken, Option<PairSegment>),
+    Connected,
     /// Closed here, but the peer has yet to read blocks of the pool.
     Unread(Box<Sender>),
 }
 
+/// The connected endpoints. Those that each poll looks at, the members of the round, come first.
 #[derive(Default)]
-pub(super) struct Connections(pub Endpoints<Slot>);
+pub(super) struct Connections {
+    #[allow(clippy::vec_box, reason = "they change places, and finding one takes no multiplication")]
+    all: Vec<Box<Connection>>,
+    members: usize,
+    /// For each endpoint, its index in `all`, or one that lies outside.
+    places: Vec<usize>,
+}
 
 impl Connections {
     #[inline(always)]
     pub fn get(&self, ep: Endpoint) -> Option<&Connection> {
-        match self.0.get(ep)? {
-            Slot::Connected(connection) => Some(connection),
-            _ => None,
-        }
+        Some(self.all.get(*self.places.get(ep.0 as usize)?)?)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, ep: Endpoint) -> Option<&mut Connection> {
-        match self.0.get_mut(ep)? {
-            Slot::Connected(connection) => Some(connection),
-            _ => None,
+        Some(self.all.get_mut(*self.places.get(ep.0 as usize)?)?)
+    }
+
+    /// One more than the highest endpoint number ever connected.
+    pub fn bound(&self) -> u32 {
+        self.places.len() as u32
+    }
+
+    pub fn members(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.all.iter_mut().take(self.members).map(|connection| &mut **connection)
+    }
+
+    #[inline(always)]
+    pub fn member(&mut self, index: usize) -> Option<&mut Connection> {
+        if index < self.members { Some(self.all.get_mut(index)?) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn member_count(&self) -> usize {
+        self.members
+    }
+
+    pub fn insert(&mut self, connection: Connection) {
+        let number = connection.ep.0 as usize;
+        self.places.resize(self.places.len().max(number + 1), usize::MAX);
+        self.places[number] = self.all.len();
+        self.all.push(Box::new(connection));
+    }
+
+    pub fn remove(&mut self, ep: Endpoint) -> Option<Connection> {
+        self.get(ep)?;
+        self.dismiss(ep);
+        self.move_to(ep, self.all.len() - 1);
+        self.places[ep.0 as usize] = usize::MAX;
+        self.all.pop().map(|connection| *connection)
+    }
+
+    /// Makes `ep` a member, if it is quiet.
+    pub fn visit(&mut self, ep: Endpoint) {
+        if let Some(connection) = self.get_mut(ep).filter(|it| it.attention == Attention::Quiet) {
+            connection.attention = Attention::Visited;
+            self.move_to(ep, self.members);
+            self.members += 1;
         }
+    }
+
+    /// Gives the place of `ep`, which is connected, to the last member, if it has one among them.
+    pub fn dismiss(&mut self, ep: Endpoint) {
+        if self.places[ep.0 as usize] < self.members {
+            self.members -= 1;
+            self.move_to(ep, self.members);
+        }
+    }
+
+    fn move_to(&mut self, ep: Endpoint, place: usize) {
+        let (ours, theirs) = (ep.0 as usize, self.all[place].ep.0 as usize);
+        self.all.swap(self.places[ours], place);
+        self.places.swap(ours, theirs);
     }
 }

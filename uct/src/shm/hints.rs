@@ -4,61 +4,55 @@ use std::time::{Duration, Instant};
 
 use crate::types::{Bytes, BytesMut};
 
-/// The records that a peer has sent without waiting for anything from us.
+/// What a peer has sent without waiting for anything from us.
 #[derive(Default)]
 pub(super) struct Streak {
-    /// Where our own ring stood when it began.
+    /// Where our own ring stood when it began, and the count with its first record.
     our_cell: usize,
-    records: u64,
-    hung_back_at: u64,
+    start: u64,
+    /// The count when we last caught up with it.
+    caught_up_at: u64,
     /// How many more times not to hang back, since that gained nothing.
     abstentions: u8,
 }
 
 impl Streak {
-    const STREAM: u64 = 4;
+    /// A peer that has sent so many records after its first is streaming.
+    const STREAM: u64 = 3;
 
-    /// Whether the record that has come is likely alone: in a dialogue, or if we had caught up with a peer that is not
-    /// streaming. Looking for a second can cost a trip between the cores.
+    /// Whether the record that has come answers ours. It is then likely alone, and looking for a second can cost a
+    /// trip between the cores.
     #[inline(always)]
-    pub fn begin_batch(&mut self, our_cell: usize, had_caught_up: bool) -> bool {
-        if self.our_cell != our_cell {
-            (self.our_cell, self.records) = (our_cell, 0);
-            return true;
+    pub fn is_dialogue(&self, our_cell: usize) -> bool {
+        self.our_cell != our_cell
+    }
+
+    #[inline(always)]
+    pub fn restart(&mut self, our_cell: usize, start: u64) {
+        (self.our_cell, self.start) = (our_cell, start);
+    }
+
+    /// Notes that the peer's ring is empty after `count` records, and says whether to [`hang_back`] before the next look.
+    #[inline(always)]
+    pub fn catch_up(&mut self, our_cell: usize, count: u64) -> bool {
+        let gained = count - std::mem::replace(&mut self.caught_up_at, count);
+        if gained == 0 || self.is_dialogue(our_cell) || count - self.start < Streak::STREAM {
+            return false;
         }
-        self.records < Streak::STREAM - 1 && had_caught_up
+        let abstains = self.abstentions > 0 || gained == 1;
+        // If it sends no faster than we take, each of its messages would only be late.
+        self.abstentions = self.abstentions.checked_sub(1).unwrap_or(if abstains { 32 } else { 0 });
+        !abstains
     }
+}
 
-    #[inline(always)]
-    pub fn lengthen(&mut self, records: usize) {
-        self.records += records as u64;
-    }
-
-    #[inline(always)]
-    pub fn is_stream(&self, our_cell: usize) -> bool {
-        self.records >= Streak::STREAM && self.our_cell == our_cell
-    }
-
-    #[inline(always)]
-    pub fn is_dialogue(&self) -> bool {
-        self.records == 1
-    }
-
-    /// Lets a producer that we have caught up with get ahead. Watching the line that it writes next would cost
-    /// it a trip between the cores for each record.
-    #[inline(never)]
-    pub fn hang_back(&mut self) {
-        if self.abstentions > 0 {
-            self.abstentions -= 1;
-        } else if self.records.wrapping_sub(std::mem::replace(&mut self.hung_back_at, self.records)) == 1 {
-            // It sends no faster than that, and each of its messages would only be late.
-            self.abstentions = 32;
-        } else {
-            let until = Instant::now() + Duration::from_nanos(300);
-            while Instant::now() < until {
-                std::hint::spin_loop();
-            }
-        }
+/// Lets a producer that we have caught up with get ahead. Watching the line that it writes next would cost
+/// it a trip between the cores for each record.
+#[inline(never)]
+pub(super) fn hang_back() {
+    let until = Instant::now() + Duration::from_nanos(300);
+    while Instant::now() < until {
+        std::hint::spin_loop();
     }
 }
 

@@ -7,7 +7,7 @@ use rucx_ucs::fork::Fd;
 use rucx_ucs::{Result, Status};
 use zerocopy::FromBytes;
 
-use super::connection::{Connection, Slot, Tick};
+use super::connection::{Connection, Slot};
 use super::heap::{Heap, PeerHeap};
 use super::hints::Stores;
 use super::layout::{PairSegment, WorkerSegment};
@@ -20,6 +20,7 @@ use super::staging::Pool;
 use crate::api::{Am, Cma, Iface, Map, Rma};
 use crate::sys::mapping::create_segment;
 use crate::sys::{Attachment, Control, Interest, Ready, Registrar, Token};
+use crate::types::endpoints::Endpoints;
 use crate::types::{
     Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet, PeerToken, Polled,
     Role, Sent, Seq, Side,
@@ -30,6 +31,7 @@ const RECLAIM_STEP: u32 = 8;
 
 pub(super) struct ShmIface {
     round: Round,
+    slots: Endpoints<Slot>,
     /// The endpoints on which a send has found no room since the last `arm`.
     refused: Vec<Endpoint>,
     /// The last endpoint that was looked at for blocks to take back.
@@ -45,6 +47,7 @@ impl ShmIface {
         let segment = create_segment("rucx-worker", WorkerSegment::LEN as u64)?;
         Ok(ShmIface {
             round: Round::new(WorkerSegment::map(&segment)?, Pool::new(stores), events.clone())?,
+            slots: Endpoints::default(),
             refused: Vec::new(),
             reclaimed: Endpoint::default(),
             our_segment: Arc::new(segment),
@@ -60,7 +63,6 @@ impl ShmIface {
         let connection = round.connections.get_mut(ep)?;
         let bytes = connection.sender.send_staged(start, parts, &mut round.pool, round.ours.pool());
         if connection.sender.has_cold_lines() {
-            connection.tend_at = connection.tend_at.min(Tick::AT_ONCE);
             round.stir();
         }
         if bytes != Some(Bytes::total(parts)) {
@@ -84,12 +86,12 @@ impl ShmIface {
     /// A peer's blocks come back when it is next sent to, which may be never. So the peers are gone round in steps.
     #[cold]
     fn reclaim_step(&mut self) {
-        let (slots, pool) = (&mut self.round.connections.0, &mut self.round.pool);
+        let Round { connections, pool, .. } = &mut self.round;
         for _ in 0..RECLAIM_STEP {
-            self.reclaimed = Endpoint((self.reclaimed.0 + 1) % slots.bound());
-            match slots.get_mut(self.reclaimed) {
-                Some(Slot::Connected(connection)) => connection.sender.reclaim_in_passing(pool),
-                Some(Slot::Unread(sender)) => sender.reclaim_in_passing(pool),
+            self.reclaimed = Endpoint((self.reclaimed.0 + 1) % self.slots.bound());
+            match (connections.get_mut(self.reclaimed), self.slots.get_mut(self.reclaimed)) {
+                (Some(connection), _) => connection.sender.reclaim_in_passing(pool),
+                (_, Some(Slot::Unread(sender))) => sender.reclaim_in_passing(pool),
                 _ => {}
             }
         }
@@ -100,7 +102,7 @@ impl ShmIface {
         self.events.remove(&*sender.control);
         let Some(sender) = sender.into_unread(&mut self.round.pool) else { return };
         let control = sender.control.clone();
-        let ep = self.round.connections.0.insert(Slot::Unread(Box::new(sender)));
+        let ep = self.slots.insert(Slot::Unread(Box::new(sender)));
         if let Err(error) = self.events.add(&*control, Token(ep.0.into()), Interest::Read) {
             rucx_ucs::info!("a closed connection stays until the worker ends: {error}");
         }
@@ -115,7 +117,7 @@ impl Iface for ShmIface {
     fn bytes_held(&self) -> usize {
         // The pool's pages come into being as they are first used.
         let pool = rustix::fs::fstat(&*self.our_segment).map_or(0, |stat| stat.st_blocks as usize * 512);
-        pool + self.round.connections.0.values().count() * PairSegment::LEN
+        pool + self.slots.values().count() * PairSegment::LEN
     }
 
     fn offer(&mut self, role: Role, peer: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
@@ -126,22 +128,18 @@ impl Iface for ShmIface {
             segment = Some(PairSegment::map(&pair, role)?);
             fds.push(Arc::new(pair));
         }
-        let ep = self.round.connections.0.insert(Slot::Offered(Box::new((peer, segment))));
+        let ep = self.slots.insert(Slot::Offered(peer, segment));
         Ok((ep, Offer { bytes: ep.0.to_ne_bytes().to_vec(), fds }))
     }
 
     fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
         let malformed = || Status::InvalidParam.because("the peer's offer is malformed");
-        let (Some(slot), Some(control), Ok(our_bit), [worker, heap, rest @ ..]) = (
-            self.round.connections.0.get_mut(ep),
-            control,
-            u32::read_from_bytes(&theirs.bytes),
-            &theirs.fds[..],
-        ) else {
+        let (Some(slot), Some(control), Ok(our_bit), [worker, heap, rest @ ..]) =
+            (self.slots.get_mut(ep), control, u32::read_from_bytes(&theirs.bytes), &theirs.fds[..])
+        else {
             return Err(malformed());
         };
-        let Slot::Offered(offered) = slot else { return Err(Status::AlreadyExists.into()) };
-        let (peer, segment) = &mut **offered;
+        let Slot::Offered(peer, segment) = slot else { return Err(Status::AlreadyExists.into()) };
         let segment = match segment.take() {
             Some(ours) => ours,
             None => PairSegment::map(rest.first().ok_or_else(malformed)?, Role::Acceptor)?,
@@ -150,19 +148,19 @@ impl Iface for ShmIface {
         let sender = Sender::new(segment.outgoing, worker.clone(), our_bit, control.clone());
         let receiver = Receiver::new(segment.incoming, *peer, worker, control.clone());
         self.events.add(&**control, Token(ep.0.into()), Interest::Read)?;
-        *slot = Slot::Connected(Box::new(Connection::new(sender, receiver, heap)));
+        *slot = Slot::Connected;
+        self.round.connections.insert(Connection::new(ep, sender, receiver, heap));
         // The peer may have rung before there was a ring to visit.
-        self.round.visit(ep);
+        self.round.connections.visit(ep);
         Ok(Link { device: "memory".into(), attr: self.attr })
     }
 
     fn close(&mut self, ep: Endpoint) {
-        let slots = &mut self.round.connections.0;
-        if matches!(slots.get(ep), Some(Slot::Unread(_))) {
+        if matches!(self.slots.get(ep), Some(Slot::Unread(_))) {
             return;
         }
-        let Some(Slot::Connected(connection)) = slots.remove(ep) else { return };
-        self.round.forget(ep, &connection);
+        self.slots.remove(ep);
+        let Some(connection) = self.round.remove(ep) else { return };
         self.refused.retain(|other| *other != ep);
         // Only our half: the peer's hang-up will say when it has stopped reading the pool.
         let _ = connection.sender.control.socket().shutdown(std::net::Shutdown::Write);
@@ -240,19 +238,14 @@ impl Am for ShmIface {
         if ready.token == SecondLook::TOKEN {
             return self.round.take_second_look();
         }
-        let (ep, slots) = (Endpoint(ready.token.0 as u32), &mut self.round.connections.0);
-        match slots.get(ep) {
-            Some(Slot::Connected(connection)) => {
-                if let Err(error) = connection.sender.control.clear_wakes() {
-                    self.round.end(ep, error);
-                }
-            }
-            Some(Slot::Unread(sender)) if sender.control.clear_wakes().is_err() => {
-                if let Some(Slot::Unread(sender)) = slots.remove(ep) {
-                    self.retire(*sender);
-                }
-            }
-            _ => {}
+        let ep = Endpoint(ready.token.0 as u32);
+        if let Some(Err(error)) = self.round.connections.get(ep).map(|it| it.sender.control.clear_wakes()) {
+            self.round.end(ep, error);
+        }
+        if matches!(self.slots.get(ep), Some(Slot::Unread(sender)) if sender.control.clear_wakes().is_err())
+            && let Some(Slot::Unread(sender)) = self.slots.remove(ep)
+        {
+            self.retire(*sender);
         }
     }
 
@@ -301,13 +294,14 @@ mod tests {
 
     use std::sync::atomic::Ordering::Relaxed;
 
+    use super::super::ring::Cells;
     use super::*;
     use crate::sys::{Poller, Source};
     use crate::types::{Found, Reach};
     use rucx_ucs::cost::{Bandwidth, Seconds};
 
-    #[test]
-    fn a_record_that_missed_the_end_of_polling_still_wakes_the_worker() {
+    /// A sender with its endpoint, and a receiver with its poller.
+    fn connected() -> (ShmIface, Endpoint, ShmIface, Poller) {
         let attr = IfaceAttr::new(Reach::Machine, Seconds(0.0), Seconds(0.0), Bandwidth(1.0));
         let heap = Arc::new(Heap::new().unwrap());
         let pollers = [(); 2].map(|()| Poller::new().unwrap());
@@ -320,6 +314,26 @@ mod tests {
         let [dialed, accepted] = sockets.map(|socket| Arc::new(Control::new(socket)));
         receiver.connect(theirs, dialers, Some(&accepted)).unwrap();
         sender.connect(ep, acceptors, Some(&dialed)).unwrap();
+        (sender, ep, receiver, pollers[1].clone())
+    }
+
+    #[test]
+    fn a_corrupt_record_ends_its_endpoint_once_and_after_the_sound_ones() {
+        let ((mut sender, ep, mut receiver, _), mut packets) =
+            (connected(), [(); 8].map(|()| Packet::default()));
+        (0..4).for_each(|_| assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY)));
+        // A payload longer than its cell.
+        sender.round.connections.get(ep).unwrap().sender.channel.first_word(2).fetch_or(100 << 8, Relaxed);
+        assert_eq!(receiver.poll(&mut packets).count, 3);
+        assert_eq!((packets[1].found, packets[2].found), (Found::Message, Found::Closed));
+        assert_eq!(packets[2].error.as_ref().map(rucx_ucs::Error::status), Some(Status::Io));
+        assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY));
+        assert_eq!(receiver.poll(&mut packets), Polled::NOTHING);
+    }
+
+    #[test]
+    fn a_record_that_missed_the_end_of_polling_still_wakes_the_worker() {
+        let (mut sender, ep, mut receiver, poller) = connected();
         let send = |sender: &mut ShmIface| assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY));
         let mut packets = [Packet::default(), Packet::default()];
         (0..16).for_each(|_| send(&mut sender));
@@ -331,11 +345,11 @@ mod tests {
         channel.flags().polled.store(1, Relaxed);
         send(&mut sender);
         let (patience, mut events) = (Timespec { tv_sec: 30, tv_nsec: 0 }, Vec::new());
-        assert_eq!(poll(&mut [PollFd::new(&pollers[1], PollFlags::IN)], Some(&patience)), Ok(1));
-        pollers[1].poll(&mut events);
+        assert_eq!(poll(&mut [PollFd::new(&poller, PollFlags::IN)], Some(&patience)), Ok(1));
+        poller.poll(&mut events);
         events.drain(..).for_each(|ready| receiver.on_ready(ready));
         assert_eq!((receiver.poll(&mut packets).count, packets[0].found), (1, Found::Message));
-        pollers[1].poll(&mut events);
+        poller.poll(&mut events);
         assert!(events.is_empty(), "it would never sleep again");
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::layout::{MappedChannel, WorkerSegment};
+use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, RELEASE_BATCH};
-use super::ring::{Consumer, Corrupt, Record};
+use super::ring::{Consumer, Corrupt, Miss, Record};
 use super::staging::BLOCK;
 use crate::sys::Control;
 use crate::types::{BytesMut, Found, Packet, PeerToken, Span};
@@ -58,7 +58,7 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn has_record(&self) -> bool {
+    pub fn has_record(&mut self) -> bool {
         self.consumer.has_record(&*self.channel)
     }
 
@@ -86,34 +86,67 @@ impl Receiver {
         }
     }
 
-    /// Takes the messages that come next and lie in one cell each, and says how many. It may leave some for `take_any`.
+    /// How many records have been taken.
     #[inline(always)]
-    pub fn take_run(&mut self, out: &mut [Packet]) -> usize {
-        if self.owed > 0 {
-            return 0;
-        }
+    pub fn count(&self) -> u64 {
+        self.consumer.count()
+    }
+
+    /// Lets `take_short` work for as long as that needs no other check: until a release is due.
+    #[inline(always)]
+    pub fn open_run(&mut self) {
+        self.consumer.open_run(if self.owed == 0 { self.release_after } else { 0 });
+    }
+
+    #[inline(always)]
+    pub fn end_run(&mut self) {
+        self.consumer.end_run();
+    }
+
+    /// Takes the next message if a run is open, and the message lies in one cell and has a header of one word.
+    #[inline(always)]
+    pub fn take_short(&mut self, packet: &mut Packet) -> Result<(), Miss> {
+        let channel = &*self.channel;
+        let record = self.consumer.take_in_run(channel, Label::IN_CELL_BOUND)?;
+        read_short(channel, record, self.peer, packet);
+        Ok(())
+    }
+
+    /// Takes as many such messages as come next and fit. Says how many, and why no more if there was room.
+    #[inline(always)]
+    pub fn take_shorts(&mut self, out: &mut [Packet]) -> (usize, Option<Miss>) {
         let (channel, peer) = (&*self.channel, self.peer);
         self.consumer.take_run(channel, Label::IN_CELL_BOUND, out, |packet, record| {
-            let (body, label) = (channel.body(record.cell, 1), Label(record.label));
-            let data = BytesMut::of_words(&body[1..]).take(label.inline_len());
-            packet.set_short(peer, label.kind(), body[0].load(Relaxed), data.span());
+            read_short(channel, record, peer, packet)
         })
     }
 
+    /// Whether a run is open, and the ring empty.
+    #[inline(always)]
+    pub fn has_caught_up(&self) -> bool {
+        self.consumer.peek_in_run(&*self.channel, Label::IN_CELL_BOUND) == Err(Miss::Empty)
+    }
+
     /// Takes records of any kind, and says how many. It stops once they hold much of the peer's pool, so that the
-    /// peer can fill one block while we empty another.
-    #[inline(never)]
+    /// peer can fill one block while we empty another. It leaves no run open.
+    #[inline(always)]
     pub fn take_any(&mut self, out: &mut [Packet]) -> usize {
-        let mut count = 0;
-        while let Some(packet) = out.get_mut(count).filter(|_| self.pool_bytes < BLOCK / 2) {
-            let record = self.consumer.next(&*self.channel);
-            match record.and_then(|record| record.map(|record| self.read(record, packet)).transpose()) {
-                Ok(Some(())) => count += 1,
+        self.open_run();
+        let (mut count, _) = self.take_shorts(out);
+        self.end_run();
+        for packet in &mut out[count..] {
+            let outcome = match self.consumer.next(&*self.channel) {
+                Ok(Some(record)) => self.read(record, packet),
                 Ok(None) => break,
-                Err(Corrupt) => {
-                    self.is_corrupt = true;
-                    break;
-                }
+                Err(corrupt) => Err(corrupt),
+            };
+            if outcome.is_err() {
+                self.is_corrupt = true;
+                break;
+            }
+            count += 1;
+            if self.release_after == 0 {
+                break;
             }
         }
         count
@@ -122,6 +155,11 @@ impl Receiver {
     #[inline(always)]
     fn read(&mut self, record: Record, packet: &mut Packet) -> Result<(), Corrupt> {
         let (label, body) = (Label(record.label), self.channel.body(record.cell, record.cells));
+        if let ([word, rest @ ..], true) = (body, label.is_short() && self.owed == 0) {
+            let data = BytesMut::of_words(rest).span().part(0, label.inline_len()).ok_or(Corrupt)?;
+            packet.set_short(self.peer, label.kind(), word.load(Relaxed), data);
+            return Ok(());
+        }
         let (words, rest) = body.split_at_checked(label.words()).ok_or(Corrupt)?;
         if label.continues() != (self.owed > 0) {
             return Err(Corrupt);
@@ -150,4 +188,11 @@ impl Receiver {
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn read_short(channel: &Channel, record: Record, peer: PeerToken, packet: &mut Packet) {
+    let (body, label) = (channel.body(record.cell, 1), Label(record.label));
+    let data = BytesMut::of_words(&body[1..]).take(label.inline_len());
+    packet.set_short(peer, label.kind(), body[0].load(Relaxed), data.span());
 }

@@ -73,6 +73,12 @@ impl Label {
         (self.0 % (1 << Label::COUNT_SHIFT) >> Label::LENGTH_SHIFT) as usize
     }
 
+    /// Whether it is inline, with a header of one word.
+    #[inline(always)]
+    pub fn is_short(self) -> bool {
+        self.0 < 1 << Label::COUNT_SHIFT
+    }
+
     #[inline(always)]
     pub fn is_inline(self) -> bool {
         self.0 & (Label::STAGED | Label::CONTINUES) == 0

@@ -98,14 +98,11 @@ impl Cursor {
         self.lap_start + self.cell as u64
     }
 
-    /// Moves on by `cells`, which must not pass the end.
+    /// Moves from the end of a lap to the start of the next.
     #[inline(always)]
-    fn pass<L: Cells>(&mut self, cells: usize) {
-        self.cell += cells;
-        if self.cell == L::COUNT {
-            let stamp = WRITTEN | ONE_CELL | (self.stamp + LAP) & LAP_MASK;
-            *self = Cursor { cell: 0, lap_start: self.position(), stamp };
-        }
+    fn wrap(&mut self) {
+        let stamp = WRITTEN | ONE_CELL | (self.stamp + LAP) & LAP_MASK;
+        *self = Cursor { cell: 0, lap_start: self.position(), stamp };
     }
 }
 
@@ -145,7 +142,7 @@ impl Producer {
     }
 
     /// Works out how many one-cell records can follow by `publish_in_run`.
-    #[inline]
+    #[inline(always)]
     pub fn open_run<L: Cells>(&mut self) {
         let head = self.head;
         let end = (self.tail + L::COUNT as u64 - 1).min(self.claimed.saturating_sub(1 + WATCHED as u64));
@@ -189,11 +186,12 @@ impl Producer {
     fn advance<L: Cells>(&mut self, ring: &L, cells: usize, bits: u64) {
         let (first, word) =
             (self.head.cell, self.head.stamp ^ ONE_CELL | (cells as u64) << CELLS_SHIFT | bits);
-        self.head.pass::<L>(cells);
-        let next = self.head.cell;
-        if next == 0 {
+        self.head.cell += cells;
+        if self.head.cell >= L::COUNT {
+            self.head.wrap();
             self.end_run();
         }
+        let next = self.head.cell;
         self.suspects.add(first + 1..first + cells);
         // The consumer looks there next. A stream of one-cell records never pays for this store.
         if self.suspects.take(next) {
@@ -214,22 +212,19 @@ impl Producer {
     #[inline(never)]
     fn claim_batch<L: Cells>(&mut self, ring: &L, record: usize) {
         let (cells, head) = (record.max(L::COUNT / 12), self.head.position());
-        let start = self.claimed.max(head + WATCHED as u64).next_multiple_of(2);
+        let start = (self.claimed.max(head + WATCHED as u64) + 1) & !1;
         let end = (head + (WATCHED + cells) as u64).max(start + cells as u64 / 2);
         if end > self.tail + L::COUNT as u64 {
             self.consumed(ring);
         }
         self.claimed = end.min(self.tail + L::COUNT as u64).max(start);
-        // In lines of two cells.
-        let (first, lap) = ((start % L::COUNT as u64) as usize / 2, L::COUNT / 2);
-        let end = first + (self.claimed - start).div_ceil(2) as usize;
-        for lines in [first..end.min(lap), 0..end.saturating_sub(lap).min(lap)] {
-            // After each long record, so many stores would hold up the next.
-            if record > WATCHED {
-                lines.for_each(|line| ring.prefetch_write(2 * line));
-            } else {
-                lines.for_each(|line| ring.first_word(2 * line).store(0, Relaxed));
-            }
+        let [first, end] = [start, self.claimed].map(|position| (position - self.head.lap_start) as usize);
+        // After each long record, so many stores would hold up the next.
+        if record <= WATCHED && end <= L::COUNT {
+            (first / 2..end.div_ceil(2).min(L::COUNT / 2))
+                .for_each(|line| ring.first_word(2 * line).store(0, Relaxed));
+        } else {
+            claim_lines(ring, first..end, record > WATCHED);
         }
     }
 
@@ -263,6 +258,20 @@ impl Producer {
     }
 }
 
+/// `cells` may reach into the next lap.
+#[inline(never)]
+fn claim_lines<L: Cells>(ring: &L, cells: std::ops::Range<usize>, only_prefetches: bool) {
+    let mut cell = cells.start % L::COUNT;
+    for _ in 0..cells.len().div_ceil(2) {
+        if only_prefetches {
+            ring.prefetch_write(cell)
+        } else {
+            ring.first_word(cell).store(0, Relaxed)
+        }
+        cell = if cell + 2 >= L::COUNT { 0 } else { cell + 2 };
+    }
+}
+
 /// Where a record lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Record {
@@ -271,26 +280,66 @@ pub(super) struct Record {
     pub label: u32,
 }
 
+/// Why `take_in_run` took no record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Miss {
+    /// There is none.
+    Empty,
+    /// Only `next` can tell.
+    OutOfRun,
+}
+
 #[derive(Default)]
 pub(super) struct Consumer {
+    /// A run may leave it at the end of a lap, from where all else first moves it on.
     next: Cursor,
+    /// Where `take_in_run` stops.
+    run_end: usize,
     released: u64,
+    /// The cells taken that did not start a record, so that a run need not count its own.
+    extra_cells: u64,
 }
 
 impl Consumer {
     #[inline(always)]
-    fn written_word<L: Cells>(&self, ring: &L) -> Option<u64> {
-        let word = (self.next.cell < L::COUNT).then(|| ring.first_word(self.next.cell).load(Acquire))?;
+    fn written_word<L: Cells>(&mut self, ring: &L) -> Option<u64> {
+        if self.next.cell >= L::COUNT {
+            self.next.wrap();
+            self.end_run();
+        }
+        let word = ring.first_word(self.next.cell).load(Acquire);
         ((word ^ self.next.stamp) & (WRITTEN | LAP_MASK) == 0).then_some(word)
     }
 
     #[inline(always)]
-    pub fn has_record<L: Cells>(&self, ring: &L) -> bool {
+    pub fn has_record<L: Cells>(&mut self, ring: &L) -> bool {
         self.written_word(ring).is_some()
     }
 
-    /// Takes the one-cell records that come next and whose labels are below `bound`, one for each of `places`, and
-    /// says how many. It may leave some of them for `next`.
+    /// Lets `take_in_run` go on until the lap ends, or `unreleased` cells are unreleased.
+    #[inline(always)]
+    pub fn open_run(&mut self, unreleased: usize) {
+        self.run_end = (self.released + unreleased as u64).saturating_sub(self.next.lap_start) as usize;
+    }
+
+    #[inline(always)]
+    pub fn end_run(&mut self) {
+        self.run_end = 0;
+    }
+
+    /// The next record, if a run is open and the record is one cell with a label below `bound`.
+    #[inline(always)]
+    pub fn peek_in_run<L: Cells>(&self, ring: &L, bound: u32) -> Result<Record, Miss> {
+        look(ring, self.next, self.run_end, bound)
+    }
+
+    /// Takes that record.
+    #[inline(always)]
+    pub fn take_in_run<L: Cells>(&mut self, ring: &L, bound: u32) -> Result<Record, Miss> {
+        self.peek_in_run(ring, bound).inspect(|record| self.next.cell = record.cell + 1)
+    }
+
+    /// Takes such a record for each of `places` while there is one. Says how many, and why no more if there was room.
     ///
     /// Since their length is a constant, no look waits for the word before it, and their lines travel together.
     #[inline(always)]
@@ -299,21 +348,26 @@ impl Consumer {
         ring: &L,
         bound: u32,
         places: &mut [T],
-        mut fill: impl FnMut(&mut T, Record),
-    ) -> usize {
-        let Cursor { cell: first, stamp, .. } = self.next;
-        // The last cell is left out, so that nothing here wraps.
-        let (end, mut cell) = ((L::COUNT - 1).min(first + places.len()), first);
-        while cell < end {
-            let label = ring.first_word(cell).load(Acquire) ^ stamp;
-            if label >= bound.into() {
-                break;
+        fill: impl Fn(&mut T, Record),
+    ) -> (usize, Option<Miss>) {
+        let (mut next, run_end, mut miss) = (self.next, self.run_end, None);
+        for place in places {
+            match look(ring, next, run_end, bound) {
+                Ok(record) => fill(place, record),
+                Err(why) => {
+                    miss = Some(why);
+                    break;
+                }
             }
-            fill(&mut places[cell - first], Record { cell, cells: 1, label: label as u32 });
-            cell += 1;
+            next.cell += 1;
         }
-        self.next.cell = cell;
-        cell - first
+        (next.cell - std::mem::replace(&mut self.next.cell, next.cell), miss)
+    }
+
+    /// How many records have been taken.
+    #[inline(always)]
+    pub fn count(&self) -> u64 {
+        self.next.position() - self.extra_cells
     }
 
     /// Takes the next record, which stays intact until `release`.
@@ -325,7 +379,8 @@ impl Consumer {
             if cells == 0 || cell + cells > L::COUNT || wraps && (cell == 0 || cell + cells != L::COUNT) {
                 return Err(Corrupt);
             }
-            self.next.pass::<L>(cells);
+            self.next.cell += cells;
+            self.extra_cells += (cells - usize::from(!wraps)) as u64;
             if !wraps {
                 return Ok(Some(Record { cell, cells, label: word as u32 }));
             }
@@ -344,6 +399,23 @@ impl Consumer {
         self.released = self.next.position();
         // Ordered before the caller's look at whether the producer sleeps.
         ring.tail().store(self.released, SeqCst);
+    }
+}
+
+#[inline(always)]
+fn look<L: Cells>(
+    ring: &L,
+    Cursor { cell, stamp, .. }: Cursor,
+    run_end: usize,
+    bound: u32,
+) -> Result<Record, Miss> {
+    if cell >= run_end || cell >= L::COUNT {
+        return Err(Miss::OutOfRun);
+    }
+    match ring.first_word(cell).load(Acquire) ^ stamp {
+        label if label < bound.into() => Ok(Record { cell, cells: 1, label: label as u32 }),
+        label if (label >> 32) as u32 & ((WRITTEN | LAP_MASK) >> 32) as u32 == 0 => Err(Miss::OutOfRun),
+        _ => Err(Miss::Empty),
     }
 }
 
@@ -397,10 +469,15 @@ mod tests {
                     },
                     5 => prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front())),
                     6 => {
-                        let mut taken = [None; 2];
-                        consumer.take_run(&ring, u32::MAX, &mut taken, |place, record| *place = Some(record));
-                        prop_assert_eq!(taken[0].or_else(|| consumer.next(&ring).unwrap()), model.pop_front());
-                        prop_assert!(taken[1].is_none() || taken[1] == model.pop_front());
+                        let taken = match consumer.take_in_run(&ring, u32::MAX) {
+                            Err(Miss::OutOfRun) => consumer.next(&ring).unwrap(),
+                            taken => taken.ok(),
+                        };
+                        prop_assert_eq!(taken, model.pop_front());
+                        consumer.open_run(8);
+                        let mut run = [None; 2];
+                        let (count, _) = consumer.take_run(&ring, u32::MAX, &mut run[..label as usize % 3], |place, record| *place = Some(record));
+                        prop_assert!(run[..count].iter().all(|record| *record == model.pop_front()));
                     }
                     _ => consumer.release(&ring),
                 }

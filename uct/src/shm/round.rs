@@ -8,10 +8,11 @@ use std::sync::atomic::fence;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::connection::{Attention, Connection, Connections, Tick};
+use super::connection::{Attention, Connection, Connections};
 use super::doorbell;
+use super::hints::hang_back;
 use super::layout::WorkerSegment;
-use super::record::MAX_IN_CELL;
+use super::ring::Miss;
 use super::second_look::SecondLook;
 use super::staging::Pool;
 use crate::sys::Registrar;
@@ -19,26 +20,32 @@ use crate::types::{Endpoint, Packet, Polled};
 
 const MAX_POLLED: usize = 16;
 /// A ring is polled once it has had this many records since we last slept or swept.
-const BUSY_RECORDS: usize = 8;
-/// Every so many polls, rings that have gone quiet stop being polled.
-const SWEEP_POLLS: u64 = 1 << 18;
-/// A reply should not wait for the release of what it answers. That is left until the ring has been empty for so many polls.
-const QUIET_POLLS: u64 = 64;
+const BUSY_RECORDS: u64 = 8;
+/// A reply should not wait for the release of what it answers. So every so many polls, the rings that have had no record
+/// since the last time are released.
+const TEND_POLLS: u32 = 64;
+/// Every so many of those times, rings that have gone quiet stop being polled.
+const SWEEP_TENDINGS: u32 = (1 << 18) / TEND_POLLS;
+
+const ONE: Polled = Polled { count: 1, has_more: false };
 
 /// The rings that each poll looks at.
 pub(super) struct Round {
     pub connections: Connections,
     pub ours: WorkerSegment,
     pub pool: Pool,
-    members: Vec<Endpoint>,
-    now: Tick,
-    /// Until then, a poll that finds no record and no doorbell has nothing to do. It is `HEARD` after one that gave packets.
-    calm_until: Tick,
-    sweep_at: Tick,
+    /// The member that the next poll starts with, since the last was full before its turn.
+    first: usize,
+    /// How many polls may pass before one does `chores`.
+    countdown: u32,
+    /// How many more polls it is, after those, until the rings are tended.
+    until_tending: u32,
+    tendings: u32,
+    /// Whether the last poll gave a packet.
+    was_busy: bool,
+    owes_hanging_back: bool,
     /// How many members are [`Attention::Polled`].
     polled: usize,
-    /// A streaming peer that the last poll caught up with.
-    caught_up_with: Option<Endpoint>,
     second_look: SecondLook,
     events: Registrar,
 }
@@ -49,215 +56,258 @@ impl Round {
             connections: Connections::default(),
             ours,
             pool,
-            members: Vec::new(),
-            now: Tick::AT_ONCE,
-            calm_until: Tick::AT_ONCE,
-            sweep_at: Tick(SWEEP_POLLS),
+            first: 0,
+            countdown: 0,
+            until_tending: 0,
+            tendings: 0,
+            was_busy: false,
+            owes_hanging_back: false,
             polled: 0,
-            caught_up_with: None,
             second_look: SecondLook::new(&events)?,
             events,
         })
     }
 
-    /// See `Am::poll`. What a spinning worker mostly finds, which is nothing, is told without saving a register.
+    /// See `Am::poll`.
     #[inline(always)]
     pub fn poll(&mut self, out: &mut [Packet]) -> Polled {
-        self.now.0 += 1;
-        let is_empty = |ep: &Endpoint| self.connections.get(*ep).is_none_or(|it| !it.receiver.has_record());
-        if self.now < self.calm_until && !self.ours.doorbell().has_rung() && self.members.iter().all(is_empty)
-        {
-            return Polled::NOTHING;
+        if self.countdown > 0 {
+            self.countdown -= 1;
+            if !self.ours.doorbell().has_rung() {
+                return self.take_first(out);
+            }
         }
-        self.look(out)
+        self.poll_after_chores(out)
     }
 
-    #[inline(never)]
-    fn look(&mut self, out: &mut [Packet]) -> Polled {
-        let was_idle = self.calm_until != Tick::HEARD;
-        if self.ours.doorbell().has_rung() || self.caught_up_with.is_some() || self.now >= self.sweep_at {
-            self.prepare();
-        }
-        let (mut index, mut count, mut has_more) = (0, 0, false);
-        self.calm_until = self.sweep_at;
-        while let Some(&ep) = self.members.get(index) {
-            let Some(room @ [_, ..]) = out.get_mut(count..) else { break };
-            index += 1;
-            let Some(connection) = self.connections.get_mut(ep) else { continue };
-            if connection.receiver.is_release_due() {
-                connection.receiver.release();
-            }
-            if !connection.receiver.has_record() {
-                if self.now < connection.tend_at {
-                    self.calm_until = self.calm_until.min(connection.tend_at);
-                } else if let Some(closings) = self.tend(index - 1, &mut room[0]) {
-                    (index, count) = (index - 1, count + closings);
-                }
-                continue;
-            }
-            let had_caught_up = std::mem::replace(&mut connection.tend_at, Tick::HEARD) != Tick::HEARD;
-            let is_alone = connection.streak.begin_batch(connection.sender.next_cell(), had_caught_up);
-            let room = if is_alone { &mut room[..1] } else { room };
-            let mut taken = connection.receiver.take_run(room);
-            let mut is_unusual = connection.attention != Attention::Polled;
-            if taken == 0 || taken < room.len() && connection.receiver.has_record() {
-                taken += connection.receiver.take_any(&mut room[taken..]);
-                is_unusual |= connection.receiver.is_corrupt();
-                has_more |= connection.receiver.is_owed();
-            }
-            connection.streak.lengthen(taken);
-            count += taken;
-            if !is_alone {
-                has_more |= connection.receiver.is_release_due() || is_unusual;
-            } else if connection.streak.is_dialogue() && room[0].total <= MAX_IN_CELL {
-                // A longer answer takes so long to write that the peer would have the line back first.
-                connection.sender.prefetch_next();
-            }
-            if is_unusual && self.note_visit(index - 1, taken, out.get_mut(count)) {
-                (count, has_more) = (count + 1, true);
-                break;
-            }
-            if is_alone && was_idle {
-                // The other rings were empty a moment ago.
-                break;
-            }
-        }
-        if count > 0 {
-            (self.calm_until, self.caught_up_with) = (Tick::HEARD, None);
-        }
-        if count == out.len() {
-            self.pass_turn(index);
-            has_more = true;
-        }
-        Polled { count, has_more }
-    }
-
-    /// Puts the rings from `index` on, which a full batch has left out, first in the next poll.
+    /// Looks for the first message. It ends the poll if that finds none, or a short one that is alone, so that a
+    /// spinning worker saves hardly a register.
     #[inline(always)]
-    fn pass_turn(&mut self, index: usize) {
-        self.calm_until = Tick::HEARD;
-        if index < self.members.len() {
-            rotate(&mut self.members, index);
+    fn take_first(&mut self, out: &mut [Packet]) -> Polled {
+        let mut index = self.first;
+        while let (Some(connection), Some(packet)) = (self.connections.member(index), out.first_mut()) {
+            match connection.receiver.take_short(packet) {
+                Err(Miss::Empty) => index += 1,
+                Err(Miss::OutOfRun) => return self.take_rest(out, index, 0, false),
+                Ok(()) if connection.is_dialogue() => {
+                    connection.expect_answer(0);
+                    // If the last poll found nothing, the other rings were empty a moment ago.
+                    let was_busy = std::mem::replace(&mut self.was_busy, true);
+                    return if was_busy && self.connections.member_count() > 1 {
+                        self.take_rest(out, index + 1, 1, false)
+                    } else {
+                        ONE
+                    };
+                }
+                Ok(()) if connection.receiver.has_caught_up() && self.connections.member_count() == 1 => {
+                    self.was_busy = true;
+                    return ONE;
+                }
+                Ok(()) => return self.take_followers(out, index),
+            }
         }
+        if self.was_busy { self.catch_up(out) } else { Polled::NOTHING }
+    }
+
+    /// Goes on with a poll whose first packet has come from the member at `index`.
+    #[inline(never)]
+    fn take_followers(&mut self, out: &mut [Packet], index: usize) -> Polled {
+        let (Some(connection), [_, room @ ..]) = (self.connections.member(index), &mut *out) else {
+            return ONE;
+        };
+        let (taken, miss) = connection.receiver.take_shorts(room);
+        self.take_rest(out, index + 1, 1 + taken, miss == Some(Miss::OutOfRun))
+    }
+
+    /// Goes on with a poll that has `count` packets, from the member at `index`.
+    #[inline(never)]
+    fn take_rest(
+        &mut self,
+        out: &mut [Packet],
+        mut index: usize,
+        mut count: usize,
+        mut has_more: bool,
+    ) -> Polled {
+        while let Some(connection) = self.connections.member(index) {
+            let Some([packet, room @ ..]) = out.get_mut(count..) else {
+                (self.first, self.was_busy) = (index, true);
+                return Polled { count, has_more: true };
+            };
+            match connection.receiver.take_short(packet) {
+                Err(Miss::Empty) => {}
+                Ok(()) if connection.is_dialogue() => {
+                    connection.expect_answer(0);
+                    count += 1;
+                }
+                Ok(()) => {
+                    let (taken, miss) = connection.receiver.take_shorts(room);
+                    (count, has_more) = (count + 1 + taken, has_more | (miss == Some(Miss::OutOfRun)));
+                }
+                Err(Miss::OutOfRun) => {
+                    let (polled, next) = self.take_any(&mut out[count..], index);
+                    (index, count, has_more) = (next, count + polled.count, has_more | polled.has_more);
+                    continue;
+                }
+            }
+            index += 1;
+        }
+        if count == 0 {
+            return if self.was_busy { self.catch_up(out) } else { Polled::NOTHING };
+        }
+        self.was_busy = true;
+        Polled { count, has_more: has_more | (std::mem::take(&mut self.first) > 0) | (count == out.len()) }
+    }
+
+    /// Takes whatever the member at `index` has, which has given nothing in this poll. `out` is not empty. Also says
+    /// which member to look at next.
+    #[inline(never)]
+    fn take_any(&mut self, out: &mut [Packet], index: usize) -> (Polled, usize) {
+        let Some(connection) = self.connections.member(index) else { return (Polled::NOTHING, index) };
+        let (ep, is_alone, is_polled) =
+            (connection.ep, connection.is_dialogue(), connection.attention == Attention::Polled);
+        let (receiver, room) = (&mut connection.receiver, if is_alone { &mut out[..1] } else { &mut *out });
+        if receiver.is_release_due() {
+            receiver.release();
+        }
+        let count = if receiver.has_record() { receiver.take_any(room) } else { 0 };
+        if receiver.is_corrupt() || count == 0 && !is_polled {
+            // A corrupt record has left its place free.
+            let count = count + usize::from(self.end_visit(ep, &mut out[count]));
+            return (Polled { count, has_more: false }, index);
+        }
+        if is_polled {
+            receiver.open_run();
+        }
+        // A visit ends, and its records are released, only when a poll finds none.
+        let has_more = count > 0
+            && (receiver.is_owed() || !is_alone && (receiver.is_release_due() || !is_polled && count > 1));
+        if count > 0 && is_alone {
+            connection.expect_answer(out[0].total);
+        }
+        if !is_polled {
+            self.start_polling(ep);
+        }
+        let is_last = count > 0 && is_alone && !has_more && !self.was_busy;
+        (Polled { count, has_more }, if is_last { usize::MAX } else { index + 1 })
+    }
+
+    /// Ends the first poll that has found nothing.
+    #[inline(never)]
+    fn catch_up(&mut self, out: &mut [Packet]) -> Polled {
+        if std::mem::take(&mut self.first) > 0 {
+            return self.take_rest(out, 0, 0, false);
+        }
+        self.was_busy = false;
+        for connection in self.connections.members() {
+            self.owes_hanging_back |=
+                connection.streak.catch_up(connection.sender.next_cell(), connection.receiver.count());
+        }
+        if self.owes_hanging_back {
+            self.stir();
+        }
+        Polled::NOTHING
     }
 
     #[inline(never)]
-    fn prepare(&mut self) {
+    fn poll_after_chores(&mut self, out: &mut [Packet]) -> Polled {
         if self.ours.doorbell().has_rung() {
-            let Round { ours, connections, members, .. } = self;
-            let bound = connections.0.bound();
-            ours.doorbell().answer(|bit| {
-                for number in (bit..bound).step_by(doorbell::BITS as usize) {
-                    visit(connections, members, Endpoint(number));
-                }
+            let bound = self.connections.bound();
+            self.ours.doorbell().answer(|bit| {
+                (bit..bound)
+                    .step_by(doorbell::BITS as usize)
+                    .for_each(|number| self.connections.visit(Endpoint(number)));
             });
         }
-        if let Some(connection) = self.caught_up_with.take().and_then(|ep| self.connections.get_mut(ep))
-            && connection.is_streaming_in()
-        {
-            connection.streak.hang_back();
+        self.until_tending += std::mem::take(&mut self.countdown);
+        if self.until_tending == 0 {
+            self.tend();
         }
-        if self.now >= self.sweep_at {
-            let last =
-                Tick(std::mem::replace(&mut self.sweep_at, Tick(self.now.0 + SWEEP_POLLS)).0 - SWEEP_POLLS);
-            if self.polled > 1 {
-                self.stop_polling(|connection| {
-                    connection.tend_at != Tick::HEARD && connection.quiet_since <= last
-                });
+        self.until_tending -= 1;
+        let mut is_warming = false;
+        for connection in self.connections.members().filter(|it| it.sender.has_cold_lines()) {
+            if connection.attention == Attention::Polled && !connection.receiver.has_record() {
+                connection.sender.warm(&mut self.pool, self.ours.pool());
             }
+            is_warming = true;
+        }
+        if !is_warming {
+            self.countdown = std::mem::take(&mut self.until_tending);
+        }
+        if std::mem::take(&mut self.owes_hanging_back)
+            && self.connections.members().any(|it| !it.is_dialogue())
+        {
+            hang_back();
+        }
+        self.take_first(out)
+    }
+
+    fn tend(&mut self) {
+        for connection in self.connections.members() {
+            let count = connection.receiver.count();
+            if std::mem::replace(&mut connection.tended_at, count) == count
+                && connection.receiver.has_unreleased()
+            {
+                connection.receiver.release();
+            }
+        }
+        (self.until_tending, self.tendings) = (TEND_POLLS, (self.tendings + 1) % SWEEP_TENDINGS);
+        if self.tendings == 0 && self.polled > 1 {
+            self.stop_polling(|connection| connection.receiver.count() == connection.swept_at);
         }
     }
 
-    /// Does what is due for an empty ring. If that takes it out of the round, it says whether (1) or not (0) it has
-    /// reported its end in `packet`.
+    /// Has a ring that is being visited polled from now on, if it is busy and few are.
     #[inline(never)]
-    fn tend(&mut self, index: usize, packet: &mut Packet) -> Option<usize> {
-        let (ep, now) = (self.members[index], self.now);
-        let connection = self.connections.get_mut(ep)?;
-        let has_just_caught_up = connection.tend_at == Tick::HEARD;
-        if has_just_caught_up {
-            connection.quiet_since = now;
-        }
-        if connection.attention == Attention::Visited {
-            connection.receiver.release();
-            connection.tend_at = Tick::AT_ONCE;
-            connection.attention = Attention::Quiet;
-            if connection.ending.is_some() {
-                connection.attention = Attention::Closed;
-                packet.set_closed(connection.receiver.peer, connection.ending.clone());
-            }
-            self.members.swap_remove(index);
-            return Some(usize::from(connection.attention == Attention::Closed));
-        }
-        let release_at = Tick(connection.quiet_since.0 + QUIET_POLLS);
-        if now >= release_at {
-            connection.receiver.release();
-        }
-        connection.tend_at = if connection.receiver.has_unreleased() { release_at } else { Tick::NEVER };
-        if connection.sender.has_cold_lines() {
-            connection.sender.warm(&mut self.pool, self.ours.pool());
-            connection.tend_at = Tick::AT_ONCE;
-        }
-        if has_just_caught_up && connection.is_streaming_in() {
-            (self.caught_up_with, self.calm_until) = (Some(ep), Tick::AT_ONCE);
-        }
-        self.calm_until = self.calm_until.min(connection.tend_at);
-        None
-    }
-
-    /// Follows up on records taken from a ring that is not polled, or is corrupt. True if it has taken the ring out of
-    /// the round, and reported its end in `packet`.
-    #[inline(never)]
-    fn note_visit(&mut self, index: usize, taken: usize, packet: Option<&mut Packet>) -> bool {
-        let ep = self.members[index];
-        // The record that failed has left its place free.
-        if let Some(packet) =
-            packet.filter(|_| self.connections.get(ep).is_some_and(|it| it.receiver.is_corrupt()))
-        {
-            self.end(ep, Status::Io.because("the peer has corrupted the shared ring"));
-            self.members.swap_remove(index);
-            let Some(connection) = self.connections.get_mut(ep) else { return false };
-            connection.attention = Attention::Closed;
-            packet.set_closed(connection.receiver.peer, connection.ending.clone());
-            return true;
-        }
-        let Some(connection) = self.connections.get_mut(ep) else { return false };
-        // The ring may have held nothing but the end of a lap. Its visit must still end.
-        self.calm_until = Tick::AT_ONCE;
-        connection.recent_records = connection.recent_records.saturating_add(taken);
-        if connection.recent_records >= BUSY_RECORDS
-            && connection.ending.is_none()
-            && self.polled < MAX_POLLED
+    fn start_polling(&mut self, ep: Endpoint) {
+        let is_busy =
+            |it: &&mut Connection| it.receiver.count() - it.swept_at >= BUSY_RECORDS && it.ending.is_none();
+        if let Some(connection) =
+            self.connections.get_mut(ep).filter(is_busy).filter(|_| self.polled < MAX_POLLED)
         {
             connection.receiver.channel.flags().polled.store(1, Relaxed);
             connection.attention = Attention::Polled;
             self.polled += 1;
         }
-        false
     }
 
-    /// Has the next poll look at `ep`'s ring.
-    pub fn visit(&mut self, ep: Endpoint) {
-        visit(&mut self.connections, &mut self.members, ep);
-        self.stir();
+    /// Takes a ring that is empty or corrupt out of the round. True if that reports its end in `packet`.
+    #[inline(never)]
+    fn end_visit(&mut self, ep: Endpoint, packet: &mut Packet) -> bool {
+        if self.connections.get(ep).is_some_and(|connection| connection.receiver.is_corrupt()) {
+            self.end(ep, Status::Io.because("the peer has corrupted the shared ring"));
+        }
+        self.connections.dismiss(ep);
+        let Some(connection) = self.connections.get_mut(ep) else { return false };
+        if connection.ending.is_some() {
+            connection.attention = Attention::Closed;
+            packet.set_closed(connection.receiver.peer, connection.ending.clone());
+        } else {
+            connection.attention = Attention::Quiet;
+        }
+        // The batch may hold parts of a ring that then turned out corrupt.
+        if !connection.receiver.is_corrupt() {
+            connection.receiver.release();
+        }
+        connection.attention == Attention::Closed
     }
 
-    /// Has the next poll tend the rings that ask for it.
+    /// Has the next poll do its chores.
     #[inline(always)]
     pub fn stir(&mut self) {
-        self.calm_until = self.calm_until.min(Tick::AT_ONCE);
+        self.until_tending += std::mem::take(&mut self.countdown);
     }
 
-    /// Forgets a connection that has been taken out of the table.
-    pub fn forget(&mut self, ep: Endpoint, connection: &Connection) {
+    pub fn remove(&mut self, ep: Endpoint) -> Option<Connection> {
+        let connection = self.connections.remove(ep)?;
         self.polled -= usize::from(connection.attention == Attention::Polled);
-        self.members.retain(|other| *other != ep);
+        self.first = 0;
+        Some(connection)
     }
 
     /// Has `ep` report `error` once its ring is empty.
     #[cold]
     pub fn end(&mut self, ep: Endpoint, error: Error) {
-        self.visit(ep);
+        self.connections.visit(ep);
         let Some(connection) = self.connections.get_mut(ep).filter(|it| it.attention != Attention::Closed)
         else {
             return;
@@ -265,64 +315,50 @@ impl Round {
         self.events.remove(&*connection.sender.control);
         self.polled -= usize::from(connection.attention == Attention::Polled);
         connection.sender.stop();
+        connection.receiver.end_run();
         (connection.attention, connection.ending) = (Attention::Visited, Some(error));
-        connection.tend_at = connection.tend_at.min(Tick::AT_ONCE);
     }
 
     pub fn take_second_look(&mut self) {
-        self.second_look.take_due().for_each(|ep| visit(&mut self.connections, &mut self.members, ep));
-        self.stir();
+        self.second_look.take_due().for_each(|ep| self.connections.visit(ep));
     }
 
     /// Hands the polled rings that `is_quiet` picks back to the doorbell, after one more visit.
     #[cold]
     fn stop_polling(&mut self, is_quiet: impl Fn(&Connection) -> bool) {
         let before = self.polled;
-        for &ep in &self.members {
-            let Some(connection) = self.connections.get_mut(ep) else { continue };
+        for connection in self.connections.members() {
             if connection.attention == Attention::Polled && is_quiet(connection) {
                 connection.receiver.channel.flags().polled.store(0, Relaxed);
+                connection.receiver.end_run();
                 connection.attention = Attention::Visited;
-                connection.tend_at = connection.tend_at.min(Tick::AT_ONCE);
                 self.polled -= 1;
-                self.second_look.owe(ep);
+                self.second_look.owe(connection.ep);
             }
-            connection.recent_records = 0;
+            connection.swept_at = connection.receiver.count();
         }
         if self.polled < before {
             // The flags are cleared for all to see before the delay starts.
             fence(SeqCst);
-            for &ep in self.second_look.schedule() {
-                visit(&mut self.connections, &mut self.members, ep);
-            }
+            self.second_look.schedule().iter().for_each(|ep| self.connections.visit(*ep));
         }
     }
 
     /// Leaves every ring to the doorbell, and releases what has been taken. False if one has something to report.
     pub fn rest(&mut self) -> bool {
         self.stop_polling(|_| true);
-        self.members.retain(|&ep| {
-            let Some(connection) = self.connections.get_mut(ep) else { return false };
+        let mut index = 0;
+        while let Some(connection) = self.connections.member(index) {
             connection.receiver.release();
-            let is_due = connection.receiver.has_record() || connection.ending.is_some();
-            if !is_due {
-                (connection.attention, connection.tend_at) = (Attention::Quiet, Tick::AT_ONCE);
+            if connection.receiver.has_record() || connection.ending.is_some() {
+                index += 1;
+            } else {
+                connection.attention = Attention::Quiet;
+                let ep = connection.ep;
+                self.connections.dismiss(ep);
             }
-            is_due
-        });
-        (self.calm_until, self.caught_up_with) = (Tick::AT_ONCE, None);
-        self.members.is_empty()
+        }
+        (self.first, self.owes_hanging_back) = (0, false);
+        index == 0
     }
-}
-
-fn visit(connections: &mut Connections, members: &mut Vec<Endpoint>, ep: Endpoint) {
-    if let Some(connection) = connections.get_mut(ep).filter(|it| it.attention == Attention::Quiet) {
-        (connection.attention, connection.tend_at) = (Attention::Visited, Tick::AT_ONCE);
-        members.push(ep);
-    }
-}
-
-#[inline(never)]
-fn rotate(members: &mut [Endpoint], first: usize) {
-    members.rotate_left(first);
 }

@@ -1,13 +1,14 @@
 //! This machine's processors: how many, and who made them, where that changes what is quickest.
 #![allow(unsafe_code)]
 
+use nix::unistd::{SysconfVar, sysconf};
 use rucx_ucs::fork::PerProcess;
 
 /// Kept, since the C library reads a file to answer, and each connection asks.
 pub(crate) fn count() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    static COUNT: PerProcess<usize> =
-        PerProcess::new(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize);
+    static COUNT: PerProcess<usize> = PerProcess::new(|| {
+        sysconf(SysconfVar::_NPROCESSORS_CONF).ok().flatten().unwrap_or(1).max(1) as usize
+    });
     *COUNT.get()
 }
 

@@ -256,3 +256,47 @@ fn an_interface_with_something_to_give_does_not_arm() {
         pair.run_until(|pair| pair.end(ACCEPTOR).am().arm());
     }
 }
+
+#[test]
+fn two_threads_that_sleep_whenever_they_can_miss_no_message_and_no_room() {
+    const COUNT: usize = 20_000;
+    fn rest(end: &mut End) {
+        assert!(!end.am().arm() || end.is_woken(30_000));
+        end.progress();
+    }
+    let payload = |number: usize| pattern(if number.is_multiple_of(97) { number % 1000 } else { 8 }, number);
+    for mut pair in with_descriptors() {
+        let is_inline = pair.attr().inline.is_some_and(|path| path.max >= 1000);
+        let [sender, receiver] = &mut pair.ends[..] else { unreachable!() };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while receiver.inbox.get(COUNT - 1).is_none_or(|(_, total, bytes)| bytes.len() < *total) {
+                    rest(receiver);
+                }
+            });
+            for number in 0..COUNT {
+                let (header, payload, ep) = (Header::new(1, [number as u64]), payload(number), sender.ep);
+                let mut done =
+                    (is_inline && sender.send_short(1, number as u64, &payload)).then_some(payload.len());
+                while done != Some(payload.len()) {
+                    let sent = match done {
+                        None => sender.try_send(&header, &payload, Method::Inline),
+                        Some(done) => {
+                            sender.am().send_more(ep, &[Bytes::of(&payload[done..])], Method::Inline)
+                        }
+                    };
+                    match sent {
+                        Some(sent) => done = Some(done.unwrap_or(0) + sent.bytes),
+                        None => rest(sender),
+                    }
+                }
+            }
+            let ep = sender.ep;
+            while !sender.am().finish(ep) {
+                sender.progress();
+            }
+        });
+        let expected = (0..COUNT).map(|number| (Header::new(1, [number as u64]), payload(number)));
+        assert!(receiver.inbox.iter().map(|(header, _, bytes)| (*header, bytes.clone())).eq(expected));
+    }
+}

@@ -102,6 +102,6 @@ fn a_polled_ring_is_released_once_it_has_gone_quiet() {
     assert!((0..20).all(|number| pair.end(DIALER).send_short(1, number, &[1; 8])));
     pair.end(ACCEPTOR).progress();
     assert!(pair.end(DIALER).am().wake_peer(ep));
-    (0..100).for_each(|_| assert_eq!(pair.end(ACCEPTOR).am().poll(&mut out), Polled::NOTHING));
+    (0..200).for_each(|_| assert_eq!(pair.end(ACCEPTOR).am().poll(&mut out), Polled::NOTHING));
     assert!(!pair.end(DIALER).am().wake_peer(ep));
 }
