@@ -66,7 +66,7 @@ pub trait Iface: Send {
     /// Frees `ep`, connected or not, at once.
     fn close(&mut self, ep: Endpoint);
 
-    /// Whether the peer's process may still be running. It asks the kernel.
+    /// Whether the peer's process may still be running. It may ask the kernel, or only know what `poll` has found.
     fn is_alive(&self, ep: Endpoint) -> bool;
 
     /// Its transfers by a device, if it has [`IfaceAttr::transfers`].

@@ -22,7 +22,7 @@ pub struct Registry {
     family: Arc<Family>,
     /// Made by the first registration, so that an unused device starts no thread.
     active: OnceLock<(Policy, Arc<Cache<CacheBackend>>)>,
-    history: History,
+    history: Box<History>,
 }
 
 impl Registry {
@@ -31,7 +31,7 @@ impl Registry {
         Registry {
             family: Family::new(pinner),
             active: OnceLock::new(),
-            history: History::new(Instant::now()),
+            history: Box::new(History::new(Instant::now())),
         }
     }
 
@@ -40,7 +40,7 @@ impl Registry {
         Registry {
             family: self.family.clone(),
             active: OnceLock::new(),
-            history: History::new(Instant::now()),
+            history: Box::new(History::new(Instant::now())),
         }
     }
 

@@ -70,7 +70,7 @@ impl Label {
 
     #[inline(always)]
     pub fn inline_len(self) -> usize {
-        (self.0 % (1 << Label::COUNT_SHIFT) >> Label::LENGTH_SHIFT) as usize
+        ((self.0 % (1 << Label::COUNT_SHIFT)) >> Label::LENGTH_SHIFT) as usize
     }
 
     /// Whether it is inline, with a header of one word.

@@ -222,10 +222,8 @@ pub(crate) struct MappedWord {
 impl MappedWord {
     pub fn new(mapping: &Arc<Mapping>, index: usize) -> Option<MappedWord> {
         // SAFETY: the reference is lent out only for as long as `self`, which keeps the mapping.
-        Some(MappedWord {
-            word: unsafe { &*ptr::from_ref(mapping.words().get(index)?) },
-            mapping: mapping.clone(),
-        })
+        let word = unsafe { &*ptr::from_ref(mapping.words().get(index)?) };
+        Some(MappedWord { word, mapping: mapping.clone() })
     }
 
     #[inline(always)]

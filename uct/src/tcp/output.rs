@@ -1,4 +1,4 @@
-//! The sending half of a connection: a lone message leaves at once, a burst is gathered.
+//! The sending half of a connection: a lone message leaves at once, a burst is batched.
 
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use crate::types::framing::{self, MAX_PREAMBLE};
 use crate::types::span::append;
 use crate::types::{Bytes, Header, MAX_IOV, Method, Sent, Seq};
 
-/// The most that is gathered before it leaves.
+/// The most that is batched before it leaves.
 const BATCH: usize = 128 << 10;
 
 /// A send this long after the last write starts a new burst, even with no progress call between.
@@ -65,8 +65,8 @@ pub(super) struct Output {
     corked: bool,
     last_write: Option<(Round, Instant)>,
     /// The messages in the batch, and in the last that left if nothing has been heard since.
-    gathered: u32,
-    last_gathered: u32,
+    batched: u32,
+    last_batched: u32,
     /// The last write found the socket's buffer full.
     pub full: bool,
     /// A write failed. The cause is reported by the reading half, after what the peer had sent.
@@ -88,7 +88,7 @@ impl Output {
 
     #[inline(always)]
     pub fn note_input(&mut self) {
-        self.last_gathered = 0;
+        self.last_batched = 0;
     }
 
     /// Whether `push` has anything to do.
@@ -122,7 +122,7 @@ impl Output {
         }
         let in_burst = self.flushed < self.taken
             || self.last_write.is_some_and(|(last, at)| {
-                (last == round || self.last_gathered >= STREAM) && at.elapsed() < PAUSE
+                (last == round || self.last_batched >= STREAM) && at.elapsed() < PAUSE
             });
         let before = self.batch.len();
         if let Some((header, total)) = start {
@@ -130,7 +130,7 @@ impl Output {
                 Method::ZeroCopy => framing::push_padded_preamble(&mut self.batch, header, total),
                 _ => framing::push_preamble(&mut self.batch, header, total),
             }
-            self.gathered = self.gathered.wrapping_add(1);
+            self.batched = self.batched.wrapping_add(1);
         }
         let mut bytes = 0;
         if method != Method::ZeroCopy {
@@ -159,7 +159,7 @@ impl Output {
         {
             return None;
         }
-        self.gathered = self.gathered.wrapping_add(1);
+        self.batched = self.batched.wrapping_add(1);
         self.taken += 16 + data.len() as u64;
         Some(Seq(self.taken))
     }
@@ -215,7 +215,7 @@ impl Output {
         }
         if self.batch_written == self.batch.len() {
             self.batch.clear();
-            (self.batch_written, self.last_gathered) = (0, std::mem::take(&mut self.gathered));
+            (self.batch_written, self.last_batched) = (0, std::mem::take(&mut self.batched));
         }
         written - of_batch
     }

@@ -12,7 +12,7 @@ const STACK: Bandwidth = Bandwidth::gigabytes(4.5);
 const MEMCPY: Bandwidth = Bandwidth::gigabytes(16.0);
 /// The system call that a zero-copy send cannot share with its neighbours.
 const SYSTEM_CALL: Seconds = Seconds::nanos(1100.0);
-const GATHERING: Seconds = Seconds::nanos(50.0);
+const BATCHING: Seconds = Seconds::nanos(50.0);
 
 /// This host's network, and how long a peer may be silent on it.
 pub(super) struct Routes {
@@ -37,10 +37,10 @@ impl Routes {
 }
 
 fn attr(latency: Seconds, bandwidth: Bandwidth) -> IfaceAttr {
-    let copy = Cost::new(GATHERING, bandwidth) + Cost::new(Seconds(0.0), MEMCPY);
+    let copy = Cost::new(BATCHING, bandwidth) + Cost::new(Seconds(0.0), MEMCPY);
     IfaceAttr {
         copy: Some(Path::unlimited(copy)),
         zero_copy: Some(Path::unlimited(Cost::new(SYSTEM_CALL, bandwidth))),
-        ..IfaceAttr::new(Reach::Network, latency, GATHERING, bandwidth)
+        ..IfaceAttr::new(Reach::Network, latency, BATCHING, bandwidth)
     }
 }

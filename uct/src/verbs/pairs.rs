@@ -165,7 +165,7 @@ impl Pairs {
             let concerned = self
                 .connections
                 .iter_mut()
-                .find(|(_, connection)| connection.number == from)
+                .find(|(_, connection)| connection.number == from && connection.phase != Phase::Refused)
                 .map(|(ep, _)| ep);
             self.failing.extend(concerned.zip(Some(self.failure(completion))));
             return self.receives.recycle(segment);

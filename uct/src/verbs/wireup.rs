@@ -160,7 +160,8 @@ impl Wireup {
         // A completion that names the cause more exactly comes first.
         let reported = std::mem::take(&mut pairs.failing);
         pairs.poll_all();
-        pairs.failing.extend(reported);
+        // One that has been refused ends when its cause is known.
+        pairs.failing.extend(reported.into_iter().filter(|(ep, _)| !pairs.refusing.contains(ep)));
         pairs.reap_failed();
     }
 }
