@@ -10,11 +10,12 @@ use rucx_ucs::{Result, Status};
 use super::context::Gpu;
 use super::pinning::HostPinner;
 use super::{copy, loader};
-use crate::registration::{Policy, Registry, Unmaps, measure_cost};
-use crate::{
-    Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, MemoryDomain,
-    MemoryTypes, Offer, PeerToken, Reach, Registrar, Role,
+use crate::api::{
+    Cma, Component, DomainAttr, DomainFlags, GpuRole, Iface, Map, MemoryDomain, MemoryTypes, Rma, Transport,
 };
+use crate::registration::{Policy, Registry, Unmaps, measure_cost};
+use crate::sys::{Control, Registrar};
+use crate::types::{Endpoint, IfaceAttr, Link, Offer, PeerToken, Reach, Role};
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "CUDA_COPY_BW",
@@ -102,8 +103,8 @@ impl MemoryDomain for CopyDomain {
         self.attr
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(CopyIface(self.attr)))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Helper(Box::new(CopyIface(self.attr))))
     }
 
     fn registry(&self) -> Option<&Registry> {
@@ -133,7 +134,11 @@ impl Iface for CopyIface {
         &self.0
     }
 
-    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn bytes_held(&self) -> usize {
+        0
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         Err(Status::Unsupported.into())
     }
 
@@ -142,4 +147,20 @@ impl Iface for CopyIface {
     }
 
     fn close(&mut self, _: Endpoint) {}
+
+    fn is_alive(&self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
+    }
 }

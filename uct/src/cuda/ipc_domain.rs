@@ -13,11 +13,12 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::copy_domain::COPY_OVERHEAD;
 use super::ipc::{self, Export, ProcessId};
 use super::loader;
-use crate::endpoints::Endpoints;
-use crate::{
-    Component, Control, DomainAttr, DomainFlags, Endpoint, GpuRole, Iface, IfaceAttr, Link, MemoryDomain,
-    MemoryTypes, Offer, PeerToken, Reach, Registrar, Role,
+use crate::api::{
+    Cma, Component, DomainAttr, DomainFlags, GpuRole, Iface, Map, MemoryDomain, MemoryTypes, Rma, Transport,
 };
+use crate::sys::{Control, Registrar};
+use crate::types::endpoints::Endpoints;
+use crate::types::{Endpoint, IfaceAttr, Link, Offer, PeerToken, Reach, Role};
 
 static BANDWIDTH: Setting<Bandwidth> = Setting::new(
     "CUDA_IPC_BW",
@@ -98,8 +99,8 @@ impl MemoryDomain for IpcDomain {
         self.0
     }
 
-    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Box<dyn Iface>> {
-        Ok(Box::new(IpcIface { attr: self.0, peers: Endpoints::default() }))
+    fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
+        Ok(Transport::Helper(Box::new(IpcIface { attr: self.0, peers: Endpoints::default() })))
     }
 
     fn describe(&self, dir: &mut Dir) {
@@ -112,12 +113,22 @@ struct IpcIface {
     peers: Endpoints<Option<ProcessId>>,
 }
 
+impl Drop for IpcIface {
+    fn drop(&mut self) {
+        ipc::close_retired();
+    }
+}
+
 impl Iface for IpcIface {
     fn attr(&self) -> &IfaceAttr {
         &self.attr
     }
 
-    fn offer(&mut self, _: Role, _: PeerToken) -> Result<(Endpoint, Offer)> {
+    fn bytes_held(&self) -> usize {
+        0
+    }
+
+    fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
         let bytes = [ProcessId::ours()?.0, std::process::id().into()].as_bytes().to_vec();
         Ok((self.peers.insert(None), Offer { bytes, fds: Vec::new() }))
     }
@@ -137,6 +148,25 @@ impl Iface for IpcIface {
     }
 
     fn close(&mut self, ep: Endpoint) {
-        self.peers.remove(ep).flatten().into_iter().for_each(ipc::forget);
+        if let Some(process) = self.peers.remove(ep).flatten() {
+            ipc::retire(process);
+        }
+    }
+
+    /// It keeps no socket to ask. The lane that carries messages tells.
+    fn is_alive(&self, _: Endpoint) -> bool {
+        true
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+
+    fn map(&self) -> Option<&dyn Map> {
+        None
+    }
+
+    fn cma(&mut self) -> Option<&mut dyn Cma> {
+        None
     }
 }

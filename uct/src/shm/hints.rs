@@ -1,62 +1,58 @@
 //! Sparing cache lines their trips between two cores.
-#![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use super::ring::Position;
-use crate::Span;
+use crate::types::{Bytes, BytesMut};
 
-pub(super) const CACHE_LINE: usize = 64;
-
-/// The records that a peer has sent without waiting for anything from us.
+/// What a peer has sent without waiting for anything from us.
 #[derive(Default)]
 pub(super) struct Streak {
-    /// Where our own ring stood when it began.
-    our_head: Position,
-    records: u32,
-    hung_back_at: u32,
+    /// Where our own ring stood when it began, and the count with its first record.
+    our_cell: usize,
+    start: u64,
+    /// The count when we last caught up with it.
+    caught_up_at: u64,
     /// How many more times not to hang back, since that gained nothing.
     abstentions: u8,
 }
 
 impl Streak {
-    #[inline(always)]
-    pub fn extend(&mut self, our_head: Position) {
-        self.records = if self.our_head == our_head { self.records.wrapping_add(1) } else { 1 };
-        self.our_head = our_head;
-    }
+    /// A peer that has sent so many records after its first is streaming.
+    const STREAM: u64 = 3;
 
-    /// Counts more records that came with the last.
+    /// Whether the record that has come answers ours. It is then likely alone, and looking for a second can cost a
+    /// trip between the cores.
     #[inline(always)]
-    pub fn lengthen(&mut self, records: u32) {
-        self.records = self.records.wrapping_add(records);
-    }
-
-    #[inline(always)]
-    pub fn is_stream(&self, our_head: Position) -> bool {
-        self.records >= 4 && self.our_head == our_head
+    pub fn is_dialogue(&self, our_cell: usize) -> bool {
+        self.our_cell != our_cell
     }
 
     #[inline(always)]
-    pub fn is_dialogue(&self) -> bool {
-        self.records == 1
+    pub fn restart(&mut self, our_cell: usize, start: u64) {
+        (self.our_cell, self.start) = (our_cell, start);
     }
 
-    /// Lets a producer that we have caught up with get ahead. Watching the line that it writes next would cost
-    /// it a trip between the cores for each record.
-    #[inline(never)]
-    pub fn hang_back(&mut self) {
-        if self.abstentions > 0 {
-            self.abstentions -= 1;
-        } else if self.records.wrapping_sub(std::mem::replace(&mut self.hung_back_at, self.records)) == 1 {
-            // It sends no faster than that, and each of its messages would only be late.
-            self.abstentions = 32;
-        } else {
-            let until = Instant::now() + Duration::from_nanos(300);
-            while Instant::now() < until {
-                std::hint::spin_loop();
-            }
+    /// Notes that the peer's ring is empty after `count` records, and says whether to [`hang_back`] before the next look.
+    #[inline(always)]
+    pub fn catch_up(&mut self, our_cell: usize, count: u64) -> bool {
+        let gained = count - std::mem::replace(&mut self.caught_up_at, count);
+        if gained == 0 || self.is_dialogue(our_cell) || count - self.start < Streak::STREAM {
+            return false;
         }
+        let abstains = self.abstentions > 0 || gained == 1;
+        // If it sends no faster than we take, each of its messages would only be late.
+        self.abstentions = self.abstentions.checked_sub(1).unwrap_or(if abstains { 32 } else { 0 });
+        !abstains
+    }
+}
+
+/// Lets a producer that we have caught up with get ahead. Watching the line that it writes next would cost
+/// it a trip between the cores for each record.
+#[inline(never)]
+pub(super) fn hang_back() {
+    let until = Instant::now() + Duration::from_nanos(300);
+    while Instant::now() < until {
+        std::hint::spin_loop();
     }
 }
 
@@ -111,22 +107,17 @@ impl Stores {
 
     /// AMD's cores lie in groups that share no cache, and a line is slow to take from another group.
     pub fn best_here() -> Stores {
-        if crate::processor::is_amd() { Stores::ByDistance } else { Stores::Cached }
+        if crate::sys::processor::is_amd() { Stores::ByDistance } else { Stores::Cached }
     }
 
     /// Fills `into` from `parts`, leaving out their first `skip` bytes.
-    ///
-    /// # Safety
-    /// `into` must be writable and `parts` readable.
     #[inline(always)]
-    pub unsafe fn gather(self, into: Span, parts: &[Span], skip: usize) {
+    pub fn gather(self, into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
         if self == Stores::Streaming && into.len() >= Stores::STREAMED_FROM {
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: the caller's promise.
-            return unsafe { super::streaming::gather(into, parts, skip) };
+            return super::cache::streaming::gather(into, parts, skip);
         }
-        // SAFETY: the caller's promise.
-        unsafe { into.gather(parts, skip) };
+        into.gather(parts, skip);
     }
 }
 
