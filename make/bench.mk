@@ -20,9 +20,5 @@ bench: peers test-prefix
 	done; \
 	bench/plot $(RESULTS) $(RESULTS) && exit $$status
 
-# The second prefix holds a library that keeps no counters and no ages.
 bench-tree: peers test-prefix
-	RUSTFLAGS='--cfg uncounted' cargo build --release -p rucx -p rucx-capi --target-dir target/uncounted
-	cp -aT $(TEST_PREFIX) target/uncounted/prefix
-	install target/uncounted/release/libucp.so target/uncounted/prefix/lib/rucx/lib/libucp.so.0
 	RUCX_PREFIX=$(TEST_PREFIX) cargo bench -p rucx-tests --bench tree -- $(ARGS)

@@ -1,35 +1,27 @@
 //! What the tree costs the reader and the job. `make bench-tree` runs it, and fails if a target is missed.
-//! `ARGS` picks among `processes`, `job`, `read` and `counters`.
+//! `ARGS` picks among `processes`, `job` and `read`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rucx_tests::Transport::Shm;
-use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, prefix, repository, run, scratch};
-use rustix::process::Signal;
+use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, prefix, run, scratch};
 
 const PROCESSES: usize = 64;
 const LIMIT: Duration = Duration::from_secs(120);
 const WINDOW: Duration = Duration::from_millis(100);
 const READ_PAIRS: usize = 100;
-/// Where its memory happens to lie changes a job's rate, so many jobs are compared.
-const JOB_PAIRS: usize = 24;
-const TURNS: usize = 4;
 
 /// Prints its figure, and says whether that meets the target.
 type Benchmark = fn(&Host) -> bool;
 
 fn main() -> ExitCode {
-    let all: [(&str, Benchmark); 4] = [
-        ("processes", separate_processes),
-        ("job", one_job),
-        ("read", read_while_busy),
-        ("counters", counters),
-    ];
+    let all: [(&str, Benchmark); 3] =
+        [("processes", separate_processes), ("job", one_job), ("read", read_while_busy)];
     let asked: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let chosen = all.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name));
     let missed = chosen.filter(|(_, benchmark)| !benchmark(&Host::alone())).count();
@@ -67,33 +59,11 @@ fn walk(what: &str, mount: &Mount, filter: &[&str]) -> bool {
 
 /// Short windows with and without a read alternate, because the rate drifts by far more than the difference.
 fn read_while_busy(host: &Host) -> bool {
-    let (mount, flood) = (Mount::start(host), Flood::start(host, prefix()));
+    let (mount, flood) = (Mount::start(host), Flood::start(host));
     let snapshots = [mount.of(flood.0.pids[1]).join("snapshot.json")];
     let pairs = (0..READ_PAIRS).map(|_| (flood.rate(&[]), flood.rate(&snapshots))).collect();
     flood.0.release();
     judge("reading the receiver's snapshot ten times a second", pairs, 2.0)
-}
-
-fn counters(host: &Host) -> bool {
-    let pairs = (0..JOB_PAIRS).map(|_| {
-        let floods = [&repository().join("target/uncounted/prefix"), prefix()].map(|prefix| {
-            let flood = Flood::start(host, prefix);
-            flood.signal(Signal::STOP);
-            flood
-        });
-        let mut rates = [0.0; 2];
-        for (index, flood) in floods.iter().enumerate().cycle().take(2 * TURNS) {
-            flood.signal(Signal::CONT);
-            rates[index] += flood.rate(&[]) / TURNS as f64;
-            flood.signal(Signal::STOP);
-        }
-        for flood in floods {
-            flood.signal(Signal::CONT);
-            flood.0.release();
-        }
-        rates.into()
-    });
-    judge("counters and ages", pairs.collect(), 3.0)
 }
 
 /// `pairs` are message rates without and with `what`.
@@ -116,16 +86,12 @@ fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
 struct Flood(Watched, File);
 
 impl Flood {
-    fn start(host: &Host, prefix: &Path) -> Flood {
-        let job = Job::new(Mpi::Mpich4, Shm).on(host).rucx(prefix.join("bin/rucx"));
+    fn start(host: &Host) -> Flood {
+        let job = Job::new(Mpi::Mpich4, Shm).on(host).rucx(prefix().join("bin/rucx"));
         let job = Watched::launch(job, Mpi::Mpich4, "flood", 2);
         let counter = File::open(job.folder.path().join("sent")).unwrap();
         sleep(WINDOW);
         Flood(job, counter)
-    }
-
-    fn signal(&self, signal: Signal) {
-        (0..2).for_each(|rank| self.0.signal(rank, signal));
     }
 
     /// Messages per second in one window, which starts with reading `snapshots`.

@@ -1,52 +1,35 @@
-//! Asymmetric memory barriers: the frequent side pays nothing, the rare side calls `membarrier`.
-//!
-//! A [`light`] paired with a [`heavy`] in the same process orders like two full fences. Where the call is refused,
-//! `light` is a full fence.
+//! The heavy half of an asymmetric memory barrier: the rare side calls `membarrier`, so that the frequent side needs
+//! only to keep its compiler from reordering. Together they order like two full fences.
 
 use std::sync::Once;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence, fence};
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-static ASYMMETRIC: AtomicBool = AtomicBool::new(false);
+static IS_AVAILABLE: AtomicBool = AtomicBool::new(false);
 
-/// Makes light barriers free, if the kernel lets us.
+/// Frees the owners of later locks from fencing, if the kernel lets us.
 ///
 /// Call it before starting threads: with several, the kernel takes milliseconds over it.
 pub fn prepare() {
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| match membarrier(MembarrierCommand::RegisterPrivateExpedited) {
-        Ok(()) => ASYMMETRIC.store(true, Relaxed),
+        Ok(()) => IS_AVAILABLE.store(true, Relaxed),
         Err(error) => crate::info!("membarrier is refused ({error}): using ordinary fences"),
     });
 }
 
-/// The frequent side.
-#[inline(always)]
-pub fn light() {
-    if ASYMMETRIC.load(Relaxed) { compiler_fence(SeqCst) } else { full() }
+/// Whether [`heavy`] is expected to work. A seccomp filter may end that at any time.
+pub(crate) fn is_available() -> bool {
+    IS_AVAILABLE.load(Relaxed)
 }
 
-/// Inlined, because a call would cost each caller its registers.
-#[cold]
-#[inline(always)]
-fn full() {
-    fence(SeqCst);
-}
-
-/// The rare side.
-pub fn heavy() {
-    fence(SeqCst);
-    if !ASYMMETRIC.load(Relaxed) {
-        return;
+/// Makes every running thread of the process fence. False if that is refused.
+pub(crate) fn heavy() -> bool {
+    let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) else { return true };
+    if IS_AVAILABLE.swap(false, Relaxed) {
+        crate::info!("membarrier is now refused ({error}): using ordinary fences");
     }
-    if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
-        // A filter was installed after `prepare`. Switch to fences, and outwait stores still buffered.
-        if ASYMMETRIC.swap(false, SeqCst) {
-            crate::info!("membarrier is now refused ({error}): using ordinary fences");
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    false
 }

@@ -15,9 +15,6 @@ use crate::fork::PerProcess;
 use crate::service::{Handler, Watch};
 use crate::timer::Timer;
 
-/// False only in the build that `make bench-tree` compares with, to find what counters and ages cost.
-pub const COUNTING: bool = !cfg!(uncounted);
-
 const REUSED_FOR: Duration = Duration::from_millis(50);
 /// Reusing a reading takes a timer, which would only slow a process that seldom asks.
 const READINGS_PER_REUSE: u32 = 1024;
@@ -42,7 +39,6 @@ impl Stamp {
     #[inline(always)]
     pub fn reused() -> Option<Stamp> {
         match REUSED.load(Relaxed) {
-            _ if !COUNTING => Some(Stamp::default()),
             NONE => None,
             reading => Some(Stamp(reading)),
         }

@@ -1,24 +1,33 @@
 //! Whether the calling thread has to share its core.
-#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-fn of_this_thread() -> libc::rusage {
-    // SAFETY: the struct is plain integers, and the kernel writes nothing else.
-    unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage
-    }
+use nix::sys::resource::{UsageWho, getrusage};
+
+/// How often the calling thread has lost its core.
+#[derive(Default)]
+struct Switches {
+    sleeps: i64,
+    preemptions: i64,
+}
+
+fn switches() -> Switches {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or_else(
+        |_| Switches::default(),
+        |usage| Switches {
+            sleeps: usage.voluntary_context_switches(),
+            preemptions: usage.involuntary_context_switches(),
+        },
+    )
 }
 
 /// Yields the core, and says whether another thread took it. That costs two more system calls.
 pub fn yield_and_count() -> bool {
-    let before = of_this_thread().ru_nivcsw;
+    let before = switches().preemptions;
     std::thread::yield_now();
-    of_this_thread().ru_nivcsw > before
+    switches().preemptions > before
 }
 
 /// What the scheduler has given a thread so far.
@@ -36,14 +45,14 @@ pub struct Usage {
 impl Usage {
     /// The calling thread's, now.
     pub fn now() -> Usage {
-        let usage = of_this_thread();
+        let switches = switches();
         let running = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
         Usage {
             at: Instant::now(),
             thread: rustix::thread::gettid(),
             running: running.try_into().unwrap_or_default(),
-            sleeps: usage.ru_nvcsw,
-            preemptions: usage.ru_nivcsw,
+            sleeps: switches.sleeps,
+            preemptions: switches.preemptions,
             queued: None,
         }
     }

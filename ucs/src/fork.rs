@@ -27,10 +27,7 @@ impl Epoch {
     /// The present epoch.
     pub fn now() -> Epoch {
         static HANDLER: Once = Once::new();
-        // SAFETY: `in_child` only touches atomics and calls `close`, which is async-signal-safe.
-        HANDLER.call_once(|| unsafe {
-            libc::pthread_atfork(None, None, Some(in_child));
-        });
+        HANDLER.call_once(|| call_in_each_child(in_child));
         Epoch(FORKS.load(Relaxed))
     }
 
@@ -39,6 +36,12 @@ impl Epoch {
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Relaxed)
     }
+}
+
+/// Has `handler` run in every child that is forked from now on. It may take no lock, and may not allocate.
+pub(crate) fn call_in_each_child(handler: extern "C" fn()) {
+    // SAFETY: the C library forgets the handlers of an object that is unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
 }
 
 extern "C" fn in_child() {
@@ -139,5 +142,34 @@ impl<T: Send + Sync> PerProcess<T> {
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }
+    }
+}
+
+/// A static list that only grows. It has no lock, so a child's handler may walk it whatever the parent was doing.
+pub(crate) struct GrowingList<T: 'static>(AtomicPtr<Link<T>>);
+
+struct Link<T: 'static> {
+    value: T,
+    next: AtomicPtr<Link<T>>,
+}
+
+impl<T: Sync> GrowingList<T> {
+    pub const fn new() -> GrowingList<T> {
+        GrowingList(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    pub fn push(&self, value: T) -> &'static T {
+        let link: &Link<T> = Box::leak(Box::new(Link { value, next: AtomicPtr::default() }));
+        let _ = self.0.fetch_update(AcqRel, Acquire, |first| {
+            link.next.store(first, Relaxed);
+            Some(ptr::from_ref(link).cast_mut())
+        });
+        &link.value
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &'static T> {
+        // SAFETY: a link is complete before it is published, and is never freed.
+        let follow = |link: &AtomicPtr<Link<T>>| unsafe { link.load(Acquire).as_ref::<'static>() };
+        std::iter::successors(follow(&self.0), move |link| follow(&link.next)).map(|link| &link.value)
     }
 }

@@ -5,7 +5,7 @@ pub mod clock;
 pub mod config;
 pub mod cost;
 pub mod crowding;
-pub mod epoll;
+pub mod eventfd;
 pub mod fork;
 pub mod identity;
 pub mod lock;
@@ -18,8 +18,17 @@ pub mod timer;
 pub mod tree;
 pub mod tsan;
 
+/// Taking events from an epoll set.
+pub mod epoll {
+    pub use crate::sys::{Wait, take_events};
+}
+
+mod dekker;
 mod fatal;
+mod lock_list;
 mod status;
+mod sys;
+mod thread;
 
 pub use fatal::end_process;
 pub use status::{Error, Result, Status};

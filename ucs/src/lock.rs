@@ -1,197 +1,40 @@
-//! A lock biased to one side: the owner pays plain stores, a visitor pays `membarrier`.
+//! A lock biased to one side: the owner pays plain stores, and a remote thread pays `membarrier`.
 //!
 //! What its holder logs is held back until it is released, and a panic under it ends the process.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::panicking;
 use std::time::{Duration, Instant};
 
-use crate::fork::{Epoch, PerProcess};
-#[cfg(not(loom))]
-use crate::{end_process, log, sync, tsan};
-use platform::{AtomicU32, heavy, light, sleep_while_set, wake};
-use sync::{Mutex, MutexGuard};
-
-/// The bits of [`Flags::visitor`]. The second is the owner's own note, kept where leaving looks anyway.
-const VISITING: u32 = 1;
-const OWNER_HAS_LOGGED: u32 = 2;
-/// Set for good if there is a [`Flags::stand_in`], which sends every owner down the slow path to it.
-const HAS_STAND_IN: u32 = 4;
-
-/// Every lock. It is how a thread that logs learns that it owns one, so that owning needs no thread-local.
-static LOCKS: PerProcess<Mutex<Vec<Listed>>> = PerProcess::new(Mutex::default);
-
-#[derive(PartialEq)]
-struct Listed(NonNull<Flags>);
-
-// SAFETY: it stands for a shared reference, and the flags are atomics.
-unsafe impl Send for Listed {}
-
-/// True if this thread owns a lock, which will then call [`log::hand_over`] as it is released.
-pub(crate) fn note_logging() -> bool {
-    let locks = LOCKS.get().lock();
-    // SAFETY: a lock leaves the list before its flags are freed.
-    let mut all = locks.iter().map(|listed| unsafe { listed.0.as_ref() });
-    let owned =
-        all.find(|flags| flags.owner.load(Acquire) != 0 && flags.thread.load(Relaxed) == this_thread());
-    owned.map(|flags| flags.visitor.fetch_or(OWNER_HAS_LOGGED, Relaxed)).is_some()
-}
-
-/// Tells living threads apart. In a shared library, a thread-local would cost a call.
-#[inline(always)]
-fn this_thread() -> usize {
-    let thread: usize;
-    // SAFETY: by the ABI, the thread's control block begins with its own address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(pure, nomem, nostack, preserves_flags));
-    }
-    // SAFETY: it only reads the thread's register.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("mrs {}, tpidr_el0", out(reg) thread, options(pure, nomem, nostack, preserves_flags));
-    }
-    // SAFETY: it has no preconditions.
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    unsafe {
-        thread = libc::pthread_self() as usize;
-    }
-    thread
-}
-
-/// The two flags of Dekker's protocol, apart from what they guard so that it can be model-checked.
-#[derive(Default)]
-struct Flags {
-    owner: AtomicU32,
-    visitor: AtomicU32,
-    /// The thread that last raised `owner`.
-    thread: AtomicUsize,
-    /// Does the excluding under ThreadSanitizer.
-    stand_in: Option<tsan::StandIn>,
-}
-
-impl Flags {
-    fn new() -> Flags {
-        let flags = Flags { stand_in: tsan::StandIn::if_needed(), ..Flags::default() };
-        if flags.stand_in.is_some() {
-            flags.visitor.store(HAS_STAND_IN, Relaxed);
-        }
-        flags
-    }
-
-    #[inline(always)]
-    fn owner_tries(&self) -> bool {
-        self.thread.store(this_thread(), Relaxed);
-        self.owner.store(1, Release);
-        light();
-        self.visitor.load(Acquire) == 0
-    }
-
-    /// Lets the visitor go first, since the owner may otherwise never leave a gap.
-    #[cold]
-    fn owner_waits(&self) {
-        if let Some(stand_in) = &self.stand_in {
-            return stand_in.owner_enters();
-        }
-        loop {
-            self.owner.store(0, Release);
-            self.owner_has_left();
-            sleep_while_set(&self.visitor, None);
-            if self.owner_tries() {
-                return;
-            }
-        }
-    }
-
-    /// Unless it `may_call`, it leaves the owner's note, which sends the next owner through `owner_waits`.
-    #[inline(always)]
-    fn owner_leaves(&self, may_call: bool) {
-        self.owner.store(0, Release);
-        light();
-        if self.visitor.load(Relaxed) != 0 {
-            if may_call { self.owner_has_left() } else { wake(&self.owner) }
-        }
-    }
-
-    /// By its ABI it never unwinds, which its callers would have to prepare for.
-    #[cold]
-    #[inline(never)]
-    extern "C" fn owner_has_left(&self) {
-        match &self.stand_in {
-            // SAFETY: with a stand-in, this is called only as an owner that has entered leaves.
-            Some(stand_in) => unsafe { stand_in.owner_leaves() },
-            None => wake(&self.owner),
-        }
-        if self.visitor.load(Relaxed) & OWNER_HAS_LOGGED != 0 {
-            self.visitor.fetch_and(!OWNER_HAS_LOGGED, Relaxed);
-            log::hand_over();
-        }
-    }
-
-    fn visitor_enters(&self, deadline: Instant) -> bool {
-        if let Some(stand_in) = &self.stand_in {
-            return stand_in.visitor_enters(deadline);
-        }
-        self.visitor.fetch_or(VISITING, Relaxed);
-        heavy();
-        while self.owner.load(Acquire) != 0 {
-            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-                self.visitor_leaves();
-                return false;
-            };
-            sleep_while_set(&self.owner, Some(left));
-        }
-        true
-    }
-
-    fn visitor_leaves(&self) {
-        if let Some(stand_in) = &self.stand_in {
-            // SAFETY: with a stand-in, this is called only as a visitor that has entered leaves.
-            return unsafe { stand_in.visitor_leaves() };
-        }
-        self.visitor.fetch_and(!VISITING, Release);
-        wake(&self.visitor);
-    }
-}
+use crate::lock_list::ListedFlags;
+use crate::sync::{Mutex, MutexGuard};
+use crate::sys::this_thread;
+use crate::{barrier, end_process, log, tsan};
 
 /// Guards a worker's state. The owner is the application's side, on whichever thread it calls from.
-pub struct BiasedLock<T>(Arc<Inner<T>>);
-
-/// It stays where it is, for the sake of [`LOCKS`].
-struct Inner<T> {
-    flags: Flags,
-    epoch: Epoch,
-    visitors: Mutex<()>,
+#[repr(C)] // The slow path's argument is then the lock's own address.
+pub struct BiasedLock<T> {
+    raw: RawLock,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: one guard exists at a time: visitors exclude each other by the mutex, owners by the
-// contract of `own`, and the two sides by `Flags`.
-unsafe impl<T: Send> Sync for Inner<T> {}
+// SAFETY: one guard exists at a time: remote threads exclude each other by the mutex, owners by the
+// contract of `own`, and the two sides by the flags.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
 impl<T> BiasedLock<T> {
-    /// A free lock.
+    /// A free lock. Its owner fences unless [`barrier::prepare`] has succeeded.
     pub fn new(value: T) -> BiasedLock<T> {
-        let inner = Arc::new(Inner {
-            flags: Flags::new(),
-            epoch: Epoch::now(),
-            visitors: Mutex::new(()),
-            value: UnsafeCell::new(value),
-        });
-        LOCKS.get().lock().push(Listed(NonNull::from(&inner.flags)));
-        BiasedLock(inner)
+        BiasedLock { raw: RawLock::new(), value: UnsafeCell::new(value) }
     }
 
     /// True in a forked child, where neither side gets the lock.
     #[inline(always)]
     pub fn is_inherited(&self) -> bool {
-        !self.0.epoch.is_current()
+        self.raw.flags.is_inherited()
     }
 
     /// Locks as the owner. `None` in a forked child.
@@ -200,98 +43,186 @@ impl<T> BiasedLock<T> {
     /// No other `OwnerGuard` of this lock may be alive, and earlier ones must happen before this call.
     #[inline(always)]
     pub unsafe fn own(&self) -> Option<OwnerGuard<'_, T>> {
-        let lock = &*self.0;
-        if !lock.epoch.is_current() {
-            return None;
+        if self.raw.flags.owner_enters(this_thread()) || self.raw.call_slow_path() {
+            Some(OwnerGuard { lock: self })
+        } else {
+            None
         }
-        if !lock.flags.owner_tries() {
-            lock.flags.owner_waits();
-        }
-        Some(OwnerGuard(lock))
-    }
-
-    /// [`BiasedLock::own`], but `None` too if that would wait. With no call to come back from, it costs less.
-    /// What is logged under it comes out at the next `own`, and until then it gives `None`.
-    ///
-    /// # Safety
-    /// As for `own`.
-    #[inline(always)]
-    pub unsafe fn try_own(&self) -> Option<OwnerGuard<'_, T, false>> {
-        let lock = &*self.0;
-        if !lock.epoch.is_current() {
-            return None;
-        }
-        if !lock.flags.owner_tries() {
-            lock.flags.owner_leaves(false);
-            return None;
-        }
-        Some(OwnerGuard(lock))
     }
 
     /// Locks from any other thread, unless that takes longer than `patience`.
-    pub fn visit(&self, patience: Duration) -> Option<VisitorGuard<'_, T>> {
+    pub fn lock_remote(&self, patience: Duration) -> Option<RemoteGuard<'_, T>> {
         if self.is_inherited() {
             return None;
         }
-        let (lock, deadline) = (&*self.0, Instant::now() + patience);
+        let deadline = Instant::now() + patience;
         let deferral = log::Deferral::begin();
-        let turn = lock.visitors.try_lock_until(deadline)?;
-        let guard = || VisitorGuard {
-            lock,
+        let turn = self.raw.remote_turn.try_lock_until(deadline)?;
+        let has_entered = match &self.raw.stand_in {
+            Some(stand_in) => stand_in.remote_enters(deadline),
+            None => self.raw.flags.remote_enters(deadline, barrier::heavy),
+        };
+        has_entered.then(|| RemoteGuard {
+            lock: self,
             was_panicking: panicking(),
             _checking: tsan::Checking::on(),
             _turn: turn,
             _deferral: deferral,
-        };
-        lock.flags.visitor_enters(deadline).then(guard)
+        })
     }
 }
 
-impl<T> Drop for BiasedLock<T> {
+/// The part that does not depend on what is guarded.
+struct RawLock {
+    flags: ListedFlags,
+    remote_turn: Mutex<()>,
+    /// Does the excluding under ThreadSanitizer, which knows it by its address.
+    stand_in: Option<Box<tsan::StandIn>>,
+}
+
+impl RawLock {
+    fn new() -> RawLock {
+        let stand_in = tsan::StandIn::if_needed().map(Box::new);
+        // The stand-in is on the slow path, which a fenced lock always takes.
+        let flags = ListedFlags::new(stand_in.is_some() || !barrier::is_available());
+        RawLock { flags, remote_turn: Mutex::new(()), stand_in }
+    }
+
+    #[inline(always)]
+    fn owner_leaves(&self) {
+        if !self.flags.owner_leaves() {
+            self.call_slow_path();
+        }
+    }
+
+    /// Finishes the owner's entering or leaving. False in a forked child. By its ABI it never unwinds.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn slow_path(&self) -> bool {
+        if self.flags.is_inherited() {
+            return false;
+        }
+        let is_entering = self.flags.is_owner_entering();
+        match &self.stand_in {
+            None if is_entering => self.flags.finish_entering(),
+            None => self.flags.finish_leaving(),
+            Some(stand_in) if is_entering => stand_in.owner_enters(),
+            // SAFETY: only a guard leaves, and its owner entered through the arm above.
+            Some(stand_in) => unsafe { stand_in.owner_leaves() },
+        }
+        if !is_entering && self.flags.take_logged() {
+            log::hand_over();
+        }
+        true
+    }
+
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
+    #[inline(always)]
+    fn call_slow_path(&self) -> bool {
+        self.slow_path()
+    }
+
+    /// An ordinary call, however rare, makes its caller keep its arguments in registers that it must first save. This
+    /// one changes no general register but `r11`.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    #[cold]
+    #[inline(always)]
+    fn call_slow_path(&self) -> bool {
+        macro_rules! trampoline {
+            ($($saved:literal)*; $($restored:literal)*) => {
+                std::arch::naked_asm!(
+                    ".cfi_startproc",
+                    $(concat!("push ", $saved), ".cfi_adjust_cfa_offset 8",)*
+                    "mov rdi, r11",
+                    "call {}",
+                    "movzx r11d, al",
+                    $(concat!("pop ", $restored), ".cfi_adjust_cfa_offset -8",)*
+                    "ret",
+                    ".cfi_endproc",
+                    sym RawLock::slow_path,
+                )
+            };
+        }
+        /// An odd number of pushes aligns the stack, which is all that `rbx` is there for.
+        #[unsafe(naked)]
+        unsafe extern "C" fn trampoline() {
+            trampoline!(
+                "rax" "rcx" "rdx" "rsi" "rdi" "r8" "r9" "r10" "rbx";
+                "rbx" "r10" "r9" "r8" "rdi" "rsi" "rdx" "rcx" "rax"
+            )
+        }
+        let result: usize;
+        macro_rules! call_clobbering {
+            ($($register:tt)*) => {
+                std::arch::asm!("call {}", sym trampoline, inout("r11") std::ptr::from_ref(self) => result, $(out($register) _,)*)
+            };
+        }
+        // SAFETY: the trampoline calls `slow_path` by the C ABI. Of the registers which that may change, it restores
+        // the general ones, and the others are listed here.
+        unsafe {
+            call_clobbering!(
+                "xmm0" "xmm1" "xmm2" "xmm3" "xmm4" "xmm5" "xmm6" "xmm7" "xmm8" "xmm9" "xmm10" "xmm11" "xmm12" "xmm13"
+                "xmm14" "xmm15" "xmm16" "xmm17" "xmm18" "xmm19" "xmm20" "xmm21" "xmm22" "xmm23" "xmm24" "xmm25"
+                "xmm26" "xmm27" "xmm28" "xmm29" "xmm30" "xmm31" "k0" "k1" "k2" "k3" "k4" "k5" "k6" "k7"
+                "mm0" "mm1" "mm2" "mm3" "mm4" "mm5" "mm6" "mm7"
+                "st(0)" "st(1)" "st(2)" "st(3)" "st(4)" "st(5)" "st(6)" "st(7)"
+                "tmm0" "tmm1" "tmm2" "tmm3" "tmm4" "tmm5" "tmm6" "tmm7"
+            );
+        }
+        result != 0
+    }
+}
+
+impl Drop for RawLock {
     fn drop(&mut self) {
-        if let Some(stand_in) = &self.0.flags.stand_in {
+        if let Some(stand_in) = &self.stand_in {
             stand_in.follow_all();
         }
-        LOCKS.get().lock().retain(|listed| *listed != Listed(NonNull::from(&self.0.flags)));
     }
 }
 
 /// The owner's hold on a [`BiasedLock`].
-pub struct OwnerGuard<'a, T, const MAY_CALL: bool = true>(&'a Inner<T>);
+pub struct OwnerGuard<'a, T> {
+    lock: &'a BiasedLock<T>,
+}
 
-/// A visitor's hold on a [`BiasedLock`]. The owner may be asleep behind it: be brief.
-pub struct VisitorGuard<'a, T> {
-    lock: &'a Inner<T>,
+/// A remote thread's hold on a [`BiasedLock`]. The owner may be asleep behind it: be brief.
+pub struct RemoteGuard<'a, T> {
+    lock: &'a BiasedLock<T>,
     was_panicking: bool,
     _checking: tsan::Checking,
     _turn: MutexGuard<'a, ()>,
     _deferral: log::Deferral,
 }
 
-impl<T, const MAY_CALL: bool> OwnerGuard<'_, T, MAY_CALL> {
+impl<T> OwnerGuard<'_, T> {
     /// Releases the lock. Unlike a drop, this is always inlined, and is right for a call that a destructor makes
     /// while the program is panicking.
     #[inline(always)]
     pub fn leave(self) {
-        std::mem::ManuallyDrop::new(self).0.flags.owner_leaves(MAY_CALL);
+        ManuallyDrop::new(self).lock.raw.owner_leaves();
     }
 }
 
-impl<T, const MAY_CALL: bool> Drop for OwnerGuard<'_, T, MAY_CALL> {
+impl<T> Drop for OwnerGuard<'_, T> {
     fn drop(&mut self) {
         if panicking() {
             damaged();
         }
-        self.0.flags.owner_leaves(MAY_CALL);
+        self.lock.raw.owner_leaves();
     }
 }
 
-impl<T> Drop for VisitorGuard<'_, T> {
+impl<T> Drop for RemoteGuard<'_, T> {
     fn drop(&mut self) {
         if panicking() && !self.was_panicking {
             damaged();
         }
-        self.lock.flags.visitor_leaves();
+        match &self.lock.raw.stand_in {
+            // SAFETY: this guard entered it.
+            Some(stand_in) => unsafe { stand_in.remote_leaves() },
+            None => self.lock.raw.flags.remote_leaves(),
+        }
     }
 }
 
@@ -302,73 +233,45 @@ fn damaged() -> ! {
 }
 
 macro_rules! guard {
-    ($guard:ident, $lock:tt $(, $flag:ident)?) => {
-        impl<T $(, const $flag: bool)?> Deref for $guard<'_, T $(, $flag)?> {
+    ($guard:ident) => {
+        impl<T> Deref for $guard<'_, T> {
             type Target = T;
 
             #[inline(always)]
             fn deref(&self) -> &T {
                 // SAFETY: this is the only guard alive.
-                unsafe { &*self.$lock.value.get() }
+                unsafe { &*self.lock.value.get() }
             }
         }
 
-        impl<T $(, const $flag: bool)?> DerefMut for $guard<'_, T $(, $flag)?> {
+        impl<T> DerefMut for $guard<'_, T> {
             #[inline(always)]
             fn deref_mut(&mut self) -> &mut T {
                 // SAFETY: this is the only guard alive, and it is borrowed mutably.
-                unsafe { &mut *self.$lock.value.get() }
+                unsafe { &mut *self.lock.value.get() }
             }
         }
     };
 }
 
-guard!(OwnerGuard, 0, MAY_CALL);
-guard!(VisitorGuard, lock);
+guard!(OwnerGuard);
+guard!(RemoteGuard);
 
-#[cfg(not(loom))]
-mod platform {
-    pub use std::sync::atomic::AtomicU32;
-    use std::time::Duration;
-
-    use rustix::thread::futex;
-
-    pub use crate::barrier::{heavy, light};
-
-    /// May return early. The loser sleeps because both sides may share a core.
-    pub fn sleep_while_set(flag: &AtomicU32, limit: Option<Duration>) {
-        let limit = limit.and_then(|limit| limit.try_into().ok());
-        let _ = futex::wait(flag, futex::Flags::PRIVATE, 1, limit.as_ref());
-    }
-
-    #[cold]
-    pub fn wake(flag: &AtomicU32) {
-        let _ = futex::wake(flag, futex::Flags::PRIVATE, 1);
-    }
-}
-
-// `tests/models` compiles this file with a platform of its own.
-#[cfg(loom)]
-use {
-    crate::platform,
-    rucx_ucs::{end_process, log, sync, tsan},
-};
-
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::{Acquire, Release};
 
     use super::*;
 
-    #[test]
-    fn no_update_is_lost_between_a_spinning_owner_and_a_visitor() {
-        crate::barrier::prepare();
-        let (lock, done) = (BiasedLock::new(0u64), AtomicBool::new(false));
-        let mut owned = 0;
+    const LONG: Duration = Duration::from_secs(60);
+
+    fn assert_no_update_is_lost(lock: &BiasedLock<u64>) {
+        let (done, mut owned) = (AtomicBool::new(false), 0);
         std::thread::scope(|threads| {
             threads.spawn(|| {
                 for _ in 0..500 {
-                    let mut count = lock.visit(Duration::from_secs(60)).unwrap();
+                    let mut count = lock.lock_remote(LONG).unwrap();
                     let before = std::hint::black_box(*count);
                     std::thread::yield_now();
                     *count = before + 1;
@@ -381,28 +284,54 @@ mod tests {
                 owned += 1;
             }
         });
-        assert_eq!(*lock.visit(Duration::from_secs(60)).unwrap(), owned + 500);
+        assert_eq!(*lock.lock_remote(LONG).unwrap(), owned + 500);
     }
 
     #[test]
-    fn an_owner_that_only_tries_leaves_the_lock_free() {
-        let lock = BiasedLock::new(());
-        // SAFETY: this thread is the only owner.
-        let owns = || unsafe { lock.try_own() }.is_some();
-        let visit = lock.visit(Duration::ZERO).unwrap();
-        assert!(!owns());
-        drop(visit);
-        assert!(lock.visit(Duration::ZERO).is_some());
-        assert!(owns());
+    fn no_update_is_lost_between_a_spinning_owner_and_a_remote_thread() {
+        barrier::prepare();
+        assert_no_update_is_lost(&BiasedLock::new(0));
     }
 
     #[test]
-    fn a_visitor_gives_up_on_an_owner_that_stays() {
+    fn a_lock_falls_back_to_fences_when_the_barrier_is_refused_later() {
+        let lock = BiasedLock::new(0);
+        lock.raw.flags.reset(false);
+        assert!(lock.raw.flags.remote_enters(Instant::now(), || false));
+        lock.raw.flags.remote_leaves();
+        assert!(!lock.raw.flags.owner_leaves(), "the owner still skips its fence");
+        assert_no_update_is_lost(&lock);
+    }
+
+    #[test]
+    fn a_remote_thread_gives_up_on_an_owner_that_stays() {
         let lock = BiasedLock::new(());
         // SAFETY: this thread is the only owner.
         let held = unsafe { lock.own() };
-        assert!(lock.visit(Duration::from_millis(5)).is_none());
+        assert!(lock.lock_remote(Duration::from_millis(5)).is_none());
         drop(held);
-        assert!(lock.visit(Duration::from_secs(60)).is_some());
+        assert!(lock.lock_remote(LONG).is_some());
+    }
+
+    #[test]
+    fn a_forked_child_gets_only_the_locks_that_it_makes() {
+        barrier::prepare();
+        let (free, held) = (BiasedLock::new(()), BiasedLock::new(()));
+        drop(BiasedLock::new(()));
+        let _remote = held.lock_remote(LONG).unwrap();
+        // SAFETY: this thread is the only owner.
+        let sides = |lock: &BiasedLock<()>| [unsafe { lock.own() }.is_some(), !lock.is_inherited()];
+        // SAFETY: the child takes no lock that another thread may hold, and ends without unwinding.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let seen = [&free, &held, &BiasedLock::new(())].map(sides);
+                let is_right =
+                    seen == [[false; 2], [false; 2], [true; 2]] && free.lock_remote(LONG).is_none();
+                libc::_exit((!is_right).into());
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        assert_eq!(sides(&free), [true; 2]);
     }
 }

@@ -15,7 +15,7 @@ pub fn mark_defined(start: *mut u8, len: usize) {
 #[inline]
 fn ask(request: &[usize; 6]) {
     // SAFETY: a processor changes only the flags. Valgrind reads the request, and answers in `rdx`.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     unsafe {
         std::arch::asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
@@ -23,7 +23,7 @@ fn ask(request: &[usize; 6]) {
         );
     }
     // SAFETY: a processor changes nothing. Valgrind reads the request, and answers in `x3`.
-    #[cfg(target_arch = "aarch64")]
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
     unsafe {
         std::arch::asm!(
             "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61", "orr x10, x10, x10",

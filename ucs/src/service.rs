@@ -1,19 +1,19 @@
 //! The service thread: one per process, asleep until a watched descriptor is readable.
-#![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::{io, mem, ptr, thread};
+use std::{io, mem};
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
-use crate::epoll::{Wait, take_events};
 use crate::fork::{Fd, PerProcess};
 use crate::log::Deferral;
 use crate::sync::Mutex;
+use crate::sys::{Wait, take_events};
+pub use crate::thread::spawn;
 use crate::tsan::Checking;
 use crate::{Error, Result};
 
@@ -29,16 +29,19 @@ pub trait Handler: Send + Sync {
 
 /// Keeps a descriptor watched by the service thread until dropped.
 pub struct Watch<F: AsFd> {
-    fd: F,
+    fd: Arc<F>,
     service: Arc<Service>,
     key: u64,
 }
 
 impl<F: AsFd> Watch<F> {
     /// Prepares to watch `fd`, starting the thread if need be. Nothing is reported before [`Watch::arm`].
-    pub fn new(fd: F, handler: Weak<dyn Handler>) -> Result<Watch<F>> {
-        let service = Service::running()?;
-        let key = service.handlers.lock().insert(Entry { handler, fd: fd.as_fd().as_raw_fd(), panics: 0 });
+    pub fn new(fd: F, handler: Weak<dyn Handler>) -> Result<Watch<F>>
+    where
+        F: Send + Sync + 'static,
+    {
+        let (fd, service) = (Arc::new(fd), Service::running()?);
+        let key = service.handlers.lock().insert(Entry { handler, fd: fd.clone(), panics: 0 });
         let watch = Watch { fd, service, key };
         epoll::add(&watch.service.epoll, &watch.fd, EventData::new_u64(key), EventFlags::ONESHOT)
             .map_err(|error| Error::os("watch a descriptor", error))?;
@@ -75,7 +78,8 @@ impl<F: AsFd> Drop for Watch<F> {
 
 struct Entry {
     handler: Weak<dyn Handler>,
-    fd: RawFd,
+    /// For arming it again after a panic.
+    fd: Arc<dyn AsFd + Send + Sync>,
     /// How many of the latest calls have panicked.
     panics: u32,
 }
@@ -152,22 +156,7 @@ impl Service {
         crate::error!("a task of the service thread has panicked, and will be tried again");
         if let Some(entry) = self.handlers.lock().by_key.get_mut(&key) {
             entry.panics = panics + 1;
-            // SAFETY: a watch removes its entry, under this mutex, before it closes its descriptor.
-            self.arm(unsafe { BorrowedFd::borrow_raw(entry.fd) }, key);
+            self.arm(entry.fd.as_fd(), key);
         }
     }
-}
-
-/// Starts a thread with every signal blocked, so that signals still go to the application's threads.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<thread::JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` fills `all` before it is read, and `before` is only written.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = thread::Builder::new().name(name.into()).spawn(body);
-    // SAFETY: the call above filled `before`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread
 }

@@ -18,7 +18,7 @@ macro_rules! weak {
     ($name:literal: $type:ty) => {{
         let function: Option<$type>;
         // SAFETY: it reads an entry of the global offset table, which the loader has set to the function or to null.
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
         unsafe {
             let address: *const ();
             std::arch::asm!(
@@ -29,7 +29,7 @@ macro_rules! weak {
             function = std::mem::transmute::<*const (), Option<$type>>(address);
         }
         // SAFETY: as above.
-        #[cfg(target_arch = "aarch64")]
+        #[cfg(all(target_arch = "aarch64", not(miri)))]
         unsafe {
             let address: *const ();
             std::arch::asm!(
@@ -40,7 +40,7 @@ macro_rules! weak {
             );
             function = std::mem::transmute::<*const (), Option<$type>>(address);
         }
-        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        #[cfg(any(not(any(target_arch = "x86_64", target_arch = "aarch64")), miri))]
         {
             function = None;
         }
@@ -141,23 +141,23 @@ pub struct StandIn {
     mutex: RawMutex,
     /// Only their addresses are used.
     left_by_owner: u8,
-    left_by_visitor: u8,
+    left_by_remote: u8,
 }
 
 impl StandIn {
     /// `None` without ThreadSanitizer.
     pub fn if_needed() -> Option<StandIn> {
-        is_present().then_some(StandIn { mutex: RawMutex::INIT, left_by_owner: 0, left_by_visitor: 0 })
+        is_present().then_some(StandIn { mutex: RawMutex::INIT, left_by_owner: 0, left_by_remote: 0 })
     }
 
-    /// Waits for a visitor to leave.
+    /// Waits for a remote thread to leave.
     pub fn owner_enters(&self) {
         self.mutex.lock();
-        acquire(&self.left_by_visitor);
+        acquire(&self.left_by_remote);
     }
 
     /// False if it is still held at the `deadline`.
-    pub fn visitor_enters(&self, deadline: Instant) -> bool {
+    pub fn remote_enters(&self, deadline: Instant) -> bool {
         let has_entered = self.mutex.try_lock_until(deadline);
         if has_entered {
             self.follow_all();
@@ -174,9 +174,9 @@ impl StandIn {
     }
 
     /// # Safety
-    /// This visitor must have entered.
-    pub unsafe fn visitor_leaves(&self) {
-        release(&self.left_by_visitor);
+    /// This remote thread must have entered.
+    pub unsafe fn remote_leaves(&self) {
+        release(&self.left_by_remote);
         // SAFETY: the caller's promise.
         unsafe { self.mutex.unlock() }
     }
@@ -184,6 +184,6 @@ impl StandIn {
     /// Orders this thread after everybody who has held it.
     pub fn follow_all(&self) {
         acquire(&self.left_by_owner);
-        acquire(&self.left_by_visitor);
+        acquire(&self.left_by_remote);
     }
 }

@@ -66,14 +66,14 @@ fn a_misspelt_name_is_reported_once_in_the_file() {
     }
 }
 
-/// Runs `body` under `lock` as its owner, and then as a visitor.
+/// Runs `body` under `lock` as its owner, and then as a remote thread.
 fn from_both_sides(lock: &BiasedLock<()>, body: impl Fn(&str)) {
     // SAFETY: this thread is the only owner.
     let owned = unsafe { lock.own() }.unwrap();
     body("the owner");
     owned.leave();
-    let _visit = lock.visit(PATIENCE).unwrap();
-    body("a visitor");
+    let _remote = lock.lock_remote(PATIENCE).unwrap();
+    body("a remote thread");
 }
 
 /// Installs a subscriber that gives each line to `take`.
@@ -116,28 +116,11 @@ fn a_subscriber_may_take_the_lock_under_which_a_message_was_made() {
     apart(&[], || {
         let (lock, (tell, told)) = (Arc::new(BiasedLock::new(())), mpsc::channel());
         let its_lock = lock.clone();
-        subscribe(move |line| tell.send((line, its_lock.visit(PATIENCE).is_some())).unwrap());
+        subscribe(move |line| tell.send((line, its_lock.lock_remote(PATIENCE).is_some())).unwrap());
         from_both_sides(&lock, |side| rucx_ucs::info!("from {side}"));
-        for line in ["from the owner", "from a visitor"] {
+        for line in ["from the owner", "from a remote thread"] {
             assert_eq!(told.recv_timeout(PATIENCE), Ok((line.to_owned(), true)));
         }
-    });
-}
-
-#[test]
-fn what_an_owner_that_only_tried_has_logged_comes_out_at_its_next_call() {
-    apart(&[], || {
-        let (lock, (tell, told)) = (BiasedLock::new(()), mpsc::channel());
-        subscribe(move |line| tell.send(line).unwrap());
-        // SAFETY: this thread is the only owner, and holds one guard at a time.
-        unsafe {
-            let tried = lock.try_own().unwrap();
-            rucx_ucs::info!("in a hurry");
-            tried.leave();
-            lock.own().unwrap().leave();
-            assert!(lock.try_own().is_some());
-        }
-        assert_eq!(told.recv_timeout(PATIENCE).unwrap(), "in a hurry");
     });
 }
 
@@ -192,7 +175,7 @@ fn what_is_still_queued_comes_out_at_exit() {
     }) else {
         return;
     };
-    assert_eq!(String::from_utf8_lossy(&output.stderr), "from the owner\nfrom a visitor\n");
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "from the owner\nfrom a remote thread\n");
 }
 
 #[test]
@@ -206,7 +189,7 @@ fn a_full_pipe_does_not_hold_up_a_lock() {
         let long = "x".repeat(1 << 17);
         from_both_sides(&BiasedLock::new(()), |side| rucx_ucs::warn!("{long} from {side}"));
         let mut lines = io::BufRead::lines(io::BufReader::new(unread));
-        for side in ["the owner", "a visitor"] {
+        for side in ["the owner", "a remote thread"] {
             assert!(lines.next().unwrap().unwrap().ends_with(side));
         }
     });

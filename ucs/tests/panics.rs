@@ -64,7 +64,7 @@ fn a_panic_under_a_lock_on_the_service_thread_ends_the_process() {
     assert_ends_the_process(|| {
         let lock = BiasedLock::new(());
         let _served = serve(move || {
-            let _visit = lock.visit(PATIENCE);
+            let _remote = lock.lock_remote(PATIENCE);
             fail();
         });
         thread::sleep(PATIENCE);
@@ -81,7 +81,7 @@ fn a_programs_own_panic_may_use_a_lock_as_it_unwinds() {
             let mut owned = unsafe { self.0.own() }.unwrap();
             *owned += 1;
             owned.leave();
-            *self.0.visit(PATIENCE).unwrap() += 1;
+            *self.0.lock_remote(PATIENCE).unwrap() += 1;
         }
     }
     apart(&[], || {
@@ -90,7 +90,7 @@ fn a_programs_own_panic_may_use_a_lock_as_it_unwinds() {
             let _user = User(&lock);
             panic!("a fault of the program's");
         }));
-        assert_eq!(*lock.visit(PATIENCE).unwrap(), 2);
+        assert_eq!(*lock.lock_remote(PATIENCE).unwrap(), 2);
     });
 }
 

@@ -2,10 +2,10 @@
 #![cfg(test)]
 #![allow(dead_code, reason = "the models use a part of each file")]
 
+#[path = "../../../ucs/src/dekker.rs"]
+mod dekker;
 #[path = "../../../uct/src/shm/doorbell.rs"]
 mod doorbell;
-#[path = "../../../ucs/src/lock.rs"]
-mod lock;
 #[path = "../../../uct/src/shm/ring.rs"]
 mod ring;
 #[path = "../../../uct/src/shm/slot.rs"]
@@ -17,7 +17,6 @@ mod ring_models;
 mod slot_models;
 
 use loom::sync::atomic as sync;
-use rucx_ucs::fork;
 
 /// Tries every execution with at most three preemptions, or as many as `LOOM_MAX_PREEMPTIONS` says.
 fn check(model: fn()) {

@@ -1,13 +1,14 @@
-//! The biased lock.
+//! The protocol of the biased lock.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use loom::cell::UnsafeCell;
 use loom::thread;
 
-use crate::lock::BiasedLock;
+use crate::dekker::Flags;
+use crate::platform::HAS_MEMBARRIER;
 
 /// loom reports any two of these that are not ordered.
 fn add_one(count: &UnsafeCell<u32>) -> u32 {
@@ -18,19 +19,45 @@ fn add_one(count: &UnsafeCell<u32>) -> u32 {
     })
 }
 
+fn add_as_owner((flags, count): &(Flags, UnsafeCell<u32>)) -> u32 {
+    if !flags.owner_enters(1) {
+        assert!(flags.is_owner_entering());
+        flags.finish_entering();
+    }
+    let sum = add_one(count);
+    if !flags.owner_leaves() {
+        assert!(!flags.is_owner_entering());
+        flags.finish_leaving();
+    }
+    sum
+}
+
+fn add_as_remote((flags, count): &(Flags, UnsafeCell<u32>)) {
+    assert!(flags.remote_enters(Instant::now() + Duration::from_secs(3600), || HAS_MEMBARRIER.get()));
+    add_one(count);
+    flags.remote_leaves();
+}
+
+fn both_sides_add_twice() {
+    #[expect(clippy::arc_with_non_send_sync, reason = "the flags guard the cell")]
+    let lock = Arc::new((Flags::default(), UnsafeCell::new(0)));
+    lock.0.reset(!HAS_MEMBARRIER.get());
+    let shared = lock.clone();
+    let remote = thread::spawn(move || (0..2).for_each(|_| add_as_remote(&shared)));
+    add_as_owner(&lock);
+    add_as_owner(&lock);
+    remote.join().unwrap();
+    assert_eq!(add_as_owner(&lock), 5);
+}
+
 #[test]
-fn the_owner_and_a_visitor_exclude_and_wake_each_other() {
-    crate::check(|| {
-        let lock = Arc::new(BiasedLock::new(UnsafeCell::new(0)));
-        let visited = lock.clone();
-        let visitor = thread::spawn(move || {
-            (0..2).for_each(|_| _ = add_one(&visited.visit(Duration::from_secs(3600)).unwrap()));
-        });
-        // SAFETY: this thread is the only owner.
-        let own = || add_one(&unsafe { lock.own() }.unwrap());
-        own();
-        own();
-        visitor.join().unwrap();
-        assert_eq!(own(), 5);
-    });
+fn the_owner_and_a_remote_thread_exclude_and_wake_each_other() {
+    HAS_MEMBARRIER.set(true);
+    crate::check(both_sides_add_twice);
+}
+
+#[test]
+fn they_do_so_by_fences_where_membarrier_is_refused() {
+    HAS_MEMBARRIER.set(false);
+    crate::check(both_sides_add_twice);
 }

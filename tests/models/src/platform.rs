@@ -1,9 +1,11 @@
 //! The kernel's part in the lock. A sleeper that nobody wakes shows as a deadlock.
 
+use std::cell::Cell;
 use std::ops::Deref;
 use std::time::Duration;
 
-use loom::sync::atomic::{self, Ordering, fence};
+use loom::sync::atomic::{self, Ordering};
+pub use loom::sync::atomic::{AtomicUsize, fence};
 use loom::sync::{Condvar, Mutex};
 
 /// A futex.
@@ -28,16 +30,22 @@ impl Deref for AtomicU32 {
     }
 }
 
-/// A light and a heavy barrier together are two full fences.
-pub fn light() {
-    fence(Ordering::SeqCst);
+thread_local! {
+    /// All of a model's threads run on one real thread.
+    pub static HAS_MEMBARRIER: Cell<bool> = const { Cell::new(false) };
 }
 
-pub use light as heavy;
+/// A light and a heavy barrier together are two full fences. With no `membarrier`, a light one orders nothing.
+pub fn is_zero_after_light_barrier(word: &AtomicU32) -> bool {
+    if HAS_MEMBARRIER.get() {
+        fence(Ordering::SeqCst);
+    }
+    word.load(Ordering::Acquire) == 0
+}
 
-pub fn sleep_while_set(flag: &AtomicU32, _: Option<Duration>) {
+pub fn sleep_while_equal(flag: &AtomicU32, value: u32, _: Option<Duration>) {
     let queue = flag.queue.lock().unwrap();
-    if flag.load(Ordering::Relaxed) != 0 {
+    if flag.load(Ordering::Relaxed) == value {
         drop(flag.sleepers.wait(queue));
     }
 }

@@ -74,7 +74,7 @@ impl<'a> Entered<'a> {
             return None;
         }
         // SAFETY: as in `look`.
-        let mut core = unsafe { self.worker.core.try_own() }?;
+        let mut core = unsafe { self.worker.core.own() }?;
         let value = call(&mut core);
         core.leave();
         value

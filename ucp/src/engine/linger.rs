@@ -38,7 +38,7 @@ static AT_EXIT: extern "C" fn() = at_exit;
 extern "C" fn at_exit() {
     let workers = WORKERS.get().try_lock_for(PATIENCE).map(|workers| workers.clone()).unwrap_or_default();
     for worker in workers.iter().filter_map(Weak::upgrade) {
-        match worker.core.visit(PATIENCE) {
+        match worker.core.lock_remote(PATIENCE) {
             Some(mut core) => core.exit(),
             None => rucx_ucs::warn!(
                 "the process is exiting during a call on worker {}, so what that has yet to send is lost",

@@ -5,7 +5,6 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rucx_ucs::clock::COUNTING;
 use rucx_ucs::{Error, Result};
 
 use super::Core;
@@ -108,10 +107,8 @@ pub(crate) struct Count {
 impl Count {
     #[inline(always)]
     pub fn add(&mut self, bytes: usize) {
-        if COUNTING {
-            self.messages += 1;
-            self.bytes = self.bytes.wrapping_add(bytes as u64);
-        }
+        self.messages += 1;
+        self.bytes = self.bytes.wrapping_add(bytes as u64);
     }
 }
 

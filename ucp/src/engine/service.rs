@@ -233,7 +233,7 @@ impl Sentry {
 
     /// Sets the alarm to suit what is left, after taking over if the owner `is_away`. False if it is inside.
     fn visit(&self, worker: &Shared, habits: &mut Habits, is_away: bool) -> bool {
-        let Some(mut core) = worker.core.visit(PATIENCE) else { return false };
+        let Some(mut core) = worker.core.lock_remote(PATIENCE) else { return false };
         let (work, is_drained) = if is_away { core.take_over() } else { (0, true) };
         let pulse = &*worker.pulse;
         habits.served_at =

@@ -54,7 +54,7 @@ impl WorkerReport {
     }
 
     fn visit<T>(&self, look: impl FnOnce(&Core) -> T) -> Option<T> {
-        self.worker.upgrade()?.core.visit(PATIENCE).map(|core| look(&core))
+        self.worker.upgrade()?.core.lock_remote(PATIENCE).map(|core| look(&core))
     }
 
     fn live_file<T: Display>(&self, dir: &mut Dir, path: &str, value: impl FnOnce(&Core) -> T) {

@@ -1,8 +1,8 @@
 //! The conditions that limit a section of `ucx.conf` to some machines.
-#![allow(unsafe_code)]
 
-use std::ffi::CString;
 use std::fs;
+
+use crate::sys::matches_glob;
 
 /// What `/proc/cpuinfo` holds on a vendor's processors, and UCX's name for that vendor. The first match counts.
 const VENDORS: [(&str, &str); 7] = [
@@ -29,12 +29,5 @@ pub(super) fn holds(name: &str, pattern: &str) -> Option<bool> {
         "PRODUCT NAME" => read("/sys/devices/virtual/dmi/id/product_name"),
         _ => return None,
     };
-    Some(matches(pattern, fact.trim()))
-}
-
-/// As a shell matches a file's name, but in any letter case.
-fn matches(pattern: &str, text: &str) -> bool {
-    let (Ok(pattern), Ok(text)) = (CString::new(pattern), CString::new(text)) else { return false };
-    // SAFETY: both strings are terminated.
-    unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), libc::FNM_CASEFOLD) == 0 }
+    Some(matches_glob(pattern, fact.trim()))
 }

@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Assignment, PREFIX, Source, Unused, condition, installation};
+use super::assignment::{Assignment, PREFIX, Source, Unused};
+use super::{condition, installation};
 
 const NAME: &str = "ucx.conf";
 const LARGEST_FILE: u64 = 1 << 20;

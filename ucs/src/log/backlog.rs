@@ -3,7 +3,6 @@
 //! The thread that made one is no place for it even once the lock is free. An owner is then in the middle of a
 //! call, with its operation not yet recorded and its turn among threads still taken, and the service thread has
 //! other workers to serve. On a thread of its own, a subscriber is one more user of the library.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -14,7 +13,7 @@ use std::time::Duration;
 use super::record::Record;
 use crate::fork::PerProcess;
 use crate::sync::{Condvar, Mutex, MutexGuard};
-use crate::{lock, service};
+use crate::{lock_list, sys, thread};
 
 /// Bounds the memory that an output which is stuck can cost.
 const MOST_RECORDS: usize = 1 << 16;
@@ -29,11 +28,6 @@ thread_local! {
     /// `Some` if this thread has queued records since it last handed over, with the last that it awaits.
     static QUEUED: Cell<Option<Count>> = const { Cell::new(None) };
 }
-
-/// Not `atexit`: the handlers and destructors that destroy workers may log.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = finish;
 
 /// A number of records since the process began.
 type Count = u64;
@@ -78,10 +72,10 @@ impl Drop for Deferral {
 }
 
 pub(super) fn submit(record: Record) {
-    if !lock::note_logging() && DEFERRALS.get() == 0 {
+    if !lock_list::note_logging() && DEFERRALS.get() == 0 {
         return record.emit();
     }
-    std::hint::black_box(&AT_EXIT);
+    finish_at_end();
     let mut state = BACKLOG.get().state.lock();
     if state.records.len() == MOST_RECORDS {
         state.dropped += 1;
@@ -97,8 +91,13 @@ pub fn hand_over() {
     BACKLOG.get().drain_to(QUEUED.take().unwrap_or(0));
 }
 
+/// Not by `atexit`: the handlers and destructors that destroy workers may log.
+pub(super) fn finish_at_end() {
+    sys::call_at_end(finish);
+}
+
 /// Waits for the whole backlog, and has every later message waited for too.
-pub(super) extern "C" fn finish() {
+pub(super) fn finish() {
     let backlog = BACKLOG.get();
     let mut state = backlog.state.lock();
     (state.is_ending, state.is_stuck) = (true, false);
@@ -110,7 +109,7 @@ impl Backlog {
     fn drain_to(&'static self, awaited: Count) {
         let mut state = self.state.lock();
         if !state.has_thread && !state.records.is_empty() {
-            state.has_thread = service::spawn("rucx-log", || self.run()).is_ok();
+            state.has_thread = thread::spawn("rucx-log", || self.run()).is_ok();
         }
         if !state.has_thread {
             let records = mem::take(&mut state.records);
@@ -135,13 +134,18 @@ impl Backlog {
                 self.advanced.notify_all();
             } else if state.dropped > 0 {
                 let dropped = mem::take(&mut state.dropped);
-                MutexGuard::unlocked(&mut state, || {
-                    crate::warn!("dropped {dropped} messages, because the log was not being read")
-                });
+                MutexGuard::unlocked(&mut state, || warn_of_dropped(dropped));
             } else {
                 state.is_stuck = false;
                 self.filled.wait_while(&mut state, |state| state.records.is_empty(), None);
             }
         }
+    }
+}
+
+fn warn_of_dropped(count: usize) {
+    let message = format!("dropped {count} messages, because the log was not being read");
+    if let Some(record) = Record::new(tracing::Level::WARN, message, |message| tracing::warn!("{message}")) {
+        record.emit();
     }
 }

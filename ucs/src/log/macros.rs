@@ -1,5 +1,19 @@
 //! The macros through which all of rucx logs. Each takes what `format!` does.
 
+use std::fmt;
+
+use super::backlog;
+use super::record::Record;
+
+/// The body of the macros. `raise` makes the `tracing` event, which so has the place of the macro's call.
+#[doc(hidden)]
+#[cold]
+pub fn write(severity: tracing::Level, message: fmt::Arguments<'_>, raise: fn(&str)) {
+    if let Some(record) = Record::new(severity, message.to_string(), raise) {
+        backlog::submit(record);
+    }
+}
+
 #[doc(hidden)]
 #[macro_export]
 macro_rules! log_at {

@@ -1,17 +1,17 @@
 //! Writes log lines, without ever ending the program that rucx is a guest in.
-#![allow(unsafe_code)]
 
 use std::fs::{File, OpenOptions};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::{io, mem, ptr};
 
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use rustix::io::Errno;
 
 use crate::fork::{Fd, PerProcess};
 use crate::identity::Identity;
 use crate::sync::Mutex;
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 #[derive(Clone, Default)]
 pub(super) enum Output {
@@ -59,18 +59,12 @@ impl Output {
 
 /// A C program dies of SIGPIPE by default, so the signal is blocked, and ours is taken back.
 fn write_quietly(fd: BorrowedFd<'_>, bytes: &[u8]) {
-    // SAFETY: the sets are plain data that these calls fill, and only this thread's mask changes.
-    unsafe {
-        let [mut sigpipe, mut mask, mut pending]: [libc::sigset_t; 3] = mem::zeroed();
-        libc::sigemptyset(&mut sigpipe);
-        libc::sigaddset(&mut sigpipe, libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &sigpipe, &mut mask);
-        libc::sigpending(&mut pending);
-        if write_all(fd, bytes) == Err(Errno::PIPE) && libc::sigismember(&pending, libc::SIGPIPE) == 0 {
-            libc::sigtimedwait(&sigpipe, ptr::null_mut(), &mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut());
+    let Ok(before) = SigSet::from(Signal::SIGPIPE).thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return };
+    let was_pending = sys::is_sigpipe_pending();
+    if write_all(fd, bytes) == Err(Errno::PIPE) && !was_pending {
+        sys::discard_sigpipe();
     }
+    let _ = before.thread_set_mask();
 }
 
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {

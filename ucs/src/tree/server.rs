@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::process::{self, Process};
 use super::wire::{self, Action, Answer, Question, Versioned};
@@ -16,6 +16,7 @@ use crate::config::{Config, Setting};
 use crate::fork::{Fd, PerProcess};
 use crate::service::{Handler, Watch};
 use crate::sync::Mutex;
+use crate::timer::Timer;
 use crate::{Error, Result, Status};
 
 /// Whether [`serve`] does anything.
@@ -27,7 +28,7 @@ const MOST_READERS: usize = 16;
 /// Connections wait here while the process is stopped.
 const BACKLOG: i32 = 1024;
 const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-const ACCEPT_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// Makes the tree visible to the user's other processes, until this one ends. A second call does nothing.
 pub fn serve(config: &Config) -> Result<()> {
@@ -40,17 +41,17 @@ pub fn serve(config: &Config) -> Result<()> {
 }
 
 struct Server {
-    doors: Mutex<Option<Doors>>,
+    acceptor: Mutex<Option<Acceptor>>,
     /// Least recently heard from first.
     readers: Mutex<VecDeque<Arc<Reader>>>,
     this: Weak<Server>,
     _process: (Arc<Process>, Published),
 }
 
-struct Doors {
+struct Acceptor {
     listener: Watch<Fd>,
     /// Out of descriptors, the listener stays readable. This timer is watched in its place.
-    pause: Watch<Fd>,
+    pause: Watch<Timer>,
 }
 
 impl Server {
@@ -60,18 +61,20 @@ impl Server {
         let failed = |error| Error::os("listen for introspection", error);
         net::bind(&listener, &Listing::ours(process.job)?.address().map_err(failed)?).map_err(failed)?;
         net::listen(&listener, BACKLOG).map_err(failed)?;
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).map_err(failed)?;
+        let timer = Timer::new()?;
 
         let published = publish("", Arc::downgrade(&process) as _);
         let server = Arc::new_cyclic(|this| Server {
-            doors: Mutex::default(),
+            acceptor: Mutex::default(),
             readers: Mutex::default(),
             this: this.clone(),
             _process: (process, published),
         });
-        let watch = |fd| Watch::new(fd, server.this.clone());
-        let doors = Doors { listener: watch(listener)?, pause: watch(Fd::new(timer))? };
-        server.doors.lock().insert(doors).listener.arm();
+        let acceptor = Acceptor {
+            listener: Watch::new(listener, server.this.clone())?,
+            pause: Watch::new(timer, server.this.clone())?,
+        };
+        server.acceptor.lock().insert(acceptor).listener.arm();
         Ok(server)
     }
 
@@ -79,9 +82,9 @@ impl Server {
         if wire::own_users_pid(socket.as_fd()).is_none() {
             return;
         }
-        let reader = Arc::new(Reader { server: self.this.clone(), talk: Mutex::default() });
+        let reader = Arc::new(Reader { server: self.this.clone(), exchange: Mutex::default() });
         let Ok(socket) = Watch::new(socket, Arc::downgrade(&reader) as _) else { return };
-        reader.talk.lock().insert(Talk { socket, answer: Vec::new(), sent: 0 }).socket.arm();
+        reader.exchange.lock().insert(Exchange { socket, answer: Vec::new(), sent: 0 }).socket.arm();
         let mut readers = self.readers.lock();
         if readers.len() == MOST_READERS {
             readers.pop_front();
@@ -92,13 +95,12 @@ impl Server {
 
 impl Handler for Server {
     fn on_ready(&self) {
-        let Some(Doors { listener, pause }) = &*self.doors.lock() else { return };
+        let Some(Acceptor { listener, pause }) = &*self.acceptor.lock() else { return };
         match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             Ok(socket) => self.admit(Fd::new(socket)),
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
             Err(_) => {
-                let once = Itimerspec { it_interval: NO_TIME, it_value: ACCEPT_PAUSE };
-                let _ = time::timerfd_settime(pause, TimerfdTimerFlags::empty(), &once);
+                pause.get().start(ACCEPT_PAUSE);
                 return pause.arm();
             }
         }
@@ -108,7 +110,7 @@ impl Handler for Server {
 
 struct Reader {
     server: Weak<Server>,
-    talk: Mutex<Option<Talk>>,
+    exchange: Mutex<Option<Exchange>>,
 }
 
 impl Handler for Reader {
@@ -119,19 +121,19 @@ impl Handler for Reader {
             let place = readers.iter().position(|reader| std::ptr::eq(&**reader, self));
             place.and_then(|place| readers.remove(place))
         };
-        if self.talk.lock().as_mut().is_some_and(|talk| talk.take_turn().is_ok()) {
+        if self.exchange.lock().as_mut().is_some_and(|exchange| exchange.take_turn().is_ok()) {
             server.readers.lock().extend(this);
         }
     }
 }
 
-struct Talk {
+struct Exchange {
     socket: Watch<Fd>,
     answer: Vec<u8>,
     sent: usize,
 }
 
-impl Talk {
+impl Exchange {
     /// Reads a packet and sends one. Any failure ends the connection.
     fn take_turn(&mut self) -> rustix::io::Result<()> {
         // Questions pile up while a process is stopped. Those whose askers have left are not answered.

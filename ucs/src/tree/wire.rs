@@ -4,8 +4,10 @@
 //! room to write. A question is JSON. An answer is JSON cut into pieces, each led by [`MORE`] or
 //! [`LAST`]; the tool asks for the next piece by sending [`MORE`].
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
@@ -54,22 +56,11 @@ pub(super) fn socket() -> Result<OwnedFd> {
 }
 
 /// The pid at the other end, as we see it, if that process is our user's. It is 0 if we cannot see it.
-#[allow(unsafe_code)] // rustix has no way to say "pid 0".
 pub(super) fn own_users_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut size = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `size` bytes to `peer`, for which any bits are valid.
-    let status = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut size,
-        )
-    };
-    let is_ours = status == 0 && peer.uid == rustix::process::geteuid().as_raw();
-    (is_ours && !stands_for_many(peer.uid)).then_some(Pid(peer.pid as u32))
+    // Not by `rustix`, which has no way to say "pid 0".
+    let peer = getsockopt(&socket, PeerCredentials).ok()?;
+    let is_ours = peer.uid() == rustix::process::geteuid().as_raw();
+    (is_ours && !stands_for_many(peer.uid())).then_some(Pid(peer.pid() as u32))
 }
 
 /// In a user namespace, every user without a mapping there appears under one id.

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_millis(2);
 pub(super) fn remind_workers() {
     let workers = WORKERS.get().lock().clone();
     for worker in workers.iter().filter_map(Weak::upgrade) {
-        if let Some(mut core) = worker.core.visit(PATIENCE)
+        if let Some(mut core) = worker.core.lock_remote(PATIENCE)
             && !core.is_shut_down
             && !core.events.iter().any(|event| matches!(event, Parked::IdleMappings))
             && core.events.try_reserve(1).is_ok()

@@ -203,7 +203,7 @@ impl Core {
         // SAFETY: a source is readable.
         let sent = unsafe { iface.send(link.messages.ep, &prompt.message.header(), parts, total, method) }?;
         peer.credit.available = credit_left;
-        peer.sent += u64::from(rucx_ucs::clock::COUNTING);
+        peer.sent += 1;
         endpoint.sent[protocol as usize].add(source.len());
         Some((sent, method))
     }

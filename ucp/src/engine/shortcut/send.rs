@@ -87,7 +87,7 @@ impl Core {
         unsafe { iface.send_whole(link.messages.ep, &message.header(), prefix, data, protocol.method()?) }
             .then(|| {
                 peer.credit.available = credit_left;
-                peer.sent += u64::from(rucx_ucs::clock::COUNTING);
+                peer.sent += 1;
                 endpoint.sent[protocol as usize].add(data.len());
             })
     }
@@ -127,7 +127,7 @@ impl Core {
         request.renew(cookie, unsafe { Buffer::host_sink(data) }, job(), Stage::Held, since);
         (request.peer, request.endpoint, request.done) = (endpoint.peer, ep, data.len());
         peer.credit.available = credit_left;
-        peer.sent += u64::from(rucx_ucs::clock::COUNTING);
+        peer.sent += 1;
         endpoint.sent[Protocol::Copy as usize].add(data.len());
         self.wind_alarm(Urgency::Soon);
         Some(id)
