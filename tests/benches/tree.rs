@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rucx_tests::Transport::Shm;
-use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, prefix, run, scratch};
+use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, run, scratch};
 
 const PROCESSES: usize = 64;
 const LIMIT: Duration = Duration::from_secs(120);
@@ -87,7 +87,7 @@ struct Flood(Watched, File);
 
 impl Flood {
     fn start(host: &Host) -> Flood {
-        let job = Job::new(Mpi::Mpich4, Shm).on(host).rucx(prefix().join("bin/rucx"));
+        let job = Job::new(Mpi::Mpich4, Shm).on(host);
         let job = Watched::launch(job, Mpi::Mpich4, "flood", 2);
         let counter = File::open(job.folder.path().join("sent")).unwrap();
         sleep(WINDOW);

@@ -66,7 +66,7 @@ impl Partner {
             let mut line = Vec::new();
             match reader.by_ref().take(LONGEST_MESSAGE).read_until(b'\n', &mut line) {
                 Ok(0) => None,
-                Ok(_) => Some(serde_json::from_slice(&line).map_err(|_| stranger())),
+                Ok(_) => Some(serde_json::from_slice(&line).map_err(|_| protocol_error())),
                 Err(error) => Some(Err(failure(error))),
             }
         }))
@@ -89,6 +89,6 @@ impl Drop for Partner {
 }
 
 /// The failure when a message makes no sense.
-pub fn stranger() -> Error {
+pub fn protocol_error() -> Error {
     Status::Rejected.because("the other side is not this version of rucx; run the same one at both ends")
 }

@@ -9,18 +9,18 @@ use parking_lot::lock_api::{self, RawMutex, RawMutexTimed};
 use crate::tsan;
 
 /// Excludes other threads.
-pub type Mutex<T> = lock_api::Mutex<Told, T>;
+pub type Mutex<T> = lock_api::Mutex<AnnotatedMutex, T>;
 /// A hold on a [`Mutex`].
-pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Told, T>;
+pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, AnnotatedMutex, T>;
 /// A mutex that its holder may lock again.
-pub type ReentrantMutex<T> = lock_api::ReentrantMutex<Told, RawThreadId, T>;
+pub type ReentrantMutex<T> = lock_api::ReentrantMutex<AnnotatedMutex, RawThreadId, T>;
 /// A hold on a [`ReentrantMutex`].
-pub type ReentrantMutexGuard<'a, T> = lock_api::ReentrantMutexGuard<'a, Told, RawThreadId, T>;
+pub type ReentrantMutexGuard<'a, T> = lock_api::ReentrantMutexGuard<'a, AnnotatedMutex, RawThreadId, T>;
 
 /// The raw mutex under those.
-pub struct Told(parking_lot::RawMutex);
+pub struct AnnotatedMutex(parking_lot::RawMutex);
 
-impl Told {
+impl AnnotatedMutex {
     #[inline(always)]
     fn acquire_if(&self, is_locked: bool) -> bool {
         if is_locked {
@@ -31,9 +31,9 @@ impl Told {
 }
 
 // SAFETY: it locks and unlocks exactly as the mutex inside does.
-unsafe impl RawMutex for Told {
+unsafe impl RawMutex for AnnotatedMutex {
     #[allow(clippy::declare_interior_mutable_const, reason = "the trait asks for it")]
-    const INIT: Self = Told(RawMutex::INIT);
+    const INIT: Self = AnnotatedMutex(RawMutex::INIT);
     type GuardMarker = lock_api::GuardNoSend;
 
     #[inline]
@@ -56,7 +56,7 @@ unsafe impl RawMutex for Told {
 }
 
 // SAFETY: as above.
-unsafe impl RawMutexTimed for Told {
+unsafe impl RawMutexTimed for AnnotatedMutex {
     type Duration = Duration;
     type Instant = Instant;
 

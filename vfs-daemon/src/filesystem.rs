@@ -19,7 +19,7 @@ use rucx_ucs::{Error, Status};
 
 use crate::inodes::{Inodes, Item};
 use crate::metrics;
-use crate::roster::Roster;
+use crate::process_list::ProcessList;
 use crate::subject::{Asker, Subject};
 
 const HOST: &str = "host";
@@ -38,7 +38,7 @@ pub(crate) struct Filesystem(Arc<State>);
 
 struct State {
     host: Arc<Subject>,
-    roster: Mutex<Roster>,
+    process_list: Mutex<ProcessList>,
     inodes: Mutex<Inodes>,
     /// What each open file or directory held when it was last read from its start.
     open: Mutex<HashMap<FileHandle, Contents>>,
@@ -57,7 +57,7 @@ impl Filesystem {
     pub fn new() -> io::Result<Filesystem> {
         Ok(Filesystem(Arc::new(State {
             host: Arc::new(Subject::start(None)?),
-            roster: Mutex::default(),
+            process_list: Mutex::default(),
             inodes: Mutex::default(),
             open: Mutex::default(),
             last_handle: AtomicU64::new(0),
@@ -133,10 +133,10 @@ impl State {
     }
 
     fn top_entries(&self) -> Vec<(String, Item)> {
-        let mut roster = self.roster.lock();
-        roster.refresh();
+        let mut process_list = self.process_list.lock();
+        process_list.refresh();
         let processes =
-            roster.processes.iter().map(|(pid, subject)| (pid.0.to_string(), Item::top_of(subject)));
+            process_list.processes.iter().map(|(pid, subject)| (pid.0.to_string(), Item::top_of(subject)));
         processes.chain([(HOST.into(), Item::top_of(&self.host)), (METRICS.into(), Item::Metrics)]).collect()
     }
 
@@ -148,9 +148,9 @@ impl State {
         }
         let pid =
             name.parse().ok().filter(|pid: &u32| pid.to_string() == name).map(Pid).ok_or(Errno::ENOENT)?;
-        let mut roster = self.roster.lock();
-        roster.refresh();
-        roster.processes.get(&pid).map(Item::top_of).ok_or(Errno::ENOENT)
+        let mut process_list = self.process_list.lock();
+        process_list.refresh();
+        process_list.processes.get(&pid).map(Item::top_of).ok_or(Errno::ENOENT)
     }
 
     fn send_entry(&self, item: Answer<Item>, reply: ReplyEntry) {
@@ -200,12 +200,12 @@ impl State {
         match node {
             Node::Link(target) => Ok(target),
             Node::Peer(peer) => {
-                let mut roster = self.roster.lock();
-                if roster.find(&peer).is_none() {
-                    roster.refresh();
+                let mut process_list = self.process_list.lock();
+                if process_list.find(&peer).is_none() {
+                    process_list.refresh();
                 }
                 let to_root = "../".repeat(path.split('/').count());
-                Ok(format!("{to_root}{}", roster.find(&peer).unwrap_or(peer.pid).0))
+                Ok(format!("{to_root}{}", process_list.find(&peer).unwrap_or(peer.pid).0))
             }
             _ => Err(Errno::EINVAL),
         }
@@ -321,7 +321,8 @@ impl fuser::Filesystem for Filesystem {
         if let Some(Item::Metrics) = item {
             let state = self.0.clone();
             // If no thread starts, the reply is dropped, which the reader sees as EIO.
-            let _ = thread::Builder::new().spawn(move || finish(&state, Ok(metrics::gather(&state.roster))));
+            let _ = thread::Builder::new()
+                .spawn(move || finish(&state, Ok(metrics::gather(&state.process_list))));
             return;
         }
         let question = |asker: &mut Asker, _: &Weak<Subject>, path: &str| {

@@ -7,7 +7,7 @@ mod filesystem;
 mod inodes;
 mod metrics;
 mod mount;
-mod roster;
+mod process_list;
 mod subject;
 
 pub use mount::{Daemon, MountPoint};

@@ -9,18 +9,18 @@ use rucx_ucs::identity::{Pid, Rank};
 use rucx_ucs::tree::plain;
 use rucx_ucs::tree::snapshot::{Snapshot, State, Traffic, Worker};
 
-use crate::roster::Roster;
+use crate::process_list::ProcessList;
 
 /// Asks all processes at once, so that those that do not answer cost one deadline between them.
-pub(crate) fn gather(roster: &Mutex<Roster>) -> String {
+pub(crate) fn gather(process_list: &Mutex<ProcessList>) -> String {
     let (results, gathered) = mpsc::channel();
-    let mut roster = roster.lock();
-    roster.refresh();
-    for (&pid, subject) in &roster.processes {
+    let mut process_list = process_list.lock();
+    process_list.refresh();
+    for (&pid, subject) in &process_list.processes {
         let (results, rank) = (results.clone(), subject.listing.and_then(|listing| listing.rank));
         subject.ask(move |asker| drop(results.send((pid, (rank, asker.snapshot().ok())))));
     }
-    drop((roster, results));
+    drop((process_list, results));
     render(&gathered.iter().collect())
 }
 

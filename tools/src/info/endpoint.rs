@@ -65,10 +65,10 @@ impl Features {
 
 /// How the peer says that it can be reached.
 #[derive(Serialize, Deserialize)]
-enum Door {
+enum PeerAddress {
     Worker(Vec<u8>),
     Listener(SocketAddr),
-    Shut(String),
+    Failed(String),
 }
 
 #[derive(Serialize)]
@@ -122,10 +122,10 @@ impl fmt::Display for Protocols {
 
 fn connect(worker: &Worker, partner: &mut Partner, listener: Option<IpAddr>) -> Result<Endpoint> {
     partner.send(&listener)?;
-    match partner.messages()?.next().ok_or_else(partner::stranger)?? {
-        Door::Worker(address) => worker.connect(&Address::from_bytes(&address)?),
-        Door::Listener(address) => worker.dial(address),
-        Door::Shut(cause) => Err(Status::Unreachable.because(cause)),
+    match partner.messages()?.next().ok_or_else(partner::protocol_error)?? {
+        PeerAddress::Worker(address) => worker.connect(&Address::from_bytes(&address)?),
+        PeerAddress::Listener(address) => worker.dial(address),
+        PeerAddress::Failed(cause) => Err(Status::Unreachable.because(cause)),
     }
 }
 
@@ -137,11 +137,11 @@ pub fn be_peer(context: &Context) -> Result<()> {
     let at = messages.next().transpose()?.flatten();
     let listener = match at.map(|ip| worker.listen(SocketAddr::new(ip, 0))).transpose() {
         Ok(listener) => listener,
-        Err(error) => return parent.send(&Door::Shut(error.to_string())),
+        Err(error) => return parent.send(&PeerAddress::Failed(error.to_string())),
     };
     parent.send(&match &listener {
-        Some(listener) => Door::Listener(listener.local_address()),
-        None => Door::Worker(worker.address().to_bytes()),
+        Some(listener) => PeerAddress::Listener(listener.local_address()),
+        None => PeerAddress::Worker(worker.address().to_bytes()),
     })?;
     let request = listener.as_ref().and_then(|it| it.next_request().wait_until(Instant::now() + PATIENCE));
     let _accepted = request.map(|request| worker.accept(request)).transpose()?;

@@ -11,7 +11,7 @@ use rucx_ucs::{Result, Status};
 
 use super::Args;
 use super::case::{Case, CaseNumber};
-use super::conductor::Conductor;
+use super::coordinator::Coordinator;
 use super::end;
 use super::export::Exports;
 use super::file::TestFile;
@@ -35,7 +35,7 @@ pub fn run(args: &Args, path: &Path) -> Result<ExitCode> {
 
     let providers = Providers::new(settings::read()?, args.tls.as_deref(), args.devices.as_deref())?
         .with_gpus(args.device_memory.is_some());
-    let mut run = Run { args, providers, conductor: Conductor::new(args)?, missing: HashMap::new() };
+    let mut run = Run { args, providers, coordinator: Coordinator::new(args)?, missing: HashMap::new() };
     let mut exports = Exports::create(args.json.as_deref(), args.junit.as_deref())?;
     let mut score = Score::new(last - first + 1);
     for (number, case) in cases {
@@ -44,12 +44,12 @@ pub fn run(args: &Args, path: &Path) -> Result<ExitCode> {
         let record = Record { number, ended: run.case(number, case.clone()), time: start.elapsed() };
         score.add(&record, &case)?;
         exports.add(record);
-        if run.conductor.lost_server.is_some() {
+        if run.coordinator.lost_server.is_some() {
             break;
         }
     }
-    let (has_failed, lost_server) = (score.count(Outcome::Failed) > 0, run.conductor.lost_server.take());
-    run.conductor.finish(has_failed);
+    let (has_failed, lost_server) = (score.count(Outcome::Failed) > 0, run.coordinator.lost_server.take());
+    run.coordinator.finish(has_failed);
     exports.write(path, &file, &score)?;
     score.summarise()?;
     match lost_server {
@@ -88,7 +88,7 @@ fn list(args: &Args, cases: impl Iterator<Item = (CaseNumber, Case)>) -> Result<
 struct Run<'a> {
     args: &'a Args,
     providers: Providers,
-    conductor: Conductor,
+    coordinator: Coordinator,
     /// Transports that an end lacks, which need not be asked for again.
     missing: HashMap<String, Stop>,
 }
@@ -101,9 +101,9 @@ impl Run<'_> {
             return Err(stop.clone());
         }
         case.fixed.test_flags.extend(self.args.quick.then_some(TestFlag::Quick));
-        let mut ended = self.conductor.run(number, &case, transports, is_only_self(transports));
+        let mut ended = self.coordinator.run(number, &case, transports, is_only_self(transports));
         match &mut ended {
-            Ok(_) if self.args.forks => self.conductor.reset(),
+            Ok(_) if self.args.forks => self.coordinator.reset(),
             Err(stop) if stop.verdict == Verdict::NoTransport => {
                 self.missing.insert(transports.to_owned(), stop.clone());
             }

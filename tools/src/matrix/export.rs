@@ -5,15 +5,14 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use quick_xml::Writer;
-use quick_xml::events::{BytesDecl, Event};
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use rucx_ucs::{Error, Result};
 use serde::{Serialize, Serializer};
 
 use super::case::{Case, CaseNumber};
 use super::file::TestFile;
 use super::score::{Record, Score};
-use super::verdict::{Findings, Outcome, Verdict};
+use super::verdict::{Findings, Verdict};
 
 /// Changes when a field of the JSON goes or changes its meaning.
 const JSON_FORMAT: u32 = 1;
@@ -113,45 +112,24 @@ fn write_json(results: &Results<'_>, output: &mut dyn Write) -> io::Result<()> {
 }
 
 fn write_junit(results: &Results<'_>, output: &mut dyn Write) -> io::Result<()> {
-    let (score, mut xml) = (results.score, Writer::new_with_indent(output, ' ', 2));
-    let totals = [
-        ("name", results.name.clone()),
-        ("tests", results.records.len().to_string()),
-        ("failures", score.of(Verdict::BadData).to_string()),
-        ("errors", score.of(Verdict::Error).to_string()),
-        ("skipped", score.count(Outcome::Skipped).to_string()),
-        ("time", format!("{:.3}", score.time().as_secs_f64())),
-    ];
-    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
-    xml.create_element("testsuites").write_inner_content(|xml| {
-        let suite = xml
-            .create_element("testsuite")
-            .with_attributes(totals.iter().map(|(key, value)| (*key, &value[..])));
-        suite
-            .write_inner_content(|xml| {
-                results.records.iter().try_for_each(|record| write_case(results, record, xml))
-            })
-            .map(drop)
-    })?;
-    Ok(())
+    let mut suite = TestSuite::new(&results.name);
+    suite.set_time(results.score.time());
+    suite.add_test_cases(results.records.iter().map(|record| junit_case(results, record)));
+    Report::unnamed().add_test_suite(suite).serialize(output).map_err(io::Error::other)
 }
 
-fn write_case(results: &Results<'_>, record: &Record, xml: &mut Writer<&mut dyn Write>) -> io::Result<()> {
-    let name = format!("#{} {}", record.number.0, results.file.case(record.number));
-    let time = format!("{:.3}", record.time.as_secs_f64());
-    let case = xml.create_element("testcase").with_attributes([
-        ("name", &name[..]),
-        ("classname", &results.name),
-        ("time", &time),
-    ]);
-    let Err(stop) = &record.ended else { return case.write_empty().map(drop) };
-    let element = match stop.verdict {
-        Verdict::BadData => "failure",
-        Verdict::Error => "error",
-        _ => "skipped",
+fn junit_case(results: &Results<'_>, record: &Record) -> TestCase {
+    let mut status = match record.verdict() {
+        Verdict::Success => TestCaseStatus::success(),
+        Verdict::BadData => TestCaseStatus::non_success(NonSuccessKind::Failure),
+        Verdict::Error => TestCaseStatus::non_success(NonSuccessKind::Error),
+        Verdict::Invalid | Verdict::NoTransport | Verdict::Unsupported => TestCaseStatus::skipped(),
     };
-    case.write_inner_content(|xml| {
-        xml.create_element(element).with_attribute(("message", &stop.reason[..])).write_empty().map(drop)
-    })
-    .map(drop)
+    if let Err(stop) = &record.ended {
+        status.set_message(&stop.reason);
+    }
+    let mut case =
+        TestCase::new(format!("#{} {}", record.number.0, results.file.case(record.number)), status);
+    case.set_classname(&results.name).set_time(record.time);
+    case
 }

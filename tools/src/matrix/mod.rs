@@ -3,7 +3,7 @@
 mod args;
 mod case;
 mod client;
-mod conductor;
+mod coordinator;
 mod end;
 mod export;
 mod file;
@@ -12,7 +12,7 @@ mod providers;
 mod score;
 mod server;
 mod set;
-mod station;
+mod supervisor;
 mod syntax;
 mod verdict;
 mod words;

@@ -1,4 +1,4 @@
-//! What the conductor of a run tells the two ends of a case, and what they answer.
+//! What the coordinator of a run tells the two ends of a case, and what they answer.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,16 +10,16 @@ use super::case::{Case, CaseNumber};
 use super::verdict::{Findings, Step};
 
 /// Changes with the messages below, and with what the ends do for a case.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// A client's first words to a server. Answered by `Welcome`.
     Hello { version: u32 },
-    /// Answered by `Card`.
+    /// Answered by `PeerInfo`.
     Start(Box<Job>),
     /// The other end's. Answered by `Done`.
-    Meet(Card),
+    Connect(PeerInfo),
     /// Both ends are done, so the worker may go. Answered by `Released`.
     Release,
     /// Ends the process, in whatever state it is. Answered by `WasReset`, after all that it had said.
@@ -31,7 +31,7 @@ pub enum Order {
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Welcome,
-    Card(Card),
+    PeerInfo(PeerInfo),
     /// The case is still advancing.
     Alive,
     Done(Step<Findings>),
@@ -78,7 +78,7 @@ pub struct Site {
 
 /// What an end needs to know of the other.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     pub address: Vec<u8>,
     pub port: Option<u16>,
     pub key: Option<Vec<u8>>,

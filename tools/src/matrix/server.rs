@@ -7,7 +7,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::Args;
 use super::protocol::{Order, Report, Site, VERSION};
-use super::station::{Shared, Station};
+use super::supervisor::{Shared, Supervisor};
 use crate::partner::{self, Partner};
 use crate::{meeting, output};
 
@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let who = socket.peer_addr().map_or_else(|_| "a client".into(), |address| address.ip().to_string());
         let served = match greet(socket, args) {
             Ok((client, orders)) => serve(client, orders, &site),
-            // A stranger does not count as the one client.
+            // A connection that is not from rucx does not count as the one client.
             Err(error) => {
                 output::note(format_args!("refused {who}: {error}"));
                 continue;
@@ -44,7 +44,9 @@ fn greet(socket: TcpStream, args: &Args) -> Result<(Partner, impl Iterator<Item 
     let mut client = Partner::over(socket.try_clone().map_err(failure)?);
     let mut orders = client.messages()?;
     socket.set_read_timeout(Some(args.timeout)).map_err(failure)?;
-    let Some(Ok(Order::Hello { version: VERSION })) = orders.next() else { return Err(partner::stranger()) };
+    let Some(Ok(Order::Hello { version: VERSION })) = orders.next() else {
+        return Err(partner::protocol_error());
+    };
     socket.set_read_timeout(None).map_err(failure)?;
     client.send(&Report::Welcome)?;
     Ok((client, orders))
@@ -53,16 +55,16 @@ fn greet(socket: TcpStream, args: &Args) -> Result<(Partner, impl Iterator<Item 
 fn serve(client: Partner, orders: impl Iterator<Item = Result<Order>>, site: &Site) -> Result<()> {
     let client = Shared::new(client);
     // If the client has gone, its orders end.
-    let mut station = Station::new(move |report| _ = client.with(|client| client.send(&report)));
+    let mut supervisor = Supervisor::new(move |report| _ = client.with(|client| client.send(&report)));
     for order in orders {
         match order? {
             Order::Finish { has_failed: false } => return Ok(()),
             Order::Finish { has_failed: true } => return Err(Status::Io.because("some of its cases failed")),
             Order::Start(mut job) => {
                 job.site = site.clone();
-                station.order(&Order::Start(job));
+                supervisor.order(&Order::Start(job));
             }
-            order => station.order(&order),
+            order => supervisor.order(&order),
         }
     }
     Err(Status::ConnectionReset.because("it left before the end of its run"))

@@ -17,7 +17,7 @@ const ROUND: Tag = Tag(2);
 
 /// What one runner must know of another.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     address: Vec<u8>,
     key: Option<Vec<u8>>,
 }
@@ -48,12 +48,12 @@ impl<M: Mode> Unpaired<M> {
         Ok(Unpaired { worker, region })
     }
 
-    pub fn card(&self) -> Card {
+    pub fn peer_info(&self) -> PeerInfo {
         let key = self.region.as_ref().map(|region| region.packed_key());
-        Card { address: self.worker.address().to_bytes(), key }
+        PeerInfo { address: self.worker.address().to_bytes(), key }
     }
 
-    pub fn pair(self, plan: Plan, other: &Card) -> Result<Runner<M>> {
+    pub fn pair(self, plan: Plan, other: &PeerInfo) -> Result<Runner<M>> {
         let endpoint = self.worker.connect(&Address::from_bytes(&other.address)?)?;
         let link = Rc::new(Link { endpoint, waiting: plan.method.waiting });
         let key =
@@ -193,7 +193,7 @@ impl<M: Mode> Runner<M> {
         Err(Status::Io.because(format!("the atomics left {found} in their word, not {expected}")))
     }
 
-    /// By the endpoint's own counters, in which the test's data outweighs the rounds' announcements.
+    /// By the endpoint's own counters, in which the test's data outweighs the messages that start each round.
     fn route(&self) -> Result<Route> {
         let info = self.link.endpoint.info()?;
         let busiest = info.traffic.iter().max_by_key(|traffic| (traffic.bytes, traffic.messages));

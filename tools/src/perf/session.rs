@@ -11,33 +11,33 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Pattern, Plan, Threading};
-use super::runner::{Card, Route, Unpaired};
+use super::runner::{PeerInfo, Route, Unpaired};
 use super::samples::Samples;
 use crate::partner::{self, Partner};
 
 /// Changes with the messages below, and with what a [`Plan`] means.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 enum Message {
-    Start { version: u32, plan: Plan, cards: Vec<Card> },
-    Ready(Vec<Card>),
+    Start { version: u32, plan: Plan, peer_infos: Vec<PeerInfo> },
+    Ready(Vec<PeerInfo>),
     Stop,
     Stopped,
     Failed(String),
 }
 
 enum Order {
-    Pair(Card),
+    Pair(PeerInfo),
     Round(u64),
     Conclude,
 }
 
 enum Event {
-    Introduced(usize, Card),
+    Introduced(usize, PeerInfo),
     Ran(Samples),
     Concluded(Route),
-    Heard(Message),
+    Received(Message),
     HungUp,
 }
 
@@ -65,7 +65,8 @@ impl Session {
         if let Some(partner) = &partner {
             let (messages, reports) = (partner.messages()?, reports.clone());
             spawn(move || {
-                let mut events = messages.map(|message| message.map(Event::Heard)).chain([Ok(Event::HungUp)]);
+                let mut events =
+                    messages.map(|message| message.map(Event::Received)).chain([Ok(Event::HungUp)]);
                 let _ = events.try_for_each(|event| reports.send(event).map_err(drop));
             })?;
         }
@@ -74,13 +75,15 @@ impl Session {
 
     /// Starts a test on both sides.
     pub fn start(&mut self, plan: &Plan) -> Result<()> {
-        let mut cards = self.start_threads(plan, Role::Leader)?;
+        let mut peer_infos = self.start_threads(plan, Role::Leader)?;
         if let Some(partner) = &mut self.partner {
-            partner.send(&Message::Start { version: VERSION, plan: plan.clone(), cards })?;
-            let Event::Heard(Message::Ready(theirs)) = self.next()? else { return Err(partner::stranger()) };
-            cards = theirs;
+            partner.send(&Message::Start { version: VERSION, plan: plan.clone(), peer_infos })?;
+            let Event::Received(Message::Ready(theirs)) = self.next()? else {
+                return Err(partner::protocol_error());
+            };
+            peer_infos = theirs;
         }
-        self.pair(cards)
+        self.pair(peer_infos)
     }
 
     /// Runs `count` iterations on each thread.
@@ -88,7 +91,7 @@ impl Session {
         self.order(|| Order::Round(count));
         let mut all = Samples::default();
         for _ in &self.threads {
-            let Event::Ran(samples) = self.next()? else { return Err(partner::stranger()) };
+            let Event::Ran(samples) = self.next()? else { return Err(partner::protocol_error()) };
             all.add(&samples);
         }
         Ok(all)
@@ -99,12 +102,14 @@ impl Session {
         self.order(|| Order::Conclude);
         let mut route = Route::default();
         for _ in &self.threads {
-            let Event::Concluded(taken) = self.next()? else { return Err(partner::stranger()) };
+            let Event::Concluded(taken) = self.next()? else { return Err(partner::protocol_error()) };
             route = taken;
         }
         if let Some(partner) = &mut self.partner {
             partner.send(&Message::Stop)?;
-            let Event::Heard(Message::Stopped) = self.next()? else { return Err(partner::stranger()) };
+            let Event::Received(Message::Stopped) = self.next()? else {
+                return Err(partner::protocol_error());
+            };
         }
         self.dismiss();
         Ok(route)
@@ -115,12 +120,12 @@ impl Session {
         loop {
             match self.events.recv() {
                 Ok(Ok(Event::HungUp)) => return Ok(()),
-                Ok(Ok(Event::Heard(Message::Start { version: VERSION, plan, cards }))) => {
-                    self.follow(&plan, cards)?
+                Ok(Ok(Event::Received(Message::Start { version: VERSION, plan, peer_infos }))) => {
+                    self.follow(&plan, peer_infos)?
                 }
-                Ok(Ok(Event::Heard(Message::Failed(cause)))) => return Err(failed_there(&cause)),
+                Ok(Ok(Event::Received(Message::Failed(cause)))) => return Err(failed_there(&cause)),
                 Ok(Err(error)) => return Err(error),
-                _ => return Err(partner::stranger()),
+                _ => return Err(partner::protocol_error()),
             }
         }
     }
@@ -130,15 +135,15 @@ impl Session {
         let _ = self.tell(&Message::Failed(error.to_string()));
     }
 
-    fn follow(&mut self, plan: &Plan, cards: Vec<Card>) -> Result<()> {
+    fn follow(&mut self, plan: &Plan, peer_infos: Vec<PeerInfo>) -> Result<()> {
         let ours = self.start_threads(plan, Role::Follower)?;
-        self.pair(cards)?;
+        self.pair(peer_infos)?;
         self.tell(&Message::Ready(ours))?;
         for _ in 0..=self.threads.len() {
             match self.next()? {
-                Event::Heard(Message::Stop) => self.order(|| Order::Conclude),
+                Event::Received(Message::Stop) => self.order(|| Order::Conclude),
                 Event::Concluded(_) => {}
-                _ => return Err(partner::stranger()),
+                _ => return Err(partner::protocol_error()),
             }
         }
         self.tell(&Message::Stopped)?;
@@ -146,29 +151,31 @@ impl Session {
         Ok(())
     }
 
-    fn start_threads(&mut self, plan: &Plan, role: Role) -> Result<Vec<Card>> {
+    fn start_threads(&mut self, plan: &Plan, role: Role) -> Result<Vec<PeerInfo>> {
         plan.check()?;
         for index in 0..plan.method.threads {
-            let (orders, inbox) = mpsc::channel();
+            let (sender, orders) = mpsc::channel();
             let cpu = self.cpus.iter().cycle().nth(index).copied();
             let (context, reports) = (self.context.clone(), self.reports.clone());
-            let thread = Thread { index, role, cpu, context, plan: plan.clone(), inbox, reports };
-            self.threads.push((orders, spawn(move || thread.run())?));
+            let thread = Thread { index, role, cpu, context, plan: plan.clone(), orders, reports };
+            self.threads.push((sender, spawn(move || thread.run())?));
         }
-        let mut cards = vec![None; self.threads.len()];
+        let mut peer_infos = vec![None; self.threads.len()];
         for _ in &self.threads {
-            let Event::Introduced(index, card) = self.next()? else { return Err(partner::stranger()) };
-            cards[index] = Some(card);
+            let Event::Introduced(index, peer_info) = self.next()? else {
+                return Err(partner::protocol_error());
+            };
+            peer_infos[index] = Some(peer_info);
         }
-        Ok(cards.into_iter().flatten().collect())
+        Ok(peer_infos.into_iter().flatten().collect())
     }
 
-    fn pair(&self, cards: Vec<Card>) -> Result<()> {
-        if cards.len() != self.threads.len() {
-            return Err(partner::stranger());
+    fn pair(&self, peer_infos: Vec<PeerInfo>) -> Result<()> {
+        if peer_infos.len() != self.threads.len() {
+            return Err(partner::protocol_error());
         }
-        for ((orders, _), card) in self.threads.iter().zip(cards) {
-            let _ = orders.send(Order::Pair(card));
+        for ((orders, _), peer_info) in self.threads.iter().zip(peer_infos) {
+            let _ = orders.send(Order::Pair(peer_info));
         }
         Ok(())
     }
@@ -192,7 +199,7 @@ impl Session {
             Event::HungUp => {
                 Err(Status::ConnectionReset.because("the other side left in the middle of a test"))
             }
-            Event::Heard(Message::Failed(cause)) => Err(failed_there(&cause)),
+            Event::Received(Message::Failed(cause)) => Err(failed_there(&cause)),
             event => Ok(event),
         }
     }
@@ -213,7 +220,7 @@ struct Thread {
     cpu: Option<usize>,
     context: Context,
     plan: Plan,
-    inbox: Receiver<Order>,
+    orders: Receiver<Order>,
     reports: Sender<Result<Event>>,
 }
 
@@ -234,23 +241,23 @@ impl Thread {
         // After the worker is made, so that the library's own thread does not inherit the one CPU.
         self.cpu.map_or(Ok(()), pin)?;
         let unpaired = Unpaired::new(worker, &self.plan)?;
-        self.report(Event::Introduced(self.index, unpaired.card()));
-        let Ok(Order::Pair(card)) = self.inbox.recv() else { return Ok(()) };
-        let mut runner = unpaired.pair(self.plan.clone(), &card)?;
+        self.report(Event::Introduced(self.index, unpaired.peer_info()));
+        let Ok(Order::Pair(peer_info)) = self.orders.recv() else { return Ok(()) };
+        let mut runner = unpaired.pair(self.plan.clone(), &peer_info)?;
 
         if self.role == Role::Leader {
-            while let Ok(Order::Round(count)) = self.inbox.recv() {
+            while let Ok(Order::Round(count)) = self.orders.recv() {
                 self.report(Event::Ran(runner.lead(count)?));
             }
             self.report(Event::Concluded(runner.conclude()?));
         } else {
             if self.plan.method.idle_responder && self.plan.test.pattern() == Pattern::OneSided {
-                let _ = self.inbox.recv();
+                let _ = self.orders.recv();
             }
             runner.follow()?;
             self.report(Event::Concluded(Route::default()));
         }
-        self.inbox.iter().for_each(drop);
+        self.orders.iter().for_each(drop);
         Ok(())
     }
 

@@ -4,11 +4,11 @@ use std::net::{SocketAddr, ToSocketAddrs};
 
 use rucx_ucp::{Access, Address, Endpoint, EndpointOptions, Error, MemoryType, Mode, RemoteKey, Worker};
 
-use super::line::Line;
+use super::channel::Channel;
 use super::sizes;
 use super::waits::Waits;
 use crate::matrix::case::Case;
-use crate::matrix::protocol::{Card, Job, Order, Report, Role};
+use crate::matrix::protocol::{Job, Order, PeerInfo, Report, Role};
 use crate::matrix::verdict::Step;
 use crate::matrix::words::{Action, CompType, EpType, MrMode, TestType};
 use crate::partner;
@@ -30,7 +30,7 @@ fn aligning_offset(address: u64) -> usize {
 }
 
 impl<M: Mode> Link<M> {
-    pub fn connect(worker: Worker<M>, job: &Job, line: &Line, waits: &Waits<'_>) -> Step<Link<M>> {
+    pub fn connect(worker: Worker<M>, job: &Job, channel: &Channel, waits: &Waits<'_>) -> Step<Link<M>> {
         let case = &job.case;
         let is_target = job.role != Role::Client || case.test_type == TestType::Latency;
         let region = (is_target && case.action() != Action::Send)
@@ -47,10 +47,16 @@ impl<M: Mode> Link<M> {
             _ => None,
         };
         let taken = listener.as_ref().map(|listener| listener.local_address().port());
-        line.report(&Report::Card(Card { address: worker.address().to_bytes(), port: taken, key }));
+        channel.report(&Report::PeerInfo(PeerInfo {
+            address: worker.address().to_bytes(),
+            port: taken,
+            key,
+        }));
 
-        let Order::Meet(card) = line.next_order() else { return Err(partner::stranger().into()) };
-        let endpoint = match (listener, card.port) {
+        let Order::Connect(peer_info) = channel.next_order() else {
+            return Err(partner::protocol_error().into());
+        };
+        let endpoint = match (listener, peer_info.port) {
             (Some(listener), _) => {
                 worker.accept(waits.until(case.eq_wait_obj, "a connection", |way, deadline| {
                     listener.next_request().wait_by(way, deadline)
@@ -61,22 +67,22 @@ impl<M: Mode> Link<M> {
                 let options = EndpointOptions { local_address, ..EndpointOptions::default() };
                 worker.dial_with(resolve(host, port.unwrap_or(taken))?, options)
             }
-            (None, None) => worker.connect(&Address::from_bytes(&card.address)?),
+            (None, None) => worker.connect(&Address::from_bytes(&peer_info.address)?),
         }?;
         // It waits for the connection, so that a failure to connect is reported as that.
         endpoint.wait_connected()?;
-        Ok(Link { endpoint, region, key: card.key.as_deref().map(RemoteKey::unpack).transpose()? })
+        Ok(Link { endpoint, region, key: peer_info.key.as_deref().map(RemoteKey::unpack).transpose()? })
     }
 
     /// Our region, and the offset of the bytes under test.
     pub fn ours(&self) -> Step<(&AnyRegion, usize)> {
-        let region = self.region.as_ref().ok_or_else(partner::stranger)?;
+        let region = self.region.as_ref().ok_or_else(partner::protocol_error)?;
         Ok((region, aligning_offset(region.as_ptr().addr() as u64)))
     }
 
     /// The same for the other end's.
     pub fn theirs(&self) -> Step<(&RemoteKey, usize)> {
-        let key = self.key.as_ref().ok_or_else(partner::stranger)?;
+        let key = self.key.as_ref().ok_or_else(partner::protocol_error)?;
         Ok((key, aligning_offset(key.address().0)))
     }
 

@@ -1,13 +1,13 @@
 //! The process that runs one end of each case that its parent orders.
 
+mod channel;
 mod contents;
-mod drills;
-mod line;
 mod link;
 mod operands;
 mod pool;
 mod side;
 mod sizes;
+mod tests;
 mod tracker;
 mod waits;
 
@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use rucx_ucp::{Config, Context, GpuBuffer, MemoryType, Mode, Multi, Pieces, Single, Worker};
 use rucx_ucs::{Result, Status};
 
-use self::line::Line;
+use self::channel::Channel;
 use self::link::Link;
 use self::side::Side;
 use self::waits::Waits;
@@ -39,15 +39,15 @@ pub fn check_supported(case: &Case) -> Step {
 }
 
 pub fn run() -> Result<ExitCode> {
-    let (line, config, mut contexts) = (Line::open()?, settings::read()?, HashMap::new());
+    let (channel, config, mut contexts) = (Channel::open()?, settings::read()?, HashMap::new());
     loop {
-        let Order::Start(job) = line.next_order() else { return Err(partner::stranger()) };
+        let Order::Start(job) = channel.next_order() else { return Err(partner::protocol_error()) };
         let key = (job.transports.clone(), job.site.devices.clone());
         let context = contexts.entry(key).or_insert_with(|| open(config.clone(), &job));
         // A case that has gone wrong is followed by a reset, which ends this process.
-        match context.clone().and_then(|context| perform(&context, &job, &line)) {
-            Ok(()) => line.report(&Report::Released),
-            Err(stop) => line.report(&Report::Done(Err(stop))),
+        match context.clone().and_then(|context| perform(&context, &job, &channel)) {
+            Ok(()) => channel.report(&Report::Released),
+            Err(stop) => channel.report(&Report::Done(Err(stop))),
         }
     }
 }
@@ -61,20 +61,20 @@ fn open(mut config: Config, job: &Job) -> Step<Context> {
     })
 }
 
-fn perform(context: &Context, job: &Job, line: &Line) -> Step {
+fn perform(context: &Context, job: &Job, channel: &Channel) -> Step {
     check_supported(&job.case)?;
     let (name, is_automatic) = (format!("case{}", job.number.0), job.case.progress == Progress::Auto);
-    let waits = Waits::new(line, job.timeout, is_automatic)?;
+    let waits = Waits::new(channel, job.timeout, is_automatic)?;
     if !is_automatic && job.case.threading != Threading::Safe {
-        return perform_on(context.worker_with(Single, &name)?, job, line, &waits);
+        return perform_on(context.worker_with(Single, &name)?, job, channel, &waits);
     }
     let worker = context.worker_with(Multi, &name)?;
     let _progress = is_automatic.then(|| worker.auto_progress()).transpose()?;
-    perform_on(worker, job, line, &waits)
+    perform_on(worker, job, channel, &waits)
 }
 
-fn perform_on<M: Mode>(worker: Worker<M>, job: &Job, line: &Line, waits: &Waits<'_>) -> Step {
-    let link = Link::connect(worker, job, line, waits)?;
+fn perform_on<M: Mode>(worker: Worker<M>, job: &Job, channel: &Channel, waits: &Waits<'_>) -> Step {
+    let link = Link::connect(worker, job, channel, waits)?;
     let sizes = match job.case.class_function.takes_vectors() {
         _ if job.memory != MemoryType::Host => {
             Side::<M, Pieces<GpuBuffer>>::new(job, &link, waits).and_then(Side::run)
@@ -83,7 +83,8 @@ fn perform_on<M: Mode>(worker: Worker<M>, job: &Job, line: &Line, waits: &Waits<
         false => Side::<M, Vec<u8>>::new(job, &link, waits).and_then(Side::run),
     };
     // The link stays until both ends are done, or the other would only see it go.
-    line.report(&Report::Done(sizes.and_then(|sizes| Ok(Findings { transport: link.transport()?, sizes }))));
-    let Order::Release = line.next_order() else { return Err(partner::stranger().into()) };
+    channel
+        .report(&Report::Done(sizes.and_then(|sizes| Ok(Findings { transport: link.transport()?, sizes }))));
+    let Order::Release = channel.next_order() else { return Err(partner::protocol_error().into()) };
     Ok(())
 }

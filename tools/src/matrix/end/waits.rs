@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use rucx_ucp::{Condition, Descriptor, WaitBy};
 
-use super::line::Line;
+use super::channel::Channel;
 use crate::matrix::protocol::Report;
 use crate::matrix::verdict::{Step, Verdict};
 use crate::matrix::words::WaitObject;
 
 pub struct Waits<'a> {
-    line: &'a Line,
+    channel: &'a Channel,
     timeout: Duration,
     last_report: Cell<Instant>,
     /// Whether another thread progresses the worker.
@@ -21,11 +21,18 @@ pub struct Waits<'a> {
 }
 
 impl<'a> Waits<'a> {
-    pub fn new(line: &'a Line, timeout: Duration, is_automatic: bool) -> Step<Waits<'a>> {
+    pub fn new(channel: &'a Channel, timeout: Duration, is_automatic: bool) -> Step<Waits<'a>> {
         let (descriptor, condition) = (Descriptor::new()?, Condition::default());
         // It may have come from another host.
         let timeout = timeout.min(Duration::from_secs(3600));
-        Ok(Waits { line, timeout, last_report: Instant::now().into(), is_automatic, descriptor, condition })
+        Ok(Waits {
+            channel,
+            timeout,
+            last_report: Instant::now().into(),
+            is_automatic,
+            descriptor,
+            condition,
+        })
     }
 
     /// Runs `wait`, which gives up at a deadline. `what` is the thing awaited.
@@ -51,7 +58,7 @@ impl<'a> Waits<'a> {
         let now = Instant::now();
         if now - self.last_report.get() > self.timeout / 4 {
             self.last_report.set(now);
-            self.line.report(&Report::Alive);
+            self.channel.report(&Report::Alive);
         }
         now
     }

@@ -22,15 +22,15 @@ impl Shared {
     }
 }
 
-pub struct Station {
+pub struct Supervisor {
     /// The process, and the thread that passes on its reports.
     running: Option<(Shared, JoinHandle<()>)>,
     report: Arc<dyn Fn(Report) + Send + Sync>,
 }
 
-impl Station {
-    pub fn new(report: impl Fn(Report) + Send + Sync + 'static) -> Station {
-        Station { running: None, report: Arc::new(report) }
+impl Supervisor {
+    pub fn new(report: impl Fn(Report) + Send + Sync + 'static) -> Supervisor {
+        Supervisor { running: None, report: Arc::new(report) }
     }
 
     /// Passes on an order, to a new process if there is none.
@@ -73,7 +73,7 @@ impl Station {
     }
 }
 
-impl Drop for Station {
+impl Drop for Supervisor {
     fn drop(&mut self) {
         self.stop();
     }

@@ -11,13 +11,13 @@ use rucx_ucs::{Error, Result, Status};
 use super::Args;
 use super::case::{Case, CaseNumber};
 use super::protocol::{Job, Order, Report, Role, Site, VERSION};
-use super::station::Station;
+use super::supervisor::Supervisor;
 use super::verdict::{Findings, Step, Stop, Verdict};
 use crate::meeting;
 use crate::partner::{self, Partner};
 
 /// How long an end's error waits for the other end to show a likelier cause.
-const SECOND_OPINION: Duration = Duration::from_millis(100);
+const OTHER_END_GRACE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
@@ -32,17 +32,17 @@ impl End {
 }
 
 enum Far {
-    Here(Station),
+    Here(Supervisor),
     Server(Partner),
 }
 
 /// What an end has said, or why the connection to the server has ended.
-type Heard = (End, Result<Report>);
+type Received = (End, Result<Report>);
 
-pub struct Conductor {
-    near: Station,
+pub struct Coordinator {
+    near: Supervisor,
     far: Far,
-    heard: Receiver<Heard>,
+    received: Receiver<Received>,
     sites: [Site; 2],
     memory: MemoryType,
     timeout: Duration,
@@ -50,33 +50,33 @@ pub struct Conductor {
     pub lost_server: Option<Error>,
 }
 
-fn station(end: End, sender: &Sender<Heard>) -> Station {
+fn supervisor(end: End, sender: &Sender<Received>) -> Supervisor {
     let sender = sender.clone();
-    Station::new(move |report| _ = sender.send((end, Ok(report))))
+    Supervisor::new(move |report| _ = sender.send((end, Ok(report))))
 }
 
-impl Conductor {
-    pub fn new(args: &Args) -> Result<Conductor> {
-        let (sender, heard) = mpsc::channel();
-        let near = station(End::Client, &sender);
+impl Coordinator {
+    pub fn new(args: &Args) -> Result<Coordinator> {
+        let (sender, received) = mpsc::channel();
+        let near = supervisor(End::Client, &sender);
         let (far, host) = match &args.host {
             None => (
-                Far::Here(station(End::Server, &sender)),
+                Far::Here(supervisor(End::Server, &sender)),
                 args.source_or(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
             ),
             Some(host) => {
                 let (socket, address) =
                     meeting::connect(host, args.control_port, args.is_ipv6(), "rucx matrix")?;
-                (Far::Server(greet(Partner::over(socket), sender, &heard, args.timeout)?), address.ip())
+                (Far::Server(greet(Partner::over(socket), sender, &received, args.timeout)?), address.ip())
             }
         };
         let site =
             |source, port| Site { devices: args.devices.clone(), source, host: host.to_string(), port };
         let sites = [site(args.source, args.destination_port), site(None, args.source_port)];
-        Ok(Conductor {
+        Ok(Coordinator {
             near,
             far,
-            heard,
+            received,
             sites,
             memory: args.memory().unwrap_or_default(),
             timeout: args.timeout,
@@ -114,15 +114,16 @@ impl Conductor {
     }
 
     fn follow(&mut self, ends: &[End]) -> Step<Findings> {
-        let cards =
-            self.gather(ends, |report| if let Report::Card(card) = report { Some(card) } else { None })?;
-        for (&end, card) in ends.iter().zip(cards.into_iter().rev()) {
-            self.order(end, &Order::Meet(card));
+        let peer_infos = self.collect_reports(ends, |report| {
+            if let Report::PeerInfo(peer_info) = report { Some(peer_info) } else { None }
+        })?;
+        for (&end, peer_info) in ends.iter().zip(peer_infos.into_iter().rev()) {
+            self.order(end, &Order::Connect(peer_info));
         }
-        let mut findings =
-            self.gather(ends, |report| if let Report::Done(done) = report { done.ok() } else { None })?;
+        let mut findings = self
+            .collect_reports(ends, |report| if let Report::Done(done) = report { done.ok() } else { None })?;
         ends.iter().for_each(|&end| self.order(end, &Order::Release));
-        self.gather(ends, |report| matches!(report, Report::Released).then_some(()))?;
+        self.collect_reports(ends, |report| matches!(report, Report::Released).then_some(()))?;
         Ok(findings.swap_remove(0))
     }
 
@@ -132,7 +133,7 @@ impl Conductor {
         awaited.iter().for_each(|&end| self.order(end, &Order::Reset));
         let deadline = Instant::now() + 2 * self.timeout;
         while !awaited.is_empty() && self.lost_server.is_none() {
-            match self.hear(deadline) {
+            match self.receive(deadline) {
                 Some((end, Report::WasReset)) => awaited.retain(|other| *other != end),
                 Some(_) => {}
                 None => _ = self.lost_server.get_or_insert(Status::TimedOut.because("it no longer answers")),
@@ -149,15 +150,15 @@ impl Conductor {
     fn order(&mut self, end: End, order: &Order) {
         match (end, &mut self.far) {
             (End::Client, _) => self.near.order(order),
-            (End::Server, Far::Here(station)) => station.order(order),
+            (End::Server, Far::Here(supervisor)) => supervisor.order(order),
             // If the server has gone, its reports end.
             (End::Server, Far::Server(server)) => _ = server.send(order),
         }
     }
 
-    fn hear(&mut self, deadline: Instant) -> Option<(End, Report)> {
+    fn receive(&mut self, deadline: Instant) -> Option<(End, Report)> {
         let (end, report) =
-            self.heard.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()?;
+            self.received.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()?;
         let lost = |error: Error| {
             Report::Done(Err(self.lost_server.insert(error).context("lost the server").into()))
         };
@@ -165,13 +166,13 @@ impl Conductor {
     }
 
     /// Waits for the report that `pick` takes, from each end.
-    fn gather<T>(&mut self, ends: &[End], pick: impl Fn(Report) -> Option<T>) -> Step<Vec<T>> {
+    fn collect_reports<T>(&mut self, ends: &[End], pick: impl Fn(Report) -> Option<T>) -> Step<Vec<T>> {
         // An end that is only waiting gives up by itself before this.
         let patience = 2 * self.timeout;
         let mut awaited: Vec<_> = ends.iter().map(|&end| (end, Instant::now() + patience)).collect();
         let mut gathered = Vec::new();
         while let Some(&(latest, deadline)) = awaited.iter().min_by_key(|(_, deadline)| *deadline) {
-            let Some((end, report)) = self.hear(deadline) else {
+            let Some((end, report)) = self.receive(deadline) else {
                 return Err(
                     Verdict::Error.because(format!("hung: {} was silent for {patience:?}", latest.name()))
                 );
@@ -183,7 +184,7 @@ impl Conductor {
                 Report::Done(Err(stop)) => return Err(self.likeliest(from(end, stop))),
                 report => gathered.push((
                     end as usize,
-                    pick(report).filter(|_| was_awaited).ok_or_else(partner::stranger)?,
+                    pick(report).filter(|_| was_awaited).ok_or_else(partner::protocol_error)?,
                 )),
             }
         }
@@ -193,9 +194,9 @@ impl Conductor {
 
     /// An error may only be the echo of the other end's crash.
     fn likeliest(&mut self, first: Stop) -> Stop {
-        let deadline = Instant::now() + SECOND_OPINION;
+        let deadline = Instant::now() + OTHER_END_GRACE;
         while first.verdict == Verdict::Error
-            && let Some((end, report)) = self.hear(deadline)
+            && let Some((end, report)) = self.receive(deadline)
         {
             match report {
                 Report::Crashed(how) => return crashed(end, &how),
@@ -219,8 +220,8 @@ fn from(end: End, Stop { verdict, reason }: Stop) -> Stop {
 
 fn greet(
     mut server: Partner,
-    sender: Sender<Heard>,
-    heard: &Receiver<Heard>,
+    sender: Sender<Received>,
+    received: &Receiver<Received>,
     timeout: Duration,
 ) -> Result<Partner> {
     let closed = Status::ConnectionReset.because("it has closed the connection");
@@ -235,7 +236,7 @@ fn greet(
     server.send(&Order::Hello { version: VERSION })?;
     match heard.recv_timeout(timeout) {
         Ok((_, Ok(Report::Welcome))) => Ok(server),
-        Ok(_) => Err(partner::stranger()),
+        Ok(_) => Err(partner::protocol_error()),
         Err(_) => {
             Err(Status::TimedOut
                 .because("the server does not answer: it has another client, or is not rucx's"))

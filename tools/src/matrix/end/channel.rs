@@ -9,14 +9,14 @@ use rucx_ucs::{Error, Result};
 use crate::matrix::protocol::{Order, Report};
 use crate::partner::Partner;
 
-pub struct Line {
+pub struct Channel {
     parent: RefCell<Partner>,
     orders: Receiver<Order>,
 }
 
-impl Line {
+impl Channel {
     /// From now on the process ends when its parent does, whatever it is doing.
-    pub fn open() -> Result<Line> {
+    pub fn open() -> Result<Channel> {
         let (parent, (sender, orders)) = (Partner::parent()?, mpsc::channel());
         let messages = parent.messages()?;
         let listen = move || {
@@ -24,7 +24,7 @@ impl Line {
             process::exit(0)
         };
         thread::Builder::new().spawn::<_, ()>(listen).map_err(|error| Error::os("start a thread", error))?;
-        Ok(Line { parent: parent.into(), orders })
+        Ok(Channel { parent: parent.into(), orders })
     }
 
     pub fn next_order(&self) -> Order {

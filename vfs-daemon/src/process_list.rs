@@ -10,14 +10,14 @@ use rucx_ucs::tree::{self, Client, Listing};
 use crate::subject::Subject;
 
 #[derive(Default)]
-pub(crate) struct Roster {
+pub(crate) struct ProcessList {
     /// By the pid that we see.
     pub processes: BTreeMap<Pid, Arc<Subject>>,
     /// Sockets of other users, which are not tried twice.
     foreign: HashSet<Listing>,
 }
 
-impl Roster {
+impl ProcessList {
     /// Waits for no process.
     pub fn refresh(&mut self) {
         let Ok(listed) = tree::discover() else { return };
