@@ -1,4 +1,4 @@
-# The tests of docs/gpu.md, on a real GPU.
+# The GPU tests, on a real GPU. docs/testing.md describes them.
 .PHONY: gpu-tests test-gpu bench-gpu
 
 gpu-tests:

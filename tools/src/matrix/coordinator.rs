@@ -234,7 +234,7 @@ fn greet(
     };
     thread::Builder::new().spawn(relay).map_err(|error| Error::os("start a thread", error))?;
     server.send(&Order::Hello { version: VERSION })?;
-    match heard.recv_timeout(timeout) {
+    match received.recv_timeout(timeout) {
         Ok((_, Ok(Report::Welcome))) => Ok(server),
         Ok(_) => Err(partner::protocol_error()),
         Err(_) => {
