@@ -117,7 +117,7 @@ impl Reader {
                 self.module().macro_made.push(name.clone());
             }
         }
-        if item.mac.path.is_ident("protocols") {
+        if item.mac.path.segments.last().is_some_and(|last| last.ident == "protocols") {
             self.module().protocols.extend(paths);
         }
     }

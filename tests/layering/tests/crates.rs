@@ -44,8 +44,31 @@ fn ucs() {
 #[test]
 fn uct() {
     let transports = ["local", "shm", "cma", "tcp", "verbs", "cuda", "sim"];
-    let order = &[&["api", "sys", "registration"], &transports[..], &["registry"]].concat();
-    let unsafe_files = &[];
+    let order = &[&["types", "sys", "registration", "api"], &transports[..], &["registry"]].concat();
+    let unsafe_files = &[
+        "api/iface.rs",
+        "cma/vm.rs",
+        "cuda/copy.rs",
+        "cuda/driver.rs",
+        "cuda/loads.rs",
+        "cuda/memory.rs",
+        "cuda/queue.rs",
+        "cuda/staged.rs",
+        "shm/cache.rs",
+        "shm/layout.rs",
+        "sim/iface.rs",
+        "sys/mapping.rs",
+        "sys/processor.rs",
+        "sys/socket.rs",
+        "types/span.rs",
+        "verbs/abi/mod.rs",
+        "verbs/context.rs",
+        "verbs/iface.rs",
+        "verbs/library.rs",
+        "verbs/manager.rs",
+        "verbs/queues.rs",
+        "verbs/send_queue.rs",
+    ];
     assert_layered("uct/src", Rules { order, transports: &transports, unsafe_files, ..Rules::default() });
 }
 
@@ -86,28 +109,55 @@ fn ucp() {
 
 #[test]
 fn capi() {
-    let order = &["abi", "boundary", "handles", "completion", "exports"];
-    assert_layered("ucp/capi/src", Rules { order, unsafe_files: &[], ..Rules::default() });
-}
-
-#[test]
-fn gmem() {
-    let order = &[
-        "limits",
-        "ids",
-        "address",
-        "launcher",
-        "options",
-        "store",
-        "agreement",
-        "mapping",
-        "space",
-        "registered",
-        "transfer",
-        "report",
-        "group",
-        "segment",
-        "pool",
+    let order = &["abi", "boundary", "handles", "completion", "exports", "support", "uct", "gmem"];
+    let unsafe_files = &[
+        "abi/operation.rs",
+        "boundary/convert.rs",
+        "boundary/mpi.rs",
+        "boundary/pointers.rs",
+        "completion/call.rs",
+        "completion/connections.rs",
+        "completion/messages.rs",
+        "completion/params.rs",
+        "completion/progress.rs",
+        "completion/requests.rs",
+        "exports/am.rs",
+        "exports/atomic.rs",
+        "exports/config.rs",
+        "exports/context.rs",
+        "exports/datatype.rs",
+        "exports/endpoint.rs",
+        "exports/listener.rs",
+        "exports/memory.rs",
+        "exports/print.rs",
+        "exports/progress.rs",
+        "exports/request.rs",
+        "exports/rma.rs",
+        "exports/status_text.rs",
+        "exports/stream.rs",
+        "exports/tag.rs",
+        "exports/worker.rs",
+        "gmem/boundary.rs",
+        "gmem/group.rs",
+        "gmem/pool.rs",
+        "gmem/segment.rs",
+        "gmem/store.rs",
+        "handles/am_data.rs",
+        "handles/datatype.rs",
+        "handles/endpoint.rs",
+        "handles/request.rs",
+        "handles/worker.rs",
+        "support/hooks.rs",
+        "support/load_only.rs",
+        "support/system.rs",
+        "support/text.rs",
+        "support/transport_calls.rs",
+        "support/variadic.rs",
+        "uct/component.rs",
+        "uct/domain.rs",
+        "uct/iface.rs",
+        "uct/lists.rs",
+        "uct/worker.rs",
     ];
-    assert_layered("ucp/gmem/src", Rules { order, unsafe_files: &[], ..Rules::default() });
+    assert_layered("ucp/capi/src", Rules { order, unsafe_files, ..Rules::default() });
 }

@@ -158,7 +158,7 @@ fn protocols_share_only_files_that_are_not_protocols() {
     let expected =
         "one protocol imports another: proto/rndv.rs:1 imports `super::eager::Eager` from proto/eager.rs";
     for list in [
-        "mod common; mod eager; mod rndv; protocols! { A => eager::Eager, B => rndv::Rndv }",
+        "mod common; mod eager; mod rndv; table::protocols! { A => eager::Eager, B => rndv::Rndv }",
         "mod common; mod eager; mod rndv; use {eager::Eager, rndv::Rndv}; protocols![Eager, Rndv];",
         "mod common; protocols! { eager, rndv }",
     ] {
