@@ -1,0 +1,163 @@
+//! The layering of rucx's own libraries. `docs/architecture.md` explains it.
+
+use std::path::Path;
+
+use rucx_layering::Rules;
+
+fn assert_layered(source: &str, rules: Rules<'_>) {
+    let faults = rules.check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(source));
+    assert!(faults.is_empty(), "in {source}:\n{}", faults.join("\n"));
+}
+
+#[test]
+fn ucs() {
+    let order = &[
+        "sys",
+        "memcheck",
+        "tsan",
+        "sync",
+        "thread",
+        "fork",
+        "dekker",
+        "lock_list",
+        "status",
+        "cost",
+        "crowding",
+        "identity",
+        "timer",
+        "eventfd",
+        "config",
+        "log",
+        "fatal",
+        "barrier",
+        "lock",
+        "service",
+        "clock",
+        "rcache",
+        "tree",
+    ];
+    let unsafe_files =
+        &["fork.rs", "lock.rs", "memcheck.rs", "rcache/userfault.rs", "sync.rs", "sys.rs", "tsan.rs"];
+    assert_layered("ucs/src", Rules { order, unsafe_files, ..Rules::default() });
+}
+
+#[test]
+fn uct() {
+    let transports = ["local", "shm", "cma", "tcp", "verbs", "cuda", "sim"];
+    let order = &[&["types", "sys", "registration", "api"], &transports[..], &["registry"]].concat();
+    let unsafe_files = &[
+        "api/iface.rs",
+        "cma/vm.rs",
+        "cuda/copy.rs",
+        "cuda/driver.rs",
+        "cuda/loads.rs",
+        "cuda/memory.rs",
+        "cuda/queue.rs",
+        "cuda/staged.rs",
+        "shm/cache.rs",
+        "shm/layout.rs",
+        "sim/iface.rs",
+        "sys/mapping.rs",
+        "sys/processor.rs",
+        "sys/socket.rs",
+        "types/span.rs",
+        "verbs/abi/mod.rs",
+        "verbs/context.rs",
+        "verbs/iface.rs",
+        "verbs/library.rs",
+        "verbs/manager.rs",
+        "verbs/queues.rs",
+        "verbs/send_queue.rs",
+    ];
+    assert_layered("uct/src", Rules { order, transports: &transports, unsafe_files, ..Rules::default() });
+}
+
+#[test]
+fn ucp() {
+    let rules = Rules {
+        order: &[
+            "collections",
+            "types",
+            "tuning",
+            "settings",
+            "datatype",
+            "access",
+            "wire",
+            "memory",
+            "select",
+            "request",
+            "matching",
+            "credit",
+            "signals",
+            "conn",
+            "proto",
+            "context",
+            "wireup",
+            "op",
+            "worker",
+            "report",
+            "raw",
+            "api",
+        ],
+        transports: &[],
+        protocols: Some("proto"),
+        never_wait: Some(("datatype", "op")),
+        unsafe_files: &[],
+    };
+    assert_layered("ucp/src", rules);
+}
+
+#[test]
+fn capi() {
+    let order = &["abi", "boundary", "handles", "completion", "exports", "support", "uct", "gmem"];
+    let unsafe_files = &[
+        "abi/operation.rs",
+        "boundary/convert.rs",
+        "boundary/mpi.rs",
+        "boundary/pointers.rs",
+        "completion/call.rs",
+        "completion/connections.rs",
+        "completion/messages.rs",
+        "completion/params.rs",
+        "completion/progress.rs",
+        "completion/requests.rs",
+        "exports/am.rs",
+        "exports/atomic.rs",
+        "exports/config.rs",
+        "exports/context.rs",
+        "exports/datatype.rs",
+        "exports/endpoint.rs",
+        "exports/listener.rs",
+        "exports/memory.rs",
+        "exports/print.rs",
+        "exports/progress.rs",
+        "exports/request.rs",
+        "exports/rma.rs",
+        "exports/status_text.rs",
+        "exports/stream.rs",
+        "exports/tag.rs",
+        "exports/worker.rs",
+        "gmem/boundary.rs",
+        "gmem/group.rs",
+        "gmem/pool.rs",
+        "gmem/segment.rs",
+        "gmem/store.rs",
+        "handles/am_data.rs",
+        "handles/datatype.rs",
+        "handles/endpoint.rs",
+        "handles/request.rs",
+        "handles/worker.rs",
+        "support/hooks.rs",
+        "support/load_only.rs",
+        "support/system.rs",
+        "support/text.rs",
+        "support/transport_calls.rs",
+        "support/variadic.rs",
+        "uct/component.rs",
+        "uct/domain.rs",
+        "uct/iface.rs",
+        "uct/lists.rs",
+        "uct/worker.rs",
+    ];
+    assert_layered("ucp/capi/src", Rules { order, unsafe_files, ..Rules::default() });
+}
