@@ -21,6 +21,8 @@ use super::types::Outcome;
 pub enum Data<'a> {
     /// One buffer.
     Bytes(Span),
+    /// Shim.
+    Registered(Span, &'a super::shim::Memh),
     /// Several, in order. The list itself is not kept.
     Pieces(&'a [Span]),
     /// Wherever the caller's code says. It is dropped when it is no longer needed.
@@ -99,7 +101,7 @@ impl Buffer {
     #[inline(never)]
     pub(super) unsafe fn on_gpu(data: &Data<'_>, is_sink: bool) -> Result<Option<Buffer>> {
         let pieces = match data {
-            Data::Bytes(whole) => slice::from_ref(whole),
+            Data::Bytes(whole) | Data::Registered(whole, _) => slice::from_ref(whole),
             Data::Pieces(pieces) => pieces,
             Data::Generic(_) => return Ok(None),
         };
@@ -148,7 +150,7 @@ impl Buffer {
             return Ok(buffer);
         }
         match data {
-            Data::Bytes(whole) | Data::Pieces(&[whole]) => Ok(Buffer::of(whole)),
+            Data::Bytes(whole) | Data::Registered(whole, _) | Data::Pieces(&[whole]) => Ok(Buffer::of(whole)),
             Data::Pieces(pieces) => Buffer::scattered(pieces),
             Data::Generic(generic) => Ok(Buffer::unpacked_by(generic)),
         }

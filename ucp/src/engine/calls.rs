@@ -101,7 +101,7 @@ impl<'a> Entered<'a> {
         call: impl FnOnce(&mut Core, &mut Source<'_>) -> Result<Issued>,
     ) -> Result<Issued> {
         // SAFETY: the caller's promise.
-        let mut source = unsafe { Source::new(data) }?;
+        let mut source = unsafe { Source::new(super::shim::plain(data)) }?;
         self.act(
             #[inline(always)]
             |core| call(core, &mut source),
@@ -115,11 +115,14 @@ impl<'a> Entered<'a> {
         call: impl FnOnce(&mut Core, &mut Buffer) -> Result<Issued>,
     ) -> Result<Issued> {
         // SAFETY: the caller's promise.
-        let mut buffer = unsafe { Buffer::sink(into) }?;
+        let mut buffer = unsafe { Buffer::sink(super::shim::plain(into)) }?;
         let mut issued = self.act(
             #[inline(always)]
             |core| call(core, &mut buffer),
         );
+        if let Ok(Issued::Done(outcome)) = &mut issued {
+            outcome.ordinal = self.ordinal_taken_at_once();
+        }
         if let (Ok(Issued::Done(outcome)), Some(extra)) = (&mut issued, buffer.extra) {
             extra.finish(outcome);
         }
@@ -128,13 +131,13 @@ impl<'a> Entered<'a> {
 
     /// Moves what data it can. Non-zero if anything happened, or an event is waiting.
     #[inline(always)]
-    pub fn progress(&self) -> usize {
+    pub fn old_progress(&self) -> usize {
         self.look(Core::progress).unwrap_or(0)
     }
 
     /// The next thing to act on. Completions come first.
     #[inline(always)]
-    pub fn next_event(&self) -> Option<Event> {
+    pub fn old_next_event(&self) -> Option<Event> {
         let (completion, others) = self.look(|core| (core.completed.pop(), !core.events.is_empty()))?;
         match completion.map(Completion::finish) {
             Some((cookie, outcome)) => Some(Event::Completed(cookie, outcome)),
@@ -145,7 +148,7 @@ impl<'a> Entered<'a> {
 
     /// Gives a message's room back to its sender.
     #[inline]
-    pub(crate) fn discharge(&self, charge: Charge) {
+    pub(crate) fn old_discharge(&self, charge: Charge) {
         self.look(|core| core.discharge(charge));
     }
 
@@ -228,7 +231,7 @@ impl<'a> Entered<'a> {
 
     /// Sends a tagged message.
     #[inline(always)]
-    pub unsafe fn tag_send(
+    pub unsafe fn old_tag_send(
         &self,
         ep: EndpointId,
         tag: Tag,
@@ -260,7 +263,7 @@ impl<'a> Entered<'a> {
     }
 
     /// Sends a message that may lack a tag, and may carry remote data.
-    pub unsafe fn labelled_send(
+    pub unsafe fn old_labelled_send(
         &self,
         ep: EndpointId,
         label: Label,
@@ -274,7 +277,7 @@ impl<'a> Entered<'a> {
     }
 
     /// The same, as [`SendMode::Buffered`].
-    pub unsafe fn eager_send(
+    pub unsafe fn old_eager_send(
         &self,
         ep: EndpointId,
         label: Label,
@@ -340,7 +343,7 @@ impl<'a> Entered<'a> {
 
     /// Sends an active message. `header` is free on return.
     #[inline(always)]
-    pub unsafe fn am_send(
+    pub unsafe fn old_am_send(
         &self,
         ep: EndpointId,
         id: AmId,
@@ -371,7 +374,7 @@ impl<'a> Entered<'a> {
     }
 
     /// Appends to the endpoint's stream.
-    pub unsafe fn stream_send(&self, ep: EndpointId, data: Data<'_>, cookie: Cookie) -> Result<Issued> {
+    pub unsafe fn old_stream_send(&self, ep: EndpointId, data: Data<'_>, cookie: Cookie) -> Result<Issued> {
         // SAFETY: the caller's promise.
         unsafe { self.send(data, |core, source| core.stream_send(ep, source, cookie)) }
     }
@@ -400,7 +403,7 @@ impl<'a> Entered<'a> {
 
     /// Writes to a peer's region. It ends when `data` is free; a flush says that it has arrived.
     #[inline(always)]
-    pub unsafe fn put(
+    pub unsafe fn old_put(
         &self,
         ep: EndpointId,
         data: Data<'_>,
@@ -476,7 +479,7 @@ impl<'a> Entered<'a> {
 
     /// Updates a word of a peer's region, and stores its old value at `old`.
     #[inline(always)]
-    pub unsafe fn atomic(
+    pub unsafe fn old_atomic(
         &self,
         ep: EndpointId,
         atomic: Atomic,

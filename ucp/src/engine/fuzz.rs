@@ -66,7 +66,7 @@ impl Pair {
             |from: &Worker, to: &Worker| from.enter().connect(to.address(), Default::default()).unwrap();
         let endpoints = [connect(&workers[0], &workers[1]), connect(&workers[1], &workers[0])];
         while !workers[0].enter().act(|core| core.is_connected(endpoints[0])).unwrap() {
-            workers.iter().for_each(|worker| _ = worker.enter().progress());
+            workers.iter().for_each(|worker| _ = worker.enter().old_progress());
         }
         let mut memory = vec![GUARD; 3 * ROOM];
         // SAFETY: the pair drops the region before the memory.
@@ -82,10 +82,11 @@ impl Pair {
     /// Lets `workers` work until they are idle, and fetches what is announced to them.
     fn settle(&mut self, workers: std::ops::Range<usize>) {
         let into = Span::new(self.buffers.as_mut_ptr(), ROOM);
-        while self.workers[workers.clone()].iter().map(|worker| worker.enter().progress()).sum::<usize>() > 0
+        while self.workers[workers.clone()].iter().map(|worker| worker.enter().old_progress()).sum::<usize>()
+            > 0
         {
             for worker in self.workers.iter().map(Worker::enter) {
-                while let Some(event) = worker.next_event() {
+                while let Some(event) = worker.old_next_event() {
                     if let Event::Message(ActiveMessage { body: AmBody::Announced(body), .. }) = event {
                         // SAFETY: the buffer outlives the workers.
                         let _ = unsafe { worker.am_fetch(body, Data::Bytes(into), Cookie(0)) };
@@ -108,13 +109,13 @@ impl Pair {
             [
                 worker.tag_recv(Tag(1), TagMask::ALL, a, cookie),
                 worker.tag_recv(Tag(2), TagMask(3), b, cookie),
-                worker.tag_send(ep, Tag(7), c, SendMode::Standard, cookie),
-                worker.tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, cookie),
-                worker.am_send(ep, AmId(1), b"header", d, AmOptions::default(), cookie),
+                worker.old_tag_send(ep, Tag(7), c, SendMode::Standard, cookie),
+                worker.old_tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, cookie),
+                worker.old_am_send(ep, AmId(1), b"header", d, AmOptions::default(), cookie),
                 worker.stream_recv(ep, e, 8, cookie),
                 worker.get(ep, f, there, key, cookie),
-                worker.atomic(ep, add, there, key, old, cookie),
-                worker.put(ep, g, there, key, cookie),
+                worker.old_atomic(ep, add, there, key, old, cookie),
+                worker.old_put(ep, g, there, key, cookie),
                 worker.flush(None, cookie),
             ]
         };
@@ -172,7 +173,7 @@ pub fn handshakes(bytes: &[u8]) {
     });
     let worker = LISTENER.0.enter();
     let _ = worker.act(|core| core.fuzz_handshake(LISTENER.1, bytes));
-    while worker.next_event().is_some() {}
+    while worker.old_next_event().is_some() {}
 }
 
 /// Whatever a connected peer sends to a worker that is busy with it, each operation must end once it has gone.
@@ -241,7 +242,7 @@ pub fn frames(bytes: &[u8]) {
         unsafe { worker.tag_recv(Tag(0), TagMask::NONE, Data::Bytes(Span::new(into, ROOM)), Cookie(0)) }
             .unwrap();
     }
-    while worker.next_event().is_some() {}
+    while worker.old_next_event().is_some() {}
     worker.close(pair.endpoints[1], CloseMode::Force, Cookie(0)).unwrap();
     let is_posted =
         |(_, request): (_, &super::Request)| matches!(request.stage, super::request::Stage::Posted);

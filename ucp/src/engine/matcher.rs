@@ -20,6 +20,7 @@ const MAX_INDEXES: usize = 32;
 pub struct Ordinal(pub(super) u64);
 
 impl Ordinal {
+    /// None.
     pub const NONE: Ordinal = Ordinal(0);
 }
 

@@ -2,6 +2,7 @@
 //!
 //! No user code runs while a `Core` is locked, so the service thread can do all that the owner can.
 
+#![allow(dead_code)]
 pub(crate) mod active;
 pub(crate) mod address;
 pub(crate) mod array;
@@ -47,7 +48,7 @@ mod inbox;
 mod labelled;
 mod ledger;
 mod linger;
-mod matcher;
+pub(crate) mod matcher;
 mod notice;
 mod one_sided;
 mod outbox;
@@ -59,6 +60,7 @@ mod receiving;
 mod rendezvous;
 mod seal;
 mod service;
+pub(crate) mod shim;
 mod shorts;
 mod slab;
 mod source;

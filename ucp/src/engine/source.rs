@@ -32,7 +32,9 @@ impl<'a> Source<'a> {
             return Ok(source(whole, Some(&[][..]), Block::default(), extra));
         }
         match data {
-            Data::Bytes(whole) | Data::Pieces(&[whole]) => Ok(source(whole, None, Block::default(), None)),
+            Data::Bytes(whole) | Data::Registered(whole, _) | Data::Pieces(&[whole]) => {
+                Ok(source(whole, None, Block::default(), None))
+            }
             Data::Pieces(pieces) => Ok(source(
                 Span::new(ptr::null_mut(), Span::total(pieces)),
                 Some(pieces),

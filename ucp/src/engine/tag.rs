@@ -147,6 +147,7 @@ impl Core {
             Some(data) if into.plain().is_some_and(|room| length <= room.len()) => {
                 into.write(0, data);
                 Issued::Done(Outcome {
+                    ordinal: Default::default(),
                     tag,
                     length,
                     data: label.and_then(|label| label.data),

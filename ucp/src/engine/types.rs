@@ -164,6 +164,8 @@ pub struct Outcome {
     pub data: Option<RemoteData>,
     /// Whether this is a failure that the program has not asked to hear of.
     pub unhandled: bool,
+    /// Shim.
+    pub ordinal: super::matcher::Ordinal,
 }
 
 /// Something that the worker's owner must act on.

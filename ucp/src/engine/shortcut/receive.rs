@@ -191,7 +191,7 @@ impl Entered<'_> {
 
     /// [`Entered::next_event`], if that is a success with nothing to unpack.
     #[inline(always)]
-    pub fn next_success(&self) -> Option<Success> {
+    pub fn old_next_success(&self) -> Option<Success> {
         self.look(
             #[inline(always)]
             |core| core.completed.pop_success(),
