@@ -224,7 +224,7 @@ fn a_buffer_given_back_is_not_delivered(transport: Transport) {
 #[test]
 #[allow(unsafe_code)]
 fn shutting_down_outwaits_a_sender_that_is_copying() {
-    use rucx_ucp::raw::{self, Cookie, Data, Span, TagMask, ThreadMode};
+    use rucx_ucp::raw::{self, Data, Span, TagMask, ThreadMode, UserData};
     let config = Transport::Cma.config(&[("RNDV_SCHEME", "put")]);
     let context = raw::Context::new(config, None).unwrap();
     for _ in 0..8 {
@@ -239,7 +239,7 @@ fn shutting_down_outwaits_a_sender_that_is_copying() {
         let place = Span::of_mut(&mut buffer);
         // SAFETY: the buffer outlives the worker, and only this byte is looked at meanwhile.
         unsafe {
-            ours.enter().tag_recv(Tag(1), TagMask::ALL, Data::Bytes(place), Cookie(0)).unwrap();
+            ours.enter().tag_recv(Tag(1), TagMask::ALL, Data::Bytes(place), UserData(0)).unwrap();
             while place.start().read_volatile() == 0 {
                 ours.enter().progress();
             }

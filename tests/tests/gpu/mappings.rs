@@ -132,7 +132,7 @@ fn any_worker_of_the_layer_under_the_c_api_closes_it_too() {
             // SAFETY: this thread alone uses the worker.
             let worker = unsafe { raw::Worker::new(&context, raw::ThreadMode::Single, None) }.unwrap();
             progress_until(&[], || {
-                assert!(worker.enter().progress() == 0 || worker.enter().next_event().is_none());
+                assert!(worker.enter().progress().work() == 0 || worker.enter().next_event().is_none());
                 (open_mappings() == 0).then_some(())
             });
         });

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use rucx_ucp::op::{Read, Receive};
-use rucx_ucp::{Block, GpuBuffer, MemoryType, Mode, Pieces, Selector};
+use rucx_ucp::{GpuBuffer, HeapBuf, MemoryType, Mode, Pieces, Selector};
 use rucx_ucs::Result;
 
 use super::payload::{self, Incoming};
@@ -90,7 +90,7 @@ struct Blocks<M: Mode> {
     link: Rc<Link<M>>,
     size: usize,
     unread: usize,
-    last: Option<Block>,
+    last: Option<HeapBuf>,
 }
 
 impl<M: Mode> Receiver for Blocks<M> {

@@ -13,8 +13,8 @@ use super::next::Arrival;
 use super::op::{Read, Transfer};
 use super::unread::Origin;
 use super::{
-    AmId, AmOptions, Block, Endpoint, EndpointId, Mode, Next, Request, Result, Single, Sink, Source, Status,
-    Worker, scope,
+    AmId, AmOptions, Endpoint, EndpointId, HeapBuf, Mode, Next, Request, Result, Single, Sink, Source,
+    Status, Worker, scope,
 };
 use crate::raw::{self, AmBody, MessageId, Outcome};
 
@@ -102,7 +102,7 @@ struct Head {
     /// Its place among those that the worker has given.
     number: u64,
     reply_to: Option<EndpointId>,
-    header: Block,
+    header: HeapBuf,
     body_len: usize,
 }
 
@@ -307,7 +307,7 @@ fn take_new(inside: &Inside<'_>, id: AmId) -> Option<Unfetched> {
     arrivals.messages_taken += 1;
     let number = arrivals.messages_taken;
     drop(arrivals);
-    charge.into_iter().for_each(|charge| inside.raw.discharge(charge));
+    inside.raw.discharge(charge);
     let body_len = match &body {
         AmBody::Arrived(block) => block.len(),
         AmBody::Announced(body) => body.len(),

@@ -4,7 +4,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::issue::{self, Place};
 use super::op::{Plain, Transfer};
-use super::{ArrayOp, Block, Datatype, Endpoint, Mode, RemoteKey, Request, Result, Sink, Status, Worker};
+use super::{ArrayOp, Datatype, Endpoint, HeapBuf, Mode, RemoteKey, Request, Result, Sink, Status, Worker};
 use crate::raw::Array;
 
 /// What an [`ArrayAtomic`] works on: an integer of 8 to 128 bits, `f32`, `f64`, or a pair of either as a complex
@@ -109,7 +109,7 @@ impl<'a, T: Element> ArrayAtomic<'a, T> {
     }
 
     /// What the raw layer takes. `room` is the size of the buffer for the old values, if they are wanted.
-    pub(super) fn gather(&self, room: Option<usize>) -> Result<(Array, Block)> {
+    pub(super) fn gather(&self, room: Option<usize>) -> Result<(Array, HeapBuf)> {
         let (op, operands, compare) = (self.op, self.length(), self.compare.length());
         let length = if op == ArrayOp::Read { room.unwrap_or(0) } else { operands };
         let refusal = if op == ArrayOp::Read && (operands > 0 || room.is_none()) {
@@ -123,7 +123,7 @@ impl<'a, T: Element> ArrayAtomic<'a, T> {
         } else {
             let array = Array { op, datatype: self.datatype, length };
             array.check_length()?;
-            let (mut inputs, mut done) = (Block::new(operands + compare)?, 0);
+            let (mut inputs, mut done) = (HeapBuf::new(operands + compare)?, 0);
             for piece in self.operands.pieces().chain(self.compare.pieces()) {
                 inputs[done..][..piece.len()].copy_from_slice(piece);
                 done += piece.len();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::scope::Loan;
-use super::{Block, Result, Status};
+use super::{HeapBuf, Result, Status};
 use crate::raw::{self, Data, Span};
 
 /// Data to send: a [`Buffer`], [`Pieces`] of them, or a [`Packed`] value.
@@ -26,7 +26,7 @@ impl<S: Writable> Sink for S {}
 /// |---|---|
 /// | `Vec<T>` | `T` is plain data (`zerocopy`'s `IntoBytes`), such as `u8` or `f64` |
 /// | `Box<T>`, `Arc<T>`, `&'static T` | `T: AsRef<[u8]>`, such as `[u8]`, an array, `str` or `bytes::Bytes` |
-/// | `String`, [`Block`], [`GpuBuffer`](crate::GpuBuffer) | |
+/// | `String`, [`HeapBuf`], [`GpuBuffer`](crate::GpuBuffer) | |
 /// | [`Lent`](crate::Lent), [`LentMut`](crate::LentMut) | inside a [`Scope`](crate::Scope) |
 ///
 /// A slice that is merely borrowed is not one, since forgetting the request would end the borrow early:
@@ -40,7 +40,7 @@ impl<S: Writable> Sink for S {}
 pub trait Buffer: Stable {}
 impl<B: Stable> Buffer for B {}
 
-/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`Block`],
+/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`HeapBuf`],
 /// [`GpuBuffer`](crate::GpuBuffer) or [`LentMut`](crate::LentMut). A `Vec` offers its length, not its capacity, and keeps that length.
 ///
 /// ```compile_fail,E0277
@@ -75,10 +75,6 @@ pub trait Readable: Send {
     /// Until the operation that gets the data has ended, `self` may only be moved or forgotten.
     unsafe fn read_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R;
     fn loan(&self) -> Option<Loan>;
-    /// The bytes, if they lie in one place. They are readable while `self` is borrowed.
-    fn whole(&self) -> Option<Span> {
-        None
-    }
 }
 
 pub trait Writable: Send {
@@ -87,7 +83,7 @@ pub trait Writable: Send {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R;
     fn loan(&self) -> Option<Loan>;
     /// The bytes that it was last given, if it keeps them apart since they cannot be read back.
-    fn take_copy(&mut self) -> Option<Block> {
+    fn take_copy(&mut self) -> Option<HeapBuf> {
         None
     }
 }
@@ -113,14 +109,14 @@ stable! {
     [T: AsRef<[u8]> + Send + Sync + ?Sized + 'static] Arc<T> => T::as_ref(this);
     [T: AsRef<[u8]> + Sync + ?Sized] &'static T => T::as_ref(this);
     [] String => str::as_bytes(this);
-    [] Block => this;
+    [] HeapBuf => this;
 }
 
 stable! {
     StableMut::span_mut(this: &mut Self) = Span::of_mut;
     [T: IntoBytes + FromBytes + Send + 'static] Vec<T> => this.as_mut_slice().as_mut_bytes();
     [T: AsMut<[u8]> + Send + ?Sized + 'static] Box<T> => T::as_mut(this);
-    [] Block => this;
+    [] HeapBuf => this;
 }
 
 impl<B: Stable> Readable for B {
@@ -132,11 +128,6 @@ impl<B: Stable> Readable for B {
     #[inline]
     fn loan(&self) -> Option<Loan> {
         Stable::loan(self)
-    }
-
-    #[inline]
-    fn whole(&self) -> Option<Span> {
-        Some(self.span())
     }
 }
 
@@ -249,13 +240,13 @@ pub struct Packed<T>(Box<Unpacked<T>>);
 struct Unpacked<T> {
     value: T,
     /// What the value was made from, for a dropped receive to put back.
-    bytes: Block,
+    bytes: HeapBuf,
 }
 
 impl<T> Packed<T> {
     /// Wraps `value`.
     pub fn new(value: T) -> Packed<T> {
-        Packed(Box::new(Unpacked { value, bytes: Block::default() }))
+        Packed(Box::new(Unpacked { value, bytes: HeapBuf::default() }))
     }
 
     /// Gives the value back.
@@ -279,13 +270,13 @@ impl<T: Pack> Readable for Packed<T> {
 impl<T: Unpack> Writable for Packed<T> {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R {
         let Unpacked { value, bytes } = &mut *self.0;
-        *bytes = Block::default();
+        *bytes = HeapBuf::default();
         let size = value.capacity();
         let convert = Convert::Unpack(NonNull::from(value), NonNull::from(bytes));
         start(Data::Generic(Box::new(Converter { size, convert })))
     }
 
-    fn take_copy(&mut self) -> Option<Block> {
+    fn take_copy(&mut self) -> Option<HeapBuf> {
         Some(std::mem::take(&mut self.0.bytes))
     }
 
@@ -302,7 +293,7 @@ struct Converter {
 
 enum Convert {
     Pack(NonNull<dyn Pack>),
-    Unpack(NonNull<dyn Unpack>, NonNull<Block>),
+    Unpack(NonNull<dyn Unpack>, NonNull<HeapBuf>),
 }
 
 // SAFETY: it stands for a `&mut` to a value that is `Send`.
@@ -337,8 +328,11 @@ impl raw::Generic for Converter {
         };
         // SAFETY: the request leaves both alone.
         let (value, bytes) = unsafe { (value.as_mut(), bytes.as_mut()) };
-        // SAFETY: the slice is readable. With no memory for the copy, only putting it back fails.
-        *bytes = unsafe { Block::copy_of(&[Span::of(from)], 0) }.unwrap_or_default();
+        // With no memory for the copy, only putting it back fails.
+        *bytes = HeapBuf::new(from.len()).unwrap_or_default();
+        if bytes.len() == from.len() {
+            bytes.copy_from_slice(from);
+        }
         contain("unpack", || value.unpack(offset, from))
     }
 }
@@ -359,7 +353,7 @@ pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
         })
     };
     let copy = |data: Data<'_>| match data {
-        Data::Bytes(span) => fill(&[span]),
+        Data::Bytes(span) | Data::Registered(span, _) => fill(&[span]),
         Data::Pieces(spans) => fill(spans),
         Data::Generic(mut value) => {
             let part = &bytes[..value.packed_size().min(bytes.len())];
@@ -371,12 +365,12 @@ pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
 }
 
 /// A copy of the first `length` bytes that an operation which has ended wrote to `from`.
-pub fn gather(from: &mut impl Sink, length: usize) -> Result<Block> {
+pub fn gather(from: &mut impl Sink, length: usize) -> Result<HeapBuf> {
     if let Some(copy) = from.take_copy() {
         let missing = || Status::NoMemory.because("the bytes that were unpacked have not been kept");
         return Some(copy).filter(|copy| copy.len() == length).ok_or_else(missing);
     }
-    let mut block = Block::new(length)?;
+    let mut block = HeapBuf::new(length)?;
     let room = Span::of_mut(&mut block);
     let read = |spans: &[Span]| {
         spans.iter().try_fold(0, |done, span| {
@@ -385,7 +379,7 @@ pub fn gather(from: &mut impl Sink, length: usize) -> Result<Block> {
         })
     };
     let copy = |data: Data<'_>| match data {
-        Data::Bytes(span) => read(&[span]),
+        Data::Bytes(span) | Data::Registered(span, _) => read(&[span]),
         Data::Pieces(spans) => read(spans),
         Data::Generic(_) => Ok(0),
     };

@@ -14,7 +14,9 @@ use super::inject::Backlog;
 use super::mode::Mode;
 use super::slots::Slots;
 use super::{Armed, ConnectionRequest, EndpointId, RemoteAccess, Result};
-use crate::raw::{self, Charge, CloseMode, Cookie, Event, Issued, ListenerId, Ordinal, Outcome, ThreadMode};
+use crate::raw::{
+    self, Charge, CloseMode, Event, ListenerId, Outcome, Started, Success, ThreadMode, UserData,
+};
 
 /// How long a wait polls an idle worker before it sleeps: a few times the cost of being woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -26,12 +28,12 @@ const NAP: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub struct Arrivals {
     /// They count against the worker's budget, so senders wait once too many lie here.
-    pub(super) messages: BTreeMap<u16, VecDeque<(raw::ActiveMessage, Option<Charge>)>>,
+    pub(super) messages: BTreeMap<u16, VecDeque<(raw::ActiveMessage, Charge)>>,
     /// How many have been taken, and those that are back since a fetch was dropped, by id and number.
     pub(super) messages_taken: u64,
     pub(super) unfetched: BTreeMap<(u16, u64), Unfetched>,
     /// Puts with remote data, which count likewise.
-    pub(super) puts: VecDeque<(RemoteAccess, Option<Charge>)>,
+    pub(super) puts: VecDeque<(RemoteAccess, Charge)>,
     pub connections: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
     /// The endpoints that an `Endpoint` will close. Others come from active messages that want a reply.
     pub owned: HashSet<EndpointId>,
@@ -76,6 +78,26 @@ impl Driver {
         Inside { raw: self.raw.enter(), driver: self }
     }
 
+    /// Moves what data can move, and says how much happened. An idle worker is left while it may yield or nap.
+    #[inline(always)]
+    pub fn progress<'a>(&'a self, mut inside: Inside<'a>) -> (Inside<'a>, usize) {
+        if let Some(bell) = self.bell.get() {
+            bell.note_progress();
+        }
+        let progress = inside.raw.progress();
+        let mut work = progress.work();
+        if progress.is_idle() {
+            drop(inside);
+            work += self.raw.idle();
+            inside = self.enter();
+            self.note_use();
+        }
+        if work != 0 {
+            inside.deliver_events();
+        }
+        (inside, work)
+    }
+
     /// Progresses until `check` gives a value or the deadline passes, sleeping when nothing happens.
     #[inline]
     pub fn block<T>(
@@ -89,8 +111,8 @@ impl Driver {
         }
         let (mut waiting, mut polls) = (Waiting::default(), 0u32);
         let value = loop {
-            let inside = self.enter();
-            let busy = inside.progress() != 0;
+            let (inside, work) = self.progress(self.enter());
+            let busy = work != 0;
             if let Some(value) = check(&inside) {
                 break Some(value);
             }
@@ -149,11 +171,12 @@ impl Driver {
         waker: &Waker,
         mut check: impl FnMut(&Inside<'_>) -> Option<T>,
     ) -> Poll<T> {
-        let inside = self.enter();
-        let value = check(&inside).or_else(|| {
-            inside.progress();
-            check(&inside)
-        });
+        let mut inside = self.enter();
+        let mut value = check(&inside);
+        if value.is_none() {
+            (inside, _) = self.progress(inside);
+            value = check(&inside);
+        }
         if let Some(value) = value {
             self.stop_waiting(waiting);
             return Poll::Ready(value);
@@ -218,18 +241,6 @@ impl Inside<'_> {
         self.driver.wake(Topic::Anything);
     }
 
-    #[inline]
-    pub fn progress(&self) -> usize {
-        if let Some(bell) = self.driver.bell.get() {
-            bell.note_progress();
-        }
-        let work = self.raw.progress();
-        if work != 0 {
-            self.deliver_events();
-        }
-        work
-    }
-
     /// Wakes whoever waits for an active message with this id, which is back with no progress.
     pub fn wake_for_message(&self, id: u16) {
         self.driver.wake(Topic::ActiveMessage(id));
@@ -237,10 +248,10 @@ impl Inside<'_> {
 
     #[inline]
     pub fn deliver_events(&self) {
-        while let Some((cookie, tag, length, ordinal)) = self.raw.next_ordered_success() {
-            self.end(cookie, Outcome { tag, length, ..Outcome::default() }, ordinal);
+        while let Some(Success { user_data, tag, length, ordinal }) = self.raw.next_success() {
+            self.end(user_data, Outcome { tag, length, ordinal, ..Outcome::default() });
         }
-        if self.raw.has_events() {
+        if self.raw.waiting_events() != 0 {
             self.deliver_other_events();
         }
         self.driver.wake(Topic::Anything);
@@ -248,9 +259,9 @@ impl Inside<'_> {
 
     #[inline(never)]
     fn deliver_other_events(&self) {
-        while let Some((event, charge, ordinal)) = self.raw.next_ordered_event() {
+        while let Some((event, charge)) = self.raw.next_event() {
             match event {
-                Event::Completed(cookie, outcome) => self.end(cookie, outcome, ordinal),
+                Event::Completed(user_data, outcome) => self.end(user_data, outcome),
                 Event::Message(message) => {
                     let id = message.id.0;
                     self.arrivals().messages.entry(id).or_default().push_back((message, charge));
@@ -260,13 +271,15 @@ impl Inside<'_> {
                     self.slots().observers.count(&access);
                     match access.data {
                         Some(_) => self.arrivals().puts.push_back((access, charge)),
-                        None => charge.into_iter().for_each(|charge| self.raw.discharge(charge)),
+                        None => self.raw.discharge(charge),
                     }
                 }
                 Event::EndpointFailed(endpoint, _) => {
                     let owned = self.arrivals().owned.contains(&endpoint);
                     if !owned {
-                        self.start_unattended(|cookie| self.raw.close(endpoint, CloseMode::Force, cookie));
+                        self.start_unattended(|user_data| {
+                            self.raw.close(endpoint, CloseMode::Force, user_data)
+                        });
                     }
                     self.driver.wake(Topic::Failure);
                 }
@@ -281,34 +294,34 @@ impl Inside<'_> {
     }
 
     #[inline]
-    fn end(&self, cookie: Cookie, outcome: Outcome, ordinal: Ordinal) {
-        let orphan = self.slots().end(cookie, outcome, ordinal);
+    fn end(&self, user_data: UserData, outcome: Outcome) {
+        let orphan = self.slots().end(user_data, outcome);
         // First, since the scope that lent an orphan's memory may end from now on.
         if let Some((orphan, outcome)) = orphan {
             orphan.end(self, outcome.into());
         }
-        self.driver.wake(Topic::Request(cookie.0));
+        self.driver.wake(Topic::Request(user_data.0));
     }
 
-    pub fn cancel(&self, cookie: Cookie) {
-        let request = self.slots().running_request(cookie);
-        if let Some((cookie, outcome)) = request.and_then(|request| self.raw.cancel(request)) {
-            self.end(cookie, outcome, Ordinal::NONE);
+    pub fn cancel(&self, user_data: UserData) {
+        let request = self.slots().running_request(user_data);
+        if let Some((user_data, outcome)) = request.and_then(|request| self.raw.cancel(request)) {
+            self.end(user_data, outcome);
             self.wake_all();
         }
         self.driver.note_use();
     }
 
     /// Starts an operation that has no buffer, with nobody waiting for the result.
-    pub fn start_unattended(&self, start: impl FnOnce(Cookie) -> Result<Issued>) {
-        let Ok(cookie) = self.slots().reserve(false, None) else { return };
-        match start(cookie) {
-            Ok(Issued::Pending(request)) => {
+    pub fn start_unattended(&self, start: impl FnOnce(UserData) -> Result<Started>) {
+        let Ok(user_data) = self.slots().reserve(false, None) else { return };
+        match start(user_data) {
+            Ok(Started::Pending(request)) => {
                 self.raw.disown_with_buffer(request);
-                self.slots().abandon(cookie, None);
+                self.slots().abandon(user_data, None);
             }
-            Ok(Issued::Done(outcome)) => drop(self.slots().end_at_once(cookie, outcome.into())),
-            Err(error) => drop(self.slots().end_at_once(cookie, error.into())),
+            Ok(Started::Done(outcome)) => drop(self.slots().end_at_once(user_data, outcome.into())),
+            Err(error) => drop(self.slots().end_at_once(user_data, error.into())),
         }
         self.driver.note_use();
     }

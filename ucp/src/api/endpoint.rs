@@ -127,11 +127,12 @@ impl<M: Mode> Endpoint<M> {
     }
 
     pub(super) fn close_as(&mut self, mode: CloseMode) -> Request<Plain, M> {
-        Request::start(&self.worker.driver, Plain(()), Terms::default(), |inside, _, cookie| {
+        Request::start(&self.worker.driver, Plain(()), Terms::default(), |inside, _, slot| {
+            let user_data = slot.reserve()?;
             if mem::take(&mut self.closes_on_drop) {
                 inside.arrivals().owned.remove(&self.id);
             }
-            inside.raw.close(self.id, mode, cookie)
+            inside.raw.close(self.id, mode, user_data)
         })
     }
 }

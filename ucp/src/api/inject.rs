@@ -81,8 +81,8 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     fn inject_bytes(&self, call: Outgoing<'_>, data: &[u8]) -> Result<()> {
         check_length(data.len())?;
-        if issue::try_at_once(&self.worker.driver, self.id, &call, data) {
-            return Ok(());
+        if let Some(sent) = issue::send_without_request(&self.worker.driver, self.id, call, data) {
+            return sent;
         }
         let mut copy = Copy { _place: self.place_in_backlog()?, bytes: zeroed(data.len())? };
         copy.bytes.copy_from_slice(data);

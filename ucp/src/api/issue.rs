@@ -9,14 +9,15 @@ use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
 use super::request::Terms;
 use super::unread::{Origin, WayBack};
 use super::{
-    Access, AmId, AmOptions, Block, Blocks, EndpointId, Label, Mode, RemoteData, RemoteKey, Request, Result,
-    Selector, Sink, Source, Tag, Word,
+    Access, AmId, AmOptions, Blocks, EndpointId, HeapBuf, Label, Mode, RemoteData, RemoteKey, Request,
+    Result, Selector, Sink, Source, Status, Tag, Word,
 };
 use crate::raw::{
-    Announced, Array, ArrayOp, Atomic, Cookie, Data, Direction, Issued, MessageId, Outcome, RemoteAddress,
-    SendMode, Span,
+    Announced, Array, ArrayOp, Atomic, Data, Direction, MessageId, Outcome, RemoteAddress, SendMode, Span,
+    Started, UserData,
 };
 
+#[derive(Clone, Copy)]
 pub enum Outgoing<'a> {
     Tagged(Tag, SendMode),
     ActiveMessage(AmId, &'a [u8], AmOptions),
@@ -30,7 +31,10 @@ pub enum Outgoing<'a> {
 impl From<Label> for Outgoing<'_> {
     #[inline]
     fn from(label: Label) -> Self {
-        label.plain().map_or(Outgoing::Labelled(label), |tag| Outgoing::Tagged(tag, SendMode::Standard))
+        match label {
+            Label { tag: Some(tag), data: None } => Outgoing::Tagged(tag, SendMode::Standard),
+            label => Outgoing::Labelled(label),
+        }
     }
 }
 
@@ -42,7 +46,7 @@ pub enum Incoming<'a> {
     Untagged,
     Get(EndpointId, Place<'a>),
     /// The function is given the size of the buffer.
-    Array(EndpointId, Place<'a>, &'a dyn Fn(usize) -> Result<(Array, Block)>),
+    Array(EndpointId, Place<'a>, &'a dyn Fn(usize) -> Result<(Array, HeapBuf)>),
 }
 
 impl Incoming<'_> {
@@ -85,18 +89,18 @@ impl Place<'_> {
         inside: &Inside<'_>,
         to: EndpointId,
         (length, access): (usize, Access),
-        start: impl FnOnce(RemoteAddress) -> Result<Issued>,
-    ) -> Result<Issued> {
+        start: impl FnOnce(RemoteAddress) -> Result<Started>,
+    ) -> Result<Started> {
         if !self.key.is_counted() {
             return start(self.address());
         }
-        let issued = start(self.address())?;
-        if !matches!(issued, Issued::Done(Outcome { error: Some(_), .. })) {
-            inside.start_unattended(|cookie| {
-                inside.raw.give_notice(to, self.address(), self.key, length, access, cookie)
+        let started = start(self.address())?;
+        if !matches!(started, Started::Done(Outcome { error: Some(_), .. })) {
+            inside.start_unattended(|user_data| {
+                inside.raw.give_notice(to, self.address(), self.key, length, access, user_data)
             });
         }
-        Ok(issued)
+        Ok(started)
     }
 }
 
@@ -121,58 +125,59 @@ macro_rules! filling {
 }
 filling!(Transfer, Receive, Read);
 
-/// Sends a message that can leave within the call, with no request. False if nothing was done.
-///
 /// # Safety
-/// `data` must be readable.
+/// `data` must stay readable until the operation has ended.
 #[inline(always)]
-unsafe fn send_at_once(driver: &Driver, to: EndpointId, call: &Outgoing<'_>, data: Span) -> bool {
-    let inside = driver.enter();
+unsafe fn start_send(
+    inside: &Inside<'_>,
+    to: EndpointId,
+    call: Outgoing<'_>,
+    mut data: Data<'_>,
+    user_data: impl FnOnce() -> Result<UserData>,
+) -> Result<Started> {
+    let raw = &inside.raw;
     // SAFETY: the caller's promise.
-    let sent = unsafe {
-        match *call {
-            Outgoing::Tagged(tag, SendMode::Standard) => inside.raw.try_tag_send(to, tag, data),
-            Outgoing::Labelled(label) | Outgoing::Injected(label) => match label.plain() {
-                Some(tag) => inside.raw.try_tag_send(to, tag, data),
-                None => inside.raw.try_labelled_send(to, label, data),
-            },
-            Outgoing::ActiveMessage(id, header, AmOptions { reply: false, delivery }) => {
-                inside.raw.try_am_send(to, id, header, data, delivery)
-            }
-            _ => return false,
-        }
-    };
-    driver.note_use();
-    sent
-}
-
-/// The same for a borrowed slice, which may also be put into memory that is mapped here.
-#[inline(always)]
-pub fn try_at_once(driver: &Driver, to: EndpointId, call: &Outgoing<'_>, data: &[u8]) -> bool {
-    // SAFETY: the slice is borrowed for the length of the call.
     unsafe {
         match call {
-            Outgoing::Put(place) if !place.key.is_counted() => {
-                driver.enter().raw.try_put(to, Span::of(data), place.address(), place.key)
+            Outgoing::Tagged(tag, mode) => raw.tag_send(to, tag, data, mode, user_data),
+            Outgoing::ActiveMessage(id, header, options) => {
+                raw.am_send(to, id, header, data, options, user_data)
             }
-            call => send_at_once(driver, to, call, Span::of(data)),
+            Outgoing::Stream => raw.stream_send(to, data, user_data),
+            Outgoing::Labelled(label) => raw.labelled_send(to, label, data, user_data),
+            Outgoing::Injected(label) => raw.eager_send(to, label, data, user_data),
+            Outgoing::Put(place) => {
+                let extent = (capacity(&mut data), Access::REMOTE_WRITE);
+                place.start(inside, to, extent, |at| raw.put(to, data, at, place.key, user_data))
+            }
+            Outgoing::PutWithData(place, remote) => {
+                raw.put_with_data(to, data, place.address(), place.key, remote, user_data()?)
+            }
         }
     }
 }
 
-/// Receives a short message that comes at once, with no request. `None` if nothing was received.
+/// Sends a borrowed slice if that needs no request. `None` if it does, and then nothing has been done.
 #[inline(always)]
-pub fn try_receive(
+pub fn send_without_request(
     driver: &Driver,
-    Selector { tag, mask }: Selector,
-    into: &mut [u8],
-) -> Option<(Tag, usize)> {
-    /// About as long as the slowest round trip between two cores.
-    const LOOKS: u32 = 128;
-    // SAFETY: the slice is borrowed for the length of the call.
-    let received = unsafe { driver.enter().raw.try_receive(tag, mask, Span::of_mut(into), LOOKS) };
+    to: EndpointId,
+    call: Outgoing<'_>,
+    data: &[u8],
+) -> Option<Result<()>> {
+    let (inside, mut needs_request) = (driver.enter(), false);
+    let refuse = || {
+        needs_request = true;
+        Err(Status::NoResource.into())
+    };
+    // SAFETY: with no user data the operation cannot outlast the call, for which the slice is borrowed.
+    let started = unsafe { start_send(&inside, to, call, Data::Bytes(Span::of(data)), refuse) };
     driver.note_use();
-    received
+    match started {
+        Ok(Started::Done(outcome)) => Some(outcome.error.map_or(Ok(()), Err)),
+        Err(error) if !needs_request => Some(Err(error)),
+        _ => None,
+    }
 }
 
 #[inline(always)]
@@ -183,33 +188,21 @@ pub fn send<B: Source, M: Mode>(
     buffer: B,
 ) -> Request<Transfer<B>, M> {
     let terms = Terms { loan: buffer.loan(), ..Terms::on(to) };
-    // SAFETY: the buffer is held for the length of the call.
-    let is_sent = |data| unsafe { send_at_once(driver, to, &call, data) };
-    if terms.suit(driver) && buffer.whole().is_some_and(is_sent) {
-        return Request::ended(Transfer(buffer), Outcome::default().into());
-    }
-    Request::start(driver, Transfer(buffer), terms, |inside, Transfer(buffer), cookie| {
-        let raw = &inside.raw;
-        // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
-        unsafe {
-            buffer.read_with(|mut data| match call {
-                Outgoing::Tagged(tag, mode) => raw.tag_send(to, tag, data, mode, cookie),
-                Outgoing::ActiveMessage(id, header, options) => {
-                    raw.am_send(to, id, header, data, options, cookie)
-                }
-                Outgoing::Stream => raw.stream_send(to, data, cookie),
-                Outgoing::Labelled(label) => raw.labelled_send(to, label, data, cookie),
-                Outgoing::Injected(label) => raw.eager_send(to, label, data, cookie),
-                Outgoing::Put(place) => {
-                    let extent = (capacity(&mut data), Access::REMOTE_WRITE);
-                    place.start(inside, to, extent, |at| raw.put(to, data, at, place.key, cookie))
-                }
-                Outgoing::PutWithData(place, remote) => {
-                    raw.put_with_data(to, data, place.address(), place.key, remote, cookie)
-                }
-            })
-        }
-    })
+    Request::start(
+        driver,
+        Transfer(buffer),
+        terms,
+        #[inline(always)]
+        |inside, Transfer(buffer), slot| {
+            // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
+            unsafe {
+                buffer.read_with(
+                    #[inline(always)]
+                    |data| start_send(inside, to, call, data, || slot.reserve()),
+                )
+            }
+        },
+    )
 }
 
 #[inline(always)]
@@ -220,7 +213,9 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
 ) -> Request<O, M> {
     let way_back = call.origin().map(|origin| way_back(origin, &buffer));
     let mut request = receive_for_good(driver, call, buffer);
-    way_back.into_iter().for_each(|way_back| request.set_way_back(driver, way_back));
+    if let Some(way_back) = way_back {
+        request.set_way_back(driver, way_back);
+    }
     request
 }
 
@@ -236,37 +231,29 @@ pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let is_ordered = call.origin().is_some();
     let endpoint =
         if let Incoming::Get(from, _) | Incoming::Array(from, ..) = call { Some(from) } else { None };
-    let terms = Terms { is_receive: true, is_ordered, loan: buffer.loan(), endpoint };
-    Request::start(driver, O::new(buffer), terms, |inside, operation, cookie| {
-        let raw = &inside.raw;
+    let terms = Terms { is_receive: true, loan: buffer.loan(), endpoint };
+    Request::start(driver, O::new(buffer), terms, |inside, operation, slot| {
+        let (raw, user_data) = (&inside.raw, slot.reserve()?);
         // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
         unsafe {
             operation.buffer().write_with(|mut data| match call {
-                Incoming::Tagged(Selector { tag, mask }) => {
-                    if let Data::Bytes(room) = data
-                        && let Some(request) = raw.try_post_receive(tag, mask, room, cookie)
-                    {
-                        return Ok(Issued::Pending(request));
-                    }
-                    raw.tag_recv(tag, mask, data, cookie)
-                }
-                Incoming::Claimed(message) => raw.tag_recv_claimed(message, data, cookie),
-                Incoming::Announced(body) => raw.am_fetch(body, data, cookie),
-                Incoming::Stream(from, Fill::Some) => raw.stream_recv(from, data, 1, cookie),
+                Incoming::Tagged(Selector { tag, mask }) => raw.tag_recv(tag, mask, data, user_data),
+                Incoming::Claimed(message) => raw.tag_recv_claimed(message, data, user_data),
+                Incoming::Announced(body) => raw.am_fetch(body, data, user_data),
+                Incoming::Stream(from, Fill::Some) => raw.stream_recv(from, data, 1, user_data),
                 Incoming::Stream(from, Fill::All) => {
                     let granule = capacity(&mut data).max(1);
-                    raw.stream_recv(from, data, granule, cookie)
+                    raw.stream_recv(from, data, granule, user_data)
                 }
-                Incoming::Untagged => raw.untagged_recv(data, cookie),
+                Incoming::Untagged => raw.untagged_recv(data, user_data),
                 Incoming::Get(from, place) => {
                     let extent = (capacity(&mut data), Access::REMOTE_READ);
-                    place.start(inside, from, extent, |at| raw.get(from, data, at, place.key, cookie))
+                    place.start(inside, from, extent, |at| raw.get(from, data, at, place.key, user_data))
                 }
                 Incoming::Array(from, place, inputs) => {
-                    start_array(inside, from, place, inputs(capacity(&mut data))?, data, cookie)
+                    start_array(inside, from, place, inputs(capacity(&mut data))?, data, user_data)
                 }
             })
         }
@@ -281,7 +268,7 @@ pub fn discard<M: Mode>(driver: &M::Handle, message: MessageId) {
 #[inline(always)]
 fn capacity(data: &mut Data<'_>) -> usize {
     match data {
-        Data::Bytes(span) => span.len(),
+        Data::Bytes(span) | Data::Registered(span, _) => span.len(),
         Data::Pieces(spans) => spans.iter().map(|span| span.len()).sum(),
         Data::Generic(value) => value.packed_size(),
     }
@@ -294,11 +281,12 @@ pub fn fetch<W: Word, M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Fetch<W>, M> {
-    Request::start(driver, Fetch(PhantomData), Terms::on(to), |inside, _, cookie| {
-        let old = inside.slots().word(cookie);
+    Request::start(driver, Fetch(PhantomData), Terms::on(to), |inside, _, slot| {
+        let user_data = slot.reserve()?;
+        let old = inside.slots().word(user_data);
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
             // SAFETY: the slot's word is this operation's alone until it ends.
-            unsafe { inside.raw.atomic(to, atomic, at, place.key, Some(old), cookie) }
+            unsafe { inside.raw.atomic(to, atomic, at, place.key, Some(old), || Ok(user_data)) }
         })
     })
 }
@@ -310,10 +298,10 @@ pub fn update<M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Plain, M> {
-    Request::start(driver, Plain(()), Terms::on(to), |inside, _, cookie| {
+    Request::start(driver, Plain(()), Terms::on(to), |inside, _, slot| {
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
             // SAFETY: no local memory is involved.
-            unsafe { inside.raw.atomic(to, atomic, at, place.key, None, cookie) }
+            unsafe { inside.raw.atomic(to, atomic, at, place.key, None, || slot.reserve()) }
         })
     })
 }
@@ -323,12 +311,12 @@ pub fn update_array<O: Operation, M: Mode>(
     driver: &M::Handle,
     to: EndpointId,
     place: Place<'_>,
-    atomic: Result<(Array, Block)>,
+    atomic: Result<(Array, HeapBuf)>,
     operation: O,
 ) -> Request<O, M> {
-    Request::start(driver, operation, Terms::on(to), |inside, _, cookie| {
+    Request::start(driver, operation, Terms::on(to), |inside, _, slot| {
         // SAFETY: no local memory is involved.
-        unsafe { start_array(inside, to, place, atomic?, Data::Bytes(Span::EMPTY), cookie) }
+        unsafe { start_array(inside, to, place, atomic?, Data::Bytes(Span::EMPTY), slot.reserve()?) }
     })
 }
 
@@ -338,14 +326,14 @@ unsafe fn start_array(
     inside: &Inside<'_>,
     to: EndpointId,
     place: Place<'_>,
-    (array, inputs): (Array, Block),
+    (array, inputs): (Array, HeapBuf),
     old: Data<'_>,
-    cookie: Cookie,
-) -> Result<Issued> {
+    user_data: UserData,
+) -> Result<Started> {
     let access = if array.op == ArrayOp::Read { Access::REMOTE_READ } else { Access::all() };
     place.start(inside, to, (array.length, access), |at| {
         // SAFETY: the caller's promise.
-        unsafe { inside.raw.array_atomic(to, (array, inputs), at, place.key, old, cookie) }
+        unsafe { inside.raw.array_atomic(to, (array, inputs), at, place.key, old, user_data) }
     })
 }
 
@@ -355,8 +343,8 @@ pub fn transfer_blocks<M: Mode>(
     direction: Direction,
     blocks: Blocks,
 ) -> Request<Transfer<Blocks>, M> {
-    Request::start(driver, Transfer(blocks), Terms::on(with), |inside, Transfer(blocks), cookie| {
+    Request::start(driver, Transfer(blocks), Terms::on(with), |inside, Transfer(blocks), slot| {
         // SAFETY: the list keeps its regions, and the request keeps the list until the operation ends.
-        unsafe { inside.raw.transfer_blocks(with, direction, blocks.transfers()?, cookie) }
+        unsafe { inside.raw.transfer_blocks(with, direction, blocks.transfers()?, slot.reserve()?) }
     })
 }

@@ -56,7 +56,7 @@ pub use self::tag::{Claimed, Envelope, Selector};
 pub use self::waiting::{AutoProgress, Condition, Descriptor, WaitBy};
 pub use self::worker::{Signal, Worker};
 pub use crate::raw::{
-    Access, Address, AmDelivery, AmId, AmOptions, Armed, ArrayOp, Block, ConnectionRequest, Datatype,
-    EndpointId, EndpointInfo, EndpointOptions, Label, MemoryType, RegionId, RemoteAccess, RemoteData,
-    RemoteKey, Resource, Tag, TagMask, Traffic,
+    Access, Address, AmDelivery, AmId, AmOptions, Armed, ArrayOp, ConnectionRequest, Datatype, EndpointId,
+    EndpointInfo, EndpointOptions, HeapBuf, Label, MemoryType, RegionId, RemoteAccess, RemoteData, RemoteKey,
+    Resource, Tag, TagMask, Traffic,
 };

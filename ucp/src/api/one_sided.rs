@@ -158,7 +158,7 @@ impl<M: Mode> Arrival<M> for RemoteAccess {
 
     fn take(worker: &Worker<M>, inside: &Inside<'_>, (): ()) -> Option<RemoteAccess> {
         let (put, charge) = inside.arrivals().puts.pop_front()?;
-        charge.into_iter().for_each(|charge| inside.raw.discharge(charge));
+        inside.raw.discharge(charge);
         worker.driver.note_use();
         Some(put)
     }

@@ -1,6 +1,7 @@
 //! An operation in flight, which owns its buffer.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fmt;
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
@@ -16,7 +17,7 @@ use super::scope::Loan;
 use super::slots::{Abandoned, Ending};
 use super::unread::{self, Gather, WayBack};
 use super::{EndpointId, Envelope, Error, Mode, Result, Single, Status};
-use crate::raw::{Cookie, Issued, Ordinal};
+use crate::raw::{Ordinal, Started, UserData};
 
 /// An operation that has started. [`wait`](Request::wait) for it, or `.await` it on any executor.
 ///
@@ -66,7 +67,7 @@ pub struct Request<O: Operation, M: Mode = Single> {
 
 struct Running<M: Mode> {
     driver: M::Handle,
-    cookie: Cookie,
+    user_data: UserData,
     is_receive: bool,
     waiting: Waiting,
 }
@@ -108,8 +109,6 @@ impl<O: Send> Abandoned for Orphan<O> {
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
     pub is_receive: bool,
-    /// Whether what it takes has a place in an order, to which it may have to go back.
-    pub is_ordered: bool,
     pub loan: Option<Loan>,
     /// Whose next flush is to fail if the operation does, and its request is dropped.
     pub endpoint: Option<EndpointId>,
@@ -128,39 +127,51 @@ impl Terms {
     }
 }
 
+/// The slot of an operation that is starting. One that ends in its first step never needs it.
+pub struct LazySlot<'a> {
+    inside: &'a Inside<'a>,
+    terms: Terms,
+    reserved: Cell<Option<UserData>>,
+}
+
+impl LazySlot<'_> {
+    /// Call it at most once.
+    #[inline]
+    pub fn reserve(&self) -> Result<UserData> {
+        let user_data =
+            self.inside.slots().reserve(self.terms.is_receive, self.terms.loan.map(Loan::scope))?;
+        self.reserved.set(Some(user_data));
+        Ok(user_data)
+    }
+}
+
 impl<O: Operation, M: Mode> Request<O, M> {
     /// Runs `issue`, and leaves `operation` alone until the raw layer reports the end of what it started.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         driver: &M::Handle,
         operation: O,
         terms: Terms,
-        issue: impl FnOnce(&Inside<'_>, &mut O, Cookie) -> Result<Issued>,
+        issue: impl FnOnce(&Inside<'_>, &mut O, &LazySlot<'_>) -> Result<Started>,
     ) -> Self {
         if !terms.suit(driver) {
             let error = Status::InvalidParam.because("the buffer was lent by a scope of another worker");
             return Request::ended(operation, error.into());
         }
         let inside = driver.enter();
-        let reserved = inside.slots().reserve(terms.is_receive, terms.loan.map(Loan::scope));
-        let cookie = match reserved {
-            Ok(cookie) => cookie,
-            Err(error) => return Request::ended(operation, error.into()),
-        };
+        let slot = LazySlot { inside: &inside, terms, reserved: Cell::new(None) };
         let mut operation = Untouched(MaybeUninit::new(operation));
         // SAFETY: it was initialised just above.
-        let issued = issue(&inside, unsafe { operation.0.assume_init_mut() }, cookie);
+        let started = issue(&inside, unsafe { operation.0.assume_init_mut() }, &slot);
         driver.note_use();
-        let ending = match issued {
-            Ok(Issued::Done(outcome)) if terms.is_ordered => {
-                Ending { ordinal: inside.raw.ordinal_taken_at_once(), ..outcome.into() }
-            }
-            Ok(Issued::Done(outcome)) => outcome.into(),
+        let ending = match started {
+            Ok(Started::Done(outcome)) => outcome.into(),
             Err(error) => error.into(),
-            Ok(Issued::Pending(request)) => {
-                inside.slots().set_request(cookie, request);
+            Ok(Started::Pending(request)) => {
+                let user_data = slot.reserved.get().expect("a pending operation has user data");
+                inside.slots().set_request(user_data, request);
                 let (driver, waiting) = (driver.clone(), Waiting::default());
-                let running = Running { driver, cookie, is_receive: terms.is_receive, waiting };
+                let running = Running { driver, user_data, is_receive: terms.is_receive, waiting };
                 return Request {
                     operation: Some(operation),
                     running: Some(running),
@@ -171,7 +182,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
                 };
             }
         };
-        let ending = inside.slots().end_at_once(cookie, ending);
+        let ending = match slot.reserved.get() {
+            Some(user_data) => inside.slots().end_at_once(user_data, ending),
+            None => ending,
+        };
         let home = ending.error.is_some().then(|| driver.clone());
         Request {
             operation: Some(operation),
@@ -208,8 +222,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
     pub(super) fn leave_as_sent(self) {
         if let Some(running) = &self.running {
             let inside = running.driver.enter();
-            let request = inside.slots().running_request(running.cookie);
-            request.into_iter().for_each(|request| inside.raw.disown_as_sent(request));
+            let request = inside.slots().running_request(running.user_data);
+            if let Some(request) = request {
+                inside.raw.disown_as_sent(request);
+            }
         }
     }
 
@@ -238,7 +254,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
     #[inline]
     pub fn is_ready(&mut self) -> bool {
         let Some(running) = &self.running else { return true };
-        let ending = running.driver.enter().slots().take(running.cookie);
+        let ending = running.driver.enter().slots().take(running.user_data);
         self.settle(ending)
     }
 
@@ -246,7 +262,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
     /// An operation that is past that point ends as it would have: waiting tells which happened.
     pub fn cancel(&mut self) {
         if let Some(running) = &self.running {
-            running.driver.enter().cancel(running.cookie);
+            running.driver.enter().cancel(running.user_data);
         }
     }
 
@@ -266,7 +282,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
     /// Has `audience` told of its end, which may be now. The check above must have passed.
     pub(super) fn add_audience(&self, inside: &Inside<'_>, audience: Audience) {
         match (&self.running, &self.ending) {
-            (Some(running), _) => inside.slots().add_audience(running.cookie, audience),
+            (Some(running), _) => inside.slots().add_audience(running.user_data, audience),
             (None, Some(ending)) => inside.slots().observers.tell(audience, ending.error.as_ref()),
             (None, None) => {}
         }
@@ -274,8 +290,9 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     #[inline]
     fn block(&mut self, deadline: Option<Instant>) -> bool {
-        let Some(Running { driver, cookie, .. }) = &self.running else { return true };
-        let ending = driver.block(Topic::Request(cookie.0), deadline, |inside| inside.slots().take(*cookie));
+        let Some(Running { driver, user_data, .. }) = &self.running else { return true };
+        let ending =
+            driver.block(Topic::Request(user_data.0), deadline, |inside| inside.slots().take(*user_data));
         self.settle(ending)
     }
 
@@ -307,10 +324,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
         running.driver.stop_waiting(&mut running.waiting);
         let inside = running.driver.enter();
         if running.is_receive {
-            inside.cancel(running.cookie);
+            inside.cancel(running.user_data);
         }
         let way_back = self.way_back.take().filter(|way_back| way_back.begin(&inside));
-        let request = inside.slots().running_request(running.cookie);
+        let request = inside.slots().running_request(running.user_data);
         let owed = way_back.as_ref().zip(request).and_then(|(way_back, request)| {
             let owed = way_back.recall(&inside, request).map(|ordinal| (ordinal, way_back.gather));
             if owed.is_none() {
@@ -318,7 +335,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
             }
             owed
         });
-        let ending = inside.slots().take(running.cookie);
+        let ending = inside.slots().take(running.user_data);
         let Some(operation) = ManuallyDrop::into_inner(operation) else { return };
         match (ending, way_back) {
             (Some(ending), Some(way_back)) => put_back(&inside, &way_back, operation, ending),
@@ -331,7 +348,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
                 // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop
                 // does not touch what they borrow, and their scope lasts until the orphan has been ended.
                 let orphan = unsafe { mem::transmute::<Box<dyn Abandoned + '_>, Box<dyn Abandoned>>(orphan) };
-                inside.slots().abandon(running.cookie, Some(orphan));
+                inside.slots().abandon(running.user_data, Some(orphan));
                 if owed.is_some() {
                     inside.deliver_events();
                 }
@@ -374,9 +391,9 @@ impl<O: Operation, M: Mode> Future for Request<O, M> {
     type Output = O::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<O::Output> {
-        if let Some(Running { driver, cookie, waiting, .. }) = &mut self.running {
-            let take = |inside: &Inside<'_>| inside.slots().take(*cookie);
-            let ending = ready!(driver.poll(Topic::Request(cookie.0), waiting, context.waker(), take));
+        if let Some(Running { driver, user_data, waiting, .. }) = &mut self.running {
+            let take = |inside: &Inside<'_>| inside.slots().take(*user_data);
+            let ending = ready!(driver.poll(Topic::Request(user_data.0), waiting, context.waker(), take));
             self.settle(Some(ending));
         }
         Poll::Ready(self.output())

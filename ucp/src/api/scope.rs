@@ -132,9 +132,9 @@ impl Drop for EndOfScope<'_> {
                 return;
             }
             let borrowers = inside.slots().borrowers(self.id);
-            for (cookie, is_receive) in borrowers {
+            for (user_data, is_receive) in borrowers {
                 if is_receive || !self.returned {
-                    inside.cancel(cookie);
+                    inside.cancel(user_data);
                 }
             }
             drop(inside);

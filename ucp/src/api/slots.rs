@@ -9,7 +9,7 @@ use slotmap::SlotMap;
 use super::driver::Inside;
 use super::observers::{Audience, Observers};
 use super::{Envelope, Error, Result};
-use crate::raw::{Cookie, Ordinal, Outcome, RequestId};
+use crate::raw::{Ordinal, Outcome, RequestId, UserData};
 
 slotmap::new_key_type! {
     pub struct ScopeId;
@@ -46,7 +46,7 @@ impl From<Outcome> for Ending {
             error: outcome.error,
             envelope: Envelope { tag: outcome.tag, length: outcome.length, data: outcome.data },
             word: 0,
-            ordinal: Ordinal::NONE,
+            ordinal: outcome.ordinal,
         }
     }
 }
@@ -58,7 +58,7 @@ enum State {
     Running,
     /// Running, with something to do at its end. It has an orphan once its request has been dropped.
     Tended(Audience, Option<Orphan>),
-    Ended(Outcome, Ordinal),
+    Ended(Outcome),
 }
 
 #[derive(Default)]
@@ -75,108 +75,100 @@ struct Slot {
 #[derive(Clone, Copy)]
 struct Borrower {
     scope: ScopeId,
-    newer: Option<Cookie>,
-    older: Option<Cookie>,
+    newer: Option<UserData>,
+    older: Option<UserData>,
 }
 
-/// A cookie is an index into `all`.
+/// An operation's user data is its index into `all`.
 #[derive(Default)]
 pub struct Slots {
     all: Vec<Slot>,
-    free: Vec<Cookie>,
+    free: Vec<UserData>,
     /// The newest running operation that uses each scope's memory.
-    loans: SlotMap<ScopeId, Option<Cookie>>,
+    loans: SlotMap<ScopeId, Option<UserData>>,
     pub observers: Observers,
 }
 
 impl Slots {
     #[inline]
-    pub fn reserve(&mut self, is_receive: bool, scope: Option<ScopeId>) -> Result<Cookie> {
-        let cookie = match self.free.pop() {
-            Some(cookie) => cookie,
+    pub fn reserve(&mut self, is_receive: bool, scope: Option<ScopeId>) -> Result<UserData> {
+        let user_data = match self.free.pop() {
+            Some(user_data) => user_data,
             None => self.grow()?,
         };
-        let slot = &mut self.all[cookie.0];
+        let slot = &mut self.all[user_data.0];
         (slot.state, slot.is_receive) = (State::Running, is_receive);
         if let Some(scope) = scope {
-            let older = self.loans[scope].replace(cookie);
+            let older = self.loans[scope].replace(user_data);
             slot.borrower = Some(Borrower { scope, newer: None, older });
-            self.borrower(older).into_iter().for_each(|older| older.newer = Some(cookie));
+            if let Some(older) = self.borrower(older) {
+                older.newer = Some(user_data);
+            }
         }
-        Ok(cookie)
+        Ok(user_data)
     }
 
     #[cold]
-    fn grow(&mut self) -> Result<Cookie> {
+    fn grow(&mut self) -> Result<UserData> {
         self.all.try_reserve(1)?;
         // Freeing a slot must not fail.
         self.free.try_reserve(self.all.capacity())?;
         self.all.push(Slot::default());
-        Ok(Cookie(self.all.len() - 1))
+        Ok(UserData(self.all.len() - 1))
     }
 
     /// Eight bytes that stay in place for as long as the worker does.
-    pub fn word(&mut self, cookie: Cookie) -> *mut u8 {
-        self.all[cookie.0].word.get_or_insert_default().as_ptr().cast()
+    pub fn word(&mut self, user_data: UserData) -> *mut u8 {
+        self.all[user_data.0].word.get_or_insert_default().as_ptr().cast()
     }
 
     #[inline]
-    pub fn set_request(&mut self, cookie: Cookie, request: RequestId) {
-        self.all[cookie.0].request = request;
+    pub fn set_request(&mut self, user_data: UserData, request: RequestId) {
+        self.all[user_data.0].request = request;
     }
 
-    pub fn running_request(&self, cookie: Cookie) -> Option<RequestId> {
-        let slot = &self.all[cookie.0];
+    pub fn running_request(&self, user_data: UserData) -> Option<RequestId> {
+        let slot = &self.all[user_data.0];
         matches!(slot.state, State::Running | State::Tended(..)).then_some(slot.request)
     }
 
     /// Frees the slot of an operation that ended within the call that started it.
     #[inline]
-    pub fn end_at_once(&mut self, cookie: Cookie, ending: Ending) -> Ending {
-        self.return_loan(cookie);
-        self.all[cookie.0].state = State::Free;
-        self.recycle(cookie, ending)
+    pub fn end_at_once(&mut self, user_data: UserData, ending: Ending) -> Ending {
+        self.return_loan(user_data);
+        self.all[user_data.0].state = State::Free;
+        self.recycle(user_data, ending)
     }
 
     /// Records an outcome, or gives it with the orphan for the caller to end, since that may run user code.
     #[inline]
-    pub fn end(
-        &mut self,
-        cookie: Cookie,
-        outcome: Outcome,
-        ordinal: Ordinal,
-    ) -> Option<(Box<dyn Abandoned>, Outcome)> {
-        self.return_loan(cookie);
-        let state = &mut self.all[cookie.0].state;
+    pub fn end(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Box<dyn Abandoned>, Outcome)> {
+        self.return_loan(user_data);
+        let state = &mut self.all[user_data.0].state;
         if matches!(state, State::Tended(..)) {
-            return self.end_tended(cookie, outcome, ordinal);
+            return self.end_tended(user_data, outcome);
         }
-        *state = State::Ended(outcome, ordinal);
+        *state = State::Ended(outcome);
         None
     }
 
     #[inline(never)]
-    fn end_tended(
-        &mut self,
-        cookie: Cookie,
-        outcome: Outcome,
-        ordinal: Ordinal,
-    ) -> Option<(Box<dyn Abandoned>, Outcome)> {
-        let state = &mut self.all[cookie.0].state;
+    fn end_tended(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Box<dyn Abandoned>, Outcome)> {
+        let state = &mut self.all[user_data.0].state;
         let State::Tended(audience, orphan) = mem::take(state) else { return None };
         self.observers.tell(audience, outcome.error.as_ref());
         let Some(orphan) = orphan else {
-            *state = State::Ended(outcome, ordinal);
+            *state = State::Ended(outcome);
             return None;
         };
-        self.free.push(cookie);
+        self.free.push(user_data);
         orphan.map(|orphan| (orphan, outcome))
     }
 
     /// Has `audience` told when the operation ends, or now if it has.
-    pub fn add_audience(&mut self, cookie: Cookie, audience: Audience) {
-        match &mut self.all[cookie.0].state {
-            State::Ended(outcome, _) => self.observers.tell(audience, outcome.error.as_ref()),
+    pub fn add_audience(&mut self, user_data: UserData, audience: Audience) {
+        match &mut self.all[user_data.0].state {
+            State::Ended(outcome) => self.observers.tell(audience, outcome.error.as_ref()),
             State::Tended(earlier, _) => *earlier = audience.or(mem::take(earlier)),
             state => *state = State::Tended(audience, None),
         }
@@ -184,34 +176,36 @@ impl Slots {
 
     /// Frees the slot if its operation has ended.
     #[inline]
-    pub fn take(&mut self, cookie: Cookie) -> Option<Ending> {
-        let state = &mut self.all[cookie.0].state;
+    pub fn take(&mut self, user_data: UserData) -> Option<Ending> {
+        let state = &mut self.all[user_data.0].state;
         if !matches!(state, State::Ended(..)) {
             return None;
         }
-        let State::Ended(outcome, ordinal) = mem::take(state) else { return None };
-        Some(self.recycle(cookie, Ending { ordinal, ..outcome.into() }))
+        let State::Ended(outcome) = mem::take(state) else { return None };
+        Some(self.recycle(user_data, outcome.into()))
     }
 
     /// Keeps `orphan` until the running operation ends, and frees the slot then.
-    pub fn abandon(&mut self, cookie: Cookie, orphan: Orphan) {
-        match &mut self.all[cookie.0].state {
+    pub fn abandon(&mut self, user_data: UserData, orphan: Orphan) {
+        match &mut self.all[user_data.0].state {
             State::Tended(_, kept) => *kept = Some(orphan),
             state => *state = State::Tended(Audience::default(), Some(orphan)),
         }
     }
 
     #[inline]
-    fn recycle(&mut self, cookie: Cookie, ending: Ending) -> Ending {
-        self.free.push(cookie);
-        let word = self.all[cookie.0].word.as_ref().map_or(0, |word| word.load(Ordering::Relaxed));
+    fn recycle(&mut self, user_data: UserData, ending: Ending) -> Ending {
+        self.free.push(user_data);
+        let word = self.all[user_data.0].word.as_ref().map_or(0, |word| word.load(Ordering::Relaxed));
         Ending { word, ..ending }
     }
 
     #[inline]
-    fn return_loan(&mut self, cookie: Cookie) {
-        let Some(Borrower { scope, newer, older }) = self.all[cookie.0].borrower.take() else { return };
-        self.borrower(older).into_iter().for_each(|older| older.newer = newer);
+    fn return_loan(&mut self, user_data: UserData) {
+        let Some(Borrower { scope, newer, older }) = self.all[user_data.0].borrower.take() else { return };
+        if let Some(older) = self.borrower(older) {
+            older.newer = newer;
+        }
         match self.borrower(newer) {
             Some(newer) => newer.older = older,
             None => self.loans[scope] = older,
@@ -219,8 +213,8 @@ impl Slots {
     }
 
     #[inline]
-    fn borrower(&mut self, cookie: Option<Cookie>) -> Option<&mut Borrower> {
-        self.all[cookie?.0].borrower.as_mut()
+    fn borrower(&mut self, user_data: Option<UserData>) -> Option<&mut Borrower> {
+        self.all[user_data?.0].borrower.as_mut()
     }
 
     pub fn open_scope(&mut self) -> ScopeId {
@@ -233,8 +227,9 @@ impl Slots {
     }
 
     /// The operations that use a scope's memory, newest first, and whether each is a receive.
-    pub fn borrowers(&self, scope: ScopeId) -> Vec<(Cookie, bool)> {
-        let borrowers = iter::successors(self.loans[scope], |cookie| self.all[cookie.0].borrower?.older);
-        borrowers.map(|cookie| (cookie, self.all[cookie.0].is_receive)).collect()
+    pub fn borrowers(&self, scope: ScopeId) -> Vec<(UserData, bool)> {
+        let borrowers =
+            iter::successors(self.loans[scope], |user_data| self.all[user_data.0].borrower?.older);
+        borrowers.map(|user_data| (user_data, self.all[user_data.0].is_receive)).collect()
     }
 }

@@ -8,8 +8,8 @@ use std::{fmt, mem};
 use super::issue::{self, Fill, Incoming, Outgoing};
 use super::op::{Plain, Read, Transfer};
 use super::{
-    Block, Endpoint, EndpointId, Error, Failed, Mode, Request, Result, Single, Sink, Source, Status, Worker,
-    scope,
+    Endpoint, EndpointId, Error, Failed, HeapBuf, Mode, Request, Result, Single, Sink, Source, Status,
+    Worker, scope,
 };
 use crate::raw::CloseMode;
 
@@ -39,7 +39,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Takes the next bytes that have already arrived, without copying them.
-    pub fn stream_take(&self) -> Result<Option<Block>> {
+    pub fn stream_take(&self) -> Result<Option<HeapBuf>> {
         let taken = self.worker.driver.enter().raw.stream_take(self.id);
         self.worker.driver.note_use();
         taken

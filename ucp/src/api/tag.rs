@@ -101,11 +101,7 @@ impl<M: Mode> Worker<M> {
     /// [`recv`](Worker::recv)s into a borrowed slice and waits.
     #[inline]
     pub fn recv_blocking(&self, selector: impl Into<Selector>, into: &mut [u8]) -> Result<Envelope> {
-        let selector = selector.into();
-        if let Some((tag, length)) = issue::try_receive(&self.driver, selector, into) {
-            return Ok(Envelope { tag, length, data: None });
-        }
-        let call = Incoming::Tagged(selector);
+        let call = Incoming::Tagged(selector.into());
         Ok(scope::receive_blocking::<Receive<_>, M>(&self.driver, call, into)?.0)
     }
 

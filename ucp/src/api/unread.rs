@@ -6,7 +6,7 @@ use super::active_message::Fetch;
 use super::driver::Inside;
 use super::observers::Receipt;
 use super::slots::Ending;
-use super::{Block, EndpointId, Envelope, Error, Label, Result, Status};
+use super::{EndpointId, Envelope, Error, HeapBuf, Label, Result, Status};
 use crate::raw::{Home, MessageId, Ordinal, Recalled, RequestId};
 
 /// Where a receive takes from.
@@ -18,7 +18,7 @@ pub enum Origin {
 }
 
 /// Copies so many bytes out of the buffer of an operation that has ended.
-pub type Gather<O> = fn(&mut O, usize) -> Result<Block>;
+pub type Gather<O> = fn(&mut O, usize) -> Result<HeapBuf>;
 
 /// What a receive needs to be undone.
 pub struct WayBack<O> {
@@ -106,7 +106,7 @@ pub fn supply<O>(
 }
 
 /// The bytes that a receive has brought, or what the next one has to report in their place.
-fn message_of<O>(operation: &mut O, gather: Gather<O>, ending: Ending) -> Result<Block> {
+fn message_of<O>(operation: &mut O, gather: Gather<O>, ending: Ending) -> Result<HeapBuf> {
     let length = ending.envelope.length;
     match ending.error {
         None => gather(operation, length).map_err(|error| {

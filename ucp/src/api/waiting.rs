@@ -16,7 +16,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::bell::Topic;
 use super::{Error, Multi, Result, Worker};
-use crate::engine::worker::sleep_on;
+use crate::raw::sleep_on;
 
 /// How [`Next::wait_by`](crate::Next::wait_by) passes the time.
 #[derive(Clone, Copy, Debug)]

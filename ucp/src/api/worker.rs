@@ -57,7 +57,7 @@ impl<M: Mode> Worker<M> {
     /// Moves what data can move without blocking. Gives zero if nothing happened.
     #[inline]
     pub fn progress(&self) -> usize {
-        self.driver.enter().progress()
+        self.driver.progress(self.driver.enter()).1
     }
 
     /// Has each endpoint's earlier operations take effect, and its gets and atomics end, before its later ones start.
@@ -71,12 +71,9 @@ impl<M: Mode> Worker<M> {
     }
 
     pub(super) fn flush_of(&self, endpoint: Option<EndpointId>) -> Request<Plain, M> {
-        Request::start(
-            &self.driver,
-            Plain(()),
-            Terms::on(endpoint.unwrap_or_default()),
-            |inside, _, cookie| inside.raw.flush(endpoint, cookie),
-        )
+        Request::start(&self.driver, Plain(()), Terms::on(endpoint.unwrap_or_default()), |inside, _, slot| {
+            inside.raw.flush(endpoint, slot.reserve()?)
+        })
     }
 
     /// Sleeps until [`progress`](Worker::progress) may have work, a [`Signal`] is raised or `deadline` passes.

@@ -5,8 +5,6 @@ use std::ffi::{c_char, c_uint, c_void};
 use libc::sockaddr_storage;
 
 use super::{UCP_ENTITY_NAME_MAX, ucp_address_t, ucs_sock_addr_t, ucs_status_t};
-use crate::endpoint::Endpoint;
-use crate::listener::{ConnectionRequest, Listener};
 
 pub use {
     ucp_conn_request_attr_field::*, ucp_ep_attr_field::*, ucp_ep_close_flags::*, ucp_ep_close_mode::*,
@@ -15,9 +13,12 @@ pub use {
     ucp_listener_params_field::*,
 };
 
-pub type ucp_ep_h = *mut Endpoint;
-pub type ucp_listener_h = *mut Listener;
-pub type ucp_conn_request_h = *mut ConnectionRequest;
+pub struct ucp_ep;
+pub struct ucp_listener;
+pub struct ucp_conn_request;
+pub type ucp_ep_h = *mut ucp_ep;
+pub type ucp_listener_h = *mut ucp_listener;
+pub type ucp_conn_request_h = *mut ucp_conn_request;
 
 /// Runs once when an endpoint fails. The endpoint must still be closed.
 pub type ucp_err_handler_cb_t =

@@ -3,7 +3,6 @@
 use std::ffi::{c_uint, c_void};
 
 use super::{ucs_memory_type_t, ucs_status_t};
-use crate::memory::{Memory, RemoteKey};
 
 pub use {
     ucp_datatype_attr_field::*, ucp_dt_local_sgl_field::*, ucp_dt_remote_sgl_field::*, ucp_dt_type::*,
@@ -11,8 +10,10 @@ pub use {
     ucp_mem_map_params_field::*, ucp_mem_map_prot::*, ucp_memh_pack_flags::*, ucp_memh_pack_params_field::*,
 };
 
-pub type ucp_mem_h = *mut Memory;
-pub type ucp_rkey_h = *mut RemoteKey;
+pub struct ucp_mem;
+pub struct ucp_rkey;
+pub type ucp_mem_h = *mut ucp_mem;
+pub type ucp_rkey_h = *mut ucp_rkey;
 
 /// Bits of `ucp_mem_map_params_t::flags`.
 #[repr(C)]

@@ -1,6 +1,8 @@
 //! Operations, their requests and their callbacks.
 
 use std::ffi::{c_char, c_uint, c_void};
+use std::mem::{transmute, zeroed};
+use std::ptr;
 
 use super::{ucp_datatype_t, ucp_ep_h, ucp_mem_h, ucs_memory_type_t, ucs_status_t};
 
@@ -111,6 +113,42 @@ pub struct ucp_request_param {
     pub remote_count: usize,
 }
 pub type ucp_request_param_t = ucp_request_param;
+
+/// The older calls are the newer ones with these parameters.
+#[allow(unsafe_code)]
+impl ucp_request_param_t {
+    #[inline(always)]
+    pub fn of(datatype: ucp_datatype_t, flags: u32) -> Self {
+        let op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_FLAGS as u32;
+        // SAFETY: every field is a number, a nullable pointer or an enum that starts at 0.
+        Self { op_attr_mask, datatype, flags, ..unsafe { zeroed() } }
+    }
+
+    #[inline(always)]
+    pub fn with(mut self, bit: ucp_op_attr) -> Self {
+        self.op_attr_mask |= bit as u32;
+        self
+    }
+
+    /// An older callback lacks only the last argument of the newer, which C's calling convention lets it ignore.
+    #[inline(always)]
+    pub fn calling(self, callback: Option<*const ()>) -> Self {
+        let callback = callback.unwrap_or(ptr::null());
+        // SAFETY: it is null or a function, and only unsafe code can call the result.
+        let send = unsafe { transmute::<*const (), ucp_send_nbx_callback_t>(callback) };
+        Self { cb: ucp_request_callback { send }, ..self }.with(UCP_OP_ATTR_FIELD_CALLBACK)
+    }
+
+    #[inline(always)]
+    pub fn calling_sender(self, callback: ucp_send_callback_t) -> Self {
+        self.calling(callback.map(|callback| callback as *const ()))
+    }
+
+    #[inline(always)]
+    pub fn in_request(self, request: *mut c_void) -> Self {
+        Self { request, ..self }.with(UCP_OP_ATTR_FIELD_REQUEST)
+    }
+}
 
 /// Bits of `ucp_request_attr_t::field_mask`.
 #[repr(C)]

@@ -1,8 +1,10 @@
 //! The `ucs_` types that UCP's interface uses.
 
 use std::ffi::{c_ulong, c_void};
+use std::ptr;
 
 use libc::{sockaddr, socklen_t};
+use rucx_ucs::Status;
 
 pub use {ucs_config_print_flags::*, ucs_memory_type::*, ucs_thread_mode::*};
 
@@ -12,6 +14,38 @@ pub use {ucs_config_print_flags::*, ucs_memory_type::*, ucs_thread_mode::*};
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ucs_status_t(pub i8);
+
+impl ucs_status_t {
+    pub const OK: Self = Self(StatusCode::UCS_OK as i8);
+    pub const IN_PROGRESS: Self = Self(StatusCode::UCS_INPROGRESS as i8);
+
+    /// The status that a returned pointer stands for.
+    #[inline]
+    pub fn of_pointer(pointer: ucs_status_ptr_t) -> Self {
+        let code = pointer.addr() as isize;
+        if (StatusCode::UCS_ERR_LAST as isize..=0).contains(&code) {
+            Self(code as i8)
+        } else {
+            Self::IN_PROGRESS
+        }
+    }
+
+    #[inline]
+    pub fn pointer(self) -> ucs_status_ptr_t {
+        ptr::without_provenance_mut(self.0 as usize)
+    }
+
+    /// The failure that a callback reported. A code that UCX does not define still fails.
+    pub fn failure(self) -> Option<Status> {
+        (self.0 < 0).then(|| Status::from_code(self.0).unwrap_or(Status::Io))
+    }
+}
+
+impl From<Status> for ucs_status_t {
+    fn from(status: Status) -> Self {
+        Self(status as i8)
+    }
+}
 
 /// NULL (done), an error (`UCS_PTR_IS_ERR`) or a request.
 pub type ucs_status_ptr_t = *mut c_void;

@@ -3,7 +3,6 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use super::{ucs_cpu_set_t, ucs_thread_mode_t};
-use crate::{config::Config, context::Context, worker::Worker};
 
 pub use {
     ucp_context_attr_field::*, ucp_lib_attr_field::*, ucp_params_field::*, ucp_wakeup_event_types::*,
@@ -19,9 +18,12 @@ pub const UCP_ENTITY_NAME_MAX: usize = 32;
 /// A worker's address as bytes, which may be copied anywhere.
 pub struct ucp_address;
 pub type ucp_address_t = ucp_address;
-pub type ucp_config_t = Config;
-pub type ucp_context_h = *mut Context;
-pub type ucp_worker_h = *mut Worker;
+pub type ucp_config_t = ucp_config;
+pub struct ucp_config;
+pub struct ucp_context;
+pub struct ucp_worker;
+pub type ucp_context_h = *mut ucp_context;
+pub type ucp_worker_h = *mut ucp_worker;
 
 /// Runs once for each request that a worker allocates, not for each use.
 pub type ucp_request_init_callback_t = Option<unsafe extern "C" fn(request: *mut c_void)>;

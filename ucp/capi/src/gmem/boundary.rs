@@ -7,8 +7,7 @@ use rucx_gmem::{Direction, Memory, Secret};
 use rucx_ucs::Result;
 
 use crate::abi::ucs_status_t;
-use crate::boundary::guard;
-use crate::convert::{invalid, non_null, slice};
+use crate::boundary::{Object, Out, guard, invalid, non_null, slice};
 
 /// A struct that claims to be longer than this was not initialised.
 const LONGEST_PARAMS: usize = 4096;
@@ -36,32 +35,39 @@ fn remember(error: rucx_ucs::Error) -> ucs_status_t {
     error.status().into()
 }
 
-/// Runs the body of an export that has one output.
-pub(super) unsafe fn answer<T>(to: *mut T, body: impl FnOnce() -> Result<T>) -> ucs_status_t {
-    call(|| {
-        non_null(to, "the place for the result")?;
-        body().map(|value| to.write(value))
-    })
+/// The place for an export's one output.
+pub(super) unsafe fn output<T>(to: *mut T) -> Result<Out<T>> {
+    // SAFETY: it is null or writable.
+    unsafe { Out::new(to, "the place for the result") }
 }
 
-pub(super) unsafe fn destroy<T>(handle: *mut T) {
+/// Runs the body of an export that has one output.
+pub(super) fn answer<T>(to: Result<Out<T>>, body: impl FnOnce() -> Result<T>) -> ucs_status_t {
+    call(|| to.and_then(|to| body().map(|value| to.set(value))))
+}
+
+pub(super) unsafe fn destroy<T: Object>(handle: *mut T::Opaque) {
     guard(|| {
-        drop((!handle.is_null()).then(|| Box::from_raw(handle)));
+        // SAFETY: the caller gives the handle up.
+        drop(unsafe { T::take(handle) });
         Ok(())
     })
 }
 
 /// A struct that starts with its size. A newer program's is taken if it uses none of its further fields.
 pub(super) unsafe fn sized<'a, T>(params: *const T) -> Result<&'a T> {
-    non_null(params, "the parameters")?;
-    let (given, known) = (params.cast::<usize>().read(), size_of::<T>());
-    if !(known..=LONGEST_PARAMS).contains(&given) {
-        return Err(invalid(format!("struct_size is {given}, and not {known}")));
+    // SAFETY: the struct starts with its size, and is as long as that says.
+    unsafe {
+        non_null(params, "the parameters")?;
+        let (given, known) = (params.cast::<usize>().read(), size_of::<T>());
+        if !(known..=LONGEST_PARAMS).contains(&given) {
+            return Err(invalid(format!("struct_size is {given}, and not {known}")));
+        }
+        if bytes(params.cast(), given, "the parameters")?[known..].iter().any(|&byte| byte != 0) {
+            return Err(invalid("the parameters use a field that this version of rucx lacks"));
+        }
+        Ok(&*params)
     }
-    if bytes(params.cast(), given, "the parameters")?[known..].iter().any(|&byte| byte != 0) {
-        return Err(invalid("the parameters use a field that this version of rucx lacks"));
-    }
-    Ok(&*params)
 }
 
 /// Which of the `known` flags are set.
@@ -75,25 +81,29 @@ pub(super) fn flags<const N: usize>(given: u32, known: [u32; N]) -> Result<[bool
 
 pub(super) unsafe fn string<'a>(text: *const c_char, what: &str) -> Result<&'a str> {
     non_null(text, what)?;
-    CStr::from_ptr(text).to_str().map_err(|_| invalid(format!("{what} is not UTF-8")))
+    // SAFETY: it is a C string.
+    unsafe { CStr::from_ptr(text) }.to_str().map_err(|_| invalid(format!("{what} is not UTF-8")))
 }
 
 pub(super) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> Result<&'a [T]> {
     if count.saturating_mul(size_of::<T>()) > u32::MAX as usize {
         return Err(invalid(format!("the length of {what}, {count}, is too great")));
     }
-    slice(start, count, what)
+    // SAFETY: the caller has so many there.
+    unsafe { slice(start, count, what) }
 }
 
 pub(super) unsafe fn bytes<'a>(start: *const c_void, length: usize, what: &str) -> Result<&'a [u8]> {
-    array(start.cast(), length, what)
+    // SAFETY: the caller has so many there.
+    unsafe { array(start.cast(), length, what) }
 }
 
 pub(super) unsafe fn secret_of(start: *const c_void, length: usize) -> Result<Secret> {
     if start.is_null() && length == 0 {
         Ok(Secret::default())
     } else {
-        Secret::new(bytes(start, length, "the secret")?)
+        // SAFETY: the caller has so many bytes there.
+        Secret::new(unsafe { bytes(start, length, "the secret") }?)
     }
 }
 

@@ -1,5 +1,5 @@
 //! The exports of `rucx/gmem.h`. They live in this library so that a process has one copy of rucx's state.
-#![allow(non_camel_case_types)]
+#![allow(non_camel_case_types, unsafe_code)]
 
 mod boundary;
 mod group;

@@ -13,14 +13,17 @@ use super::types::rucx_gmem_copy_flags::RUCX_GMEM_COPY_ASYNC;
 use super::types::rucx_gmem_pool_flags::RUCX_GMEM_POOL_HOST_FD;
 use super::types::*;
 use crate::abi::ucs_status_t;
-use crate::convert::{boxed, handle, invalid};
+use crate::boundary::{Object, invalid};
 
 /// The memory of all ranks that have joined, behind one range of global addresses.
 pub struct rucx_gmem_pool(Pool);
 
+object!(rucx_gmem_pool, Self, "the pool");
+
 #[inline(always)]
 unsafe fn pool_of<'a>(pool: *const rucx_gmem_pool) -> Result<&'a Pool> {
-    Ok(&handle(pool, "the pool")?.0)
+    // SAFETY: the handle is null or live.
+    Ok(&unsafe { rucx_gmem_pool::of(pool) }?.0)
 }
 
 /// Describes a pool in this rank alone. The id is below 64.
@@ -31,8 +34,10 @@ pub unsafe extern "C" fn rucx_gmem_pool_create(
     params: *const rucx_gmem_pool_params,
     pool: *mut *mut rucx_gmem_pool,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (group, params, pool) = unsafe { (group_of(group), sized(params), output(pool)) };
     answer(pool, || {
-        let params = sized(params)?;
+        let params = params?;
         let mut options = PoolOptions::new();
         for (memory, share, stride) in [
             (Memory::Host, params.host_share, params.host_stride),
@@ -41,33 +46,40 @@ pub unsafe extern "C" fn rucx_gmem_pool_create(
             options = options.share(memory, share).stride(memory, if stride == 0 { share } else { stride });
         }
         if let [true] = flags(params.flags, [RUCX_GMEM_POOL_HOST_FD as u32])? {
-            let copy = libc::fcntl(params.host_fd, libc::F_DUPFD_CLOEXEC, 0);
+            // SAFETY: the call takes no pointer.
+            let copy = unsafe { libc::fcntl(params.host_fd, libc::F_DUPFD_CLOEXEC, 0) };
             if copy < 0 {
                 return Err(Error::os("use host_fd", io::Error::last_os_error()));
             }
-            options = options.host_file(OwnedFd::from_raw_fd(copy));
+            // SAFETY: the descriptor is new, and the caller keeps the file from shrinking.
+            options = unsafe { options.host_file(OwnedFd::from_raw_fd(copy)) };
         }
-        Ok(boxed(rucx_gmem_pool(group_of(group)?.pool(PoolId(id), options)?)))
+        Ok(rucx_gmem_pool(group?.pool(PoolId(id), options)?).into_handle())
     })
 }
 
 /// Waits for its copies, and leaves.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_destroy(pool: *mut rucx_gmem_pool) {
-    destroy(pool)
+    // SAFETY: the caller's contract.
+    unsafe { destroy::<rucx_gmem_pool>(pool) }
 }
 
 /// Contributes this rank's shares, zeroed. The other members need call nothing, and joining twice is harmless.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_join(pool: *const rucx_gmem_pool) -> ucs_status_t {
-    call(|| pool_of(pool)?.join())
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool_of(pool) };
+    call(|| pool?.join())
 }
 
 /// Waits for its copies, and frees this rank's shares. No other address moves.
 /// It also waits for a neighbour that is copying with the device share, even one that is stopped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_leave(pool: *const rucx_gmem_pool) -> ucs_status_t {
-    call(|| pool_of(pool)?.leave())
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool_of(pool) };
+    call(|| pool?.leave())
 }
 
 /// The global address of a rank's share of a rucx_gmem_memory. It is for copies, and cannot be dereferenced.
@@ -78,21 +90,27 @@ pub unsafe extern "C" fn rucx_gmem_pool_ptr(
     memory: u32,
     rank: u32,
 ) -> *mut c_void {
-    let address = || pool.as_ref()?.0.address(memory_of(memory).ok()?, Rank(rank));
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool.as_ref() };
+    let address = || pool?.0.address(memory_of(memory).ok()?, Rank(rank));
     address().map_or(ptr::null_mut(), |address| address.as_ptr().cast())
 }
 
 /// Where this rank's own share lies in this process until it leaves, or NULL if it has none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_local(pool: *const rucx_gmem_pool, memory: u32) -> *mut c_void {
-    let start = || pool.as_ref()?.0.local(memory_of(memory).ok()?);
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool.as_ref() };
+    let start = || pool?.0.local(memory_of(memory).ok()?);
     start().unwrap_or(ptr::null_mut()).cast()
 }
 
 /// The bytes from one rank's share to the next one's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_stride(pool: *const rucx_gmem_pool, memory: u32) -> usize {
-    pool.as_ref().zip(memory_of(memory).ok()).map_or(0, |(pool, memory)| pool.0.stride(memory))
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool.as_ref() };
+    pool.zip(memory_of(memory).ok()).map_or(0, |(pool, memory)| pool.0.stride(memory))
 }
 
 /// The bytes that a rank contributes. UCS_ERR_NOT_CONNECTED for another rank that is no member.
@@ -103,7 +121,9 @@ pub unsafe extern "C" fn rucx_gmem_pool_share(
     rank: u32,
     share: *mut usize,
 ) -> ucs_status_t {
-    answer(share, || pool_of(pool)?.share(memory_of(memory)?, Rank(rank)))
+    // SAFETY: the caller's contract.
+    let (pool, share) = unsafe { (pool_of(pool), output(share)) };
+    answer(share, || pool?.share(memory_of(memory)?, Rank(rank)))
 }
 
 /// The rank whose stride holds a global address.
@@ -113,8 +133,10 @@ pub unsafe extern "C" fn rucx_gmem_pool_owner(
     address: *const c_void,
     rank: *mut u32,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (pool, rank) = unsafe { (pool_of(pool), output(rank)) };
     answer(rank, || {
-        let location = pool_of(pool)?.locate(GlobalAddress(address.addr() as u64));
+        let location = pool?.locate(GlobalAddress(address.addr() as u64));
         Ok(location.ok_or_else(|| invalid(format!("{address:p} is not in the pool")))?.rank.0)
     })
 }
@@ -126,7 +148,9 @@ pub unsafe extern "C" fn rucx_gmem_pool_can_reach(
     rank: u32,
     reach: *mut u32,
 ) -> ucs_status_t {
-    answer(reach, || Ok(pool_of(pool)?.can_reach(Rank(rank))?.bits()))
+    // SAFETY: the caller's contract.
+    let (pool, reach) = unsafe { (pool_of(pool), output(reach)) };
+    answer(reach, || Ok(pool?.can_reach(Rank(rank))?.bits()))
 }
 
 /// Copies in a rucx_gmem_direction, with rucx_gmem_copy_flags. Once it has ended, every rank can read the result.
@@ -143,11 +167,15 @@ pub unsafe extern "C" fn rucx_gmem_pool_copy(
     direction: u32,
     copy_flags: u32,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool_of(pool) };
     call(|| {
-        let (pool, transfer) =
-            (pool_of(pool)?, Transfer::raw(to.cast(), from.cast(), length, direction_of(direction)?));
+        let (pool, direction) = (pool?, direction_of(direction)?);
+        // SAFETY: the buffers last until the copy has ended.
+        let transfer = unsafe { Transfer::raw(to.cast(), from.cast(), length, direction) };
         let [is_async] = flags(copy_flags, [RUCX_GMEM_COPY_ASYNC as u32])?;
-        if is_async { pool.start(&[transfer]) } else { pool.copy(transfer) }
+        // SAFETY: the caller keeps its buffers until it has waited.
+        if is_async { unsafe { pool.start(&[transfer]) } } else { pool.copy(transfer) }
     })
 }
 
@@ -162,16 +190,27 @@ pub unsafe extern "C" fn rucx_gmem_pool_copy_batch(
     direction: u32,
     copy_flags: u32,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (pool, to, from, lengths) = unsafe {
+        (
+            pool_of(pool),
+            array(to, count, "the destinations"),
+            array(from, count, "the sources"),
+            array(lengths, count, "the lengths"),
+        )
+    };
     call(|| {
-        let (pool, direction) = (pool_of(pool)?, direction_of(direction)?);
+        let (pool, direction) = (pool?, direction_of(direction)?);
         let [is_async] = flags(copy_flags, [RUCX_GMEM_COPY_ASYNC as u32])?;
-        let ends = array(to, count, "the destinations")?.iter().zip(array(from, count, "the sources")?);
+        let ends = to?.iter().zip(from?);
         let mut batch = Vec::new();
         batch.try_reserve_exact(count)?;
-        for ((to, from), &length) in ends.zip(array(lengths, count, "the lengths")?) {
-            batch.push(Transfer::raw(to.cast(), from.cast(), length, direction));
+        for ((to, from), &length) in ends.zip(lengths?) {
+            // SAFETY: the buffers last until the copies have ended.
+            batch.push(unsafe { Transfer::raw(to.cast(), from.cast(), length, direction) });
         }
-        if is_async { pool.start(&batch) } else { pool.copy_batch(&mut batch) }
+        // SAFETY: the caller keeps its buffers until it has waited.
+        if is_async { unsafe { pool.start(&batch) } } else { pool.copy_batch(&mut batch) }
     })
 }
 
@@ -179,7 +218,9 @@ pub unsafe extern "C" fn rucx_gmem_pool_copy_batch(
 /// The thread that started a failed copy hears of it in its next wait, even if another thread has already.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_pool_wait(pool: *const rucx_gmem_pool) -> ucs_status_t {
-    call(|| pool_of(pool)?.wait())
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool_of(pool) };
+    call(|| pool?.wait())
 }
 
 /// Keeps a private buffer registered with the RDMA devices and the GPU. Repeating it with the same length is harmless.
@@ -189,7 +230,8 @@ pub unsafe extern "C" fn rucx_gmem_pool_register(
     buffer: *mut c_void,
     length: usize,
 ) -> ucs_status_t {
-    call(|| pool_of(pool)?.register_raw(buffer.cast(), length))
+    // SAFETY: the caller's contract.
+    call(|| unsafe { pool_of(pool)?.register_raw(buffer.cast(), length) })
 }
 
 /// A buffer that is not registered is harmless.
@@ -198,5 +240,7 @@ pub unsafe extern "C" fn rucx_gmem_pool_unregister(
     pool: *const rucx_gmem_pool,
     buffer: *mut c_void,
 ) -> ucs_status_t {
-    call(|| pool_of(pool).map(|pool| pool.unregister(buffer.cast())))
+    // SAFETY: the caller's contract.
+    let pool = unsafe { pool_of(pool) };
+    call(|| pool.map(|pool| pool.unregister(buffer.cast())))
 }

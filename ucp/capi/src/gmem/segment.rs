@@ -9,13 +9,16 @@ use rucx_ucs::Result;
 use super::boundary::*;
 use super::group::{group_of, rucx_gmem_group};
 use crate::abi::ucs_status_t;
-use crate::convert::{boxed, handle, non_null};
+use crate::boundary::{Object, Out};
 
 /// A part for every rank: rank r's starts at base + r * stride, and the base is the same in all.
 pub struct rucx_gmem_segment(Segment);
 
+object!(rucx_gmem_segment, Self, "the segment");
+
 unsafe fn segment_of<'a>(segment: *const rucx_gmem_segment) -> Result<&'a Segment> {
-    Ok(&handle(segment, "the segment")?.0)
+    // SAFETY: the handle is null or live.
+    Ok(&unsafe { rucx_gmem_segment::of(segment) }?.0)
 }
 
 /// Creates zeroed parts of a rucx_gmem_memory. Every rank must call this alike. The id is below 64.
@@ -27,8 +30,10 @@ pub unsafe extern "C" fn rucx_gmem_segment_create(
     length: usize,
     segment: *mut *mut rucx_gmem_segment,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (group, segment) = unsafe { (group_of(group), output(segment)) };
     answer(segment, || {
-        Ok(boxed(rucx_gmem_segment(group_of(group)?.segment(SegmentId(id), memory_of(memory)?, length)?)))
+        Ok(rucx_gmem_segment(group?.segment(SegmentId(id), memory_of(memory)?, length)?).into_handle())
     })
 }
 
@@ -36,19 +41,24 @@ pub unsafe extern "C" fn rucx_gmem_segment_create(
 /// fault, and find zeros. Their kernels must have finished with its part of a device segment.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_destroy(segment: *mut rucx_gmem_segment) {
-    destroy(segment)
+    // SAFETY: the caller's contract.
+    unsafe { destroy::<rucx_gmem_segment>(segment) }
 }
 
 /// In a host segment it is a real address, from which the parts of the ranks on this host are mapped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_base(segment: *const rucx_gmem_segment) -> *mut c_void {
-    segment.as_ref().map_or(ptr::null_mut(), |segment| segment.0.base().as_ptr().cast())
+    // SAFETY: the caller's contract.
+    let segment = unsafe { segment.as_ref() };
+    segment.map_or(ptr::null_mut(), |segment| segment.0.base().as_ptr().cast())
 }
 
 /// The length, rounded up to a multiple of 64 KiB.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_segment_stride(segment: *const rucx_gmem_segment) -> usize {
-    segment.as_ref().map_or(0, |segment| segment.0.stride())
+    // SAFETY: the caller's contract.
+    let segment = unsafe { segment.as_ref() };
+    segment.map_or(0, |segment| segment.0.stride())
 }
 
 /// Where loads and stores reach a rank's part, or NULL if they do not.
@@ -60,7 +70,9 @@ pub unsafe extern "C" fn rucx_gmem_segment_pointer(
     segment: *const rucx_gmem_segment,
     rank: u32,
 ) -> *mut c_void {
-    segment.as_ref().and_then(|segment| segment.0.pointer(Rank(rank))).unwrap_or(ptr::null_mut()).cast()
+    // SAFETY: the caller's contract.
+    let segment = unsafe { segment.as_ref() };
+    segment.and_then(|segment| segment.0.pointer(Rank(rank))).unwrap_or(ptr::null_mut()).cast()
 }
 
 /// Gives flags of rucx_gmem_reach.
@@ -70,7 +82,9 @@ pub unsafe extern "C" fn rucx_gmem_segment_can_reach(
     rank: u32,
     reach: *mut u32,
 ) -> ucs_status_t {
-    answer(reach, || Ok(segment_of(segment)?.can_reach(Rank(rank))?.bits()))
+    // SAFETY: the caller's contract.
+    let (segment, reach) = unsafe { (segment_of(segment), output(reach)) };
+    answer(reach, || Ok(segment?.can_reach(Rank(rank))?.bits()))
 }
 
 /// Copies in a rucx_gmem_direction, where G is the segment. It reaches the parts on other hosts too.
@@ -82,8 +96,12 @@ pub unsafe extern "C" fn rucx_gmem_segment_copy(
     length: usize,
     direction: u32,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let segment = unsafe { segment_of(segment) };
     call(|| {
-        segment_of(segment)?.copy(Transfer::raw(to.cast(), from.cast(), length, direction_of(direction)?))
+        let (segment, direction) = (segment?, direction_of(direction)?);
+        // SAFETY: the buffers last for the call.
+        segment.copy(unsafe { Transfer::raw(to.cast(), from.cast(), length, direction) })
     })
 }
 
@@ -94,7 +112,9 @@ pub unsafe extern "C" fn rucx_gmem_segment_set_extra_context(
     context: *const c_void,
     length: usize,
 ) -> ucs_status_t {
-    call(|| segment_of(segment)?.set_extra_context(bytes(context, length, "the extra context")?))
+    // SAFETY: the caller's contract.
+    let (segment, context) = unsafe { (segment_of(segment), bytes(context, length, "the extra context")) };
+    call(|| segment?.set_extra_context(context?))
 }
 
 /// Where the extra context is kept, or NULL if there is none.
@@ -104,10 +124,13 @@ pub unsafe extern "C" fn rucx_gmem_segment_extra_context(
     context: *mut *const c_void,
     length: *mut usize,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (segment, context, length) =
+        unsafe { (segment_of(segment), output(context), Out::new(length, "the place for the length")) };
     answer(context, || {
-        non_null(length, "the place for the length")?;
-        let (start, len) = segment_of(segment)?.extra_context().unwrap_or((ptr::null(), 0));
-        length.write(len);
+        let length = length?;
+        let (start, len) = segment?.extra_context().unwrap_or((ptr::null(), 0));
+        length.set(len);
         Ok(start.cast())
     })
 }

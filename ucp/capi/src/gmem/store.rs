@@ -10,26 +10,28 @@ use rucx_ucs::Result;
 use super::boundary::*;
 use super::group::{group_of, rucx_gmem_group};
 use crate::abi::ucs_status_t;
-use crate::convert::{boxed, c_copy, handle, invalid, non_null};
+use crate::boundary::{Object, Out, c_copy, invalid};
 
 /// What has happened to a key, or which ranks were lost. It keeps the last 1024 notices that have not been taken.
 pub struct rucx_gmem_watch(Watched);
+
+object!(rucx_gmem_watch, Self, "the watch");
 
 enum Watched {
     Key(Watch<Option<Vec<u8>>>),
     LostRanks(Watch<Rank>),
 }
 
-unsafe fn answer_value(
-    value: *mut *mut c_void,
-    length: *mut usize,
+fn answer_value(
+    value: Result<Out<*mut c_void>>,
+    length: Result<Out<usize>>,
     body: impl FnOnce() -> Result<Option<Vec<u8>>>,
 ) -> ucs_status_t {
     answer(value, || {
-        non_null(length, "the place for the length")?;
+        let length = length?;
         let found = body()?;
         let copy = found.as_ref().map_or(Ok(ptr::null_mut()), |found| c_copy(found, found.len() + 1))?;
-        length.write(found.map_or(0, |found| found.len()));
+        length.set(found.map_or(0, |found| found.len()));
         Ok(copy)
     })
 }
@@ -42,7 +44,10 @@ pub unsafe extern "C" fn rucx_gmem_store_set(
     value: *const c_void,
     length: usize,
 ) -> ucs_status_t {
-    call(|| group_of(group)?.store().set(string(key, "the key")?, bytes(value, length, "the value")?))
+    // SAFETY: the caller's contract.
+    let (group, key, value) =
+        unsafe { (group_of(group), string(key, "the key"), bytes(value, length, "the value")) };
+    call(|| group?.store().set(key?, value?))
 }
 
 /// Waits until the key has a value. Here and below, a value is followed by a zero byte, and is released by free().
@@ -54,8 +59,11 @@ pub unsafe extern "C" fn rucx_gmem_store_get(
     value: *mut *mut c_void,
     length: *mut usize,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (group, key, value, length) =
+        unsafe { (group_of(group), string(key, "the key"), output(value), output(length)) };
     let timeout = Duration::from_millis(timeout_ms.into());
-    answer_value(value, length, || group_of(group)?.store().get(string(key, "the key")?, timeout).map(Some))
+    answer_value(value, length, || group?.store().get(key?, timeout).map(Some))
 }
 
 /// Does not wait: the value is NULL if the key has none.
@@ -66,7 +74,10 @@ pub unsafe extern "C" fn rucx_gmem_store_peek(
     value: *mut *mut c_void,
     length: *mut usize,
 ) -> ucs_status_t {
-    answer_value(value, length, || group_of(group)?.store().peek(string(key, "the key")?))
+    // SAFETY: the caller's contract.
+    let (group, key, value, length) =
+        unsafe { (group_of(group), string(key, "the key"), output(value), output(length)) };
+    answer_value(value, length, || group?.store().peek(key?))
 }
 
 /// Adds to a number, which is kept as decimal text and starts at 0.
@@ -77,7 +88,9 @@ pub unsafe extern "C" fn rucx_gmem_store_add(
     amount: i64,
     sum: *mut i64,
 ) -> ucs_status_t {
-    answer(sum, || group_of(group)?.store().add(string(key, "the key")?, amount))
+    // SAFETY: the caller's contract.
+    let (group, key, sum) = unsafe { (group_of(group), string(key, "the key"), output(sum)) };
+    answer(sum, || group?.store().add(key?, amount))
 }
 
 #[unsafe(no_mangle)]
@@ -88,9 +101,11 @@ pub unsafe extern "C" fn rucx_gmem_store_append(
     length: usize,
     new_length: *mut usize,
 ) -> ucs_status_t {
-    answer(new_length, || {
-        group_of(group)?.store().append(string(key, "the key")?, bytes(more, length, "the value")?)
-    })
+    // SAFETY: the caller's contract.
+    let (group, key, more, new_length) = unsafe {
+        (group_of(group), string(key, "the key"), bytes(more, length, "the value"), output(new_length))
+    };
+    answer(new_length, || group?.store().append(key?, more?))
 }
 
 /// Sets the key if its value is `expected`, and gives the value that it had. NULL stands for having none.
@@ -105,15 +120,21 @@ pub unsafe extern "C" fn rucx_gmem_store_compare_swap(
     old: *mut *mut c_void,
     old_length: *mut usize,
 ) -> ucs_status_t {
-    answer_value(old, old_length, || {
-        let expected = (!expected.is_null())
-            .then(|| bytes(expected, expected_length, "the expected value"))
-            .transpose()?;
-        group_of(group)?.store().compare_swap(
-            string(key, "the key")?,
-            expected,
-            bytes(value, length, "the value")?,
+    // SAFETY: the caller's contract.
+    let (group, key, value, old, old_length) = unsafe {
+        (
+            group_of(group),
+            string(key, "the key"),
+            bytes(value, length, "the value"),
+            output(old),
+            output(old_length),
         )
+    };
+    answer_value(old, old_length, || {
+        // SAFETY: the caller has so many bytes there.
+        let read = || unsafe { bytes(expected, expected_length, "the expected value") };
+        let expected = (!expected.is_null()).then(read).transpose()?;
+        group?.store().compare_swap(key?, expected, value?)
     })
 }
 
@@ -123,10 +144,12 @@ pub unsafe extern "C" fn rucx_gmem_store_remove(
     group: *const rucx_gmem_group,
     key: *const c_char,
 ) -> ucs_status_t {
+    // SAFETY: the caller's contract.
+    let (group, key) = unsafe { (group_of(group), string(key, "the key")) };
     call(|| {
-        let key = string(key, "the key")?;
+        let key = key?;
         let absent = || rucx_ucs::Status::NoElem.because(format!("{key:?} has no value"));
-        group_of(group)?.store().remove(key)?.then_some(()).ok_or_else(absent)
+        group?.store().remove(key)?.then_some(()).ok_or_else(absent)
     })
 }
 
@@ -137,9 +160,9 @@ pub unsafe extern "C" fn rucx_gmem_store_watch(
     key: *const c_char,
     watch: *mut *mut rucx_gmem_watch,
 ) -> ucs_status_t {
-    answer(watch, || {
-        Ok(boxed(rucx_gmem_watch(Watched::Key(group_of(group)?.store().watch(string(key, "the key")?)?))))
-    })
+    // SAFETY: the caller's contract.
+    let (group, key, watch) = unsafe { (group_of(group), string(key, "the key"), output(watch)) };
+    answer(watch, || Ok(rucx_gmem_watch(Watched::Key(group?.store().watch(key?)?)).into_handle()))
 }
 
 /// Follows the ranks that disconnect, starting with those that already have.
@@ -148,9 +171,12 @@ pub unsafe extern "C" fn rucx_gmem_store_watch_lost_ranks(
     group: *const rucx_gmem_group,
     watch: *mut *mut rucx_gmem_watch,
 ) -> ucs_status_t {
-    answer(watch, || {
-        Ok(boxed(rucx_gmem_watch(Watched::LostRanks(group_of(group)?.store().watch_lost_ranks()?))))
-    })
+    // SAFETY: the caller's contract.
+    let (group, watch) = unsafe { (group_of(group), output(watch)) };
+    answer(
+        watch,
+        || Ok(rucx_gmem_watch(Watched::LostRanks(group?.store().watch_lost_ranks()?)).into_handle()),
+    )
 }
 
 /// Waits for the key's next value, which is NULL if it was removed.
@@ -161,7 +187,9 @@ pub unsafe extern "C" fn rucx_gmem_watch_next_value(
     value: *mut *mut c_void,
     length: *mut usize,
 ) -> ucs_status_t {
-    answer_value(value, length, || match &handle(watch, "the watch")?.0 {
+    // SAFETY: the caller's contract.
+    let (watch, value, length) = unsafe { (rucx_gmem_watch::of(watch), output(value), output(length)) };
+    answer_value(value, length, || match &watch?.0 {
         Watched::Key(watch) => watch.next_value(Duration::from_millis(timeout_ms.into())),
         Watched::LostRanks(_) => Err(invalid("this watch is on lost ranks, and not on a key")),
     })
@@ -174,7 +202,9 @@ pub unsafe extern "C" fn rucx_gmem_watch_next_rank(
     timeout_ms: u32,
     rank: *mut u32,
 ) -> ucs_status_t {
-    answer(rank, || match &handle(watch, "the watch")?.0 {
+    // SAFETY: the caller's contract.
+    let (watch, rank) = unsafe { (rucx_gmem_watch::of(watch), output(rank)) };
+    answer(rank, || match &watch?.0 {
         Watched::LostRanks(watch) => Ok(watch.next_rank(Duration::from_millis(timeout_ms.into()))?.0),
         Watched::Key(_) => Err(invalid("this watch is on a key, and not on lost ranks")),
     })
@@ -182,5 +212,6 @@ pub unsafe extern "C" fn rucx_gmem_watch_next_rank(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rucx_gmem_watch_destroy(watch: *mut rucx_gmem_watch) {
-    destroy(watch)
+    // SAFETY: the caller's contract.
+    unsafe { destroy::<rucx_gmem_watch>(watch) }
 }

@@ -6,8 +6,7 @@ use std::ptr;
 use rucx_ucs::Status;
 
 use crate::abi::ucs_status_t;
-use crate::boundary::status;
-use crate::convert::hand_over;
+use crate::boundary::{Out, status};
 
 // Open MPI offers to report unmapped memory. rucx learns of it from the kernel.
 
@@ -31,7 +30,10 @@ pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}
 /// UCX's `uct_worker_create` needs a context for background events. Ours has none to deliver, and ignores the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_async_context_create(_mode: c_uint, context: *mut *mut c_void) -> ucs_status_t {
-    status(|| hand_over(context, || Ok(ptr::dangling_mut())))
+    // SAFETY: the caller's contract.
+    status(|| {
+        unsafe { Out::new(context, "the place for the context") }.map(|place| place.set(ptr::dangling_mut()))
+    })
 }
 
 #[unsafe(no_mangle)]

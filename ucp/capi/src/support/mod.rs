@@ -1,4 +1,5 @@
 //! The exports beyond UCP that UCX's consumers link to. `docs/exports.md` lists them.
+#![allow(unsafe_code)]
 
 mod hooks;
 #[macro_use]

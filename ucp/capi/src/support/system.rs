@@ -8,8 +8,7 @@ use libc::{cpu_set_t, sockaddr, socklen_t};
 use rucx_ucs::Error;
 
 use crate::abi::ucs_status_t;
-use crate::boundary::status;
-use crate::convert::{copy_text, invalid, non_null, socket_address, text};
+use crate::boundary::{Out, copy_text, invalid, socket_address, status, text};
 
 /// A string in a table that C reads.
 #[repr(transparent)]
@@ -106,17 +105,20 @@ pub extern "C" fn ucs_get_page_size() -> usize {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_sys_get_num_cpus() -> c_long {
-    libc::sysconf(libc::_SC_NPROCESSORS_CONF)
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_sys_getaffinity(cpus: *mut cpu_set_t) -> c_int {
-    libc::sched_getaffinity(0, size_of::<cpu_set_t>(), cpus)
+    // SAFETY: the caller's contract.
+    unsafe { libc::sched_getaffinity(0, size_of::<cpu_set_t>(), cpus) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_sys_setaffinity(cpus: *const cpu_set_t) -> c_int {
-    libc::sched_setaffinity(0, size_of::<cpu_set_t>(), cpus)
+    // SAFETY: the caller's contract.
+    unsafe { libc::sched_setaffinity(0, size_of::<cpu_set_t>(), cpus) }
 }
 
 #[unsafe(no_mangle)]
@@ -127,18 +129,25 @@ pub extern "C" fn ucs_generate_uuid(seed: u64) -> u64 {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_malloc(size: usize, _name: *const c_char) -> *mut c_void {
-    libc::malloc(size)
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::malloc(size) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_free(memory: *mut c_void) {
-    libc::free(memory);
+    // SAFETY: the caller's contract.
+    unsafe {
+        libc::free(memory);
+    }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_close_fd(fd: *mut c_int) {
-    if *fd >= 0 {
-        libc::close(fd.replace(-1));
+    // SAFETY: the caller's contract.
+    unsafe {
+        if *fd >= 0 {
+            libc::close(fd.replace(-1));
+        }
     }
 }
 
@@ -150,7 +159,8 @@ pub unsafe extern "C" fn ucs_socket_setopt(
     value: *const c_void,
     length: socklen_t,
 ) -> ucs_status_t {
-    status(|| match libc::setsockopt(fd, level, option, value, length) {
+    // SAFETY: the caller's contract.
+    status(|| match unsafe { libc::setsockopt(fd, level, option, value, length) } {
         0 => Ok(()),
         _ => Err(Error::os(format_args!("set socket option {option}"), io::Error::last_os_error())),
     })
@@ -159,9 +169,9 @@ pub unsafe extern "C" fn ucs_socket_setopt(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_sock_port_from_string(string: *const c_char, port: *mut u16) -> ucs_status_t {
     status(|| {
-        let string = text(string).unwrap_or_default();
-        non_null(port, "port")?;
-        port.write(string.parse().map_err(|_| invalid(format!("{string:?} is not a port")))?);
+        // SAFETY: the caller's contract.
+        let (string, port) = unsafe { (text(string).unwrap_or_default(), Out::new(port, "port")?) };
+        port.set(string.parse().map_err(|_| invalid(format!("{string:?} is not a port")))?);
         Ok(())
     })
 }
@@ -172,8 +182,10 @@ pub unsafe extern "C" fn ucs_sockaddr_str(
     to: *mut c_char,
     room: usize,
 ) -> *const c_char {
-    let words =
-        socket_address(address).map_or_else(|error| format!("<{error}>"), |address| address.to_string());
-    copy_text(words.as_bytes(), to, room);
+    // SAFETY: the caller's contract.
+    let address = unsafe { socket_address(address) };
+    let words = address.map_or_else(|error| format!("<{error}>"), |address| address.to_string());
+    // SAFETY: the caller has so much room there.
+    unsafe { copy_text(words.as_bytes(), to, room) };
     to
 }

@@ -7,8 +7,7 @@ use std::arch::naked_asm;
 use std::ffi::{c_char, c_uint};
 
 use super::text::StringBuffer;
-use crate::boundary::end_process;
-use crate::convert::text;
+use crate::boundary::{end_process, text};
 
 macro_rules! jumps {
     ($($export:ident => $target:ident,)*) => {$(
@@ -59,7 +58,8 @@ std::arch::global_asm!(
 unsafe extern "C" fn log(file: *const c_char, line: c_uint, level: c_uint, message: *const c_char) {
     // The program may log before it makes a context.
     rucx_ucs::log::init(&rucx_ucs::config::Config::defaults(&[]));
-    let (file, message) = (text(file).unwrap_or_default(), text(message).unwrap_or_default());
+    // SAFETY: both are null or C strings.
+    let (file, message) = unsafe { (text(file).unwrap_or_default(), text(message).unwrap_or_default()) };
     let file = file.rsplit('/').next().unwrap_or_default();
     match level {
         0 | 1 => rucx_ucs::error!("{file}:{line}: {message}"),
@@ -70,9 +70,7 @@ unsafe extern "C" fn log(file: *const c_char, line: c_uint, level: c_uint, messa
 }
 
 unsafe extern "C" fn fatal(file: *const c_char, line: c_uint, message: *const c_char) {
-    end_process(format_args!(
-        "{}:{line}: {}",
-        text(file).unwrap_or_default(),
-        text(message).unwrap_or_default()
-    ));
+    // SAFETY: both are null or C strings.
+    let (file, message) = unsafe { (text(file).unwrap_or_default(), text(message).unwrap_or_default()) };
+    end_process(format_args!("{file}:{line}: {message}"));
 }

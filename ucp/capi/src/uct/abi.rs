@@ -6,9 +6,7 @@ use std::ffi::{c_char, c_uint, c_ulong, c_void};
 
 use libc::sockaddr_storage;
 
-use super::{component::Component, domain::Domain, iface::Iface, worker::Worker};
-use crate::abi::{ucs_cpu_set_t, ucs_sock_addr_t, ucs_status_t};
-use crate::config::Config;
+use crate::abi::{ucp_config, ucs_cpu_set_t, ucs_sock_addr_t, ucs_status_t};
 
 pub use {
     uct_atomic_op::*, uct_component_attr_field::*, uct_device_type::*, uct_iface_open_mode::*,
@@ -33,13 +31,22 @@ pub struct uct_ep;
 
 pub type ucs_stats_node_t = ucs_stats_node;
 pub type ucs_time_t = c_ulong;
-pub type uct_component_h = *mut Component;
-pub type uct_md_h = *mut Domain;
-pub type uct_worker_h = *mut Worker;
-pub type uct_iface_h = *mut Iface;
+/// cbindgen:ignore
+pub struct uct_component;
+/// cbindgen:ignore
+pub struct uct_md;
+/// cbindgen:ignore
+pub struct uct_worker;
+/// cbindgen:ignore
+pub struct uct_iface;
+
+pub type uct_component_h = *mut uct_component;
+pub type uct_md_h = *mut uct_md;
+pub type uct_worker_h = *mut uct_worker;
+pub type uct_iface_h = *mut uct_iface;
 pub type uct_ep_h = *mut uct_ep;
-pub type uct_md_config_t = Config;
-pub type uct_iface_config_t = Config;
+pub type uct_md_config_t = ucp_config;
+pub type uct_iface_config_t = ucp_config;
 
 /// The function `c + m * x`.
 #[repr(C)]

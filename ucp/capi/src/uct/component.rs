@@ -1,19 +1,16 @@
 //! The components, and the names of their memory domains.
 
 use std::ffi::c_uint;
-use std::ptr;
 use std::sync::OnceLock;
 
 use rucx_ucs::config;
 use rucx_uct::{DomainFlags, components};
 
 use super::abi::*;
-use super::lists::{hand_over_list, name_field};
+use super::lists::OutList;
 use crate::abi::ucs_status_t;
-use crate::boundary::status;
-use crate::config::Config;
-use crate::convert::{handle, non_null};
-use crate::mpi;
+use crate::boundary::{Fields, Object, mpi, name_field, non_null, status};
+use crate::handles::config::Config;
 
 /// A component as the process first found it. Programs keep these handles after they release the list, and they ask
 /// for the number of domains in one call and for the names in another. So nothing here ever changes or is freed.
@@ -24,6 +21,8 @@ pub struct Component {
     domains: Vec<String>,
     can_be_mapped: bool,
 }
+
+object!(Component, uct_component, "the component");
 
 impl Component {
     fn find(inner: &'static dyn rucx_uct::Component, settings: &config::Config) -> Component {
@@ -58,15 +57,17 @@ pub unsafe extern "C" fn uct_query_components(
             let settings = Config::read(None, None)?.settings;
             FOUND.get_or_init(|| components().iter().map(|it| Component::find(*it, &settings)).collect())
         };
-        let handles: Vec<_> = found.iter().map(|component| ptr::from_ref(component).cast_mut()).collect();
-        hand_over_list(&handles, components_p, num_components_p)
+        let handles: Vec<_> = found.iter().map(Component::handle).collect();
+        // SAFETY: the caller's contract.
+        unsafe { OutList::new(components_p, num_components_p) }?.set(&handles)
     })
 }
 
 /// Frees the list. The handles in it stay valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_release_component_list(components: *mut uct_component_h) {
-    libc::free(components.cast());
+    // SAFETY: `OutList::set` made it.
+    unsafe { libc::free(components.cast()) };
 }
 
 /// A component's name and flags, and the number or the names of its memory domains.
@@ -76,8 +77,9 @@ pub unsafe extern "C" fn uct_component_query(
     attr: *mut uct_component_attr_t,
 ) -> ucs_status_t {
     status(|| {
-        let Component { inner, domains, can_be_mapped } = handle(component, "the component")?;
-        non_null(attr, "attr")?;
+        // SAFETY: the caller's contract.
+        let (component, attr) = unsafe { (Component::of(component)?, Fields::new(attr, "attr")?) };
+        let Component { inner, domains, can_be_mapped } = component;
         let flags = if *can_be_mapped { uct_component_flags::UCT_COMPONENT_FLAG_RKEY_PTR as u64 } else { 0 };
         answer!(attr, UCT_COMPONENT_ATTR_FIELD_NAME, name = name_field(inner.name()));
         answer!(
@@ -89,7 +91,8 @@ pub unsafe extern "C" fn uct_component_query(
         if let Some(room) = given!(attr, UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES, md_resources) {
             for (index, name) in domains.iter().enumerate() {
                 non_null(room, "md_resources")?;
-                room.add(index).write(uct_md_resource_desc { md_name: name_field(name) });
+                // SAFETY: the caller has room for as many as the component has.
+                unsafe { room.add(index).write(uct_md_resource_desc { md_name: name_field(name) }) };
             }
         }
         Ok(())

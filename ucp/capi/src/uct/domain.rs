@@ -8,11 +8,12 @@ use rucx_ucs::{Result, tree};
 use rucx_uct::{GpuRole, MemoryTypes, Reach};
 
 use super::abi::*;
-use super::lists::{hand_over_list, name_field, named};
+use super::component::Component;
+use super::lists::{OutList, named};
 use crate::abi::{ucs_cpu_set, ucs_status_t};
-use crate::boundary::{guard, made_here, status};
-use crate::config::{ucp_config_read, ucp_config_release};
-use crate::convert::{boxed, hand_over, handle, non_null};
+use crate::boundary::{Fields, Object, Out, guard, made_here, name_field, status};
+use crate::exports::config::{ucp_config_read, ucp_config_release};
+use crate::handles::config::Config;
 
 /// cbindgen:ignore
 pub struct Domain {
@@ -20,10 +21,12 @@ pub struct Domain {
     epoch: Epoch,
 }
 
+object!(Domain, uct_md, "the memory domain");
+
 impl Domain {
-    pub unsafe fn of<'a>(md: uct_md_h) -> Result<&'a Arc<rucx_uct::Domain>> {
-        let md = handle(md, "the memory domain")?;
-        made_here(md.epoch).map(|()| &md.inner)
+    /// Refuses a forked child.
+    pub fn ours(&self) -> Result<&Arc<rucx_uct::Domain>> {
+        made_here(self.epoch).map(|()| &self.inner)
     }
 }
 
@@ -35,13 +38,15 @@ pub unsafe extern "C" fn uct_md_config_read(
     filename: *const c_char,
     config_p: *mut *mut uct_md_config_t,
 ) -> ucs_status_t {
-    ucp_config_read(env_prefix, filename, config_p)
+    // SAFETY: both calls have the same contract.
+    unsafe { ucp_config_read(env_prefix, filename, config_p) }
 }
 
 /// Frees the settings of a memory domain or of an interface.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_config_release(config: *mut c_void) {
-    ucp_config_release(config.cast());
+    // SAFETY: both calls have the same contract.
+    unsafe { ucp_config_release(config.cast()) };
 }
 
 /// Opens one of a component's memory domains, and shows it in the mounted tree.
@@ -53,18 +58,21 @@ pub unsafe extern "C" fn uct_md_open(
     md_p: *mut uct_md_h,
 ) -> ucs_status_t {
     status(|| {
-        let component = handle(component, "the component")?.inner;
-        let settings = &handle(config, "the config")?.settings;
-        hand_over(md_p, || {
-            let domains = component.open(settings)?;
-            let domain = named::<_, UCT_MD_NAME_MAX>("memory domain", md_name, domains, |it| it.name())?;
-            let inner = Arc::new(rucx_uct::Domain::new(component, domain, settings));
-            inner.publish();
-            if let Err(error) = tree::serve(settings) {
-                rucx_ucs::warn!("rucx vfs will not show {}: {error}", inner.name());
-            }
-            Ok(boxed(Domain { inner, epoch: Epoch::now() }))
-        })
+        // SAFETY: the caller's contract.
+        let (component, settings, md_p) = unsafe {
+            (Component::of(component)?.inner, &Config::of(config)?.settings, Out::new(md_p, "md_p")?)
+        };
+        let domains = component.open(settings)?;
+        // SAFETY: the caller's contract.
+        let domain =
+            unsafe { named::<_, UCT_MD_NAME_MAX>("memory domain", md_name, domains, |it| it.name()) }?;
+        let inner = Arc::new(rucx_uct::Domain::new(component, domain, settings));
+        inner.publish();
+        if let Err(error) = tree::serve(settings) {
+            rucx_ucs::warn!("rucx vfs will not show {}: {error}", inner.name());
+        }
+        md_p.set(Domain { inner, epoch: Epoch::now() }.into_handle());
+        Ok(())
     })
 }
 
@@ -72,8 +80,11 @@ pub unsafe extern "C" fn uct_md_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_md_close(md: uct_md_h) {
     guard(|| {
-        if handle(md, "the memory domain")?.epoch.is_current() {
-            drop(Box::from_raw(md));
+        // SAFETY: the caller's contract.
+        unsafe {
+            if Domain::of(md)?.epoch.is_current() {
+                drop(Domain::take(md));
+            }
         }
         Ok(())
     })
@@ -107,8 +118,9 @@ fn query(domain: &rucx_uct::Domain) -> Result<uct_md_attr_t> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_md_query(md: uct_md_h, attr: *mut uct_md_attr_t) -> ucs_status_t {
     status(|| {
-        non_null(attr, "attr")?;
-        attr.write(query(Domain::of(md)?)?);
+        // SAFETY: the caller's contract.
+        let (attr, domain) = unsafe { (Out::new(attr, "attr")?, Domain::of(md)?.ours()?) };
+        attr.set(query(domain)?);
         Ok(())
     })
 }
@@ -117,8 +129,8 @@ pub unsafe extern "C" fn uct_md_query(md: uct_md_h, attr: *mut uct_md_attr_t) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_md_query_v2(md: uct_md_h, attr: *mut uct_md_attr_v2_t) -> ucs_status_t {
     status(|| {
-        non_null(attr, "attr")?;
-        let domain = Domain::of(md)?;
+        // SAFETY: the caller's contract.
+        let (attr, domain) = unsafe { (Fields::new(attr, "attr")?, Domain::of(md)?.ours()?) };
         let uct_md_attr { cap, reg_cost, component_name, rkey_packed_size, local_cpus } = query(domain)?;
         let cached = if domain.registry().is_some() { cap.reg_mem_types } else { 0 };
         answer!(attr, UCT_MD_ATTR_FIELD_MAX_ALLOC, max_alloc = cap.max_alloc);
@@ -152,7 +164,9 @@ pub unsafe extern "C" fn uct_md_query_tl_resources(
     num_resources_p: *mut c_uint,
 ) -> ucs_status_t {
     status(|| {
-        let domain = Domain::of(md)?;
+        // SAFETY: the caller's contract.
+        let (domain, list) =
+            unsafe { (Domain::of(md)?.ours()?, OutList::new(resources_p, num_resources_p)?) };
         let dev_type = match domain.iface_attr().reach {
             _ if domain.gpu_role() == Some(GpuRole::Copying) => UCT_DEVICE_TYPE_ACC,
             Reach::Worker => UCT_DEVICE_TYPE_SELF,
@@ -166,12 +180,13 @@ pub unsafe extern "C" fn uct_md_query_tl_resources(
             sys_device: UCS_SYS_DEVICE_ID_UNKNOWN,
         };
         let resources: Vec<_> = domain.devices().iter().map(resource).collect();
-        hand_over_list(&resources, resources_p, num_resources_p)
+        list.set(&resources)
     })
 }
 
 /// Frees that list.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_release_tl_resource_list(resources: *mut uct_tl_resource_desc_t) {
-    libc::free(resources.cast());
+    // SAFETY: `OutList::set` made it.
+    unsafe { libc::free(resources.cast()) };
 }

@@ -12,9 +12,8 @@ use super::abi::*;
 use super::domain::Domain;
 use super::lists::named;
 use crate::abi::ucs_status_t;
-use crate::boundary::{guard, report, status};
-use crate::config::ucp_config_read;
-use crate::convert::{boxed, hand_over, handle, invalid, non_null};
+use crate::boundary::{Fields, Object, Out, guard, invalid, non_null, report, status};
+use crate::exports::config::ucp_config_read;
 
 /// cbindgen:ignore
 #[repr(C)]
@@ -26,6 +25,8 @@ pub struct Iface {
     _shown: (Arc<IfaceReport>, Arc<rucx_uct::Domain>),
     epoch: Epoch,
 }
+
+object!(Iface, uct_iface, "the interface");
 
 /// The entry at `index` of UCX's `uct_iface_ops_t`. It ignores its arguments, and its result fits any integer type.
 fn operation(index: usize) -> extern "C" fn() -> isize {
@@ -48,7 +49,8 @@ pub unsafe extern "C" fn uct_md_iface_config_read(
     filename: *const c_char,
     config_p: *mut *mut uct_iface_config_t,
 ) -> ucs_status_t {
-    ucp_config_read(env_prefix, filename, config_p)
+    // SAFETY: both calls have the same contract.
+    unsafe { ucp_config_read(env_prefix, filename, config_p) }
 }
 
 /// Opens an interface on one of the domain's transport resources, and shows it in the mounted tree.
@@ -61,24 +63,29 @@ pub unsafe extern "C" fn uct_iface_open(
     iface_p: *mut uct_iface_h,
 ) -> ucs_status_t {
     status(|| {
-        let domain = Domain::of(md)?;
+        // SAFETY: the caller's contract.
+        let (domain, params, iface_p) = unsafe {
+            (Domain::of(md)?.ours()?, Fields::new(params, "params")?, Out::new(iface_p, "iface_p")?)
+        };
         non_null(worker, "the worker")?;
-        non_null(params, "params")?;
         let mode = given!(params, UCT_IFACE_PARAM_FIELD_OPEN_MODE, open_mode);
         if mode != Some(UCT_IFACE_OPEN_MODE_DEVICE as u64) || !has!(params, UCT_IFACE_PARAM_FIELD_DEVICE) {
             return Err(invalid("an interface needs UCT_IFACE_OPEN_MODE_DEVICE, and its device in params"));
         }
-        let uct_iface_device { tl_name, dev_name } = (*params).mode.device;
-        named::<_, UCT_TL_NAME_MAX>("transport", tl_name, vec![domain.component()], |name| name)?;
-        named::<_, UCT_DEVICE_NAME_MAX>("device", dev_name, domain.devices(), |name| name)?;
-        hand_over(iface_p, || {
-            Ok(boxed(Iface {
-                operations: array::from_fn(operation),
-                attr: domain.iface_attr(),
-                _shown: (IfaceReport::publish(&format!("{worker:p}"), domain), domain.clone()),
-                epoch: Epoch::now(),
-            }))
-        })
+        // SAFETY: the mask and the mode say that the caller has named a device.
+        unsafe {
+            let uct_iface_device { tl_name, dev_name } = (*params.as_ptr()).mode.device;
+            named::<_, UCT_TL_NAME_MAX>("transport", tl_name, vec![domain.component()], |name| name)?;
+            named::<_, UCT_DEVICE_NAME_MAX>("device", dev_name, domain.devices(), |name| name)?;
+        }
+        let iface = Iface {
+            operations: array::from_fn(operation),
+            attr: domain.iface_attr(),
+            _shown: (IfaceReport::publish(&format!("{worker:p}"), domain), domain.clone()),
+            epoch: Epoch::now(),
+        };
+        iface_p.set(iface.into_handle());
+        Ok(())
     })
 }
 
@@ -86,8 +93,11 @@ pub unsafe extern "C" fn uct_iface_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_iface_close(iface: uct_iface_h) {
     guard(|| {
-        if handle(iface, "the interface")?.epoch.is_current() {
-            drop(Box::from_raw(iface));
+        // SAFETY: the caller's contract.
+        unsafe {
+            if Iface::of(iface)?.epoch.is_current() {
+                drop(Iface::take(iface));
+            }
         }
         Ok(())
     })
@@ -97,11 +107,11 @@ pub unsafe extern "C" fn uct_iface_close(iface: uct_iface_h) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_iface_query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) -> ucs_status_t {
     status(|| {
-        let ours = &handle(iface, "the interface")?.attr;
-        non_null(attr, "attr")?;
+        // SAFETY: the caller's contract.
+        let (ours, attr) = unsafe { (&Iface::of(iface)?.attr, Out::new(attr, "attr")?) };
         let can = ours.capabilities();
-        // All zeroes is a valid value of this struct of numbers, and says "absent".
-        let mut answer: uct_iface_attr = mem::zeroed();
+        // SAFETY: all zeroes is a valid value of this struct of numbers, and says "absent".
+        let mut answer: uct_iface_attr = unsafe { mem::zeroed() };
         let cap = &mut answer.cap;
         macro_rules! limits {
             ($($operation:ident)*) => {$(
@@ -128,7 +138,7 @@ pub unsafe extern "C" fn uct_iface_query(iface: uct_iface_h, attr: *mut uct_ifac
         answer.latency.c = ours.latency.0;
         (answer.max_num_eps, answer.dev_num_paths) = (usize::MAX, 1);
         answer.ctl_device = UCS_SYS_DEVICE_ID_UNKNOWN;
-        attr.write(answer);
+        attr.set(answer);
         Ok(())
     })
 }

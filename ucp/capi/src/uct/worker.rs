@@ -4,8 +4,7 @@ use std::ffi::c_uint;
 
 use super::abi::*;
 use crate::abi::ucs_status_t;
-use crate::boundary::status;
-use crate::convert::{boxed, hand_over};
+use crate::boundary::{Object, Out, status};
 
 /// cbindgen:ignore
 #[repr(C)]
@@ -14,6 +13,8 @@ pub struct Worker {
     progress_queue: Option<extern "C" fn()>,
 }
 
+object!(Worker, uct_worker, "the worker");
+
 /// Makes a worker. `async_context` may be NULL, and any thread may use the worker, whatever the mode.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_worker_create(
@@ -21,13 +22,14 @@ pub unsafe extern "C" fn uct_worker_create(
     _thread_mode: c_uint,
     worker_p: *mut uct_worker_h,
 ) -> ucs_status_t {
-    status(|| hand_over(worker_p, || Ok(boxed(Worker { progress_queue: None }))))
+    // SAFETY: the caller's contract.
+    let worker_p = unsafe { Out::new(worker_p, "worker_p") };
+    status(|| worker_p.map(|place| place.set(Worker { progress_queue: None }.into_handle())))
 }
 
 /// Frees a worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_worker_destroy(worker: uct_worker_h) {
-    if !worker.is_null() {
-        drop(Box::from_raw(worker));
-    }
+    // SAFETY: the caller's contract.
+    drop(unsafe { Worker::take(worker) });
 }

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rucx_ucp::raw::{Context, Cookie, Entered, Event, Issued, ThreadMode, Worker};
+use rucx_ucp::raw::{Context, Entered, Event, Started, ThreadMode, UserData, Worker};
 use rucx_ucs::{Error, Result};
 use slotmap::{Key, KeyData, SlotMap, new_key_type};
 
@@ -48,13 +48,13 @@ impl Carrier {
     pub fn issue(
         &self,
         ticket: Ticket,
-        start: impl FnOnce(&Entered<'_>, Cookie) -> Result<Issued>,
+        start: impl FnOnce(&Entered<'_>, UserData) -> Result<Started>,
     ) -> Result<()> {
         // Held until it is counted, so that no other thread takes its completion first.
         let entered = self.worker.enter();
-        match start(&entered, Cookie(ticket.data().as_ffi() as usize))? {
-            Issued::Done(outcome) => outcome.error.map_or(Ok(()), Err),
-            Issued::Pending(_) => {
+        match start(&entered, UserData(ticket.data().as_ffi() as usize))? {
+            Started::Done(outcome) => outcome.error.map_or(Ok(()), Err),
+            Started::Pending(_) => {
                 self.tallies.lock().get_mut(ticket).into_iter().for_each(|tally| tally.pending += 1);
                 Ok(())
             }
@@ -88,10 +88,19 @@ impl Carrier {
     }
 
     pub fn progress(&self) -> bool {
-        let entered = self.worker.enter();
-        let work = entered.progress();
-        while let Some(event) = entered.next_event() {
-            if let Event::Completed(Cookie(ticket), outcome) = event
+        let mut entered = self.worker.enter();
+        let progress = entered.progress();
+        let mut work = progress.work();
+        if progress.is_idle() {
+            drop(entered);
+            work += self.worker.idle();
+            entered = self.worker.enter();
+        }
+        while let Some((event, charge)) = entered.next_event() {
+            if !charge.is_none() {
+                entered.discharge(charge);
+            }
+            if let Event::Completed(UserData(ticket), outcome) = event
                 && let Some(tally) = self.tallies.lock().get_mut(KeyData::from_ffi(ticket as u64).into())
             {
                 tally.pending -= 1;

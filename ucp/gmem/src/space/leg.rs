@@ -121,7 +121,7 @@ impl Leg {
         if let (Some(peer), Some(route), Some(_)) = (self.member.peer(), self.route, self.put_at) {
             let asked = peer
                 .carrier
-                .issue(route.ticket, |entered, cookie| entered.flush(Some(route.endpoint), cookie));
+                .issue(route.ticket, |entered, user_data| entered.flush(Some(route.endpoint), user_data));
             self.outcome = self.outcome.clone().and(asked);
         }
     }
@@ -181,10 +181,10 @@ impl Route {
             let (data, at) =
                 (Data::Bytes(local.skip(done).take(PIECE)), key.address().offset(at.offset + done));
             // SAFETY: the caller's promise.
-            peer.carrier.issue(self.ticket, |entered, cookie| unsafe {
+            peer.carrier.issue(self.ticket, |entered, user_data| unsafe {
                 match way {
-                    Way::Put => entered.put(self.endpoint, data, at, key, cookie),
-                    Way::Get => entered.get(self.endpoint, data, at, key, cookie),
+                    Way::Put => entered.put(self.endpoint, data, at, key, || Ok(user_data)),
+                    Way::Get => entered.get(self.endpoint, data, at, key, user_data),
                 }
             })
         })

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rucx_ucp::raw::{
-    Address, CloseMode, Cookie, EndpointId, EndpointInfo, EndpointOptions, RemoteKey, Resource,
+    Address, CloseMode, EndpointId, EndpointInfo, EndpointOptions, RemoteKey, Resource, UserData,
 };
 use rucx_ucs::identity::Place;
 use rucx_ucs::{Result, Status};
@@ -112,7 +112,7 @@ impl Peer {
         let entered = self.carrier.worker.enter();
         self.endpoint.lock().take_if(|current| *current == endpoint);
         // A forced close needs no memory, and so does not fail.
-        let _ = entered.close(endpoint, CloseMode::Force, Cookie::default());
+        let _ = entered.close(endpoint, CloseMode::Force, UserData::default());
     }
 }
 

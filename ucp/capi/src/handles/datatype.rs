@@ -1,14 +1,14 @@
 //! Datatypes: a handle, a buffer and a count become the raw layer's [`Data`].
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::{Block, Data, Generic, Span, gpu};
+use rucx_ucp::raw::{Data, Generic, HeapBuf, Span, gpu};
 use rucx_ucs::{Error, Result};
 
 use crate::abi::*;
-use crate::boundary::status;
-use crate::convert::{boxed, handle, invalid, non_null, slice};
+use crate::boundary::{invalid, slice, value};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Datatype(pub ucp_datatype_t);
@@ -16,7 +16,7 @@ pub struct Datatype(pub ucp_datatype_t);
 pub const BYTES: Datatype = Datatype::contiguous(1);
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub enum Direction {
     Pack,
     Unpack,
 }
@@ -39,24 +39,37 @@ impl Datatype {
         self.is(UCP_DATATYPE_CONTIG).then_some((self.0 >> UCP_DATATYPE_SHIFT) as usize)
     }
 
-    #[inline(always)]
-    pub unsafe fn source<'a>(self, buffer: *const c_void, count: usize) -> Result<Data<'a>> {
-        self.data(buffer.cast_mut(), count, Direction::Pack)
+    /// A new generic type, for [`Datatype::destroy`] to free.
+    pub fn new_generic(ops: ucp_generic_dt_ops_t, context: *mut c_void) -> Datatype {
+        let generic = Box::into_raw(Box::new(GenericType { ops, context }));
+        Datatype(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC as u64)
     }
 
-    #[inline(always)]
-    pub unsafe fn sink<'a>(self, buffer: *mut c_void, count: usize) -> Result<Data<'a>> {
-        self.data(buffer, count, Direction::Unpack)
+    /// # Safety
+    /// A generic type must be live, and must not be used again.
+    pub unsafe fn destroy(self) {
+        if let Some(generic) = self.generic().filter(|generic| !generic.is_null()) {
+            // SAFETY: `new_generic` made it.
+            drop(unsafe { Box::from_raw(generic) });
+        }
     }
 
+    /// # Safety
+    /// The type must be live, and `buffer` must hold `count` of it.
     #[inline(always)]
-    unsafe fn data<'a>(self, buffer: *mut c_void, count: usize, direction: Direction) -> Result<Data<'a>> {
+    pub unsafe fn data<'a>(
+        self,
+        buffer: *const c_void,
+        count: usize,
+        direction: Direction,
+    ) -> Result<Data<'a>> {
         match self.element() {
             Some(element) => match count.checked_mul(element) {
-                Some(length) => Ok(Data::Bytes(Span::new(buffer.cast(), length))),
+                Some(length) => Ok(Data::Bytes(Span::new(buffer.cast_mut().cast(), length))),
                 None => Err(overflow(count, element)),
             },
-            None => self.scattered(buffer, count, direction),
+            // SAFETY: the same promise.
+            None => unsafe { self.scattered(buffer.cast_mut(), count, direction) },
         }
     }
 
@@ -68,18 +81,22 @@ impl Datatype {
         direction: Direction,
     ) -> Result<Data<'a>> {
         if self.is(UCP_DATATYPE_IOV) {
-            return Ok(Data::Pieces(slice(buffer.cast::<Span>(), count, "the list of pieces")?));
+            // SAFETY: the buffer is a list of `ucp_dt_iov_t`, which has the layout of a span.
+            return unsafe { slice(buffer.cast::<Span>(), count, "the list of pieces") }.map(Data::Pieces);
         }
         let Some(generic) = self.generic() else {
             return Err(invalid(format!("datatype {:#x} cannot be used in this call", self.0)));
         };
-        let &GenericType { ops, context } = handle(generic, "the generic datatype")?;
-        let state = match (direction, ops.start_pack, ops.pack, ops.start_unpack, ops.unpack) {
-            (Direction::Pack, Some(start), Some(_), ..) => start(context, buffer, count),
-            (Direction::Unpack, .., Some(start), Some(_)) => start(context, buffer, count),
-            _ => return Err(invalid("the generic datatype lacks the functions for this direction")),
-        };
-        Ok(Data::Generic(Box::new(Conversion { ops, state })))
+        // SAFETY: the type is live, and its functions take this buffer.
+        unsafe {
+            let &GenericType { ops, context } = value(generic, "the generic datatype")?;
+            let state = match (direction, ops.start_pack, ops.pack, ops.start_unpack, ops.unpack) {
+                (Direction::Pack, Some(start), Some(_), ..) => start(context, buffer, count),
+                (Direction::Unpack, .., Some(start), Some(_)) => start(context, buffer, count),
+                _ => return Err(invalid("the generic datatype lacks the functions for this direction")),
+            };
+            Ok(Data::Generic(Box::new(Conversion { ops, state })))
+        }
     }
 
     fn generic(self) -> Option<*mut GenericType> {
@@ -147,19 +164,18 @@ impl Drop for Conversion {
 /// The bytes that `data` holds, or has room for.
 pub fn packed_size(data: &mut Data) -> usize {
     match data {
-        Data::Bytes(span) => span.len(),
-        Data::Pieces(pieces) => pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.len())),
         Data::Generic(generic) => generic.packed_size(),
+        data => pieces(data).fold(0, |sum, piece| sum.saturating_add(piece.len())),
     }
 }
 
 /// A copy of `data`, unless it is longer than `limit`.
-pub unsafe fn gather(mut data: Data, limit: usize) -> Result<Option<Block>> {
+pub unsafe fn gather(mut data: Data, limit: usize) -> Result<Option<HeapBuf>> {
     let length = packed_size(&mut data);
     if length > limit {
         return Ok(None);
     }
-    let mut copy = Block::new(length)?;
+    let mut copy = HeapBuf::new(length)?;
     let mut offset = 0;
     if let Data::Generic(generic) = &mut data {
         while offset < length {
@@ -170,7 +186,8 @@ pub unsafe fn gather(mut data: Data, limit: usize) -> Result<Option<Block>> {
         }
     }
     for piece in pieces(&data) {
-        gpu::copy(Span::of_mut(&mut copy[offset..]), *piece)?;
+        // SAFETY: the caller's data is readable, and the copy has room for all of it.
+        unsafe { gpu::copy(Span::of_mut(&mut copy[offset..]), *piece) }?;
         offset += piece.len();
     }
     Ok(Some(copy))
@@ -183,7 +200,8 @@ pub unsafe fn scatter(mut bytes: &[u8], mut data: Data) -> Result<()> {
     }
     for piece in pieces(&data) {
         let (part, rest) = bytes.split_at(piece.len().min(bytes.len()));
-        gpu::copy(*piece, Span::of(part))?;
+        // SAFETY: the caller's data is writable, and the part is no longer than the piece.
+        unsafe { gpu::copy(*piece, Span::of(part)) }?;
         bytes = rest;
     }
     Ok(())
@@ -191,50 +209,9 @@ pub unsafe fn scatter(mut bytes: &[u8], mut data: Data) -> Result<()> {
 
 fn pieces<'a>(data: &'a Data) -> impl Iterator<Item = &'a Span> {
     let all = match data {
-        Data::Bytes(span) => std::slice::from_ref(span),
+        Data::Bytes(span) | Data::Registered(span, _) => std::slice::from_ref(span),
         Data::Pieces(pieces) => pieces,
         Data::Generic(_) => &[],
     };
     all.iter().filter(|piece| !piece.is_empty())
-}
-
-/// Makes a datatype that packs itself. `ops` is copied.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_create_generic(
-    ops: *const ucp_generic_dt_ops_t,
-    context: *mut c_void,
-    datatype_p: *mut ucp_datatype_t,
-) -> ucs_status_t {
-    status(|| {
-        let ops = *handle(ops, "ops")?;
-        non_null(datatype_p, "datatype_p")?;
-        non_null(ops.packed_size.map_or(ptr::null(), |function| function as *const ()), "ops->packed_size")?;
-        let generic = boxed(GenericType { ops, context });
-        datatype_p.write(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC as u64);
-        Ok(())
-    })
-}
-
-/// Frees a generic datatype; operations that use it go on. Other datatypes need no freeing, and are left alone.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
-    if let Some(generic) = Datatype(datatype).generic().filter(|generic| !generic.is_null()) {
-        drop(Box::from_raw(generic));
-    }
-}
-
-/// The packed size of `count` elements (1 by default) at `buffer`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_dt_query(
-    datatype: ucp_datatype_t,
-    attr: *mut ucp_datatype_attr_t,
-) -> ucs_status_t {
-    status(|| {
-        non_null(attr, "attr")?;
-        let buffer = given!(attr, UCP_DATATYPE_ATTR_FIELD_BUFFER, buffer).unwrap_or(ptr::null());
-        let count = given!(attr, UCP_DATATYPE_ATTR_FIELD_COUNT, count).unwrap_or(1);
-        let measure = || Datatype(datatype).source(buffer, count).map(|mut data| packed_size(&mut data));
-        answer!(attr, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, packed_size = measure()?);
-        Ok(())
-    })
 }

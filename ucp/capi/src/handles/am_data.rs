@@ -1,4 +1,5 @@
 //! Data that the program has been given a pointer to, and will name by that pointer alone.
+#![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -6,36 +7,36 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use rucx_ucp::raw::{Announced, Block};
+use rucx_ucp::raw::{Announced, HeapBuf};
 use rucx_ucs::Result;
 
-use crate::convert::invalid;
+use crate::boundary::invalid;
 
 pub enum Item {
-    /// The data is this part of the block.
-    Bytes(Block, Range<usize>),
+    /// The data is this part of the buffer.
+    Bytes(HeapBuf, Range<usize>),
     Announced(Announced),
 }
 
 /// A message whose handler is running. It stays out of the table unless the handler keeps it.
-struct Visit {
+struct Delivery {
     pointer: *mut c_void,
     item: Cell<Option<Item>>,
-    /// A block that was given back early. The handler may read it until it returns.
-    spent: Cell<Option<Block>>,
-    outer: *const Visit,
+    /// A buffer that was given back early. The handler may read it until it returns.
+    spent: Cell<Option<HeapBuf>>,
+    outer: *const Delivery,
 }
 
-pub struct Lent {
+pub struct AmData {
     kept: RefCell<HashMap<*mut c_void, Item>>,
-    innermost: Cell<*const Visit>,
+    innermost: Cell<*const Delivery>,
     next_token: Cell<usize>,
     token_step: usize,
 }
 
-impl Lent {
-    pub fn new(alignment: usize) -> Lent {
-        Lent {
+impl AmData {
+    pub fn new(alignment: usize) -> AmData {
+        AmData {
             kept: RefCell::default(),
             innermost: Cell::new(ptr::null()),
             // No user-space address has this bit.
@@ -48,7 +49,7 @@ impl Lent {
     #[inline(always)]
     pub fn pointer_to(&self, item: &mut Item) -> *mut c_void {
         match item {
-            Item::Bytes(block, part) if part.start < part.end => block[part.clone()].as_mut_ptr().cast(),
+            Item::Bytes(buffer, part) if part.start < part.end => buffer[part.clone()].as_mut_ptr().cast(),
             _ => {
                 ptr::without_provenance_mut(self.next_token.replace(self.next_token.get() + self.token_step))
             }
@@ -69,22 +70,22 @@ impl Lent {
         handler: impl FnOnce() -> T,
         settle: impl FnOnce(T, &mut Option<Item>) -> U,
     ) -> U {
-        let mut visit = Visit {
+        let mut delivery = Delivery {
             pointer,
             item: Cell::new(Some(item)),
             spent: Cell::new(None),
             outer: self.innermost.get(),
         };
-        self.innermost.set(&visit);
+        self.innermost.set(&delivery);
         let returned = handler();
-        self.innermost.set(visit.outer);
-        settle(returned, visit.item.get_mut())
+        self.innermost.set(delivery.outer);
+        settle(returned, delivery.item.get_mut())
     }
 
     /// Takes back what `pointer` names.
     pub fn take(&self, pointer: *mut c_void) -> Result<Item> {
-        let item = match self.visit(pointer) {
-            Some(visit) => visit.item.take(),
+        let item = match self.delivery(pointer) {
+            Some(delivery) => delivery.item.take(),
             None => self.kept.borrow_mut().remove(&pointer),
         };
         item.ok_or_else(|| {
@@ -92,17 +93,17 @@ impl Lent {
         })
     }
 
-    /// Frees a block that was taken back, once no handler can be reading it.
-    pub fn retire(&self, pointer: *mut c_void, block: Block) {
-        if let Some(visit) = self.visit(pointer) {
-            visit.spent.set(Some(block));
+    /// Frees a buffer that was taken back, once no handler can be reading it.
+    pub fn retire(&self, pointer: *mut c_void, buffer: HeapBuf) {
+        if let Some(delivery) = self.delivery(pointer) {
+            delivery.spent.set(Some(buffer));
         }
     }
 
-    fn visit(&self, pointer: *mut c_void) -> Option<&Visit> {
-        // SAFETY: the chain holds only the visits of `during` calls that are still on this thread's stack.
-        let follow = |visit: *const Visit| unsafe { visit.as_ref() };
-        std::iter::successors(follow(self.innermost.get()), |visit| follow(visit.outer))
-            .find(|visit| visit.pointer == pointer)
+    fn delivery(&self, pointer: *mut c_void) -> Option<&Delivery> {
+        // SAFETY: the chain holds only the deliveries of `during` calls that are still on this thread's stack.
+        let follow = |delivery: *const Delivery| unsafe { delivery.as_ref() };
+        std::iter::successors(follow(self.innermost.get()), |delivery| follow(delivery.outer))
+            .find(|delivery| delivery.pointer == pointer)
     }
 }

@@ -1,32 +1,17 @@
 //! Settings, as C programs read, change and print them.
 
-use std::ffi::{c_char, c_uint};
+use std::ffi::{CStr, OsStr, c_char, c_uint};
 use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use libc::FILE;
-use rucx_ucp::settings;
-use rucx_ucs::config::{self, Source};
-use rucx_ucs::{Result, Status, log};
+use rucx_ucs::Status;
+use rucx_ucs::config::Source;
 
 use crate::abi::*;
-use crate::boundary::{guard, status};
-use crate::convert::{boxed, hand_over, handle, invalid, non_null, text};
-use crate::print::print;
-
-pub struct Config {
-    pub settings: config::Config,
-}
-
-impl Config {
-    pub fn read(prefix: Option<&str>, file: Option<&Path>) -> Result<Config> {
-        // Started first, so that a malformed setting can be reported.
-        log::init(&config::Config::defaults(&[]));
-        let settings = config::Config::read_with(&settings::schema(), prefix, file)?;
-        log::init(&settings);
-        Ok(Config { settings })
-    }
-}
+use crate::boundary::{Object, Out, Stream, guard, invalid, null, status, text};
+use crate::handles::config::Config;
 
 /// Reads `ucx.conf`, then `filename` if it exists, then `UCX_*` and `<env_prefix>_UCX_*`. Both may be NULL.
 #[unsafe(no_mangle)]
@@ -35,20 +20,26 @@ pub unsafe extern "C" fn ucp_config_read(
     filename: *const c_char,
     config_p: *mut *mut ucp_config_t,
 ) -> ucs_status_t {
-    use std::os::unix::ffi::OsStrExt;
     status(|| {
-        let file = (!filename.is_null())
-            .then(|| std::ffi::OsStr::from_bytes(std::ffi::CStr::from_ptr(filename).to_bytes()));
-        hand_over(config_p, || Config::read(text(env_prefix).as_deref(), file.map(Path::new)).map(boxed))
+        // SAFETY: the caller's contract.
+        let (prefix, file, config_p) = unsafe {
+            (
+                text(env_prefix),
+                (!filename.is_null()).then(|| CStr::from_ptr(filename)),
+                Out::new(config_p, "config_p")?,
+            )
+        };
+        let file = file.map(|file| Path::new(OsStr::from_bytes(file.to_bytes())));
+        config_p.set(Config::read(prefix.as_deref(), file)?.into_handle());
+        Ok(())
     })
 }
 
 /// Frees settings. Contexts made from them have their own copy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
-    if !config.is_null() {
-        drop(Box::from_raw(config));
-    }
+    // SAFETY: the caller's contract.
+    drop(unsafe { Config::take(config) });
 }
 
 /// Changes a setting. One that only UCX has is accepted; any other unknown name gives `UCS_ERR_NO_ELEM`.
@@ -59,10 +50,11 @@ pub unsafe extern "C" fn ucp_config_modify(
     value: *const c_char,
 ) -> ucs_status_t {
     guard(|| {
-        non_null(config, "the config")?;
-        let (name, value) =
-            text(name).zip(text(value)).ok_or_else(|| invalid("a setting's name or value is NULL"))?;
-        match (*config).settings.set(&name, &value) {
+        // SAFETY: the caller's contract, by which nothing else uses the settings meanwhile.
+        let (config, setting) = unsafe { (config.cast::<Config>().as_mut(), text(name).zip(text(value))) };
+        let config = config.ok_or_else(|| null(Config::NAME))?;
+        let (name, value) = setting.ok_or_else(|| invalid("a setting's name or value is NULL"))?;
+        match config.settings.set(&name, &value) {
             // Programs try the names of several versions.
             Err(error) if error.status() == Status::NoElem => {
                 rucx_ucs::info!("{error}");
@@ -84,10 +76,12 @@ pub unsafe extern "C" fn ucp_config_print(
 ) {
     let shows = |flag: ucs_config_print_flags| print_flags & flag as c_uint != 0;
     guard(|| {
-        let settings = &handle(config, "the config")?.settings;
-        print(stream, |out| {
+        // SAFETY: the caller's contract.
+        let (settings, stream, title) =
+            unsafe { (&Config::of(config)?.settings, Stream::new(stream)?, text(title)) };
+        stream.print(|out| {
             if shows(UCS_CONFIG_PRINT_HEADER) {
-                writeln!(out, "\n#\n# {}\n#\n", text(title).unwrap_or_default())?;
+                writeln!(out, "\n#\n# {}\n#\n", title.unwrap_or_default())?;
             }
             if !shows(UCS_CONFIG_PRINT_CONFIG) {
                 return Ok(());

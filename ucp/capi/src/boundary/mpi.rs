@@ -1,4 +1,5 @@
 //! Whether the process runs an MPI.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::slice;
@@ -43,7 +44,8 @@ pub fn has_uct_btl() -> bool {
 
 fn any_object(mut test: &mut dyn FnMut(&dl_phdr_info) -> bool) -> bool {
     unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, test: *mut c_void) -> c_int {
-        (*test.cast::<&mut dyn FnMut(&dl_phdr_info) -> bool>())(&*object).into()
+        // SAFETY: the loader passes `test` on, with an object that it keeps during the call.
+        unsafe { (*test.cast::<&mut dyn FnMut(&dl_phdr_info) -> bool>())(&*object).into() }
     }
     // SAFETY: `visit` gets `test`, which outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut test).cast()) != 0 }
@@ -98,7 +100,8 @@ fn symbol_names<'a>(object: &'a dl_phdr_info, segments: &[Elf64_Phdr]) -> Option
 /// `segment` must be one of `object`'s, and hold values of `T` that do not change.
 unsafe fn contents<'a, T>(object: &'a dl_phdr_info, segment: &Elf64_Phdr) -> &'a [T] {
     let start = object.dlpi_addr.wrapping_add(segment.p_vaddr) as *const T;
-    slice::from_raw_parts(start, segment.p_filesz as usize / size_of::<T>())
+    // SAFETY: the loader has mapped all of the segment.
+    unsafe { slice::from_raw_parts(start, segment.p_filesz as usize / size_of::<T>()) }
 }
 
 fn contains(bytes: &[u8], text: &[u8]) -> bool {

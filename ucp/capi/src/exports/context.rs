@@ -3,28 +3,13 @@
 use std::ffi::{c_char, c_uint};
 
 use rucx_ucp::raw;
-use rucx_ucs::Result;
 use rucx_ucs::fork::Epoch;
 
 use crate::abi::*;
-use crate::boundary::{guard, made_here, status};
-use crate::config::Config;
-use crate::convert::{boxed, entity_name, hand_over, handle, non_null, text};
-use crate::memory::c_memory_type;
-use crate::request::{Request, Shape};
-
-pub struct Context {
-    pub raw: raw::Context,
-    pub requests: Shape,
-    epoch: Epoch,
-}
-
-impl Context {
-    pub unsafe fn of<'a>(context: ucp_context_h) -> Result<&'a Context> {
-        let context = handle(context, "the context")?;
-        made_here(context.epoch).map(|()| context)
-    }
-}
+use crate::boundary::{Fields, Object, Out, c_memory_type, guard, name_field, status};
+use crate::handles::config::Config;
+use crate::handles::context::Context;
+use crate::handles::request::{Request, Shape};
 
 /// The version of UCX whose interface this library has.
 #[unsafe(no_mangle)]
@@ -34,8 +19,9 @@ pub unsafe extern "C" fn ucp_get_version(
     release_number: *mut c_uint,
 ) {
     for (to, value) in [(major_version, UCP_API_MAJOR), (minor_version, UCP_API_MINOR), (release_number, 0)] {
-        if !to.is_null() {
-            to.write(value);
+        // SAFETY: the caller's contract.
+        if let Some(to) = unsafe { Out::optional(to) } {
+            to.set(value);
         }
     }
 }
@@ -50,7 +36,8 @@ pub extern "C" fn ucp_get_version_string() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
     status(|| {
-        non_null(attr, "attr")?;
+        // SAFETY: the caller's contract.
+        let attr = unsafe { Fields::new(attr, "attr") }?;
         answer!(attr, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, max_thread_level = UCS_THREAD_MODE_MULTI);
         Ok(())
     })
@@ -66,11 +53,16 @@ pub unsafe extern "C" fn ucp_init_version(
     context_p: *mut ucp_context_h,
 ) -> ucs_status_t {
     status(|| {
-        let settings = match config.as_ref() {
+        // SAFETY: the caller's contract.
+        let (config, params, context_p) = unsafe {
+            (Config::optional(config), Fields::new(params, "params"), Out::new(context_p, "context_p"))
+        };
+        // First, since that starts the log.
+        let settings = match config {
             Some(config) => config.settings.clone(),
             None => Config::read(None, None)?.settings,
         };
-        non_null(params, "params")?;
+        let (params, context_p) = (params?, context_p?);
         // A newer minor version only adds calls, and fields that a mask announces.
         if api_major_version != UCP_API_MAJOR {
             rucx_ucs::warn!(
@@ -78,15 +70,10 @@ pub unsafe extern "C" fn ucp_init_version(
                  and rucx has the interface of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
         }
-        let name = given!(params, UCP_PARAM_FIELD_NAME, name).and_then(|name| text(name));
-        hand_over(context_p, || {
-            let requests = Shape::new(params)?;
-            Ok(boxed(Context {
-                raw: raw::Context::new(settings, name.as_deref())?,
-                requests,
-                epoch: Epoch::now(),
-            }))
-        })
+        let (name, requests) = (given!(params, UCP_PARAM_FIELD_NAME, name as text), Shape::new(params)?);
+        let raw = raw::Context::new(settings, name.as_deref())?;
+        context_p.set(Context { raw, requests, epoch: Epoch::now() }.into_handle());
+        Ok(())
     })
 }
 
@@ -94,8 +81,11 @@ pub unsafe extern "C" fn ucp_init_version(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
     guard(|| {
-        if handle(context, "the context")?.epoch.is_current() {
-            drop(Box::from_raw(context));
+        // SAFETY: the caller's contract.
+        unsafe {
+            if Context::of(context)?.epoch.is_current() {
+                drop(Context::take(context));
+            }
         }
         Ok(())
     })
@@ -108,14 +98,14 @@ pub unsafe extern "C" fn ucp_context_query(
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
     status(|| {
-        let context = Context::of(context)?;
-        non_null(attr, "attr")?;
-        answer!(attr, UCP_ATTR_FIELD_REQUEST_SIZE, request_size = size_of::<Request>());
+        // SAFETY: the caller's contract.
+        let (context, attr) = unsafe { (Context::of(context)?.ours()?, Fields::new(attr, "attr")?) };
+        answer!(attr, UCP_ATTR_FIELD_REQUEST_SIZE, request_size = Request::SIZE);
         answer!(attr, UCP_ATTR_FIELD_THREAD_MODE, thread_mode = UCS_THREAD_MODE_MULTI);
         let memory_types =
             context.raw.memory_types().iter().map(|kind| 1 << c_memory_type(*kind) as u64).sum();
         answer!(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types = memory_types);
-        answer!(attr, UCP_ATTR_FIELD_NAME, name = entity_name(context.raw.name()));
+        answer!(attr, UCP_ATTR_FIELD_NAME, name = name_field(context.raw.name()));
         answer!(attr, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, device_counter_size = 0);
         Ok(())
     })

@@ -6,11 +6,14 @@ use rucx_ucp::raw::{Atomic, AtomicOp, AtomicWidth, RemoteAddress, Span, gpu};
 use rucx_ucs::Result;
 
 use crate::abi::*;
-use crate::boundary::{guard, report, shortcut};
-use crate::convert::{handle, invalid, non_null};
-use crate::datatype::Datatype;
-use crate::endpoint::{Endpoint, enter_endpoint, worker_of};
-use crate::operation::{DETACHED, Operation, Params, blocking};
+use crate::boundary::{Object, guard, invalid, non_null, report};
+use crate::completion::call::{Call, LazyUserData, run};
+use crate::completion::progress::blocking;
+use crate::completion::requests::{DETACHED, detached, without_waiting};
+use crate::handles::datatype::Datatype;
+use crate::handles::endpoint::Endpoint;
+use crate::handles::memory::RemoteKey;
+use crate::handles::request::Operation;
 
 // The older fetching call numbers its operations as the newest does.
 const _: () = assert!(UCP_ATOMIC_FETCH_OP_FXOR as u32 == UCP_ATOMIC_OP_XOR as u32);
@@ -27,7 +30,8 @@ fn width(size: Option<usize>) -> Result<AtomicWidth> {
 #[inline(always)]
 unsafe fn read(value: *const c_void, width: AtomicWidth) -> Result<u64> {
     let (mut word, value) = ([0; 8], Span::new(value.cast_mut().cast(), width.bytes()));
-    gpu::copy(Span::of_mut(&mut word), value)?;
+    // SAFETY: the caller's value is as wide as the atomic.
+    unsafe { gpu::copy(Span::of_mut(&mut word), value) }?;
     let [a, b, c, d, ..] = word;
     Ok(match width {
         AtomicWidth::Bits32 => u32::from_ne_bytes([a, b, c, d]).into(),
@@ -63,7 +67,8 @@ unsafe fn describe(
         (OR, _) => (AtomicOp::Or, value),
         (XOR, _) => (AtomicOp::Xor, value),
         (SWAP, Some(_)) => (AtomicOp::Swap, value),
-        (CSWAP, Some(reply)) => (AtomicOp::CompareSwap { expected: value }, read(reply, width)?),
+        // SAFETY: the caller's reply buffer is as wide as the atomic.
+        (CSWAP, Some(reply)) => (AtomicOp::CompareSwap { expected: value }, unsafe { read(reply, width) }?),
         (SWAP | CSWAP, None) => return Err(invalid("a swap needs a reply_buffer")),
         _ => return Err(invalid(format!("{opcode} is not an atomic operation"))),
     };
@@ -78,30 +83,37 @@ unsafe fn start(
     (remote_addr, rkey): (u64, ucp_rkey_h),
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    guard(|| {
-        let (endpoint, worker) = enter_endpoint(ep)?;
-        let (params, key) = (Params::new(param)?, handle(rkey, "the key")?);
-        let width = width(params.datatype().element())?;
-        let reply = params.has(UCP_OP_ATTR_FIELD_REPLY_BUFFER).then(|| (*param).reply_buffer);
-        if let Some(reply) = reply {
-            non_null(reply, "the place for the old value")?;
-            params.refuse_forced_unless(|| worker.raw.is_mapped(endpoint.id, &key.raw))?;
-        }
-        let atomic = describe(opcode, value(width)?, width, reply)?;
-        let (at, old) = (RemoteAddress(remote_addr), reply.map(|reply| reply.cast()));
-        let is_forced = params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-        endpoint.call(&worker, Operation::Atomic, params).start(|cookie| {
-            let issued = worker.raw.atomic(
-                endpoint.id,
-                atomic,
-                at,
-                &key.raw,
-                old,
-                if is_forced { DETACHED } else { cookie },
-            );
-            if is_forced { issued.map(|issued| worker.without_waiting(issued)) } else { issued }
-        })
-    })
+    // SAFETY: the caller's contract.
+    let call = unsafe { Call::on_endpoint(ep, Operation::Atomic, param) };
+    run(
+        call,
+        #[inline(always)]
+        move |call, worker| {
+            // SAFETY: the caller's contract.
+            let (params, key) = (call.params, &unsafe { RemoteKey::of(rkey) }?.raw);
+            let (width, reply) = (width(params.datatype().element())?, params.reply_buffer());
+            if let Some(reply) = reply {
+                non_null(reply, "the place for the old value")?;
+                params.refuse_forced_unless(|| worker.raw.is_mapped(call.endpoint(), key))?;
+            }
+            let (value, at, old) =
+                (value(width)?, RemoteAddress(remote_addr), reply.map(|reply| reply.cast()));
+            // SAFETY: the caller's contract.
+            let atomic = unsafe { describe(opcode, value, width, reply) }?;
+            call.start_lazily(
+                #[inline(always)]
+                |user_data| {
+                    let user_data =
+                        if params.is_forced() { LazyUserData::Given(DETACHED) } else { user_data };
+                    // SAFETY: the reply buffer is writable until the request completes.
+                    let started = unsafe {
+                        worker.raw.atomic(call.endpoint(), atomic, at, key, old, move || user_data.get())
+                    }?;
+                    Ok(if params.is_forced() { without_waiting(worker, started) } else { started })
+                },
+            )
+        },
+    )
 }
 
 #[inline(always)]
@@ -117,8 +129,9 @@ unsafe fn fetch_blocking<T: Into<u64>>(
     at: (u64, ucp_rkey_h),
     result: *mut T,
 ) -> ucs_status_t {
-    blocking(worker_of(ep), fetching(size_of::<T>(), result.cast()), |params| {
-        start(ep, opcode as c_uint, |_| Ok(value.into()), at, params)
+    blocking(fetching(size_of::<T>(), result.cast()), |params| {
+        // SAFETY: the caller's contract.
+        unsafe { start(ep, opcode as c_uint, |_| Ok(value.into()), at, params) }
     })
 }
 
@@ -133,12 +146,15 @@ unsafe fn swap_if_equal<T: Into<u64>>(
         Span::new(result.cast(), size_of::<T>()),
         Span::new((&raw const swap).cast_mut().cast(), size_of::<T>()),
     );
-    if !result.is_null()
-        && let Err(error) = gpu::copy(place, swap)
-    {
-        return report(error);
+    // SAFETY: `result` is null or has room for a `T`, and the rest is the caller's contract.
+    unsafe {
+        if !result.is_null()
+            && let Err(error) = gpu::copy(place, swap)
+        {
+            return report(error);
+        }
+        fetch_blocking(ep, UCP_ATOMIC_OP_CSWAP, compare, at, result)
     }
-    fetch_blocking(ep, UCP_ATOMIC_OP_CSWAP, compare, at, result)
 }
 
 /// Applies a `ucp_atomic_op_t` to one element of 4 or 8 bytes. The old value goes to `reply_buffer`, if given.
@@ -154,55 +170,16 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let applied = shortcut(
-        #[inline(always)]
-        || try_add(ep.as_ref()?, opcode, (buffer, count), (remote_addr, rkey), param),
-    );
-    applied.unwrap_or_else(|| start_any(ep, opcode, (buffer, count), (remote_addr, rkey), param))
-}
-
-/// Adds to a word of eight bytes that is mapped here. `None` if nothing was done.
-#[inline(always)]
-unsafe fn try_add(
-    endpoint: &Endpoint,
-    opcode: c_uint,
-    (buffer, count): (*const c_void, usize),
-    (remote_addr, rkey): (u64, ucp_rkey_h),
-    param: *const ucp_request_param_t,
-) -> Option<ucs_status_ptr_t> {
-    let demands = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
-    let (params, operand) = Params::plain(param, demands, buffer, count)?;
-    let reply = params.has(UCP_OP_ATTR_FIELD_REPLY_BUFFER).then(|| (*param).reply_buffer.cast::<u64>());
-    let has_null = buffer.is_null() || reply.is_some_and(|reply| reply.is_null());
-    if opcode != UCP_ATOMIC_OP_ADD as c_uint || (count, operand.len()) != (1, 8) || has_null {
-        return None;
-    }
-    let (worker, key) = ((*endpoint.worker).enter_if_ours()?, rkey.as_ref()?);
-    let add = || {
-        Some(Atomic {
-            op: AtomicOp::Add,
-            width: AtomicWidth::Bits64,
-            operand: buffer.cast::<u64>().read_unaligned(),
-        })
-    };
-    let old = worker.raw.try_atomic(endpoint.id, add, RemoteAddress(remote_addr), &key.raw)?;
-    reply.into_iter().for_each(|reply| reply.write_unaligned(old));
-    Some(endpoint.call(&worker, Operation::Atomic, params).sent())
-}
-
-#[inline(never)]
-unsafe fn start_any(
-    ep: ucp_ep_h,
-    opcode: c_uint,
-    (buffer, count): (*const c_void, usize),
-    (remote_addr, rkey): (u64, ucp_rkey_h),
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    let value = |width| {
+    let value = move |width| {
         non_null(buffer, "the operand")?;
-        if count == 1 { read(buffer, width) } else { Err(invalid("an atomic's count must be 1")) }
+        if count != 1 {
+            return Err(invalid("an atomic's count must be 1"));
+        }
+        // SAFETY: the buffer holds one element of the datatype.
+        unsafe { read(buffer, width) }
     };
-    start(ep, opcode, value, (remote_addr, rkey), param)
+    // SAFETY: the caller's contract.
+    unsafe { start(ep, opcode, value, (remote_addr, rkey), param) }
 }
 
 /// Applies a `ucp_atomic_fetch_op_t`. A compare-and-swap expects `value`, and takes the new one from `result`.
@@ -218,7 +195,8 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     let params = fetching(op_size, result).calling_sender(cb);
-    start(ep, opcode, |width| Ok(narrow(value, width)), (remote_addr, rkey), &params)
+    // SAFETY: the caller's contract.
+    unsafe { start(ep, opcode, |width| Ok(narrow(value, width)), (remote_addr, rkey), &params) }
 }
 
 /// Applies a `ucp_atomic_post_op_t`, with no result and no request. A flush says that it has landed.
@@ -232,15 +210,19 @@ pub unsafe extern "C" fn ucp_atomic_post(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     guard(|| {
-        let (endpoint, worker) = enter_endpoint(ep)?;
-        let (key, width) = (handle(rkey, "the key")?, width(Some(op_size))?);
+        // SAFETY: the caller's contract.
+        let (endpoint, key) = unsafe { (Endpoint::of(ep)?, &RemoteKey::of(rkey)?.raw) };
+        let (worker, width) = (endpoint.worker.enter()?, width(Some(op_size))?);
         let op = *[AtomicOp::Add, AtomicOp::And, AtomicOp::Or, AtomicOp::Xor]
             .get(opcode as usize)
             .ok_or_else(|| invalid(format!("{opcode} is not an atomic operation that can be posted")))?;
         let atomic = Atomic { op, width, operand: narrow(value, width) };
-        let issued =
-            worker.raw.atomic(endpoint.id, atomic, RemoteAddress(remote_addr), &key.raw, None, DETACHED);
-        Ok(worker.detached(endpoint, Operation::Atomic, issued.map(|issued| worker.without_waiting(issued))))
+        // SAFETY: no local memory is involved.
+        let started = unsafe {
+            worker.raw.atomic(endpoint.id, atomic, RemoteAddress(remote_addr), key, None, || Ok(DETACHED))
+        };
+        let started = started.map(|started| without_waiting(&worker, started));
+        Ok(detached(&worker, endpoint, Operation::Atomic, started))
     })
 }
 
@@ -252,7 +234,17 @@ pub unsafe extern "C" fn ucp_atomic_add32(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD as c_uint, add.into(), size_of_val(&add), remote_addr, rkey)
+    // SAFETY: both calls have the same contract.
+    unsafe {
+        ucp_atomic_post(
+            ep,
+            UCP_ATOMIC_POST_OP_ADD as c_uint,
+            add.into(),
+            size_of_val(&add),
+            remote_addr,
+            rkey,
+        )
+    }
 }
 
 /// Adds to 32 bits, progressing until the old value is in `result`.
@@ -264,7 +256,8 @@ pub unsafe extern "C" fn ucp_atomic_fadd32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> ucs_status_t {
-    fetch_blocking(ep, UCP_ATOMIC_OP_ADD, add, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { fetch_blocking(ep, UCP_ATOMIC_OP_ADD, add, (remote_addr, rkey), result) }
 }
 
 /// Replaces 32 bits, progressing until the old value is in `result`.
@@ -276,7 +269,8 @@ pub unsafe extern "C" fn ucp_atomic_swap32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> ucs_status_t {
-    fetch_blocking(ep, UCP_ATOMIC_OP_SWAP, swap, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { fetch_blocking(ep, UCP_ATOMIC_OP_SWAP, swap, (remote_addr, rkey), result) }
 }
 
 /// Replaces 32 bits if they equal `compare`, progressing until the old value is in `result`.
@@ -289,7 +283,8 @@ pub unsafe extern "C" fn ucp_atomic_cswap32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> ucs_status_t {
-    swap_if_equal(ep, compare, swap, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { swap_if_equal(ep, compare, swap, (remote_addr, rkey), result) }
 }
 
 /// Adds to 64 bits, with no result. A flush says that it has landed.
@@ -300,7 +295,10 @@ pub unsafe extern "C" fn ucp_atomic_add64(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD as c_uint, add, size_of_val(&add), remote_addr, rkey)
+    // SAFETY: both calls have the same contract.
+    unsafe {
+        ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD as c_uint, add, size_of_val(&add), remote_addr, rkey)
+    }
 }
 
 /// Adds to 64 bits, progressing until the old value is in `result`.
@@ -312,7 +310,8 @@ pub unsafe extern "C" fn ucp_atomic_fadd64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> ucs_status_t {
-    fetch_blocking(ep, UCP_ATOMIC_OP_ADD, add, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { fetch_blocking(ep, UCP_ATOMIC_OP_ADD, add, (remote_addr, rkey), result) }
 }
 
 /// Replaces 64 bits, progressing until the old value is in `result`.
@@ -324,7 +323,8 @@ pub unsafe extern "C" fn ucp_atomic_swap64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> ucs_status_t {
-    fetch_blocking(ep, UCP_ATOMIC_OP_SWAP, swap, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { fetch_blocking(ep, UCP_ATOMIC_OP_SWAP, swap, (remote_addr, rkey), result) }
 }
 
 /// Replaces 64 bits if they equal `compare`, progressing until the old value is in `result`.
@@ -337,5 +337,6 @@ pub unsafe extern "C" fn ucp_atomic_cswap64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> ucs_status_t {
-    swap_if_equal(ep, compare, swap, (remote_addr, rkey), result)
+    // SAFETY: both calls have the same contract.
+    unsafe { swap_if_equal(ep, compare, swap, (remote_addr, rkey), result) }
 }

@@ -9,28 +9,14 @@ use rucx_ucs::config::{Size, Value};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
-use crate::boundary::guard;
-use crate::context::Context;
-use crate::convert::{invalid, non_null, text};
-use crate::endpoint::enter_endpoint;
-use crate::worker::Worker;
-
-/// Writes what `compose` makes. A failure to write shows in the stream's own error flag.
-pub unsafe fn print(stream: *mut FILE, compose: impl FnOnce(&mut String) -> fmt::Result) -> Result<()> {
-    non_null(stream, "the stream")?;
-    let mut out = String::new();
-    compose(&mut out).map_err(|_| Status::Io)?;
-    libc::fwrite(out.as_ptr().cast(), 1, out.len(), stream);
-    Ok(())
-}
+use crate::boundary::{Object, Stream, guard, invalid, text};
+use crate::handles::context::Context;
+use crate::handles::endpoint::Endpoint;
+use crate::handles::worker::Worker;
 
 /// Prints a block of comment lines, as UCX's own descriptions are.
-unsafe fn describe(
-    stream: *mut FILE,
-    title: &str,
-    compose: impl FnOnce(&mut String) -> fmt::Result,
-) -> Result<()> {
-    print(stream, |out| {
+fn describe(stream: Stream, title: &str, compose: impl FnOnce(&mut String) -> fmt::Result) -> Result<()> {
+    stream.print(|out| {
         let mut body = String::new();
         compose(&mut body)?;
         writeln!(out, "#\n# UCP {title}\n#")?;
@@ -47,7 +33,8 @@ pub fn lanes(lanes: &[Resource]) -> String {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE) {
     guard(|| {
-        let context = &Context::of(context)?.raw;
+        // SAFETY: the caller's contract.
+        let (context, stream) = unsafe { (&Context::of(context)?.ours()?.raw, Stream::new(stream)?) };
         describe(stream, "context", |out| {
             writeln!(out, "{:>17}: {}", "name", context.name())?;
             writeln!(out, "{:>17}: rucx {}\n", "library", env!("CARGO_PKG_VERSION"))?;
@@ -71,7 +58,8 @@ pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE) {
     guard(|| {
-        let worker = &Worker::of(worker)?.shared;
+        // SAFETY: the caller's contract.
+        let (worker, stream) = unsafe { (&Worker::of(worker)?.ours()?.shared, Stream::new(stream)?) };
         describe(stream, &format!("worker '{}'", worker.name()), |out| {
             writeln!(out, "{:>17}: {} bytes", "address", worker.address().to_bytes().len())?;
             writeln!(out, "{:>17}: {:?}", "thread mode", worker.thread_mode())
@@ -83,9 +71,13 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE) {
     guard(|| {
-        let (endpoint, worker) = enter_endpoint(ep)?;
+        // SAFETY: the caller's contract.
+        let (endpoint, stream) = unsafe { (Endpoint::of(ep)?, Stream::new(stream)?) };
+        let worker = endpoint.worker.enter()?;
         let tables = worker.raw.protocols(endpoint.id);
         let info = worker.raw.endpoint_info(endpoint.id)?;
+        // The stream may block.
+        drop(worker);
         describe(stream, &format!("endpoint '{}'", info.name), |out| {
             info.peer.iter().try_for_each(|peer| writeln!(out, "{:>17}: {peer}", "peer"))?;
             writeln!(
@@ -110,8 +102,10 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     stream: *mut FILE,
 ) {
     guard(|| {
-        let context = &Context::of(context)?.raw;
-        let spec = text(mem_spec).unwrap_or_default();
+        // SAFETY: the caller's contract.
+        let (context, spec, stream) = unsafe {
+            (&Context::of(context)?.ours()?.raw, text(mem_spec).unwrap_or_default(), Stream::new(stream)?)
+        };
         let (size, kind) = spec.split_once(',').unwrap_or((&spec, "host"));
         let region = match Size::parse(size.trim()) {
             None => Err(invalid(format!("{size:?} is malformed: expected {}", Size::syntax()))),

@@ -1,0 +1,109 @@
+//! Progress, which is where callbacks run.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use rucx_ucp::raw::Event;
+
+use super::connections::{client_arrived, endpoint_failed};
+use super::messages::{deliver, deliver_short};
+use super::requests::{complete, run_deferred, succeed};
+use crate::abi::*;
+use crate::handles::request::Request;
+use crate::handles::worker::{Entered, Worker};
+
+/// Moves data and runs the callbacks that are due. Non-zero if anything happened.
+#[inline(always)]
+pub fn progress(worker: &'static Worker) -> usize {
+    let work = worker.run(
+        true,
+        || Some(0),
+        #[inline(always)]
+        |worker| {
+            let progress = worker.raw.progress();
+            let mut work = progress.work();
+            if work != 0 {
+                take_events(worker);
+            }
+            if worker.has_deferred() {
+                work += run_deferred(worker.worker);
+            }
+            (work != 0 || !progress.is_idle()).then_some(work)
+        },
+    );
+    work.unwrap_or_else(|| idle(worker))
+}
+
+/// It may yield or nap, so the worker has been left.
+#[inline(never)]
+fn idle(worker: &'static Worker) -> usize {
+    let work = worker.shared.idle();
+    if work != 0
+        && let Some(worker) = worker.enter_if_ours()
+    {
+        take_events(&worker);
+    }
+    work
+}
+
+#[inline(always)]
+fn take_events(worker: &Entered) {
+    take_successes(worker);
+    if worker.raw.waiting_events() != 0 {
+        take_other_events(worker.worker);
+    }
+}
+
+#[inline(always)]
+fn take_successes(worker: &Entered) {
+    while let Some(success) = worker.raw.next_success() {
+        // SAFETY: the raw layer gives each completion once.
+        unsafe { succeed(worker.worker, success) };
+    }
+}
+
+#[inline(never)]
+fn take_other_events(worker: &'static Worker) {
+    let worker = &worker.reenter();
+    loop {
+        if worker.handlers.are_in_use() {
+            deliver_short(worker);
+            if worker.raw.waiting_events() == 0 {
+                return;
+            }
+        }
+        let Some((event, charge)) = worker.raw.next_event() else { return };
+        if !charge.is_none() {
+            worker.raw.discharge(charge);
+        }
+        match event {
+            // SAFETY: the raw layer gives each completion once.
+            Event::Completed(user_data, outcome) => unsafe { complete(worker, user_data, outcome) },
+            Event::Message(message) => deliver(worker, message),
+            // UCX's API has no way to tell of it.
+            Event::Accessed(_) => {}
+            Event::EndpointFailed(id, error) => endpoint_failed(worker, id, error),
+            Event::ConnectionRequest(id, request) => client_arrived(worker, id, request),
+        }
+        take_successes(worker);
+    }
+}
+
+/// Turns a non-blocking call into a blocking one, with a request on the stack.
+pub fn blocking(
+    params: ucp_request_param_t,
+    call: impl FnOnce(&ucp_request_param_t) -> ucs_status_ptr_t,
+) -> ucs_status_t {
+    let mut room = MaybeUninit::<[u64; Request::SIZE / size_of::<u64>()]>::uninit();
+    let handle = room.as_mut_ptr().wrapping_add(1).cast();
+    let mut status = ucs_status_t::of_pointer(call(&params.in_request(handle)));
+    // SAFETY: the room lies before the handle, and lasts until the request has completed.
+    let request = unsafe { Request::of_handle(handle) };
+    while let Some(request) = request
+        && status == ucs_status_t::IN_PROGRESS
+    {
+        progress(Worker::of_request(request));
+        status = request.check_status();
+    }
+    status
+}

@@ -1,0 +1,150 @@
+//! Workers, and the right to use one.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+
+use rucx_ucp::raw::{self, EndpointId, ListenerId};
+use rucx_ucp::settings::UnhandledErrors;
+use rucx_ucs::Result;
+use rucx_ucs::fork::Epoch;
+
+use super::am_data::AmData;
+use super::am_handlers::Handlers;
+use super::request::{Pool, Request};
+use crate::abi::*;
+use crate::boundary::{Object, made_here};
+
+/// A request that has ended, but whose callback may not run inside the call that returned it.
+pub struct Deferred {
+    pub request: Request,
+    pub status: ucs_status_t,
+    pub info: ucp_tag_recv_info_t,
+}
+
+// The cells are used only while entered, and none is borrowed while the program's code runs.
+pub struct Worker {
+    pub epoch: Epoch,
+    pub requests: Pool,
+    pub deferred: RefCell<VecDeque<Deferred>>,
+    /// Whether the program has ever armed it or waited. Others need not look for a sleeper.
+    pub has_slept: Cell<bool>,
+    pub forced_copies: Cell<usize>,
+    pub handlers: Handlers,
+    pub am_data: AmData,
+    pub endpoints: RefCell<HashMap<EndpointId, ucp_ep_h>>,
+    /// The `NO_LOOPBACK` endpoint that is waiting for its other end.
+    pub unpaired: Cell<Option<EndpointId>>,
+    pub listeners: RefCell<HashMap<ListenerId, ucp_listener_h>>,
+    pub am_alignment: usize,
+    pub client_id: u64,
+    pub has_external_event_fd: bool,
+    pub on_unhandled: UnhandledErrors,
+    pub shared: raw::Worker,
+}
+
+object!(Worker, ucp_worker, "the worker");
+
+/// A worker that this thread may use. In multi-threaded mode it holds the worker's recursive mutex.
+pub struct Entered {
+    pub worker: &'static Worker,
+    pub raw: raw::Entered<'static>,
+}
+
+impl Deref for Entered {
+    type Target = Worker;
+
+    #[inline(always)]
+    fn deref(&self) -> &Worker {
+        self.worker
+    }
+}
+
+impl Worker {
+    /// The worker of a request that is pending, or is from a pool.
+    #[inline(always)]
+    pub fn of_request(request: Request) -> &'static Worker {
+        // SAFETY: such a request names its worker, which outlives it.
+        unsafe { &*request.worker().cast() }
+    }
+
+    /// Refuses a forked child.
+    #[inline(always)]
+    pub fn ours(&'static self) -> Result<&'static Worker> {
+        made_here(self.epoch).map(|()| self)
+    }
+
+    #[inline(always)]
+    pub fn enter(&'static self) -> Result<Entered> {
+        self.ours().map(Worker::reenter)
+    }
+
+    /// None in a forked child, which cleans up what it inherited by doing nothing.
+    #[inline(always)]
+    pub fn enter_if_ours(&'static self) -> Option<Entered> {
+        self.epoch.is_current().then(|| self.reenter())
+    }
+
+    /// For code that runs inside the worker, out of line. To pass it the [`Entered`] would force that into memory.
+    #[inline(always)]
+    pub fn reenter(&'static self) -> Entered {
+        Entered { worker: self, raw: self.shared.enter() }
+    }
+
+    /// Runs `body` inside the worker, for the calls whose instructions count.
+    ///
+    /// `body` is compiled twice. The inline copy serves a call that `is_common` and needs no mutex, so the compiler drops
+    /// from it all that those two facts rule out. It runs in a forked child too, where the raw layer refuses it.
+    #[inline(always)]
+    pub fn run<T>(
+        &'static self,
+        is_common: bool,
+        in_child: impl FnOnce() -> T,
+        body: impl FnOnce(&Entered) -> T,
+    ) -> T {
+        #[cold]
+        #[inline(never)]
+        fn out_of_line<T>(
+            worker: &'static Worker,
+            in_child: impl FnOnce() -> T,
+            body: impl FnOnce(&Entered) -> T,
+        ) -> T {
+            match worker.enter_if_ours() {
+                Some(entered) => body(&entered),
+                None => in_child(),
+            }
+        }
+        if is_common && !self.shared.takes_turns() {
+            // It holds no mutex, so there is nothing to drop.
+            body(&ManuallyDrop::new(self.reenter()))
+        } else {
+            // A closure of its own, so that only this branch has to store what `body` has captured.
+            #[expect(clippy::redundant_closure)]
+            out_of_line(
+                self,
+                in_child,
+                #[inline(always)]
+                move |entered| body(entered),
+            )
+        }
+    }
+
+    #[inline(always)]
+    pub fn take_request(&'static self) -> Result<Request> {
+        self.requests.take_free().map_or_else(|| self.make_request(), Ok)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_request(&'static self) -> Result<Request> {
+        self.ours()?.requests.make(self.handle())
+    }
+
+    #[inline(always)]
+    pub fn has_deferred(&self) -> bool {
+        // SAFETY: the reference is gone before any other code runs.
+        unsafe { !(*self.deferred.as_ptr()).is_empty() }
+    }
+}
