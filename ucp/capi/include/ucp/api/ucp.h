@@ -453,6 +453,9 @@ enum ucs_config_print_flags {
     UCS_CONFIG_PRINT_COMMENT_DEFAULT = (1 << 4),
 };
 
+// A worker's address as bytes, which may be copied anywhere.
+struct ucp_address;
+
 struct ucp_config;
 
 struct ucp_conn_request;
@@ -465,15 +468,12 @@ struct ucp_listener;
 
 struct ucp_mem;
 
+// A message that a probe has claimed.
+struct ucp_recv_desc;
+
 struct ucp_rkey;
 
 struct ucp_worker;
-
-// A worker's address as bytes, which may be copied anywhere.
-struct ucp_address;
-
-// A message that a probe has claimed.
-struct ucp_recv_desc;
 
 typedef struct ucp_worker *ucp_worker_h;
 
@@ -988,8 +988,6 @@ typedef enum ucp_worker_address_flags ucp_worker_address_flags_t;
 typedef enum ucp_worker_flags ucp_worker_flags_t;
 
 typedef enum ucs_config_print_flags ucs_config_print_flags_t;
-
-
 
 
 
