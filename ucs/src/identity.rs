@@ -8,8 +8,16 @@ use serde::{Deserialize, Serialize};
 use crate::fork::PerProcess;
 use crate::{Error, Result};
 
-/// The variables in which launchers give a process its rank, most specific first.
-const RANK_VARIABLES: [&str; 5] = ["PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "RANK", "SLURM_PROCID"];
+/// Each launcher's variable for the rank, and those for the size. Launchers nest, so the innermost
+/// comes first: torchrun, Open MPI, MPICH and its kin, any PMIx launcher, Slurm.
+pub const LAUNCHERS: [(&str, &[&str]); 5] = [
+    ("RANK", &["WORLD_SIZE"]),
+    ("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"]),
+    ("PMI_RANK", &["PMI_SIZE"]),
+    ("PMIX_RANK", SLURM_SIZES),
+    ("SLURM_PROCID", SLURM_SIZES),
+];
+const SLURM_SIZES: &[&str] = &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"];
 
 /// A process id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -36,7 +44,7 @@ impl Identity {
         static OURS: PerProcess<Identity> = PerProcess::new(|| Identity {
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             pid: Pid(std::process::id()),
-            rank: RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.trim().parse().ok()).map(Rank),
+            rank: LAUNCHERS.iter().find_map(|(name, _)| env::var(name).ok()?.trim().parse().ok()).map(Rank),
         });
         OURS.get()
     }

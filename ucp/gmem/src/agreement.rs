@@ -7,7 +7,7 @@ use rucx_ucs::{Result, Status, identity};
 use crate::ids::SpaceId;
 use crate::mapping::Mapping;
 use crate::store::wire::Party;
-use crate::{Group, Memory, Segment};
+use crate::{Group, Memory};
 
 const ATTEMPTS: usize = 32;
 
@@ -60,7 +60,7 @@ impl Creators<'_> {
     }
 
     /// Reserves the same addresses in every rank. One rank proposes; the first that has no room there is next.
-    pub fn reserve(&self, len: usize) -> Result<Mapping> {
+    pub fn reserve(&self, len: usize, alignment: usize) -> Result<Mapping> {
         let (mut proposer, mut base) = (0, 0);
         for attempt in 0..ATTEMPTS {
             // The kernel's own choices may go round in a circle, so every third is steered far from the last.
@@ -69,8 +69,7 @@ impl Creators<'_> {
                 .filter(|_| attempt % 3 == 2)
                 .map(|random| base / 2 + random as usize % (base / 4 + 1));
             let proposes = proposer == self.group.rank().0 as usize;
-            let own =
-                self.confirm(proposes.then(|| Mapping::reserve(hint, len, Segment::GRANULE)).transpose())?;
+            let own = self.confirm(proposes.then(|| Mapping::reserve(hint, len, alignment)).transpose())?;
             base = self.poll(own.as_ref().map_or(0, |own| own.span().address().0))?[proposer] as usize;
             let reserved = own.or_else(|| Mapping::reserve_at(base, len));
             match (self.poll(reserved.is_some().into())?.iter().position(|has_room| *has_room == 0), reserved)

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
 use rucx_ucp::{raw, settings};
-use rucx_ucs::tree::{self, Published};
+use rucx_ucs::tree::{self, Dir, Published, Source};
 use rucx_ucs::{Error, Result, Status, service};
 
 use crate::ids::SpaceId;
@@ -123,6 +123,19 @@ impl Group {
 
     pub(crate) fn check_rank(&self, Rank(rank): Rank) -> Result<()> {
         limits::check("the rank", rank as usize, 0..=self.size() - 1)
+    }
+}
+
+/// `gmem/group/<name>/` in the mounted tree.
+impl Source for Shared {
+    fn describe(&self, dir: &mut Dir) {
+        let client = &self.store.0;
+        dir.file("rank", client.rank.0);
+        dir.file("size", self.size);
+        dir.file("store", client.url.escape_debug());
+        let state = if client.is_serving() { "serving" } else { "connected" };
+        dir.file("store_state", if client.lost().is_some() { "lost" } else { state });
+        dir.link("context", format_args!("../../../ucp/context/{}", self.context.name()));
     }
 }
 

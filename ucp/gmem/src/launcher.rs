@@ -3,18 +3,9 @@
 use std::env;
 use std::str::FromStr;
 
-use crate::{Rank, Result, Status};
+use rucx_ucs::identity::LAUNCHERS;
 
-/// The variable for the rank, and those for the size. Launchers nest, so the innermost comes first: torchrun,
-/// Open MPI, MPICH and its kin, any PMIx launcher, Slurm.
-const LAUNCHERS: [(&str, &[&str]); 5] = [
-    ("RANK", &["WORLD_SIZE"]),
-    ("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"]),
-    ("PMI_RANK", &["PMI_SIZE"]),
-    ("PMIX_RANK", SLURM_SIZES),
-    ("SLURM_PROCID", SLURM_SIZES),
-];
-const SLURM_SIZES: &[&str] = &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"];
+use crate::{Rank, Result, Status};
 
 /// The rank, and the size if the same launcher gives one.
 pub(crate) fn place() -> Result<Option<(Rank, Option<usize>)>> {

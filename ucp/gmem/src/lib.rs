@@ -31,7 +31,6 @@ mod mapping;
 mod options;
 mod pool;
 mod registered;
-mod report;
 mod segment;
 mod space;
 mod store;

@@ -14,7 +14,7 @@ use rucx_ucs::{Error, Result, Status};
 use crate::address::Layout;
 use crate::ids::SpaceId;
 use crate::mapping::Mapping;
-use crate::registered::Registrations;
+use crate::registered::{Registered, Registrations};
 use crate::space::{Claim, Job, Share, Space};
 use crate::{GlobalAddress, Group, Location, Memory, PoolId, Rank, Reach, Transfer, limits};
 
@@ -70,7 +70,7 @@ impl PoolOptions {
 /// the same bytes at the same time are not ordered, and one that fails may have written some of its destination.
 pub struct Pool {
     started: Mutex<HashMap<ThreadId, Started>>,
-    pub(crate) registrations: Registrations,
+    registrations: Registrations,
     pub(crate) space: Space,
     shares: [usize; 2],
     host_file: Option<OwnedFd>,
@@ -222,6 +222,29 @@ impl Pool {
         }
         started.retain(|_, started| started.failure.is_some());
         started.remove(&thread::current().id()).and_then(|own| own.failure).map_or(outcome, Err)
+    }
+
+    /// Keeps a buffer registered whenever this rank is a member, so that no copy pays for that.
+    ///
+    /// CUDA pins whole pages, and refuses a copy of the program's own that runs from pinned pages into others.
+    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Registered> {
+        // SAFETY: the bytes neither move nor are freed until `Registered` has unregistered them.
+        unsafe { self.register_raw(bytes.as_mut_ptr(), bytes.len()) }?;
+        Ok(Registered::new(self.registrations.clone(), bytes))
+    }
+
+    /// The same for host or device memory that the caller keeps. Repeating it with the same length is harmless.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` must stay valid until they are unregistered, or the pool is dropped.
+    pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<()> {
+        // SAFETY: the same promise.
+        unsafe { self.registrations.add(&self.space, start, len) }
+    }
+
+    /// Undoes [`Pool::register_raw`]. An address that is not registered is harmless.
+    pub fn unregister(&self, start: *mut u8) {
+        self.registrations.remove(start);
     }
 }
 

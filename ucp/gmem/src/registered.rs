@@ -11,7 +11,6 @@ use rucx_ucp::raw::{Pinned, Span};
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Result, Status};
 
-use crate::Pool;
 use crate::address::can_be_private;
 use crate::space::Space;
 
@@ -35,6 +34,29 @@ impl Registrations {
         self.epoch.is_current().then(|| self.buffers.lock())
     }
 
+    /// # Safety
+    /// The `len` bytes at `start` must stay valid for as long as they are listed.
+    pub unsafe fn add(&self, space: &Space, start: *mut u8, len: usize) -> Result<()> {
+        space.group.client().check_ours()?;
+        if len == 0 || !can_be_private(start.addr(), len) {
+            return Err(
+                Status::InvalidParam.because(format!("{len} bytes at {start:p} are no private buffer"))
+            );
+        }
+        let (buffer, mut buffers) = (Span::new(start, len), self.buffers.lock());
+        match buffers.get(&start.addr()).map(|(known, _)| known.len()) {
+            Some(known) if known == len => Ok(()),
+            Some(known) => Err(Status::AlreadyExists
+                .because(format!("{start:p} is registered with {known} bytes, not {len}"))),
+            None => {
+                // SAFETY: the caller's promise.
+                let pinned = unsafe { space.pin(buffer) }?;
+                buffers.insert(start.addr(), (buffer, pinned));
+                Ok(())
+            }
+        }
+    }
+
     /// Follows a join or a leave. A buffer that cannot be pinned is copied as any other.
     pub fn renew(&self, space: &Space) {
         for (buffer, pinned) in self.lock().iter_mut().flat_map(|buffers| buffers.values_mut()) {
@@ -43,7 +65,7 @@ impl Registrations {
         }
     }
 
-    fn remove(&self, start: *const u8) {
+    pub fn remove(&self, start: *const u8) {
         self.lock().and_then(|mut buffers| buffers.remove(&start.addr()));
     }
 
@@ -58,48 +80,11 @@ pub struct Registered {
     bytes: Vec<u8>,
 }
 
-impl Pool {
-    /// Keeps a buffer registered whenever this rank is a member, so that no copy pays for that.
-    ///
-    /// CUDA pins whole pages, and refuses a copy of the program's own that runs from pinned pages into others.
-    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Registered> {
-        // SAFETY: the bytes neither move nor are freed until `Registered` has unregistered them.
-        unsafe { self.register_raw(bytes.as_mut_ptr(), bytes.len()) }?;
-        Ok(Registered { registrations: self.registrations.clone(), bytes })
-    }
-
-    /// The same for host or device memory that the caller keeps. Repeating it with the same length is harmless.
-    ///
-    /// # Safety
-    /// The `len` bytes at `start` must stay valid until they are unregistered, or the pool is dropped.
-    pub unsafe fn register_raw(&self, start: *mut u8, len: usize) -> Result<()> {
-        self.space.group.client().check_ours()?;
-        if len == 0 || !can_be_private(start.addr(), len) {
-            return Err(
-                Status::InvalidParam.because(format!("{len} bytes at {start:p} are no private buffer"))
-            );
-        }
-        let (buffer, mut buffers) = (Span::new(start, len), self.registrations.buffers.lock());
-        match buffers.get(&start.addr()).map(|(known, _)| known.len()) {
-            Some(known) if known == len => Ok(()),
-            Some(known) => Err(Status::AlreadyExists
-                .because(format!("{start:p} is registered with {known} bytes, not {len}"))),
-            None => {
-                // SAFETY: the caller's promise.
-                let pinned = unsafe { self.space.pin(buffer) }?;
-                buffers.insert(start.addr(), (buffer, pinned));
-                Ok(())
-            }
-        }
-    }
-
-    /// Undoes [`Pool::register_raw`]. An address that is not registered is harmless.
-    pub fn unregister(&self, start: *mut u8) {
-        self.registrations.remove(start);
-    }
-}
-
 impl Registered {
+    pub(crate) fn new(registrations: Registrations, bytes: Vec<u8>) -> Registered {
+        Registered { registrations, bytes }
+    }
+
     /// Ends the registration.
     pub fn into_vec(mut self) -> Vec<u8> {
         self.registrations.remove(self.bytes.as_ptr());

@@ -49,7 +49,7 @@ impl Group {
         let (share, window) = match memory {
             Memory::Device => (Share::allocate(&self.0.context, memory, stride), None),
             Memory::Host => {
-                let whole = creators.reserve(stride * self.size())?;
+                let whole = creators.reserve(stride * self.size(), Segment::GRANULE)?;
                 layout.bases[memory as usize] = whole.span().start().addr();
                 let (before, rest) = whole.split_at(stride * self.rank().0 as usize);
                 let (own, after) = rest.split_at(stride);

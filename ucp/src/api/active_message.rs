@@ -3,20 +3,23 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use parking_lot::Mutex;
+use rucx_ucs::{Result, Status};
 
-use super::bell::Topic;
-use super::buffer::{scatter, zeroed};
+use super::arrivals::{Body, Head, Unfetched};
+use super::buffer::{Sink, Source, scatter, zeroed};
 use super::driver::Inside;
+use super::endpoint::Endpoint;
+use super::fetch::Fetch;
 use super::issue::{self, Incoming, Outgoing};
-use super::next::Arrival;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
 use super::op::{Read, Transfer};
+use super::request::Request;
+use super::scope;
 use super::unread::Origin;
-use super::{
-    AmId, AmOptions, Endpoint, EndpointId, HeapBuf, Mode, Next, Request, Result, Single, Sink, Source,
-    Status, Worker, scope,
-};
-use crate::raw::{self, AmBody, MessageId, Outcome};
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{self, AmBody, AmId, AmOptions, Outcome};
 
 /// Active messages.
 impl<M: Mode> Endpoint<M> {
@@ -95,81 +98,6 @@ pub struct ActiveMessage<M: Mode = Single> {
     fetch: Option<Arc<Fetch>>,
 }
 
-/// All of an active message but its body.
-#[derive(Default)]
-struct Head {
-    id: AmId,
-    /// Its place among those that the worker has given.
-    number: u64,
-    reply_to: Option<EndpointId>,
-    header: HeapBuf,
-    body_len: usize,
-}
-
-enum Body {
-    Sent(AmBody),
-    /// A dropped fetch has put it back, as a claimed message.
-    Kept(MessageId),
-}
-
-/// A message that is back in its queue.
-pub struct Unfetched(Head, Body);
-
-/// What a message shares with the request that fetches its body. Whichever is dropped last puts the message back.
-#[derive(Default)]
-pub struct Fetch(Mutex<Shared>);
-
-#[derive(Default)]
-struct Shared {
-    /// One that came with the message, or that is back.
-    body: Option<Body>,
-    is_undone: bool,
-    is_rejected: bool,
-    /// Once the message has been dropped.
-    head: Option<Head>,
-}
-
-impl Fetch {
-    pub fn has_body(&self) -> bool {
-        self.0.lock().body.is_some()
-    }
-
-    pub fn is_undone(&self) -> bool {
-        self.0.lock().is_undone
-    }
-
-    pub fn is_rejected(&self) -> bool {
-        self.0.lock().is_rejected
-    }
-
-    /// Notes that the request has been dropped, and where the body is `kept` unless it is here.
-    pub fn undo(&self, inside: &Inside<'_>, kept: Option<MessageId>) {
-        self.update(inside, |shared| {
-            (shared.is_undone, shared.body) = (true, kept.map(Body::Kept).or(shared.body.take()));
-        });
-    }
-
-    fn update(&self, inside: &Inside<'_>, change: impl FnOnce(&mut Shared)) {
-        let mut shared = self.0.lock();
-        change(&mut shared);
-        if shared.is_undone
-            && let Some(head) = shared.head.take()
-            && let Some(body) = shared.body.take()
-        {
-            drop(shared);
-            let id = head.id.0;
-            inside.arrivals().unfetched.insert((id, head.number), Unfetched(head, body));
-            inside.wake_for_message(id);
-        }
-    }
-
-    /// The body, if the request has given it back.
-    fn reclaim(&self) -> Option<Body> {
-        let mut shared = self.0.lock();
-        if shared.is_undone { shared.body.take() } else { None }
-    }
-}
-
 impl<M: Mode> ActiveMessage<M> {
     /// The header.
     pub fn header(&self) -> &[u8] {
@@ -206,12 +134,12 @@ impl<M: Mode> ActiveMessage<M> {
             );
         };
         let fetch = self.fetch.insert(Arc::default());
-        let way_back = issue::way_back(Origin::Active(fetch.clone()), &into);
+        let undo = issue::undo(Origin::Active(fetch.clone()), &into);
         let mut request = match body {
             Body::Sent(AmBody::Announced(body)) => {
-                issue::receive_for_good(driver, Incoming::Announced(body), into)
+                issue::receive_without_undo(driver, Incoming::Announced(body), into)
             }
-            Body::Kept(message) => issue::receive_for_good(driver, Incoming::Claimed(message), into),
+            Body::Kept(message) => issue::receive_without_undo(driver, Incoming::Claimed(message), into),
             Body::Sent(AmBody::Arrived(ref block)) => {
                 let error = match scatter(block, &mut into) {
                     Ok(copied) if copied == length => None,
@@ -220,11 +148,11 @@ impl<M: Mode> ActiveMessage<M> {
                     ))),
                     Err(error) => Some(error),
                 };
-                fetch.0.lock().body = Some(body);
+                fetch.keep_body(body);
                 ended(into, error)
             }
         };
-        request.set_way_back(driver, way_back);
+        request.set_undo(driver, undo);
         request
     }
 
@@ -240,7 +168,7 @@ impl<M: Mode> ActiveMessage<M> {
     pub fn reject(mut self) {
         if let Some(fetch) = self.fetch.take() {
             let _inside = self.worker.driver.enter();
-            fetch.0.lock().is_rejected = true;
+            fetch.reject();
             self.body = fetch.reclaim();
         }
         self.decline(Some(Status::Rejected));
@@ -263,7 +191,7 @@ impl<M: Mode> Drop for ActiveMessage<M> {
     #[inline]
     fn drop(&mut self) {
         if let Some(fetch) = self.fetch.take() {
-            fetch.update(&self.worker.driver.enter(), |shared| shared.head = Some(mem::take(&mut self.head)));
+            fetch.keep_head(&self.worker.driver.enter(), mem::take(&mut self.head));
         }
         self.decline(None);
     }

@@ -1,11 +1,17 @@
 //! Atomics on arrays in a peer's region.
 
+use rucx_ucs::{Result, Status};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::issue::{self, Place};
+use super::buffer::Sink;
+use super::endpoint::Endpoint;
+use super::issue;
+use super::mode::Mode;
 use super::op::{Plain, Transfer};
-use super::{ArrayOp, Datatype, Endpoint, HeapBuf, Mode, RemoteKey, Request, Result, Sink, Status, Worker};
-use crate::raw::Array;
+use super::place::Place;
+use super::request::Request;
+use super::worker::Worker;
+use crate::raw::{Array, ArrayOp, Datatype, HeapBuf, RemoteKey};
 
 /// What an [`ArrayAtomic`] works on: an integer of 8 to 128 bits, `f32`, `f64`, or a pair of either as a complex
 /// number.

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::issue::{self, Place};
-use super::op::Transfer;
-use super::{Endpoint, Mode, RemoteKey, Request, Result, Status};
-use crate::raw::{self, BlockTransfer, Direction, Span};
+use rucx_ucs::{Result, Status};
+
+use super::place::Place;
+use crate::raw::{self, BlockTransfer, RemoteKey, Span};
 
 /// Our side of a block: a [`Region`](crate::Region), a [`GpuRegion`](crate::GpuRegion) or a
 /// [`ForeignRegion`](crate::ForeignRegion).
@@ -18,8 +18,9 @@ pub trait Extent: Send + Sync + 'static {
     fn extent(&self) -> Span;
 }
 
-/// Pairs of blocks, each of one of our regions and of one of a peer's, for [`Endpoint::put_blocks`] and
-/// [`Endpoint::get_blocks`]. It keeps our regions alive, and can be used any number of times.
+/// Pairs of blocks, each of one of our regions and of one of a peer's, for
+/// [`put_blocks`](crate::Endpoint::put_blocks) and [`get_blocks`](crate::Endpoint::get_blocks).
+/// It keeps our regions alive, and can be used any number of times.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -104,23 +105,5 @@ impl Blocks {
 impl fmt::Debug for Blocks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Blocks({})", self.len())
-    }
-}
-
-/// Lists of blocks. The request ends when every block has landed, or when none is moving any more after a failure.
-///
-/// An error names the block that failed, counting from 0. If one lies outside either region or lacks the right, none is
-/// moved. After any other failure, such as a revoked key, any of the others may have been.
-///
-/// A request that is dropped goes on and keeps our regions until it ends. Its failure goes to the next flush.
-impl<M: Mode> Endpoint<M> {
-    /// Writes our side of each block to the peer's. Unlike a [`put`](Endpoint::put), it needs no flush.
-    pub fn put_blocks(&self, blocks: Blocks) -> Request<Transfer<Blocks>, M> {
-        issue::transfer_blocks(&self.worker.driver, self.id, Direction::Put, blocks)
-    }
-
-    /// Fills our side of each block from the peer's.
-    pub fn get_blocks(&self, blocks: Blocks) -> Request<Transfer<Blocks>, M> {
-        issue::transfer_blocks(&self.worker.driver, self.id, Direction::Get, blocks)
     }
 }

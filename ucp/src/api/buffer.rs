@@ -1,16 +1,18 @@
 //! What an operation can take its data from, and put it into.
 #![allow(unsafe_code)]
 
+use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
+use rucx_ucs::{Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::scope::Loan;
-use super::{HeapBuf, Result, Status};
-use crate::raw::{self, Data, Span};
+use super::loan::Loan;
+use super::slots::{Ending, Orphan};
+use crate::raw::{self, Data, Entered, HeapBuf, Span};
 
 /// Data to send: a [`Buffer`], [`Pieces`] of them, or a [`Packed`] value.
 pub trait Source: Readable {}
@@ -85,6 +87,46 @@ pub trait Writable: Send {
     /// The bytes that it was last given, if it keeps them apart since they cannot be read back.
     fn take_copy(&mut self) -> Option<HeapBuf> {
         None
+    }
+}
+
+/// Holds a value that raw pointers point into. Moving a plain `Box` would assert that there are none.
+pub struct InUse<T>(MaybeUninit<T>);
+
+impl<T> InUse<T> {
+    #[inline]
+    pub fn new(value: T) -> InUse<T> {
+        InUse(MaybeUninit::new(value))
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline]
+    pub fn into_inner(self) -> T {
+        // SAFETY: it is always initialised, and is not dropped a second time.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+
+    /// For the slot of its operation, which gives the value to `on_end`. That must borrow nothing.
+    pub fn into_orphan(self, on_end: impl FnOnce(T, &Entered<'_>, Ending) + Send) -> Orphan
+    where
+        T: Send,
+    {
+        let orphan = Box::new(move |raw: &Entered<'_>, ending| on_end(self.into_inner(), raw, ending));
+        // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop does not
+        // touch what they borrow, and their scope lasts until the orphan has been ended.
+        unsafe { mem::transmute::<Box<dyn FnOnce(&Entered<'_>, Ending) + Send + '_>, Orphan>(orphan) }
+    }
+}
+
+impl<T> Drop for InUse<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_drop() }
     }
 }
 
@@ -277,7 +319,7 @@ impl<T: Unpack> Writable for Packed<T> {
     }
 
     fn take_copy(&mut self) -> Option<HeapBuf> {
-        Some(std::mem::take(&mut self.0.bytes))
+        Some(mem::take(&mut self.0.bytes))
     }
 
     fn loan(&self) -> Option<Loan> {

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::driver::Driver;
-use super::{Config, Mode, Resource, Result, Worker};
-use crate::raw;
+use rucx_ucs::Result;
+use rucx_ucs::config::Config;
+
+use crate::raw::{self, Resource};
 use crate::settings;
 
-/// The opened transports, from which [`Worker`]s and [`Region`](crate::Region)s are made.
+/// The opened transports, from which [`Worker`](crate::Worker)s and [`Region`](crate::Region)s are made.
 ///
 /// Clones share one context, on any thread.
 ///
@@ -38,16 +39,6 @@ impl Context {
     /// As [`Context::with_config`], under a name that the mounted tree shows.
     pub fn named(name: &str, config: Config) -> Result<Context> {
         Ok(Context { raw: raw::Context::new(config, Some(name))? })
-    }
-
-    /// A worker for this thread alone.
-    pub fn worker(&self) -> Result<Worker> {
-        Ok(Worker { driver: Driver::start::<super::Single>(&self.raw, None)? })
-    }
-
-    /// A worker in the given thread mode, under a name that logs and the mounted tree show.
-    pub fn worker_with<M: Mode>(&self, _mode: M, name: &str) -> Result<Worker<M>> {
-        Ok(Worker { driver: Driver::start::<M>(&self.raw, Some(name))? })
     }
 
     /// Its name in the mounted tree.

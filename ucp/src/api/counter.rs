@@ -2,12 +2,18 @@
 
 use std::fmt;
 
-use super::bell::Topic;
+use rucx_ucs::Result;
+
 use super::driver::Inside;
-use super::next::Arrival;
-use super::observers::{Audience, CounterId, Tally};
+use super::memory::Region;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
+use super::observers::{CounterId, Counts, Subscribers};
 use super::op::Operation;
-use super::{Access, Mode, Next, Region, RegionId, Request, Result, Single, Worker};
+use super::request::Request;
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{Access, RegionId};
 
 /// Counts the requests that are [`counted_by`](Request::counted_by) it, and peers' operations on the regions that
 /// it [`watch`](Counter::watch)es.
@@ -38,7 +44,7 @@ pub struct Counter<M: Mode = Single> {
 impl<M: Mode> Worker<M> {
     /// A new counter, at zero.
     pub fn counter(&self) -> Counter<M> {
-        let id = self.driver.enter().slots().observers.counters.insert(Tally::default());
+        let id = self.driver.enter().slots().observers.counters.insert(Counts::default());
         Counter { worker: self.clone(), id }
     }
 }
@@ -46,12 +52,12 @@ impl<M: Mode> Worker<M> {
 impl<M: Mode> Counter<M> {
     /// How many operations have succeeded. Only looks: [`Worker::progress`] brings more.
     pub fn successes(&self) -> u64 {
-        self.with(|tally| tally.note_reading().successes)
+        self.with(|counts| counts.note_reading().successes)
     }
 
     /// How many have failed or been cancelled.
     pub fn failures(&self) -> u64 {
-        self.with(|tally| tally.failures)
+        self.with(|counts| counts.failures)
     }
 
     /// The number of successes, once that is at least `count`. If an operation has failed since a wait last said
@@ -69,7 +75,7 @@ impl<M: Mode> Counter<M> {
 
     /// [`watch`](Counter::watch)es a region of any kind, such as a [`GpuRegion`](crate::GpuRegion).
     pub fn watch_id(&self, region: RegionId, access: Access) {
-        self.with(|tally| *tally.regions.entry(region).or_insert(access) |= access);
+        self.with(|counts| *counts.regions.entry(region).or_insert(access) |= access);
     }
 
     /// Stops counting the operations on `region`.
@@ -79,10 +85,10 @@ impl<M: Mode> Counter<M> {
 
     /// The same, by its id.
     pub fn unwatch_id(&self, region: RegionId) {
-        self.with(|tally| tally.regions.remove(&region));
+        self.with(|counts| counts.regions.remove(&region));
     }
 
-    fn with<T>(&self, call: impl FnOnce(&mut Tally) -> T) -> T {
+    fn with<T>(&self, call: impl FnOnce(&mut Counts) -> T) -> T {
         call(&mut self.worker.driver.enter().slots().observers.counters[self.id])
     }
 }
@@ -93,13 +99,13 @@ impl<O: Operation, M: Mode> Request<O, M> {
     /// dropped before the counter has told of it counts as cancelled.
     pub fn counted_by(mut self, counter: &Counter<M>) -> Self {
         let inside = counter.worker.driver.enter();
-        let audience = Audience { counter: Some(counter.id), ..Audience::default() };
+        let subscribers = Subscribers { counter: Some(counter.id), ..Subscribers::default() };
         match self.check_reports_to(&inside) {
             Ok(()) => {
                 let receipt = self.keep_receipt(|| inside.slots().observers.receipt(counter.id));
-                self.add_audience(&inside, Audience { receipt, ..audience });
+                self.subscribe(&inside, Subscribers { receipt, ..subscribers });
             }
-            Err(error) => inside.slots().observers.tell(audience, Some(&error)),
+            Err(error) => inside.slots().observers.tell(subscribers, Some(&error)),
         }
         inside.wake_all();
         self
@@ -114,11 +120,11 @@ impl<M: Mode> Arrival<M> for Result<u64> {
     }
 
     fn take(_: &Worker<M>, inside: &Inside<'_>, (id, count): Self::Key) -> Option<Result<u64>> {
-        let tally = &mut inside.slots().observers.counters[id];
-        if let Some(error) = tally.unreported.take() {
+        let counts = &mut inside.slots().observers.counters[id];
+        if let Some(error) = counts.unreported.take() {
             return Some(Err(error));
         }
-        (tally.successes >= count).then(|| Ok(tally.note_reading().successes))
+        (counts.successes >= count).then(|| Ok(counts.note_reading().successes))
     }
 }
 
@@ -130,7 +136,7 @@ impl<M: Mode> Drop for Counter<M> {
 
 impl<M: Mode> fmt::Debug for Counter<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (successes, failures) = self.with(|tally| (tally.successes, tally.failures));
+        let (successes, failures) = self.with(|counts| (counts.successes, counts.failures));
         f.debug_struct("Counter").field("successes", &successes).field("failures", &failures).finish()
     }
 }

@@ -2,21 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::cell::{RefCell, RefMut};
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::active_message::Unfetched;
-use super::bell::{Bell, Ticket, Topic};
-use super::inject::Backlog;
-use super::mode::Mode;
+use rucx_ucs::Result;
+
+use super::arrivals::Arrivals;
 use super::slots::Slots;
-use super::{Armed, ConnectionRequest, EndpointId, RemoteAccess, Result};
-use crate::raw::{
-    self, Charge, CloseMode, Event, ListenerId, Outcome, Started, Success, ThreadMode, UserData,
-};
+use super::wakers::{SleeperId, Topic, Wakers};
+use crate::raw::{self, Armed, CloseMode, Event, Outcome, Started, Success, ThreadMode, UserData};
 
 /// How long a wait polls an idle worker before it sleeps: a few times the cost of being woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -24,19 +21,20 @@ const POLLS_PER_CLOCK_READING: u32 = 32;
 /// How often a wait polls when it cannot get the descriptors to sleep on.
 const NAP: Duration = Duration::from_millis(1);
 
-/// What has arrived and waits to be taken.
-#[derive(Default)]
-pub struct Arrivals {
-    /// They count against the worker's budget, so senders wait once too many lie here.
-    pub(super) messages: BTreeMap<u16, VecDeque<(raw::ActiveMessage, Charge)>>,
-    /// How many have been taken, and those that are back since a fetch was dropped, by id and number.
-    pub(super) messages_taken: u64,
-    pub(super) unfetched: BTreeMap<(u16, u64), Unfetched>,
-    /// Puts with remote data, which count likewise.
-    pub(super) puts: VecDeque<(RemoteAccess, Charge)>,
-    pub connections: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
-    /// The endpoints that an `Endpoint` will close. Others come from active messages that want a reply.
-    pub owned: HashSet<EndpointId>,
+pub trait Sharing {
+    /// `Rc` or `Arc`. Every type that can reach the driver holds one, and takes its `Send` and `Sync` from it.
+    type Handle: Deref<Target = Driver> + From<Driver> + Clone;
+    const THREAD_MODE: ThreadMode;
+}
+
+/// Each injected operation that waits to leave holds a clone.
+#[derive(Clone, Default)]
+pub struct Backlog(Arc<()>);
+
+impl Backlog {
+    pub fn waiting(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
 }
 
 pub struct Driver {
@@ -44,7 +42,7 @@ pub struct Driver {
     // Reached only through `Inside`, and never borrowed while user code or the raw layer runs.
     slots: RefCell<Slots>,
     arrivals: RefCell<Arrivals>,
-    bell: OnceLock<Bell>,
+    wakers: OnceLock<Wakers>,
     pub backlog: Backlog,
 }
 
@@ -62,15 +60,15 @@ pub struct Inside<'a> {
 #[derive(Default)]
 pub struct Waiting {
     since: Option<Instant>,
-    ticket: Option<Ticket>,
+    sleeper: Option<SleeperId>,
 }
 
 impl Driver {
-    pub fn start<M: Mode>(context: &raw::Context, name: Option<&str>) -> Result<M::Handle> {
+    pub fn start<M: Sharing>(context: &raw::Context, name: Option<&str>) -> Result<M::Handle> {
         // SAFETY: only a driver enters this worker, and `M::Handle` is an `Rc` unless the mode is `Multi`.
         let raw = Arc::new(unsafe { raw::Worker::new(context, M::THREAD_MODE, name) }?);
-        let (slots, arrivals, bell, backlog) = Default::default();
-        Ok(Driver { raw, slots, arrivals, bell, backlog }.into())
+        let (slots, arrivals, wakers, backlog) = Default::default();
+        Ok(Driver { raw, slots, arrivals, wakers, backlog }.into())
     }
 
     #[inline]
@@ -81,8 +79,8 @@ impl Driver {
     /// Moves what data can move, and says how much happened. An idle worker is left while it may yield or nap.
     #[inline(always)]
     pub fn progress<'a>(&'a self, mut inside: Inside<'a>) -> (Inside<'a>, usize) {
-        if let Some(bell) = self.bell.get() {
-            bell.note_progress();
+        if let Some(wakers) = self.wakers.get() {
+            wakers.note_progress();
         }
         let progress = inside.raw.progress();
         let mut work = progress.work();
@@ -191,24 +189,24 @@ impl Driver {
 
     #[inline]
     pub fn stop_waiting(&self, waiting: &mut Waiting) {
-        if let Some(ticket) = waiting.ticket.take()
-            && let Some(bell) = self.bell.get()
+        if let Some(sleeper) = waiting.sleeper.take()
+            && let Some(wakers) = self.wakers.get()
         {
-            bell.leave(ticket);
+            wakers.leave(sleeper);
         }
     }
 
     #[inline]
     fn wake(&self, topic: Topic) {
-        if let Some(bell) = self.bell.get() {
-            bell.wake(topic);
+        if let Some(wakers) = self.wakers.get() {
+            wakers.wake(topic);
         }
     }
 
     #[inline]
     pub fn note_use(&self) {
-        if let Some(bell) = self.bell.get() {
-            bell.note_use();
+        if let Some(wakers) = self.wakers.get() {
+            wakers.note_use();
         }
     }
 }
@@ -277,7 +275,7 @@ impl Inside<'_> {
                 Event::EndpointFailed(endpoint, _) => {
                     let owned = self.arrivals().owned.contains(&endpoint);
                     if !owned {
-                        self.start_unattended(|user_data| {
+                        self.start_detached(|user_data| {
                             self.raw.close(endpoint, CloseMode::Force, user_data)
                         });
                     }
@@ -298,7 +296,7 @@ impl Inside<'_> {
         let orphan = self.slots().end(user_data, outcome);
         // First, since the scope that lent an orphan's memory may end from now on.
         if let Some((orphan, outcome)) = orphan {
-            orphan.end(self, outcome.into());
+            orphan(&self.raw, outcome.into());
         }
         self.driver.wake(Topic::Request(user_data.0));
     }
@@ -313,7 +311,7 @@ impl Inside<'_> {
     }
 
     /// Starts an operation that has no buffer, with nobody waiting for the result.
-    pub fn start_unattended(&self, start: impl FnOnce(UserData) -> Result<Started>) {
+    pub fn start_detached(&self, start: impl FnOnce(UserData) -> Result<Started>) {
         let Ok(user_data) = self.slots().reserve(false, None) else { return };
         match start(user_data) {
             Ok(Started::Pending(request)) => {
@@ -329,7 +327,7 @@ impl Inside<'_> {
     pub fn arm(&self) -> Result<Armed> {
         let armed = self.raw.arm();
         if !matches!(armed, Ok(Armed::Yes)) {
-            // Arming has used up the signal that the bell was waiting for.
+            // Arming has used up the signal that the wakers were waiting for.
             self.driver.note_use();
             self.driver.wake(Topic::Anything);
         }
@@ -337,16 +335,16 @@ impl Inside<'_> {
     }
 
     fn leave_waker(&self, topic: Topic, waker: Waker, waiting: &mut Waiting) -> Result<Armed> {
-        let bell = match self.driver.bell.get() {
-            Some(bell) => bell,
+        let wakers = match self.driver.wakers.get() {
+            Some(wakers) => wakers,
             None => {
-                let bell = Bell::new(self.driver.raw.event_fd()?)?;
-                self.driver.bell.get_or_init(|| bell)
+                let wakers = Wakers::new(self.driver.raw.event_fd()?)?;
+                self.driver.wakers.get_or_init(|| wakers)
             }
         };
         let armed = self.arm()?;
         if matches!(armed, Armed::Yes) {
-            waiting.ticket = Some(bell.sleep(topic, waker, waiting.ticket));
+            waiting.sleeper = Some(wakers.sleep(topic, waker, waiting.sleeper));
         }
         Ok(armed)
     }

@@ -2,15 +2,16 @@
 
 use std::{fmt, mem};
 
-use super::bell::Topic;
+use rucx_ucs::{Error, Result};
+
 use super::driver::Inside;
-use super::next::Arrival;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
 use super::op::Plain;
-use super::request::Terms;
-use super::{
-    Address, EndpointId, EndpointInfo, EndpointOptions, Error, Mode, Next, Request, Result, Single, Worker,
-};
-use crate::raw::{CloseMode, Entered};
+use super::request::{Request, StartOptions};
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{Address, CloseMode, EndpointId, EndpointInfo, EndpointOptions, Entered};
 use crate::select::Table;
 
 /// Sends to one peer, and reaches into its regions.
@@ -122,12 +123,13 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Closes it now. Unfinished operations fail, and so do the receives that were meant for them.
+    /// The request ends once no peer or device uses their buffers.
     pub fn abort(mut self) -> Request<Plain, M> {
         self.close_as(CloseMode::Force)
     }
 
     pub(super) fn close_as(&mut self, mode: CloseMode) -> Request<Plain, M> {
-        Request::start(&self.worker.driver, Plain(()), Terms::default(), |inside, _, slot| {
+        Request::start(&self.worker.driver, Plain(()), StartOptions::default(), |inside, _, slot| {
             let user_data = slot.reserve()?;
             if mem::take(&mut self.closes_on_drop) {
                 inside.arrivals().owned.remove(&self.id);

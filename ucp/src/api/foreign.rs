@@ -3,9 +3,11 @@
 
 use std::fmt;
 
+use rucx_ucs::{Result, Status};
+
 use super::blocks::Extent;
-use super::{Access, Context, MemoryType, RegionId, Result, Status};
-use crate::raw::{self, Span};
+use super::context::Context;
+use crate::raw::{self, Access, MemoryType, RegionId, Span};
 
 /// A [`Region`](crate::Region) of the host's or a GPU's memory that the program has allocated by other means, and goes
 /// on reaching by those.

@@ -4,10 +4,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rucx_ucs::{Result, Status};
+
 use super::blocks::Extent;
 use super::buffer::{Stable, StableMut, zeroed};
-use super::{Access, Context, Failed, MemoryType, RegionId, Result, Status};
-use crate::raw::{self, Span, gpu};
+use super::context::Context;
+use super::failed::Failed;
+use crate::raw::{self, Access, MemoryType, RegionId, Span, gpu};
 
 /// Memory from a GPU's driver, which any operation takes as it takes a `Vec<u8>`. In an `Arc`, several sends share it.
 ///

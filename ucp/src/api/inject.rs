@@ -1,20 +1,21 @@
 //! Operations whose buffer is free on return, and which have no request.
 
-use std::sync::Arc;
+use rucx_ucs::{Result, Status};
 
+use super::array::{ArrayAtomic, Element};
 use super::buffer::zeroed;
-use super::issue::{self, Outgoing, Place};
+use super::driver::Backlog;
+use super::endpoint::Endpoint;
+use super::issue::{self, Outgoing};
+use super::mode::Mode;
 use super::op::Transfer;
-use super::{
-    ArrayAtomic, Element, Endpoint, Label, Mode, RemoteData, RemoteKey, Request, Result, Status, Worker,
-};
+use super::place::Place;
+use super::request::Request;
+use super::worker::Worker;
+use crate::raw::{Label, RemoteData, RemoteKey};
 
 /// The most of a worker's injected operations that may be waiting to leave.
 const BACKLOG: usize = 1024;
-
-/// Each waiting operation holds a clone.
-#[derive(Clone, Default)]
-pub struct Backlog(Arc<()>);
 
 struct Copy {
     bytes: Vec<u8>,
@@ -91,7 +92,7 @@ impl<M: Mode> Endpoint<M> {
 
     fn place_in_backlog(&self) -> Result<Backlog> {
         let backlog = &self.worker.driver.backlog;
-        if Arc::strong_count(&backlog.0) > BACKLOG {
+        if backlog.waiting() >= BACKLOG {
             return Err(
                 Status::NoResource.because(format!("{BACKLOG} injected operations have yet to leave"))
             );

@@ -3,18 +3,21 @@
 
 use std::marker::PhantomData;
 
-use super::buffer::gather;
+use rucx_ucs::{Result, Status};
+
+use super::blocks::Blocks;
+use super::buffer::{Sink, Source, gather};
 use super::driver::{Driver, Inside};
+use super::envelope::Selector;
+use super::mode::Mode;
 use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
-use super::request::Terms;
-use super::unread::{Origin, WayBack};
-use super::{
-    Access, AmId, AmOptions, Blocks, EndpointId, HeapBuf, Label, Mode, RemoteData, RemoteKey, Request,
-    Result, Selector, Sink, Source, Status, Tag, Word,
-};
+use super::place::Place;
+use super::request::{Request, StartOptions};
+use super::unread::{Origin, Undo};
+use super::word::Word;
 use crate::raw::{
-    Announced, Array, ArrayOp, Atomic, Data, Direction, MessageId, Outcome, RemoteAddress, SendMode, Span,
-    Started, UserData,
+    Access, AmId, AmOptions, Announced, Array, ArrayOp, Atomic, Data, Direction, EndpointId, HeapBuf, Label,
+    MessageId, RemoteData, SendMode, Span, Started, Tag, UserData,
 };
 
 #[derive(Clone, Copy)]
@@ -66,42 +69,6 @@ impl Incoming<'_> {
 pub enum Fill {
     Some,
     All,
-}
-
-/// Somewhere in a peer's region.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    pub key: &'a RemoteKey,
-    pub offset: usize,
-}
-
-impl Place<'_> {
-    #[inline]
-    pub fn address(&self) -> RemoteAddress {
-        // No region reaches the last address, so an offset that overflows is refused like any other.
-        RemoteAddress(self.key.address().0.saturating_add(self.offset as u64))
-    }
-
-    /// Starts an operation on `length` bytes here, and then a notice of it if the key asks for one.
-    #[inline(always)]
-    fn start(
-        self,
-        inside: &Inside<'_>,
-        to: EndpointId,
-        (length, access): (usize, Access),
-        start: impl FnOnce(RemoteAddress) -> Result<Started>,
-    ) -> Result<Started> {
-        if !self.key.is_counted() {
-            return start(self.address());
-        }
-        let started = start(self.address())?;
-        if !matches!(started, Started::Done(Outcome { error: Some(_), .. })) {
-            inside.start_unattended(|user_data| {
-                inside.raw.give_notice(to, self.address(), self.key, length, access, user_data)
-            });
-        }
-        Ok(started)
-    }
 }
 
 /// An operation that writes to a buffer.
@@ -187,11 +154,11 @@ pub fn send<B: Source, M: Mode>(
     call: Outgoing<'_>,
     buffer: B,
 ) -> Request<Transfer<B>, M> {
-    let terms = Terms { loan: buffer.loan(), ..Terms::on(to) };
+    let options = StartOptions { loan: buffer.loan(), ..StartOptions::on(to) };
     Request::start(
         driver,
         Transfer(buffer),
-        terms,
+        options,
         #[inline(always)]
         |inside, Transfer(buffer), slot| {
             // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
@@ -211,30 +178,30 @@ pub fn receive<B: Sink, O: Filling<B>, M: Mode>(
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
-    let way_back = call.origin().map(|origin| way_back(origin, &buffer));
-    let mut request = receive_for_good(driver, call, buffer);
-    if let Some(way_back) = way_back {
-        request.set_way_back(driver, way_back);
+    let undo = call.origin().map(|origin| undo(origin, &buffer));
+    let mut request = receive_without_undo(driver, call, buffer);
+    if let Some(undo) = undo {
+        request.set_undo(driver, undo);
     }
     request
 }
 
 #[inline(always)]
-pub fn way_back<B: Sink, O: Filling<B>>(origin: Origin, buffer: &B) -> WayBack<O> {
-    WayBack::new(origin, |operation, length| gather(operation.buffer(), length), buffer.loan().is_some())
+pub fn undo<B: Sink, O: Filling<B>>(origin: Origin, buffer: &B) -> Undo<O> {
+    Undo::new(origin, |operation, length| gather(operation.buffer(), length), buffer.loan().is_some())
 }
 
 /// [`receive`], except that it puts nothing back.
 #[inline(always)]
-pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
+pub fn receive_without_undo<B: Sink, O: Filling<B>, M: Mode>(
     driver: &M::Handle,
     call: Incoming<'_>,
     buffer: B,
 ) -> Request<O, M> {
     let endpoint =
         if let Incoming::Get(from, _) | Incoming::Array(from, ..) = call { Some(from) } else { None };
-    let terms = Terms { is_receive: true, loan: buffer.loan(), endpoint };
-    Request::start(driver, O::new(buffer), terms, |inside, operation, slot| {
+    let options = StartOptions { is_receive: true, loan: buffer.loan(), endpoint };
+    Request::start(driver, O::new(buffer), options, |inside, operation, slot| {
         let (raw, user_data) = (&inside.raw, slot.reserve()?);
         // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
         unsafe {
@@ -262,7 +229,7 @@ pub fn receive_for_good<B: Sink, O: Filling<B>, M: Mode>(
 
 /// Discards a claimed message. A receive with no room releases its sender.
 pub fn discard<M: Mode>(driver: &M::Handle, message: MessageId) {
-    drop(receive_for_good::<_, Receive<_>, M>(driver, Incoming::Claimed(message), Vec::<u8>::new()));
+    drop(receive_without_undo::<_, Receive<_>, M>(driver, Incoming::Claimed(message), Vec::<u8>::new()));
 }
 
 #[inline(always)]
@@ -281,7 +248,7 @@ pub fn fetch<W: Word, M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Fetch<W>, M> {
-    Request::start(driver, Fetch(PhantomData), Terms::on(to), |inside, _, slot| {
+    Request::start(driver, Fetch(PhantomData), StartOptions::on(to), |inside, _, slot| {
         let user_data = slot.reserve()?;
         let old = inside.slots().word(user_data);
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
@@ -298,7 +265,7 @@ pub fn update<M: Mode>(
     place: Place<'_>,
     atomic: Atomic,
 ) -> Request<Plain, M> {
-    Request::start(driver, Plain(()), Terms::on(to), |inside, _, slot| {
+    Request::start(driver, Plain(()), StartOptions::on(to), |inside, _, slot| {
         place.start(inside, to, (atomic.width.bytes(), Access::all()), |at| {
             // SAFETY: no local memory is involved.
             unsafe { inside.raw.atomic(to, atomic, at, place.key, None, || slot.reserve()) }
@@ -314,7 +281,7 @@ pub fn update_array<O: Operation, M: Mode>(
     atomic: Result<(Array, HeapBuf)>,
     operation: O,
 ) -> Request<O, M> {
-    Request::start(driver, operation, Terms::on(to), |inside, _, slot| {
+    Request::start(driver, operation, StartOptions::on(to), |inside, _, slot| {
         // SAFETY: no local memory is involved.
         unsafe { start_array(inside, to, place, atomic?, Data::Bytes(Span::EMPTY), slot.reserve()?) }
     })
@@ -343,7 +310,7 @@ pub fn transfer_blocks<M: Mode>(
     direction: Direction,
     blocks: Blocks,
 ) -> Request<Transfer<Blocks>, M> {
-    Request::start(driver, Transfer(blocks), Terms::on(with), |inside, Transfer(blocks), slot| {
+    Request::start(driver, Transfer(blocks), StartOptions::on(with), |inside, Transfer(blocks), slot| {
         // SAFETY: the list keeps its regions, and the request keeps the list until the operation ends.
         unsafe { inside.raw.transfer_blocks(with, direction, blocks.transfers()?, slot.reserve()?) }
     })

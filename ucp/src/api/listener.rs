@@ -4,11 +4,15 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::bell::Topic;
+use rucx_ucs::Result;
+
 use super::driver::Inside;
-use super::next::Arrival;
-use super::{ConnectionRequest, Endpoint, EndpointOptions, Mode, Next, Result, Single, Worker};
-use crate::raw::ListenerId;
+use super::endpoint::Endpoint;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{ConnectionRequest, EndpointOptions, ListenerId};
 
 /// Takes connection requests at a socket address. Dropping it rejects those that still wait.
 ///

@@ -7,9 +7,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 use std::{fmt, slice};
 
+use rucx_ucs::{Result, Status};
+
 use super::blocks::Extent;
-use super::{Access, Context, Endpoint, Failed, MemoryType, Mode, RegionId, RemoteKey, Result, Status};
-use crate::raw::{self, Span};
+use super::context::Context;
+use super::endpoint::Endpoint;
+use super::failed::Failed;
+use super::mode::Mode;
+use crate::raw::{self, Access, MemoryType, RegionId, RemoteKey, Span};
 
 const WORD: usize = size_of::<AtomicU64>();
 

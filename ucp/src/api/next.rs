@@ -5,9 +5,11 @@ use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::Instant;
 
-use super::bell::Topic;
 use super::driver::{Inside, Waiting};
-use super::{Mode, Single, WaitBy, Worker};
+use super::mode::{Mode, Single};
+use super::waiting::WaitBy;
+use super::wakers::Topic;
+use super::worker::Worker;
 
 /// Something that turns up at a worker.
 pub trait Arrival<M: Mode>: Sized {

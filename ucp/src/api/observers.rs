@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use rucx_ucs::{Error, Status};
 use slotmap::SlotMap;
 
-use super::{Access, Error, RegionId, RemoteAccess, Status};
+use crate::raw::{Access, RegionId, RemoteAccess};
 
 slotmap::new_key_type! {
     pub struct CounterId;
@@ -18,16 +19,16 @@ slotmap::new_key_type! {
 
 /// Who hears of one operation's end.
 #[derive(Default)]
-pub struct Audience {
+pub struct Subscribers {
     pub counter: Option<CounterId>,
     /// For a counted receive.
     pub receipt: Option<Arc<Receipt>>,
-    pub queue: Option<Seat>,
+    pub queue: Option<QueueEntry>,
 }
 
-impl Audience {
-    pub fn or(self, earlier: Audience) -> Audience {
-        Audience {
+impl Subscribers {
+    pub fn or(self, earlier: Subscribers) -> Subscribers {
+        Subscribers {
             counter: self.counter.or(earlier.counter),
             receipt: self.receipt.or(earlier.receipt),
             queue: self.queue.or(earlier.queue),
@@ -63,7 +64,7 @@ impl Receipt {
 
 /// A request's place in a queue.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct QueueEntry {
     pub queue: QueueId,
     pub held: HeldId,
     /// Whether only a failure gives an entry.
@@ -71,7 +72,7 @@ pub struct Seat {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Counts {
     pub successes: u64,
     pub failures: u64,
     /// The first failure since a wait last gave one.
@@ -81,8 +82,8 @@ pub struct Tally {
     readings: Arc<AtomicU64>,
 }
 
-impl Tally {
-    pub fn note_reading(&mut self) -> &mut Tally {
+impl Counts {
+    pub fn note_reading(&mut self) -> &mut Counts {
         self.readings.fetch_add(1, Ordering::Relaxed);
         self
     }
@@ -111,19 +112,19 @@ pub struct Ended {
 
 #[derive(Default)]
 pub struct Observers {
-    pub counters: SlotMap<CounterId, Tally>,
+    pub counters: SlotMap<CounterId, Counts>,
     pub queues: SlotMap<QueueId, Ended>,
 }
 
 impl Observers {
-    pub fn tell(&mut self, audience: Audience, error: Option<&Error>) {
-        let stands = audience.receipt.is_none_or(|receipt| receipt.count(error.is_none()));
-        if let Some(tally) = audience.counter.and_then(|id| self.counters.get_mut(id)) {
-            if stands { tally.add(error) } else { tally.add(Some(&Status::Canceled.into())) }
+    pub fn tell(&mut self, subscribers: Subscribers, error: Option<&Error>) {
+        let stands = subscribers.receipt.is_none_or(|receipt| receipt.count(error.is_none()));
+        if let Some(counts) = subscribers.counter.and_then(|id| self.counters.get_mut(id)) {
+            if stands { counts.add(error) } else { counts.add(Some(&Status::Canceled.into())) }
         }
-        match audience.queue.and_then(|seat| Some((seat, self.queues.get_mut(seat.queue)?))) {
-            Some((seat, ended)) if seat.is_quiet && error.is_none() => ended.spent.push(seat.held),
-            Some((seat, ended)) => ended.due.push_back(seat.held),
+        match subscribers.queue.and_then(|entry| Some((entry, self.queues.get_mut(entry.queue)?))) {
+            Some((entry, ended)) if entry.is_quiet && error.is_none() => ended.spent.push(entry.held),
+            Some((entry, ended)) => ended.due.push_back(entry.held),
             None => {}
         }
     }
@@ -140,9 +141,9 @@ impl Observers {
             if readings != receipt.readings.load(Ordering::Relaxed) {
                 return false;
             }
-            if let Some(tally) = self.counters.get_mut(receipt.counter).filter(|_| is_success) {
-                tally.successes -= 1;
-                tally.add(Some(&Status::Canceled.into()));
+            if let Some(counts) = self.counters.get_mut(receipt.counter).filter(|_| is_success) {
+                counts.successes -= 1;
+                counts.add(Some(&Status::Canceled.into()));
             }
         }
         *stage = Stage::Undone;
@@ -150,9 +151,9 @@ impl Observers {
     }
 
     pub fn count(&mut self, done: &RemoteAccess) {
-        for tally in self.counters.values_mut() {
-            let watched = tally.regions.get(&done.region);
-            tally.successes += u64::from(watched.is_some_and(|access| access.intersects(done.access)));
+        for counts in self.counters.values_mut() {
+            let watched = counts.regions.get(&done.region);
+            counts.successes += u64::from(watched.is_some_and(|access| access.intersects(done.access)));
         }
     }
 }

@@ -1,40 +1,22 @@
 //! Put, get and atomics on a peer's region.
 
-use super::bell::Topic;
+use rucx_ucs::Result;
+
+use super::blocks::Blocks;
+use super::buffer::{Sink, Source};
 use super::driver::Inside;
-use super::issue::{self, Incoming, Outgoing, Place};
-use super::next::Arrival;
+use super::endpoint::Endpoint;
+use super::issue::{self, Incoming, Outgoing};
+use super::mode::Mode;
+use super::next::{Arrival, Next};
 use super::op::{Fetch, Plain, Transfer};
-use super::{
-    Endpoint, Mode, Next, RemoteAccess, RemoteData, RemoteKey, Request, Result, Sink, Source, Worker, scope,
-};
-use crate::raw::{self, AtomicOp, AtomicWidth};
-
-/// What an atomic operation works on: `u32` or `u64`.
-pub trait Word: Width {}
-impl Word for u32 {}
-impl Word for u64 {}
-
-pub trait Width: Copy + Into<u64> + Send {
-    const WIDTH: AtomicWidth;
-    fn from_leading_bytes(bytes: [u8; 8]) -> Self;
-}
-
-impl Width for u32 {
-    const WIDTH: AtomicWidth = AtomicWidth::Bits32;
-
-    fn from_leading_bytes([a, b, c, d, ..]: [u8; 8]) -> u32 {
-        u32::from_ne_bytes([a, b, c, d])
-    }
-}
-
-impl Width for u64 {
-    const WIDTH: AtomicWidth = AtomicWidth::Bits64;
-
-    fn from_leading_bytes(bytes: [u8; 8]) -> u64 {
-        u64::from_ne_bytes(bytes)
-    }
-}
+use super::place::Place;
+use super::request::Request;
+use super::scope;
+use super::wakers::Topic;
+use super::word::Word;
+use super::worker::Worker;
+use crate::raw::{self, AtomicOp, Direction, RemoteAccess, RemoteData, RemoteKey};
 
 /// An indivisible change to an aligned word in a peer's region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +119,24 @@ impl<M: Mode> Endpoint<M> {
         atomic: Atomic<W>,
     ) -> Request<Plain, M> {
         issue::update(&self.worker.driver, self.id, Place { key, offset }, atomic.to_raw())
+    }
+}
+
+/// Lists of blocks. The request ends when every block has landed, or when none is moving any more after a failure.
+///
+/// An error names the block that failed, counting from 0. If one lies outside either region or lacks the right, none is
+/// moved. After any other failure, such as a revoked key, any of the others may have been.
+///
+/// A request that is dropped goes on and keeps our regions until it ends. Its failure goes to the next flush.
+impl<M: Mode> Endpoint<M> {
+    /// Writes our side of each block to the peer's. Unlike a [`put`](Endpoint::put), it needs no flush.
+    pub fn put_blocks(&self, blocks: Blocks) -> Request<Transfer<Blocks>, M> {
+        issue::transfer_blocks(&self.worker.driver, self.id, Direction::Put, blocks)
+    }
+
+    /// Fills our side of each block from the peer's.
+    pub fn get_blocks(&self, blocks: Blocks) -> Request<Transfer<Blocks>, M> {
+        issue::transfer_blocks(&self.worker.driver, self.id, Direction::Get, blocks)
     }
 }
 

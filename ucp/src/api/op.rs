@@ -2,8 +2,12 @@
 
 use std::marker::PhantomData;
 
+use rucx_ucs::{Error, Result, Status};
+
+use super::envelope::Envelope;
+use super::failed::Failed;
 use super::slots::Ending;
-use super::{Envelope, Error, Failed, Result, Status, Word};
+use super::word::Word;
 
 /// A kind of request.
 pub trait Operation: Send + Sized {

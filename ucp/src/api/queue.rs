@@ -4,14 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rucx_ucs::{Error, Result};
 use slotmap::SlotMap;
 
-use super::bell::Topic;
 use super::driver::Inside;
-use super::next::Arrival;
-use super::observers::{Audience, Ended, HeldId, QueueId, Seat};
+use super::envelope::Envelope;
+use super::failed::Failed;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
+use super::observers::{Ended, HeldId, QueueEntry, QueueId, Subscribers};
 use super::op::{Operation, Plain, Receive, Transfer};
-use super::{Envelope, Error, Failed, Mode, Next, RemoteAccess, Request, Result, Single, Worker};
+use super::request::Request;
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::RemoteAccess;
 
 /// The caller's own name for a request in a [`CompletionQueue`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -158,9 +164,12 @@ impl<B: Send, M: Mode> CompletionQueue<B, M> {
             ended.spent.try_reserve(held.len() + 1)?;
         }
         held.insert_with_key(|held| {
-            request.add_audience(
+            request.subscribe(
                 &inside,
-                Audience { queue: Some(Seat { queue: *queue, held, is_quiet }), ..Audience::default() },
+                Subscribers {
+                    queue: Some(QueueEntry { queue: *queue, held, is_quiet }),
+                    ..Subscribers::default()
+                },
             );
             (token, O::hold(request))
         });

@@ -1,23 +1,25 @@
 //! An operation in flight, which owns its buffer.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::fmt;
-use std::mem::{self, ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::Instant;
 
-use super::bell::Topic;
+use rucx_ucs::{Result, Status};
+
+use super::buffer::InUse;
 use super::driver::{Driver, Inside, Waiting};
-use super::observers::{Audience, Receipt};
+use super::loan::Loan;
+use super::mode::{Mode, Single};
+use super::observers::{Receipt, Subscribers};
 use super::op::Operation;
-use super::scope::Loan;
-use super::slots::{Abandoned, Ending};
-use super::unread::{self, Gather, WayBack};
-use super::{EndpointId, Envelope, Error, Mode, Result, Single, Status};
-use crate::raw::{Ordinal, Started, UserData};
+use super::slots::Ending;
+use super::unread::{self, Undo};
+use super::wakers::Topic;
+use crate::raw::{EndpointId, Started, UserData};
 
 /// An operation that has started. [`wait`](Request::wait) for it, or `.await` it on any executor.
 ///
@@ -53,12 +55,12 @@ use crate::raw::{Ordinal, Started, UserData};
 #[must_use = "errors go unseen, and a dropped receive is cancelled"]
 pub struct Request<O: Operation, M: Mode = Single> {
     /// `None` once the future has given its output.
-    operation: Option<Untouched<O>>,
+    operation: Option<InUse<O>>,
     /// `None` once `ending` is known.
     running: Option<Running<M>>,
     ending: Option<Ending>,
     /// For a receive, until it gives its output.
-    way_back: Option<WayBack<O>>,
+    undo: Option<Undo<O>>,
     /// The endpoint whose next flush fails if this does unseen.
     endpoint: Option<EndpointId>,
     /// Its worker, once it has ended with a message or a failure to hand back.
@@ -72,57 +74,24 @@ struct Running<M: Mode> {
     waiting: Waiting,
 }
 
-/// Holds a value that raw pointers point into. Moving a plain `Box` would assert that there are none.
-struct Untouched<T>(MaybeUninit<T>);
-
-impl<T> Untouched<T> {
-    #[inline]
-    fn into_inner(self) -> T {
-        // SAFETY: it is always initialised, and is not dropped a second time.
-        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
-    }
-}
-
-impl<T> Drop for Untouched<T> {
-    fn drop(&mut self) {
-        // SAFETY: it is always initialised.
-        unsafe { self.0.assume_init_drop() }
-    }
-}
-
-/// The operation of a dropped request, and the message that waits for its bytes.
-struct Orphan<O> {
-    operation: Untouched<O>,
-    owed: Option<(Ordinal, Gather<O>)>,
-}
-
-impl<O: Send> Abandoned for Orphan<O> {
-    fn end(self: Box<Self>, inside: &Inside<'_>, ending: Ending) {
-        let mut operation = self.operation.into_inner();
-        if let Some((ordinal, gather)) = self.owed {
-            unread::supply(inside, ordinal, &mut operation, gather, ending);
-        }
-    }
-}
-
 /// What a request has to know about its operation.
 #[derive(Clone, Copy, Default)]
-pub struct Terms {
+pub struct StartOptions {
     pub is_receive: bool,
     pub loan: Option<Loan>,
     /// Whose next flush is to fail if the operation does, and its request is dropped.
     pub endpoint: Option<EndpointId>,
 }
 
-impl Terms {
+impl StartOptions {
     #[inline]
-    pub fn on(endpoint: EndpointId) -> Terms {
-        Terms { endpoint: Some(endpoint), ..Terms::default() }
+    pub fn on(endpoint: EndpointId) -> StartOptions {
+        StartOptions { endpoint: Some(endpoint), ..StartOptions::default() }
     }
 
     /// False for memory that another worker's scope has lent.
     #[inline]
-    pub fn suit(self, driver: &Driver) -> bool {
+    pub fn allow(self, driver: &Driver) -> bool {
         self.loan.is_none_or(|loan| loan.is_for(driver))
     }
 }
@@ -130,7 +99,7 @@ impl Terms {
 /// The slot of an operation that is starting. One that ends in its first step never needs it.
 pub struct LazySlot<'a> {
     inside: &'a Inside<'a>,
-    terms: Terms,
+    options: StartOptions,
     reserved: Cell<Option<UserData>>,
 }
 
@@ -139,7 +108,7 @@ impl LazySlot<'_> {
     #[inline]
     pub fn reserve(&self) -> Result<UserData> {
         let user_data =
-            self.inside.slots().reserve(self.terms.is_receive, self.terms.loan.map(Loan::scope))?;
+            self.inside.slots().reserve(self.options.is_receive, self.options.loan.map(Loan::scope))?;
         self.reserved.set(Some(user_data));
         Ok(user_data)
     }
@@ -151,18 +120,17 @@ impl<O: Operation, M: Mode> Request<O, M> {
     pub(super) fn start(
         driver: &M::Handle,
         operation: O,
-        terms: Terms,
+        options: StartOptions,
         issue: impl FnOnce(&Inside<'_>, &mut O, &LazySlot<'_>) -> Result<Started>,
     ) -> Self {
-        if !terms.suit(driver) {
+        if !options.allow(driver) {
             let error = Status::InvalidParam.because("the buffer was lent by a scope of another worker");
             return Request::ended(operation, error.into());
         }
         let inside = driver.enter();
-        let slot = LazySlot { inside: &inside, terms, reserved: Cell::new(None) };
-        let mut operation = Untouched(MaybeUninit::new(operation));
-        // SAFETY: it was initialised just above.
-        let started = issue(&inside, unsafe { operation.0.assume_init_mut() }, &slot);
+        let slot = LazySlot { inside: &inside, options, reserved: Cell::new(None) };
+        let mut operation = InUse::new(operation);
+        let started = issue(&inside, operation.get_mut(), &slot);
         driver.note_use();
         let ending = match started {
             Ok(Started::Done(outcome)) => outcome.into(),
@@ -171,13 +139,13 @@ impl<O: Operation, M: Mode> Request<O, M> {
                 let user_data = slot.reserved.get().expect("a pending operation has user data");
                 inside.slots().set_request(user_data, request);
                 let (driver, waiting) = (driver.clone(), Waiting::default());
-                let running = Running { driver, user_data, is_receive: terms.is_receive, waiting };
+                let running = Running { driver, user_data, is_receive: options.is_receive, waiting };
                 return Request {
                     operation: Some(operation),
                     running: Some(running),
                     ending: None,
-                    way_back: None,
-                    endpoint: terms.endpoint,
+                    undo: None,
+                    endpoint: options.endpoint,
                     home: None,
                 };
             }
@@ -191,8 +159,8 @@ impl<O: Operation, M: Mode> Request<O, M> {
             operation: Some(operation),
             running: None,
             ending: Some(ending),
-            way_back: None,
-            endpoint: terms.endpoint,
+            undo: None,
+            endpoint: options.endpoint,
             home,
         }
     }
@@ -200,10 +168,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
     #[inline]
     pub(super) fn ended(operation: O, ending: Ending) -> Self {
         Request {
-            operation: Some(Untouched(MaybeUninit::new(operation))),
+            operation: Some(InUse::new(operation)),
             running: None,
             ending: Some(ending),
-            way_back: None,
+            undo: None,
             endpoint: None,
             home: None,
         }
@@ -211,8 +179,8 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     /// Makes it a receive that puts back what it has taken, if it is dropped.
     #[inline(always)]
-    pub(super) fn set_way_back(&mut self, driver: &M::Handle, way_back: WayBack<O>) {
-        self.way_back = Some(way_back);
+    pub(super) fn set_undo(&mut self, driver: &M::Handle, undo: Undo<O>) {
+        self.undo = Some(undo);
         if self.running.is_none() {
             self.home = Some(driver.clone());
         }
@@ -231,7 +199,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     /// Gives a receive the receipt of a counter, and the counter's copy of it.
     pub(super) fn keep_receipt(&mut self, make: impl FnOnce() -> Arc<Receipt>) -> Option<Arc<Receipt>> {
-        Some(self.way_back.as_mut()?.receipt.insert(make()).clone())
+        Some(self.undo.as_mut()?.receipt.insert(make()).clone())
     }
 
     /// Blocks until the operation ends: spins briefly, then sleeps.
@@ -268,7 +236,7 @@ impl<O: Operation, M: Mode> Request<O, M> {
 
     /// Whether the queues and counters of the worker that is entered can hear of its end.
     pub(super) fn check_reports_to(&self, inside: &Inside<'_>) -> Result<()> {
-        let receiver = self.home.as_ref().filter(|_| self.way_back.is_some());
+        let receiver = self.home.as_ref().filter(|_| self.undo.is_some());
         let worker = self.running.as_ref().map(|running| &running.driver).or(receiver);
         if worker.is_some_and(|worker| !inside.is_of(worker)) {
             return Err(Status::InvalidParam.because("the request is another worker's"));
@@ -279,11 +247,11 @@ impl<O: Operation, M: Mode> Request<O, M> {
         Ok(())
     }
 
-    /// Has `audience` told of its end, which may be now. The check above must have passed.
-    pub(super) fn add_audience(&self, inside: &Inside<'_>, audience: Audience) {
+    /// Has `subscribers` told of its end, which may be now. The check above must have passed.
+    pub(super) fn subscribe(&self, inside: &Inside<'_>, subscribers: Subscribers) {
         match (&self.running, &self.ending) {
-            (Some(running), _) => inside.slots().add_audience(running.user_data, audience),
-            (None, Some(ending)) => inside.slots().observers.tell(audience, ending.error.as_ref()),
+            (Some(running), _) => inside.slots().subscribe(running.user_data, subscribers),
+            (None, Some(ending)) => inside.slots().observers.tell(subscribers, ending.error.as_ref()),
             (None, None) => {}
         }
     }
@@ -305,14 +273,14 @@ impl<O: Operation, M: Mode> Request<O, M> {
         self.ending = ending;
         if let Some(mut running) = self.running.take() {
             running.driver.stop_waiting(&mut running.waiting);
-            self.home = (self.way_back.is_some() || has_failed).then_some(running.driver);
+            self.home = (self.undo.is_some() || has_failed).then_some(running.driver);
         }
         true
     }
 
     #[inline]
     fn output(&mut self) -> O::Output {
-        (self.way_back, self.home) = (None, None);
+        (self.undo, self.home) = (None, None);
         let ending = self.ending.take().expect("the request has already given its output");
         self.operation.take().expect("an operation stays until its ending").into_inner().finish(ending)
     }
@@ -326,10 +294,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
         if running.is_receive {
             inside.cancel(running.user_data);
         }
-        let way_back = self.way_back.take().filter(|way_back| way_back.begin(&inside));
+        let undo = self.undo.take().filter(|undo| undo.begin(&inside));
         let request = inside.slots().running_request(running.user_data);
-        let owed = way_back.as_ref().zip(request).and_then(|(way_back, request)| {
-            let owed = way_back.recall(&inside, request).map(|ordinal| (ordinal, way_back.gather));
+        let owed = undo.as_ref().zip(request).and_then(|(undo, request)| {
+            let owed = undo.recall(&inside, request).map(|ordinal| (ordinal, undo.gather));
             if owed.is_none() {
                 inside.deliver_events();
             }
@@ -337,17 +305,18 @@ impl<O: Operation, M: Mode> Request<O, M> {
         });
         let ending = inside.slots().take(running.user_data);
         let Some(operation) = ManuallyDrop::into_inner(operation) else { return };
-        match (ending, way_back) {
-            (Some(ending), Some(way_back)) => put_back(&inside, &way_back, operation, ending),
+        match (ending, undo) {
+            (Some(ending), Some(undo)) => put_back(&inside, &undo, operation, ending),
             (Some(ending), None) => self.report_later(&inside, ending),
             (None, _) => {
                 if let Some(request) = request.filter(|_| !running.is_receive || self.endpoint.is_some()) {
                     inside.raw.disown_with_buffer(request);
                 }
-                let orphan = Box::new(Orphan { operation, owed });
-                // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop
-                // does not touch what they borrow, and their scope lasts until the orphan has been ended.
-                let orphan = unsafe { mem::transmute::<Box<dyn Abandoned + '_>, Box<dyn Abandoned>>(orphan) };
+                let orphan = operation.into_orphan(move |mut operation, raw, ending| {
+                    if let Some((ordinal, gather)) = owed {
+                        unread::supply(raw, ordinal, &mut operation, gather, ending);
+                    }
+                });
                 inside.slots().abandon(running.user_data, Some(orphan));
                 if owed.is_some() {
                     inside.deliver_events();
@@ -360,10 +329,10 @@ impl<O: Operation, M: Mode> Request<O, M> {
     #[cold]
     fn leave_unread(&mut self, driver: M::Handle) {
         let inside = driver.enter();
-        if let Some(way_back) = self.way_back.take().filter(|way_back| way_back.begin(&inside))
+        if let Some(undo) = self.undo.take().filter(|undo| undo.begin(&inside))
             && let Some((operation, ending)) = self.operation.take().zip(self.ending.take())
         {
-            put_back(&inside, &way_back, operation, ending);
+            put_back(&inside, &undo, operation, ending);
             driver.note_use();
         } else if let Some(ending) = self.ending.take() {
             self.report_later(&inside, ending);
@@ -380,9 +349,9 @@ impl<O: Operation, M: Mode> Request<O, M> {
 }
 
 /// Puts back what a receive took, and tells the receive or the probe that was waiting for it.
-fn put_back<O>(inside: &Inside<'_>, way_back: &WayBack<O>, operation: Untouched<O>, ending: Ending) {
-    if way_back.has_taken(&ending) {
-        way_back.put_back(inside, &mut operation.into_inner(), ending);
+fn put_back<O>(inside: &Inside<'_>, undo: &Undo<O>, operation: InUse<O>, ending: Ending) {
+    if undo.has_taken(&ending) {
+        undo.put_back(inside, &mut operation.into_inner(), ending);
         inside.deliver_events();
     }
 }
@@ -418,40 +387,3 @@ impl<O: Operation, M: Mode> fmt::Debug for Request<O, M> {
         f.debug_struct("Request").field("running", &self.running.is_some()).finish_non_exhaustive()
     }
 }
-
-/// An error, with the buffer of the operation that failed. `?` turns it into an [`Error`].
-#[non_exhaustive]
-pub struct Failed<B> {
-    /// Why it failed.
-    pub error: Error,
-    /// The buffer, which no peer can touch any more.
-    pub buffer: B,
-    /// The tag and the full length of a tagged message that did not fit.
-    pub truncated: Option<Envelope>,
-}
-
-impl<B> Failed<B> {
-    pub(super) fn new(error: Error, buffer: B) -> Failed<B> {
-        Failed { error, buffer, truncated: None }
-    }
-}
-
-impl<B> From<Failed<B>> for Error {
-    fn from(failed: Failed<B>) -> Error {
-        failed.error
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<B> std::error::Error for Failed<B> {}

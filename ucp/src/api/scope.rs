@@ -3,35 +3,21 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::{fmt, mem, process};
 
+use rucx_ucs::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::bell::Topic;
 use super::buffer::{Stable, StableMut};
 use super::driver::{Driver, Inside};
 use super::issue::{self, Filling, Incoming, Outgoing};
+use super::loan::Loan;
+use super::mode::Mode;
 use super::slots::ScopeId;
-use super::{EndpointId, Mode, Result, Worker};
-use crate::raw::Span;
-
-/// Which scope waits for the operations on some borrowed memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Loan {
-    driver_address: usize,
-    scope: ScopeId,
-}
-
-impl Loan {
-    pub fn is_for(self, driver: &Driver) -> bool {
-        self.driver_address == ptr::from_ref(driver).addr()
-    }
-
-    pub fn scope(self) -> ScopeId {
-        self.scope
-    }
-}
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{EndpointId, Span};
 
 type Invariant<'a> = PhantomData<&'a mut &'a ()>;
 
@@ -108,7 +94,7 @@ impl<M: Mode> Worker<M> {
     pub fn scope<'env, T>(&self, body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T) -> T {
         let driver: &Driver = &self.driver;
         let id = driver.enter().slots().open_scope();
-        let loan = Loan { driver_address: ptr::from_ref(driver).addr(), scope: id };
+        let loan = Loan::new(driver, id);
         let scope = Scope { loan, _lifetimes: (PhantomData, PhantomData) };
         let mut end = EndOfScope { driver, id, returned: false };
         let value = body(&scope);
@@ -287,5 +273,7 @@ pub fn receive_blocking<O: Filling<Waited>, M: Mode>(
     call: Incoming<'_>,
     into: &mut [u8],
 ) -> O::Output {
-    without_unwinding(|| issue::receive_for_good::<_, O, M>(driver, call, Waited(Span::of_mut(into))).wait())
+    without_unwinding(|| {
+        issue::receive_without_undo::<_, O, M>(driver, call, Waited(Span::of_mut(into))).wait()
+    })
 }

@@ -4,24 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{iter, mem};
 
+use rucx_ucs::{Error, Result};
 use slotmap::SlotMap;
 
-use super::driver::Inside;
-use super::observers::{Audience, Observers};
-use super::{Envelope, Error, Result};
-use crate::raw::{Ordinal, Outcome, RequestId, UserData};
+use super::envelope::Envelope;
+use super::observers::{Observers, Subscribers};
+use crate::raw::{Entered, Ordinal, Outcome, RequestId, UserData};
 
 slotmap::new_key_type! {
     pub struct ScopeId;
 }
 
-/// A buffer whose request was dropped while the operation still used it.
-pub type Orphan = Option<Box<dyn Abandoned>>;
-
-pub trait Abandoned: Send {
-    /// Does what is left to do now that the operation has ended. It may run user code.
-    fn end(self: Box<Self>, inside: &Inside<'_>, ending: Ending);
-}
+/// Owns the buffer of a request that was dropped while its operation still used it, and does what is left to do once
+/// that has ended. It may run user code.
+pub type Orphan = Box<dyn FnOnce(&Entered<'_>, Ending) + Send>;
 
 /// How an operation ended.
 pub struct Ending {
@@ -56,8 +52,8 @@ enum State {
     #[default]
     Free,
     Running,
-    /// Running, with something to do at its end. It has an orphan once its request has been dropped.
-    Tended(Audience, Option<Orphan>),
+    /// Running, with something to do at its end. The outer option is set once its request has been dropped.
+    Observed(Subscribers, Option<Option<Orphan>>),
     Ended(Outcome),
 }
 
@@ -129,7 +125,7 @@ impl Slots {
 
     pub fn running_request(&self, user_data: UserData) -> Option<RequestId> {
         let slot = &self.all[user_data.0];
-        matches!(slot.state, State::Running | State::Tended(..)).then_some(slot.request)
+        matches!(slot.state, State::Running | State::Observed(..)).then_some(slot.request)
     }
 
     /// Frees the slot of an operation that ended within the call that started it.
@@ -142,21 +138,21 @@ impl Slots {
 
     /// Records an outcome, or gives it with the orphan for the caller to end, since that may run user code.
     #[inline]
-    pub fn end(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Box<dyn Abandoned>, Outcome)> {
+    pub fn end(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Orphan, Outcome)> {
         self.return_loan(user_data);
         let state = &mut self.all[user_data.0].state;
-        if matches!(state, State::Tended(..)) {
-            return self.end_tended(user_data, outcome);
+        if matches!(state, State::Observed(..)) {
+            return self.end_observed(user_data, outcome);
         }
         *state = State::Ended(outcome);
         None
     }
 
     #[inline(never)]
-    fn end_tended(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Box<dyn Abandoned>, Outcome)> {
+    fn end_observed(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Orphan, Outcome)> {
         let state = &mut self.all[user_data.0].state;
-        let State::Tended(audience, orphan) = mem::take(state) else { return None };
-        self.observers.tell(audience, outcome.error.as_ref());
+        let State::Observed(subscribers, orphan) = mem::take(state) else { return None };
+        self.observers.tell(subscribers, outcome.error.as_ref());
         let Some(orphan) = orphan else {
             *state = State::Ended(outcome);
             return None;
@@ -165,12 +161,12 @@ impl Slots {
         orphan.map(|orphan| (orphan, outcome))
     }
 
-    /// Has `audience` told when the operation ends, or now if it has.
-    pub fn add_audience(&mut self, user_data: UserData, audience: Audience) {
+    /// Has `subscribers` told when the operation ends, or now if it has.
+    pub fn subscribe(&mut self, user_data: UserData, subscribers: Subscribers) {
         match &mut self.all[user_data.0].state {
-            State::Ended(outcome) => self.observers.tell(audience, outcome.error.as_ref()),
-            State::Tended(earlier, _) => *earlier = audience.or(mem::take(earlier)),
-            state => *state = State::Tended(audience, None),
+            State::Ended(outcome) => self.observers.tell(subscribers, outcome.error.as_ref()),
+            State::Observed(earlier, _) => *earlier = subscribers.or(mem::take(earlier)),
+            state => *state = State::Observed(subscribers, None),
         }
     }
 
@@ -186,10 +182,10 @@ impl Slots {
     }
 
     /// Keeps `orphan` until the running operation ends, and frees the slot then.
-    pub fn abandon(&mut self, user_data: UserData, orphan: Orphan) {
+    pub fn abandon(&mut self, user_data: UserData, orphan: Option<Orphan>) {
         match &mut self.all[user_data.0].state {
-            State::Tended(_, kept) => *kept = Some(orphan),
-            state => *state = State::Tended(Audience::default(), Some(orphan)),
+            State::Observed(_, kept) => *kept = Some(orphan),
+            state => *state = State::Observed(Subscribers::default(), Some(orphan)),
         }
     }
 

@@ -5,13 +5,18 @@ use std::pin::Pin;
 use std::task::{self, Poll, ready};
 use std::{fmt, mem};
 
+use rucx_ucs::{Error, Result, Status};
+
+use super::buffer::{Sink, Source};
+use super::endpoint::Endpoint;
+use super::failed::Failed;
 use super::issue::{self, Fill, Incoming, Outgoing};
+use super::mode::{Mode, Single};
 use super::op::{Plain, Read, Transfer};
-use super::{
-    Endpoint, EndpointId, Error, Failed, HeapBuf, Mode, Request, Result, Single, Sink, Source, Status,
-    Worker, scope,
-};
-use crate::raw::CloseMode;
+use super::request::Request;
+use super::scope;
+use super::worker::Worker;
+use crate::raw::{CloseMode, EndpointId, HeapBuf};
 
 /// The most that an asynchronous read or write holds in a buffer of its own.
 const CHUNK: usize = 256 << 10;

@@ -2,53 +2,21 @@
 
 use std::fmt;
 
-use super::bell::Topic;
-use super::buffer::zeroed;
+use rucx_ucs::Result;
+
+use super::buffer::{Sink, Source, zeroed};
 use super::driver::Inside;
+use super::endpoint::Endpoint;
+use super::envelope::{Envelope, Selector};
 use super::issue::{self, Incoming, Outgoing};
-use super::next::Arrival;
+use super::mode::{Mode, Single};
+use super::next::{Arrival, Next};
 use super::op::{Receive, Transfer};
-use super::{
-    Endpoint, Label, Mode, Next, RemoteData, Request, Result, Single, Sink, Source, Tag, TagMask, Worker,
-    scope,
-};
-use crate::raw::{MessageId, SendMode};
-
-/// Which messages a receive or a probe accepts. A plain [`Tag`] converts to the selector of just that tag.
-#[derive(Clone, Copy, Debug)]
-pub struct Selector {
-    pub(super) tag: Tag,
-    pub(super) mask: TagMask,
-}
-
-impl Selector {
-    /// Accepts every message.
-    pub const ANY: Selector = Selector::masked(Tag(0), TagMask::NONE);
-
-    /// Accepts the tags that agree with `tag` in the bits that `mask` sets.
-    pub const fn masked(tag: Tag, mask: TagMask) -> Selector {
-        Selector { tag, mask }
-    }
-}
-
-impl From<Tag> for Selector {
-    #[inline]
-    fn from(tag: Tag) -> Selector {
-        Selector::masked(tag, TagMask::ALL)
-    }
-}
-
-/// What is known of a message apart from its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Envelope {
-    /// The tag that it was sent with, or zero if it had none.
-    pub tag: Tag,
-    /// Its length in bytes.
-    pub length: usize,
-    /// The remote data in its [`Label`].
-    pub data: Option<RemoteData>,
-}
+use super::request::Request;
+use super::scope;
+use super::wakers::Topic;
+use super::worker::Worker;
+use crate::raw::{Label, MessageId, SendMode, Tag};
 
 /// Sends. One endpoint's messages are matched in the order sent, whatever their sizes.
 impl<M: Mode> Endpoint<M> {

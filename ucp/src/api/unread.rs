@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::active_message::Fetch;
+use rucx_ucs::{Error, Result, Status};
+
 use super::driver::Inside;
+use super::envelope::Envelope;
+use super::fetch::Fetch;
 use super::observers::Receipt;
 use super::slots::Ending;
-use super::{EndpointId, Envelope, Error, HeapBuf, Label, Result, Status};
-use crate::raw::{Home, MessageId, Ordinal, Recalled, RequestId};
+use crate::raw::{EndpointId, Entered, HeapBuf, Home, Label, MessageId, Ordinal, Recalled, RequestId};
 
 /// Where a receive takes from.
 pub enum Origin {
@@ -21,7 +23,7 @@ pub enum Origin {
 pub type Gather<O> = fn(&mut O, usize) -> Result<HeapBuf>;
 
 /// What a receive needs to be undone.
-pub struct WayBack<O> {
+pub struct Undo<O> {
     pub origin: Origin,
     pub gather: Gather<O>,
     /// Whether the program can have its bytes with no request.
@@ -30,9 +32,9 @@ pub struct WayBack<O> {
     pub receipt: Option<Arc<Receipt>>,
 }
 
-impl<O> WayBack<O> {
-    pub fn new(origin: Origin, gather: Gather<O>, is_lent: bool) -> WayBack<O> {
-        WayBack { origin, gather, is_lent, receipt: None }
+impl<O> Undo<O> {
+    pub fn new(origin: Origin, gather: Gather<O>, is_lent: bool) -> Undo<O> {
+        Undo { origin, gather, is_lent, receipt: None }
     }
 
     /// Begins to undo the receive. False if the program has discarded the message, or has it in a lent buffer and has
@@ -65,7 +67,7 @@ impl<O> WayBack<O> {
         }
     }
 
-    /// Undoes a receive that has ended, and [has taken](WayBack::has_taken) something.
+    /// Undoes a receive that has ended, and [has taken](Undo::has_taken) something.
     pub fn put_back(&self, inside: &Inside<'_>, operation: &mut O, ending: Ending) {
         let Ending { envelope: Envelope { tag, length, data }, ordinal, .. } = ending;
         let home = match &self.origin {
@@ -95,14 +97,8 @@ impl<O> WayBack<O> {
 }
 
 /// Gives a message that was put back while it was arriving its bytes, now that its receive has ended.
-pub fn supply<O>(
-    inside: &Inside<'_>,
-    ordinal: Ordinal,
-    operation: &mut O,
-    gather: Gather<O>,
-    ending: Ending,
-) {
-    inside.raw.supply(ordinal, message_of(operation, gather, ending));
+pub fn supply<O>(raw: &Entered<'_>, ordinal: Ordinal, operation: &mut O, gather: Gather<O>, ending: Ending) {
+    raw.supply(ordinal, message_of(operation, gather, ending));
 }
 
 /// The bytes that a receive has brought, or what the next one has to report in their place.

@@ -12,10 +12,12 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use rucx_ucs::fork::{Epoch, Fd};
+use rucx_ucs::{Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::bell::Topic;
-use super::{Error, Multi, Result, Worker};
+use super::mode::Multi;
+use super::wakers::Topic;
+use super::worker::Worker;
 use crate::raw::sleep_on;
 
 /// How [`Next::wait_by`](crate::Next::wait_by) passes the time.

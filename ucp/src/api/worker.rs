@@ -5,10 +5,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use rucx_ucs::Result;
+
+use super::context::Context;
+use super::driver::Driver;
+use super::mode::{Mode, Single};
 use super::op::Plain;
-use super::request::Terms;
-use super::{Address, Armed, Context, EndpointId, Mode, Request, Result, Single};
-use crate::raw;
+use super::request::{Request, StartOptions};
+use crate::raw::{self, Address, Armed, EndpointId};
 
 /// Receives messages, and advances the operations of its [`Endpoint`](crate::Endpoint)s.
 ///
@@ -36,6 +40,19 @@ use crate::raw;
 /// ```
 pub struct Worker<M: Mode = Single> {
     pub(super) driver: M::Handle,
+}
+
+/// Workers.
+impl Context {
+    /// A worker for this thread alone.
+    pub fn worker(&self) -> Result<Worker> {
+        Ok(Worker { driver: Driver::start::<Single>(&self.raw, None)? })
+    }
+
+    /// A worker in the given thread mode, under a name that logs and the mounted tree show.
+    pub fn worker_with<M: Mode>(&self, _mode: M, name: &str) -> Result<Worker<M>> {
+        Ok(Worker { driver: Driver::start::<M>(&self.raw, Some(name))? })
+    }
 }
 
 impl<M: Mode> Worker<M> {
@@ -71,9 +88,12 @@ impl<M: Mode> Worker<M> {
     }
 
     pub(super) fn flush_of(&self, endpoint: Option<EndpointId>) -> Request<Plain, M> {
-        Request::start(&self.driver, Plain(()), Terms::on(endpoint.unwrap_or_default()), |inside, _, slot| {
-            inside.raw.flush(endpoint, slot.reserve()?)
-        })
+        Request::start(
+            &self.driver,
+            Plain(()),
+            StartOptions::on(endpoint.unwrap_or_default()),
+            |inside, _, slot| inside.raw.flush(endpoint, slot.reserve()?),
+        )
     }
 
     /// Sleeps until [`progress`](Worker::progress) may have work, a [`Signal`] is raised or `deadline` passes.

@@ -30,10 +30,8 @@ pub fn endpoint_failed(worker: &Entered, id: EndpointId, error: Error) {
 pub fn client_arrived(worker: &Entered, listener: ListenerId, client: raw::ConnectionRequest) {
     let listener = worker.listeners.borrow().get(&listener).copied();
     // SAFETY: a listener leaves its worker's table before it is freed.
-    match listener
-        .and_then(|listener| unsafe { Listener::optional(listener) })
-        .map(|listener| listener.handler)
-    {
+    let listener = listener.and_then(|listener| unsafe { Listener::optional(listener) });
+    match listener.map(|listener| listener.handler) {
         Some(Handler::Decides(ucp_listener_conn_handler { cb: Some(decide), arg })) => {
             // SAFETY: the program gave this handler for this listener.
             unsafe { decide(ConnectionRequest(client).into_handle(), arg) };

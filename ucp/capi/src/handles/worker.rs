@@ -121,7 +121,6 @@ impl Worker {
             body(&ManuallyDrop::new(self.reenter()))
         } else {
             // A closure of its own, so that only this branch has to store what `body` has captured.
-            #[expect(clippy::redundant_closure)]
             out_of_line(
                 self,
                 in_child,

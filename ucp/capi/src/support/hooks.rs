@@ -31,9 +31,8 @@ pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_async_context_create(_mode: c_uint, context: *mut *mut c_void) -> ucs_status_t {
     // SAFETY: the caller's contract.
-    status(|| {
-        unsafe { Out::new(context, "the place for the context") }.map(|place| place.set(ptr::dangling_mut()))
-    })
+    let place = unsafe { Out::new(context, "the place for the context") };
+    status(|| place.map(|place| place.set(ptr::dangling_mut())))
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! One rank's stay in a pool or a segment, as this rank sees it.
+//! One rank's membership of a pool or a segment, as this rank sees it.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,10 +9,10 @@ use rucx_ucp::raw::{Access, Region, RemoteKey, Span};
 use rucx_ucs::identity::{Identity, Place};
 use rucx_ucs::{Error, Result, Status};
 
-use super::carrier::Carrier;
 use super::peer::Peer;
-use super::presence::{Presence, Vigil};
-use super::share::{Card, Share};
+use super::pool_worker::PoolWorker;
+use super::presence::{Presence, PresenceThread};
+use super::share::{MemberInfo, Share};
 use crate::{Memory, Rank};
 
 bitflags! {
@@ -41,9 +41,9 @@ pub(crate) struct Member {
 }
 
 enum Holding {
-    /// The vigil is dropped before the word that it keeps.
+    /// The thread is dropped before the word that it keeps.
     Own {
-        _vigil: Vigil,
+        _thread: PresenceThread,
         _presence: Region,
         _shares: Box<[Option<Share>; 2]>,
     },
@@ -58,39 +58,48 @@ pub(super) struct Direct {
 
 impl Member {
     /// This rank, and what the others need to reach it.
-    pub(super) fn own(rank: Rank, shares: [Option<Share>; 2], carrier: &Carrier) -> Result<(Member, Card)> {
-        let word = carrier.worker.context().allocate(Presence::LEN, None, Access::all())?;
+    pub(super) fn own(
+        rank: Rank,
+        shares: [Option<Share>; 2],
+        worker: &PoolWorker,
+    ) -> Result<(Member, MemberInfo)> {
+        let word = worker.raw.context().allocate(Presence::LEN, None, Access::all())?;
         // SAFETY: an allocation starts a page, and the member holds this one.
         let presence = unsafe { Presence::at(word.span().start()) };
-        let vigil = presence.claim()?;
+        let thread = presence.claim()?;
         let regions = shares.each_ref().map(|share| share.as_ref().map(|share| &share.region));
         let spans = regions.map(|region| region.map(Region::span));
-        let card = Card {
+        let info = MemberInfo {
             identity: Identity::ours().clone(),
             place: Place::here(),
-            worker: carrier.worker.address().to_bytes(),
+            worker: worker.raw.address().to_bytes(),
             presence: word.packed_key(),
             keys: regions.map(|region| region.map(Region::packed_key)),
         };
         let member = Member {
             rank,
-            identity: card.identity.clone(),
+            identity: info.identity.clone(),
             shares: spans.map(|span| span.map_or(0, Span::len)),
             has_gone: AtomicBool::default(),
             direct: Some(Direct { presence, shares: spans }).into(),
-            holding: Holding::Own { _vigil: vigil, _presence: word, _shares: shares.into() },
+            holding: Holding::Own { _thread: thread, _presence: word, _shares: shares.into() },
         };
-        Ok((member, card))
+        Ok((member, info))
     }
 
-    pub(super) fn other(rank: Rank, card: Card, carrier: &Arc<Carrier>, here: Place) -> Result<Member> {
-        let peer = Peer::new(&card, format!("rank-{}", rank.0), carrier, here)?;
+    pub(super) fn other(
+        rank: Rank,
+        info: MemberInfo,
+        worker: &Arc<PoolWorker>,
+        here: Place,
+    ) -> Result<Member> {
+        let peer = Peer::new(&info, format!("rank-{}", rank.0), worker, here)?;
         if peer.presence.len() != Presence::LEN {
             return Err(Status::InvalidParam.because("its description is malformed"));
         }
         Ok(Member {
             rank,
-            identity: card.identity,
+            identity: info.identity,
             shares: peer.keys.each_ref().map(|key| key.as_ref().map_or(0, RemoteKey::len)),
             has_gone: AtomicBool::default(),
             direct: if peer.is_near { OnceLock::new() } else { None.into() },
@@ -175,7 +184,7 @@ impl Member {
     }
 
     /// The outcome of copies that involved it.
-    pub(super) fn judge<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(super) fn check_alive<T>(&self, outcome: Result<T>) -> Result<T> {
         use Status::{Canceled, ConnectionReset, InvalidParam, NotConnected, TimedOut};
         let rank = self.rank.0;
         let left = |cause: &str| NotConnected.because(format!("rank {rank} has left or died{cause}"));
@@ -196,7 +205,7 @@ impl Member {
 
 fn mapped(peer: &Peer, key: &RemoteKey) -> Result<Option<Span>> {
     let (endpoint, _) = peer.connect()?;
-    match peer.carrier.worker.enter().key_pointer(endpoint, key, key.address()) {
+    match peer.worker.raw.enter().key_pointer(endpoint, key, key.address()) {
         Ok(start) => Ok(Some(Span::new(start, key.len()))),
         Err(error) if error.status() == Status::Unreachable => Ok(None),
         Err(error) => Err(error),

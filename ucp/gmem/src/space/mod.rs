@@ -1,12 +1,12 @@
 //! What pools and segments have in common: members with shares of memory, and copies between them.
 #![allow(unsafe_code)]
 
-mod carrier;
 mod job;
-mod leg;
 mod member;
+mod member_ops;
 mod peer;
 mod plan;
+mod pool_worker;
 mod presence;
 mod roster;
 mod share;
@@ -18,21 +18,22 @@ use rucx_ucp::raw::{MemoryType, Pinned, Span};
 use rucx_ucs::tree::{self, Published};
 use rucx_ucs::{Error, Result, Status};
 
-use self::carrier::Carrier;
 pub(crate) use self::job::Job;
 pub(crate) use self::member::Member;
 pub use self::member::Reach;
+use self::plan::{End, Remote, Step};
+use self::pool_worker::PoolWorker;
 pub(crate) use self::roster::Roster;
-use self::roster::Usher;
+use self::roster::RosterUpdater;
 pub(crate) use self::share::Share;
 use crate::address::{Layout, can_be_private};
 use crate::ids::SpaceId;
 use crate::store::Subscription;
 use crate::store::wire::{self, Request, Subject};
 use crate::transfer::Role;
-use crate::{Group, Memory, Rank, Transfer};
+use crate::{Group, Location, Memory, Rank, Transfer};
 
-/// A longer copy does not hold its owner's seat, so that news of that member never waits long.
+/// A longer copy does not hold its owner's slot, so that news of that member never waits long.
 const SHORT_COPY: usize = 64 << 10;
 
 /// Keeps an id from being used twice in this rank.
@@ -57,15 +58,15 @@ impl Drop for Claim {
 }
 
 /// From a join to a leave.
-struct Stay {
-    usher: Arc<Usher>,
+struct Membership {
+    updater: Arc<RosterUpdater>,
     _notices: Subscription,
 }
 
 pub(crate) struct Space {
     pub group: Group,
     pub roster: Arc<Roster>,
-    stay: Mutex<Option<Stay>>,
+    membership: Mutex<Option<Membership>>,
     _published: Published,
     _claim: Claim,
 }
@@ -76,49 +77,49 @@ impl Space {
         let roster = Arc::new(Roster::new(claim.1, layout, group.rank()));
         let path = format!("{}/{kind}/{number}", group.0.published.path());
         let published = tree::publish(&path, Arc::downgrade(&roster) as _);
-        Space { group, roster, stay: Mutex::default(), _published: published, _claim: claim }
+        Space { group, roster, membership: Mutex::default(), _published: published, _claim: claim }
     }
 
-    /// Registers a buffer with the worker of this rank's stay, if it is a member.
+    /// Registers a buffer with the worker of this rank's membership, if it is a member.
     ///
     /// # Safety
     /// `buffer` must outlive the result.
     pub unsafe fn pin(&self, buffer: Span) -> Result<Option<Pinned>> {
-        let carrier = self.stay.lock().as_ref().and_then(|stay| stay.usher.carrier());
+        let worker = self.membership.lock().as_ref().and_then(|membership| membership.updater.worker());
         // SAFETY: the caller's promise.
-        carrier.map(|carrier| unsafe { carrier.worker.enter().pin(buffer) }).transpose()
+        worker.map(|worker| unsafe { worker.raw.enter().pin(buffer) }).transpose()
     }
 
     /// Does nothing if this rank is a member. On return it knows the others.
     pub fn join(&self, shares: impl FnOnce() -> Result<[Option<Share>; 2]>) -> Result<()> {
         let (client, Roster { id, layout, rank, .. }) = (self.group.client(), &*self.roster);
         client.check_ours()?;
-        let mut stay = self.stay.lock();
-        if stay.is_some() {
+        let mut membership = self.membership.lock();
+        if membership.is_some() {
             return self.expulsion().map_or(Ok(()), Err);
         }
         let (kind, number) = id.kind_and_number();
-        let carrier = Carrier::new(&self.group.0.context, &format!("{kind}-{number}"), client.timeout)?;
-        let (own, card) = Member::own(*rank, shares()?, &carrier)?;
-        let usher = Arc::new(Usher::new(self.roster.clone(), carrier));
-        let entry = Request::Enter { space: *id, strides: layout.strides, card: wire::encode(&card) };
-        let entered = client.watch(Subject::Members(*id), usher.clone()).and_then(|notices| {
+        let worker = PoolWorker::new(&self.group.0.context, &format!("{kind}-{number}"), client.timeout)?;
+        let (own, info) = Member::own(*rank, shares()?, &worker)?;
+        let updater = Arc::new(RosterUpdater::new(self.roster.clone(), worker));
+        let entry = Request::Enter { space: *id, strides: layout.strides, info: wire::encode(&info) };
+        let entered = client.watch(Subject::Members(*id), updater.clone()).and_then(|notices| {
             // An entry that timed out may yet be made.
             client.call::<()>(entry).inspect_err(|_| client.tell(&Request::Withdraw(*id))).map(|()| notices)
         });
-        let notices = entered.inspect_err(|_| usher.clear())?;
-        self.roster.seat(*rank, Some(Arc::new(own)));
-        *stay = Some(Stay { usher, _notices: notices });
+        let notices = entered.inspect_err(|_| updater.clear())?;
+        self.roster.set(*rank, Some(Arc::new(own)));
+        *membership = Some(Membership { updater, _notices: notices });
         Ok(())
     }
 
     pub fn leave(&self) -> Result<()> {
         self.group.client().check_ours()?;
-        let mut current = self.stay.lock();
-        let stay = current.take().ok_or_else(|| self.absence(self.roster.rank))?;
+        let mut current = self.membership.lock();
+        let membership = current.take().ok_or_else(|| self.absence(self.roster.rank))?;
         // With no store, the others find out from this rank's memory and connections.
         let _ = self.group.client().call::<()>(Request::Withdraw(self.roster.id));
-        stay.usher.clear();
+        membership.updater.clear();
         Ok(())
     }
 
@@ -155,13 +156,13 @@ impl Space {
     }
 
     pub fn members(&self) -> Vec<Rank> {
-        let seated = (!self.group.client().is_inherited()).then(|| self.roster.members());
-        seated.into_iter().flatten().filter(|member| member.is_present()).map(|member| member.rank).collect()
+        let listed = (!self.group.client().is_inherited()).then(|| self.roster.members());
+        listed.into_iter().flatten().filter(|member| member.is_present()).map(|member| member.rank).collect()
     }
 
     pub fn reach(&self, rank: Rank) -> Result<Reach> {
         let member = self.member(rank)?;
-        member.judge(member.reach())
+        member.check_alive(member.reach())
     }
 
     #[inline(always)]
@@ -189,12 +190,12 @@ impl Space {
             && (transfer.is_slice
                 || locate(private).is_none()
                     && self.group.0.context.memory_type(private) == MemoryType::Host);
-        let seat = self.roster.seats.get(place.rank.0 as usize).filter(|_| is_plain)?.0.read();
-        let direct = seat.as_ref()?.known_direct()?;
+        let slot = self.roster.slots.get(place.rank.0 as usize).filter(|_| is_plain)?.0.read();
+        let direct = slot.as_ref()?.known_direct()?;
         let shared = direct.shares[Memory::Host as usize]?.part(place.offset, len)?;
         // A store to memory that has been freed would bring a page of it back.
         direct.presence.holds().then_some(())?;
-        // SAFETY: a transfer's private side is valid, and the seat keeps the share mapped.
+        // SAFETY: a transfer's private side is valid, and the slot keeps the share mapped.
         unsafe { if is_put { shared.copy_from(private) } else { private.copy_from(shared) } };
         direct.presence.holds().then_some(())
     }
@@ -216,13 +217,98 @@ impl Space {
         job.advance();
         started
     }
+
+    /// Refuses the whole batch if any of it is wrong.
+    fn plan(&self, transfers: &[Transfer<'_>]) -> Result<Vec<Step>> {
+        self.group.client().check_ours()?;
+        let mut steps = Vec::new();
+        steps.try_reserve_exact(transfers.len())?;
+        for (index, transfer) in transfers.iter().enumerate() {
+            let named = |error: Error| match transfers.len() {
+                1 => error,
+                _ => error.context(format_args!("entry {index} of the batch")),
+            };
+            steps.push(self.step(transfer).map_err(named)?);
+        }
+        if steps.is_empty() { Err(invalid("the batch is empty")) } else { Ok(steps) }
+    }
+
+    fn step(&self, &Transfer { to, from, direction, is_slice, .. }: &Transfer<'_>) -> Result<Step> {
+        let ((from_role, to_role), len) = (direction.roles(), to.len());
+        let places = [from, to].map(|span| self.roster.layout.locate(span.start().addr()));
+        if len == 0 {
+            return Err(invalid("the copy has no bytes"));
+        } else if places.iter().all(Option::is_some) && to.start().addr().abs_diff(from.start().addr()) < len
+        {
+            return Err(invalid("the source and the destination overlap"));
+        } else if from_role == Role::Any && places == [None; 2] {
+            return Err(invalid(format!("neither the source nor the destination is in {}", self.roster.id)));
+        }
+        let end = |what: &str, span: Span, role, place| match (role, place) {
+            _ if span.start().is_null() => Err(invalid(format!("the {what} is NULL"))),
+            (Role::GlobalHost, Some(Location { memory: Memory::Device, .. })) => Err(invalid(format!(
+                "the {what} is in the device part, and the direction names the host part"
+            ))),
+            (Role::Global | Role::GlobalHost | Role::Any, Some(place)) => self.global_end(what, place, len),
+            (Role::Global | Role::GlobalHost, None) => {
+                Err(invalid(format!("the {what}, {:p}, is not in {}", span.start(), self.roster.id)))
+            }
+            (_, None) if can_be_private(span.start().addr(), len) => {
+                self.private_end(what, span, role, is_slice)
+            }
+            _ => {
+                Err(invalid(format!("the {what}, {len} bytes at {:p}, is not private memory", span.start())))
+            }
+        };
+        Ok(Step {
+            from: end("source", from, from_role, places[0])?,
+            to: end("destination", to, to_role, places[1])?,
+            len,
+        })
+    }
+
+    fn private_end(&self, what: &str, span: Span, role: Role, is_slice: bool) -> Result<End> {
+        let found = if is_slice { MemoryType::Host } else { self.group.0.context.memory_type(span) };
+        match (role, found) {
+            (Role::Host, MemoryType::Cuda) => {
+                Err(invalid(format!("the {what} is device memory, and the direction names the host's")))
+            }
+            (Role::Device, MemoryType::Host) => {
+                Err(invalid(format!("the {what} is host memory, and the direction names a device's")))
+            }
+            _ => Ok(End::Here { span, is_host: found == MemoryType::Host, owner: None }),
+        }
+    }
+
+    fn global_end(&self, what: &str, Location { rank, memory, offset }: Location, len: usize) -> Result<End> {
+        let owner = self.member(rank)?;
+        let share = owner.shares[memory as usize];
+        if offset.saturating_add(len) > share {
+            return Err(invalid(format!(
+                "the {what}, {len} bytes at offset {offset}, leaves rank {}'s {memory} share of {share} bytes",
+                rank.0
+            )));
+        }
+        Ok(match owner.check_alive(owner.direct())?.and_then(|direct| direct.shares[memory as usize]) {
+            Some(share) => End::Here {
+                span: share.skip(offset).take(len),
+                is_host: memory == Memory::Host,
+                owner: Some(owner),
+            },
+            None => End::There(Remote { owner, memory, offset }),
+        })
+    }
+}
+
+fn invalid(cause: impl Into<String>) -> Error {
+    Status::InvalidParam.because(cause)
 }
 
 impl Drop for Space {
     fn drop(&mut self) {
         if self.group.client().is_inherited() {
             // A thread that no longer exists may hold the locks on the way.
-            std::mem::forget((self.stay.get_mut().take(), self.roster.clone()));
+            std::mem::forget((self.membership.get_mut().take(), self.roster.clone()));
         } else {
             let _ = self.leave();
         }

@@ -20,7 +20,7 @@ impl Presence {
     pub const LEN: usize = size_of::<u64>();
 
     /// # Safety
-    /// `word` must be aligned, and stay mapped for as long as this, or its [`Vigil`], is used.
+    /// `word` must be aligned, and stay mapped for as long as this, or its [`PresenceThread`], is used.
     pub unsafe fn at(word: *mut u8) -> Presence {
         Presence(Span::new(word, Presence::LEN))
     }
@@ -43,12 +43,12 @@ impl Presence {
     }
 
     /// Sets the word, for no longer than this process lives.
-    pub fn claim(self) -> Result<Vigil> {
+    pub fn claim(self) -> Result<PresenceThread> {
         let ((claimed, is_claimed), (end, ended)) = (sync_channel(0), sync_channel(0));
-        let thread = service::spawn("rucx-gmem-vigil", move || self.keep(claimed, &ended))
+        let thread = service::spawn("rucx-gmem-alive", move || self.keep(claimed, &ended))
             .map_err(|error| Error::os("start a thread", error))?;
         let _ = is_claimed.recv();
-        Ok(Vigil { thread: Some((end, thread)), epoch: Epoch::now() })
+        Ok(PresenceThread { thread: Some((end, thread)), epoch: Epoch::now() })
     }
 
     /// Holds the word as a robust futex: when a thread ends, the kernel takes its id out of each word on its list.
@@ -83,12 +83,12 @@ impl Presence {
 }
 
 /// The thread whose death clears a [`Presence`]. The program's own threads may end at any time.
-pub(super) struct Vigil {
+pub(super) struct PresenceThread {
     thread: Option<(SyncSender<()>, JoinHandle<()>)>,
     epoch: Epoch,
 }
 
-impl Drop for Vigil {
+impl Drop for PresenceThread {
     fn drop(&mut self) {
         match self.thread.take() {
             Some((end, thread)) if self.epoch.is_current() => {

@@ -11,7 +11,7 @@ use crate::mapping::Mapping;
 
 /// What the store passes to the other members. Whoever has it can reach the memory.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Card {
+pub(super) struct MemberInfo {
     pub identity: Identity,
     pub place: Place,
     pub worker: Vec<u8>,

@@ -14,9 +14,9 @@ use rucx_ucs::fork::Fd;
 use rucx_ucs::{Error, Result, Status, service};
 use serde::de::DeserializeOwned;
 
-use super::dial::{Admission, Application, Whereabouts, read_frame, write_frame};
+use super::dial::{Admission, Application, StoreAddress, read_frame, write_frame};
 use super::server::Server;
-use super::socket::Patient;
+use super::socket::KeepaliveReader;
 use super::wire::{self, CallId, Request, Subject};
 use crate::Rank;
 
@@ -182,7 +182,7 @@ impl Drop for Subscription {
     }
 }
 
-fn listen(url: &str, store: Whereabouts, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
+fn listen(url: &str, store: StoreAddress, stream: &TcpStream, expected: &Weak<Mutex<Expected>>) {
     let dispatch = |(call, body): (CallId, Vec<u8>)| {
         let expected = expected.upgrade().ok_or(Status::Canceled)?;
         let mut expected = expected.lock();
@@ -194,7 +194,7 @@ fn listen(url: &str, store: Whereabouts, stream: &TcpStream, expected: &Weak<Mut
         Ok(())
     };
     let cause = loop {
-        if let Err(cause) = read_frame(Patient(stream), wire::MAX_REPLY).and_then(dispatch) {
+        if let Err(cause) = read_frame(KeepaliveReader(stream), wire::MAX_REPLY).and_then(dispatch) {
             break cause;
         }
     };
@@ -222,7 +222,7 @@ fn listen(url: &str, store: Whereabouts, stream: &TcpStream, expected: &Weak<Mut
 }
 
 /// Finds out whether the store has gone, or only our connection to it.
-fn inquire(store: Whereabouts, expected: &Weak<Mutex<Expected>>) {
+fn inquire(store: StoreAddress, expected: &Weak<Mutex<Expected>>) {
     let mut pause = REMINDER;
     while expected.strong_count() > 0 {
         match store.is_alive() {

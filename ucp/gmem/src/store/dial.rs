@@ -36,17 +36,17 @@ pub(super) struct Admission {
     pub stream: Fd<TcpStream>,
     pub rank: Rank,
     pub server: Option<Server>,
-    pub store: Whereabouts,
+    pub store: StoreAddress,
 }
 
 /// Which store has admitted a rank, and where.
 #[derive(Clone, Copy)]
-pub(super) struct Whereabouts {
+pub(super) struct StoreAddress {
     address: SocketAddr,
     id: StoreId,
 }
 
-impl Whereabouts {
+impl StoreAddress {
     /// Whether that very store still serves. `None` if there is no telling just now.
     pub fn is_alive(self) -> Option<bool> {
         match call(self.address, LONGEST_CONNECT) {
@@ -119,7 +119,7 @@ impl Application<'_> {
             return Err(wire::foreign());
         }
         stream.set_read_timeout(Some(INSPECTION)).map_err(failed)?;
-        Ok(Admission { stream, rank, server: None, store: Whereabouts { address, id: challenge.store } })
+        Ok(Admission { stream, rank, server: None, store: StoreAddress { address, id: challenge.store } })
     }
 }
 

@@ -1,9 +1,9 @@
 //! The key-value server at which ranks meet. It also runs their collectives and keeps the lists of members.
 
 mod client;
+mod collective;
 mod connection;
 mod dial;
-mod gathering;
 mod secret;
 mod server;
 mod socket;

@@ -16,8 +16,8 @@ use rustix::io::Errno;
 use super::connection::Connection;
 use super::secret::{Nonce, Prover, Secret};
 use super::socket::{INSPECTION, resolve};
-use super::state::{Caller, State};
-use super::wire::{self, CallId, Challenge, Hello, StoreId, Welcome};
+use super::state::State;
+use super::wire::{self, CallId, Caller, Challenge, Hello, StoreId, Welcome};
 use crate::{Rank, limits};
 
 /// How long a newcomer has to prove itself.
@@ -100,7 +100,7 @@ fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
 }
 
 /// A connection that has not yet proved itself.
-struct Stranger {
+struct Unidentified {
     connection: Connection,
     from: SocketAddr,
     nonce: Nonce,
@@ -113,7 +113,7 @@ struct Serving {
     secret: Secret,
     state: State,
     /// Oldest first.
-    strangers: VecDeque<Stranger>,
+    unidentified: VecDeque<Unidentified>,
     ranks: BTreeMap<Rank, Connection>,
     host: Option<Rank>,
     paused_until: Option<Instant>,
@@ -125,10 +125,10 @@ impl Serving {
         loop {
             self.paused_until.take_if(|until| *until <= Instant::now());
             let accepts = if self.paused_until.is_some() { PollFlags::empty() } else { PollFlags::IN };
-            let strangers = self.strangers.iter().map(|stranger| &stranger.connection);
-            let connections = self.ranks.values().chain(strangers).map(Connection::interest);
+            let unidentified = self.unidentified.iter().map(|unidentified| &unidentified.connection);
+            let connections = self.ranks.values().chain(unidentified).map(Connection::interest);
             let doors = [PollFd::new(stop, PollFlags::IN), PollFd::new(&listener, accepts)];
-            let greeting = self.strangers.front().map(|stranger| stranger.deadline);
+            let greeting = self.unidentified.front().map(|unidentified| unidentified.deadline);
             let deadline = [self.state.next_deadline(), greeting, self.paused_until, Some(inspection)]
                 .into_iter()
                 .flatten()
@@ -144,10 +144,10 @@ impl Serving {
                     self.dismiss(rank, &error);
                 }
             }
-            for (stranger, is_ready) in mem::take(&mut self.strangers).into_iter().zip(ready) {
-                let from = stranger.from;
-                if (is_ready || stranger.deadline > Instant::now())
-                    && let Err(error) = self.greet(stranger, is_ready)
+            for (unidentified, is_ready) in mem::take(&mut self.unidentified).into_iter().zip(ready) {
+                let from = unidentified.from;
+                if (is_ready || unidentified.deadline > Instant::now())
+                    && let Err(error) = self.greet(unidentified, is_ready)
                 {
                     rucx_ucs::info!("the store turned away {from}: {error}");
                 }
@@ -181,36 +181,37 @@ impl Serving {
                 wire::encode(&Challenge { magic: wire::MAGIC, nonce, store }).into(),
             )?;
             connection.write()?;
-            Ok::<_, Error>(Stranger { connection, from, nonce, deadline: Instant::now() + GREETING })
+            Ok::<_, Error>(Unidentified { connection, from, nonce, deadline: Instant::now() + GREETING })
         };
         for _ in 0..limits::RANKS {
             match listener.accept() {
-                Ok(accepted) => self.strangers.extend(challenge(accepted)),
+                Ok(accepted) => self.unidentified.extend(challenge(accepted)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => {
-                    if self.strangers.pop_front().is_none() {
+                    if self.unidentified.pop_front().is_none() {
                         rucx_ucs::warn!("{}", Error::os("accept a rank at the store", error));
                     }
                     self.paused_until = Some(Instant::now() + PAUSE);
                     break;
                 }
             }
-            if self.strangers.len() > limits::RANKS {
-                self.strangers.pop_front();
+            if self.unidentified.len() > limits::RANKS {
+                self.unidentified.pop_front();
             }
         }
     }
 
-    fn greet(&mut self, mut stranger: Stranger, is_ready: bool) -> Result<()> {
+    fn greet(&mut self, mut unidentified: Unidentified, is_ready: bool) -> Result<()> {
         if is_ready {
-            stranger.connection.read()?;
+            unidentified.connection.read()?;
         }
-        let Some((call, body)) = stranger.connection.next_frame(wire::MAX_GREETING)? else {
-            self.strangers.extend(Some(stranger).filter(|stranger| stranger.deadline > Instant::now()));
+        let Some((call, body)) = unidentified.connection.next_frame(wire::MAX_GREETING)? else {
+            self.unidentified
+                .extend(Some(unidentified).filter(|unidentified| unidentified.deadline > Instant::now()));
             return Ok(());
         };
-        let (hello, mut connection) = (wire::decode::<Hello>(&body)?, stranger.connection);
-        let nonces = [stranger.nonce, hello.nonce];
+        let (hello, mut connection) = (wire::decode::<Hello>(&body)?, unidentified.connection);
+        let nonces = [unidentified.nonce, hello.nonce];
         let welcome = self.secret.verify(Prover::Client, nonces, &hello.proof).and_then(|()| {
             let proof = self.secret.prove(Prover::Store, nonces)?;
             Ok(Welcome { proof, rank: self.state.admit(hello.rank, hello.size)? })

@@ -37,9 +37,9 @@ pub(super) fn check_host(stream: &TcpStream) -> io::Result<()> {
 }
 
 /// Reads past the stream's timeout, for as long as the other host answers.
-pub(super) struct Patient<'a>(pub &'a TcpStream);
+pub(super) struct KeepaliveReader<'a>(pub &'a TcpStream);
 
-impl Read for Patient<'_> {
+impl Read for KeepaliveReader<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         loop {
             match self.0.read(bytes) {

@@ -7,18 +7,11 @@ use std::time::{Duration, Instant};
 use rucx_ucs::{Result, Status};
 use serde::Serialize;
 
-use super::gathering::Gathering;
+use super::collective::Collective;
 use super::values::Values;
-use super::wire::{CallId, Contribution, Party, Request, Subject, encode, encode_reply};
+use super::wire::{CallId, Caller, Contribution, Party, Request, Subject, encode, encode_reply};
 use crate::ids::SpaceId;
 use crate::{Number, Rank, limits};
-
-/// Where a reply or a notice goes.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Caller {
-    pub rank: Rank,
-    pub call: CallId,
-}
 
 /// Shared, since an allgather gives every rank the same one.
 pub(super) type Body = Arc<Vec<u8>>;
@@ -46,7 +39,7 @@ pub(super) struct State {
     values: Values,
     readers: Vec<Reader>,
     watches: BTreeMap<Caller, Subject>,
-    gatherings: BTreeMap<Party, Gathering>,
+    collectives: BTreeMap<Party, Collective>,
     numbers: BTreeMap<Number, Rank>,
     spaces: BTreeMap<SpaceId, Membership>,
     exit: Option<(Rank, i32)>,
@@ -137,8 +130,8 @@ impl State {
                 }
                 now(())
             }
-            Request::Enter { space, strides, card } => {
-                self.enter(space, caller.rank, strides, card).and_then(now)
+            Request::Enter { space, strides, info } => {
+                self.enter(space, caller.rank, strides, info).and_then(now)
             }
             Request::Withdraw(space) => {
                 self.withdraw(space, caller.rank);
@@ -172,7 +165,7 @@ impl State {
             Subject::Exit => self.exit.iter().map(encode).collect(),
             Subject::Members(space) => {
                 let cards = self.spaces.get(space).into_iter().flat_map(|membership| &membership.cards);
-                cards.map(|(rank, card)| encode(&(rank, Some(card)))).collect()
+                cards.map(|(rank, info)| encode(&(rank, Some(info)))).collect()
             }
         };
         self.outbox.extend(notices.into_iter().map(|notice| (watcher, notice.into())));
@@ -188,7 +181,7 @@ impl State {
     fn check_room(&self, rank: Rank) -> Result<()> {
         let own = Caller { rank, call: CallId(0) }..=Caller { rank, call: CallId(u64::MAX) };
         let readers = self.readers.iter().map(|reader| reader.caller);
-        let waiting = readers.chain(self.gatherings.values().flat_map(Gathering::callers));
+        let waiting = readers.chain(self.collectives.values().flat_map(Collective::callers));
         if waiting.filter(|caller| caller.rank == rank).count() + self.watches.range(own).count()
             < limits::WAITS
         {
@@ -200,18 +193,18 @@ impl State {
     fn gather(&mut self, caller: Caller, part: Contribution) -> Result<Option<Vec<u8>>> {
         self.check_room(caller.rank)?;
         let party = part.party.clone();
-        let mut gathering = self.gatherings.remove(&party).unwrap_or_else(|| Gathering::new(&part));
-        let outcome = gathering.admit(caller, part).transpose();
-        let Some(outcome) = outcome.or_else(|| gathering.hopeless(&self.lost).map(Err)) else {
-            self.gatherings.insert(party, gathering);
+        let mut collective = self.collectives.remove(&party).unwrap_or_else(|| Collective::new(&part));
+        let outcome = collective.admit(caller, part).transpose();
+        let Some(outcome) = outcome.or_else(|| collective.hopeless(&self.lost).map(Err)) else {
+            self.collectives.insert(party, collective);
             return Ok(None);
         };
-        let callers = gathering.callers().filter(|other| *other != caller).chain([caller]);
+        let callers = collective.callers().filter(|other| *other != caller).chain([caller]);
         send_all(&mut self.outbox, callers, || encode_reply(outcome));
         Ok(None)
     }
 
-    fn enter(&mut self, space: SpaceId, rank: Rank, strides: [usize; 2], card: Vec<u8>) -> Result<()> {
+    fn enter(&mut self, space: SpaceId, rank: Rank, strides: [usize; 2], info: Vec<u8>) -> Result<()> {
         let membership = self.spaces.entry(space).or_default();
         if !membership.cards.is_empty() && membership.strides != strides {
             let [[host, device], [our_host, our_device]] = [membership.strides, strides];
@@ -221,8 +214,8 @@ impl State {
             )));
         }
         membership.strides = strides;
-        membership.cards.insert(rank, card.clone());
-        self.announce(&Subject::Members(space), &(rank, Some(card)));
+        membership.cards.insert(rank, info.clone());
+        self.announce(&Subject::Members(space), &(rank, Some(info)));
         Ok(())
     }
 
@@ -234,7 +227,7 @@ impl State {
 
     pub fn next_deadline(&self) -> Option<Instant> {
         let readers = self.readers.iter().map(|reader| reader.deadline);
-        readers.chain(self.gatherings.values().map(|gathering| gathering.deadline)).min()
+        readers.chain(self.collectives.values().map(|collective| collective.deadline)).min()
     }
 
     /// A collective fails for all who are in it at once, so that they agree that it has not happened.
@@ -246,10 +239,10 @@ impl State {
             let late = Status::TimedOut.because(format!("nobody set {key:?} within {patience:?}"));
             self.outbox.push((caller, encode_reply::<()>(Err(late)).into()));
         }
-        self.gatherings.retain(|_, gathering| {
-            let overdue = || (gathering.deadline <= now).then(|| gathering.overdue());
-            let Some(failure) = gathering.hopeless(&self.lost).or_else(overdue) else { return true };
-            send_all(&mut self.outbox, gathering.callers(), || encode_reply::<()>(Err(failure)));
+        self.collectives.retain(|_, collective| {
+            let overdue = || (collective.deadline <= now).then(|| collective.overdue());
+            let Some(failure) = collective.hopeless(&self.lost).or_else(overdue) else { return true };
+            send_all(&mut self.outbox, collective.callers(), || encode_reply::<()>(Err(failure)));
             false
         });
     }

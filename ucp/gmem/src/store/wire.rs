@@ -22,6 +22,13 @@ pub(super) const MAX_REPLY: usize = limits::RANKS * limits::CONTRIBUTION + MAX_G
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct CallId(pub u64);
 
+/// Where a reply or a notice goes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Caller {
+    pub rank: Rank,
+    pub call: CallId,
+}
+
 /// What precedes each body.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
@@ -128,7 +135,7 @@ pub(crate) enum Request {
     Enter {
         space: SpaceId,
         strides: [usize; 2],
-        card: Vec<u8>,
+        info: Vec<u8>,
     },
     Withdraw(SpaceId),
     /// Its reply follows every notice of what has happened so far.
@@ -156,8 +163,8 @@ impl Request {
                 limits::check_timeout(*patience)
             }
             Request::TakeNumber { limit } => check("the limit of a number", *limit, 1..=limits::NUMBERS),
-            Request::Enter { space, card, .. } => {
-                space.check().and(check("a member's description", card.len(), 0..=limits::CARD))
+            Request::Enter { space, info, .. } => {
+                space.check().and(check("a member's description", info.len(), 0..=limits::CARD))
             }
             _ => Ok(()),
         }

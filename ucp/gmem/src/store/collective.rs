@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::state::Caller;
-use super::wire::{Contribution, Party};
+use super::wire::{Caller, Contribution, Party};
 use crate::Rank;
 
 /// The most ranges of ranks that an error lists.
 const LISTED: usize = 32;
 
-pub(super) struct Gathering {
+pub(super) struct Collective {
     party: Party,
     size: usize,
     len: usize,
@@ -21,9 +20,9 @@ pub(super) struct Gathering {
     arrived: BTreeMap<Rank, (Caller, Vec<u8>)>,
 }
 
-impl Gathering {
-    pub fn new(first: &Contribution) -> Gathering {
-        Gathering {
+impl Collective {
+    pub fn new(first: &Contribution) -> Collective {
+        Collective {
             party: first.party.clone(),
             size: first.size,
             len: first.bytes.len(),

@@ -11,18 +11,15 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::service::{Handler, Watch};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rucx_ucs::timer::Timer;
+use rucx_ucs::{Error, Result};
 
-use super::{Error, Result};
-
-const GRACE: Itimerspec = Itimerspec {
-    it_interval: Timespec { tv_sec: 0, tv_nsec: 0 },
-    it_value: Timespec { tv_sec: 0, tv_nsec: 1_000_000 },
-};
+const GRACE: Duration = Duration::from_millis(1);
 
 /// What a sleeper waits for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,19 +33,19 @@ pub enum Topic {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(Topic, u64);
+pub struct SleeperId(Topic, u64);
 
-pub struct Bell {
+pub struct Wakers {
     sleepers: Arc<Sleepers>,
     descriptor: Watch<Fd>,
-    _ringer: Arc<Ringer>,
+    _on_readable: Arc<OnReadable>,
 }
 
 /// Wakers run user code even when dropped, so none is woken or dropped under the lock.
 #[derive(Default)]
 struct Sleepers {
     list: Mutex<List>,
-    timer: OnceLock<Watch<Fd>>,
+    timer: OnceLock<(Arc<Timer>, Watch<Arc<Timer>>)>,
     // These two change only under the lock, and spare the busy path from taking it.
     occupied: AtomicBool,
     armed: AtomicBool,
@@ -57,46 +54,45 @@ struct Sleepers {
 
 #[derive(Default)]
 struct List {
-    wakers: BTreeMap<Ticket, Waker>,
-    tickets_given: u64,
+    wakers: BTreeMap<SleeperId, Waker>,
+    ids_given: u64,
 }
 
-struct Ringer(Arc<Sleepers>);
+struct OnReadable(Arc<Sleepers>);
 
-impl Bell {
-    pub fn new(event_fd: BorrowedFd<'_>) -> Result<Bell> {
+impl Wakers {
+    pub fn new(event_fd: BorrowedFd<'_>) -> Result<Wakers> {
         let event_fd =
             event_fd.try_clone_to_owned().map_err(|error| Error::os("copy a descriptor", error))?;
         let event_fd = Fd::new(event_fd);
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
-            .map_err(|error| Error::os("create a timer", error))?;
         let sleepers = Arc::<Sleepers>::default();
-        let _ = sleepers.timer.set(Watch::new(Fd::new(timer), Arc::downgrade(&sleepers) as _)?);
-        let ringer = Arc::new(Ringer(sleepers.clone()));
-        Ok(Bell {
+        let timer = Arc::new(Timer::new()?);
+        let _ = sleepers.timer.set((timer.clone(), Watch::new(timer, Arc::downgrade(&sleepers) as _)?));
+        let on_readable = Arc::new(OnReadable(sleepers.clone()));
+        Ok(Wakers {
             sleepers,
-            descriptor: Watch::new(event_fd, Arc::downgrade(&ringer) as _)?,
-            _ringer: ringer,
+            descriptor: Watch::new(event_fd, Arc::downgrade(&on_readable) as _)?,
+            _on_readable: on_readable,
         })
     }
 
     /// Adds a sleeper, in place of `previous`. The caller has just armed the worker.
-    pub fn sleep(&self, topic: Topic, waker: Waker, previous: Option<Ticket>) -> Ticket {
+    pub fn sleep(&self, topic: Topic, waker: Waker, previous: Option<SleeperId>) -> SleeperId {
         let mut list = self.sleepers.list.lock();
-        list.tickets_given += 1;
-        let ticket = previous.unwrap_or(Ticket(topic, list.tickets_given));
-        let replaced = list.wakers.insert(ticket, waker);
+        list.ids_given += 1;
+        let sleeper = previous.unwrap_or(SleeperId(topic, list.ids_given));
+        let replaced = list.wakers.insert(sleeper, waker);
         self.sleepers.occupied.store(true, Relaxed);
         self.sleepers.armed.store(true, Relaxed);
         drop(list);
         drop(replaced);
         self.descriptor.arm();
-        ticket
+        sleeper
     }
 
     /// Removes a sleeper. It may be the one that was woken to look after the worker, so another takes over.
-    pub fn leave(&self, ticket: Ticket) {
-        drop(self.sleepers.take(|wakers| wakers.remove(&ticket)));
+    pub fn leave(&self, sleeper: SleeperId) {
+        drop(self.sleepers.take(|wakers| wakers.remove(&sleeper)));
         if !self.sleepers.armed.load(Relaxed) {
             self.sleepers.wake_one();
         }
@@ -125,7 +121,7 @@ impl Bell {
 }
 
 impl Sleepers {
-    fn take<T>(&self, take: impl FnOnce(&mut BTreeMap<Ticket, Waker>) -> T) -> T {
+    fn take<T>(&self, take: impl FnOnce(&mut BTreeMap<SleeperId, Waker>) -> T) -> T {
         let mut list = self.list.lock();
         let taken = take(&mut list.wakers);
         self.occupied.store(!list.wakers.is_empty(), Relaxed);
@@ -133,13 +129,13 @@ impl Sleepers {
     }
 
     fn wake(&self, topic: Topic) {
-        // Whoever goes back to sleep meanwhile on another thread has a later ticket or has seen the news.
-        let mut from = Ticket(topic, 0);
-        while let Some((ticket, waker)) = self.take(|wakers| {
-            let ticket = *wakers.range(from..=Ticket(topic, u64::MAX)).next()?.0;
-            wakers.remove_entry(&ticket)
+        // Whoever goes back to sleep meanwhile on another thread has a later id or has seen the news.
+        let mut from = SleeperId(topic, 0);
+        while let Some((sleeper, waker)) = self.take(|wakers| {
+            let sleeper = *wakers.range(from..=SleeperId(topic, u64::MAX)).next()?.0;
+            wakers.remove_entry(&sleeper)
         }) {
-            from = Ticket(topic, ticket.1 + 1);
+            from = SleeperId(topic, sleeper.1 + 1);
             waker.wake();
         }
     }
@@ -159,15 +155,14 @@ impl Sleepers {
     }
 
     fn start_timer(&self) {
-        if let Some(timer) = self.timer.get() {
-            // Fails only for a descriptor that a fork has closed.
-            let _ = rustix::time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &GRACE);
-            timer.arm();
+        if let Some((timer, watch)) = self.timer.get() {
+            timer.start(GRACE);
+            watch.arm();
         }
     }
 }
 
-impl Handler for Ringer {
+impl Handler for OnReadable {
     fn on_ready(&self) {
         // Taken first, so that a lone sleeper costs no timer.
         let first = self.0.take(|wakers| {

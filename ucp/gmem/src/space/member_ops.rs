@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use rucx_ucp::raw::{Data, EndpointId, Span};
 use rucx_ucs::{Result, Status};
 
-use super::carrier::Ticket;
 use super::member::Member;
 use super::peer::Peer;
+use super::pool_worker::BatchId;
 use crate::Memory;
 
 /// A copy goes in pieces, so that one which is merely long is seen to make headway.
@@ -21,14 +21,14 @@ const PIECE: usize = 16 << 20;
 const BRIEFLY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Operation {
     Put,
     Get,
 }
 
 /// A place in the member's memory.
 #[derive(Clone, Copy)]
-pub(super) struct Spot {
+pub(super) struct Position {
     pub memory: Memory,
     pub offset: usize,
 }
@@ -37,7 +37,7 @@ pub(super) struct Spot {
 #[derive(Clone, Copy)]
 struct Route {
     endpoint: EndpointId,
-    ticket: Ticket,
+    batch_id: BatchId,
 }
 
 /// A get of one byte from where a put goes. It takes the same way, and so comes after every earlier put.
@@ -47,23 +47,23 @@ struct Probe {
     _byte: Box<[u8]>,
 }
 
-/// It keeps the member's memory mapped, and uses at most one endpoint. It must be ended with [`Leg::wait`].
-pub(super) struct Leg {
+/// It keeps the member's memory mapped, and uses at most one endpoint. It must be ended with [`MemberOps::wait`].
+pub(super) struct MemberOps {
     pub member: Arc<Member>,
     /// A flush of a later endpoint would say nothing of the puts on this one.
     route: Option<Route>,
     probe: Option<Probe>,
     /// The puts that wait for the probe.
-    held: Vec<(Spot, Span)>,
+    held: Vec<(Position, Span)>,
     /// Where one of the puts that have left goes.
-    put_at: Option<Spot>,
+    put_at: Option<Position>,
     outcome: Result<()>,
 }
 
-impl Leg {
-    pub fn new(member: Arc<Member>, endpoint: Option<EndpointId>) -> Leg {
+impl MemberOps {
+    pub fn new(member: Arc<Member>, endpoint: Option<EndpointId>) -> MemberOps {
         let route = member.peer().zip(endpoint).map(|(peer, endpoint)| Route::open(peer, endpoint));
-        Leg { member, route, probe: None, held: Vec::new(), put_at: None, outcome: Ok(()) }
+        MemberOps { member, route, probe: None, held: Vec::new(), put_at: None, outcome: Ok(()) }
     }
 
     pub fn endpoint(&self) -> Option<EndpointId> {
@@ -71,17 +71,17 @@ impl Leg {
     }
 
     /// # Safety
-    /// `local` must stay valid until the leg has ended.
-    pub unsafe fn send(&mut self, way: Way, at: Spot, local: Span) -> Result<()> {
+    /// `local` must stay valid until [`MemberOps::wait`] has returned.
+    pub unsafe fn send(&mut self, way: Operation, at: Position, local: Span) -> Result<()> {
         let (peer, route) = self.member.peer().zip(self.route).ok_or(Status::InvalidParam)?;
         let needs_probe = self.put_at.is_none() && !peer.is_served_by_device(at.memory);
-        if way == Way::Put && (needs_probe || self.probe.is_some()) {
+        if way == Operation::Put && (needs_probe || self.probe.is_some()) {
             self.held.try_reserve(1)?;
             self.held.push((at, local));
             self.probe.get_or_insert_with(|| Probe::start(peer, route.endpoint, at));
             return Ok(());
         }
-        if way == Way::Put {
+        if way == Operation::Put {
             self.put_at = Some(at);
         }
         // SAFETY: the caller's promise.
@@ -91,10 +91,9 @@ impl Leg {
     /// Lets the held puts go if the owner answers soon.
     pub fn advance(&mut self) {
         let Some((peer, probe)) = self.member.peer().zip(self.probe.as_ref()) else { return };
-        let is_answered = || peer.carrier.pending(probe.route.ticket) == 0;
-        peer.carrier.progress();
-        peer.carrier
-            .drive(|| is_answered() || !probe.started.as_ref().is_ok_and(|at| at.elapsed() < BRIEFLY));
+        let is_answered = || peer.worker.pending(probe.route.batch_id) == 0;
+        peer.worker.progress();
+        peer.worker.drive(|| is_answered() || !probe.started.as_ref().is_ok_and(|at| at.elapsed() < BRIEFLY));
         if is_answered() {
             self.release();
         }
@@ -109,7 +108,7 @@ impl Leg {
             held.into_iter().try_for_each(|(at, local)| {
                 self.put_at = Some(at);
                 // SAFETY: the promise made to `send`.
-                self.route.map_or(Ok(()), |route| unsafe { route.issue(peer, Way::Put, at, local) })
+                self.route.map_or(Ok(()), |route| unsafe { route.issue(peer, Operation::Put, at, local) })
             })
         });
         self.outcome = self.outcome.clone().and(sent);
@@ -120,13 +119,13 @@ impl Leg {
         self.release();
         if let (Some(peer), Some(route), Some(_)) = (self.member.peer(), self.route, self.put_at) {
             let asked = peer
-                .carrier
-                .issue(route.ticket, |entered, user_data| entered.flush(Some(route.endpoint), user_data));
+                .worker
+                .issue(route.batch_id, |entered, user_data| entered.flush(Some(route.endpoint), user_data));
             self.outcome = self.outcome.clone().and(asked);
         }
     }
 
-    /// Follows [`Leg::flush`].
+    /// Follows [`MemberOps::flush`].
     pub fn wait(&self) -> Result<()> {
         let Some((peer, route)) = self.member.peer().zip(self.route) else { return Ok(()) };
         let patience = if self.put_at.is_some() { Patience::Endless } else { Patience::Limited };
@@ -156,10 +155,10 @@ enum Patience {
 }
 
 impl Probe {
-    fn start(peer: &Peer, endpoint: EndpointId, at: Spot) -> Probe {
+    fn start(peer: &Peer, endpoint: EndpointId, at: Position) -> Probe {
         let (route, mut byte) = (Route::open(peer, endpoint), Box::<[u8]>::from([0]));
         // SAFETY: the byte does not move, and every probe is waited for.
-        let started = unsafe { route.issue(peer, Way::Get, at, Span::of_mut(&mut byte)) };
+        let started = unsafe { route.issue(peer, Operation::Get, at, Span::of_mut(&mut byte)) };
         Probe { route, started: started.map(|()| Instant::now()), _byte: byte }
     }
 
@@ -170,33 +169,33 @@ impl Probe {
 
 impl Route {
     fn open(peer: &Peer, endpoint: EndpointId) -> Route {
-        Route { endpoint, ticket: peer.carrier.open() }
+        Route { endpoint, batch_id: peer.worker.open() }
     }
 
     /// # Safety
     /// `local` must stay valid until [`Route::wait`] has returned.
-    unsafe fn issue(self, peer: &Peer, way: Way, at: Spot, local: Span) -> Result<()> {
+    unsafe fn issue(self, peer: &Peer, way: Operation, at: Position, local: Span) -> Result<()> {
         let key = peer.keys[at.memory as usize].as_ref().ok_or(Status::InvalidParam)?;
         (0..local.len()).step_by(PIECE).try_for_each(|done| {
             let (data, at) =
                 (Data::Bytes(local.skip(done).take(PIECE)), key.address().offset(at.offset + done));
             // SAFETY: the caller's promise.
-            peer.carrier.issue(self.ticket, |entered, user_data| unsafe {
+            peer.worker.issue(self.batch_id, |entered, user_data| unsafe {
                 match way {
-                    Way::Put => entered.put(self.endpoint, data, at, key, || Ok(user_data)),
-                    Way::Get => entered.get(self.endpoint, data, at, key, user_data),
+                    Operation::Put => entered.put(self.endpoint, data, at, key, || Ok(user_data)),
+                    Operation::Get => entered.get(self.endpoint, data, at, key, user_data),
                 }
             })
         })
     }
 
     fn wait(self, member: &Member, peer: &Peer, patience: Patience) -> Result<()> {
-        let (carrier, mut outcome, mut has_warned) = (&peer.carrier, Ok(()), false);
-        while let pending @ 1.. = carrier.pending(self.ticket) {
+        let (worker, mut outcome, mut has_warned) = (&peer.worker, Ok(()), false);
+        while let pending @ 1.. = worker.pending(self.batch_id) {
             // It may have left just before an operation began, too early for its departure to cancel that.
             let is_hopeless = || !member.is_present();
-            if !carrier.drive(|| carrier.pending(self.ticket) < pending || is_hopeless()) {
-                let late = Status::TimedOut.because(format!("nothing has moved for {:?}", carrier.patience));
+            if !worker.drive(|| worker.pending(self.batch_id) < pending || is_hopeless()) {
+                let late = Status::TimedOut.because(format!("nothing has moved for {:?}", worker.patience));
                 if patience == Patience::Limited {
                     outcome = Err(late);
                 } else if !std::mem::replace(&mut has_warned, true) {
@@ -205,9 +204,9 @@ impl Route {
             }
             if outcome.is_err() || is_hopeless() {
                 peer.close(self.endpoint);
-                carrier.drive(|| carrier.pending(self.ticket) == 0);
+                worker.drive(|| worker.pending(self.batch_id) == 0);
             }
         }
-        outcome.and(carrier.close(self.ticket))
+        outcome.and(worker.close(self.batch_id))
     }
 }
