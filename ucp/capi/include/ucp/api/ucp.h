@@ -1183,8 +1183,8 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
 
 // Closes an endpoint once all that it was given has been sent. That fails if anything was lost, or if the peer has no
 // room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
-// `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
-// gone on return, and the peer need not call progress.
+// `UCP_EP_CLOSE_FLAG_FORCE` it cancels its operations, and completes once no peer or device uses their buffers. The
+// receives meant for the sends that it cancels fail. The handle is gone on return, and the peer need not call progress.
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep,
                                   const ucp_request_param_t *param);
 
