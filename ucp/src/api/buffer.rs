@@ -1,16 +1,18 @@
 //! What an operation can take its data from, and put it into.
 #![allow(unsafe_code)]
 
+use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
+use rucx_ucs::{Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::scope::Loan;
-use super::{Block, Result, Status};
-use crate::raw::{self, Data, Span};
+use super::loan::Loan;
+use super::slots::{Ending, Orphan};
+use crate::raw::{self, Data, Entered, HeapBuf, Span};
 
 /// Data to send: a [`Buffer`], [`Pieces`] of them, or a [`Packed`] value.
 pub trait Source: Readable {}
@@ -26,7 +28,7 @@ impl<S: Writable> Sink for S {}
 /// |---|---|
 /// | `Vec<T>` | `T` is plain data (`zerocopy`'s `IntoBytes`), such as `u8` or `f64` |
 /// | `Box<T>`, `Arc<T>`, `&'static T` | `T: AsRef<[u8]>`, such as `[u8]`, an array, `str` or `bytes::Bytes` |
-/// | `String`, [`Block`], [`GpuBuffer`](crate::GpuBuffer) | |
+/// | `String`, [`HeapBuf`], [`GpuBuffer`](crate::GpuBuffer) | |
 /// | [`Lent`](crate::Lent), [`LentMut`](crate::LentMut) | inside a [`Scope`](crate::Scope) |
 ///
 /// A slice that is merely borrowed is not one, since forgetting the request would end the borrow early:
@@ -40,7 +42,7 @@ impl<S: Writable> Sink for S {}
 pub trait Buffer: Stable {}
 impl<B: Stable> Buffer for B {}
 
-/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`Block`],
+/// A [`Buffer`] that can be written: `Vec<T>`, `Box<T>` where `T: AsMut<[u8]>`, [`HeapBuf`],
 /// [`GpuBuffer`](crate::GpuBuffer) or [`LentMut`](crate::LentMut). A `Vec` offers its length, not its capacity, and keeps that length.
 ///
 /// ```compile_fail,E0277
@@ -75,10 +77,6 @@ pub trait Readable: Send {
     /// Until the operation that gets the data has ended, `self` may only be moved or forgotten.
     unsafe fn read_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R;
     fn loan(&self) -> Option<Loan>;
-    /// The bytes, if they lie in one place. They are readable while `self` is borrowed.
-    fn whole(&self) -> Option<Span> {
-        None
-    }
 }
 
 pub trait Writable: Send {
@@ -87,8 +85,48 @@ pub trait Writable: Send {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R;
     fn loan(&self) -> Option<Loan>;
     /// The bytes that it was last given, if it keeps them apart since they cannot be read back.
-    fn take_copy(&mut self) -> Option<Block> {
+    fn take_copy(&mut self) -> Option<HeapBuf> {
         None
+    }
+}
+
+/// Holds a value that raw pointers point into. Moving a plain `Box` would assert that there are none.
+pub struct InUse<T>(MaybeUninit<T>);
+
+impl<T> InUse<T> {
+    #[inline]
+    pub fn new(value: T) -> InUse<T> {
+        InUse(MaybeUninit::new(value))
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline]
+    pub fn into_inner(self) -> T {
+        // SAFETY: it is always initialised, and is not dropped a second time.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+
+    /// For the slot of its operation, which gives the value to `on_end`. That must borrow nothing.
+    pub fn into_orphan(self, on_end: impl FnOnce(T, &Entered<'_>, Ending) + Send) -> Orphan
+    where
+        T: Send,
+    {
+        let orphan = Box::new(move |raw: &Entered<'_>, ending| on_end(self.into_inner(), raw, ending));
+        // SAFETY: only the lifetime changes. The only buffers that are not `'static` are loans. Their drop does not
+        // touch what they borrow, and their scope lasts until the orphan has been ended.
+        unsafe { mem::transmute::<Box<dyn FnOnce(&Entered<'_>, Ending) + Send + '_>, Orphan>(orphan) }
+    }
+}
+
+impl<T> Drop for InUse<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_drop() }
     }
 }
 
@@ -113,14 +151,14 @@ stable! {
     [T: AsRef<[u8]> + Send + Sync + ?Sized + 'static] Arc<T> => T::as_ref(this);
     [T: AsRef<[u8]> + Sync + ?Sized] &'static T => T::as_ref(this);
     [] String => str::as_bytes(this);
-    [] Block => this;
+    [] HeapBuf => this;
 }
 
 stable! {
     StableMut::span_mut(this: &mut Self) = Span::of_mut;
     [T: IntoBytes + FromBytes + Send + 'static] Vec<T> => this.as_mut_slice().as_mut_bytes();
     [T: AsMut<[u8]> + Send + ?Sized + 'static] Box<T> => T::as_mut(this);
-    [] Block => this;
+    [] HeapBuf => this;
 }
 
 impl<B: Stable> Readable for B {
@@ -132,11 +170,6 @@ impl<B: Stable> Readable for B {
     #[inline]
     fn loan(&self) -> Option<Loan> {
         Stable::loan(self)
-    }
-
-    #[inline]
-    fn whole(&self) -> Option<Span> {
-        Some(self.span())
     }
 }
 
@@ -249,13 +282,13 @@ pub struct Packed<T>(Box<Unpacked<T>>);
 struct Unpacked<T> {
     value: T,
     /// What the value was made from, for a dropped receive to put back.
-    bytes: Block,
+    bytes: HeapBuf,
 }
 
 impl<T> Packed<T> {
     /// Wraps `value`.
     pub fn new(value: T) -> Packed<T> {
-        Packed(Box::new(Unpacked { value, bytes: Block::default() }))
+        Packed(Box::new(Unpacked { value, bytes: HeapBuf::default() }))
     }
 
     /// Gives the value back.
@@ -279,14 +312,14 @@ impl<T: Pack> Readable for Packed<T> {
 impl<T: Unpack> Writable for Packed<T> {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R {
         let Unpacked { value, bytes } = &mut *self.0;
-        *bytes = Block::default();
+        *bytes = HeapBuf::default();
         let size = value.capacity();
         let convert = Convert::Unpack(NonNull::from(value), NonNull::from(bytes));
         start(Data::Generic(Box::new(Converter { size, convert })))
     }
 
-    fn take_copy(&mut self) -> Option<Block> {
-        Some(std::mem::take(&mut self.0.bytes))
+    fn take_copy(&mut self) -> Option<HeapBuf> {
+        Some(mem::take(&mut self.0.bytes))
     }
 
     fn loan(&self) -> Option<Loan> {
@@ -302,7 +335,7 @@ struct Converter {
 
 enum Convert {
     Pack(NonNull<dyn Pack>),
-    Unpack(NonNull<dyn Unpack>, NonNull<Block>),
+    Unpack(NonNull<dyn Unpack>, NonNull<HeapBuf>),
 }
 
 // SAFETY: it stands for a `&mut` to a value that is `Send`.
@@ -337,8 +370,11 @@ impl raw::Generic for Converter {
         };
         // SAFETY: the request leaves both alone.
         let (value, bytes) = unsafe { (value.as_mut(), bytes.as_mut()) };
-        // SAFETY: the slice is readable. With no memory for the copy, only putting it back fails.
-        *bytes = unsafe { Block::copy_of(&[Span::of(from)], 0) }.unwrap_or_default();
+        // With no memory for the copy, only putting it back fails.
+        *bytes = HeapBuf::new(from.len()).unwrap_or_default();
+        if bytes.len() == from.len() {
+            bytes.copy_from_slice(from);
+        }
         contain("unpack", || value.unpack(offset, from))
     }
 }
@@ -359,7 +395,7 @@ pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
         })
     };
     let copy = |data: Data<'_>| match data {
-        Data::Bytes(span) => fill(&[span]),
+        Data::Bytes(span) | Data::Registered(span, _) => fill(&[span]),
         Data::Pieces(spans) => fill(spans),
         Data::Generic(mut value) => {
             let part = &bytes[..value.packed_size().min(bytes.len())];
@@ -371,12 +407,12 @@ pub fn scatter(bytes: &[u8], into: &mut impl Sink) -> Result<usize> {
 }
 
 /// A copy of the first `length` bytes that an operation which has ended wrote to `from`.
-pub fn gather(from: &mut impl Sink, length: usize) -> Result<Block> {
+pub fn gather(from: &mut impl Sink, length: usize) -> Result<HeapBuf> {
     if let Some(copy) = from.take_copy() {
         let missing = || Status::NoMemory.because("the bytes that were unpacked have not been kept");
         return Some(copy).filter(|copy| copy.len() == length).ok_or_else(missing);
     }
-    let mut block = Block::new(length)?;
+    let mut block = HeapBuf::new(length)?;
     let room = Span::of_mut(&mut block);
     let read = |spans: &[Span]| {
         spans.iter().try_fold(0, |done, span| {
@@ -385,7 +421,7 @@ pub fn gather(from: &mut impl Sink, length: usize) -> Result<Block> {
         })
     };
     let copy = |data: Data<'_>| match data {
-        Data::Bytes(span) => read(&[span]),
+        Data::Bytes(span) | Data::Registered(span, _) => read(&[span]),
         Data::Pieces(spans) => read(spans),
         Data::Generic(_) => Ok(0),
     };

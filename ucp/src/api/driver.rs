@@ -2,19 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::cell::{RefCell, RefMut};
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::active_message::Unfetched;
-use super::bell::{Bell, Ticket, Topic};
-use super::inject::Backlog;
-use super::mode::Mode;
+use rucx_ucs::Result;
+
+use super::arrivals::Arrivals;
 use super::slots::Slots;
-use super::{Armed, ConnectionRequest, EndpointId, RemoteAccess, Result};
-use crate::raw::{self, Charge, CloseMode, Cookie, Event, Issued, ListenerId, Ordinal, Outcome, ThreadMode};
+use super::wakers::{SleeperId, Topic, Wakers};
+use crate::raw::{self, Armed, CloseMode, Event, Outcome, Started, Success, ThreadMode, UserData};
 
 /// How long a wait polls an idle worker before it sleeps: a few times the cost of being woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -22,19 +21,20 @@ const POLLS_PER_CLOCK_READING: u32 = 32;
 /// How often a wait polls when it cannot get the descriptors to sleep on.
 const NAP: Duration = Duration::from_millis(1);
 
-/// What has arrived and waits to be taken.
-#[derive(Default)]
-pub struct Arrivals {
-    /// They count against the worker's budget, so senders wait once too many lie here.
-    pub(super) messages: BTreeMap<u16, VecDeque<(raw::ActiveMessage, Option<Charge>)>>,
-    /// How many have been taken, and those that are back since a fetch was dropped, by id and number.
-    pub(super) messages_taken: u64,
-    pub(super) unfetched: BTreeMap<(u16, u64), Unfetched>,
-    /// Puts with remote data, which count likewise.
-    pub(super) puts: VecDeque<(RemoteAccess, Option<Charge>)>,
-    pub connections: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
-    /// The endpoints that an `Endpoint` will close. Others come from active messages that want a reply.
-    pub owned: HashSet<EndpointId>,
+pub trait Sharing {
+    /// `Rc` or `Arc`. Every type that can reach the driver holds one, and takes its `Send` and `Sync` from it.
+    type Handle: Deref<Target = Driver> + From<Driver> + Clone;
+    const THREAD_MODE: ThreadMode;
+}
+
+/// Each injected operation that waits to leave holds a clone.
+#[derive(Clone, Default)]
+pub struct Backlog(Arc<()>);
+
+impl Backlog {
+    pub fn waiting(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
 }
 
 pub struct Driver {
@@ -42,7 +42,7 @@ pub struct Driver {
     // Reached only through `Inside`, and never borrowed while user code or the raw layer runs.
     slots: RefCell<Slots>,
     arrivals: RefCell<Arrivals>,
-    bell: OnceLock<Bell>,
+    wakers: OnceLock<Wakers>,
     pub backlog: Backlog,
 }
 
@@ -60,20 +60,40 @@ pub struct Inside<'a> {
 #[derive(Default)]
 pub struct Waiting {
     since: Option<Instant>,
-    ticket: Option<Ticket>,
+    sleeper: Option<SleeperId>,
 }
 
 impl Driver {
-    pub fn start<M: Mode>(context: &raw::Context, name: Option<&str>) -> Result<M::Handle> {
+    pub fn start<M: Sharing>(context: &raw::Context, name: Option<&str>) -> Result<M::Handle> {
         // SAFETY: only a driver enters this worker, and `M::Handle` is an `Rc` unless the mode is `Multi`.
         let raw = Arc::new(unsafe { raw::Worker::new(context, M::THREAD_MODE, name) }?);
-        let (slots, arrivals, bell, backlog) = Default::default();
-        Ok(Driver { raw, slots, arrivals, bell, backlog }.into())
+        let (slots, arrivals, wakers, backlog) = Default::default();
+        Ok(Driver { raw, slots, arrivals, wakers, backlog }.into())
     }
 
     #[inline]
     pub fn enter(&self) -> Inside<'_> {
         Inside { raw: self.raw.enter(), driver: self }
+    }
+
+    /// Moves what data can move, and says how much happened. An idle worker is left while it may yield or nap.
+    #[inline(always)]
+    pub fn progress<'a>(&'a self, mut inside: Inside<'a>) -> (Inside<'a>, usize) {
+        if let Some(wakers) = self.wakers.get() {
+            wakers.note_progress();
+        }
+        let progress = inside.raw.progress();
+        let mut work = progress.work();
+        if progress.is_idle() {
+            drop(inside);
+            work += self.raw.idle();
+            inside = self.enter();
+            self.note_use();
+        }
+        if work != 0 {
+            inside.deliver_events();
+        }
+        (inside, work)
     }
 
     /// Progresses until `check` gives a value or the deadline passes, sleeping when nothing happens.
@@ -89,8 +109,8 @@ impl Driver {
         }
         let (mut waiting, mut polls) = (Waiting::default(), 0u32);
         let value = loop {
-            let inside = self.enter();
-            let busy = inside.progress() != 0;
+            let (inside, work) = self.progress(self.enter());
+            let busy = work != 0;
             if let Some(value) = check(&inside) {
                 break Some(value);
             }
@@ -149,11 +169,12 @@ impl Driver {
         waker: &Waker,
         mut check: impl FnMut(&Inside<'_>) -> Option<T>,
     ) -> Poll<T> {
-        let inside = self.enter();
-        let value = check(&inside).or_else(|| {
-            inside.progress();
-            check(&inside)
-        });
+        let mut inside = self.enter();
+        let mut value = check(&inside);
+        if value.is_none() {
+            (inside, _) = self.progress(inside);
+            value = check(&inside);
+        }
         if let Some(value) = value {
             self.stop_waiting(waiting);
             return Poll::Ready(value);
@@ -168,24 +189,24 @@ impl Driver {
 
     #[inline]
     pub fn stop_waiting(&self, waiting: &mut Waiting) {
-        if let Some(ticket) = waiting.ticket.take()
-            && let Some(bell) = self.bell.get()
+        if let Some(sleeper) = waiting.sleeper.take()
+            && let Some(wakers) = self.wakers.get()
         {
-            bell.leave(ticket);
+            wakers.leave(sleeper);
         }
     }
 
     #[inline]
     fn wake(&self, topic: Topic) {
-        if let Some(bell) = self.bell.get() {
-            bell.wake(topic);
+        if let Some(wakers) = self.wakers.get() {
+            wakers.wake(topic);
         }
     }
 
     #[inline]
     pub fn note_use(&self) {
-        if let Some(bell) = self.bell.get() {
-            bell.note_use();
+        if let Some(wakers) = self.wakers.get() {
+            wakers.note_use();
         }
     }
 }
@@ -218,18 +239,6 @@ impl Inside<'_> {
         self.driver.wake(Topic::Anything);
     }
 
-    #[inline]
-    pub fn progress(&self) -> usize {
-        if let Some(bell) = self.driver.bell.get() {
-            bell.note_progress();
-        }
-        let work = self.raw.progress();
-        if work != 0 {
-            self.deliver_events();
-        }
-        work
-    }
-
     /// Wakes whoever waits for an active message with this id, which is back with no progress.
     pub fn wake_for_message(&self, id: u16) {
         self.driver.wake(Topic::ActiveMessage(id));
@@ -237,10 +246,10 @@ impl Inside<'_> {
 
     #[inline]
     pub fn deliver_events(&self) {
-        while let Some((cookie, tag, length, ordinal)) = self.raw.next_ordered_success() {
-            self.end(cookie, Outcome { tag, length, ..Outcome::default() }, ordinal);
+        while let Some(Success { user_data, tag, length, ordinal }) = self.raw.next_success() {
+            self.end(user_data, Outcome { tag, length, ordinal, ..Outcome::default() });
         }
-        if self.raw.has_events() {
+        if self.raw.waiting_events() != 0 {
             self.deliver_other_events();
         }
         self.driver.wake(Topic::Anything);
@@ -248,9 +257,9 @@ impl Inside<'_> {
 
     #[inline(never)]
     fn deliver_other_events(&self) {
-        while let Some((event, charge, ordinal)) = self.raw.next_ordered_event() {
+        while let Some((event, charge)) = self.raw.next_event() {
             match event {
-                Event::Completed(cookie, outcome) => self.end(cookie, outcome, ordinal),
+                Event::Completed(user_data, outcome) => self.end(user_data, outcome),
                 Event::Message(message) => {
                     let id = message.id.0;
                     self.arrivals().messages.entry(id).or_default().push_back((message, charge));
@@ -260,13 +269,15 @@ impl Inside<'_> {
                     self.slots().observers.count(&access);
                     match access.data {
                         Some(_) => self.arrivals().puts.push_back((access, charge)),
-                        None => charge.into_iter().for_each(|charge| self.raw.discharge(charge)),
+                        None => self.raw.discharge(charge),
                     }
                 }
                 Event::EndpointFailed(endpoint, _) => {
                     let owned = self.arrivals().owned.contains(&endpoint);
                     if !owned {
-                        self.start_unattended(|cookie| self.raw.close(endpoint, CloseMode::Force, cookie));
+                        self.start_detached(|user_data| {
+                            self.raw.close(endpoint, CloseMode::Force, user_data)
+                        });
                     }
                     self.driver.wake(Topic::Failure);
                 }
@@ -281,34 +292,34 @@ impl Inside<'_> {
     }
 
     #[inline]
-    fn end(&self, cookie: Cookie, outcome: Outcome, ordinal: Ordinal) {
-        let orphan = self.slots().end(cookie, outcome, ordinal);
+    fn end(&self, user_data: UserData, outcome: Outcome) {
+        let orphan = self.slots().end(user_data, outcome);
         // First, since the scope that lent an orphan's memory may end from now on.
         if let Some((orphan, outcome)) = orphan {
-            orphan.end(self, outcome.into());
+            orphan(&self.raw, outcome.into());
         }
-        self.driver.wake(Topic::Request(cookie.0));
+        self.driver.wake(Topic::Request(user_data.0));
     }
 
-    pub fn cancel(&self, cookie: Cookie) {
-        let request = self.slots().running_request(cookie);
-        if let Some((cookie, outcome)) = request.and_then(|request| self.raw.cancel(request)) {
-            self.end(cookie, outcome, Ordinal::NONE);
+    pub fn cancel(&self, user_data: UserData) {
+        let request = self.slots().running_request(user_data);
+        if let Some((user_data, outcome)) = request.and_then(|request| self.raw.cancel(request)) {
+            self.end(user_data, outcome);
             self.wake_all();
         }
         self.driver.note_use();
     }
 
     /// Starts an operation that has no buffer, with nobody waiting for the result.
-    pub fn start_unattended(&self, start: impl FnOnce(Cookie) -> Result<Issued>) {
-        let Ok(cookie) = self.slots().reserve(false, None) else { return };
-        match start(cookie) {
-            Ok(Issued::Pending(request)) => {
+    pub fn start_detached(&self, start: impl FnOnce(UserData) -> Result<Started>) {
+        let Ok(user_data) = self.slots().reserve(false, None) else { return };
+        match start(user_data) {
+            Ok(Started::Pending(request)) => {
                 self.raw.disown_with_buffer(request);
-                self.slots().abandon(cookie, None);
+                self.slots().abandon(user_data, None);
             }
-            Ok(Issued::Done(outcome)) => drop(self.slots().end_at_once(cookie, outcome.into())),
-            Err(error) => drop(self.slots().end_at_once(cookie, error.into())),
+            Ok(Started::Done(outcome)) => drop(self.slots().end_at_once(user_data, outcome.into())),
+            Err(error) => drop(self.slots().end_at_once(user_data, error.into())),
         }
         self.driver.note_use();
     }
@@ -316,7 +327,7 @@ impl Inside<'_> {
     pub fn arm(&self) -> Result<Armed> {
         let armed = self.raw.arm();
         if !matches!(armed, Ok(Armed::Yes)) {
-            // Arming has used up the signal that the bell was waiting for.
+            // Arming has used up the signal that the wakers were waiting for.
             self.driver.note_use();
             self.driver.wake(Topic::Anything);
         }
@@ -324,16 +335,16 @@ impl Inside<'_> {
     }
 
     fn leave_waker(&self, topic: Topic, waker: Waker, waiting: &mut Waiting) -> Result<Armed> {
-        let bell = match self.driver.bell.get() {
-            Some(bell) => bell,
+        let wakers = match self.driver.wakers.get() {
+            Some(wakers) => wakers,
             None => {
-                let bell = Bell::new(self.driver.raw.event_fd()?)?;
-                self.driver.bell.get_or_init(|| bell)
+                let wakers = Wakers::new(self.driver.raw.event_fd()?)?;
+                self.driver.wakers.get_or_init(|| wakers)
             }
         };
         let armed = self.arm()?;
         if matches!(armed, Armed::Yes) {
-            waiting.ticket = Some(bell.sleep(topic, waker, waiting.ticket));
+            waiting.sleeper = Some(wakers.sleep(topic, waker, waiting.sleeper));
         }
         Ok(armed)
     }

@@ -4,23 +4,29 @@ pub mod op;
 
 mod active_message;
 mod array;
-mod bell;
+mod arrivals;
 mod blocks;
 mod buffer;
 mod context;
 mod counter;
 mod driver;
 mod endpoint;
+mod envelope;
+mod failed;
+mod fetch;
 mod foreign;
 mod gpu;
 mod inject;
 mod issue;
 mod listener;
+mod loan;
 mod memory;
 mod mode;
 mod next;
 mod observers;
 mod one_sided;
+mod parcel;
+mod place;
 mod queue;
 mod request;
 mod scope;
@@ -29,6 +35,8 @@ mod stream;
 mod tag;
 mod unread;
 mod waiting;
+mod wakers;
+mod word;
 mod worker;
 
 pub use rucx_ucs::config::Config;
@@ -41,22 +49,26 @@ pub use self::buffer::{Buffer, BufferMut, Pack, Packed, Pieces, Sink, Source, Un
 pub use self::context::Context;
 pub use self::counter::Counter;
 pub use self::endpoint::Endpoint;
+pub use self::envelope::{Envelope, Selector};
+pub use self::failed::Failed;
 pub use self::foreign::ForeignRegion;
 pub use self::gpu::{GpuBuffer, GpuRegion};
 pub use self::listener::Listener;
 pub use self::memory::{Mapping, Region, SharedMemory};
-pub use self::mode::{Mode, Multi, Parcel, Serialized, Single};
+pub use self::mode::{Mode, Multi, Serialized, Single};
 pub use self::next::Next;
-pub use self::one_sided::{Atomic, Word};
+pub use self::one_sided::Atomic;
+pub use self::parcel::Parcel;
 pub use self::queue::{Completion, CompletionQueue, Queued, Token};
-pub use self::request::{Failed, Request};
+pub use self::request::Request;
 pub use self::scope::{Lent, LentMut, Scope};
 pub use self::stream::Stream;
-pub use self::tag::{Claimed, Envelope, Selector};
+pub use self::tag::Claimed;
 pub use self::waiting::{AutoProgress, Condition, Descriptor, WaitBy};
+pub use self::word::Word;
 pub use self::worker::{Signal, Worker};
 pub use crate::raw::{
-    Access, Address, AmDelivery, AmId, AmOptions, Armed, ArrayOp, Block, ConnectionRequest, Datatype,
-    EndpointId, EndpointInfo, EndpointOptions, Label, MemoryType, RegionId, RemoteAccess, RemoteData,
-    RemoteKey, Resource, Tag, TagMask, Traffic,
+    Access, Address, AmDelivery, AmId, AmOptions, Armed, ArrayOp, ConnectionRequest, Datatype, EndpointId,
+    EndpointInfo, EndpointOptions, HeapBuf, Label, MemoryType, RegionId, RemoteAccess, RemoteData, RemoteKey,
+    Resource, Tag, TagMask, Traffic,
 };

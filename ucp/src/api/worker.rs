@@ -5,10 +5,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use rucx_ucs::Result;
+
+use super::context::Context;
+use super::driver::Driver;
+use super::mode::{Mode, Single};
 use super::op::Plain;
-use super::request::Terms;
-use super::{Address, Armed, Context, EndpointId, Mode, Request, Result, Single};
-use crate::raw;
+use super::request::{Request, StartOptions};
+use crate::raw::{self, Address, Armed, EndpointId};
 
 /// Receives messages, and advances the operations of its [`Endpoint`](crate::Endpoint)s.
 ///
@@ -38,6 +42,19 @@ pub struct Worker<M: Mode = Single> {
     pub(super) driver: M::Handle,
 }
 
+/// Workers.
+impl Context {
+    /// A worker for this thread alone.
+    pub fn worker(&self) -> Result<Worker> {
+        Ok(Worker { driver: Driver::start::<Single>(&self.raw, None)? })
+    }
+
+    /// A worker in the given thread mode, under a name that logs and the mounted tree show.
+    pub fn worker_with<M: Mode>(&self, _mode: M, name: &str) -> Result<Worker<M>> {
+        Ok(Worker { driver: Driver::start::<M>(&self.raw, Some(name))? })
+    }
+}
+
 impl<M: Mode> Worker<M> {
     /// What a peer needs to [`connect`](Worker::connect) to this worker. Whoever has it can.
     pub fn address(&self) -> &Address {
@@ -57,7 +74,7 @@ impl<M: Mode> Worker<M> {
     /// Moves what data can move without blocking. Gives zero if nothing happened.
     #[inline]
     pub fn progress(&self) -> usize {
-        self.driver.enter().progress()
+        self.driver.progress(self.driver.enter()).1
     }
 
     /// Has each endpoint's earlier operations take effect, and its gets and atomics end, before its later ones start.
@@ -74,8 +91,8 @@ impl<M: Mode> Worker<M> {
         Request::start(
             &self.driver,
             Plain(()),
-            Terms::on(endpoint.unwrap_or_default()),
-            |inside, _, cookie| inside.raw.flush(endpoint, cookie),
+            StartOptions::on(endpoint.unwrap_or_default()),
+            |inside, _, slot| inside.raw.flush(endpoint, slot.reserve()?),
         )
     }
 

@@ -453,6 +453,9 @@ enum ucs_config_print_flags {
     UCS_CONFIG_PRINT_COMMENT_DEFAULT = (1 << 4),
 };
 
+// A worker's address as bytes, which may be copied anywhere.
+struct ucp_address;
+
 struct ucp_config;
 
 struct ucp_conn_request;
@@ -465,15 +468,12 @@ struct ucp_listener;
 
 struct ucp_mem;
 
+// A message that a probe has claimed.
+struct ucp_recv_desc;
+
 struct ucp_rkey;
 
 struct ucp_worker;
-
-// A worker's address as bytes, which may be copied anywhere.
-struct ucp_address;
-
-// A message that a probe has claimed.
-struct ucp_recv_desc;
 
 typedef struct ucp_worker *ucp_worker_h;
 
@@ -993,8 +993,6 @@ typedef enum ucs_config_print_flags ucs_config_print_flags_t;
 
 
 
-
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1185,8 +1183,8 @@ ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
 
 // Closes an endpoint once all that it was given has been sent. That fails if anything was lost, or if the peer has no
 // room for a send for `UCX_LINGER`; such a send goes on only if the program still has its request. With
-// `UCP_EP_CLOSE_FLAG_FORCE` it closes at once, and the receives meant for the sends that it cancels fail. The handle is
-// gone on return, and the peer need not call progress.
+// `UCP_EP_CLOSE_FLAG_FORCE` it cancels its operations, and completes once no peer or device uses their buffers. The
+// receives meant for the sends that it cancels fail. The handle is gone on return, and the peer need not call progress.
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep,
                                   const ucp_request_param_t *param);
 
