@@ -34,15 +34,22 @@ impl Shared {
         let tuning = Tuning::new(&config);
         let memory = Memory::new(rucx_uct::open_domains(&config), tuning.atomics, remind)?;
         check_transports(&config, &memory)?;
-        let leaves_host = |domain: &Arc<Domain>| matches!(domain.iface_attr().reach, Reach::Network | Reach::Fabric);
+        let leaves_host =
+            |domain: &Arc<Domain>| matches!(domain.iface_attr().reach, Reach::Network | Reach::Fabric);
         let network = memory.domains().iter().any(leaves_host).then(|| Network::scan(&config)).transpose()?;
-        let name = name.map_or_else(|| format!("ucp_context_{}", MADE.fetch_add(1, Ordering::Relaxed)), str::to_owned);
+        let name = name
+            .map_or_else(|| format!("ucp_context_{}", MADE.fetch_add(1, Ordering::Relaxed)), str::to_owned);
         // The first context also makes the process visible. A program runs just as well if that fails.
-        if let Err(error) = tree::serve(&config) { rucx_ucs::warn!("rucx doctor and rucx vfs will not see this process: {error}"); }
+        if let Err(error) = tree::serve(&config) {
+            rucx_ucs::warn!("rucx doctor and rucx vfs will not see this process: {error}");
+        }
         Ok(Arc::new_cyclic(|this: &std::sync::Weak<Shared>| Shared {
             published: tree::publish(&format!("ucp/context/{}", escape(&name)), this.clone()),
             selector: Arc::new(Selector::new(&name, tuning, Protocols::estimate)),
-            memory: Arc::new(memory), name, config, network,
+            memory: Arc::new(memory),
+            name,
+            config,
+            network,
         }))
     }
 }

@@ -83,11 +83,15 @@ impl Pair {
     /// Lets `workers` work until they are idle, and fetches the data that waits for them.
     fn settle(&mut self, workers: std::ops::Range<usize>) {
         let into = Span::new(self.buffers.as_mut_ptr(), ROOM);
-        while self.workers[workers.clone()].iter().map(|worker| worker.enter().progress().work()).sum::<usize>() > 0
+        while self.workers[workers.clone()]
+            .iter()
+            .map(|worker| worker.enter().progress().work())
+            .sum::<usize>()
+            > 0
         {
             for worker in self.workers.iter().map(Worker::enter) {
                 while let Some((event, charge)) = worker.next_event() {
- worker.discharge(charge);
+                    worker.discharge(charge);
                     if let Event::Message(ActiveMessage { body: AmBody::Announced(body), .. }) = event {
                         // SAFETY: the buffer outlives the workers.
                         let _ = unsafe { worker.am_fetch(body, Data::Bytes(into), UserData(0)) };
@@ -111,7 +115,8 @@ impl Pair {
                 worker.tag_recv(Tag(1), TagMask::ALL, a, user_data),
                 worker.tag_recv(Tag(2), TagMask(3), b, user_data),
                 worker.tag_send(ep, Tag(7), c, SendMode::Standard, || Ok(user_data)),
-                worker.tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, || Ok(user_data)),
+                worker
+                    .tag_send(ep, Tag(7), Data::Bytes(Span::EMPTY), SendMode::Synchronous, || Ok(user_data)),
                 worker.am_send(ep, AmId(1), b"header", d, AmOptions::default(), || Ok(user_data)),
                 worker.stream_recv(ep, e, 8, user_data),
                 worker.get(ep, f, there, key, user_data),
@@ -174,7 +179,11 @@ pub fn handshakes(bytes: &[u8]) {
     });
     let worker = LISTENER.0.enter();
     let _ = worker.change(|driver| greet_all(&mut driver.wireup, &mut driver.state.cx, LISTENER.1, bytes));
-    assert_eq!(worker.with_state(|driver| driver.state.cx.conns.len()), Some(0), "a caller with no lanes to offer became a peer");
+    assert_eq!(
+        worker.with_state(|driver| driver.state.cx.conns.len()),
+        Some(0),
+        "a caller with no lanes to offer became a peer"
+    );
     while worker.next_event().is_some() {}
 }
 
@@ -220,7 +229,11 @@ pub fn frames(bytes: &[u8]) {
         pair.workers[0].enter().with_state(|driver| {
             let cx = &mut driver.state.cx;
             let lane = cx.link(cx.endpoints.get(pair.endpoints[0])?.conn)?.messages;
-            let parts: Vec<_> = payload.iter().enumerate().map(|(index, part)| part.take(total.saturating_sub(index * ROOM))).collect();
+            let parts: Vec<_> = payload
+                .iter()
+                .enumerate()
+                .map(|(index, part)| part.take(total.saturating_sub(index * ROOM)))
+                .collect();
             let am = cx.ifaces.am(lane.iface)?;
             let sent = match header {
                 Some(header) => am.send(lane.ep, &header, &parts, total, Method::Copy),
@@ -244,7 +257,9 @@ pub fn frames(bytes: &[u8]) {
     }
     while worker.next_event().is_some() {}
     worker.close(pair.endpoints[1], CloseMode::Force, UserData(0)).unwrap();
-    let are_posted = worker.with_state(|driver| driver.state.cx.requests.iter().all(|(_, request)| request.stage == Stage::Posted));
+    let are_posted = worker.with_state(|driver| {
+        driver.state.cx.requests.iter().all(|(_, request)| request.stage == Stage::Posted)
+    });
     assert_eq!(are_posted, Some(true), "an operation outlived its peer");
 }
 

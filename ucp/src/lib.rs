@@ -36,7 +36,25 @@ pub mod raw;
 pub mod select;
 pub mod settings;
 
-mod access; mod api; mod collections; mod conn; mod context; mod credit; mod datatype; mod matching; mod memory; mod op; mod proto; mod report; mod request; mod signals; mod tuning; mod types; mod wire; mod wireup; mod worker;
+mod access;
+mod api;
+mod collections;
+mod conn;
+mod context;
+mod credit;
+mod datatype;
+mod matching;
+mod memory;
+mod ops;
+mod proto;
+mod report;
+mod request;
+mod signals;
+mod tuning;
+mod types;
+mod wire;
+mod wireup;
+mod worker;
 
 pub use api::*;
 #[cfg(feature = "fuzz")]

@@ -16,9 +16,13 @@ pub(crate) enum Urgency {
 }
 
 impl Urgency {
-    pub fn tick(self) -> Duration { Duration::from_micros(if self == Urgency::Soon { 450 } else { 2000 }) }
+    pub fn tick(self) -> Duration {
+        Duration::from_micros(if self == Urgency::Soon { 450 } else { 2000 })
+    }
 
-    fn of(code: u8) -> Option<Urgency> { [Urgency::Later, Urgency::Soon].into_iter().find(|urgency| *urgency as u8 == code) }
+    fn of(code: u8) -> Option<Urgency> {
+        [Urgency::Later, Urgency::Soon].into_iter().find(|urgency| *urgency as u8 == code)
+    }
 }
 
 #[derive(Default)]
@@ -37,26 +41,42 @@ pub(crate) struct Signals {
 }
 
 impl Signals {
-    pub fn with(timer: Arc<Timer>) -> Signals { Signals { timer: Some(timer), ..Signals::default() } }
+    pub fn with(timer: Arc<Timer>) -> Signals {
+        Signals { timer: Some(timer), ..Signals::default() }
+    }
 
     #[inline(always)]
-    pub fn progress_calls(&self) -> u64 { self.progress.load(Relaxed) }
+    pub fn progress_calls(&self) -> u64 {
+        self.progress.load(Relaxed)
+    }
 
     #[inline(always)]
-    pub fn note_progress_call(&self) { self.progress.store(self.progress_calls() + 1, Relaxed); }
+    pub fn note_progress_call(&self) {
+        self.progress.store(self.progress_calls() + 1, Relaxed);
+    }
 
-    pub fn call_attention(&self) { self.attention.store(true, Relaxed); }
+    pub fn call_attention(&self) {
+        self.attention.store(true, Relaxed);
+    }
 
     #[inline(always)]
-    pub fn wants_attention(&self) -> bool { self.attention.load(Relaxed) }
+    pub fn wants_attention(&self) -> bool {
+        self.attention.load(Relaxed)
+    }
 
-    pub fn take_attention(&self) -> bool { self.wants_attention() && self.attention.swap(false, Relaxed) }
+    pub fn take_attention(&self) -> bool {
+        self.wants_attention() && self.attention.swap(false, Relaxed)
+    }
 
     /// Has the service thread finish what the owner leaves behind. One timer serves a whole burst.
     #[inline(always)]
     pub fn arm_timer(&self, urgency: Urgency) {
-        if self.wanted.load(Relaxed) < urgency as u8 { self.wanted.store(urgency as u8, Relaxed); }
-        if self.ticking.load(Relaxed) < urgency as u8 { self.start_timer(Some(urgency), urgency.tick()); }
+        if self.wanted.load(Relaxed) < urgency as u8 {
+            self.wanted.store(urgency as u8, Relaxed);
+        }
+        if self.ticking.load(Relaxed) < urgency as u8 {
+            self.start_timer(Some(urgency), urgency.tick());
+        }
     }
 
     /// With no urgency, the next `arm_timer` starts it anew.
@@ -72,10 +92,14 @@ impl Signals {
         self.timer.iter().for_each(|timer| timer.stop());
     }
 
-    pub fn ticking(&self) -> Option<Urgency> { Urgency::of(self.ticking.load(Relaxed)) }
+    pub fn ticking(&self) -> Option<Urgency> {
+        Urgency::of(self.ticking.load(Relaxed))
+    }
 
     /// The urgency of the work that has been left behind since the last call.
-    pub fn take_wanted(&self) -> Option<Urgency> { Urgency::of(self.wanted.swap(0, Relaxed)) }
+    pub fn take_wanted(&self) -> Option<Urgency> {
+        Urgency::of(self.wanted.swap(0, Relaxed))
+    }
 
     /// Notes a tick. True if the owner has made no progress call since the last.
     pub fn tick(&self) -> bool {

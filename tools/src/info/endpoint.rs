@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use rucx_ucp::select::{Candidate, Operation, Table};
+use rucx_ucp::select::{Candidate, Operation, SelectKey, Table};
 use rucx_ucp::{Address, Context, Endpoint, Worker};
 use rucx_ucs::config::Size;
 use rucx_ucs::{Result, Status};
@@ -51,13 +51,12 @@ impl std::str::FromStr for Features {
 impl Features {
     fn include(&self, operation: Operation) -> bool {
         let letters: &[char] = match operation {
-            Operation::Tag | Operation::TagBurst | Operation::TagPieces => &['t'],
-            Operation::ActiveMessage | Operation::ActiveMessagePieces => &['m'],
-            Operation::GpuMessage => &['t', 'm'],
-            Operation::GpuMemory => &['r'],
+            Operation::Tag => &['t'],
+            Operation::ActiveMessage => &['m'],
+            Operation::Fetch => &['t', 'm'],
             Operation::Stream => &['s'],
-            Operation::AllocatedMemory | Operation::RegisteredMemory => &['r', 'a'],
-            _ => &['t', 'm'],
+            Operation::PutGet => &['r'],
+            Operation::Atomic => &['a'],
         };
         self.0.contains(letters)
     }
@@ -89,7 +88,7 @@ impl Protocols {
         };
         endpoint.wait_connected()?;
         let mut tables = endpoint.protocols()?;
-        tables.retain(|table| peer.features.as_ref().is_none_or(|wanted| wanted.include(table.operation)));
+        tables.retain(|table| peer.features.as_ref().is_none_or(|wanted| wanted.include(table.key.op)));
         let lanes = objects::names(&endpoint.info()?.lanes);
         endpoint.close().wait()?;
         Ok(Protocols { peer: peer.placement, lanes, tables })
@@ -101,9 +100,9 @@ impl Protocols {
         distinct.map(panel).collect()
     }
 
-    fn earlier_like(&self, table: &Table) -> Option<Operation> {
+    fn earlier_like(&self, table: &Table) -> Option<SelectKey> {
         let first = self.tables.iter().find(|other| other.candidates == table.candidates)?;
-        Some(first.operation).filter(|&operation| operation != table.operation)
+        Some(first.key).filter(|&key| key != table.key)
     }
 }
 
@@ -112,7 +111,7 @@ impl fmt::Display for Protocols {
         writeln!(f, "#\n# Lanes: {}\n#", self.lanes.join(", "))?;
         for table in &self.tables {
             match self.earlier_like(table) {
-                Some(earlier) => writeln!(f, "# {}: the same as {earlier}", table.operation)?,
+                Some(earlier) => writeln!(f, "# {}: the same as {earlier}", table.key)?,
                 None => table.to_string().lines().try_for_each(|line| writeln!(f, "# {line}"))?,
             }
         }
@@ -168,7 +167,7 @@ fn panel(table: &Table) -> Panel {
         (point, format!("{} from {}", range.protocol, Size(range.first)))
     });
     Panel {
-        title: table.operation.to_string(),
+        title: table.key.to_string(),
         unit: "estimated microseconds",
         curves: table.candidates.iter().filter_map(curve).collect(),
         marks: marks.collect(),

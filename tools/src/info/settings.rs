@@ -51,7 +51,10 @@ impl Settings {
         Settings {
             entries: config.entries().into_iter().filter(|entry| entry.name.contains(&wanted)).collect(),
             unused: config.unused().into_iter().filter(|unused| unused.name.contains(&wanted)).collect(),
-            misnamed: rucx_uct::misnamed(config).into_iter().filter(|text| text.contains(&wanted)).collect(),
+            misnamed: rucx_uct::unknown_names(config)
+                .into_iter()
+                .filter(|text| text.contains(&wanted))
+                .collect(),
             style: style.clone(),
         }
     }

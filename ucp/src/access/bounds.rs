@@ -90,8 +90,14 @@ pub(crate) fn misaligned(at: RemoteAddress, len: usize) -> Error {
 }
 
 #[cold]
-pub(crate) fn stale_key() -> Error { Status::InvalidParam.because("the remote key is stale, or belongs to another peer") }
+pub(crate) fn stale_key() -> Error {
+    Status::InvalidParam.because("the remote key is stale, or belongs to another peer")
+}
 
 /// What a notice tells a region's owner, apart from where.
 #[derive(Clone, Copy)]
-pub(crate) struct Notice { pub length: usize, pub access: Access, pub data: Option<RemoteData> }
+pub(crate) struct Notice {
+    pub length: usize,
+    pub access: Access,
+    pub data: Option<RemoteData>,
+}

@@ -1,6 +1,10 @@
 //! What a one-sided operation may do to a region, and doing it with this processor.
 
-mod array; mod atomic; mod bounds; mod elements; mod window;
+mod array;
+mod atomic;
+mod bounds;
+mod elements;
+mod window;
 
 pub use self::array::Array;
 pub use self::atomic::{Atomic, AtomicOp, AtomicWidth};

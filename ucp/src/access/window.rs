@@ -14,13 +14,19 @@ use super::bounds::{Access, Bounds, misaligned};
 use super::elements;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Window<'a> { memory: Span, bounds: Bounds, lifetime: PhantomData<&'a ()> }
+pub(crate) struct Window<'a> {
+    memory: Span,
+    bounds: Bounds,
+    lifetime: PhantomData<&'a ()>,
+}
 
 impl<'a> Window<'a> {
     /// # Safety
     /// For `'a`, `memory` must hold the bytes of `bounds`, equally aligned to 8, and allow what those allow.
     #[inline(always)]
-    pub unsafe fn new(memory: Span, bounds: Bounds) -> Window<'a> { Window { memory, bounds, lifetime: PhantomData } }
+    pub unsafe fn new(memory: Span, bounds: Bounds) -> Window<'a> {
+        Window { memory, bounds, lifetime: PhantomData }
+    }
 
     #[inline(always)]
     pub fn read(self, at: RemoteAddress, len: usize) -> Result<Bytes<'a>> {
@@ -74,7 +80,6 @@ impl<'a> Window<'a> {
         }
     }
 
-
     /// Runs an atomic on an array, and stores the old values unless `old` is empty.
     pub fn array(self, at: RemoteAddress, array: Array, inputs: Bytes<'_>, old: BytesMut<'_>) -> Result<()> {
         array.datatype.check_supported()?;
@@ -93,7 +98,12 @@ impl<'a> Window<'a> {
 }
 
 /// What an atomic would give, and what the aligned 64 bits around its word would become, if those held `bits`.
-pub(crate) fn rehearse(region: Bounds, at: RemoteAddress, atomic: Atomic, mut bits: u64) -> Result<(u64, u64)> {
+pub(crate) fn rehearse(
+    region: Bounds,
+    at: RemoteAddress,
+    atomic: Atomic,
+    mut bits: u64,
+) -> Result<(u64, u64)> {
     let first = at.0 & !7;
     let start = first.max(region.start.0);
     let end = first.saturating_add(8).min(region.start.0.saturating_add(region.len as u64));

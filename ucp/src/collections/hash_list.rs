@@ -45,7 +45,12 @@ impl HashList {
 
     /// One chain, whatever the key.
     pub fn single() -> HashList {
-        HashList { buckets: vec![in Paged; EMPTY; 1], links: List::new_in(Paged), len: 0, grows_at: usize::MAX }
+        HashList {
+            buckets: vec![in Paged; EMPTY; 1],
+            links: List::new_in(Paged),
+            len: 0,
+            grows_at: usize::MAX,
+        }
     }
 
     #[inline(always)]

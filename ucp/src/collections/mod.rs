@@ -1,6 +1,9 @@
 //! Containers that report a lack of memory instead of aborting, and that give a flood's memory back.
 
-mod hash_list; mod paged; mod queue; mod slab;
+mod hash_list;
+mod paged;
+mod queue;
+mod slab;
 
 pub(crate) use self::hash_list::{HashList, mix};
 pub(crate) use self::paged::{List, Map, Paged, no_memory};

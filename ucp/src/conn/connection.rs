@@ -21,7 +21,10 @@ use crate::wire::{Address, Profile, RailKeys};
 
 /// Operations, and their data.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Count { pub messages: u64, pub bytes: u64 }
+pub(crate) struct Count {
+    pub messages: u64,
+    pub bytes: u64,
+}
 
 impl Count {
     #[inline(always)]
@@ -149,22 +152,36 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// One to a listener, or from a listener's client.
-    pub fn private(listener: Option<SocketAddr>, profile: Option<Profile>, sockets: Option<(SocketAddr, SocketAddr)>) -> Connection {
+    pub fn private(
+        listener: Option<SocketAddr>,
+        profile: Option<Profile>,
+        sockets: Option<(SocketAddr, SocketAddr)>,
+    ) -> Connection {
         Connection { listener, profile, sockets, is_private: true, ..Connection::default() }
     }
 
     #[inline(always)]
-    pub fn gate(&self) -> &Gate { &self.gate }
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
 
     #[inline(always)]
-    pub(super) fn shut_gate(&mut self) { (self.gate.is_clear, self.gate.inline_below, self.gate.mapped_below) = (false, 0, 0); }
+    pub(super) fn shut_gate(&mut self) {
+        (self.gate.is_clear, self.gate.inline_below, self.gate.mapped_below) = (false, 0, 0);
+    }
 
     /// Opens the gate if nothing is in the way. It must follow any change of the tables.
     pub fn review_gate(&mut self) {
         match (&self.link, &self.profile) {
             (Some(link), Some(profile)) if self.queue.is_empty() && self.error.is_none() => {
                 let (inline_below, mapped_below) = (link.inline_below(), link.mapped_below());
-                self.gate = Gate { is_clear: true, lane: link.messages, inline_below, mapped_below, context: profile.context };
+                self.gate = Gate {
+                    is_clear: true,
+                    lane: link.messages,
+                    inline_below,
+                    mapped_below,
+                    context: profile.context,
+                };
             }
             _ => self.shut_gate(),
         }
@@ -179,42 +196,66 @@ impl Connection {
     }
 
     #[inline(always)]
-    pub fn error(&self) -> Option<&Error> { self.error.as_ref() }
-
-    #[inline(always)]
-    pub fn is_deaf(&self) -> bool { self.is_deaf }
-
-    /// Whether messages may still be sent to it, now or once it has connected.
-    pub fn is_open(&self) -> bool { self.error.is_none() && !self.is_muted }
-
-    /// Whether it has failed, and all that involved it has been aborted since.
-    pub fn has_aborted_all(&self) -> bool { self.has_aborted_all }
-
-    pub fn ended_on_purpose(&self) -> bool {
-        self.said_goodbye || self.was_told_goodbye || self.error().is_some_and(|error| error.status() == Status::Canceled)
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_ref()
     }
 
-    pub fn endpoints(&self) -> impl ExactSizeIterator<Item = EndpointId> { self.channels.values().copied() }
+    #[inline(always)]
+    pub fn is_deaf(&self) -> bool {
+        self.is_deaf
+    }
 
-    pub fn endpoint_facing(&self, channel: Channel) -> Option<EndpointId> { self.channels.get(&channel).copied() }
+    /// Whether messages may still be sent to it, now or once it has connected.
+    pub fn is_open(&self) -> bool {
+        self.error.is_none() && !self.is_muted
+    }
 
-    pub fn requests(&self) -> List { self.requests }
+    /// Whether it has failed, and all that involved it has been aborted since.
+    pub fn has_aborted_all(&self) -> bool {
+        self.has_aborted_all
+    }
 
-    pub fn has_unfinished(&self) -> bool { self.unfinished > 0 }
+    pub fn ended_on_purpose(&self) -> bool {
+        self.said_goodbye
+            || self.was_told_goodbye
+            || self.error().is_some_and(|error| error.status() == Status::Canceled)
+    }
+
+    pub fn endpoints(&self) -> impl ExactSizeIterator<Item = EndpointId> {
+        self.channels.values().copied()
+    }
+
+    pub fn endpoint_facing(&self, channel: Channel) -> Option<EndpointId> {
+        self.channels.get(&channel).copied()
+    }
+
+    pub fn requests(&self) -> List {
+        self.requests
+    }
+
+    pub fn has_unfinished(&self) -> bool {
+        self.unfinished > 0
+    }
 
     /// Whether all that has ended here has also taken effect there.
     #[inline]
     pub fn is_flushed(&self) -> bool {
         match self.link {
             _ if self.error.is_some() => true,
-            Some(_) => (self.queue.takes_control() || self.queue.is_paused) && self.queue.last_buffered.is_none() && self.one_sided.is_settled(),
+            Some(_) => {
+                (self.queue.takes_control() || self.queue.is_paused)
+                    && self.queue.last_buffered.is_none()
+                    && self.one_sided.is_settled()
+            }
             // A flush is how a client learns whether it was accepted.
             None => self.listener.is_none(),
         }
     }
 
     /// Why a flush fails now that the peer has gone. After a goodbye it does so only if it `has_lost` something.
-    pub fn loss(&self, has_lost: bool) -> Option<Error> { self.error.as_ref().filter(|_| has_lost || !self.said_goodbye).cloned() }
+    pub fn loss(&self, has_lost: bool) -> Option<Error> {
+        self.error.as_ref().filter(|_| has_lost || !self.said_goodbye).cloned()
+    }
 }
 
 impl fmt::Display for Connection {

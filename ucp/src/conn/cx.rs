@@ -30,10 +30,14 @@ use crate::wire::Profile;
 
 /// The time, which a test may own.
 #[derive(Default)]
-pub(crate) struct Clock { pub stopped_at: Option<Instant> }
+pub(crate) struct Clock {
+    pub stopped_at: Option<Instant>,
+}
 
 impl Clock {
-    pub fn now(&self) -> Instant { self.stopped_at.unwrap_or_else(Instant::now) }
+    pub fn now(&self) -> Instant {
+        self.stopped_at.unwrap_or_else(Instant::now)
+    }
 }
 
 /// What a worker has done since it was made.
@@ -97,21 +101,47 @@ pub(crate) struct Cx {
 }
 
 #[cold]
-fn closed() -> Error { Status::NotConnected.because("the endpoint has been closed") }
+fn closed() -> Error {
+    Status::NotConnected.because("the endpoint has been closed")
+}
 
 impl Cx {
-    pub fn new(worker: WorkerId, memory: Arc<Memory>, selector: Arc<Selector>, signals: Arc<Signals>, ifaces: Ifaces) -> Cx {
+    pub fn new(
+        worker: WorkerId,
+        memory: Arc<Memory>,
+        selector: Arc<Selector>,
+        signals: Arc<Signals>,
+        ifaces: Ifaces,
+    ) -> Cx {
         Cx {
             budget: Budget::new(selector.tuning.budget, selector.tuning.is_budget_chosen, Allowance::find()),
             registrations: Registrations::new(&memory),
-            worker, memory, selector, signals, ifaces,
-            clock: Clock::default(), rdma: RdmaOps::default(), conns: Slab::default(), by_worker: HashMap::new(), leads: Leads::default(),
-            endpoints: Slab::default(), requests: Requests::default(), pool: Pool::default(), events: VecDeque::new(), lists: Lists::default(),
-            lost: None, has_served: false, is_leaving: false, is_shut_down: false, counters: Counters::default(),
+            worker,
+            memory,
+            selector,
+            signals,
+            ifaces,
+            clock: Clock::default(),
+            rdma: RdmaOps::default(),
+            conns: Slab::default(),
+            by_worker: HashMap::new(),
+            leads: Leads::default(),
+            endpoints: Slab::default(),
+            requests: Requests::default(),
+            pool: Pool::default(),
+            events: VecDeque::new(),
+            lists: Lists::default(),
+            lost: None,
+            has_served: false,
+            is_leaving: false,
+            is_shut_down: false,
+            counters: Counters::default(),
         }
     }
 
-    pub fn tuning(&self) -> &Tuning { &self.selector.tuning }
+    pub fn tuning(&self) -> &Tuning {
+        &self.selector.tuning
+    }
 
     pub fn check_running(&self) -> Result<()> {
         if self.is_shut_down { Err(Status::NotConnected.because("the worker has shut down")) } else { Ok(()) }
@@ -120,15 +150,21 @@ impl Cx {
     pub fn add_conn(&mut self, conn: Connection) -> Result<ConnId> {
         self.conns.reserve()?;
         let (lists, room) = (&mut self.lists, self.conns.len() + 1);
-        for list in [&mut lists.sending, &mut lists.awaited, &mut lists.tended, &mut lists.unfenced] { list.try_reserve(room)?; }
-        for list in [&mut lists.due, &mut lists.wire_up] { list.try_reserve(room)?; }
+        for list in [&mut lists.sending, &mut lists.awaited, &mut lists.tended, &mut lists.unfenced] {
+            list.try_reserve(room)?;
+        }
+        for list in [&mut lists.due, &mut lists.wire_up] {
+            list.try_reserve(room)?;
+        }
         self.budget.open(&conn.account);
         Ok(self.conns.insert(conn))
     }
 
     /// The connection to a worker, which need not be open.
     pub fn conn_to(&mut self, profile: &Profile) -> Result<ConnId> {
-        if let Some(&id) = self.by_worker.get(&profile.worker) { return Ok(id); }
+        if let Some(&id) = self.by_worker.get(&profile.worker) {
+            return Ok(id);
+        }
         self.by_worker.try_reserve(1)?;
         let mut conn = Connection::default();
         (conn.profile, conn.is_self) = (Some(profile.clone()), profile.worker == self.worker);
@@ -140,25 +176,37 @@ impl Cx {
     }
 
     #[inline(always)]
-    pub fn link(&self, id: ConnId) -> Option<&Link> { self.conns.get(id)?.link.as_ref() }
+    pub fn link(&self, id: ConnId) -> Option<&Link> {
+        self.conns.get(id)?.link.as_ref()
+    }
 
     #[inline(always)]
-    pub fn link_mut(&mut self, id: ConnId) -> Option<&mut Link> { self.conns.get_mut(id)?.link.as_mut() }
+    pub fn link_mut(&mut self, id: ConnId) -> Option<&mut Link> {
+        self.conns.get_mut(id)?.link.as_mut()
+    }
 
     /// An endpoint that the program has not closed.
     #[inline(always)]
-    pub fn endpoint(&self, ep: EndpointId) -> Result<&Endpoint> { self.endpoints.get(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed) }
+    pub fn endpoint(&self, ep: EndpointId) -> Result<&Endpoint> {
+        self.endpoints.get(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed)
+    }
 
-    pub fn endpoint_mut(&mut self, ep: EndpointId) -> Result<&mut Endpoint> { self.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed) }
+    pub fn endpoint_mut(&mut self, ep: EndpointId) -> Result<&mut Endpoint> {
+        self.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed)
+    }
 
     #[inline]
     pub fn count_sent(&mut self, ep: EndpointId, protocol: Protocol, bytes: usize) {
-        if let Some(endpoint) = self.endpoints.get_mut(ep) { endpoint.sent.add(protocol, bytes); }
+        if let Some(endpoint) = self.endpoints.get_mut(ep) {
+            endpoint.sent.add(protocol, bytes);
+        }
     }
 
     /// Room for a payload that must wait for the owner. It is from the heap until more than `on_heap` is buffered.
     #[inline(always)]
-    pub fn waiting_room(&mut self, len: usize, on_heap: usize) -> Result<HeapBuf> { self.pool.unfilled(len, self.budget.buffered, on_heap) }
+    pub fn waiting_room(&mut self, len: usize, on_heap: usize) -> Result<HeapBuf> {
+        self.pool.unfilled(len, self.budget.buffered, on_heap)
+    }
 
     /// Why a connection cannot be used.
     #[cold]
@@ -167,42 +215,60 @@ impl Cx {
         error.unwrap_or_else(|| Status::ConnectionReset.because("the peer has gone"))
     }
 
-    pub fn name_of(&self, id: ConnId) -> String { self.conns.get(id).map(ToString::to_string).unwrap_or_default() }
+    pub fn name_of(&self, id: ConnId) -> String {
+        self.conns.get(id).map(ToString::to_string).unwrap_or_default()
+    }
 
     /// Keeps a failure that no request will report, for the endpoint's next flush or close and the worker's next flush.
     #[cold]
     pub fn keep_fault(&mut self, ep: EndpointId, error: Error) {
-        if let Some(endpoint) = self.endpoints.get_mut(ep) { endpoint.fault.get_or_insert_with(|| error.clone()); }
+        if let Some(endpoint) = self.endpoints.get_mut(ep) {
+            endpoint.fault.get_or_insert_with(|| error.clone());
+        }
         self.lost.get_or_insert(error);
     }
 
     /// Asks for some of `SEND`, `PUSH` and `WIND_UP`.
     pub fn want(&mut self, id: ConnId, wants: Wants) {
         let Some(conn) = self.conns.get_mut(id) else { return };
-        if !conn.wants.intersects(DUE) { self.lists.due.push_back(id); }
+        if !conn.wants.intersects(DUE) {
+            self.lists.due.push_back(id);
+        }
         conn.wants |= wants;
         self.lists.is_due = true;
     }
 
     pub fn next_due(&mut self) -> Option<(ConnId, Wants)> {
         let id = self.lists.due.pop_front()?;
-        let wants = self.conns.get_mut(id).map(|conn| { let wants = conn.wants & DUE; conn.wants -= DUE; wants });
+        let wants = self.conns.get_mut(id).map(|conn| {
+            let wants = conn.wants & DUE;
+            conn.wants -= DUE;
+            wants
+        });
         Some((id, wants.unwrap_or_default()))
     }
 
     /// Has wire-up look at a connection.
     pub fn want_wire_up(&mut self, id: ConnId) {
-        if self.enlist(id, Wants::WIRE_UP) { self.lists.wire_up.push_back(id); }
+        if self.enlist(id, Wants::WIRE_UP) {
+            self.lists.wire_up.push_back(id);
+        }
         self.lists.is_due = true;
     }
 
-    pub fn wants_wire_up(&self) -> bool { !self.lists.wire_up.is_empty() }
+    pub fn wants_wire_up(&self) -> bool {
+        !self.lists.wire_up.is_empty()
+    }
 
-    pub fn next_to_wire_up(&mut self) -> Option<ConnId> { self.lists.wire_up.pop_front().inspect(|id| self.delist(*id, Wants::WIRE_UP)) }
+    pub fn next_to_wire_up(&mut self) -> Option<ConnId> {
+        self.lists.wire_up.pop_front().inspect(|id| self.delist(*id, Wants::WIRE_UP))
+    }
 
     /// Starts to connect, unless that has been done or is the peer's to do.
     pub fn dial(&mut self, id: ConnId) {
-        let is_idle = |conn: &&mut Connection| conn.link.is_none() && conn.error.is_none() && !conn.is_private && conn.address.is_some();
+        let is_idle = |conn: &&mut Connection| {
+            conn.link.is_none() && conn.error.is_none() && !conn.is_private && conn.address.is_some()
+        };
         if let Some(conn) = self.conns.get_mut(id).filter(is_idle) {
             conn.is_dialling = true;
             self.want_wire_up(id);
@@ -219,7 +285,9 @@ impl Cx {
 
     pub fn next_to_advance(&mut self) -> Option<EndpointId> {
         let ep = self.lists.due_endpoints.pop_front()?;
-        if let Some(endpoint) = self.endpoints.get_mut(ep) { endpoint.is_due = false; }
+        if let Some(endpoint) = self.endpoints.get_mut(ep) {
+            endpoint.is_due = false;
+        }
         Some(ep)
     }
 
@@ -230,7 +298,9 @@ impl Cx {
     }
 
     pub fn delist(&mut self, id: ConnId, list: Wants) {
-        if let Some(conn) = self.conns.get_mut(id) { conn.wants -= list; }
+        if let Some(conn) = self.conns.get_mut(id) {
+            conn.wants -= list;
+        }
     }
 
     /// Has progress send what waits for a peer, and end the sends that the transport lets go of.
@@ -238,26 +308,36 @@ impl Cx {
     pub fn keep_sending(&mut self, id: ConnId, urgency: Urgency) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.link.is_some()) else { return };
         conn.queue.idle_turns = 0;
-        if conn.enlist(Wants::SENDING) { self.lists.sending.push(id); }
+        if conn.enlist(Wants::SENDING) {
+            self.lists.sending.push(id);
+        }
         self.signals.arm_timer(urgency);
     }
 
     /// Notes that we need the peer to read what we have sent, even if its owner is computing.
     #[inline]
     pub fn await_peer(&mut self, id: ConnId) {
-        if self.link(id).is_none() { return; }
-        if self.enlist(id, Wants::AWAITED) { self.lists.awaited.push(id); }
+        if self.link(id).is_none() {
+            return;
+        }
+        if self.enlist(id, Wants::AWAITED) {
+            self.lists.awaited.push(id);
+        }
         self.signals.arm_timer(Urgency::Later);
     }
 
     /// Whether progress is already sending to a peer and waking it.
-    pub fn is_pressing(&self, id: ConnId) -> bool { self.conns.get(id).is_some_and(|conn| conn.wants.contains(Wants::SENDING | Wants::AWAITED)) }
+    pub fn is_pressing(&self, id: ConnId) -> bool {
+        self.conns.get(id).is_some_and(|conn| conn.wants.contains(Wants::SENDING | Wants::AWAITED))
+    }
 
     /// Wakes those of the awaited peers that have left our messages unread, and forgets the others.
     pub fn wake_peers(&mut self) {
         self.lists.awaited.retain(|&id| {
             let Some(conn) = self.conns.get_mut(id) else { return false };
-            let wake = |link: &Link| self.ifaces.am(link.messages.iface).is_some_and(|am| am.wake_peer(link.messages.ep));
+            let wake = |link: &Link| {
+                self.ifaces.am(link.messages.iface).is_some_and(|am| am.wake_peer(link.messages.ep))
+            };
             let is_awaited = conn.link.as_ref().is_some_and(wake);
             conn.wants.set(Wants::AWAITED, is_awaited);
             is_awaited
@@ -266,8 +346,12 @@ impl Cx {
 
     /// Has a connection looked at as time passes, until it needs that no more.
     pub fn tend(&mut self, id: ConnId) {
-        if self.conns.get(id).is_none_or(|conn| conn.error.is_some()) { return; }
-        if self.enlist(id, Wants::TENDED) { self.lists.tended.push(id); }
+        if self.conns.get(id).is_none_or(|conn| conn.error.is_some()) {
+            return;
+        }
+        if self.enlist(id, Wants::TENDED) {
+            self.lists.tended.push(id);
+        }
         self.signals.arm_timer(Urgency::Later);
     }
 
@@ -286,10 +370,14 @@ impl Cx {
         self.lists.tended.truncate(kept);
     }
 
-    pub fn is_tending(&self) -> bool { !self.lists.tended.is_empty() }
+    pub fn is_tending(&self) -> bool {
+        !self.lists.tended.is_empty()
+    }
 
     /// Whether any peer would be left waiting if the owner never came back.
-    pub fn is_unfinished(&self) -> bool { self.is_tending() || !self.lists.sending.is_empty() || !self.lists.awaited.is_empty() }
+    pub fn is_unfinished(&self) -> bool {
+        self.is_tending() || !self.lists.sending.is_empty() || !self.lists.awaited.is_empty()
+    }
 
     /// Ends a connection, or the attempt at one. Nothing more is sent or received, and the worker winds up the rest.
     #[cold]
@@ -300,11 +388,19 @@ impl Cx {
             (true, false) => cause.context(format_args!("lost {conn}")),
             (false, _) => cause.context(format_args!("cannot reach {conn}")),
         };
-        if conn.ended_on_purpose() || cause.status() == Status::Canceled { rucx_ucs::debug!("{error}"); } else { rucx_ucs::info!("{error}"); }
-        if conn.link.is_none() { self.counters.endpoints_unreached += conn.channels.len() as u64; }
+        if conn.ended_on_purpose() || cause.status() == Status::Canceled {
+            rucx_ucs::debug!("{error}");
+        } else {
+            rucx_ucs::info!("{error}");
+        }
+        if conn.link.is_none() {
+            self.counters.endpoints_unreached += conn.channels.len() as u64;
+        }
         (conn.error, conn.is_deaf) = (Some(error), true);
         conn.shut_gate();
-        if let Some(worker) = conn.profile.as_ref().map(|profile| profile.worker) && self.by_worker.get(&worker) == Some(&id) {
+        if let Some(worker) = conn.profile.as_ref().map(|profile| profile.worker)
+            && self.by_worker.get(&worker) == Some(&id)
+        {
             self.by_worker.remove(&worker);
         }
         self.want(id, Wants::WIND_UP);
@@ -313,7 +409,11 @@ impl Cx {
 
     /// Frees a failed connection once no endpoint and no waiting message names it.
     pub fn forget_if_unused(&mut self, id: ConnId) {
-        if self.conns.get(id).is_some_and(|conn| conn.has_ended && conn.channels.is_empty() && conn.account.buffered == 0) {
+        if self
+            .conns
+            .get(id)
+            .is_some_and(|conn| conn.has_ended && conn.channels.is_empty() && conn.account.buffered == 0)
+        {
             self.conns.remove(id);
         }
     }

@@ -21,15 +21,24 @@ use crate::wire::Message;
 /// A program that closes an endpoint often makes the next soon, and finds the connection still there.
 const GRACE: Duration = Duration::from_millis(100);
 
-fn agree(ours: Tally, theirs: Tally) -> bool { (ours.closes_sent, ours.closes_heard) == (theirs.closes_heard, theirs.closes_sent) }
+fn agree(ours: Tally, theirs: Tally) -> bool {
+    (ours.closes_sent, ours.closes_heard) == (theirs.closes_heard, theirs.closes_sent)
+}
 
 fn is_unused(conn: &Connection) -> bool {
     // An active message that waits may yet need an endpoint to reply on.
-    conn.channels.is_empty() && conn.requests.is_empty() && !conn.account.has_untaken() && conn.undecided == 0
-        && conn.inflow.is_none() && conn.queue.is_empty() && conn.one_sided.is_settled()
+    conn.channels.is_empty()
+        && conn.requests.is_empty()
+        && !conn.account.has_untaken()
+        && conn.undecided == 0
+        && conn.inflow.is_none()
+        && conn.queue.is_empty()
+        && conn.one_sided.is_settled()
 }
 
-fn end(cx: &mut Cx, id: ConnId) { cx.fail(id, Status::Canceled.because("its endpoints were closed")); }
+fn end(cx: &mut Cx, id: ConnId) {
+    cx.fail(id, Status::Canceled.because("its endpoints were closed"));
+}
 
 /// Considers ending a connection, since an endpoint at one of its ends has been closed.
 pub(super) fn note_less_use(cx: &mut Cx, id: ConnId) {
@@ -50,7 +59,9 @@ pub(super) fn note_less_use(cx: &mut Cx, id: ConnId) {
 pub(crate) fn tend(cx: &mut Cx, id: ConnId, now: Instant) -> bool {
     let Some(conn) = cx.conns.get_mut(id) else { return false };
     match conn.disconnect {
-        Disconnect::Due(_) if !conn.channels.is_empty() || conn.is_self => conn.disconnect = Disconnect::NotDue,
+        Disconnect::Due(_) if !conn.channels.is_empty() || conn.is_self => {
+            conn.disconnect = Disconnect::NotDue
+        }
         // A listener's connection ends with its one endpoint, whatever the peer has.
         Disconnect::Due(_) if conn.is_private && !conn.requests.is_empty() => {}
         Disconnect::Due(_) if conn.is_private => _ = say_goodbye(cx, id).then(|| end(cx, id)),
@@ -66,7 +77,9 @@ pub(crate) fn tend(cx: &mut Cx, id: ConnId, now: Instant) -> bool {
 }
 
 /// How many of the one-sided messages that have come have yet to take effect.
-fn unfinished(conn: &Connection) -> u64 { conn.inflow.as_ref().and_then(|inflow| Some(inflow.message?.one_sided_count(inflow.left))).unwrap_or(0) }
+fn unfinished(conn: &Connection) -> u64 {
+    conn.inflow.as_ref().and_then(|inflow| Some(inflow.message?.one_sided_count(inflow.left))).unwrap_or(0)
+}
 
 /// Drops whatever a peer sends from now on. Gives the place of the message that was still arriving.
 pub(crate) fn stop_listening(cx: &mut Cx, id: ConnId) -> Option<Sink> {
@@ -87,7 +100,8 @@ pub(crate) fn say_goodbye(cx: &mut Cx, id: ConnId) -> bool {
         send::post(cx, id, Message::Goodbye { applied });
     }
     while send::send_urgent(cx, id) == Moved::Something {}
-    cx.conns.get(id).is_some_and(|conn| conn.queue.takes_control()) && cx.ifaces.am(lane.iface).is_none_or(|am| am.finish(lane.ep))
+    cx.conns.get(id).is_some_and(|conn| conn.queue.takes_control())
+        && cx.ifaces.am(lane.iface).is_none_or(|am| am.finish(lane.ep))
 }
 
 pub(crate) fn on_goodbye(cx: &mut Cx, id: ConnId, applied: u64) {
@@ -144,7 +158,8 @@ pub(crate) fn on_stay(cx: &mut Cx, id: ConnId) {
 /// Both sides have made and closed `common` endpoints, and number the rest from zero again.
 fn as_agreed(cx: &mut Cx, id: ConnId, common: Channel) -> Result<()> {
     let conn = cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
-    let (lead, is_needed) = (conn.next_channel.less(common), !conn.channels.is_empty() || !conn.queue.operations.is_empty());
+    let (lead, is_needed) =
+        (conn.next_channel.less(common), !conn.channels.is_empty() || !conn.queue.operations.is_empty());
     let profile = conn.profile.clone().ok_or(Status::NotConnected)?;
     unlist(cx, id, lead);
     if is_needed {
@@ -153,7 +168,8 @@ fn as_agreed(cx: &mut Cx, id: ConnId, common: Channel) -> Result<()> {
     }
     let conn = cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
     conn.queue = SendQueue { last_buffered: conn.queue.last_buffered, ..SendQueue::default() };
-    (conn.disconnect, conn.said_goodbye, conn.was_told_goodbye, conn.is_muted) = (Disconnect::Agreed, true, true, true);
+    (conn.disconnect, conn.said_goodbye, conn.was_told_goodbye, conn.is_muted) =
+        (Disconnect::Agreed, true, true, true);
     cx.tend(id);
     Ok(())
 }
@@ -180,7 +196,9 @@ fn move_endpoints(cx: &mut Cx, from: ConnId, to: ConnId, common: Channel) -> Res
         endpoint.listed_as = endpoint.channel;
         conn.channels.insert(endpoint.channel, ep);
         conn.queue.closed.remove(endpoint.channel);
-        if let Some(close) = endpoint.waiting_close().and_then(|close| cx.requests.get_mut(close)) { close.conn = to; }
+        if let Some(close) = endpoint.waiting_close().and_then(|close| cx.requests.get_mut(close)) {
+            close.conn = to;
+        }
         for list in endpoint.ledger.lists().into_iter().chain([endpoint.ledger.reading]) {
             let mut next = list.first();
             while let Some((id, request)) = next.and_then(|id| Some((id, cx.requests.get_mut(id)?))) {

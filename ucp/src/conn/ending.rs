@@ -13,7 +13,9 @@ use crate::types::{ConnId, EndpointId, RequestId};
 /// Ends a request that has done its work.
 #[inline]
 pub(crate) fn complete(cx: &mut Cx, id: RequestId) {
-    if cx.requests.get(id).is_some_and(|request| request.marks.place != Place::Nowhere) { ledger::move_to(cx, id, Place::Nowhere); }
+    if cx.requests.get(id).is_some_and(|request| request.marks.place != Place::Nowhere) {
+        ledger::move_to(cx, id, Place::Nowhere);
+    }
     // It may not pass one that has yet to be wound up.
     let is_next = !cx.requests.has_ended();
     match cx.requests.get_mut(id) {
@@ -30,11 +32,18 @@ pub(crate) fn complete(cx: &mut Cx, id: RequestId) {
 #[inline(always)]
 fn needs_no_winding_up(request: &Request) -> bool {
     let owns_nothing = match &request.op {
-        Op::TagSend { .. } | Op::TagReceive { .. } | Op::StreamSend | Op::StreamReceive { .. } | Op::AmFetch => true,
+        Op::TagSend { .. }
+        | Op::TagReceive { .. }
+        | Op::StreamSend
+        | Op::StreamReceive { .. }
+        | Op::AmFetch => true,
         Op::AmSend { header, .. } => header.is_empty(),
         _ => false,
     };
-    owns_nothing && request.buffer.is_plain() && request.length <= request.buffer.len() && request.claim.is_none()
+    owns_nothing
+        && request.buffer.is_plain()
+        && request.length <= request.buffer.len()
+        && request.claim.is_none()
 }
 
 fn end(cx: &mut Cx, id: RequestId) {
@@ -43,7 +52,10 @@ fn end(cx: &mut Cx, id: RequestId) {
 }
 
 pub(crate) fn finish(cx: &mut Cx, id: RequestId, result: Result<()>) {
-    match result { Ok(()) => complete(cx, id), Err(error) => abort(cx, id, error) }
+    match result {
+        Ok(()) => complete(cx, id),
+        Err(error) => abort(cx, id, error),
+    }
 }
 
 /// Ends a request in whatever stage it is. What was to receive a send fails too.
@@ -57,7 +69,9 @@ pub(crate) fn abort(cx: &mut Cx, id: RequestId, error: Error) {
 #[cold]
 pub(crate) fn retract(cx: &mut Cx, id: RequestId, error: Error) {
     detach(cx, id);
-    if let Some(notice) = notice_of(cx, id) { retract(cx, notice, error.clone()); }
+    if let Some(notice) = notice_of(cx, id) {
+        retract(cx, notice, error.clone());
+    }
     note_loss(cx, id);
     ledger::move_to(cx, id, Place::Nowhere);
     if let Some(request) = cx.requests.get_mut(id) {
@@ -70,21 +84,38 @@ pub(crate) fn retract(cx: &mut Cx, id: RequestId, error: Error) {
 #[cold]
 pub(crate) fn abort_all(cx: &mut Cx, wanted: impl Fn(&Request) -> bool, error: &Error) {
     let mut cursor = 0;
-    while let Some(id) = cx.requests.next_where(&mut cursor, &wanted) { abort(cx, id, error.clone()); }
+    while let Some(id) = cx.requests.next_where(&mut cursor, &wanted) {
+        abort(cx, id, error.clone());
+    }
 }
 
 /// The same, among those on the list that `list` gives as it is now.
-pub(crate) fn abort_listed(cx: &mut Cx, list: impl Fn(&Cx) -> Option<List>, wanted: impl Fn(&Request) -> bool, error: &Error) {
+pub(crate) fn abort_listed(
+    cx: &mut Cx,
+    list: impl Fn(&Cx) -> Option<List>,
+    wanted: impl Fn(&Request) -> bool,
+    error: &Error,
+) {
     // Aborting one may end the next too, so it goes on from the last that it has left alone.
     let mut kept = None;
     while let Some(id) = kept.map_or_else(|| list(cx)?.first(), |kept| cx.requests.after(kept)) {
-        match cx.requests.get(id).is_some_and(&wanted) { true => abort(cx, id, error.clone()), false => kept = Some(id) }
+        match cx.requests.get(id).is_some_and(&wanted) {
+            true => abort(cx, id, error.clone()),
+            false => kept = Some(id),
+        }
     }
 }
 
 /// The same, among an endpoint's operations.
-pub(crate) fn abort_of_endpoint(cx: &mut Cx, ep: EndpointId, wanted: impl Fn(&Request) -> bool, error: &Error) {
-    for index in 0..3 { abort_listed(cx, |cx| Some(cx.endpoints.get(ep)?.ledger.lists()[index]), &wanted, error); }
+pub(crate) fn abort_of_endpoint(
+    cx: &mut Cx,
+    ep: EndpointId,
+    wanted: impl Fn(&Request) -> bool,
+    error: &Error,
+) {
+    for index in 0..3 {
+        abort_listed(cx, |cx| Some(cx.endpoints.get(ep)?.ledger.lists()[index]), &wanted, error);
+    }
 }
 
 pub(crate) fn abort_readers(cx: &mut Cx, ep: EndpointId, error: &Error) {
@@ -96,7 +127,9 @@ pub(crate) fn abort_readers(cx: &mut Cx, ep: EndpointId, error: &Error) {
 pub(crate) fn abort_buffered(cx: &mut Cx, conn: ConnId, of: Option<EndpointId>, error: &Error) {
     let mut index = 0;
     while let Some(&(_, id)) = cx.conns.get(conn).and_then(|conn| conn.queue.buffered.get(index)) {
-        if cx.requests.get(id).is_some_and(|request| of.is_none_or(|ep| request.endpoint == ep)) { abort(cx, id, error.clone()); }
+        if cx.requests.get(id).is_some_and(|request| of.is_none_or(|ep| request.endpoint == ep)) {
+            abort(cx, id, error.clone());
+        }
         index += 1;
     }
 }
@@ -122,8 +155,11 @@ fn leave_gap(cx: &mut Cx, id: RequestId) -> Option<()> {
 /// Lets go of the buffer of a request that is being aborted in the middle of a message.
 fn detach(cx: &mut Cx, id: RequestId) -> Option<()> {
     let request = cx.requests.get_mut(id)?;
-    let (conn, queue) = (request.conn, &mut cx.conns.get_mut(request.conn).filter(|conn| conn.error.is_none())?.queue);
-    let &Rest::Of { end, .. } = queue.rest.as_ref().filter(|_| queue.sending() == Some(id))? else { return None };
+    let (conn, queue) =
+        (request.conn, &mut cx.conns.get_mut(request.conn).filter(|conn| conn.error.is_none())?.queue);
+    let &Rest::Of { end, .. } = queue.rest.as_ref().filter(|_| queue.sending() == Some(id))? else {
+        return None;
+    };
     let copy = HeapBuf::new(end - request.done).and_then(|mut bytes| {
         let mut room = bytes.room();
         while !room.is_empty() {
@@ -146,22 +182,31 @@ fn notice_of(cx: &Cx, id: RequestId) -> Option<RequestId> {
     let is_counted = key.is_counted() && !matches!(kind, Rma::Notice(_));
     let next = cx.conns.get(*conn)?.queue.operations.second_after(id).filter(|_| is_counted)?;
     let op = &cx.requests.get(next)?.op;
-    matches!(op, Op::Rma { at: told, kind: Rma::Notice(Notice { data: None, .. }), .. } if told == at).then_some(next)
+    matches!(op, Op::Rma { at: told, kind: Rma::Notice(Notice { data: None, .. }), .. } if told == at)
+        .then_some(next)
 }
 
 /// Accounts for a send that is about to fail as its peer, or this worker, goes.
 fn note_loss(cx: &mut Cx, id: RequestId) -> Option<()> {
-    let is_send = |request: &&Request| request.is_undelivered() || request.stage == Stage::Buffered && !request.op.is_barrier();
+    let is_send = |request: &&Request| {
+        request.is_undelivered() || request.stage == Stage::Buffered && !request.op.is_barrier()
+    };
     let request = cx.requests.get(id).filter(is_send)?;
     let conn = cx.conns.get_mut(request.conn)?;
-    if cx.is_leaving && request.is_undelivered() { conn.dropped.add(request.end); }
+    if cx.is_leaving && request.is_undelivered() {
+        conn.dropped.add(request.end);
+    }
     cx.endpoints.get_mut(request.endpoint)?.has_lost |= conn.error.is_some();
     Some(())
 }
 
 /// Lets flushes pass a send that waits for the peer's program, if ours will hear of its end anyway.
 pub(crate) fn set_aside(cx: &mut Cx, id: RequestId) {
-    if cx.requests.get(id).is_some_and(|request| (request.marks.owner, request.marks.place) == (Owner::Program, Place::Open)) {
+    if cx
+        .requests
+        .get(id)
+        .is_some_and(|request| (request.marks.owner, request.marks.place) == (Owner::Program, Place::Open))
+    {
         ledger::move_to(cx, id, Place::Stalled);
     }
 }

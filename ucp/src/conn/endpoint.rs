@@ -20,9 +20,14 @@ impl Sent {
     /// `None` if there is no memory for it, which loses only the count.
     #[inline]
     fn of(&mut self, protocol: Protocol) -> Option<&mut Count> {
-        if protocol == INLINE { return Some(&mut self.inline); }
-        if protocol == MAPPED { return Some(&mut self.mapped); }
-        let is_it = |(other, _): &(Protocol, _)| std::ptr::eq(other.name(), protocol.name()) || *other == protocol;
+        if protocol == INLINE {
+            return Some(&mut self.inline);
+        }
+        if protocol == MAPPED {
+            return Some(&mut self.mapped);
+        }
+        let is_it =
+            |(other, _): &(Protocol, _)| std::ptr::eq(other.name(), protocol.name()) || *other == protocol;
         let at = self.others.iter().position(is_it).unwrap_or(self.others.len());
         if at == self.others.len() {
             self.others.try_reserve(1).ok()?;
@@ -33,23 +38,31 @@ impl Sent {
 
     #[inline]
     pub fn add(&mut self, protocol: Protocol, bytes: usize) {
-        if let Some(count) = self.of(protocol) { count.add(bytes); }
+        if let Some(count) = self.of(protocol) {
+            count.add(bytes);
+        }
     }
 
     pub fn absorb(&mut self, other: &Sent) {
         for Traffic { protocol, messages, bytes } in other.traffic() {
             if let Some(count) = self.of(protocol) {
-                *count = Count { messages: count.messages + messages, bytes: count.bytes.wrapping_add(bytes) };
+                *count =
+                    Count { messages: count.messages + messages, bytes: count.bytes.wrapping_add(bytes) };
             }
         }
     }
 
     pub fn traffic(&self) -> impl Iterator<Item = Traffic> {
-        let used = [(INLINE, self.inline), (MAPPED, self.mapped)].into_iter().chain(self.others.iter().copied()).filter(|(_, count)| count.messages > 0);
+        let used = [(INLINE, self.inline), (MAPPED, self.mapped)]
+            .into_iter()
+            .chain(self.others.iter().copied())
+            .filter(|(_, count)| count.messages > 0);
         used.map(|(protocol, Count { messages, bytes })| Traffic { protocol, messages, bytes })
     }
 
-    pub fn messages(&self) -> u64 { self.traffic().map(|traffic| traffic.messages).sum() }
+    pub fn messages(&self) -> u64 {
+        self.traffic().map(|traffic| traffic.messages).sum()
+    }
 }
 
 /// An endpoint's open requests, so that flushing, closing and failing cost only what they touch.
@@ -67,9 +80,13 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// The oldest request that has work left, or else any other but a read.
-    pub fn first(&self) -> Option<RequestId> { self.lists().into_iter().find_map(List::first) }
+    pub fn first(&self) -> Option<RequestId> {
+        self.lists().into_iter().find_map(List::first)
+    }
 
-    pub fn lists(&self) -> [List; 3] { [self.open, self.stalled, self.replying] }
+    pub fn lists(&self) -> [List; 3] {
+        [self.open, self.stalled, self.replying]
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,13 +128,21 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn ledger(&self) -> &Ledger { &self.ledger }
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
 
     /// Whether the program has it, and has not asked to hear of its failure.
-    pub fn is_trusting(&self) -> bool { self.is_claimed && !self.handles_errors && self.closing.is_none() }
+    pub fn is_trusting(&self) -> bool {
+        self.is_claimed && !self.handles_errors && self.closing.is_none()
+    }
 
-    pub fn is_abandoned(&self) -> bool { self.closing == Some(Closing::Draining) }
+    pub fn is_abandoned(&self) -> bool {
+        self.closing == Some(Closing::Draining)
+    }
 
     /// The flushing close that waits for its operations.
-    pub fn waiting_close(&self) -> Option<RequestId> { if let Some(Closing::Waiting(close)) = self.closing { Some(close) } else { None } }
+    pub fn waiting_close(&self) -> Option<RequestId> {
+        if let Some(Closing::Waiting(close)) = self.closing { Some(close) } else { None }
+    }
 }

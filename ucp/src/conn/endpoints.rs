@@ -16,7 +16,9 @@ use crate::wire::{Address, Message};
 pub(crate) fn connect(cx: &mut Cx, to: &Address, options: EndpointOptions) -> Result<EndpointId> {
     cx.check_running()?;
     let id = cx.conn_to(&to.contents().profile)?;
-    if let Some(conn) = cx.conns.get_mut(id) { conn.address = Some(to.clone()); }
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.address = Some(to.clone());
+    }
     claim(cx, id, options)
 }
 
@@ -27,11 +29,15 @@ pub(crate) fn claim(cx: &mut Cx, id: ConnId, options: EndpointOptions) -> Result
         let ep = facing(cx, id, channel)?;
         cx.conns.get_mut(id).ok_or(Status::NotConnected)?.next_channel = channel.next();
         // The program may have closed that number already, as an endpoint to reply on.
-        if cx.endpoint(ep).is_ok() { break ep; }
+        if cx.endpoint(ep).is_ok() {
+            break ep;
+        }
     };
     let endpoint = cx.endpoint_mut(ep)?;
     endpoint.is_claimed = true;
-    if let Some(name) = options.name { endpoint.name = name; }
+    if let Some(name) = options.name {
+        endpoint.name = name;
+    }
     set_handles_errors(cx, ep, options.handles_errors);
     Ok(ep)
 }
@@ -39,18 +45,25 @@ pub(crate) fn claim(cx: &mut Cx, id: ConnId, options: EndpointOptions) -> Result
 /// The endpoint that faces the peer's `channel`, made now if need be.
 pub(crate) fn facing(cx: &mut Cx, id: ConnId, channel: Channel) -> Result<EndpointId> {
     let conn = cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
-    if let Some(ep) = conn.endpoint_facing(channel) { return Ok(ep); }
+    if let Some(ep) = conn.endpoint_facing(channel) {
+        return Ok(ep);
+    }
     cx.endpoints.reserve()?;
     cx.lists.due_endpoints.try_reserve(cx.endpoints.len() + 1)?;
     conn.channels.try_reserve(1)?;
     let name = format!("endpoint-{}", cx.counters.endpoints_created);
-    let ep = cx.endpoints.insert(Endpoint { conn: id, channel, listed_as: channel, name, ..Endpoint::default() });
+    let ep =
+        cx.endpoints.insert(Endpoint { conn: id, channel, listed_as: channel, name, ..Endpoint::default() });
     cx.counters.endpoints_created += 1;
     conn.channels.insert(channel, ep);
     // One whose failure has yet to be wound up tells all of its endpoints then.
     let error = conn.error.clone().filter(|_| conn.has_aborted_all);
-    if conn.closed_channels.remove(channel) { end_stream_in_order(cx, ep); }
-    if let Some(error) = error { fail(cx, ep, error); }
+    if conn.closed_channels.remove(channel) {
+        end_stream_in_order(cx, ep);
+    }
+    if let Some(error) = error {
+        fail(cx, ep, error);
+    }
     Ok(ep)
 }
 
@@ -79,7 +92,9 @@ pub(crate) fn set_handles_errors(cx: &mut Cx, ep: EndpointId, handles: bool) {
     let Some(endpoint) = cx.endpoints.get_mut(ep) else { return };
     endpoint.handles_errors = handles;
     // Only a connection shows that a peer has died.
-    if let Some(conn) = handles.then_some(endpoint.conn) { cx.dial(conn); }
+    if let Some(conn) = handles.then_some(endpoint.conn) {
+        cx.dial(conn);
+    }
 }
 
 pub(crate) fn info(cx: &Cx, ep: EndpointId) -> Result<EndpointInfo> {
@@ -105,16 +120,22 @@ pub(super) fn fail(cx: &mut Cx, ep: EndpointId, error: Error) {
 
 /// Fails the waiting readers, and later ones once the bytes that have come are read.
 pub(crate) fn end_stream(cx: &mut Cx, ep: EndpointId, error: Error) {
-    if let Some(error) = cx.endpoints.get_mut(ep).map(|endpoint| endpoint.stream_end.get_or_insert(error).clone()) {
+    if let Some(error) =
+        cx.endpoints.get_mut(ep).map(|endpoint| endpoint.stream_end.get_or_insert(error).clone())
+    {
         ending::abort_readers(cx, ep, &error);
     }
 }
 
-fn end_stream_in_order(cx: &mut Cx, ep: EndpointId) { end_stream(cx, ep, Status::NotConnected.because("the peer has closed its endpoint")); }
+fn end_stream_in_order(cx: &mut Cx, ep: EndpointId) {
+    end_stream(cx, ep, Status::NotConnected.because("the peer has closed its endpoint"));
+}
 
 /// Tells the reader, after all of an endpoint's stream that will ever leave, if that was not all.
 pub(crate) fn tell_of_cut(cx: &mut Cx, ep: EndpointId) {
-    if let Some(endpoint) = cx.endpoints.get_mut(ep) && endpoint.stream_cut.take().is_some() {
+    if let Some(endpoint) = cx.endpoints.get_mut(ep)
+        && endpoint.stream_cut.take().is_some()
+    {
         let (conn, channel) = (endpoint.conn, endpoint.channel);
         send::post(cx, conn, Message::StreamCut { channel });
     }
@@ -123,7 +144,9 @@ pub(crate) fn tell_of_cut(cx: &mut Cx, ep: EndpointId) {
 /// Frees an endpoint whose close has ended.
 pub(crate) fn remove(cx: &mut Cx, ep: EndpointId) {
     // Synchronous sends that the peer has, and has yet to match, outlive it.
-    while let Some(id) = cx.endpoints.get(ep).and_then(|endpoint| endpoint.ledger.first()) { ledger::move_to(cx, id, Place::Connection); }
+    while let Some(id) = cx.endpoints.get(ep).and_then(|endpoint| endpoint.ledger.first()) {
+        ledger::move_to(cx, id, Place::Connection);
+    }
     tell_of_cut(cx, ep);
     let Some(Endpoint { conn: id, channel, listed_as, sent, .. }) = cx.endpoints.remove(ep) else { return };
     cx.counters.endpoints_closed += 1;
@@ -132,7 +155,9 @@ pub(crate) fn remove(cx: &mut Cx, ep: EndpointId) {
         conn.channels.remove(&listed_as);
         conn.sent_by_closed += sent.messages();
     }
-    if !send::post_closed(cx, id, channel..channel.next()) { cx.keep_sending(id, Urgency::Later); }
+    if !send::post_closed(cx, id, channel..channel.next()) {
+        cx.keep_sending(id, Urgency::Later);
+    }
     disconnect::note_less_use(cx, id);
 }
 
@@ -143,14 +168,23 @@ pub(crate) fn on_closed(cx: &mut Cx, id: ConnId, closed: Range<Channel>) {
     let numbers = closed.start.0..closed.end.0;
     let facing: Vec<_> = match numbers.len() <= conn.channels.len() {
         true => numbers.filter_map(|at| conn.endpoint_facing(Channel(at))).collect(),
-        false => conn.channels.iter().filter(|(channel, _)| closed.contains(channel)).map(|(_, ep)| *ep).collect(),
+        false => {
+            conn.channels.iter().filter(|(channel, _)| closed.contains(channel)).map(|(_, ep)| *ep).collect()
+        }
     };
-    for ep in facing { end_stream_in_order(cx, ep); }
+    for ep in facing {
+        end_stream_in_order(cx, ep);
+    }
     disconnect::note_less_use(cx, id);
 }
 
 /// How many operations have been sent on a connection.
 pub(crate) fn sent_on(cx: &Cx, id: ConnId) -> u64 {
     let Some(conn) = cx.conns.get(id) else { return 0 };
-    conn.sent_by_closed + conn.endpoints().filter_map(|ep| cx.endpoints.get(ep)).map(|endpoint| endpoint.sent.messages()).sum::<u64>()
+    conn.sent_by_closed
+        + conn
+            .endpoints()
+            .filter_map(|ep| cx.endpoints.get(ep))
+            .map(|endpoint| endpoint.sent.messages())
+            .sum::<u64>()
 }

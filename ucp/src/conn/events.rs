@@ -14,7 +14,13 @@ pub(crate) enum QueuedEvent {
     /// An active message that wants no reply: its header's length, then header and data.
     Short(ConnId, AmId, u8, InlineBytes<SHORT_MESSAGE>),
     /// Any other. The last is the peer's send and its length, if the data is still there.
-    Active { conn: ConnId, label: AmLabel, header: HeapBuf, data: HeapBuf, waiting: Option<(RequestId, usize)> },
+    Active {
+        conn: ConnId,
+        label: AmLabel,
+        header: HeapBuf,
+        data: HeapBuf,
+        waiting: Option<(RequestId, usize)>,
+    },
     Notice(ConnId, RemoteAccess),
     EndpointFailed(EndpointId, Error),
     /// The next client that wire-up holds.

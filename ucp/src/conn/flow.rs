@@ -16,13 +16,17 @@ use crate::wire::Message;
 pub(crate) fn ask_credit(cx: &mut Cx, id: ConnId, length: usize, class: Class) -> Verdict {
     let Some(conn) = cx.conns.get_mut(id) else { return Verdict::Pending };
     let (verdict, to_ask) = conn.credit.want(length, class);
-    if let Some(bytes) = to_ask { post(cx, id, Message::Ask { bytes, class }); }
+    if let Some(bytes) = to_ask {
+        post(cx, id, Message::Ask { bytes, class });
+    }
     verdict
 }
 
 /// Pays for a message for which credit has been granted.
 pub(crate) fn spend(cx: &mut Cx, id: ConnId, length: usize) {
-    if let Some(conn) = cx.conns.get_mut(id) { conn.credit.spend(length); }
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.credit.spend(length);
+    }
 }
 
 /// Acts on `Ask`, `Credit`, `Refusal`, `Halt`, `Recall` and `Return`.
@@ -30,7 +34,9 @@ pub(crate) fn on_message(cx: &mut Cx, id: ConnId, message: Message) {
     let (Some(conn), budget) = (cx.conns.get_mut(id), &mut cx.budget) else { return };
     match message {
         Message::Ask { bytes, class } => {
-            if bytes > 0 { budget.widen(&mut conn.account, 4 * bytes); }
+            if bytes > 0 {
+                budget.widen(&mut conn.account, 4 * bytes);
+            }
             match budget.answer(&mut conn.account, bytes, class) {
                 Some(bytes) => return post(cx, id, Message::Credit { bytes, answers: Some(class) }),
                 None => post(cx, id, Message::Refusal { bytes, class }),
@@ -53,7 +59,10 @@ pub(crate) fn on_message(cx: &mut Cx, id: ConnId, message: Message) {
 /// Gives a peer what it was refused, or what can be spared if it is running low.
 #[inline(never)]
 pub(crate) fn top_up(cx: &mut Cx, id: ConnId) {
-    let (Some(conn), budget) = (cx.conns.get_mut(id).filter(|conn| conn.error.is_none()), &mut cx.budget) else { return };
+    let (Some(conn), budget) = (cx.conns.get_mut(id).filter(|conn| conn.error.is_none()), &mut cx.budget)
+    else {
+        return;
+    };
     let account = &mut conn.account;
     let answers = Class::ALL.map(|class| {
         let bytes = budget.answer(account, account.wanted(class)?, class)?;
@@ -61,7 +70,8 @@ pub(crate) fn top_up(cx: &mut Cx, id: ConnId) {
     });
     let spare = budget.spare_for(account).map(|bytes| Message::Credit { bytes, answers: None });
     let is_halted = budget.is_overrun_by(account);
-    let halt = (mem::replace(&mut account.is_halted, is_halted) != is_halted).then_some(Message::Halt { is_halted });
+    let halt =
+        (mem::replace(&mut account.is_halted, is_halted) != is_halted).then_some(Message::Halt { is_halted });
     if is_halted && !mem::replace(&mut budget.warned.of_halt, true) {
         rucx_ucs::warn!(
             "{conn} must wait: so many messages are unreceived that even their list takes {}. A larger \
@@ -69,8 +79,12 @@ pub(crate) fn top_up(cx: &mut Cx, id: ConnId) {
             Size(budget.buffered as u64)
         );
     }
-    for message in answers.into_iter().chain([spare, halt]).flatten() { post(cx, id, message); }
-    if is_halted { cx.tend(id); }
+    for message in answers.into_iter().chain([spare, halt]).flatten() {
+        post(cx, id, message);
+    }
+    if is_halted {
+        cx.tend(id);
+    }
 }
 
 /// Accounts for data that waits here for the owner.
@@ -96,11 +110,15 @@ pub(crate) fn release(cx: &mut Cx, id: ConnId, length: usize, class: Class) {
 
 /// Serves a peer that waits for room, and withdraws the wishes that nothing of ours has any more.
 pub(crate) fn tend(cx: &mut Cx, id: ConnId, has_handovers: bool) {
-    if cx.conns.get(id).is_some_and(|conn| conn.account.is_refused || conn.account.is_halted) { top_up(cx, id); }
+    if cx.conns.get(id).is_some_and(|conn| conn.account.is_refused || conn.account.is_halted) {
+        top_up(cx, id);
+    }
     for class in Class::ALL {
         let Some(conn) = cx.conns.get_mut(id) else { return };
         let is_wanted = !conn.queue.operations.is_empty() || class == Class::Tagged && has_handovers;
-        if !is_wanted && conn.credit.withdraw(class) { post(cx, id, Message::Ask { bytes: 0, class }); }
+        if !is_wanted && conn.credit.withdraw(class) {
+            post(cx, id, Message::Ask { bytes: 0, class });
+        }
     }
 }
 
@@ -109,7 +127,9 @@ pub(crate) fn recall(cx: &mut Cx, now: Instant) {
     cx.budget.is_tied_up = false;
     let mut cursor = 0;
     while let Some(id) = cx.conns.next_where(&mut cursor, |conn| conn.link.is_some()) {
-        if cx.conns.get_mut(id).is_some_and(|conn| cx.budget.should_recall(&mut conn.account, now)) { post(cx, id, Message::Recall {}); }
+        if cx.conns.get_mut(id).is_some_and(|conn| cx.budget.should_recall(&mut conn.account, now)) {
+            post(cx, id, Message::Recall {});
+        }
     }
 }
 

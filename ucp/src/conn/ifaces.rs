@@ -10,7 +10,10 @@ use crate::types::IfaceId;
 
 /// An interface's endpoint to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Lane { pub iface: IfaceId, pub ep: rucx_uct::Endpoint }
+pub(crate) struct Lane {
+    pub iface: IfaceId,
+    pub ep: rucx_uct::Endpoint,
+}
 
 pub(crate) struct Ifaces {
     /// One for each of the context's domains, in their order.
@@ -23,30 +26,44 @@ impl Ifaces {
     pub fn open(memory: &Memory, registrar: impl Fn(Source) -> Registrar) -> Result<Ifaces> {
         let open = |iface: IfaceId| {
             let domain = memory.domain(iface);
-            domain.open_iface(registrar(Source(iface.0))).map_err(|error| error.context(format_args!("cannot open {}", domain.name())))
+            domain
+                .open_iface(registrar(Source(iface.0)))
+                .map_err(|error| error.context(format_args!("cannot open {}", domain.name())))
         };
         Ok(Ifaces { all: memory.ifaces().map(open).collect::<Result<_>>()?, polled: Vec::new() })
     }
 
     pub fn get(&self, id: IfaceId) -> &dyn Iface {
-        match &self.all[id.index()] { Transport::Am(am) => &**am, Transport::Helper(iface) => &**iface }
+        match &self.all[id.index()] {
+            Transport::Am(am) => &**am,
+            Transport::Helper(iface) => &**iface,
+        }
     }
 
     pub fn get_mut(&mut self, id: IfaceId) -> &mut dyn Iface {
-        match &mut self.all[id.index()] { Transport::Am(am) => &mut **am, Transport::Helper(iface) => &mut **iface }
+        match &mut self.all[id.index()] {
+            Transport::Am(am) => &mut **am,
+            Transport::Helper(iface) => &mut **iface,
+        }
     }
 
-    pub fn attr(&self, id: IfaceId) -> &IfaceAttr { self.get(id).attr() }
+    pub fn attr(&self, id: IfaceId) -> &IfaceAttr {
+        self.get(id).attr()
+    }
 
     #[inline(always)]
     pub fn am(&mut self, id: IfaceId) -> Option<&mut dyn Am> {
         if let Transport::Am(am) = self.all.get_mut(id.index())? { Some(&mut **am) } else { None }
     }
 
-    pub fn rma(&mut self, id: IfaceId) -> Option<&mut dyn Rma> { self.get_mut(id).rma() }
+    pub fn rma(&mut self, id: IfaceId) -> Option<&mut dyn Rma> {
+        self.get_mut(id).rma()
+    }
 
     pub fn push(&mut self, id: IfaceId) {
-        if let Some(am) = self.am(id) { am.push(); }
+        if let Some(am) = self.am(id) {
+            am.push();
+        }
     }
 
     pub fn shared_word(&self, lane: Lane, side: Side, index: u16) -> Option<&AtomicU64> {
@@ -54,20 +71,28 @@ impl Ifaces {
     }
 
     /// Whether the peer's process may still be running. It asks the kernel.
-    pub fn is_alive(&self, lane: Lane) -> bool { self.get(lane.iface).is_alive(lane.ep) }
+    pub fn is_alive(&self, lane: Lane) -> bool {
+        self.get(lane.iface).is_alive(lane.ep)
+    }
 
     pub fn close(&mut self, lanes: impl IntoIterator<Item = Lane>) {
-        for lane in lanes { self.get_mut(lane.iface).close(lane.ep); }
+        for lane in lanes {
+            self.get_mut(lane.iface).close(lane.ep);
+        }
     }
 
     /// Has every round of progress look at an interface.
     pub fn start_polling(&mut self, id: IfaceId) {
-        if !self.polled.contains(&id) { self.polled.push(id); }
+        if !self.polled.contains(&id) {
+            self.polled.push(id);
+        }
     }
 
     /// The `index`th of those, so that the caller need hold no borrow.
     #[inline(always)]
-    pub fn polled(&self, index: usize) -> Option<IfaceId> { self.polled.get(index).copied() }
+    pub fn polled(&self, index: usize) -> Option<IfaceId> {
+        self.polled.get(index).copied()
+    }
 
     /// Whether `holds` for any of them. It is asked of them in turn until it does.
     pub fn any_polled(&mut self, mut holds: impl FnMut(&mut dyn Am) -> bool) -> bool {
@@ -75,6 +100,9 @@ impl Ifaces {
     }
 
     pub fn each_polled(&mut self, mut visit: impl FnMut(&mut dyn Am)) {
-        self.any_polled(|am| { visit(am); false });
+        self.any_polled(|am| {
+            visit(am);
+            false
+        });
     }
 }

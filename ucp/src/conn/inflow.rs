@@ -8,11 +8,16 @@ use crate::wire::Message;
 
 /// What came with a header.
 #[derive(Clone, Copy)]
-pub(crate) struct Payload<'a> { pub first: Bytes<'a>, pub total: usize }
+pub(crate) struct Payload<'a> {
+    pub first: Bytes<'a>,
+    pub total: usize,
+}
 
 impl<'a> Payload<'a> {
     #[inline(always)]
-    pub fn whole(self) -> Option<Bytes<'a>> { (self.first.len() == self.total).then_some(self.first) }
+    pub fn whole(self) -> Option<Bytes<'a>> {
+        (self.first.len() == self.total).then_some(self.first)
+    }
 }
 
 /// Where a payload goes.

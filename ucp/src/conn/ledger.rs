@@ -7,7 +7,13 @@ use crate::request::{List, Place, Requests};
 use crate::types::RequestId;
 
 /// Adds a request to the list at `place`, or takes it off, by `change`; and keeps the counts. `None` if there is no such list.
-fn edit(cx: &mut Cx, id: RequestId, place: Place, count: isize, change: fn(&mut Requests, &mut List, RequestId)) -> Option<()> {
+fn edit(
+    cx: &mut Cx,
+    id: RequestId,
+    place: Place,
+    count: isize,
+    change: fn(&mut Requests, &mut List, RequestId),
+) -> Option<()> {
     let request = cx.requests.get(id)?;
     let (conn, is_flush) = (cx.conns.get_mut(request.conn)?, request.op.is_flush());
     let list = match (place, cx.endpoints.get_mut(request.endpoint).map(|endpoint| &mut endpoint.ledger)) {
@@ -31,9 +37,13 @@ pub(crate) fn move_to(cx: &mut Cx, id: RequestId, place: Place) {
     let (was, ep) = (request.marks.place, request.endpoint);
     edit(cx, id, was, -1, Requests::unlink);
     let place = edit(cx, id, place, 1, Requests::link).map_or(Place::Nowhere, |()| place);
-    if let Some(request) = cx.requests.get_mut(id) { request.marks.place = place; }
+    if let Some(request) = cx.requests.get_mut(id) {
+        request.marks.place = place;
+    }
     if let Some(endpoint) = cx.endpoints.get_mut(ep).filter(|_| matches!(was, Place::Open | Place::Stalled)) {
         endpoint.ledger.ended += u64::from(place == Place::Nowhere);
-        if endpoint.ledger.flushes > 0 || endpoint.closing.is_some() { cx.want_advance(ep); }
+        if endpoint.ledger.flushes > 0 || endpoint.closing.is_some() {
+            cx.want_advance(ep);
+        }
     }
 }

@@ -7,7 +7,9 @@ use rucx_uct::Method;
 
 use super::ifaces::Lane;
 use crate::collections::ids;
-use crate::select::{Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Remote, SelectKey, Selector, Table, Tables};
+use crate::select::{
+    Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Remote, SelectKey, Selector, Table, Tables,
+};
 use crate::types::Protocol;
 use crate::wire::MAX_RAILS;
 
@@ -40,9 +42,13 @@ impl Rails {
         self.slots[slot] = Some(Rail { lane, model, theirs, backlog: VecDeque::new() });
     }
 
-    pub fn each(&self) -> impl Iterator<Item = (usize, &Rail)> { self.slots.iter().enumerate().filter_map(|(slot, rail)| Some((slot, rail.as_ref()?))) }
+    pub fn each(&self) -> impl Iterator<Item = (usize, &Rail)> {
+        self.slots.iter().enumerate().filter_map(|(slot, rail)| Some((slot, rail.as_ref()?)))
+    }
 
-    pub fn lanes(&self) -> impl Iterator<Item = Lane> { self.each().map(|(_, rail)| rail.lane).chain(self.far_end) }
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.each().map(|(_, rail)| rail.lane).chain(self.far_end)
+    }
 
     /// What the cost model may use: nothing, unless the first rail is also the lane for `messages`.
     pub fn models(&self, messages: Lane) -> Vec<LaneModel> {
@@ -78,12 +84,15 @@ struct Choices {
 
 impl Choices {
     fn new(tables: Arc<Tables>) -> Choices {
-        let on_allocated = |op| tables.get(SelectKey { remote: Remote::Allocated, ..SelectKey::of(op) }).end_of(MAPPED);
+        let on_allocated =
+            |op| tables.get(SelectKey { remote: Remote::Allocated, ..SelectKey::of(op) }).end_of(MAPPED);
         let in_message = |op| tables.get(SelectKey::of(op)).end_of(INLINE);
         Choices {
             used: Vec::new(),
             stream: tables.get(SelectKey::of(Operation::Stream)),
-            inline_below: in_message(Operation::Tag).min(in_message(Operation::ActiveMessage)).min(rucx_uct::MAX_SHORT + 1),
+            inline_below: in_message(Operation::Tag)
+                .min(in_message(Operation::ActiveMessage))
+                .min(rucx_uct::MAX_SHORT + 1),
             mapped_below: on_allocated(Operation::PutGet).min(on_allocated(Operation::Atomic)),
             registers: tables.lanes.registers(),
             tables,
@@ -93,12 +102,24 @@ impl Choices {
 
 impl Link {
     pub fn new(messages: Lane, tables: Arc<Tables>) -> Link {
-        Link { messages, copier: None, rails: None, gpu: None, choices: Choices::new(tables), used_words: 0, burst_left: 0 }
+        Link {
+            messages,
+            copier: None,
+            rails: None,
+            gpu: None,
+            choices: Choices::new(tables),
+            used_words: 0,
+            burst_left: 0,
+        }
     }
 
-    pub fn tables(&self) -> &Arc<Tables> { &self.choices.tables }
+    pub fn tables(&self) -> &Arc<Tables> {
+        &self.choices.tables
+    }
 
-    pub fn model(&self) -> &LaneSet { &self.choices.tables.lanes }
+    pub fn model(&self) -> &LaneSet {
+        &self.choices.tables.lanes
+    }
 
     /// Takes the tables of its lanes as they are after `change`.
     pub(super) fn reselect(&mut self, selector: &Selector, change: impl FnOnce(&mut LaneSet)) {
@@ -121,7 +142,9 @@ impl Link {
     fn select_anew(&mut self, key: SelectKey, len: usize) -> Option<Plan> {
         let Choices { tables, used, .. } = &mut self.choices;
         let table = tables.get(key);
-        if used.try_reserve(1).is_ok() { used.push((key.packed(), table.clone())); }
+        if used.try_reserve(1).is_ok() {
+            used.push((key.packed(), table.clone()));
+        }
         table.plan(len)
     }
 
@@ -132,13 +155,19 @@ impl Link {
         plan.unwrap_or((Protocol::named("copy"), Method::Copy))
     }
 
-    pub(super) fn inline_below(&self) -> usize { self.choices.inline_below }
+    pub(super) fn inline_below(&self) -> usize {
+        self.choices.inline_below
+    }
 
-    pub(super) fn mapped_below(&self) -> usize { self.choices.mapped_below }
+    pub(super) fn mapped_below(&self) -> usize {
+        self.choices.mapped_below
+    }
 
     /// Whether a buffer's registration can change what any table says.
     #[inline(always)]
-    pub fn registers(&self) -> bool { self.choices.registers }
+    pub fn registers(&self) -> bool {
+        self.choices.registers
+    }
 
     /// Takes one of our shared words, if there is one left.
     pub fn take_word(&mut self) -> Option<u16> {
@@ -149,17 +178,24 @@ impl Link {
         })
     }
 
-    pub fn give_back_word(&mut self, index: u16) { self.used_words &= !(1 << index); }
+    pub fn give_back_word(&mut self, index: u16) {
+        self.used_words &= !(1 << index);
+    }
 
-    pub fn has_open_offers(&self) -> bool { self.used_words != 0 }
+    pub fn has_open_offers(&self) -> bool {
+        self.used_words != 0
+    }
 
     /// Notes a long send, which may have to queue.
     pub fn note_long_send(&mut self, is_queued: bool) {
-        self.burst_left = if is_queued || self.has_open_offers() { 2 } else { self.burst_left.saturating_sub(1) };
+        self.burst_left =
+            if is_queued || self.has_open_offers() { 2 } else { self.burst_left.saturating_sub(1) };
     }
 
     #[inline(always)]
-    pub fn burst(&self) -> Burst { if self.burst_left > 0 { Burst::Yes } else { Burst::No } }
+    pub fn burst(&self) -> Burst {
+        if self.burst_left > 0 { Burst::Yes } else { Burst::No }
+    }
 
     /// All of its lanes, each once.
     pub fn lanes(&self) -> impl Iterator<Item = Lane> {

@@ -3,9 +3,27 @@
 //! The first files below are plain state, which [`Cx`] gathers. The others are what can be done with that, each on
 //! those before it.
 
-mod channels; mod connection; mod cx; mod endpoint; mod events; mod ifaces; mod inflow; mod link; mod one_sided; mod rdma_op; mod send_queue;
+mod channels;
+mod connection;
+mod cx;
+mod endpoint;
+mod events;
+mod ifaces;
+mod inflow;
+mod link;
+mod one_sided;
+mod rdma_op;
+mod send_queue;
 
-pub(crate) mod disconnect; pub(crate) mod ending; pub(crate) mod endpoints; pub(crate) mod failure; pub(crate) mod flow; pub(crate) mod ledger; pub(crate) mod rdma; pub(crate) mod replies; pub(crate) mod send;
+pub(crate) mod disconnect;
+pub(crate) mod ending;
+pub(crate) mod endpoints;
+pub(crate) mod failure;
+pub(crate) mod flow;
+pub(crate) mod ledger;
+pub(crate) mod rdma;
+pub(crate) mod replies;
+pub(crate) mod send;
 
 pub(crate) use self::connection::{Connection, Tally, Wants};
 pub(crate) use self::cx::Cx;

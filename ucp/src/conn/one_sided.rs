@@ -28,7 +28,11 @@ pub(crate) struct PendingReply {
 
 /// The one-sided work that devices have under way.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Underway { pub all: u32, pub reads: u32, pub atomics: u32 }
+pub(crate) struct Underway {
+    pub all: u32,
+    pub reads: u32,
+    pub atomics: u32,
+}
 
 #[derive(Default)]
 pub(crate) struct OneSided {
@@ -53,7 +57,9 @@ impl OneSided {
 
     /// Counts a message that has a reply of `length`. False if the peer owes us too much already.
     pub(super) fn expect_reply(&mut self, request: RequestId, length: usize, is_read: bool) -> Result<bool> {
-        if self.window_used + length + OVERHEAD > REPLY_WINDOW { return Ok(false); }
+        if self.window_used + length + OVERHEAD > REPLY_WINDOW {
+            return Ok(false);
+        }
         try_push(&mut self.pending, PendingReply { request, length, confirms: self.sent + 1, is_read })?;
         self.sent += 1;
         self.reads += usize::from(is_read);
@@ -61,7 +67,9 @@ impl OneSided {
         Ok(true)
     }
 
-    pub fn next_reply(&self) -> Option<PendingReply> { self.pending.front().copied() }
+    pub fn next_reply(&self) -> Option<PendingReply> {
+        self.pending.front().copied()
+    }
 
     /// Notes that the oldest reply has come, and gives its request.
     pub fn take_reply(&mut self) -> Option<RequestId> {
@@ -73,11 +81,14 @@ impl OneSided {
     }
 
     /// Whether a reply that is on its way will confirm all that was sent.
-    pub(super) fn will_settle(&self) -> bool { self.pending.back().is_some_and(|reply| reply.confirms == self.sent) }
+    pub(super) fn will_settle(&self) -> bool {
+        self.pending.back().is_some_and(|reply| reply.confirms == self.sent)
+    }
 
     /// Has `flush` end with such a reply, if nothing else waits for that.
     pub fn adopt_reply(&mut self, flush: RequestId) -> bool {
-        let is_spare = |last: &&mut PendingReply| last.request == RequestId::default() && last.confirms == self.sent;
+        let is_spare =
+            |last: &&mut PendingReply| last.request == RequestId::default() && last.confirms == self.sent;
         self.pending.back_mut().filter(is_spare).map(|last| last.request = flush).is_some()
     }
 
@@ -88,32 +99,48 @@ impl OneSided {
     }
 
     pub fn note_flush(&mut self) {
-        if self.puts > 0 { self.flushes_each_put = mem::take(&mut self.puts) == 1; }
+        if self.puts > 0 {
+            self.flushes_each_put = mem::take(&mut self.puts) == 1;
+        }
     }
 
     /// Notes that the first `count` messages have taken effect.
-    pub fn confirm(&mut self, count: u64) { self.confirmed = self.confirmed.max(count.min(self.sent)); }
+    pub fn confirm(&mut self, count: u64) {
+        self.confirmed = self.confirmed.max(count.min(self.sent));
+    }
 
-    pub fn is_confirmed(&self, message: u64) -> bool { message <= self.confirmed }
+    pub fn is_confirmed(&self, message: u64) -> bool {
+        message <= self.confirmed
+    }
 
-    pub fn underway(&self) -> Underway { self.underway }
+    pub fn underway(&self) -> Underway {
+        self.underway
+    }
 
     pub(super) fn count_work(&mut self, work: DeviceWork, change: i32) {
         let Underway { all, reads, atomics } = &mut self.underway;
         *all = all.wrapping_add_signed(change);
         match work {
             DeviceWork::Read(_) | DeviceWork::ReadCopy(_) => *reads = reads.wrapping_add_signed(change),
-            DeviceWork::FetchAdd(_) | DeviceWork::CompareSwap { .. } => *atomics = atomics.wrapping_add_signed(change),
+            DeviceWork::FetchAdd(_) | DeviceWork::CompareSwap { .. } => {
+                *atomics = atomics.wrapping_add_signed(change)
+            }
             DeviceWork::Write(_) | DeviceWork::WriteCopy(_) => {}
         }
     }
 
     /// Whether a get or an atomic has yet to end.
-    pub fn is_reading(&self) -> bool { self.reads > 0 || self.underway.reads + self.underway.atomics > 0 }
+    pub fn is_reading(&self) -> bool {
+        self.reads > 0 || self.underway.reads + self.underway.atomics > 0
+    }
 
     #[inline(always)]
-    pub fn is_settled(&self) -> bool { self.are_messages_settled() & (self.underway.all == 0) }
+    pub fn is_settled(&self) -> bool {
+        self.are_messages_settled() & (self.underway.all == 0)
+    }
 
     #[inline(always)]
-    pub fn are_messages_settled(&self) -> bool { self.sent == self.confirmed }
+    pub fn are_messages_settled(&self) -> bool {
+        self.sent == self.confirmed
+    }
 }

@@ -43,5 +43,7 @@ pub(crate) struct RdmaOps {
 
 impl RdmaOps {
     #[inline(always)]
-    pub fn is_idle(&self) -> bool { self.all.is_empty() }
+    pub fn is_idle(&self) -> bool {
+        self.all.is_empty()
+    }
 }

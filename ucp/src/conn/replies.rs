@@ -10,12 +10,15 @@ use crate::wire::Message;
 #[inline]
 pub(crate) fn note_unconfirmed(cx: &mut Cx, conn: ConnId, ep: EndpointId) {
     let number = cx.conns.get_mut(conn).map(|conn| conn.one_sided.count_message());
-    if let Some((number, endpoint)) = number.zip(cx.endpoints.get_mut(ep)) { endpoint.unconfirmed = number; }
+    if let Some((number, endpoint)) = number.zip(cx.endpoints.get_mut(ep)) {
+        endpoint.unconfirmed = number;
+    }
 }
 
 /// Accounts for a message to which the target replies with `length` bytes. False if it owes us too much already.
 pub(crate) fn expect(cx: &mut Cx, id: ConnId, request: RequestId, length: usize) -> bool {
-    let is_read = cx.requests.get(request).is_some_and(|read| !matches!(read.op, Op::Flush { .. } | Op::Close));
+    let is_read =
+        cx.requests.get(request).is_some_and(|read| !matches!(read.op, Op::Flush { .. } | Op::Close));
     let Some(conn) = cx.conns.get_mut(id) else { return false };
     conn.one_sided.expect_reply(request, length, is_read).map_err(|error| cx.fail(id, error)) == Ok(true)
 }
@@ -27,10 +30,16 @@ pub(crate) fn ask(cx: &mut Cx, id: ConnId, message: Message, request: RequestId,
 
 /// Whether our one-sided messages are known to have taken effect. If not, the peer is asked.
 pub(crate) fn settle_messages(cx: &mut Cx, id: ConnId) -> bool {
-    let Some(conn) = cx.conns.get(id).filter(|conn| !conn.one_sided.are_messages_settled()) else { return true };
-    if !conn.one_sided.will_settle() { ask(cx, id, Message::Flush {}, RequestId::default(), 0); }
+    let Some(conn) = cx.conns.get(id).filter(|conn| !conn.one_sided.are_messages_settled()) else {
+        return true;
+    };
+    if !conn.one_sided.will_settle() {
+        ask(cx, id, Message::Flush {}, RequestId::default(), 0);
+    }
     false
 }
 
 /// How a refusal names an endpoint.
-pub(crate) fn origin(cx: &Cx, ep: EndpointId) -> Channel { cx.endpoints.get(ep).map(|endpoint| endpoint.listed_as).unwrap_or_default() }
+pub(crate) fn origin(cx: &Cx, ep: EndpointId) -> Channel {
+    cx.endpoints.get(ep).map(|endpoint| endpoint.listed_as).unwrap_or_default()
+}

@@ -19,21 +19,39 @@ use crate::wire::Message;
 
 /// How a try at sending went.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Moved { Something, NoRoom, NothingWaits }
+pub(crate) enum Moved {
+    Something,
+    NoRoom,
+    NothingWaits,
+}
 
 /// Sends a control message, now or as soon as there is room.
 #[inline]
-pub(crate) fn post(cx: &mut Cx, id: ConnId, message: Message) { post_with(cx, id, message, Bytes::EMPTY); }
+pub(crate) fn post(cx: &mut Cx, id: ConnId, message: Message) {
+    post_with(cx, id, message, Bytes::EMPTY);
+}
 
 #[inline(never)]
 pub(crate) fn post_with(cx: &mut Cx, id: ConnId, message: Message, payload: Bytes<'_>) {
     let Some(conn) = cx.conns.get(id).filter(|conn| conn.is_open()) else { return };
     let sent = if conn.queue.takes_control() { send_control(cx, id, message, payload) } else { None };
-    if sent != Some(payload.len()) && let Err(error) = queue_control(cx, id, message, payload, sent) { cx.fail(id, error); }
-    if message.is_awaited() { cx.await_peer(id); }
+    if sent != Some(payload.len())
+        && let Err(error) = queue_control(cx, id, message, payload, sent)
+    {
+        cx.fail(id, error);
+    }
+    if message.is_awaited() {
+        cx.await_peer(id);
+    }
 }
 
-fn queue_control(cx: &mut Cx, id: ConnId, message: Message, payload: Bytes<'_>, sent: Option<usize>) -> Result<()> {
+fn queue_control(
+    cx: &mut Cx,
+    id: ConnId,
+    message: Message,
+    payload: Bytes<'_>,
+    sent: Option<usize>,
+) -> Result<()> {
     let Some(conn) = cx.conns.get_mut(id) else { return Ok(()) };
     let rest = HeapBuf::copy_of(payload.skip(sent.unwrap_or(0)))?;
     if sent.is_some() {
@@ -47,18 +65,22 @@ fn queue_control(cx: &mut Cx, id: ConnId, message: Message, payload: Bytes<'_>, 
     Ok(())
 }
 
-fn reply_cost(message: Message, payload: usize) -> usize { if matches!(message, Message::Reply { .. }) { payload + OVERHEAD } else { 0 } }
+fn reply_cost(message: Message, payload: usize) -> usize {
+    if matches!(message, Message::Reply { .. }) { payload + OVERHEAD } else { 0 }
+}
 
 /// Sends a control message if it can leave at once.
 pub(super) fn post_now(cx: &mut Cx, id: ConnId, message: Message) -> bool {
-    cx.conns.get(id).is_some_and(|conn| conn.is_open() && conn.queue.takes_control()) && send_control(cx, id, message, Bytes::EMPTY).is_some()
+    cx.conns.get(id).is_some_and(|conn| conn.is_open() && conn.queue.takes_control())
+        && send_control(cx, id, message, Bytes::EMPTY).is_some()
 }
 
 /// How much of the payload the transport took, if it took the message.
 fn send_control(cx: &mut Cx, id: ConnId, message: Message, payload: Bytes<'_>) -> Option<usize> {
     let link = cx.conns.get(id)?.link.as_ref()?;
     let (lane, (_, method)) = (link.messages, link.in_message(payload.len()));
-    let sent = cx.ifaces.am(lane.iface)?.send(lane.ep, &message.header(), &[payload], payload.len(), method)?;
+    let sent =
+        cx.ifaces.am(lane.iface)?.send(lane.ep, &message.header(), &[payload], payload.len(), method)?;
     note_buffered(cx, id, sent);
     Some(sent.bytes)
 }
@@ -107,13 +129,18 @@ fn send_rest(cx: &mut Cx, id: ConnId) -> Option<()> {
             let sent = am.send_more(lane.ep, &[bytes.bytes().skip(*at)], Method::ZeroCopy)?;
             *at += sent.bytes;
             queue.moved += sent.bytes;
-            if *at == bytes.len() { queue.rest = None; }
+            if *at == bytes.len() {
+                queue.rest = None;
+            }
             note_buffered(cx, id, sent);
         }
         &mut Rest::Of { request: sending, end, method } => {
             let request = cx.requests.get(sending)?;
             let parts = request.next_parts(end - request.done);
-            let sent = request.buffer.staging_failure().map_or_else(|| Ok(am.send_more(lane.ep, &parts, method)), Err);
+            let sent = request
+                .buffer
+                .staging_failure()
+                .map_or_else(|| Ok(am.send_more(lane.ep, &parts, method)), Err);
             drop(parts);
             // Half a message cannot be taken back.
             let sent = sent.map_err(|error| cx.fail(id, error)).ok()??;
@@ -132,25 +159,34 @@ fn send_queued(cx: &mut Cx, id: ConnId, control: Control) -> Option<()> {
         return None;
     };
     queue.reply_bytes -= reply_cost(control.message, control.payload.len());
-    if at < control.payload.len() { queue.rest = Some(Rest::Owned { bytes: control.payload, at }); }
-    if let Some(request) = control.then { ending::complete(cx, request); }
+    if at < control.payload.len() {
+        queue.rest = Some(Rest::Owned { bytes: control.payload, at });
+    }
+    if let Some(request) = control.then {
+        ending::complete(cx, request);
+    }
     Some(())
 }
 
 /// Starts a message that carries the request's next `len` bytes. False if there is no room.
 pub(crate) fn emit(cx: &mut Cx, id: RequestId, message: Message, len: usize, method: Method) -> bool {
     let Some(request) = cx.requests.get(id) else { return false };
-    let (conn, end, cuts_stream) = (request.conn, request.done + len, request.done > 0 && matches!(request.op, Op::StreamSend));
+    let (conn, end, cuts_stream) =
+        (request.conn, request.done + len, request.done > 0 && matches!(request.op, Op::StreamSend));
     let Some(lane) = cx.link(conn).map(|link| link.messages) else { return false };
     let parts = request.next_parts(len);
-    let send = || Ok(cx.ifaces.am(lane.iface).and_then(|am| am.send(lane.ep, &message.header(), &parts, len, method)));
+    let send = || {
+        Ok(cx.ifaces.am(lane.iface).and_then(|am| am.send(lane.ep, &message.header(), &parts, len, method)))
+    };
     let sent = request.buffer.staging_failure().map_or_else(send, Err);
     drop(parts);
     match sent {
         Ok(sent) => sent.inspect(|sent| note_sent(cx, id, *sent, end, method)).is_some(),
         Err(error) => {
             // Its reader could not tell that bytes are missing.
-            if cuts_stream { cx.fail(conn, error.clone()); }
+            if cuts_stream {
+                cx.fail(conn, error.clone());
+            }
             ending::retract(cx, id, error);
             false
         }
@@ -175,7 +211,9 @@ pub(crate) fn note_sent(cx: &mut Cx, id: RequestId, sent: Sent, end: usize, meth
     if request.done < end {
         conn.queue.rest = Some(Rest::Of { request: id, end, method });
         conn.shut_gate();
-        if request.marks.place == Place::Nowhere { ledger::move_to(cx, id, Place::Open); }
+        if request.marks.place == Place::Nowhere {
+            ledger::move_to(cx, id, Place::Open);
+        }
         cx.keep_sending(conn_id, Urgency::Later);
     } else if request.done == request.end {
         // Its staging buffers can serve the next send. Nothing was fetched that has not left.
@@ -194,7 +232,8 @@ pub(crate) fn note_sent(cx: &mut Cx, id: RequestId, sent: Sent, end: usize, meth
 /// Ends a request once the transport has let go of all up to `seq`.
 #[inline(always)]
 pub(crate) fn complete_after(cx: &mut Cx, conn_id: ConnId, id: RequestId, seq: Option<Seq>) {
-    let (Some(seq), Some(conn), Some(request)) = (seq, cx.conns.get_mut(conn_id), cx.requests.get_mut(id)) else {
+    let (Some(seq), Some(conn), Some(request)) = (seq, cx.conns.get_mut(conn_id), cx.requests.get_mut(id))
+    else {
         return ending::complete(cx, id);
     };
     request.stage = Stage::Buffered;
@@ -213,7 +252,9 @@ pub(crate) fn complete_after(cx: &mut Cx, conn_id: ConnId, id: RequestId, seq: O
 pub(crate) fn end_flushed(cx: &mut Cx, id: ConnId) -> usize {
     let holder = cx.conns.get(id).filter(|conn| conn.queue.last_buffered.is_some());
     let lane = holder.and_then(|conn| Some(conn.link.as_ref()?.messages));
-    let Some(flushed) = lane.and_then(|lane| Some(cx.ifaces.am(lane.iface)?.flushed(lane.ep))) else { return 0 };
+    let Some(flushed) = lane.and_then(|lane| Some(cx.ifaces.am(lane.iface)?.flushed(lane.ep))) else {
+        return 0;
+    };
     let mut ended = 0;
     while let Some(queue) = cx.conns.get_mut(id).map(|conn| &mut conn.queue) {
         let Some(&(_, request)) = queue.buffered.front().filter(|(seq, _)| *seq <= flushed) else {
@@ -229,7 +270,13 @@ pub(crate) fn end_flushed(cx: &mut Cx, id: ConnId) -> usize {
 
 /// Makes a request, and puts it behind its connection's others.
 #[inline(never)]
-pub(crate) fn enqueue(cx: &mut Cx, ep: EndpointId, user_data: UserData, op: Op, buffer: &mut Buffer) -> Result<RequestId> {
+pub(crate) fn enqueue(
+    cx: &mut Cx,
+    ep: EndpointId,
+    user_data: UserData,
+    op: Op,
+    buffer: &mut Buffer,
+) -> Result<RequestId> {
     let conn = cx.endpoint(ep)?.conn;
     cx.conns.get_mut(conn).map_or(Ok(()), |conn| conn.queue.operations.reserve())?;
     let (id, _) = cx.requests.add(user_data, op, buffer, (conn, ep))?;
@@ -242,7 +289,9 @@ pub(crate) fn queue_up(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
     let Some(conn) = cx.conns.get_mut(conn_id).filter(|conn| conn.error.is_none()) else {
         return ending::abort(cx, id, cx.error_of(conn_id));
     };
-    if let Err(error) = conn.queue.operations.push(Turn::Of(id)) { return ending::retract(cx, id, error); }
+    if let Err(error) = conn.queue.operations.push(Turn::Of(id)) {
+        return ending::retract(cx, id, error);
+    }
     conn.shut_gate();
     ledger::move_to(cx, id, Place::Open);
     note_unfenced(cx, conn_id);
@@ -251,25 +300,36 @@ pub(crate) fn queue_up(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
 }
 
 pub(super) fn note_unfenced(cx: &mut Cx, id: ConnId) {
-    if !cx.enlist(id, Wants::UNFENCED) { return; }
+    if !cx.enlist(id, Wants::UNFENCED) {
+        return;
+    }
     // With no fence, the list would keep every connection that there has ever been.
-    if cx.lists.unfenced.len() > 2 * cx.conns.len() { cx.lists.unfenced.retain(|id| cx.conns.get(*id).is_some()); }
+    if cx.lists.unfenced.len() > 2 * cx.conns.len() {
+        cx.lists.unfenced.retain(|id| cx.conns.get(*id).is_some());
+    }
     cx.lists.unfenced.push(id);
 }
 
 /// Has each connection's later operations wait for its gets and atomics, and for any class that is refused credit.
 #[inline(always)]
 pub(crate) fn fence(cx: &mut Cx) {
-    while let Some(id) = cx.lists.unfenced.pop() { fence_one(cx, id); }
+    while let Some(id) = cx.lists.unfenced.pop() {
+        fence_one(cx, id);
+    }
 }
 
 #[inline(never)]
 fn fence_one(cx: &mut Cx, id: ConnId) {
     cx.delist(id, Wants::UNFENCED);
-    let is_due = |conn: &&mut super::connection::Connection| conn.error.is_none() && (!conn.queue.operations.is_empty() || conn.one_sided.is_reading());
+    let is_due = |conn: &&mut super::connection::Connection| {
+        conn.error.is_none() && (!conn.queue.operations.is_empty() || conn.one_sided.is_reading())
+    };
     let Some(conn) = cx.conns.get_mut(id).filter(is_due) else { return };
     conn.shut_gate();
-    match conn.queue.operations.push(Turn::Fence) { Ok(()) => cx.keep_sending(id, Urgency::Later), Err(error) => cx.fail(id, error) }
+    match conn.queue.operations.push(Turn::Fence) {
+        Ok(()) => cx.keep_sending(id, Urgency::Later),
+        Err(error) => cx.fail(id, error),
+    }
 }
 
 /// Queues a send whose receiver has asked for its data in messages.
@@ -285,5 +345,8 @@ pub(crate) fn queue_granted(cx: &mut Cx, conn_id: ConnId, id: RequestId) -> Resu
 pub(crate) fn queue_confirmation(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
     let Some(conn) = cx.conns.get_mut(conn_id) else { return };
     conn.shut_gate();
-    match try_push(&mut conn.queue.confirmations, id) { Ok(()) => cx.want(conn_id, Wants::SEND | Wants::PUSH), Err(error) => cx.fail(conn_id, error) }
+    match try_push(&mut conn.queue.confirmations, id) {
+        Ok(()) => cx.want(conn_id, Wants::SEND | Wants::PUSH),
+        Err(error) => cx.fail(conn_id, error),
+    }
 }

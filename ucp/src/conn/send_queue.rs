@@ -16,7 +16,10 @@ use crate::types::{ByClass, Class, Label, RequestId};
 use crate::wire::Message;
 
 /// The rest of a message that the transport has taken only part of.
-pub(super) enum Rest { Of { request: RequestId, end: usize, method: Method }, Owned { bytes: HeapBuf, at: usize } }
+pub(super) enum Rest {
+    Of { request: RequestId, end: usize, method: Method },
+    Owned { bytes: HeapBuf, at: usize },
+}
 
 pub(super) struct Control {
     pub message: Message,
@@ -50,18 +53,29 @@ pub(crate) struct SendQueue {
 impl SendQueue {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.takes_control() && self.granted.len() | self.confirmations.len() == 0 && self.operations.is_empty() && self.closed.is_empty()
+        self.takes_control()
+            && self.granted.len() | self.confirmations.len() == 0
+            && self.operations.is_empty()
+            && self.closed.is_empty()
     }
 
     #[inline(always)]
-    pub fn takes_control(&self) -> bool { self.rest.is_none() && self.control.is_empty() && !self.is_paused }
+    pub fn takes_control(&self) -> bool {
+        self.rest.is_none() && self.control.is_empty() && !self.is_paused
+    }
 
-    pub fn is_paused(&self) -> bool { self.is_paused }
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
+    }
 
     /// How far the transport must get before this process's death can lose nothing, unless it has got there.
-    pub fn last_buffered(&self) -> Option<Seq> { self.last_buffered }
+    pub fn last_buffered(&self) -> Option<Seq> {
+        self.last_buffered
+    }
 
-    pub fn reply_bytes(&self) -> usize { self.reply_bytes }
+    pub fn reply_bytes(&self) -> usize {
+        self.reply_bytes
+    }
 
     /// The payload that waits here, and not in a request.
     pub fn owned_bytes(&self) -> usize {
@@ -70,11 +84,16 @@ impl SendQueue {
     }
 
     /// The request that is in the middle of a message.
-    pub fn sending(&self) -> Option<RequestId> { if let Some(Rest::Of { request, .. }) = self.rest { Some(request) } else { None } }
+    pub fn sending(&self) -> Option<RequestId> {
+        if let Some(Rest::Of { request, .. }) = self.rest { Some(request) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Turn { Of(RequestId), Fence }
+pub(crate) enum Turn {
+    Of(RequestId),
+    Fence,
+}
 
 /// The operations that wait their turn. They start in the order in which they were made, except that a class which
 /// is refused credit steps aside, so that the others can pass.
@@ -89,22 +108,38 @@ pub(crate) struct Operations {
 
 impl Operations {
     #[inline(always)]
-    pub fn is_empty(&self) -> bool { self.queued.len() | self.stalled_count == 0 }
+    pub fn is_empty(&self) -> bool {
+        self.queued.len() | self.stalled_count == 0
+    }
 
     /// Makes sure that the next `push` cannot fail.
-    pub(super) fn reserve(&mut self) -> Result<()> { Ok(self.queued.try_reserve(1)?) }
+    pub(super) fn reserve(&mut self) -> Result<()> {
+        Ok(self.queued.try_reserve(1)?)
+    }
 
-    pub(super) fn push(&mut self, turn: Turn) -> Result<()> { try_push(&mut self.queued, turn) }
+    pub(super) fn push(&mut self, turn: Turn) -> Result<()> {
+        try_push(&mut self.queued, turn)
+    }
 
-    pub fn first(&self) -> Option<Turn> { self.queued.front().copied() }
+    pub fn first(&self) -> Option<Turn> {
+        self.queued.front().copied()
+    }
 
-    pub fn drop_first(&mut self) { self.queued.pop_front(); }
+    pub fn drop_first(&mut self) {
+        self.queued.pop_front();
+    }
 
-    pub fn has_stalled(&self) -> bool { self.stalled_count > 0 }
+    pub fn has_stalled(&self) -> bool {
+        self.stalled_count > 0
+    }
 
-    pub fn first_stalled(&self, class: Class) -> Option<RequestId> { self.stalled[class as usize].front().copied() }
+    pub fn first_stalled(&self, class: Class) -> Option<RequestId> {
+        self.stalled[class as usize].front().copied()
+    }
 
-    pub fn drop_first_stalled(&mut self, class: Class) { self.stalled_count -= usize::from(self.stalled[class as usize].pop_front().is_some()); }
+    pub fn drop_first_stalled(&mut self, class: Class) {
+        self.stalled_count -= usize::from(self.stalled[class as usize].pop_front().is_some());
+    }
 
     /// Moves the first queued operation to the end of its class's queue. False if `id` is not that one.
     pub fn stall(&mut self, id: RequestId, class: Class) -> Result<bool> {
@@ -134,7 +169,11 @@ impl Operations {
         Ok(())
     }
 
-    pub fn is_gap(&self, id: RequestId) -> bool { !self.gaps.is_empty() && self.gaps.contains_key(&id) }
+    pub fn is_gap(&self, id: RequestId) -> bool {
+        !self.gaps.is_empty() && self.gaps.contains_key(&id)
+    }
 
-    pub fn take_gap(&mut self, id: RequestId) -> Option<(Label, usize)> { self.gaps.remove(&id) }
+    pub fn take_gap(&mut self, id: RequestId) -> Option<(Label, usize)> {
+        self.gaps.remove(&id)
+    }
 }

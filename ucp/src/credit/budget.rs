@@ -94,7 +94,11 @@ impl Account {
 
 /// The warnings that a worker gives only once.
 #[derive(Default)]
-pub(crate) struct Warned { pub of_growth: bool, pub of_deadlock: bool, pub of_halt: bool }
+pub(crate) struct Warned {
+    pub of_growth: bool,
+    pub of_deadlock: bool,
+    pub of_halt: bool,
+}
 
 /// The sums over a worker's peers.
 pub(crate) struct Budget {
@@ -260,7 +264,8 @@ impl Budget {
     /// The credit that brings a peer's to at least `bytes`. If that is refused, the account remembers the wish.
     pub fn answer(&mut self, account: &mut Account, bytes: usize, class: Class) -> Option<usize> {
         // Credit that comes back in crumbs would cost a message for each message.
-        let least = if class == Class::Tagged && account.wanted(class) == Some(bytes) { FLOOR / 4 } else { 0 };
+        let least =
+            if class == Class::Tagged && account.wanted(class) == Some(bytes) { FLOOR / 4 } else { 0 };
         let short = bytes.max(least).saturating_sub(account.granted);
         // With nothing of this class left to take, nothing that the owner does would make room.
         let forced = class != Class::Tagged && account.by_class[class as usize] == 0;
@@ -299,8 +304,7 @@ impl Budget {
 
     /// Whether a peer should be kept from sending more RTS messages. Once it is, the total must first fall by a quarter.
     pub fn is_overrun_by(&self, account: &Account) -> bool {
-        let most =
-            (BUDGETS_WITH_RTS * self.limit).max(LEAST_WITH_RTS).min(self.ceiling).max(self.limit);
+        let most = (BUDGETS_WITH_RTS * self.limit).max(LEAST_WITH_RTS).min(self.ceiling).max(self.limit);
         account.buffered > FLOOR && self.buffered > if account.is_halted { most - most / 4 } else { most }
     }
 

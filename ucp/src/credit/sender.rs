@@ -15,7 +15,11 @@ enum Standing {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict { Granted, Pending, Refused }
+pub(crate) enum Verdict {
+    Granted,
+    Pending,
+    Refused,
+}
 
 pub(crate) struct Credit {
     available: usize,
@@ -25,16 +29,22 @@ pub(crate) struct Credit {
 }
 
 impl Default for Credit {
-    fn default() -> Credit { Credit { available: FLOOR, standing: ByClass::default(), is_halted: false } }
+    fn default() -> Credit {
+        Credit { available: FLOOR, standing: ByClass::default(), is_halted: false }
+    }
 }
 
 impl Credit {
     #[inline(always)]
-    pub fn covers(&self, length: usize) -> bool { self.available >= length.saturating_add(OVERHEAD) }
+    pub fn covers(&self, length: usize) -> bool {
+        self.available >= length.saturating_add(OVERHEAD)
+    }
 
     /// Pays for a message that it covers.
     #[inline(always)]
-    pub fn spend(&mut self, length: usize) { self.available -= length + OVERHEAD; }
+    pub fn spend(&mut self, length: usize) {
+        self.available -= length + OVERHEAD;
+    }
 
     /// Whether a message may go now; and how much to ask the peer for, if it must be asked.
     pub fn want(&mut self, length: usize, class: Class) -> (Verdict, Option<usize>) {
@@ -52,19 +62,25 @@ impl Credit {
 
     pub fn grant(&mut self, bytes: usize, answers: Option<Class>) {
         self.available = self.available.saturating_add(bytes);
-        if let Some(class) = answers { self.standing[class as usize] = Standing::Open; }
+        if let Some(class) = answers {
+            self.standing[class as usize] = Standing::Open;
+        }
     }
 
     pub fn refuse(&mut self, bytes: usize, class: Class) {
         // The reply to an earlier wish may have crossed the question.
         let standing = &mut self.standing[class as usize];
-        if !matches!(*standing, Standing::Asking(asked) if asked != bytes) { *standing = Standing::Refused(bytes); }
+        if !matches!(*standing, Standing::Asking(asked) if asked != bytes) {
+            *standing = Standing::Refused(bytes);
+        }
     }
 
     /// True if the class had been refused, so that the peer must be asked for nothing in its place.
     pub fn withdraw(&mut self, class: Class) -> bool {
         let was_refused = matches!(self.standing[class as usize], Standing::Refused(_));
-        if was_refused { self.standing[class as usize] = Standing::Asking(0); }
+        if was_refused {
+            self.standing[class as usize] = Standing::Asking(0);
+        }
         was_refused
     }
 
@@ -75,7 +91,11 @@ impl Credit {
         bytes
     }
 
-    pub fn is_awaited(&self) -> bool { self.is_halted || self.standing.iter().any(|standing| *standing != Standing::Open) }
+    pub fn is_awaited(&self) -> bool {
+        self.is_halted || self.standing.iter().any(|standing| *standing != Standing::Open)
+    }
 
-    pub fn is_refused(&self) -> bool { self.is_halted || self.standing.iter().any(|standing| matches!(standing, Standing::Refused(_))) }
+    pub fn is_refused(&self) -> bool {
+        self.is_halted || self.standing.iter().any(|standing| matches!(standing, Standing::Refused(_)))
+    }
 }

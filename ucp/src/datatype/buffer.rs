@@ -40,7 +40,6 @@ pub trait Generic: Send {
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()>;
 }
 
-
 /// As many pieces as a transport takes at once.
 pub(crate) type Parts<T> = ArrayVec<T, MAX_IOV>;
 
@@ -51,15 +50,21 @@ pub(crate) struct AnyBytes<'a>(Span, PhantomData<&'a ()>);
 impl<'a> AnyBytes<'a> {
     /// # Safety
     /// `span` must stay valid for `'a`, and be writable if it is copied to.
-    pub unsafe fn new(span: Span) -> AnyBytes<'a> { AnyBytes(span, PhantomData) }
+    pub unsafe fn new(span: Span) -> AnyBytes<'a> {
+        AnyBytes(span, PhantomData)
+    }
 }
 
 impl<'a> From<Bytes<'a>> for AnyBytes<'a> {
-    fn from(bytes: Bytes<'a>) -> AnyBytes<'a> { AnyBytes(bytes.span(), PhantomData) }
+    fn from(bytes: Bytes<'a>) -> AnyBytes<'a> {
+        AnyBytes(bytes.span(), PhantomData)
+    }
 }
 
 impl<'a> From<BytesMut<'a>> for AnyBytes<'a> {
-    fn from(room: BytesMut<'a>) -> AnyBytes<'a> { AnyBytes(room.span(), PhantomData) }
+    fn from(room: BytesMut<'a>) -> AnyBytes<'a> {
+        AnyBytes(room.span(), PhantomData)
+    }
 }
 
 /// The memory of an operation under way. Only the buffer of an operation that receives is ever written.
@@ -122,7 +127,9 @@ impl Buffer {
         let (pieces, memh) = match data {
             Data::Generic(generic) => return of_generic(generic),
             Data::Bytes(ref whole) => (slice::from_ref(whole), None),
-            Data::Registered(ref whole, memh) => (slice::from_ref(whole), memh.covers(*whole).then_some(memh)),
+            Data::Registered(ref whole, memh) => {
+                (slice::from_ref(whole), memh.covers(*whole).then_some(memh))
+            }
             Data::Pieces(pieces) => (pieces, None),
         };
         let mut on_gpu = None;
@@ -147,24 +154,38 @@ impl Buffer {
         Ok(Buffer::apart(Span::total(pieces), Extra { pieces: Some(list), staged, ..Extra::default() }))
     }
 
-    fn apart(len: usize, extra: Extra) -> Buffer { Buffer { whole: Span::new(ptr::null_mut(), len), extra: Some(Box::new(extra)) } }
+    fn apart(len: usize, extra: Extra) -> Buffer {
+        Buffer { whole: Span::new(ptr::null_mut(), len), extra: Some(Box::new(extra)) }
+    }
 
-    pub fn owning(owned: HeapBuf) -> Buffer { Buffer { whole: owned.span(), extra: Some(Box::new(Extra { owned, ..Extra::default() })) } }
+    pub fn owning(owned: HeapBuf) -> Buffer {
+        Buffer { whole: owned.span(), extra: Some(Box::new(Extra { owned, ..Extra::default() })) }
+    }
 
     /// What [`Buffer::owning`] was given.
-    pub fn into_owned(self) -> HeapBuf { self.extra.map(|extra| extra.owned).unwrap_or_default() }
+    pub fn into_owned(self) -> HeapBuf {
+        self.extra.map(|extra| extra.owned).unwrap_or_default()
+    }
 
     #[inline(always)]
-    pub fn len(&self) -> usize { self.whole.len() }
+    pub fn len(&self) -> usize {
+        self.whole.len()
+    }
 
     /// Whether it is one piece of the caller's own, with nothing to free or to unpack.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool { self.extra.is_none() }
+    pub fn is_plain(&self) -> bool {
+        self.extra.is_none()
+    }
 
     #[inline(always)]
-    pub fn is_on_gpu(&self) -> bool { self.extra.as_ref().is_some_and(|extra| extra.staged.is_some()) }
+    pub fn is_on_gpu(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.staged.is_some())
+    }
 
-    pub fn memh(&self) -> Option<&Memh> { self.extra.as_ref()?.memh.as_ref() }
+    pub fn memh(&self) -> Option<&Memh> {
+        self.extra.as_ref()?.memh.as_ref()
+    }
 
     /// The memory, if it is the host's and all in one place.
     #[inline(always)]
@@ -175,24 +196,36 @@ impl Buffer {
     }
 
     #[inline(always)]
-    fn staged(&self) -> Option<RefMut<'_, Staged>> { self.extra.as_ref()?.staged.as_ref()?.try_borrow_mut().ok() }
+    fn staged(&self) -> Option<RefMut<'_, Staged>> {
+        self.extra.as_ref()?.staged.as_ref()?.try_borrow_mut().ok()
+    }
 
     /// Its addresses, if it is one piece of a GPU's memory.
-    pub fn on_gpu(&self) -> Option<Span> { self.staged()?.whole() }
+    pub fn on_gpu(&self) -> Option<Span> {
+        self.staged()?.whole()
+    }
 
     /// The address of its first byte, if it is a GPU's.
-    pub fn start_on_gpu(&self) -> Option<Span> { self.staged()?.parts(0..1).next().map(|(_, first)| first) }
+    pub fn start_on_gpu(&self) -> Option<Span> {
+        self.staged()?.parts(0..1).next().map(|(_, first)| first)
+    }
 
     /// The GPU that would copy between this and a peer's device memory.
-    pub fn gpu_to_copy(&self) -> Option<Gpu> { self.staged().map(|staged| staged.gpu()).or_else(|| Gpu::for_host(self.whole)) }
+    pub fn gpu_to_copy(&self) -> Option<Gpu> {
+        self.staged().map(|staged| staged.gpu()).or_else(|| Gpu::for_host(self.whole))
+    }
 
     /// Why a window could not be fetched from a GPU.
     #[inline]
-    pub fn staging_failure(&self) -> Option<Error> { self.staged()?.failure().cloned() }
+    pub fn staging_failure(&self) -> Option<Error> {
+        self.staged()?.failure().cloned()
+    }
 
     /// Returns once no GPU is using the memory, and all that was written is there.
     #[inline(always)]
-    pub fn settle(&self) -> Result<()> { self.staged().map_or(Ok(()), |mut staged| staged.settle()) }
+    pub fn settle(&self) -> Result<()> {
+        self.staged().map_or(Ok(()), |mut staged| staged.settle())
+    }
 
     /// Readies a sink for `len` bytes. It must precede any write.
     #[inline]
@@ -222,7 +255,9 @@ impl Buffer {
         let mut skip = offset - start;
         for piece in &pieces[index..] {
             let part = piece.skip(mem::take(&mut skip)).take(len);
-            if len == 0 || !each(part) { break; }
+            if len == 0 || !each(part) {
+                break;
+            }
             len -= part.len();
         }
     }
@@ -240,7 +275,12 @@ impl Buffer {
     }
 
     /// Lets `fill` write some of the `len` bytes at `offset` of a sink, and say how many. `None` if there is no room.
-    pub fn fill(&self, offset: usize, len: usize, fill: impl FnOnce(&[BytesMut<'_>]) -> usize) -> Option<usize> {
+    pub fn fill(
+        &self,
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(&[BytesMut<'_>]) -> usize,
+    ) -> Option<usize> {
         let (mut room, mut staged) = (Parts::new(), self.staged());
         // SAFETY: as in `window`.
         let mut push = |span: Span| !span.is_empty() && room.try_push(unsafe { BytesMut::new(span) }).is_ok();
@@ -249,7 +289,9 @@ impl Buffer {
             None => self.walk(offset, len, push),
         }
         let filled = (!room.is_empty()).then(|| fill(&room))?;
-        if let Some(staged) = &mut staged { staged.filled(filled); }
+        if let Some(staged) = &mut staged {
+            staged.filled(filled);
+        }
         Some(filled)
     }
 
@@ -297,7 +339,12 @@ impl Buffer {
     }
 
     /// Calls `each` with the real pieces of the `len` bytes at `offset`, and with each one's offset among those.
-    fn for_each_part(&self, offset: usize, len: usize, mut each: impl FnMut(usize, Span) -> Result<()>) -> Result<()> {
+    fn for_each_part(
+        &self,
+        offset: usize,
+        len: usize,
+        mut each: impl FnMut(usize, Span) -> Result<()>,
+    ) -> Result<()> {
         let len = len.min(self.len().saturating_sub(offset));
         if let Some(staged) = self.staged() {
             return staged.parts(offset..offset + len).try_for_each(|(at, part)| each(at, part));
@@ -320,7 +367,9 @@ impl Buffer {
     /// Hands what was received to the GPU or the generic datatype, if there is one. Never call it under the lock.
     #[inline(always)]
     pub fn finish(self, outcome: &mut Outcome) {
-        if let Some(extra) = self.extra { extra.finish(outcome); }
+        if let Some(extra) = self.extra {
+            extra.finish(outcome);
+        }
     }
 }
 
@@ -328,9 +377,7 @@ impl Extra {
     #[inline(never)]
     fn finish(self, outcome: &mut Outcome) {
         let arrived = outcome.error.as_ref().is_none_or(|error| error.status() == Status::MessageTruncated);
-        if let Some(Err(error)) =
-            self.staged.filter(|_| arrived).map(|staged| staged.into_inner().settle())
-        {
+        if let Some(Err(error)) = self.staged.filter(|_| arrived).map(|staged| staged.into_inner().settle()) {
             outcome.error = Some(error);
         }
         let bytes = &self.owned[..outcome.length.min(self.owned.len())];
@@ -341,7 +388,6 @@ impl Extra {
         }
     }
 }
-
 
 fn pack(mut generic: Box<dyn Generic>) -> Result<HeapBuf> {
     let (all, mut done) = (HeapBuf::new(generic.packed_size())?, 0);

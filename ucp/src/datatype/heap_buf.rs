@@ -10,8 +10,6 @@ use std::sync::Arc;
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut, Mapping, Span};
 
-
-
 pub(super) const ALIGN: usize = 16;
 /// Set in the length of a block that is from a pool, not from the heap.
 const POOLED: usize = 1 << (usize::BITS - 1);
@@ -35,7 +33,9 @@ impl HeapBuf {
 
     /// Room for a payload. It holds whatever the heap did, so it must be filled before it is read or handed on.
     #[inline]
-    pub(crate) fn unfilled(len: usize) -> Result<HeapBuf> { HeapBuf::allocate(len, alloc::alloc) }
+    pub(crate) fn unfilled(len: usize) -> Result<HeapBuf> {
+        HeapBuf::allocate(len, alloc::alloc)
+    }
 
     #[inline]
     pub(crate) fn copy_of(bytes: Bytes<'_>) -> Result<HeapBuf> {

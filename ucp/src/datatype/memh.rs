@@ -13,17 +13,31 @@ use crate::types::IfaceId;
 #[derive(Clone)]
 pub struct Memh(Arc<Held>);
 
-struct Held { memory: Span, pins: Mutex<Vec<(IfaceId, Arc<Region>)>> }
+struct Held {
+    memory: Span,
+    pins: Mutex<Vec<(IfaceId, Arc<Region>)>>,
+}
 
-pub(crate) fn extent(span: Span) -> Extent { Extent::new(span.start().addr(), span.len()) }
+pub(crate) fn extent(span: Span) -> Extent {
+    Extent::new(span.start().addr(), span.len())
+}
 
 impl Memh {
-    pub(crate) fn new(memory: Span) -> Memh { Memh(Arc::new(Held { memory, pins: Mutex::default() })) }
+    pub(crate) fn new(memory: Span) -> Memh {
+        Memh(Arc::new(Held { memory, pins: Mutex::default() }))
+    }
 
-    pub(crate) fn covers(&self, part: Span) -> bool { self.0.memory.covers(part) }
+    pub(crate) fn covers(&self, part: Span) -> bool {
+        self.0.memory.covers(part)
+    }
 
     /// Its registration with a device, which `register` makes if there is none.
-    pub(crate) fn pin(&self, iface: IfaceId, access: Access, register: impl FnOnce(Extent) -> Result<Region>) -> Result<Arc<Region>> {
+    pub(crate) fn pin(
+        &self,
+        iface: IfaceId,
+        access: Access,
+        register: impl FnOnce(Extent) -> Result<Region>,
+    ) -> Result<Arc<Region>> {
         let mut pins = self.0.pins.lock();
         if let Some((_, pin)) = pins.iter().find(|(with, pin)| *with == iface && pin.access() == access) {
             return Ok(pin.clone());

@@ -1,6 +1,9 @@
 //! The memory that operations read and write: the caller's, and the library's own.
 
-mod buffer; mod heap_buf; mod memh; mod pool;
+mod buffer;
+mod heap_buf;
+mod memh;
+mod pool;
 
 pub(crate) use self::buffer::{AnyBytes, Buffer, Parts};
 pub use self::buffer::{Data, Generic};

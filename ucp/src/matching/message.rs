@@ -21,12 +21,22 @@ pub(crate) struct Arrived {
 pub(crate) enum Body {
     Inline(InlineBytes<INLINE>),
     /// The data is here, or on its way. `synchronous` is the send that waits to hear of its receive.
-    Eager { data: HeapBuf, synchronous: Option<RequestId> },
+    Eager {
+        data: HeapBuf,
+        synchronous: Option<RequestId>,
+    },
     Rts(Rts),
     /// The data could not be kept, or never finished coming. The receive that matches it fails.
-    Lost { length: usize, cause: Status, synchronous: Option<RequestId> },
+    Lost {
+        length: usize,
+        cause: Status,
+        synchronous: Option<RequestId>,
+    },
     /// Put back by a receive that was dropped. It has no `data` while that receive is being filled.
-    Returned { length: usize, data: Option<Result<HeapBuf>> },
+    Returned {
+        length: usize,
+        data: Option<Result<HeapBuf>>,
+    },
 }
 
 impl Body {
@@ -35,13 +45,17 @@ impl Body {
         match self {
             Body::Inline(data) => data.bytes().len(),
             Body::Eager { data, .. } => data.bytes().len(),
-            Body::Rts(Rts { length, .. }) | Body::Lost { length, .. } | Body::Returned { length, .. } => *length,
+            Body::Rts(Rts { length, .. }) | Body::Lost { length, .. } | Body::Returned { length, .. } => {
+                *length
+            }
         }
     }
 
     /// The bytes of data that it holds here.
     #[inline]
-    pub fn buffered(&self) -> usize { if matches!(self, Body::Eager { .. } | Body::Inline(_)) { self.length() } else { 0 } }
+    pub fn buffered(&self) -> usize {
+        if matches!(self, Body::Eager { .. } | Body::Inline(_)) { self.length() } else { 0 }
+    }
 
     /// The sender's request, if that is still open.
     #[inline]

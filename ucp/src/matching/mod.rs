@@ -1,6 +1,10 @@
 //! Pairing receives with messages.
 
-mod message; mod posted; mod posted_index; mod queues; mod unexpected;
+mod message;
+mod posted;
+mod posted_index;
+mod queues;
+mod unexpected;
 
 pub(crate) use self::message::{Arrived, Body, INLINE};
 pub(crate) use self::queues::{Matching, Wanted};

@@ -16,11 +16,6 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.fresh.len() - self.first + self.hashed.len()
-    }
-
     /// Makes sure that the next `add` allocates nothing.
     #[inline(always)]
     pub fn reserve(&mut self) -> Result<()> {
@@ -98,4 +93,3 @@ impl Posted {
         self.hashed.trim();
     }
 }
-

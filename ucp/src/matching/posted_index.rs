@@ -38,11 +38,6 @@ pub(crate) struct PostedIndex {
 
 impl PostedIndex {
     #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.by_key_and_mask.len() + self.later.len()
-    }
-
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.masks.is_empty()
     }
@@ -124,4 +119,3 @@ impl Alike {
         later.get_mut(&previous).map_or(&mut self.oldest, |(receive, _)| receive).next = next;
     }
 }
-

@@ -14,13 +14,21 @@ pub(crate) type Wanted = Option<(Tag, TagMask)>;
 const ANY: (Tag, TagMask) = (Tag(0), TagMask::NONE);
 
 #[derive(Default)]
-pub(crate) struct Matching { tagged: Posted, untagged: Posted, unexpected: Unexpected<Arrived> }
+pub(crate) struct Matching {
+    tagged: Posted,
+    untagged: Posted,
+    unexpected: Unexpected<Arrived>,
+}
 
-fn send_key(conn: ConnId, send: RequestId) -> u64 { mix(conn.0) ^ send.0 }
+fn send_key(conn: ConnId, send: RequestId) -> u64 {
+    mix(conn.0) ^ send.0
+}
 
 impl Matching {
     #[inline(always)]
-    fn posted(&mut self, is_tagged: bool) -> &mut Posted { if is_tagged { &mut self.tagged } else { &mut self.untagged } }
+    fn posted(&mut self, is_tagged: bool) -> &mut Posted {
+        if is_tagged { &mut self.tagged } else { &mut self.untagged }
+    }
 
     /// Queues the receive that `make` makes, once there is room for it.
     #[inline(always)]
@@ -37,7 +45,9 @@ impl Matching {
 
     /// Takes the oldest receive that a message with this tag fits.
     #[inline(always)]
-    pub fn take_receive(&mut self, tag: Option<Tag>) -> Option<RequestId> { self.posted(tag.is_some()).take(tag.unwrap_or_default()) }
+    pub fn take_receive(&mut self, tag: Option<Tag>) -> Option<RequestId> {
+        self.posted(tag.is_some()).take(tag.unwrap_or_default())
+    }
 
     /// The oldest unclaimed message that fits.
     #[inline(always)]
@@ -50,42 +60,65 @@ impl Matching {
 
     /// Keeps the newest message, or with an `ordinal`, puts an earlier one back in its place.
     #[inline(always)]
-    pub fn keep(&mut self, tag: Option<Tag>, ordinal: Option<Ordinal>, message: Arrived) -> Result<MessageId> {
-        if tag.is_none() { self.unexpected.reserve_untagged()?; }
+    pub fn keep(
+        &mut self,
+        tag: Option<Tag>,
+        ordinal: Option<Ordinal>,
+        message: Arrived,
+    ) -> Result<MessageId> {
+        if tag.is_none() {
+            self.unexpected.reserve_untagged()?;
+        }
         let send = message.body.send().map(|send| send_key(message.conn, send));
         let id = match ordinal {
             None => self.unexpected.add(tag.unwrap_or_default(), send, message),
             Some(ordinal) => self.unexpected.put_back(tag.unwrap_or_default(), ordinal, message),
         }?;
-        if tag.is_none() { self.unexpected.make_untagged(id); }
+        if tag.is_none() {
+            self.unexpected.make_untagged(id);
+        }
         Ok(id)
     }
 
     /// The waiting message of a peer's send that is still open.
     pub fn find_by_send(&self, conn: ConnId, send: RequestId) -> Option<MessageId> {
-        let is_it = |waiting: &Waiting<Arrived>| (waiting.message.conn, waiting.message.body.send()) == (conn, Some(send));
+        let is_it = |waiting: &Waiting<Arrived>| {
+            (waiting.message.conn, waiting.message.body.send()) == (conn, Some(send))
+        };
         self.unexpected.find_by_send(send_key(conn, send), is_it)
     }
 
     /// The ordinal of a message that has just arrived and will not wait.
     #[inline(always)]
-    pub fn next_ordinal(&mut self) -> Ordinal { self.unexpected.next_ordinal() }
+    pub fn next_ordinal(&mut self) -> Ordinal {
+        self.unexpected.next_ordinal()
+    }
 
     #[inline(always)]
-    pub fn messages(&self) -> &Unexpected<Arrived> { &self.unexpected }
+    pub fn messages(&self) -> &Unexpected<Arrived> {
+        &self.unexpected
+    }
 
     #[inline(always)]
-    pub fn message_mut(&mut self, id: MessageId) -> Option<&mut Arrived> { self.unexpected.get_mut(id) }
+    pub fn message_mut(&mut self, id: MessageId) -> Option<&mut Arrived> {
+        self.unexpected.get_mut(id)
+    }
 
     /// Keeps a message from every receive but one that names it.
-    pub fn claim(&mut self, id: MessageId) { self.unexpected.claim(id); }
+    pub fn claim(&mut self, id: MessageId) {
+        self.unexpected.claim(id);
+    }
 
     #[inline(always)]
-    pub fn remove(&mut self, id: MessageId) -> Option<Waiting<Arrived>> { self.unexpected.remove(id) }
+    pub fn remove(&mut self, id: MessageId) -> Option<Waiting<Arrived>> {
+        self.unexpected.remove(id)
+    }
 
     /// Frees what a flood has left behind, and if it `has_ended`, all that is not in use.
     pub fn trim(&mut self, has_ended: bool) {
-        if has_ended { self.unexpected.trim_fully(); }
+        if has_ended {
+            self.unexpected.trim_fully();
+        }
         self.unexpected.trim();
         self.tagged.trim();
         self.untagged.trim();

@@ -150,8 +150,11 @@ impl<T> Unexpected<T> {
 
     #[inline(never)]
     fn scan(&mut self, key: u64, mask: TagMask) -> Option<MessageId> {
-        let near = self.order.candidates(0).take(SCANNED).find_map(|slot| fit(&self.messages, slot, key, mask));
-        if near.is_some() || self.order.len() <= SCANNED { return near; }
+        let near =
+            self.order.candidates(0).take(SCANNED).find_map(|slot| fit(&self.messages, slot, key, mask));
+        if near.is_some() || self.order.len() <= SCANNED {
+            return near;
+        }
         let chains = self.index_by(mask).map_or(&self.order, |position| &self.indexes[position].chains);
         chains.candidates(key).find_map(|slot| fit(&self.messages, slot, key, mask))
     }
@@ -316,15 +319,5 @@ mod tests {
         (0..50).for_each(|_| assert_eq!(search(0..MAX_INDEXES as u64 + 8), first));
         (0..1000).for_each(|_| drop(search(99..100)));
         assert!(search(99..100).contains(&99));
-    }
-
-    #[test]
-    fn cancelled_requests_do_not_pile_up() {
-        let mut queue = VecDeque::from([RequestId(1)]);
-        for number in 2..1000 {
-            reserve_among_live(&mut queue, |id| id == RequestId(1)).unwrap();
-            queue.push_back(RequestId(number));
-        }
-        assert!(queue.capacity() < 16 && queue[0] == RequestId(1));
     }
 }

@@ -24,29 +24,42 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub fn new(domains: Domains, atomics: AtomicMode, remind: fn()) -> Result<Memory> {
-        let has_atomics = |domain: &Arc<Domain>| domain.iface_attr().transfers.is_some_and(|it| it.atomics.is_some());
-        let atomic_device = domains.open.iter().position(has_atomics).filter(|_| atomics == AtomicMode::Device);
+        let has_atomics =
+            |domain: &Arc<Domain>| domain.iface_attr().transfers.is_some_and(|it| it.atomics.is_some());
+        let atomic_device =
+            domains.open.iter().position(has_atomics).filter(|_| atomics == AtomicMode::Device);
         Ok(Memory {
             id: ContextId(identity::random()?),
             regions: Regions::default(),
             atomic_device: atomic_device.map(|index| IfaceId(index as u8)),
-            remind, domains, epoch: Epoch::now(),
+            remind,
+            domains,
+            epoch: Epoch::now(),
         })
     }
 
-    pub fn domains(&self) -> &[Arc<Domain>] { &self.domains.open }
+    pub fn domains(&self) -> &[Arc<Domain>] {
+        &self.domains.open
+    }
 
-    pub fn domain(&self, iface: IfaceId) -> &Domain { &self.domains.open[iface.index()] }
+    pub fn domain(&self, iface: IfaceId) -> &Domain {
+        &self.domains.open[iface.index()]
+    }
 
-    pub fn ifaces(&self) -> impl Iterator<Item = IfaceId> + use<> { (0..self.domains.open.len() as u8).map(IfaceId) }
+    pub fn ifaces(&self) -> impl Iterator<Item = IfaceId> + use<> {
+        (0..self.domains.open.len() as u8).map(IfaceId)
+    }
 
     /// The components that did not open, less those that would only have served GPUs.
     pub fn missing_transports(&self) -> impl Iterator<Item = &Unavailable> {
-        let is_for_gpus = |name| rucx_uct::components().iter().any(|c| c.name() == name && c.gpu_role().is_some());
+        let is_for_gpus =
+            |name| rucx_uct::components().iter().any(|c| c.name() == name && c.gpu_role().is_some());
         self.domains.unavailable.iter().filter(move |missing| !is_for_gpus(missing.component))
     }
 
-    pub fn gpu_domain(&self, role: GpuRole) -> Option<&Arc<Domain>> { self.domains().iter().find(|domain| domain.gpu_role() == Some(role)) }
+    pub fn gpu_domain(&self, role: GpuRole) -> Option<&Arc<Domain>> {
+        self.domains().iter().find(|domain| domain.gpu_role() == Some(role))
+    }
 
     /// The domain that allocates what peers can map.
     pub fn sharing_domain(&self) -> Option<&Arc<Domain>> {
@@ -55,7 +68,9 @@ impl Memory {
     }
 
     /// Lets rucx pin a mapping of its own for GPUs, once that has become worth it.
-    pub fn pinnable(&self, memory: Span) -> Option<Pinnable> { self.gpu_domain(GpuRole::Copying).map(|domain| Pinnable::new(domain, memory)) }
+    pub fn pinnable(&self, memory: Span) -> Option<Pinnable> {
+        self.gpu_domain(GpuRole::Copying).map(|domain| Pinnable::new(domain, memory))
+    }
 
     /// Names a transport in offers and keys; with the device, where a peer must know which of several it is.
     pub fn label(&self, iface: IfaceId) -> String {
@@ -66,8 +81,12 @@ impl Memory {
         }
     }
 
-    pub fn check_ours(&self) -> Result<()> { if self.epoch.is_current() { Ok(()) } else { Err(inherited()) } }
+    pub fn check_ours(&self) -> Result<()> {
+        if self.epoch.is_current() { Ok(()) } else { Err(inherited()) }
+    }
 }
 
 #[cold]
-pub(crate) fn inherited() -> Error { Status::NotConnected.because("this belongs to the parent process; make a new context after a fork") }
+pub(crate) fn inherited() -> Error {
+    Status::NotConnected.because("this belongs to the parent process; make a new context after a fork")
+}

@@ -76,28 +76,41 @@ impl RemoteKey {
         self.0.packed.is_counted
     }
 
+    #[inline(always)]
+    pub(crate) fn bounds(&self) -> Bounds {
+        self.0.bounds
+    }
+
+    pub(crate) fn region(&self) -> RegionId {
+        self.0.packed.region
+    }
 
     #[inline(always)]
-    pub(crate) fn bounds(&self) -> Bounds { self.0.bounds }
-
-    pub(crate) fn region(&self) -> RegionId { self.0.packed.region }
-
-    #[inline(always)]
-    pub(crate) fn owner(&self) -> ContextId { self.0.packed.context }
+    pub(crate) fn owner(&self) -> ContextId {
+        self.0.packed.context
+    }
 
     /// The label of the owner's device that runs every atomic, unless processors do.
-    pub(crate) fn atomic_device(&self) -> Option<&str> { self.0.packed.atomics.as_deref() }
+    pub(crate) fn atomic_device(&self) -> Option<&str> {
+        self.0.packed.atomics.as_deref()
+    }
 
     /// The region's key on the owner's device with this label.
-    pub(crate) fn device_key(&self, device: &str) -> Option<u32> { Some(u32::from_le_bytes(self.0.packed.part_for(device)?.try_into().ok()?)) }
+    pub(crate) fn device_key(&self, device: &str) -> Option<u32> {
+        Some(u32::from_le_bytes(self.0.packed.part_for(device)?.try_into().ok()?))
+    }
 
-    pub(crate) fn is_on_gpu(&self) -> bool { self.0.gpu.is_some() }
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.0.gpu.is_some()
+    }
 
     /// Whether the region is mapped here. The first call tries that, through the `transport` that `attach`es.
     pub(crate) fn map(&self, memory: &Memory, transport: &str, attach: Attach<'_>) -> bool {
         let map = || {
             let attached = attach(self.0.packed.part_for(transport)?);
-            let attachment = attached.inspect_err(|error| rucx_ucs::info!("reaching a peer's region by messages: {error}")).ok()?;
+            let attachment = attached
+                .inspect_err(|error| rucx_ucs::info!("reaching a peer's region by messages: {error}"))
+                .ok()?;
             let fits = attachment.span().is_none_or(|memory| memory.len() >= self.len());
             self.0.pinnable.get_or_init(|| memory.pinnable(attachment.span().filter(|_| fits)?));
             (fits && self.address().0.is_multiple_of(8)).then_some(attachment)
@@ -125,18 +138,24 @@ impl RemoteKey {
         let offset = self.0.bounds.admit(at, 1, Access::all())?;
         let memory = match (ours, self.0.attachment.get().and_then(Option::as_ref)) {
             (Some(memory), _) => {
-                let backing = memory.regions.backing(self.region())?.filter(|it| it.span().len() >= self.len());
+                let backing =
+                    memory.regions.backing(self.region())?.filter(|it| it.span().len() >= self.len());
                 backing.map(|backing| self.0.own.get_or_init(|| backing).span())
             }
             (None, attachment) => attachment.map(|it| it.span().ok_or_else(stale_key)).transpose()?,
         };
-        let unmapped = || Status::Unreachable.because("only memory that rucx allocated on this host can be mapped");
+        let unmapped =
+            || Status::Unreachable.because("only memory that rucx allocated on this host can be mapped");
         Ok(memory.ok_or_else(unmapped)?.skip(offset).start())
     }
 
     /// The region mapped for `gpu`, if it is device memory that can be. `attach` maps its gate.
     pub(crate) fn import(&self, memory: &Memory, gpu: Gpu, attach: Attach<'_>) -> Result<Option<Import>> {
-        let shared = self.0.gpu.as_ref().and_then(|key| Some((key, key.export.as_ref()?, &key.part.shared.as_ref()?.1)));
+        let shared = self
+            .0
+            .gpu
+            .as_ref()
+            .and_then(|key| Some((key, key.export.as_ref()?, &key.part.shared.as_ref()?.1)));
         let Some((key, export, gate_key)) = shared else { return Ok(None) };
         match key.gate.get_or_init(|| attach(gate_key).ok().filter(|_| Gate::works_here())) {
             Some(gate) => gate.span().ok_or_else(stale_key).map(|_| export.import(gpu, memory.remind).ok()),
@@ -145,7 +164,13 @@ impl RemoteKey {
     }
 
     /// Lets `copy` use the `len` bytes at `at` of an import, while its owner cannot free them.
-    pub(crate) fn within_gate(&self, import: &Import, at: RemoteAddress, len: usize, copy: impl FnOnce(AnyBytes<'_>) -> Result<()>) -> Result<()> {
+    pub(crate) fn within_gate(
+        &self,
+        import: &Import,
+        at: RemoteAddress,
+        len: usize,
+        copy: impl FnOnce(AnyBytes<'_>) -> Result<()>,
+    ) -> Result<()> {
         let gate = self.0.gpu.as_ref().and_then(|key| key.gate.get()?.as_ref()).ok_or_else(stale_key)?;
         let _inside = Pass::enter(gate)?.ok_or_else(stale_key)?;
         copy(imported(import, at, len)?)
@@ -217,4 +242,3 @@ impl Drop for GpuKey {
         self.export.iter().filter(|_| self.part.is_allocated).for_each(Export::forget);
     }
 }
-

@@ -1,6 +1,12 @@
 //! Regions, remote keys and registrations.
 
-mod device; mod domains; mod gpu_region; mod key; mod region; mod registrations; mod table;
+mod device;
+mod domains;
+mod gpu_region;
+mod key;
+mod region;
+mod registrations;
+mod table;
 
 pub(crate) use self::device::DeviceWork;
 pub(crate) use self::domains::{Memory, inherited};

@@ -30,10 +30,15 @@ pub struct Region {
 }
 
 impl Region {
-    pub(crate) fn allocate(context: &Arc<Memory>, len: usize, placement: Placement, access: Access) -> Result<Region> {
+    pub(crate) fn allocate(
+        context: &Arc<Memory>,
+        len: usize,
+        placement: Placement,
+        access: Access,
+    ) -> Result<Region> {
         if len == 0 {
             // SAFETY: there is no memory.
-return unsafe { Region::new(context, Span::EMPTY, access, None) };
+            return unsafe { Region::new(context, Span::EMPTY, access, None) };
         }
         let backing = match context.sharing_domain().map(|domain| (domain, domain.allocate(len, placement))) {
             Some((_, Err(error))) if error.status() == Status::ExceedsLimit => {
@@ -47,15 +52,21 @@ return unsafe { Region::new(context, Span::EMPTY, access, None) };
     }
 
     /// # Safety
-/// `memory` must outlive the region, and allow what `access` does, unless it is the `backing`.
-    pub(crate) unsafe fn new(context: &Arc<Memory>, memory: Span, access: Access, backing: Option<Arc<Backing>>) -> Result<Region> {
+    /// `memory` must outlive the region, and allow what `access` does, unless it is the `backing`.
+    pub(crate) unsafe fn new(
+        context: &Arc<Memory>,
+        memory: Span,
+        access: Access,
+        backing: Option<Arc<Backing>>,
+    ) -> Result<Region> {
         context.check_ours()?;
         if memory.address().0.checked_add(memory.len() as u64).is_none() {
             return Err(Status::InvalidParam.because("the region runs past the end of memory"));
         }
         let id = RegionId(identity::random()?);
         let located = gpu::locate(memory)?;
-        let pinned = if located.is_none() { pin_region(context, memory, access)? } else { Default::default() };
+        let pinned =
+            if located.is_none() { pin_region(context, memory, access)? } else { Default::default() };
         let (mut transports, atomics, mut gpu) = (pinned.keys, pinned.atomics, None);
         if let Some(located) = located {
             let sharer = context.gpu_domain(GpuRole::Sharing).and(context.sharing_domain()).map(Arc::as_ref);
@@ -104,7 +115,9 @@ return unsafe { Region::new(context, Span::EMPTY, access, None) };
 
     /// What spares an operation on this memory its registration, unless no transport has any to spare.
     #[inline]
-    pub fn memh(&self) -> Option<&Memh> { self.memh.as_ref() }
+    pub fn memh(&self) -> Option<&Memh> {
+        self.memh.as_ref()
+    }
 
     /// The memory.
     pub fn span(&self) -> Span {
@@ -161,7 +174,8 @@ impl Drop for Region {
 }
 
 fn registers(domain: &Arc<Domain>) -> bool {
-    domain.gpu_role().is_none() && (domain.registry().is_some() || domain.query().is_ok_and(|attr| attr.reg_cost != Cost::FREE))
+    domain.gpu_role().is_none()
+        && (domain.registry().is_some() || domain.query().is_ok_and(|attr| attr.reg_cost != Cost::FREE))
 }
 
 /// A key has room for no more.

@@ -51,7 +51,12 @@ impl Entry {
     }
 
     /// Lets `change` run atomics on the `len` bytes at `at`, which must have been admitted.
-    fn update<T>(&self, at: RemoteAddress, len: usize, change: impl FnOnce(Window<'_>) -> Result<T>) -> Result<T> {
+    fn update<T>(
+        &self,
+        at: RemoteAddress,
+        len: usize,
+        change: impl FnOnce(Window<'_>) -> Result<T>,
+    ) -> Result<T> {
         let Some(gpu) = &self.gpu else { return change(self.window()) };
         // SAFETY: those bytes of the copy are valid, and an atomic touches no others.
         let on_copy = |copy| change(unsafe { Window::new(copy, self.bounds) });
@@ -82,7 +87,9 @@ impl Regions {
         self.0.write().remove(&id)
     }
 
-    pub(super) fn backing(&self, id: RegionId) -> Result<Option<Arc<Backing>>> { self.with(id, |entry| Ok(entry?.backing.clone())) }
+    pub(super) fn backing(&self, id: RegionId) -> Result<Option<Arc<Backing>>> {
+        self.with(id, |entry| Ok(entry?.backing.clone()))
+    }
 
     /// The offset of the `len` bytes at `at`, if a peer may do that to them.
     pub fn admit(&self, id: RegionId, at: RemoteAddress, len: usize, needs: Access) -> Result<usize> {
@@ -91,7 +98,13 @@ impl Regions {
 
     /// Lets `fill` write some of the `len` bytes at `at`, and say how many. They are there once they are all written.
     #[inline]
-    pub fn fill(&self, id: RegionId, at: RemoteAddress, len: usize, fill: impl FnOnce(&[BytesMut<'_>]) -> usize) -> Result<usize> {
+    pub fn fill(
+        &self,
+        id: RegionId,
+        at: RemoteAddress,
+        len: usize,
+        fill: impl FnOnce(&[BytesMut<'_>]) -> usize,
+    ) -> Result<usize> {
         self.with(id, |entry| {
             let entry = entry?;
             let room = entry.window().write(at, len)?;
@@ -99,7 +112,9 @@ impl Regions {
             // SAFETY: it is a staging buffer, which is ours during the call.
             let stage = |room| fill(&[unsafe { BytesMut::new(room) }]);
             let filled = gpu.fill(at.0.wrapping_sub(entry.bounds.start.0) as usize, len, stage);
-            if filled.is_none_or(|filled| filled == len) { gpu.settle()?; }
+            if filled.is_none_or(|filled| filled == len) {
+                gpu.settle()?;
+            }
             filled.ok_or_else(stale_key)
         })
     }
@@ -110,7 +125,13 @@ impl Regions {
     }
 
     /// Shows the `len` bytes at `at` to `use_it`.
-    pub fn read<T>(&self, id: RegionId, at: RemoteAddress, len: usize, use_it: impl FnOnce(Result<Bytes<'_>>) -> T) -> T {
+    pub fn read<T>(
+        &self,
+        id: RegionId,
+        at: RemoteAddress,
+        len: usize,
+        use_it: impl FnOnce(Result<Bytes<'_>>) -> T,
+    ) -> T {
         self.with(id, |entry| match entry.and_then(|entry| Ok((entry.window().read(at, len)?, &entry.gpu))) {
             Ok((part, Some(gpu))) => gpu.read(part.span(), use_it),
             part => use_it(part.map(|(part, _)| part)),
@@ -126,7 +147,14 @@ impl Regions {
     }
 
     /// Gives the old values if it `fetches`.
-    pub fn array(&self, id: RegionId, at: RemoteAddress, array: Array, inputs: Bytes<'_>, fetches: bool) -> Result<HeapBuf> {
+    pub fn array(
+        &self,
+        id: RegionId,
+        at: RemoteAddress,
+        array: Array,
+        inputs: Bytes<'_>,
+        fetches: bool,
+    ) -> Result<HeapBuf> {
         let mut old = HeapBuf::new(if fetches { array.length } else { 0 })?;
         self.with(id, |entry| {
             let entry = entry?;

@@ -29,7 +29,11 @@ pub(super) struct Transfer {
 }
 
 /// A chunk that the other side will leave to us.
-pub(super) struct Chunk { pub id: RequestId, pub transfer: Transfer, pub range: Range<usize> }
+pub(super) struct Chunk {
+    pub id: RequestId,
+    pub transfer: Transfer,
+    pub range: Range<usize>,
+}
 
 #[derive(Default)]
 pub(super) struct Transfers {
@@ -42,39 +46,79 @@ pub(super) struct Transfers {
 
 impl Transfers {
     #[inline(always)]
-    pub fn is_busy(&self) -> bool { self.required.len() | self.assisted.len() != 0 }
-
-    pub fn has(&self, id: RequestId) -> bool { self.all.contains_key(&id) }
-
-    fn queue(&mut self, id: RequestId, we: Copier, chunks: Chunks) -> Result<()> {
-        try_push(if we == Copier::Receiver || chunks.alone { &mut self.required } else { &mut self.assisted }, id)
+    pub fn is_busy(&self) -> bool {
+        self.required.len() | self.assisted.len() != 0
     }
 
-    fn next_up(&self) -> &VecDeque<RequestId> { if self.required.is_empty() { &self.assisted } else { &self.required } }
+    pub fn has(&self, id: RequestId) -> bool {
+        self.all.contains_key(&id)
+    }
 
-    fn drop_first(&mut self) { self.required.pop_front().or_else(|| self.assisted.pop_front()); }
+    fn queue(&mut self, id: RequestId, we: Copier, chunks: Chunks) -> Result<()> {
+        try_push(
+            if we == Copier::Receiver || chunks.alone { &mut self.required } else { &mut self.assisted },
+            id,
+        )
+    }
+
+    fn next_up(&self) -> &VecDeque<RequestId> {
+        if self.required.is_empty() { &self.assisted } else { &self.required }
+    }
+
+    fn drop_first(&mut self) {
+        self.required.pop_front().or_else(|| self.assisted.pop_front());
+    }
 
     fn add(&mut self, cx: &mut Cx, id: RequestId, transfer: Transfer, we_copy: bool) -> Result<()> {
         self.all.try_reserve(1)?;
-        if we_copy { self.queue(id, transfer.we, transfer.chunks)?; }
+        if we_copy {
+            self.queue(id, transfer.we, transfer.chunks)?;
+        }
         self.all.insert(id, transfer);
-        if let Some(request) = cx.requests.get_mut(id) { request.stage = Stage::Running; }
+        if let Some(request) = cx.requests.get_mut(id) {
+            request.stage = Stage::Running;
+        }
         cx.signals.arm_timer(Urgency::Later);
         Ok(())
     }
 
     /// Starts a receive. The sender copies if it is given the address of the `sink`, and we do unless it does so alone.
-    pub fn receive(&mut self, cx: &mut Cx, (id, conn): (RequestId, ConnId), (rts, claim): (Rts, ClaimWord), chunks: Chunks, sink: Option<RemoteAddress>) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        cx: &mut Cx,
+        (id, conn): (RequestId, ConnId),
+        (rts, claim): (Rts, ClaimWord),
+        chunks: Chunks,
+        sink: Option<RemoteAddress>,
+    ) -> Result<()> {
         let Chunks { length, alone, by_gpu } = chunks;
-        let transfer = Transfer { conn, claim, we: Copier::Receiver, chunks, theirs: rts.send, remote: rts.address };
+        let transfer =
+            Transfer { conn, claim, we: Copier::Receiver, chunks, theirs: rts.send, remote: rts.address };
         self.add(cx, id, transfer, !(alone && sink.is_some()))?;
-        if let Some(address) = sink { send::post(cx, conn, Message::Rtr { send: rts.send, receive: id, address, length, alone, by_gpu }); }
+        if let Some(address) = sink {
+            send::post(
+                cx,
+                conn,
+                Message::Rtr { send: rts.send, receive: id, address, length, alone, by_gpu },
+            );
+        }
         Ok(())
     }
 
     /// Acts on what concerns these transfers. `name` says whether an RTR is for them, and as what it counts.
-    pub fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, name: fn(Chunks) -> Option<Protocol>) -> Result<Taken> {
-        let mut take = |id, we| self.all.get(&id).is_some_and(|it| (it.conn, it.we) == (conn, we)).then(|| self.all.remove(&id))?;
+    pub fn on_message(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        message: Message,
+        name: fn(Chunks) -> Option<Protocol>,
+    ) -> Result<Taken> {
+        let mut take = |id, we| {
+            self.all
+                .get(&id)
+                .is_some_and(|it| (it.conn, it.we) == (conn, we))
+                .then(|| self.all.remove(&id))?
+        };
         match message {
             Message::Rtr { send, receive, address, length, alone, by_gpu } => {
                 let chunks = Chunks { length, alone, by_gpu };
@@ -83,13 +127,22 @@ impl Transfers {
                     rts::refuse(cx, conn, receive);
                     return Ok(Taken::Yes);
                 };
-                let claim = request.claim.filter(|_| request.stage == Stage::Unmatched && length <= request.buffer.len());
+                let claim = request
+                    .claim
+                    .filter(|_| request.stage == Stage::Unmatched && length <= request.buffer.len());
                 let claim = claim.ok_or_else(|| violation("it asked for a copy that was not on offer"))?;
                 request.plan = request.plan.map(|plan| plan.counted_as(protocol));
                 cx.has_served = true;
-                self.add(cx, send, Transfer { conn, claim, we: Copier::Sender, chunks, theirs: receive, remote: address }, true)?;
+                self.add(
+                    cx,
+                    send,
+                    Transfer { conn, claim, we: Copier::Sender, chunks, theirs: receive, remote: address },
+                    true,
+                )?;
             }
-            Message::Finished { receive, failure: None } if take(receive, Copier::Receiver).is_some() => complete_receive(cx, receive),
+            Message::Finished { receive, failure: None } if take(receive, Copier::Receiver).is_some() => {
+                complete_receive(cx, receive)
+            }
             Message::Refused { receive } => {
                 let Some(transfer) = take(receive, Copier::Receiver) else { return Ok(Taken::No) };
                 rts::refetch(cx, receive, transfer.theirs);
@@ -111,20 +164,31 @@ impl Transfers {
     /// Claims a chunk of the first transfer that has any left.
     pub fn claim_first(&mut self, cx: &mut Cx) -> Option<Chunk> {
         // While there is always something required, the sends that their receivers have finished would pile up.
-        while self.assisted.front().is_some_and(|id| !self.has(*id)) { self.assisted.pop_front(); }
+        while self.assisted.front().is_some_and(|id| !self.has(*id)) {
+            self.assisted.pop_front();
+        }
         loop {
             let id = *self.next_up().front()?;
             if let Some(&transfer) = self.all.get(&id).filter(|_| cx.requests.get(id).is_some()) {
-                if let Some(chunk) = self.claim(cx, id, transfer) { return Some(chunk); }
+                if let Some(chunk) = self.claim(cx, id, transfer) {
+                    return Some(chunk);
+                }
                 // Nobody else takes chunks of such a transfer, and no message will say what became of it.
-                if transfer.we == Copier::Receiver && transfer.chunks.alone { ending::abort(cx, id, rts::withdrawn(cx, transfer.conn)); }
+                if transfer.we == Copier::Receiver && transfer.chunks.alone {
+                    ending::abort(cx, id, rts::withdrawn(cx, transfer.conn));
+                }
             }
             self.drop_first();
         }
     }
 
     /// Claims a chunk of each of the next `count` transfers that `fits`.
-    pub fn claim_following(&self, cx: &Cx, count: usize, mut fits: impl FnMut(&Transfer) -> bool) -> impl Iterator<Item = Chunk> {
+    pub fn claim_following(
+        &self,
+        cx: &Cx,
+        count: usize,
+        mut fits: impl FnMut(&Transfer) -> bool,
+    ) -> impl Iterator<Item = Chunk> {
         let open = self.next_up().iter().skip(1).take(count).filter(|id| cx.requests.get(**id).is_some());
         open.filter_map(move |&id| self.claim(cx, id, *self.all.get(&id).filter(|transfer| fits(transfer))?))
     }
@@ -132,7 +196,8 @@ impl Transfers {
     /// Ends the copy of a chunk, and tells the other side if that ends the transfer. False if it had been revoked.
     pub fn release(&mut self, cx: &mut Cx, Chunk { id, transfer, .. }: &Chunk, is_copied: bool) -> bool {
         let (id, Transfer { conn, claim, we, chunks, theirs, .. }) = (*id, *transfer);
-        let standing = rts::word(cx, conn, claim, we).map_or(Standing::Revoked, |word| claim.release(word, we, chunks, is_copied));
+        let standing = rts::word(cx, conn, claim, we)
+            .map_or(Standing::Revoked, |word| claim.release(word, we, chunks, is_copied));
         match (&standing, we) {
             (Standing::Open, _) => {}
             (Standing::Revoked, _) => ending::abort(cx, id, rts::withdrawn(cx, conn)),
@@ -173,12 +238,18 @@ impl Transfers {
 pub(super) fn stop(cx: &Cx, conn: ConnId, claim: ClaimWord, we: Copier) -> Release {
     let other = if we == Copier::Sender { Copier::Receiver } else { Copier::Sender };
     let is_copying = rts::word(cx, conn, claim, we).is_some_and(|word| claim.stop(word, other));
-    if is_copying && cx.link(conn).is_some_and(|link| cx.ifaces.is_alive(link.messages)) { Release::InUse } else { Release::Free }
+    if is_copying && cx.link(conn).is_some_and(|link| cx.ifaces.is_alive(link.messages)) {
+        Release::InUse
+    } else {
+        Release::Free
+    }
 }
 
 /// Some of its chunks may have been copied by the sender, which Memcheck has not seen.
 fn complete_receive(cx: &mut Cx, id: RequestId) {
-    if let Some(filled) = cx.requests.get(id).and_then(|receive| Some(receive.buffer.contiguous()?.take(receive.end))) {
+    if let Some(filled) =
+        cx.requests.get(id).and_then(|receive| Some(receive.buffer.contiguous()?.take(receive.end)))
+    {
         memcheck::mark_defined(filled.span().start(), filled.len());
     }
     ending::complete(cx, id);
@@ -191,8 +262,15 @@ mod tests {
     #[test]
     fn a_send_that_its_receiver_copies_too_waits_for_all_else() {
         let mut transfers = Transfers::default();
-        let sides = [(Copier::Sender, false), (Copier::Receiver, false), (Copier::Sender, true), (Copier::Sender, false)];
-        for (number, (we, alone)) in (1..).zip(sides) { transfers.queue(RequestId(number), we, Chunks::new(1 << 20, alone)).unwrap(); }
+        let sides = [
+            (Copier::Sender, false),
+            (Copier::Receiver, false),
+            (Copier::Sender, true),
+            (Copier::Sender, false),
+        ];
+        for (number, (we, alone)) in (1..).zip(sides) {
+            transfers.queue(RequestId(number), we, Chunks::new(1 << 20, alone)).unwrap();
+        }
         let mut order = Vec::new();
         while transfers.is_busy() {
             order.push(transfers.next_up()[0].0);

@@ -19,10 +19,14 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub fn moved_if(has_room: bool) -> Step { if has_room { Step::Moved } else { Step::Wait(Reason::Room) } }
+    pub fn moved_if(has_room: bool) -> Step {
+        if has_room { Step::Moved } else { Step::Wait(Reason::Room) }
+    }
 
     /// Chooses again, among the protocols that need only messages.
-    pub fn by_messages(key: SelectKey) -> Step { Step::Reselect(SelectKey { remote: Remote::Messages, ..key }) }
+    pub fn by_messages(key: SelectKey) -> Step {
+        Step::Reselect(SelectKey { remote: Remote::Messages, ..key })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +50,10 @@ pub(crate) enum Taken {
 
 /// Whether an aborted request's buffer can go back to its owner.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Release { Free, InUse }
+pub(crate) enum Release {
+    Free,
+    InUse,
+}
 
 /// A value of the type is the protocol's state in flight, for one worker.
 ///
@@ -62,30 +69,52 @@ pub(crate) trait Proto: Default {
     fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step;
 
     /// The same for a receive that has matched an RTS. It cannot wait.
-    fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step { Step::by_messages(key) }
+    fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
+        Step::by_messages(key)
+    }
 
     /// The next step of a send that it has queued as granted. `None` if that is another's.
-    fn resume(&mut self, cx: &mut Cx, id: RequestId) -> Option<Step> { None }
+    fn resume(&mut self, cx: &mut Cx, id: RequestId) -> Option<Step> {
+        None
+    }
 
     /// Every protocol is shown each message that is not an operation's own. An error ends the connection.
-    fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> { Ok(Taken::No) }
+    fn on_message(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        message: Message,
+        payload: Payload<'_>,
+    ) -> Result<Taken> {
+        Ok(Taken::No)
+    }
 
-    fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> { Ok(()) }
+    fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> {
+        Ok(())
+    }
 
     /// Work that it gave a device has ended.
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {}
 
     /// Whether it has work of its own for `progress`.
-    fn is_busy(&self) -> bool { false }
+    fn is_busy(&self) -> bool {
+        false
+    }
 
     /// Does a little of that. Non-zero if it did any.
-    fn progress(&mut self, cx: &mut Cx) -> usize { 0 }
+    fn progress(&mut self, cx: &mut Cx) -> usize {
+        0
+    }
 
     /// Lets go of a request that has been aborted, if that is its own. It is asked again for as long as it says `InUse`.
-    fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release { Release::Free }
+    fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release {
+        Release::Free
+    }
 
     /// What the tree calls the stage of a `Running` request, if that is its own.
-    fn stage(&self, id: RequestId) -> Option<&'static str> { None }
+    fn stage(&self, id: RequestId) -> Option<&'static str> {
+        None
+    }
 
     /// Drops what it has kept for a connection that has ended.
     fn forget(&mut self, conn: ConnId) {}

@@ -2,8 +2,11 @@
 //!
 //! To add one, write its file and give it a line in the table below. `docs/architecture.md` has an example.
 
-mod claims; mod interface; mod one_sided; mod table;
+mod claims;
+mod interface;
+mod one_sided;
 pub(crate) mod rts;
+mod table;
 
 pub(crate) use self::interface::{Reason, Release, Step, Taken};
 pub(crate) use self::one_sided::finish_directly;

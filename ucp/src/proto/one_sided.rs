@@ -12,13 +12,25 @@ use crate::wire::{Message, NoticeForm};
 /// The message of a request that ends with a notice.
 pub(super) fn notice(cx: &Cx, request: &Request) -> Option<Message> {
     let Op::Rma { key, at, kind: Rma::Notice(notice) } = &request.op else { return None };
-    let (form, from) = (NoticeForm { access: notice.access, has_data: notice.data.is_some() }, replies::origin(cx, request.endpoint));
-    Some(Message::Notice { region: key.region(), at: *at, length: notice.length, form, data: notice.data.unwrap_or_default(), from })
+    let (form, from) = (
+        NoticeForm { access: notice.access, has_data: notice.data.is_some() },
+        replies::origin(cx, request.endpoint),
+    );
+    Some(Message::Notice {
+        region: key.region(),
+        at: *at,
+        length: notice.length,
+        form,
+        data: notice.data.unwrap_or_default(),
+        from,
+    })
 }
 
 /// A notice waits for its owner as an active message does, and so needs credit. `None` if it has that, or is no notice.
 pub(super) fn await_credit(cx: &mut Cx, id: RequestId) -> Option<Step> {
-    let &Request { op: Op::Rma { kind: Rma::Notice(_), .. }, conn, .. } = cx.requests.get(id)? else { return None };
+    let &Request { op: Op::Rma { kind: Rma::Notice(_), .. }, conn, .. } = cx.requests.get(id)? else {
+        return None;
+    };
     match flow::ask_credit(cx, conn, 0, Class::OneSided) {
         Verdict::Granted => None,
         Verdict::Pending => Some(Step::Wait(Reason::Credit)),
@@ -28,7 +40,12 @@ pub(super) fn await_credit(cx: &mut Cx, id: RequestId) -> Option<Step> {
 
 /// Lets `apply` carry out an operation with no message, once that would overtake none, and ends it.
 pub(super) fn directly(cx: &mut Cx, id: RequestId, apply: impl FnOnce(&mut Cx) -> Result<()>) -> Step {
-    match cx.requests.get(id).map(|request| request.conn).is_none_or(|conn| replies::settle_messages(cx, conn)) {
+    match cx
+        .requests
+        .get(id)
+        .map(|request| request.conn)
+        .is_none_or(|conn| replies::settle_messages(cx, conn))
+    {
         true => finish_directly(cx, id, apply),
         false => Step::Wait(Reason::Order),
     }
@@ -36,7 +53,9 @@ pub(super) fn directly(cx: &mut Cx, id: RequestId, apply: impl FnOnce(&mut Cx) -
 
 /// The same, whatever messages are on their way. A notice then travels alone.
 pub(crate) fn finish_directly(cx: &mut Cx, id: RequestId, apply: impl FnOnce(&mut Cx) -> Result<()>) -> Step {
-    if let Some(wait) = await_credit(cx, id) { return wait; }
+    if let Some(wait) = await_credit(cx, id) {
+        return wait;
+    }
     match (apply(cx), cx.requests.get(id).and_then(|request| Some((request.conn, notice(cx, request)?)))) {
         (Ok(()), Some((conn, notice))) => {
             flow::spend(cx, conn, 0);

@@ -43,9 +43,12 @@ pub(super) fn word(cx: &Cx, conn: ConnId, claim: ClaimWord, we: Copier) -> Optio
 
 /// Whether our GPU could copy a send from the host's memory into a receiver's device memory.
 pub(super) fn is_pinnable(cx: &Cx, request: &Request) -> bool {
-    let maps = cx.link(request.conn).is_some_and(|link| link.model().ipc().is_ok()) && cx.tuning().scheme != Scheme::Pipeline;
+    let maps = cx.link(request.conn).is_some_and(|link| link.model().ipc().is_ok())
+        && cx.tuning().scheme != Scheme::Pipeline;
     let memory = request.buffer.contiguous().filter(|_| maps && request.buffer.is_plain());
-    memory.is_some_and(|memory| request.buffer.gpu_to_copy().is_some_and(|gpu| gpu::is_pinnable(gpu, memory.span())))
+    memory.is_some_and(|memory| {
+        request.buffer.gpu_to_copy().is_some_and(|gpu| gpu::is_pinnable(gpu, memory.span()))
+    })
 }
 
 fn open_claim(cx: &mut Cx, id: ConnId, gpu: GpuUse, in_burst: bool) -> Option<ClaimWord> {
@@ -62,12 +65,16 @@ fn open_claim(cx: &mut Cx, id: ConnId, gpu: GpuUse, in_burst: bool) -> Option<Cl
 pub(crate) fn close_claim(cx: &mut Cx, conn: ConnId, claim: Option<ClaimWord>) {
     let Some(claim) = claim else { return };
     word(cx, conn, claim, Copier::Sender).map(ClaimWord::close);
-    if let Some(link) = cx.link_mut(conn) { link.give_back_word(claim.index); }
+    if let Some(link) = cx.link_mut(conn) {
+        link.give_back_word(claim.index);
+    }
 }
 
 /// The same for an open request. An `Ack` then counts as no protocol.
 pub(crate) fn end_offer(cx: &mut Cx, id: RequestId) {
-    if let Some((conn, claim, _)) = cx.requests.get_mut(id).map(|send| (send.conn, send.claim.take(), send.plan.take())) {
+    if let Some((conn, claim, _)) =
+        cx.requests.get_mut(id).map(|send| (send.conn, send.claim.take(), send.plan.take()))
+    {
         close_claim(cx, conn, claim);
     }
 }
@@ -85,8 +92,11 @@ pub(super) fn send(cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan, offer
             counted = plan.counted_as(GET);
         }
         (Offering::Gpu(address, export), _) => {
-            (rts.offer, rts.address) = (open_claim(cx, conn, GpuUse::Read, in_burst).map(Offer::Claim), address);
-            if let Some(claim) = rts.claim() { send_export(cx, conn, claim, End::Source, &export); }
+            (rts.offer, rts.address) =
+                (open_claim(cx, conn, GpuUse::Read, in_burst).map(Offer::Claim), address);
+            if let Some(claim) = rts.claim() {
+                send_export(cx, conn, claim, End::Source, &export);
+            }
         }
         (Offering::Keys(keys), Some(address)) => {
             (rts.offer, rts.address) = (Some(Offer::Keys(keys)), address);
@@ -95,7 +105,8 @@ pub(super) fn send(cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan, offer
         _ => {}
     }
     let Some(request) = cx.requests.get_mut(id) else { return Step::Moved };
-    (request.stage, request.claim, request.plan) = (Stage::Unmatched, rts.claim(), rts.offer.map(|_| counted));
+    (request.stage, request.claim, request.plan) =
+        (Stage::Unmatched, rts.claim(), rts.offer.map(|_| counted));
     request.end = rts.length;
     let tagged = rts.tagged(request.label());
     if let Op::AmSend { label, header, .. } = &mut request.op {
@@ -124,7 +135,9 @@ pub(crate) fn fetching(cx: &Cx, conn: ConnId, id: RequestId) -> Option<&Request>
 
 /// Counts a send whose data the receiver has, and takes it off offer.
 pub(super) fn count_copied(cx: &mut Cx, id: RequestId) {
-    if let Some((ep, Some(plan), len)) = cx.requests.get(id).map(|send| (send.endpoint, send.plan, send.buffer.len())) {
+    if let Some((ep, Some(plan), len)) =
+        cx.requests.get(id).map(|send| (send.endpoint, send.plan, send.buffer.len()))
+    {
         cx.count_sent(ep, plan.protocol, len);
     }
     end_offer(cx, id);
@@ -134,7 +147,11 @@ pub(crate) fn on_ack(cx: &mut Cx, conn: ConnId, id: RequestId, failure: Option<S
     let Some(request) = offered(cx, conn, id) else { return };
     // The receiver has finished with it, so there is nothing to withdraw.
     request.stage = Stage::Asked;
-    if failure.is_none() { count_copied(cx, id) } else { end_offer(cx, id) }
+    if failure.is_none() {
+        count_copied(cx, id)
+    } else {
+        end_offer(cx, id)
+    }
     ending::finish(cx, id, failure.map_or(Ok(()), |status| Err(status.into())));
 }
 
@@ -146,18 +163,23 @@ pub(super) fn refuse(cx: &mut Cx, conn: ConnId, receive: RequestId) {
 /// Why such a receive fails.
 #[cold]
 pub(crate) fn withdrawn(cx: &Cx, conn: ConnId) -> Error {
-    Status::ConnectionReset.because(format!("{} closed its endpoint before the message had been copied", cx.name_of(conn)))
+    Status::ConnectionReset
+        .because(format!("{} closed its endpoint before the message had been copied", cx.name_of(conn)))
 }
 
 /// Has the table choose again for a receive that a protocol has given up, among those that need only messages.
 pub(super) fn refetch(cx: &mut Cx, id: RequestId, send: RequestId) {
     cx.lists.is_due = true;
-    if let Err(error) = try_push(&mut cx.lists.refetch, (id, send)) { ending::abort(cx, id, error); }
+    if let Err(error) = try_push(&mut cx.lists.refetch, (id, send)) {
+        ending::abort(cx, id, error);
+    }
 }
 
 /// Ends a receive or a get if all of its data is here, and tells a send that waits to hear of that.
 pub(crate) fn complete_if_whole(cx: &mut Cx, id: RequestId) {
     let Some(request) = cx.requests.get(id).filter(|request| request.done == request.end) else { return };
-    if let Stage::Arriving { synchronous: Some(send) } = request.stage { send::post(cx, request.conn, Message::Ack { send, failure: None }); }
+    if let Stage::Arriving { synchronous: Some(send) } = request.stage {
+        send::post(cx, request.conn, Message::Ack { send, failure: None });
+    }
     ending::complete(cx, id);
 }

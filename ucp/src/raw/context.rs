@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use rucx_ucs::config::Config;
 use rucx_ucs::Result;
+use rucx_ucs::config::Config;
 use rucx_uct::{Domain, GpuRole, MemoryType, Placement, Span, gpu};
 
 use crate::access::Access;
@@ -20,7 +20,9 @@ pub struct Context(pub(crate) Arc<Shared>);
 
 impl Context {
     /// Opens the transports that `config` allows.
-    pub fn new(config: Config, name: Option<&str>) -> Result<Context> { Shared::new(config, name, worker::remind_of_idle_mappings).map(Context) }
+    pub fn new(config: Config, name: Option<&str>) -> Result<Context> {
+        Shared::new(config, name, worker::remind_of_idle_mappings).map(Context)
+    }
 
     /// Its name in logs and in the mounted tree.
     pub fn name(&self) -> &str {
@@ -49,7 +51,11 @@ impl Context {
 
     /// The kinds of memory that its operations take.
     pub fn memory_types(&self) -> &'static [MemoryType] {
-        if self.0.memory.gpu_domain(GpuRole::Copying).is_some() { MemoryType::ALL } else { &[MemoryType::Host] }
+        if self.0.memory.gpu_domain(GpuRole::Copying).is_some() {
+            MemoryType::ALL
+        } else {
+            &[MemoryType::Host]
+        }
     }
 
     /// Lets peers reach the caller's memory, which may be a GPU's.
@@ -58,7 +64,7 @@ impl Context {
     /// `memory` must stay valid, and writable if `access` lets peers write, until the region is dropped.
     pub unsafe fn map(&self, memory: Span, access: Access) -> Result<Region> {
         // SAFETY: the caller's promise.
-unsafe { Region::new(&self.0.memory, memory, access, None) }
+        unsafe { Region::new(&self.0.memory, memory, access, None) }
     }
 
     /// Allocates zeroed memory, which peers on this host reach by loads and stores. With `fixed`, it is
@@ -90,10 +96,11 @@ unsafe { Region::new(&self.0.memory, memory, access, None) }
         Region::backed_by(&self.0.memory, Backing::Gpu(gpu::Memory::new(kind, len)?), access)
     }
 
-
     /// What kind of memory `memory` starts in. It costs next to nothing in a program that has not loaded CUDA.
     #[inline]
-    pub fn memory_type(&self, memory: Span) -> MemoryType { kind_of(memory) }
+    pub fn memory_type(&self, memory: Span) -> MemoryType {
+        kind_of(memory)
+    }
 
     /// Copies as much of `from` as fits, between any kinds of memory, and returns once it is all there.
     ///
@@ -107,7 +114,9 @@ unsafe { Region::new(&self.0.memory, memory, access, None) }
 }
 
 #[inline]
-pub(super) fn kind_of(memory: Span) -> MemoryType { gpu::locate(memory).ok().flatten().map_or(MemoryType::Host, |located| located.kind) }
+pub(super) fn kind_of(memory: Span) -> MemoryType {
+    gpu::locate(memory).ok().flatten().map_or(MemoryType::Host, |located| located.kind)
+}
 
 /// [`Address::from_bytes`], with no length.
 ///

@@ -3,7 +3,9 @@
 //! Buffers are pointers, which the caller keeps valid until the operation has ended. Nothing here calls back: what
 //! happens is queued, and the caller takes it with [`Entered::next_event`].
 
-mod context; mod entered; mod worker;
+mod context;
+mod entered;
+mod worker;
 
 pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, is_partitioned, keep_alive, registration};
 
@@ -14,10 +16,10 @@ pub use crate::access::{Access, Array, ArrayOp, Atomic, AtomicOp, AtomicWidth, D
 pub use crate::conn::SHORT_MESSAGE;
 pub use crate::datatype::{Data, Generic, HeapBuf, Memh};
 pub use crate::memory::{Region, RemoteKey};
-pub use crate::op::am::{ActiveMessage, AmBody, Announced, ShortMessage};
-pub use crate::op::blocks::{BlockTransfer, Direction};
-pub(crate) use crate::op::list::in_block;
-pub(crate) use crate::op::put_back::{Home, Recalled};
+pub use crate::ops::am::{ActiveMessage, AmBody, Announced, ShortMessage};
+pub use crate::ops::blocks::{BlockTransfer, Direction};
+pub(crate) use crate::ops::list::in_block;
+pub(crate) use crate::ops::put_back::{Home, Recalled};
 pub use crate::types::*;
 pub use crate::wire::Address;
 pub use crate::wireup::ConnectionRequest;

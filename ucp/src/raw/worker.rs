@@ -40,8 +40,16 @@ impl Worker {
         let shared = Shared::new(&context.0, mode, name)?;
         let _async_progress = AsyncProgress::start(&shared)?;
         worker::enlist(&shared);
-        let (turn, _report) = ((mode == ThreadMode::Multi).then(ReentrantMutex::default), WorkerReport::publish(&shared));
-        Ok(Worker { shared, turn, context: context.clone(), event_fd: OnceLock::new(), _async_progress, _report })
+        let (turn, _report) =
+            ((mode == ThreadMode::Multi).then(ReentrantMutex::default), WorkerReport::publish(&shared));
+        Ok(Worker {
+            shared,
+            turn,
+            context: context.clone(),
+            event_fd: OnceLock::new(),
+            _async_progress,
+            _report,
+        })
     }
 
     /// The context that it was made from.
@@ -88,10 +96,14 @@ impl Worker {
             (action, action.naps && driver.arm_transports() && driver.state.waiting_events() == 0)
         });
         let Some((action, may_sleep)) = taken else { return 0 };
-        if may_sleep { sleep_on(&[&self.shared.poller], Some(NAP)); }
+        if may_sleep {
+            sleep_on(&[&self.shared.poller], Some(NAP));
+        }
         let yielded = action.give_way();
         let work = self.enter().with_state(|driver| {
-            if let Some(yielded) = yielded { driver.idle.note_yield(yielded); }
+            if let Some(yielded) = yielded {
+                driver.idle.note_yield(yielded);
+            }
             if action.naps || action.is_slow_due { driver.resume(action.naps) } else { 0 }
         });
         work.unwrap_or(0)
@@ -130,7 +142,9 @@ impl Worker {
     /// Sleeps until there may be work, [`Worker::signal`] is called or `deadline` passes.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<()> {
         let sleeper = self.enter().arm_to_sleep()?;
-        if let Some(sleeper) = sleeper { self.sleep(sleeper, deadline); }
+        if let Some(sleeper) = sleeper {
+            self.sleep(sleeper, deadline);
+        }
         Ok(())
     }
 
@@ -156,4 +170,3 @@ impl Drop for Worker {
         while entered.next_event().is_some() {}
     }
 }
-

@@ -23,8 +23,19 @@ impl Name {
     const CALLER: &str = "from-";
 
     fn all(driver: &Driver) -> impl Iterator<Item = Name> {
-        let callers = driver.state.cx.conns.iter().filter(|(_, peer)| peer.endpoints().len() == 0 && peer.link.is_some());
-        driver.state.cx.endpoints.iter().map(|(id, _)| Name::Endpoint(id)).chain(callers.map(|(id, _)| Name::Caller(id)))
+        let callers = driver
+            .state
+            .cx
+            .conns
+            .iter()
+            .filter(|(_, peer)| peer.endpoints().len() == 0 && peer.link.is_some());
+        driver
+            .state
+            .cx
+            .endpoints
+            .iter()
+            .map(|(id, _)| Name::Endpoint(id))
+            .chain(callers.map(|(id, _)| Name::Caller(id)))
     }
 
     fn parse(text: &str) -> Option<Name> {
@@ -68,7 +79,9 @@ pub(super) fn summarize_all(driver: &Driver) -> Vec<snapshot::Endpoint> {
 impl<'a> View<'a> {
     fn of(driver: &'a Driver, name: Name) -> Option<View<'a>> {
         let (endpoint, id) = match name {
-            Name::Endpoint(id) => driver.state.cx.endpoints.get(id).map(|endpoint| (Some(endpoint), endpoint.conn))?,
+            Name::Endpoint(id) => {
+                driver.state.cx.endpoints.get(id).map(|endpoint| (Some(endpoint), endpoint.conn))?
+            }
             Name::Caller(id) => (None, id),
         };
         let peer = driver.state.cx.conns.get(id)?;
@@ -103,9 +116,7 @@ impl<'a> View<'a> {
             dir.file_with("name", || plain(&endpoint.name));
             dir.file_with("sent", || {
                 let traffic = endpoint.sent.traffic();
-                lines(
-                    traffic.map(|t| format!("{} messages={} bytes={}", t.protocol, t.messages, t.bytes)),
-                )
+                lines(traffic.map(|t| format!("{} messages={} bytes={}", t.protocol, t.messages, t.bytes)))
             });
         }
         if let Some(error) = peer.error() {
@@ -120,7 +131,9 @@ impl<'a> View<'a> {
             lines(peer.rejected.iter().map(|r| format!("{}: {}", r.transport, r.reason)))
         });
         if let Some(link) = &peer.link {
-            dir.file_with("protocols", || link.tables().all().iter().map(ToString::to_string).collect::<String>());
+            dir.file_with("protocols", || {
+                link.tables().all().iter().map(ToString::to_string).collect::<String>()
+            });
         }
         if let Some((local, remote)) = peer.sockets {
             dir.dir("local_address", |dir| describe_socket(local, dir));

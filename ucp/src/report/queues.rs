@@ -8,15 +8,21 @@ use rucx_ucs::cost::Seconds;
 use rucx_ucs::tree::snapshot::{Bits, Entry, QUEUE_ENTRIES, Queue};
 
 use crate::matching::Body;
-use crate::op::State;
+use crate::ops::State;
 use crate::request::{Op, Request, Rma, Stage};
 use crate::types::{ConnId, RequestId};
 use crate::worker::Driver;
 
-pub(super) fn posted(driver: &Driver) -> Queue { requests(&driver.state, |request| request.stage == Stage::Posted) }
+pub(super) fn posted(driver: &Driver) -> Queue {
+    requests(&driver.state, |request| request.stage == Stage::Posted)
+}
 
 /// A flush of all peers shows as its parts, which name them.
-pub(super) fn pending(driver: &Driver) -> Queue { requests(&driver.state, |request| request.stage != Stage::Posted && !matches!(request.op, Op::FlushAll { .. })) }
+pub(super) fn pending(driver: &Driver) -> Queue {
+    requests(&driver.state, |request| {
+        request.stage != Stage::Posted && !matches!(request.op, Op::FlushAll { .. })
+    })
+}
 
 pub(super) fn unexpected(Driver { state, .. }: &Driver) -> Queue {
     let (mut queue, messages) = (Queue::default(), state.matching.messages());
@@ -26,11 +32,14 @@ pub(super) fn unexpected(Driver { state, .. }: &Driver) -> Queue {
         queue.tally(message.body.length());
         if queue.oldest.len() < QUEUE_ENTRIES {
             let stage = match message.body {
-                Body::Eager { .. } | Body::Inline(_) | Body::Returned { data: None | Some(Ok(_)), .. } => "buffered",
+                Body::Eager { .. } | Body::Inline(_) | Body::Returned { data: None | Some(Ok(_)), .. } => {
+                    "buffered"
+                }
                 Body::Rts(_) => "announced",
                 Body::Lost { .. } | Body::Returned { .. } => "lost",
             };
-            let mut entry = entry(state, "message", message.body.length(), message.since, message.conn, stage);
+            let mut entry =
+                entry(state, "message", message.body.length(), message.since, message.conn, stage);
             entry.tag = tag;
             queue.oldest.push(entry);
         }
@@ -45,10 +54,22 @@ fn requests(state: &State, wanted: fn(&Request) -> bool) -> Queue {
         queue.tally(request.end);
         // Ids grow, and so order the requests of one tick.
         oldest.push((Reverse(request.since.age_at(now)), id));
-        if oldest.len() > QUEUE_ENTRIES { oldest.pop(); }
+        if oldest.len() > QUEUE_ENTRIES {
+            oldest.pop();
+        }
     }
-    let find = |id| state.cx.requests.get(id).or_else(|| state.cx.requests.in_use().find(|(other, _)| *other == id).map(|(_, it)| it));
-    queue.oldest = oldest.into_sorted_vec().into_iter().filter_map(|(_, id)| Some(request_entry(state, id, find(id)?))).collect();
+    let find = |id| {
+        state
+            .cx
+            .requests
+            .get(id)
+            .or_else(|| state.cx.requests.in_use().find(|(other, _)| *other == id).map(|(_, it)| it))
+    };
+    queue.oldest = oldest
+        .into_sorted_vec()
+        .into_iter()
+        .filter_map(|(_, id)| Some(request_entry(state, id, find(id)?)))
+        .collect();
     queue
 }
 
@@ -71,7 +92,9 @@ fn request_entry(state: &State, id: RequestId, request: &Request) -> Entry {
     let mut entry = entry(state, operation, request.end, request.since, conn, stage(state, id, request));
     if let (Op::TagSend { .. } | Op::TagReceive { .. }, Some(tag)) = (&request.op, request.label().tag) {
         entry.tag = Some(Bits(tag.0));
-        if let (Op::TagReceive { mask }, Stage::Posted) = (&request.op, request.stage) { entry.mask = Some(Bits(mask.0)); }
+        if let (Op::TagReceive { mask }, Stage::Posted) = (&request.op, request.stage) {
+            entry.mask = Some(Bits(mask.0));
+        }
     }
     entry
 }

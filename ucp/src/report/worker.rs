@@ -47,7 +47,12 @@ impl WorkerReport {
         let path = format!("{}/worker/{}", context.published.path(), escape(&worker.name));
         Arc::new_cyclic(|this: &Weak<WorkerReport>| WorkerReport {
             worker: Arc::downgrade(worker),
-            ifaces: context.memory.domains().iter().map(|domain| IfaceReport::publish(&address, domain)).collect(),
+            ifaces: context
+                .memory
+                .domains()
+                .iter()
+                .map(|domain| IfaceReport::publish(&address, domain))
+                .collect(),
             published: tree::publish(&path, this.clone()),
         })
     }
@@ -116,15 +121,18 @@ fn summarize(driver: &Driver) -> snapshot::Worker {
     worker.progress_calls = driver.state.cx.signals.progress_calls();
     worker.since_progress = Seconds(driver.last_progress.age().as_secs_f64());
     worker.asleep = driver.wakeup.is_armed;
-    worker.finishing =
-        driver.state.cx.counters.endpoints_created > 0 && driver.state.cx.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
+    worker.finishing = driver.state.cx.counters.endpoints_created > 0
+        && driver.state.cx.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
     worker.posted = queues::posted(driver);
     worker.unexpected = queues::unexpected(driver);
     worker.pending = queues::pending(driver);
     worker.activity =
         activity(driver, [&worker.posted, &worker.unexpected, &worker.pending].map(|queue| queue.count));
     for sent in driver.state.cx.counters.sent_by_closed.traffic() {
-        worker.sent_by_closed.insert(sent.protocol.name().into(), snapshot::Traffic { messages: sent.messages, bytes: sent.bytes });
+        worker.sent_by_closed.insert(
+            sent.protocol.name().into(),
+            snapshot::Traffic { messages: sent.messages, bytes: sent.bytes },
+        );
     }
     worker.memory = memory(driver);
     worker.endpoints = endpoint::summarize_all(driver);
@@ -135,10 +143,16 @@ fn summarize(driver: &Driver) -> snapshot::Worker {
 fn activity(driver: &Driver, queue_lengths: [u64; 3]) -> u64 {
     let mut digest = DefaultHasher::new();
     queue_lengths.hash(&mut digest);
-    driver.state.cx.conns.iter().for_each(|(id, conn)| (endpoints::sent_on(&driver.state.cx, id), conn.received.messages).hash(&mut digest));
+    driver.state.cx.conns.iter().for_each(|(id, conn)| {
+        (endpoints::sent_on(&driver.state.cx, id), conn.received.messages).hash(&mut digest)
+    });
     driver.state.cx.requests.iter().map(|(_, request)| request.done).sum::<usize>().hash(&mut digest);
     // Copies between processes, and by devices, show in no counter of ours until they end.
-    driver.state.is_copying().then_some((driver.state.cx.signals.progress_calls(), driver.takeovers)).hash(&mut digest);
+    driver
+        .state
+        .is_copying()
+        .then_some((driver.state.cx.signals.progress_calls(), driver.takeovers))
+        .hash(&mut digest);
     u64::from(digest.finish() as u32)
 }
 
@@ -148,7 +162,12 @@ fn memory(driver: &Driver) -> BTreeMap<String, u64> {
         ("endpoints", driver.state.cx.endpoints.bytes_held() + driver.state.cx.conns.bytes_held()),
         ("unexpected", driver.state.cx.budget.buffered),
     ];
-    let ifaces = driver.state.cx.memory.ifaces().map(|id| (driver.state.cx.ifaces.get(id), driver.state.cx.memory.domain(id)));
+    let ifaces = driver
+        .state
+        .cx
+        .memory
+        .ifaces()
+        .map(|id| (driver.state.cx.ifaces.get(id), driver.state.cx.memory.domain(id)));
     let ifaces = ifaces.map(|(iface, domain)| (format!("iface/{}", domain.name()), iface.bytes_held()));
     let all = own.into_iter().map(|(holder, bytes)| (holder.to_owned(), bytes));
     all.chain(ifaces.filter(|(_, bytes)| *bytes > 0)).map(|(holder, bytes)| (holder, bytes as u64)).collect()

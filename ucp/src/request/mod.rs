@@ -1,6 +1,7 @@
 //! Operations under way.
 
-mod pool; mod record;
+mod pool;
+mod record;
 
 pub(crate) use self::pool::{List, Requests};
 pub(crate) use self::record::{BlockList, Op, Owner, Place, Request, Rma, Stage};

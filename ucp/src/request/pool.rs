@@ -20,22 +20,35 @@ const ENDED: u64 = 1 << 31;
 
 /// Requests in order. The links lie in their slots, so listing one allocates nothing.
 #[derive(Clone, Copy)]
-pub(crate) struct List { first: RequestId, last: RequestId }
-
-impl Default for List {
-    fn default() -> List { List { first: NONE, last: NONE } }
+pub(crate) struct List {
+    first: RequestId,
+    last: RequestId,
 }
 
-fn some(id: RequestId) -> Option<RequestId> { (id != NONE).then_some(id) }
+impl Default for List {
+    fn default() -> List {
+        List { first: NONE, last: NONE }
+    }
+}
+
+fn some(id: RequestId) -> Option<RequestId> {
+    (id != NONE).then_some(id)
+}
 
 impl List {
     #[inline(always)]
-    pub fn first(self) -> Option<RequestId> { some(self.first) }
+    pub fn first(self) -> Option<RequestId> {
+        some(self.first)
+    }
 
-    pub fn last(self) -> Option<RequestId> { some(self.last) }
+    pub fn last(self) -> Option<RequestId> {
+        some(self.last)
+    }
 
     #[inline(always)]
-    pub fn is_empty(self) -> bool { self.first == NONE }
+    pub fn is_empty(self) -> bool {
+        self.first == NONE
+    }
 }
 
 struct Slot {
@@ -53,12 +66,16 @@ struct Slots(collections::List<Slot>);
 
 impl Slots {
     #[inline(always)]
-    fn at(&mut self, id: RequestId) -> Option<&mut Slot> { self.0.get_mut(id.slot() as usize) }
+    fn at(&mut self, id: RequestId) -> Option<&mut Slot> {
+        self.0.get_mut(id.slot() as usize)
+    }
 
     #[inline(always)]
     fn push(&mut self, list: &mut List, id: RequestId) {
         let previous = mem::replace(&mut list.last, id);
-        if let Some(slot) = self.at(id) { (slot.previous, slot.next) = (previous, NONE); }
+        if let Some(slot) = self.at(id) {
+            (slot.previous, slot.next) = (previous, NONE);
+        }
         *self.at(previous).map_or(&mut list.first, |last| &mut last.next) = id;
     }
 
@@ -87,30 +104,57 @@ pub(crate) struct Requests {
 
 impl Default for Requests {
     fn default() -> Requests {
-        let (slots, [ended, in_use, completed]) = (Slots(collections::List::new_in(Paged)), [List::default(); 3]);
-        Requests { slots, free: NONE, generation: 0, len: 0, completed_len: 0, ended, in_use, completed, trims_fully: false }
+        let (slots, [ended, in_use, completed]) =
+            (Slots(collections::List::new_in(Paged)), [List::default(); 3]);
+        Requests {
+            slots,
+            free: NONE,
+            generation: 0,
+            len: 0,
+            completed_len: 0,
+            ended,
+            in_use,
+            completed,
+            trims_fully: false,
+        }
     }
 }
 
 impl Requests {
     /// Makes sure that the next `add` cannot fail.
     #[inline(always)]
-    pub fn reserve(&mut self) -> Result<()> { if self.free == NONE { self.grow() } else { Ok(()) } }
+    pub fn reserve(&mut self) -> Result<()> {
+        if self.free == NONE { self.grow() } else { Ok(()) }
+    }
 
     #[cold]
     #[inline(never)]
     fn grow(&mut self) -> Result<()> {
         let slots = &mut self.slots.0;
-        if slots.len() as u64 == ENDED - 1 { return Err(Status::NoMemory.into()); }
+        if slots.len() as u64 == ENDED - 1 {
+            return Err(Status::NoMemory.into());
+        }
         slots.try_reserve(1).map_err(no_memory)?;
         self.free = RequestId(slots.len() as u64);
-        slots.push(Slot { word: NONE.0, previous: NONE, next: NONE, is_completed: false, request: Request::default() });
+        slots.push(Slot {
+            word: NONE.0,
+            previous: NONE,
+            next: NONE,
+            is_completed: false,
+            request: Request::default(),
+        });
         Ok(())
     }
 
     /// Opens a request. It takes the buffer unless that fails, since dropping one may run the caller's code.
     #[inline(always)]
-    pub fn add(&mut self, user_data: UserData, op: Op, buffer: &mut Buffer, (conn, endpoint): (ConnId, EndpointId)) -> Result<(RequestId, &mut Request)> {
+    pub fn add(
+        &mut self,
+        user_data: UserData,
+        op: Op,
+        buffer: &mut Buffer,
+        (conn, endpoint): (ConnId, EndpointId),
+    ) -> Result<(RequestId, &mut Request)> {
         self.reserve()?;
         let slot = self.slots.at(self.free).ok_or(Status::NoMemory)?;
         self.generation = self.generation.checked_add(1).unwrap_or(1);
@@ -119,20 +163,32 @@ impl Requests {
         let (request, length) = (&mut slot.request, buffer.len());
         request.end = length + if let Op::AmSend { header, .. } = &op { header.len() } else { 0 };
         // Field by field, since the whole record is too large to write for each message.
-        mem::forget((mem::replace(&mut request.op, op), mem::replace(&mut request.buffer, mem::take(buffer))));
+        mem::forget((
+            mem::replace(&mut request.op, op),
+            mem::replace(&mut request.buffer, mem::take(buffer)),
+        ));
         (request.user_data, request.marks, request.stage) = (user_data, Marks::default(), Stage::Queued);
         (request.conn, request.endpoint, request.done, request.length) = (conn, endpoint, 0, length);
         (request.tag, request.ordinal, request.since) = (Tag::default(), Ordinal::NONE, Stamp::now());
-        debug_assert!(request.data.is_none() && request.error.is_none() && request.plan.is_none() && request.claim.is_none());
+        debug_assert!(
+            request.data.is_none()
+                && request.error.is_none()
+                && request.plan.is_none()
+                && request.claim.is_none()
+        );
         Ok((id, request))
     }
 
     /// An open request. A stale or forged id finds nothing.
     #[inline(always)]
-    pub fn get(&self, id: RequestId) -> Option<&Request> { self.slots.0.get(id.slot() as usize).filter(|slot| slot.word == id.0).map(|slot| &slot.request) }
+    pub fn get(&self, id: RequestId) -> Option<&Request> {
+        self.slots.0.get(id.slot() as usize).filter(|slot| slot.word == id.0).map(|slot| &slot.request)
+    }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> { self.slots.at(id).filter(|slot| slot.word == id.0).map(|slot| &mut slot.request) }
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> {
+        self.slots.at(id).filter(|slot| slot.word == id.0).map(|slot| &mut slot.request)
+    }
 
     /// A request that is open, or has ended and has not been taken.
     pub fn any_mut(&mut self, id: RequestId) -> Option<&mut Request> {
@@ -140,15 +196,23 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub fn link(&mut self, list: &mut List, id: RequestId) { self.slots.push(list, id); }
+    pub fn link(&mut self, list: &mut List, id: RequestId) {
+        self.slots.push(list, id);
+    }
 
     #[inline(always)]
-    pub fn unlink(&mut self, list: &mut List, id: RequestId) { self.slots.remove(list, id); }
+    pub fn unlink(&mut self, list: &mut List, id: RequestId) {
+        self.slots.remove(list, id);
+    }
 
     /// The request after `id` on its list.
-    pub fn after(&self, id: RequestId) -> Option<RequestId> { some(self.slots.0.get(id.slot() as usize)?.next) }
+    pub fn after(&self, id: RequestId) -> Option<RequestId> {
+        some(self.slots.0.get(id.slot() as usize)?.next)
+    }
 
-    pub fn before(&self, id: RequestId) -> Option<RequestId> { some(self.slots.0.get(id.slot() as usize)?.previous) }
+    pub fn before(&self, id: RequestId) -> Option<RequestId> {
+        some(self.slots.0.get(id.slot() as usize)?.previous)
+    }
 
     /// Ends an open request that is on no list, for the worker to wind up.
     pub fn end(&mut self, id: RequestId) {
@@ -159,7 +223,9 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub fn has_ended(&self) -> bool { !self.ended.is_empty() }
+    pub fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
 
     /// Lends the oldest ended request, which must come back by `keep_in_use`, `end_again`, `publish` or `free`.
     pub fn next_ended(&mut self) -> Option<(RequestId, Request)> {
@@ -182,7 +248,9 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub fn has_in_use(&self) -> bool { !self.in_use.is_empty() }
+    pub fn has_in_use(&self) -> bool {
+        !self.in_use.is_empty()
+    }
 
     pub fn in_use(&self) -> impl Iterator<Item = (RequestId, &Request)> {
         let ids = std::iter::successors(self.in_use.first(), |id| self.after(*id));
@@ -203,7 +271,9 @@ impl Requests {
     }
 
     fn restore(&mut self, id: RequestId, request: Request) {
-        if let Some(slot) = self.slots.at(id) { slot.request = request; }
+        if let Some(slot) = self.slots.at(id) {
+            slot.request = request;
+        }
     }
 
     /// Completes a request that is on no list, has no protocol, and whose `op` owns nothing.
@@ -225,14 +295,18 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub fn completed(&self) -> usize { self.completed_len }
+    pub fn completed(&self) -> usize {
+        self.completed_len
+    }
 
     /// Takes the oldest completed request, if it is a success with no remote data and nothing to unpack.
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<Success> {
         let id = self.completed.first;
         let Slot { request, next, .. } = self.slots.at(id)?;
-        if request.error.is_some() | request.data.is_some() | !request.buffer.is_plain() { return None; }
+        if request.error.is_some() | request.data.is_some() | !request.buffer.is_plain() {
+            return None;
+        }
         let (next, &mut Request { user_data, tag, length, ordinal, .. }) = (*next, request);
         self.free(id);
         (self.completed.first, self.completed_len) = (next, self.completed_len - 1);
@@ -241,22 +315,32 @@ impl Requests {
     }
 
     /// Takes the oldest completed request. Its buffer is to be finished outside the lock.
-    pub fn take_next(&mut self) -> Option<(UserData, Outcome, Buffer)> { self.take(self.completed.first()?) }
+    pub fn take_next(&mut self) -> Option<(UserData, Outcome, Buffer)> {
+        self.take(self.completed.first()?)
+    }
 
     /// The same for this one, if it is completed.
     #[inline]
     pub fn take(&mut self, id: RequestId) -> Option<(UserData, Outcome, Buffer)> {
-        let request = &mut self.slots.at(id).filter(|slot| slot.word == id.0 | ENDED && slot.is_completed)?.request;
+        let request =
+            &mut self.slots.at(id).filter(|slot| slot.word == id.0 | ENDED && slot.is_completed)?.request;
         let Request { user_data, tag, length, ordinal, marks, .. } = *request;
-        let (error, data, buffer) = (request.error.take(), request.data.take(), mem::take(&mut request.buffer));
+        let (error, data, buffer) =
+            (request.error.take(), request.data.take(), mem::take(&mut request.buffer));
         self.slots.remove(&mut self.completed, id);
         self.completed_len -= 1;
         self.free(id);
-        Some((user_data, Outcome { error, tag, length, data, unhandled: marks.is_unhandled, ordinal }, buffer))
+        Some((
+            user_data,
+            Outcome { error, tag, length, data, unhandled: marks.is_unhandled, ordinal },
+            buffer,
+        ))
     }
 
     /// The open ones.
-    pub fn iter(&self) -> impl Iterator<Item = (RequestId, &Request)> { self.iter_from(0) }
+    pub fn iter(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        self.iter_from(0)
+    }
 
     fn iter_from(&self, start: u32) -> impl Iterator<Item = (RequestId, &Request)> {
         let rest = self.slots.0.get(start as usize..).unwrap_or_default();
@@ -278,5 +362,7 @@ impl Requests {
         }
     }
 
-    pub fn bytes_held(&self) -> usize { self.slots.0.capacity() * size_of::<Slot>() }
+    pub fn bytes_held(&self) -> usize {
+        self.slots.0.capacity() * size_of::<Slot>()
+    }
 }

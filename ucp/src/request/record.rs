@@ -15,23 +15,44 @@ use crate::wire::{AmLabel, ClaimWord};
 #[derive(Default)]
 pub(crate) enum Op {
     /// Its tag, or lack of one, is the request's label.
-    TagSend { mode: SendMode },
+    TagSend {
+        mode: SendMode,
+    },
     /// Once matched, the request's label and length are the message's.
-    TagReceive { mask: TagMask },
-    AmSend { label: AmLabel, delivery: AmDelivery, header: HeapBuf },
+    TagReceive {
+        mask: TagMask,
+    },
+    AmSend {
+        label: AmLabel,
+        delivery: AmDelivery,
+        header: HeapBuf,
+    },
     AmFetch,
     /// Receives the data of the peer's `send` into memory of the worker's own.
-    TakeIn { send: RequestId },
+    TakeIn {
+        send: RequestId,
+    },
     StreamSend,
-    StreamReceive { granule: usize },
-    Rma { key: RemoteKey, at: RemoteAddress, kind: Rma },
+    StreamReceive {
+        granule: usize,
+    },
+    Rma {
+        key: RemoteKey,
+        at: RemoteAddress,
+        kind: Rma,
+    },
     /// Comes before the blocks of this list of puts, and ends once all that was queued before it has taken effect.
     ListStart(RequestId),
     /// The same, behind a list's blocks. It is the list's own request.
     ListEnd(Box<BlockList>),
     /// Of one endpoint or one connection, perhaps as part of a `FlushAll`.
-    Flush { whole: Option<RequestId> },
-    FlushAll { left: usize, error: Option<Error> },
+    Flush {
+        whole: Option<RequestId>,
+    },
+    FlushAll {
+        left: usize,
+        error: Option<Error>,
+    },
     /// Tells the program of a close that goes on without it, or has been forced.
     CloseReport,
     #[default]
@@ -40,7 +61,9 @@ pub(crate) enum Op {
 
 pub(crate) enum Rma {
     Put,
-    Get { asked: usize },
+    Get {
+        asked: usize,
+    },
     Atomic(Atomic),
     Array(Array, HeapBuf),
     /// A put, if it has a buffer, and then a notice.
@@ -68,17 +91,35 @@ impl Op {
     }
 
     /// Whether it sends something that the peer's program has to take.
-    pub fn is_message(&self) -> bool { self.class() != Class::OneSided }
+    pub fn is_message(&self) -> bool {
+        self.class() != Class::OneSided
+    }
 
-    pub fn is_synchronous(&self) -> bool { matches!(self, Op::TagSend { mode: SendMode::Synchronous }) }
+    pub fn is_synchronous(&self) -> bool {
+        matches!(self, Op::TagSend { mode: SendMode::Synchronous })
+    }
 
-    pub fn is_flush(&self) -> bool { matches!(self, Op::Flush { .. }) }
+    pub fn is_flush(&self) -> bool {
+        matches!(self, Op::Flush { .. })
+    }
 
     /// Whether it only waits for other operations.
-    pub fn is_barrier(&self) -> bool { matches!(self, Op::ListStart(_) | Op::ListEnd(_) | Op::Flush { .. } | Op::FlushAll { .. } | Op::CloseReport | Op::Close) }
+    pub fn is_barrier(&self) -> bool {
+        matches!(
+            self,
+            Op::ListStart(_)
+                | Op::ListEnd(_)
+                | Op::Flush { .. }
+                | Op::FlushAll { .. }
+                | Op::CloseReport
+                | Op::Close
+        )
+    }
 
     /// Whether it can take the data of an RTS.
-    pub fn is_receive(&self) -> bool { matches!(self, Op::TagReceive { .. } | Op::AmFetch | Op::TakeIn { .. }) }
+    pub fn is_receive(&self) -> bool {
+        matches!(self, Op::TagReceive { .. } | Op::AmFetch | Op::TakeIn { .. })
+    }
 }
 
 /// What a request is waiting for.
@@ -186,17 +227,22 @@ pub(crate) struct Request {
 
 impl Request {
     #[inline(always)]
-    pub fn label(&self) -> Label { Label { tag: (!self.marks.is_untagged).then_some(self.tag), data: self.data } }
+    pub fn label(&self) -> Label {
+        Label { tag: (!self.marks.is_untagged).then_some(self.tag), data: self.data }
+    }
 
     #[inline(always)]
     pub fn set_label(&mut self, label: Label) {
-        (self.marks.is_untagged, self.tag, self.data) = (label.tag.is_none(), label.tag.unwrap_or_default(), label.data);
+        (self.marks.is_untagged, self.tag, self.data) =
+            (label.tag.is_none(), label.tag.unwrap_or_default(), label.data);
     }
 
     /// Only a receive reports a label.
     #[inline(always)]
     pub fn drop_sent_label(&mut self) {
-        if let Op::TagSend { .. } = self.op { (self.tag, self.data) = Default::default(); }
+        if let Op::TagSend { .. } = self.op {
+            (self.tag, self.data) = Default::default();
+        }
     }
 
     /// The next `len` bytes to send, or as many as fit.
@@ -211,13 +257,16 @@ impl Request {
 
     /// Whether it has something for its peer that the peer does not have yet.
     pub fn is_undelivered(&self) -> bool {
-        matches!(self.marks.place, Place::Open | Place::Stalled) && match &self.op {
-            Op::Rma { kind: Rma::Get { .. }, .. } => false,
-            Op::Rma { kind: Rma::Atomic(_) | Rma::Array(..), .. } => self.end == 0,
-            op => !op.is_barrier(),
-        }
+        matches!(self.marks.place, Place::Open | Place::Stalled)
+            && match &self.op {
+                Op::Rma { kind: Rma::Get { .. }, .. } => false,
+                Op::Rma { kind: Rma::Atomic(_) | Rma::Array(..), .. } => self.end == 0,
+                op => !op.is_barrier(),
+            }
     }
 
     /// Whether the receiver has yet to say that it needs a send's buffer no more.
-    pub fn is_on_offer(&self) -> bool { self.stage == Stage::Unmatched || self.stage == Stage::Running && self.claim.is_some() }
+    pub fn is_on_offer(&self) -> bool {
+        self.stage == Stage::Unmatched || self.stage == Stage::Running && self.claim.is_some()
+    }
 }

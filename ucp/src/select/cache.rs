@@ -31,27 +31,44 @@ impl Selector {
 
     pub fn tables(&self, lanes: LaneSet) -> Arc<Tables> {
         let mut known = self.known.lock();
-        if let Some(tables) = known.iter().find(|tables| tables.lanes == lanes) { return tables.clone(); }
-        let tables = Arc::new(Tables { lanes, tuning: self.tuning.clone(), estimator: self.estimator, made: Mutex::default() });
+        if let Some(tables) = known.iter().find(|tables| tables.lanes == lanes) {
+            return tables.clone();
+        }
+        let tables = Arc::new(Tables {
+            lanes,
+            tuning: self.tuning.clone(),
+            estimator: self.estimator,
+            made: Mutex::default(),
+        });
         usual_keys(&tables.lanes).for_each(|key| drop(tables.get(key)));
         known.push(tables.clone());
         drop(known);
         if let Some(wanted) = &self.tuning.printed_tables {
             let printed = tables.all().into_iter().filter(|table| table.key.to_string().contains(wanted));
             let text: String = printed.map(|table| table.to_string()).collect();
-            log::print(format!("rucx protocols of {} over {}\n{text}", self.name, tables.lanes.messages.name));
+            log::print(format!(
+                "rucx protocols of {} over {}\n{text}",
+                self.name, tables.lanes.messages.name
+            ));
         }
         tables
     }
 }
 
 /// The tables for one set of lanes.
-pub(crate) struct Tables { pub lanes: LaneSet, tuning: Arc<Tuning>, estimator: Estimator, made: Mutex<Vec<Arc<Table>>> }
+pub(crate) struct Tables {
+    pub lanes: LaneSet,
+    tuning: Arc<Tuning>,
+    estimator: Estimator,
+    made: Mutex<Vec<Arc<Table>>>,
+}
 
 impl Tables {
     pub fn get(&self, key: SelectKey) -> Arc<Table> {
         let mut made = self.made.lock();
-        if let Some(table) = made.iter().find(|table| table.key == key) { return table.clone(); }
+        if let Some(table) = made.iter().find(|table| table.key == key) {
+            return table.clone();
+        }
         let query = Query { key, lanes: &self.lanes, tuning: &self.tuning };
         let table = Arc::new(Table::new(query, (self.estimator)(query)));
         made.push(table.clone());
@@ -59,7 +76,9 @@ impl Tables {
     }
 
     /// The usual ones, and then any others that have been used.
-    pub fn all(&self) -> Vec<Table> { self.made.lock().iter().map(|table| Table::clone(table)).collect() }
+    pub fn all(&self) -> Vec<Table> {
+        self.made.lock().iter().map(|table| Table::clone(table)).collect()
+    }
 }
 
 fn usual_keys(lanes: &LaneSet) -> impl Iterator<Item = SelectKey> {
@@ -68,13 +87,25 @@ fn usual_keys(lanes: &LaneSet) -> impl Iterator<Item = SelectKey> {
     let remote = |op, remote| SelectKey { remote, ..SelectKey::of(op) };
     let registered = |op, registration| SelectKey { registration, ..SelectKey::of(op) };
     let always = [
-        SelectKey::of(Tag), SelectKey { burst: Burst::Yes, ..SelectKey::of(Tag) }, local(Tag, Local::Pieces),
-        SelectKey::of(ActiveMessage), local(ActiveMessage, Local::Pieces), SelectKey::of(Stream),
-        remote(PutGet, Remote::Allocated), SelectKey::of(PutGet), remote(Atomic, Remote::Allocated), SelectKey::of(Atomic),
-        SelectKey::of(Fetch), remote(Fetch, Remote::Unaided),
+        SelectKey::of(Tag),
+        SelectKey { burst: Burst::Yes, ..SelectKey::of(Tag) },
+        local(Tag, Local::Pieces),
+        SelectKey::of(ActiveMessage),
+        local(ActiveMessage, Local::Pieces),
+        SelectKey::of(Stream),
+        remote(PutGet, Remote::Allocated),
+        SelectKey::of(PutGet),
+        remote(Atomic, Remote::Allocated),
+        SelectKey::of(Atomic),
+        SelectKey::of(Fetch),
+        remote(Fetch, Remote::Unaided),
     ];
-    let by_registration = [Tag, PutGet].map(|op| [Registration::Given, Registration::Uncached].map(|it| registered(op, it)));
+    let by_registration =
+        [Tag, PutGet].map(|op| [Registration::Given, Registration::Uncached].map(|it| registered(op, it)));
     let on_gpus = [local(Tag, Local::Gpu), remote(PutGet, Remote::Gpu)];
     let by_registration = lanes.registers().then_some(by_registration).into_iter().flatten().flatten();
-    always.into_iter().chain(by_registration).chain(lanes.gpu.is_some().then_some(on_gpus).into_iter().flatten())
+    always
+        .into_iter()
+        .chain(by_registration)
+        .chain(lanes.gpu.is_some().then_some(on_gpus).into_iter().flatten())
 }

@@ -28,15 +28,26 @@ pub(crate) enum Registers<'a> {
 }
 
 impl<'a> Registers<'a> {
-    pub fn on(lane: &'a LaneModel) -> Registers<'a> { Registers::Here(slice::from_ref(lane)) }
+    pub fn on(lane: &'a LaneModel) -> Registers<'a> {
+        Registers::Here(slice::from_ref(lane))
+    }
 
     pub fn lanes(self) -> &'a [LaneModel] {
-        match self { Registers::Nothing => &[], Registers::Here(lanes) | Registers::BothEnds(lanes) => lanes }
+        match self {
+            Registers::Nothing => &[],
+            Registers::Here(lanes) | Registers::BothEnds(lanes) => lanes,
+        }
     }
 
     /// Nothing is known of the peer's buffer, so that is taken to be of the usual kind.
     pub fn cost(self, registration: Registration) -> Cost {
-        let far = |lane: &LaneModel| if matches!(self, Registers::BothEnds(_)) { lane.registering(Registration::Cached) } else { Cost::FREE };
+        let far = |lane: &LaneModel| {
+            if matches!(self, Registers::BothEnds(_)) {
+                lane.registering(Registration::Cached)
+            } else {
+                Cost::FREE
+            }
+        };
         self.lanes().iter().fold(Cost::FREE, |sum, lane| sum + lane.registering(registration) + far(lane))
     }
 }
@@ -61,16 +72,30 @@ pub(crate) struct Estimate<'a> {
 
 impl<'a> Estimate<'a> {
     pub fn new(protocol: Protocol, transport: &str, cost: Cost, registers: Registers<'a>) -> Estimate<'a> {
-        Estimate { protocol, transport: transport.into(), cost: Ok(cost), registers, first: 0, last: u64::MAX, method: None, is_rendezvous: false, yields_to: None }
+        Estimate {
+            protocol,
+            transport: transport.into(),
+            cost: Ok(cost),
+            registers,
+            first: 0,
+            last: u64::MAX,
+            method: None,
+            is_rendezvous: false,
+            yields_to: None,
+        }
     }
 
     pub fn impossible(protocol: Protocol, reason: impl Into<String>) -> Estimate<'a> {
         Estimate { cost: Err(reason.into()), ..Estimate::new(protocol, "", Cost::FREE, Registers::Nothing) }
     }
 
-    pub fn rendezvous(self) -> Estimate<'a> { Estimate { is_rendezvous: true, ..self } }
+    pub fn rendezvous(self) -> Estimate<'a> {
+        Estimate { is_rendezvous: true, ..self }
+    }
 
-    pub fn map(self, change: impl FnOnce(Cost) -> Cost) -> Estimate<'a> { Estimate { cost: self.cost.map(change), ..self } }
+    pub fn map(self, change: impl FnOnce(Cost) -> Cost) -> Estimate<'a> {
+        Estimate { cost: self.cost.map(change), ..self }
+    }
 
     /// Keeps it to the sizes from `first` on. `by` names what imposes that. No size is as great as `u64::MAX`.
     pub fn from(self, first: u64, by: &str) -> Estimate<'a> {
@@ -88,13 +113,21 @@ impl<'a> Estimate<'a> {
     }
 
     pub fn ruled_out(self, by: &str) -> Estimate<'a> {
-        if self.cost.is_ok() { Estimate::impossible(self.protocol, format!("ruled out by {by}")) } else { self }
+        if self.cost.is_ok() {
+            Estimate::impossible(self.protocol, format!("ruled out by {by}"))
+        } else {
+            self
+        }
     }
 }
 
 /// What a table is being made for.
 #[derive(Clone, Copy)]
-pub(crate) struct Query<'a> { pub key: SelectKey, pub lanes: &'a LaneSet, pub tuning: &'a Tuning }
+pub(crate) struct Query<'a> {
+    pub key: SelectKey,
+    pub lanes: &'a LaneSet,
+    pub tuning: &'a Tuning,
+}
 
 impl<'a> Query<'a> {
     /// The data in messages, by each method of the transport, and through a staging buffer at each end that is a GPU's.
@@ -103,7 +136,11 @@ impl<'a> Query<'a> {
         let row = |protocol, method, path: Option<Path>, registers| match path {
             Some(path) => {
                 let cost = self.staged(Cost::fixed(lane.attr.latency) + path.cost);
-                Estimate { last: path.max as u64, method: Some(method), ..Estimate::new(protocol, &lane.name, cost, registers) }
+                Estimate {
+                    last: path.max as u64,
+                    method: Some(method),
+                    ..Estimate::new(protocol, &lane.name, cost, registers)
+                }
             }
             None => Estimate::impossible(protocol, format!("{} has no such path", lane.name)),
         };
@@ -114,7 +151,9 @@ impl<'a> Query<'a> {
             let end = size.bytes().min(path.max as u64 + 1);
             (inline, copy) = (inline.below(end, "UCX_BCOPY_THRESH"), copy.from(end, "UCX_BCOPY_THRESH"));
         }
-        if let Some(size) = tuning.zero_copy_from.given().filter(|_| self.key.registration != Registration::Refused) {
+        if let Some(size) =
+            tuning.zero_copy_from.given().filter(|_| self.key.registration != Registration::Refused)
+        {
             zero_copy = zero_copy.from(size.bytes(), "UCX_ZCOPY_THRESH");
             if zero_copy.cost.is_ok() && zero_copy.last == u64::MAX {
                 [inline, copy] = [inline, copy].map(|row| row.below(size.bytes(), "UCX_ZCOPY_THRESH"));
@@ -124,7 +163,9 @@ impl<'a> Query<'a> {
     }
 
     /// False if the row needs a registration, and that has been refused.
-    pub fn may_register(self, row: &Estimate<'_>) -> bool { self.key.registration != Registration::Refused || row.registers.lanes().is_empty() }
+    pub fn may_register(self, row: &Estimate<'_>) -> bool {
+        self.key.registration != Registration::Refused || row.registers.lanes().is_empty()
+    }
 
     /// Staging overlaps the messages, so the slower of the two sets the speed.
     fn staged(self, cost: Cost) -> Cost {
@@ -139,7 +180,9 @@ impl<'a> Query<'a> {
     /// processes that could copy directly: data that passes through shared memory is copied by both.
     pub fn weighs_processors(self) -> bool {
         let SelectKey { burst, local, remote, .. } = self.key;
-        (burst != Burst::No && self.key.may_wait() && (local, remote) == (Local::Contiguous, Remote::Registered))
+        (burst != Burst::No
+            && self.key.may_wait()
+            && (local, remote) == (Local::Contiguous, Remote::Registered))
             && (self.tuning.scheme == Scheme::Auto && self.lanes.messages.attr.reach == Reach::Machine)
             && self.lanes.copier.as_ref().is_ok_and(|copier| copier.attr.read_peer.is_some())
     }

@@ -98,7 +98,9 @@ impl Registration {
         }
     }
 
-    pub(crate) fn miss_rate(self) -> f64 { f64::from(self as u8) / 16.0 }
+    pub(crate) fn miss_rate(self) -> f64 {
+        f64::from(self as u8) / 16.0
+    }
 }
 
 /// What else a connection has under way.
@@ -129,19 +131,39 @@ impl SelectKey {
     /// The usual case of an operation.
     #[inline(always)]
     pub const fn of(op: Operation) -> SelectKey {
-        SelectKey { op, local: Local::Contiguous, remote: Remote::Registered, registration: Registration::Cached, burst: Burst::No, delivery: Delivery::ByCost }
+        SelectKey {
+            op,
+            local: Local::Contiguous,
+            remote: Remote::Registered,
+            registration: Registration::Cached,
+            burst: Burst::No,
+            delivery: Delivery::ByCost,
+        }
     }
 
     #[inline(always)]
     pub(crate) fn packed(self) -> u64 {
-        u64::from_le_bytes([self.op as u8, self.local as u8, self.remote as u8, self.registration as u8, self.burst as u8, self.delivery as u8, 0, 0])
+        u64::from_le_bytes([
+            self.op as u8,
+            self.local as u8,
+            self.remote as u8,
+            self.registration as u8,
+            self.burst as u8,
+            self.delivery as u8,
+            0,
+            0,
+        ])
     }
 
     /// Whether it is a send that chooses between going at once and a rendezvous.
-    pub(crate) fn is_message(self) -> bool { matches!(self.op, Operation::Tag | Operation::ActiveMessage) }
+    pub(crate) fn is_message(self) -> bool {
+        matches!(self.op, Operation::Tag | Operation::ActiveMessage)
+    }
 
     /// Whether the protocols of a rendezvous are among its candidates.
-    pub(crate) fn may_wait(self) -> bool { self.op == Operation::Fetch || self.is_message() && self.delivery != Delivery::Eager }
+    pub(crate) fn may_wait(self) -> bool {
+        self.op == Operation::Fetch || self.is_message() && self.delivery != Delivery::Eager
+    }
 
     /// Its name for programs, and its title for people, in parts.
     fn words(self) -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -172,7 +194,9 @@ impl SelectKey {
         };
         let registration = match self.registration {
             Registration::Cached => None,
-            Registration::SomeMisses => Some(("some-misses", "when a quarter of registrations miss the cache")),
+            Registration::SomeMisses => {
+                Some(("some-misses", "when a quarter of registrations miss the cache"))
+            }
             Registration::ManyMisses => Some(("many-misses", "when half of registrations miss the cache")),
             Registration::Given => Some(("memh", "with a memory handle")),
             Registration::Uncached => Some(("uncached", "when registrations are not cached")),
@@ -195,9 +219,13 @@ impl SelectKey {
 }
 
 impl fmt::Display for SelectKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result { f.pad(&self.words().map(|(_, title)| title).collect::<Vec<_>>().join(", ")) }
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.words().map(|(_, title)| title).collect::<Vec<_>>().join(", "))
+    }
 }
 
 impl Serialize for SelectKey {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> { to.serialize_str(&self.words().map(|(name, _)| name).collect::<Vec<_>>().join("-")) }
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&self.words().map(|(name, _)| name).collect::<Vec<_>>().join("-"))
+    }
 }

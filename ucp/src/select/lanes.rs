@@ -67,6 +67,10 @@ impl LaneSet {
 
     /// Whether registering the host's memory costs anything on any of them.
     pub fn registers(&self) -> bool {
-        [&self.messages].into_iter().chain(&self.copier).chain(&self.rails).any(|lane| lane.reg_cost != Cost::FREE)
+        [&self.messages]
+            .into_iter()
+            .chain(&self.copier)
+            .chain(&self.rails)
+            .any(|lane| lane.reg_cost != Cost::FREE)
     }
 }

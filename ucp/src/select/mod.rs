@@ -3,7 +3,11 @@
 //! Each protocol turns what the lanes report into time as a function of size. The lowest of those lines, size by
 //! size, is a [`Table`]. There is one for each [`SelectKey`], and nothing else chooses a protocol.
 
-mod cache; mod estimate; mod key; mod lanes; mod table;
+mod cache;
+mod estimate;
+mod key;
+mod lanes;
+mod table;
 
 pub(crate) use self::cache::{Selector, Tables};
 pub(crate) use self::estimate::{Estimate, INLINE, MAPPED, Query, Registers};

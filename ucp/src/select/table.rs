@@ -24,9 +24,13 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn uses_rail(self, slot: usize) -> bool { self.rails >> slot & 1 != 0 }
+    pub fn uses_rail(self, slot: usize) -> bool {
+        self.rails >> slot & 1 != 0
+    }
 
-    pub fn counted_as(self, protocol: Protocol) -> Plan { Plan { protocol, ..self } }
+    pub fn counted_as(self, protocol: Protocol) -> Plan {
+        Plan { protocol, ..self }
+    }
 }
 
 /// A protocol that was considered.
@@ -51,9 +55,19 @@ pub struct Candidate {
 impl Candidate {
     fn new(by: ProtoId, row: Estimate<'_>, registration: Registration) -> Candidate {
         let Estimate { protocol, transport, cost, registers, first, last, method, is_rendezvous, .. } = row;
-        let rails = registers.lanes().iter().filter_map(|lane| lane.rail).fold(0, |mask, slot| mask | 1 << slot);
-        let (plan, lost) = (Plan { protocol, by, method, is_rendezvous, rails }, cost.as_ref().err().cloned());
-        Candidate { protocol, transport, cost: cost.ok().map(|cost| cost + registers.cost(registration)), first, last, lost, plan }
+        let rails =
+            registers.lanes().iter().filter_map(|lane| lane.rail).fold(0, |mask, slot| mask | 1 << slot);
+        let (plan, lost) =
+            (Plan { protocol, by, method, is_rendezvous, rails }, cost.as_ref().err().cloned());
+        Candidate {
+            protocol,
+            transport,
+            cost: cost.ok().map(|cost| cost + registers.cost(registration)),
+            first,
+            last,
+            lost,
+            plan,
+        }
     }
 
     fn cost_at(&self, size: u64) -> Option<f64> {
@@ -94,11 +108,15 @@ impl Table {
     /// Applies the rules that hold between protocols, and takes the cheapest at each size.
     pub(crate) fn new(query: Query<'_>, rows: Vec<(ProtoId, Estimate<'_>)>) -> Table {
         let registration = query.key.registration;
-        let allowed = |(by, row)| (by, if query.may_register(&row) { row } else { row.ruled_out("a refused registration") });
+        let allowed = |(by, row)| {
+            (by, if query.may_register(&row) { row } else { row.ruled_out("a refused registration") })
+        };
         let rows: Vec<_> = rows.into_iter().map(allowed).collect();
         let candidate = |(by, row): &(ProtoId, Estimate<'_>)| {
             let others = rows.iter().map(|(_, other)| other);
-            let rivals = others.filter(|other| other.cost.is_ok() && other.yields_to.is_none() && other.is_rendezvous == row.is_rendezvous);
+            let rivals = others.filter(|other| {
+                other.cost.is_ok() && other.yields_to.is_none() && other.is_rendezvous == row.is_rendezvous
+            });
             let row = match row.yields_to.zip(rivals.map(|rival| rival.first).min()) {
                 Some((reason, end)) => row.clone().below(end, reason),
                 None => row.clone(),
@@ -148,7 +166,9 @@ impl Table {
     }
 
     #[inline(always)]
-    pub(crate) fn plan(&self, size: usize) -> Option<Plan> { self.choice(size as u64).map(|range| range.plan) }
+    pub(crate) fn plan(&self, size: usize) -> Option<Plan> {
+        self.choice(size as u64).map(|range| range.plan)
+    }
 
     /// The least size that `protocol` does not take.
     pub(crate) fn end_of(&self, protocol: Protocol) -> usize {
@@ -159,13 +179,16 @@ impl Table {
 
 /// Keeps a message to the side of a threshold that the settings or the caller have given.
 fn within_threshold<'a>(Query { key, lanes, tuning }: Query<'_>, row: Estimate<'a>) -> Estimate<'a> {
-    let given = if lanes.same_host { tuning.rendezvous_from.intra } else { tuning.rendezvous_from.inter }.given();
+    let given =
+        if lanes.same_host { tuning.rendezvous_from.intra } else { tuning.rendezvous_from.inter }.given();
     match (key.delivery, given) {
         _ if !key.is_message() => row,
         (Delivery::Eager | Delivery::Rendezvous, _) => row,
         (_, Some(size)) if row.is_rendezvous => row.from(size.bytes(), "UCX_RNDV_THRESH"),
         (_, Some(size)) => row.below(size.bytes(), "UCX_RNDV_THRESH"),
-        (Delivery::Buffered, _) if row.is_rendezvous => row.from(tuning.buffered_below as u64, "UCX_RNDV_SEND_NBR_THRESH"),
+        (Delivery::Buffered, _) if row.is_rendezvous => {
+            row.from(tuning.buffered_below as u64, "UCX_RNDV_SEND_NBR_THRESH")
+        }
         _ => row,
     }
 }

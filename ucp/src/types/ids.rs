@@ -33,7 +33,6 @@ impl MessageId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct WorkerId(pub u64);
 
-
 /// A context, among all that have ever run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct ContextId(#[serde(with = "postcard::fixint::le")] pub u64);
@@ -48,7 +47,9 @@ pub(crate) struct IfaceId(pub u8);
 
 impl IfaceId {
     #[inline(always)]
-    pub fn index(self) -> usize { self.0.into() }
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
 }
 
 /// A file of `proto`, by its place in the table there.
@@ -60,10 +61,14 @@ pub(crate) struct ProtoId(pub u8);
 pub(crate) struct Channel(pub u32);
 
 impl Channel {
-    pub fn next(self) -> Channel { Channel(self.0.wrapping_add(1)) }
+    pub fn next(self) -> Channel {
+        Channel(self.0.wrapping_add(1))
+    }
 
     /// Its number once both sides have dropped their first `common`.
-    pub fn less(self, common: Channel) -> Channel { Channel(self.0.saturating_sub(common.0)) }
+    pub fn less(self, common: Channel) -> Channel {
+        Channel(self.0.saturating_sub(common.0))
+    }
 }
 
 /// A message's place in the order of arrival, or a byte's in its stream. The first is 1.
@@ -74,5 +79,7 @@ impl Ordinal {
     /// That of nothing.
     pub const NONE: Ordinal = Ordinal(0);
 
-    pub(crate) fn after(self, bytes: usize) -> Ordinal { Ordinal(self.0 + bytes as u64) }
+    pub(crate) fn after(self, bytes: usize) -> Ordinal {
+        Ordinal(self.0 + bytes as u64)
+    }
 }

@@ -12,14 +12,20 @@ use serde::{Deserialize, Serialize};
 pub struct Protocol(&'static str);
 
 impl Protocol {
-    pub(crate) const fn named(name: &'static str) -> Protocol { Protocol(name) }
+    pub(crate) const fn named(name: &'static str) -> Protocol {
+        Protocol(name)
+    }
 
     /// Such as `inline` or `rendezvous-get`.
-    pub fn name(self) -> &'static str { self.0 }
+    pub fn name(self) -> &'static str {
+        self.0
+    }
 }
 
 impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result { f.pad(self.0) }
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0)
+    }
 }
 
 /// A transport on a device.
@@ -68,7 +74,9 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-
 /// Why a transport does not carry a peer's traffic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Rejection { pub transport: String, pub reason: String }
+pub(crate) struct Rejection {
+    pub transport: String,
+    pub reason: String,
+}

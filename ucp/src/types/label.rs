@@ -50,12 +50,13 @@ impl From<Tag> for Label {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AmId(pub u16);
 
-
 /// A class of traffic. Each keeps its own order, and one that is refused credit holds back no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     /// Also the data of any rendezvous that is handed over. Both can wait at their sender instead.
-    Tagged, Active, Stream,
+    Tagged,
+    Active,
+    Stream,
     /// One-sided operations, of which only a notice takes credit.
     OneSided,
 }

@@ -66,4 +66,3 @@ pub enum AmDelivery {
     /// The receiver fetches it.
     Announced,
 }
-

@@ -35,10 +35,11 @@ pub struct Outcome {
     pub ordinal: Ordinal,
 }
 
-
 impl Started {
     #[inline(always)]
-    pub(crate) fn done(length: usize) -> Started { Started::Done(Outcome { length, ..Outcome::default() }) }
+    pub(crate) fn done(length: usize) -> Started {
+        Started::Done(Outcome { length, ..Outcome::default() })
+    }
 }
 
 /// An operation that has succeeded, with no remote data and nothing to unpack.

@@ -30,4 +30,3 @@ impl PackedKey {
         self.transports.iter().find(|(name, _)| name == transport).map(|(_, bytes)| &bytes[..])
     }
 }
-

@@ -130,7 +130,9 @@ impl Message {
     pub fn paid_for(self, payload: usize) -> Option<usize> {
         use Message::*;
         match self {
-            Eager { .. } | EagerFull { .. } | Active { .. } | ActiveRts { .. } | Stream { .. } => Some(payload),
+            Eager { .. } | EagerFull { .. } | Active { .. } | ActiveRts { .. } | Stream { .. } => {
+                Some(payload)
+            }
             Notice { .. } => Some(0),
             TakeIn { length, .. } => Some(length),
             _ => None,
@@ -139,13 +141,38 @@ impl Message {
 
     pub fn has_payload(self) -> bool {
         use Message::*;
-        matches!(self, Eager { .. } | EagerFull { .. } | Active { .. } | ActiveRts { .. } | Stream { .. } | Data { .. } | Export { .. } | Put { .. } | PutAndFlush { .. } | Notice { .. } | Array { .. } | Reply { .. })
+        matches!(
+            self,
+            Eager { .. }
+                | EagerFull { .. }
+                | Active { .. }
+                | ActiveRts { .. }
+                | Stream { .. }
+                | Data { .. }
+                | Export { .. }
+                | Put { .. }
+                | PutAndFlush { .. }
+                | Notice { .. }
+                | Array { .. }
+                | Reply { .. }
+        )
     }
 
     /// Whether its sender then waits for the peer to act on it.
     pub fn is_awaited(self) -> bool {
         use Message::*;
-        !matches!(self, Reply { .. } | Ack { .. } | Finished { .. } | Stay {} | Goodbye { .. } | Credit { .. } | Refusal { .. } | Return { .. } | Halt { .. })
+        !matches!(
+            self,
+            Reply { .. }
+                | Ack { .. }
+                | Finished { .. }
+                | Stay {}
+                | Goodbye { .. }
+                | Credit { .. }
+                | Refusal { .. }
+                | Return { .. }
+                | Halt { .. }
+        )
     }
 
     /// The header of a message that comes with its data. `synchronous` is the send that waits for an `Ack`.
@@ -163,7 +190,9 @@ impl Message {
     pub fn parse_short(header: &Header) -> Option<Message> {
         match (header.kind(), header.words()) {
             (kind, &[word]) if kind == Message::eager_kind() => Some(Message::Eager { tag: Tag(word) }),
-            (kind, &[word]) if kind == Message::active_kind() => AmLabel::decode(word).map(|label| Message::Active { label }),
+            (kind, &[word]) if kind == Message::active_kind() => {
+                AmLabel::decode(word).map(|label| Message::Active { label })
+            }
             _ => None,
         }
     }
@@ -186,4 +215,3 @@ impl Message {
 pub(crate) fn violation(what: &str) -> Error {
     Status::Io.because(format!("it broke the protocol: {what}"))
 }
-

@@ -1,6 +1,12 @@
 //! All that passes between two workers once they are connected, and their addresses and keys. It has no state.
 
-mod address; mod claim_word; mod container; mod key; mod message; mod rts; mod word;
+mod address;
+mod claim_word;
+mod container;
+mod key;
+mod message;
+mod rts;
+mod word;
 
 pub use self::address::Address;
 pub(crate) use self::address::{ADDRESS, Contents, Profile, Secret};

@@ -22,13 +22,20 @@ pub(crate) struct Rts {
 
 /// A way to reach the data with no message.
 #[derive(Clone, Copy)]
-pub(crate) enum Offer { Claim(ClaimWord), Keys(RailKeys) }
+pub(crate) enum Offer {
+    Claim(ClaimWord),
+    Keys(RailKeys),
+}
 
 impl Rts {
     /// One whose data can come only in messages.
-    pub fn bare(send: RequestId, length: usize) -> Rts { Rts { send, length, address: RemoteAddress::default(), offer: None } }
+    pub fn bare(send: RequestId, length: usize) -> Rts {
+        Rts { send, length, address: RemoteAddress::default(), offer: None }
+    }
 
-    pub fn claim(self) -> Option<ClaimWord> { if let Some(Offer::Claim(claim)) = self.offer { Some(claim) } else { None } }
+    pub fn claim(self) -> Option<ClaimWord> {
+        if let Some(Offer::Claim(claim)) = self.offer { Some(claim) } else { None }
+    }
 
     pub fn tagged(self, label: Label) -> Message {
         let (Rts { send, length, address, .. }, (parts, tag, data)) = (self, LabelParts::of(label));
@@ -36,18 +43,31 @@ impl Rts {
     }
 
     pub fn active(self, label: AmLabel) -> Message {
-        Message::ActiveRts { label, send: self.send, length: self.length, address: self.address, claim: self.claim() }
+        Message::ActiveRts {
+            label,
+            send: self.send,
+            length: self.length,
+            address: self.address,
+            claim: self.claim(),
+        }
     }
 }
 
 /// A buffer's remote key on each rail for which it is registered.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct RailKeys { rails: u8, keys: [u32; MAX_RAILS] }
+pub(crate) struct RailKeys {
+    rails: u8,
+    keys: [u32; MAX_RAILS],
+}
 
 impl RailKeys {
-    pub fn get(self, slot: usize) -> Option<u32> { (self.rails >> slot & 1 != 0).then_some(self.keys[slot]) }
+    pub fn get(self, slot: usize) -> Option<u32> {
+        (self.rails >> slot & 1 != 0).then_some(self.keys[slot])
+    }
 
-    pub fn set(&mut self, slot: usize, key: u32) { (self.rails, self.keys[slot]) = (self.rails | 1 << slot, key); }
+    pub fn set(&mut self, slot: usize, key: u32) {
+        (self.rails, self.keys[slot]) = (self.rails | 1 << slot, key);
+    }
 
     pub fn message(self) -> Message {
         let [low_keys, high_keys] = zerocopy::transmute!(self.keys);

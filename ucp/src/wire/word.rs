@@ -16,7 +16,10 @@ pub(crate) trait Word: Sized {
 
 /// Which buffer of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum End { Source, Sink }
+pub(crate) enum End {
+    Source,
+    Sink,
+}
 
 macro_rules! plain_words {
     ($($type:ty: $value:ident => $encode:expr, $word:ident => $decode:expr;)*) => {$(
@@ -164,4 +167,3 @@ impl Word for Array {
         })
     }
 }
-

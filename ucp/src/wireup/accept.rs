@@ -13,147 +13,169 @@ use crate::conn::Cx;
 use crate::types::{ConnId, Rejection, WorkerId};
 use crate::wire::Secret;
 
-
-    pub(crate) fn on_knock(connector: &mut Connector, to: WorkerId, secret: Secret, control: Arc<Control>) {
-        match check_caller(connector, to, secret, &control) {
-            Ok(()) => connector.handshakes.send_and_await(control, &Frame::Proceed, Step::Expected),
-            Err(error) => frame::refuse(&control, &error),
-        }
+pub(crate) fn on_knock(connector: &mut Connector, to: WorkerId, secret: Secret, control: Arc<Control>) {
+    match check_caller(connector, to, secret, &control) {
+        Ok(()) => connector.handshakes.send_and_await(control, &Frame::Proceed, Step::Expected),
+        Err(error) => frame::refuse(&control, &error),
     }
+}
 
-    /// `invited` is the client that this socket is already known to belong to.
-    pub(crate) fn on_hello(connector: &mut Connector, cx: &mut Cx, hello: Hello,
-        invited: Option<ConnId>,
-        reader: Reader,
-        control: Arc<Control>,
-    ) {
-        let id = match identify(connector, cx, &hello, invited, &control) {
-            Ok(id) => id,
-            Err(error) => {
-                frame::refuse(&control, &error);
-                return invited.map_or((), |id| cx.fail(id, error));
-            }
-        };
-        if keeps_own_connection(connector, cx, id, hello.from.worker) {
-            let _ = Frame::Crossed.send(&control, &[]);
-            return;
+/// `invited` is the client that this socket is already known to belong to.
+pub(crate) fn on_hello(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    hello: Hello,
+    invited: Option<ConnId>,
+    reader: Reader,
+    control: Arc<Control>,
+) {
+    let id = match identify(connector, cx, &hello, invited, &control) {
+        Ok(id) => id,
+        Err(error) => {
+            frame::refuse(&control, &error);
+            return invited.map_or((), |id| cx.fail(id, error));
         }
-        let lends = !hello.loans.is_empty();
-        let answered = match prepare_answer(connector, cx, id, hello, reader, &control) {
-            Ok(answer) if lends => lend(connector, cx, answer, &control),
-            Ok(answer) => welcome(connector, cx, answer, &control),
-            Err(error) => Err(error),
-        };
-        let Err(error) = answered else { return };
-        decline(&control, &error);
-        if invited.is_some() { cx.fail(id, error) } else { forget_caller(connector, cx, id, error) }
+    };
+    if keeps_own_connection(connector, cx, id, hello.from.worker) {
+        let _ = Frame::Crossed.send(&control, &[]);
+        return;
     }
+    let lends = !hello.loans.is_empty();
+    let answered = match prepare_answer(connector, cx, id, hello, reader, &control) {
+        Ok(answer) if lends => lend(connector, cx, answer, &control),
+        Ok(answer) => welcome(connector, cx, answer, &control),
+        Err(error) => Err(error),
+    };
+    let Err(error) = answered else { return };
+    decline(&control, &error);
+    if invited.is_some() { cx.fail(id, error) } else { forget_caller(connector, cx, id, error) }
+}
 
-    /// Nothing is sent to a dialer until it has our segments, since it could not borrow them once we had exited.
-    fn lend(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) -> Result<()> {
-        let loans = descriptors::lend(&answer.descriptors).inspect_err(|_| cx.ifaces.close(answer.ours.iter().copied()))?;
-        if let Some(conn) = cx.conns.get_mut(answer.peer) { conn.is_dialling = true; }
-        connector.handshakes.send_and_await(control.clone(), &Frame::Lent { loans }, Step::Lending(Box::new(answer)));
+/// Nothing is sent to a dialer until it has our segments, since it could not borrow them once we had exited.
+fn lend(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) -> Result<()> {
+    let loans = descriptors::lend(&answer.descriptors)
+        .inspect_err(|_| cx.ifaces.close(answer.ours.iter().copied()))?;
+    if let Some(conn) = cx.conns.get_mut(answer.peer) {
+        conn.is_dialling = true;
+    }
+    connector.handshakes.send_and_await(
+        control.clone(),
+        &Frame::Lent { loans },
+        Step::Lending(Box::new(answer)),
+    );
+    Ok(())
+}
+
+pub(crate) fn on_borrowed(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) {
+    let id = answer.peer;
+    if keeps_own_connection(connector, cx, id, answer.dialer) {
+        let _ = Frame::Crossed.send(control, &[]);
+        cx.ifaces.close(answer.ours.iter().copied());
+    } else if let Err(error) = welcome(connector, cx, Answer { descriptors: Vec::new(), ..answer }, control) {
+        decline(control, &error);
+        forget_caller(connector, cx, id, error);
+    }
+}
+
+/// Fails a peer that is known only from a handshake that has come to nothing.
+pub(crate) fn forget_caller(connector: &mut Connector, cx: &mut Cx, id: ConnId, error: Error) {
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.is_dialling = connector.is_dialling(id);
+    }
+    let is_unknown = cx.conns.get(id).is_some_and(|peer| peer.address.is_none() && !peer.is_private);
+    if is_unknown && !connector.is_dialling(id) {
+        cx.fail(id, error);
+    }
+}
+
+fn check_caller(connector: &mut Connector, to: WorkerId, secret: Secret, control: &Control) -> Result<()> {
+    let own = connector.site.address.contents();
+    if to != own.profile.worker || secret != own.secret {
+        Err(stray(connector, "another worker is at that address now"))
+    } else if control.addresses().is_none() && !control.credentials()?.same_user {
+        Err(stray(connector, "it belongs to another user"))
+    } else {
         Ok(())
     }
+}
 
-    pub(crate) fn on_borrowed(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) {
-        let id = answer.peer;
-        if keeps_own_connection(connector, cx, id, answer.dialer) {
-            let _ = Frame::Crossed.send(control, &[]);
-            cx.ifaces.close(answer.ours.iter().copied());
-        } else if let Err(error) = welcome(connector, cx, Answer { descriptors: Vec::new(), ..answer }, control) {
-            decline(control, &error);
-            forget_caller(connector, cx, id, error);
+fn stray(connector: &mut Connector, refusal: &'static str) -> Error {
+    let error = Status::Unreachable.because(refusal);
+    connector.handshakes.note_stray(&error);
+    error
+}
+
+fn identify(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    hello: &Hello,
+    invited: Option<ConnId>,
+    control: &Control,
+) -> Result<ConnId> {
+    check_caller(connector, hello.to, hello.secret, control)?;
+    if let Some(link) = hello.link {
+        let client = invited.or_else(|| connector.handshakes.invitations().get(&link).copied());
+        client.ok_or_else(|| stray(connector, "it has closed the endpoint that it accepted"))
+    } else if hello.from.worker == hello.to || invited.is_some() {
+        Err(stray(connector, "the handshake makes no sense"))
+    } else {
+        cx.conn_to(&hello.from)
+    }
+}
+
+/// Of two workers that dial each other at once, the lower one's connection is kept, if it has got that far.
+fn keeps_own_connection(connector: &Connector, cx: &Cx, id: ConnId, dialer: WorkerId) -> bool {
+    cx.link(id).is_some() || cx.worker < dialer && connector.handshakes.greetings(id) > 0
+}
+
+fn prepare_answer(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    id: ConnId,
+    hello: Hello,
+    mut reader: Reader,
+    control: &Control,
+) -> Result<Answer> {
+    if !hello.loans.is_empty() {
+        reader.borrow(control, &hello.loans)?;
+    }
+    let (theirs, is_unix) = (reader.attach_descriptors(hello.offers), control.addresses().is_none());
+    let (usable, mut rejected) = connector.site.survey(cx, &hello.from);
+    let proposed = theirs.first().map_or("", |(name, _)| name);
+    let suitable = usable.into_iter().filter(|iface| {
+        let attr = cx.ifaces.attr(*iface);
+        let suits = attr.reach == Reach::Fabric || (attr.reach == Reach::Machine) == is_unix;
+        attr.carries_messages() && suits && lanes::transport_of(proposed) == connector.site.transport(*iface)
+    });
+    // Hosts that are built alike have the same device on the same fabric.
+    let messages = suitable.min_by_key(|iface| cx.memory.label(*iface) != proposed);
+    let messages = messages.ok_or_else(|| Status::Unreachable.because("it cannot use that transport"))?;
+    for Rejection { transport, reason } in hello.rejected {
+        if rejected.iter().all(|known| known.transport != transport) {
+            let reason = format!("at the peer's end: {}", reason.escape_debug());
+            rejected.push(Rejection { transport: transport.escape_debug().to_string(), reason });
         }
     }
-
-    /// Fails a peer that is known only from a handshake that has come to nothing.
-    pub(crate) fn forget_caller(connector: &mut Connector, cx: &mut Cx, id: ConnId, error: Error) {
-        if let Some(conn) = cx.conns.get_mut(id) { conn.is_dialling = connector.is_dialling(id); }
-        let is_unknown = cx.conns.get(id).is_some_and(|peer| peer.address.is_none() && !peer.is_private);
-        if is_unknown && !connector.is_dialling(id) {
-            cx.fail(id, error);
-        }
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.rejected = rejected;
     }
 
-    fn check_caller(connector: &mut Connector, to: WorkerId, secret: Secret, control: &Control) -> Result<()> {
-        let own = connector.site.address.contents();
-        if to != own.profile.worker || secret != own.secret {
-            Err(stray(connector, "another worker is at that address now"))
-        } else if control.addresses().is_none() && !control.credentials()?.same_user {
-            Err(stray(connector, "it belongs to another user"))
-        } else {
-            Ok(())
-        }
-    }
+    let (lanes, offers) = lanes::make_offers(cx, &connector.site, id, messages, Role::Acceptor, control)?;
+    let (offers, descriptors) = frame::pack(offers);
+    Ok(Answer { peer: id, ours: lanes, dialer: hello.from.worker, theirs, offers, descriptors })
+}
 
-    fn stray(connector: &mut Connector, refusal: &'static str) -> Error {
-        let error = Status::Unreachable.because(refusal);
-        connector.handshakes.note_stray(&error);
-        error
+fn welcome(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) -> Result<()> {
+    let joined = lanes::join(cx, answer.peer, &answer.ours, answer.theirs, Some(control))?;
+    if let Err(error) = (Frame::Welcome { offers: answer.offers }).send(control, &answer.descriptors) {
+        // Closing a joined lane shuts the socket.
+        decline(control, &error);
+        cx.ifaces.close(joined.iter().map(|joined| joined.lane));
+        return Err(error);
     }
-
-    fn identify(connector: &mut Connector, cx: &mut Cx, hello: &Hello, invited: Option<ConnId>, control: &Control) -> Result<ConnId> {
-        check_caller(connector, hello.to, hello.secret, control)?;
-        if let Some(link) = hello.link {
-            let client = invited.or_else(|| connector.handshakes.invitations().get(&link).copied());
-            client.ok_or_else(|| stray(connector, "it has closed the endpoint that it accepted"))
-        } else if hello.from.worker == hello.to || invited.is_some() {
-            Err(stray(connector, "the handshake makes no sense"))
-        } else {
-            cx.conn_to(&hello.from)
-        }
-    }
-
-    /// Of two workers that dial each other at once, the lower one's connection is kept, if it has got that far.
-    fn keeps_own_connection(connector: &Connector, cx: &Cx, id: ConnId, dialer: WorkerId) -> bool {
-        cx.link(id).is_some() || cx.worker < dialer && connector.handshakes.greetings(id) > 0
-    }
-
-    fn prepare_answer(connector: &mut Connector, cx: &mut Cx, id: ConnId,
-        hello: Hello,
-        mut reader: Reader,
-        control: &Control,
-    ) -> Result<Answer> {
-        if !hello.loans.is_empty() {
-            reader.borrow(control, &hello.loans)?;
-        }
-        let (theirs, is_unix) = (reader.attach_descriptors(hello.offers), control.addresses().is_none());
-        let (usable, mut rejected) = connector.site.survey(cx, &hello.from);
-        let proposed = theirs.first().map_or("", |(name, _)| name);
-        let suitable = usable.into_iter().filter(|iface| {
-            let attr = cx.ifaces.attr(*iface);
-            let suits = attr.reach == Reach::Fabric || (attr.reach == Reach::Machine) == is_unix;
-            attr.carries_messages() && suits && lanes::transport_of(proposed) == connector.site.transport(*iface)
-        });
-        // Hosts that are built alike have the same device on the same fabric.
-        let messages = suitable.min_by_key(|iface| cx.memory.label(*iface) != proposed);
-        let messages = messages.ok_or_else(|| Status::Unreachable.because("it cannot use that transport"))?;
-        for Rejection { transport, reason } in hello.rejected {
-            if rejected.iter().all(|known| known.transport != transport) {
-                let reason = format!("at the peer's end: {}", reason.escape_debug());
-                rejected.push(Rejection { transport: transport.escape_debug().to_string(), reason });
-            }
-        }
-        if let Some(conn) = cx.conns.get_mut(id) { conn.rejected = rejected; }
-
-        let (lanes, offers) = lanes::make_offers(cx, &connector.site, id, messages, Role::Acceptor, control)?;
-        let (offers, descriptors) = frame::pack(offers);
-        Ok(Answer { peer: id, ours: lanes, dialer: hello.from.worker, theirs, offers, descriptors })
-    }
-
-    fn welcome(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) -> Result<()> {
-        let joined = lanes::join(cx, answer.peer, &answer.ours, answer.theirs, Some(control))?;
-        if let Err(error) = (Frame::Welcome { offers: answer.offers }).send(control, &answer.descriptors) {
-            // Closing a joined lane shuts the socket.
-            decline(control, &error);
-            cx.ifaces.close(joined.iter().map(|joined| joined.lane));
-            return Err(error);
-        }
-        lanes::establish(cx, answer.peer, joined, connector.site.distance_of(cx, answer.peer));
-        Ok(())
-    }
+    lanes::establish(cx, answer.peer, joined, connector.site.distance_of(cx, answer.peer));
+    Ok(())
+}
 
 /// A dialer that hears nothing tries again, and one that is refused tries its next route.
 fn decline(control: &Control, error: &Error) {

@@ -151,34 +151,54 @@ impl Acceptor {
         public.filter_map(|(id, it)| Some((id, it.socket.local_addr().ok()?.as_socket()?)))
     }
 
-    pub fn is_listening(&self, listener: ListenerId) -> bool { self.sockets.get(listener).is_some_and(|it| it.is_public) }
+    pub fn is_listening(&self, listener: ListenerId) -> bool {
+        self.sockets.get(listener).is_some_and(|it| it.is_public)
+    }
 
     pub fn close(&mut self, handshakes: &mut Handshakes, id: ListenerId) {
-        if let Some(closed) = self.sockets.remove(id) { self.events.remove(&closed.socket); }
-        let came_by_it = |caller: &_| handshakes.get(*caller).is_some_and(|it| matches!(it.step, Step::Unidentified { socket } if socket == id));
-        for caller in handshakes.unidentified().filter(came_by_it).collect::<Vec<_>>() { handshakes.remove(caller); }
+        if let Some(closed) = self.sockets.remove(id) {
+            self.events.remove(&closed.socket);
+        }
+        let came_by_it = |caller: &_| {
+            handshakes
+                .get(*caller)
+                .is_some_and(|it| matches!(it.step, Step::Unidentified { socket } if socket == id))
+        };
+        for caller in handshakes.unidentified().filter(came_by_it).collect::<Vec<_>>() {
+            handshakes.remove(caller);
+        }
     }
 
     pub fn close_all(&mut self, handshakes: &mut Handshakes) {
         let mut cursor = 0;
-        while let Some(id) = self.sockets.next_where(&mut cursor, |_| true) { self.close(handshakes, id); }
+        while let Some(id) = self.sockets.next_where(&mut cursor, |_| true) {
+            self.close(handshakes, id);
+        }
         handshakes.remove_peerless();
     }
 
     pub fn resume(&mut self) {
-        while let Some(id) = self.paused.pop() { self.watch(id, Interest::Read); }
+        while let Some(id) = self.paused.pop() {
+            self.watch(id, Interest::Read);
+        }
     }
 
     fn watch(&self, id: ListenerId, interest: Interest) {
-        if let Some(it) = self.sockets.get(id) { self.events.change(&it.socket, Token(id.slot().into()), interest); }
+        if let Some(it) = self.sockets.get(id) {
+            self.events.change(&it.socket, Token(id.slot().into()), interest);
+        }
     }
 
     /// Lets in some of those who are waiting at a socket, but leaves the descriptors that finish their handshakes.
     pub fn accept(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, token: Token) {
-        let Some((id, is_public)) = self.sockets.at(token.0 as u32).map(|(id, it)| (id, it.is_public)) else { return };
+        let Some((id, is_public)) = self.sockets.at(token.0 as u32).map(|(id, it)| (id, it.is_public)) else {
+            return;
+        };
         let headroom = if is_public { LISTENER_HEADROOM } else { OWN_HEADROOM };
         let room = descriptors::count_free(headroom + BATCH).saturating_sub(headroom);
-        if room == 0 { return self.keep_waiting(cx, handshakes, id, Errno::MFILE.into()); }
+        if room == 0 {
+            return self.keep_waiting(cx, handshakes, id, Errno::MFILE.into());
+        }
         for _ in 0..room {
             let Some(listening) = self.sockets.get_mut(id) else { return };
             let control = match listening.accept() {
@@ -187,7 +207,11 @@ impl Acceptor {
                 Err(error) => return self.keep_waiting(cx, handshakes, id, error),
             };
             listening.starved_since = None;
-            let begun = handshakes.begin(control, Step::Unidentified { socket: id }, Some(Instant::now() + INTRODUCTION));
+            let begun = handshakes.begin(
+                control,
+                Step::Unidentified { socket: id },
+                Some(Instant::now() + INTRODUCTION),
+            );
             begun.unwrap_or_else(|error| handshakes.note_stray(&error));
         }
     }
@@ -196,13 +220,21 @@ impl Acceptor {
     fn keep_waiting(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, id: ListenerId, cause: io::Error) {
         let Some(listening) = self.sockets.get_mut(id) else { return };
         let (now, error) = (Instant::now(), Error::os("accept a connection", cause));
-        if !std::mem::replace(&mut listening.has_complained, true) { rucx_ucs::warn!("peers are kept waiting: {error}"); }
-        let is_starved = now - *listening.starved_since.get_or_insert(now) >= STARVATION.min(cx.tuning().connect_timeout);
-        if is_starved && listening.is_public && listening.turn_away(&error) { return; }
+        if !std::mem::replace(&mut listening.has_complained, true) {
+            rucx_ucs::warn!("peers are kept waiting: {error}");
+        }
+        let is_starved =
+            now - *listening.starved_since.get_or_insert(now) >= STARVATION.min(cx.tuning().connect_timeout);
+        if is_starved && listening.is_public && listening.turn_away(&error) {
+            return;
+        }
         if is_starved && !listening.is_public {
             // Clients that were accepted and have yet to connect may hold the very descriptors that they wait for.
             for &client in handshakes.invitations().values().take(LISTENER_HEADROOM) {
-                handshakes.with(client).filter_map(|(id, _)| handshakes.get(id)).for_each(|call| frame::refuse(&call.control, &error));
+                handshakes
+                    .with(client)
+                    .filter_map(|(id, _)| handshakes.get(id))
+                    .for_each(|call| frame::refuse(&call.control, &error));
                 cx.fail(client, error.clone());
             }
         }

@@ -79,16 +79,22 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    pub fn new(site: Site, handshakes: Handshakes) -> Connector { Connector { site, handshakes, dials: HashMap::new(), resumptions: BTreeSet::new() } }
+    pub fn new(site: Site, handshakes: Handshakes) -> Connector {
+        Connector { site, handshakes, dials: HashMap::new(), resumptions: BTreeSet::new() }
+    }
 
-    pub fn is_dialling(&self, peer: ConnId) -> bool { self.dials.contains_key(&peer) || self.handshakes.with(peer).next().is_some() }
+    pub fn is_dialling(&self, peer: ConnId) -> bool {
+        self.dials.contains_key(&peer) || self.handshakes.with(peer).next().is_some()
+    }
 
     /// Ends all attempts to connect to a peer.
     pub fn abandon(&mut self, cx: &mut Cx, peer: ConnId) {
         self.cancel_resumption(peer);
         self.dials.remove(&peer);
         let first = |handshakes: &Handshakes| handshakes.with(peer).next().map(|(id, _)| id);
-        while let Some(handshake) = first(&self.handshakes).and_then(|id| self.handshakes.remove(id)) { cx.ifaces.close(handshake.step.offered().iter().copied()); }
+        while let Some(handshake) = first(&self.handshakes).and_then(|id| self.handshakes.remove(id)) {
+            cx.ifaces.close(handshake.step.offered().iter().copied());
+        }
     }
 
     /// Goes on with the dials whose pauses are over, and sets the timer for the next.
@@ -97,7 +103,9 @@ impl Connector {
             self.resumptions.pop_first();
             self.try_next_route(cx, peer);
         }
-        if let Some(&(at, _)) = self.resumptions.first() { self.handshakes.schedule(at); }
+        if let Some(&(at, _)) = self.resumptions.first() {
+            self.handshakes.schedule(at);
+        }
     }
 
     fn cancel_resumption(&mut self, peer: ConnId) {
@@ -124,9 +132,17 @@ impl Connector {
         }
     }
 
-    pub(crate) fn start_dial(&mut self, cx: &mut Cx, id: ConnId, address: Address, call: Option<(LinkId, Arc<Control>)>) {
+    pub(crate) fn start_dial(
+        &mut self,
+        cx: &mut Cx,
+        id: ConnId,
+        address: Address,
+        call: Option<(LinkId, Arc<Control>)>,
+    ) {
         let (routes, rejected) = self.site.routes(cx, address.contents(), call.is_some());
-        if let Some(conn) = cx.conns.get_mut(id) { conn.rejected = rejected; }
+        if let Some(conn) = cx.conns.get_mut(id) {
+            conn.rejected = rejected;
+        }
         let (pause, waited) = (FIRST_PAUSE, Duration::ZERO);
         let dial = Dial { address, call, routes, attempts: 0, iface: None, resume_at: None, pause, waited };
         self.dials.insert(id, dial);
@@ -151,7 +167,7 @@ impl Connector {
             (dial.attempts, dial.iface) = (dial.attempts + 1, Some(route.iface));
             let stagger = STAGGER / dial.attempts as u32;
             match self.open_route(cx, id, route) {
-                Ok(())=> {
+                Ok(()) => {
                     if matches!(route.via, Via::Ip(_)) {
                         self.resume_in(id, stagger);
                     }
@@ -194,9 +210,12 @@ impl Connector {
             Ok(peer) if peer.same_user => {
                 self.handshakes.send_and_await(control, &knock, Step::Knocked { peer: id, route })
             }
-            Ok(_) => {
-                self.route_failed(cx, id, route, Status::Unreachable.because("the peer belongs to another user"))
-            }
+            Ok(_) => self.route_failed(
+                cx,
+                id,
+                route,
+                Status::Unreachable.because("the peer belongs to another user"),
+            ),
             Err(error) => self.route_failed(cx, id, route, error),
         }
     }
@@ -229,7 +248,10 @@ impl Connector {
         Ok(Step::Greeted { peer: id, route, offered, _lent: lent })
     }
 
-    pub(crate) fn on_welcome(&mut self, cx: &mut Cx, id: ConnId,
+    pub(crate) fn on_welcome(
+        &mut self,
+        cx: &mut Cx,
+        id: ConnId,
         ours: &[Lane],
         theirs: Vec<NamedOffer>,
         control: &Arc<Control>,
@@ -251,8 +273,7 @@ impl Connector {
     fn note_failed_route(&mut self, cx: &mut Cx, id: ConnId, route: Route, error: Error) -> bool {
         let Some(dial) = self.dials.get_mut(&id) else { return false };
         dial.attempts -= 1;
-        let (is_patient, is_unix) =
-            (dial.waited < cx.tuning().connect_timeout, route.via == Via::Unix);
+        let (is_patient, is_unix) = (dial.waited < cx.tuning().connect_timeout, route.via == Via::Unix);
         // A full backlog and a congestion last for as long as some process is stopped, so neither fails a peer.
         let retry = match error.status() {
             _ if route.via == Via::Call => None,

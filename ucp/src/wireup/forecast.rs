@@ -19,7 +19,10 @@ pub(super) fn forecast(cx: &Cx, site: &Site, ep: EndpointId) -> Result<(Vec<Reso
         (_, Some(link)) => return Ok((conn.lanes.clone(), link.tables().clone())),
         _ => {}
     }
-    let profile = conn.profile.as_ref().ok_or_else(|| Status::NotConnected.because(format!("{conn} has not answered yet")))?;
+    let profile = conn
+        .profile
+        .as_ref()
+        .ok_or_else(|| Status::NotConnected.because(format!("{conn} has not answered yet")))?;
     let ((usable, rejected), distance) = (site.survey(cx, profile), site.distance(profile));
     let messages = usable.iter().copied().find(|iface| cx.ifaces.attr(*iface).carries_messages());
     let messages = messages.ok_or_else(|| Status::Unreachable.because(describe(&rejected)))?;
@@ -29,16 +32,27 @@ pub(super) fn forecast(cx: &Cx, site: &Site, ep: EndpointId) -> Result<(Vec<Reso
     let (resource, model) = lane(cx, messages, distance)?;
     let copier = shares.and(copier).map(|copier| lane(cx, copier, distance)).transpose()?;
     let lanes = LaneSet {
-        rails: lanes::is_device(cx, messages).then(|| LaneModel { rail: Some(0), ..model.clone() }).into_iter().collect(),
+        rails: lanes::is_device(cx, messages)
+            .then(|| LaneModel { rail: Some(0), ..model.clone() })
+            .into_iter()
+            .collect(),
         messages: model,
         copier: copier.as_ref().map(|(_, model)| model.clone()).ok_or_else(unshared),
         gpu: lanes::gpu_model(cx, shares.ok_or_else(unshared)),
         same_host: distance != Distance::OtherHost,
     };
-    Ok(([resource].into_iter().chain(copier.map(|(resource, _)| resource)).collect(), cx.selector.tables(lanes)))
+    Ok((
+        [resource].into_iter().chain(copier.map(|(resource, _)| resource)).collect(),
+        cx.selector.tables(lanes),
+    ))
 }
 
 fn lane(cx: &Cx, iface: IfaceId, distance: Distance) -> Result<(Resource, LaneModel)> {
-    let device = cx.memory.domain(iface).devices().into_iter().min_by_key(|device| (device == "lo") != (distance == Distance::Here));
+    let device = cx
+        .memory
+        .domain(iface)
+        .devices()
+        .into_iter()
+        .min_by_key(|device| (device == "lo") != (distance == Distance::Here));
     lanes::model(cx, iface, device.unwrap_or_default(), *cx.ifaces.attr(iface))
 }

@@ -25,7 +25,11 @@ pub(crate) fn greet_all(wireup: &mut Wireup, cx: &mut Cx, socket: ListenerId, by
 fn greet(wireup: &mut Wireup, cx: &mut Cx, socket: ListenerId, bytes: &[u8]) -> Result<()> {
     let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
     theirs.write_all(&bytes[..bytes.len().min(2 * CONTAINER.limit)]).expect("room in a new socket");
-    wireup.connector.handshakes.begin(Arc::new(Control::new(ours.into())), Step::Unidentified { socket }, None)?;
+    wireup.connector.handshakes.begin(
+        Arc::new(Control::new(ours.into())),
+        Step::Unidentified { socket },
+        None,
+    )?;
     let begun = wireup.connector.handshakes.begun.clone();
     wireup.settle(cx);
     drop(theirs);

@@ -115,7 +115,12 @@ impl Handshakes {
             by_deadline: BTreeSet::new(),
             unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
-            events, timer, begun: VecDeque::new(), failed: VecDeque::new(), due: None, strays: 0,
+            events,
+            timer,
+            begun: VecDeque::new(),
+            failed: VecDeque::new(),
+            due: None,
+            strays: 0,
         }
     }
 
@@ -137,15 +142,21 @@ impl Handshakes {
     }
 
     pub fn begin(&mut self, control: Arc<Control>, step: Step, deadline: Option<Instant>) -> Result<()> {
-        if let Some(deadline) = deadline { self.schedule(deadline); }
-        let id = self.insert(Handshake { control, reader: Reader::default(), step, deadline }).map_err(|failed| failed.1)?;
+        if let Some(deadline) = deadline {
+            self.schedule(deadline);
+        }
+        let id = self
+            .insert(Handshake { control, reader: Reader::default(), step, deadline })
+            .map_err(|failed| failed.1)?;
         self.begun.push_back(id);
         Ok(())
     }
 
     /// Waits, for as long as it takes, on a peer that has been reached.
     pub fn await_frame(&mut self, control: Arc<Control>, reader: Reader, step: Step) {
-        if let Err(failed) = self.insert(Handshake { control, reader, step, deadline: None }) { self.failed.push_back(*failed); }
+        if let Err(failed) = self.insert(Handshake { control, reader, step, deadline: None }) {
+            self.failed.push_back(*failed);
+        }
     }
 
     pub fn send_and_await(&mut self, control: Arc<Control>, frame: &Frame, step: Step) {
@@ -161,7 +172,9 @@ impl Handshakes {
     }
 
     /// How many `Hello`s the peer has yet to answer.
-    pub fn greetings(&self, peer: ConnId) -> usize { self.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count() }
+    pub fn greetings(&self, peer: ConnId) -> usize {
+        self.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count()
+    }
 
     /// Starts to watch a handshake's socket. If it cannot, it gives the step back.
     fn insert(&mut self, handshake: Handshake) -> Result<HandshakeId, Box<(Step, Error)>> {
@@ -186,8 +199,12 @@ impl Handshakes {
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
-        if let Some(peer) = handshake.step.peer() { self.by_peer.remove(&(peer, id)); }
-        if let Some(deadline) = handshake.deadline { self.by_deadline.remove(&(deadline, id)); }
+        if let Some(peer) = handshake.step.peer() {
+            self.by_peer.remove(&(peer, id));
+        }
+        if let Some(deadline) = handshake.deadline {
+            self.by_deadline.remove(&(deadline, id));
+        }
         self.unidentified.remove(&(handshake.deadline, id));
         if let Step::Invited { link, .. } = handshake.step {
             self.invitations.remove(&link);

@@ -23,27 +23,58 @@ pub(crate) struct Joined {
 }
 
 /// The transport that a label names.
-pub(super) fn transport_of(label: &str) -> &str { label.split_once('/').map_or(label, |(transport, _)| transport) }
+pub(super) fn transport_of(label: &str) -> &str {
+    label.split_once('/').map_or(label, |(transport, _)| transport)
+}
 
-pub(super) fn is_device(cx: &Cx, iface: IfaceId) -> bool { cx.ifaces.attr(iface).transfers.is_some() }
+pub(super) fn is_device(cx: &Cx, iface: IfaceId) -> bool {
+    cx.ifaces.attr(iface).transfers.is_some()
+}
 
-pub(super) fn model(cx: &Cx, iface: IfaceId, device: String, attr: IfaceAttr) -> Result<(Resource, LaneModel)> {
+pub(super) fn model(
+    cx: &Cx,
+    iface: IfaceId,
+    device: String,
+    attr: IfaceAttr,
+) -> Result<(Resource, LaneModel)> {
     let domain = cx.memory.domain(iface);
     let resource = Resource { transport: domain.component().into(), device, domain: iface.index() };
     let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches().is_ok());
-    let model = LaneModel { name: resource.to_string(), attr, reg_cost: domain.query()?.reg_cost, is_cached, rail: None };
+    let model = LaneModel {
+        name: resource.to_string(),
+        attr,
+        reg_cost: domain.query()?.reg_cost,
+        is_cached,
+        rail: None,
+    };
     Ok((resource, model))
 }
 
 /// The costs of a GPU's memory, if this host has a driver. `shares` says why the peer's cannot be mapped.
 pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel> {
     let staging = cx.memory.gpu_domain(GpuRole::Copying)?.iface_attr();
-    let ipc = cx.memory.gpu_domain(GpuRole::Sharing).ok_or_else(|| "UCX_TLS excludes cuda_ipc".to_owned()).and_then(|domain| {
-        let (name, reg_cost) = (format!("{}/{}", domain.component(), domain.devices().join(",")), domain.query().map_or(Cost::FREE, |attr| attr.reg_cost));
-        // The process keeps its mappings.
-        shares.map(|()| LaneModel { name, attr: domain.iface_attr(), reg_cost, is_cached: reg_cost != Cost::FREE, rail: None })
-    });
-    Some(GpuModel { staging: Cost::fixed(staging.latency) + Cost::new(staging.overhead, staging.bandwidth), ipc })
+    let ipc = cx
+        .memory
+        .gpu_domain(GpuRole::Sharing)
+        .ok_or_else(|| "UCX_TLS excludes cuda_ipc".to_owned())
+        .and_then(|domain| {
+            let (name, reg_cost) = (
+                format!("{}/{}", domain.component(), domain.devices().join(",")),
+                domain.query().map_or(Cost::FREE, |attr| attr.reg_cost),
+            );
+            // The process keeps its mappings.
+            shares.map(|()| LaneModel {
+                name,
+                attr: domain.iface_attr(),
+                reg_cost,
+                is_cached: reg_cost != Cost::FREE,
+                rail: None,
+            })
+        });
+    Some(GpuModel {
+        staging: Cost::fixed(staging.latency) + Cost::new(staging.overhead, staging.bandwidth),
+        ipc,
+    })
 }
 
 /// Of the `usable` interfaces, the one to carry messages in place of `proposed`, and the further rails.
@@ -64,7 +95,14 @@ fn choose_rails(cx: &Cx, id: ConnId, proposed: IfaceId, usable: &[IfaceId]) -> (
 }
 
 /// Opens our half of a lane that carries messages, and of each that can help it on this kind of socket.
-pub(super) fn make_offers(cx: &mut Cx, site: &Site, id: ConnId, messages: IfaceId, role: Role, control: &Control) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
+pub(super) fn make_offers(
+    cx: &mut Cx,
+    site: &Site,
+    id: ConnId,
+    messages: IfaceId,
+    role: Role,
+    control: &Control,
+) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
     let conn = cx.conns.get(id).ok_or(Status::NotConnected)?;
     let (is_unix, is_called) = (control.addresses().is_none(), conn.is_private);
     let (mut helpers, _) = site.survey(cx, conn.profile.as_ref().ok_or(Status::NotConnected)?);
@@ -75,7 +113,11 @@ pub(super) fn make_offers(cx: &mut Cx, site: &Site, id: ConnId, messages: IfaceI
     });
     let (mut lanes, mut offers) = (Vec::new(), Vec::new());
     for iface in [messages].into_iter().chain(helpers).chain(rails) {
-        match cx.ifaces.get_mut(iface).offer(role, PeerToken(id.0), (is_called && iface == messages).then_some(control)) {
+        match cx.ifaces.get_mut(iface).offer(
+            role,
+            PeerToken(id.0),
+            (is_called && iface == messages).then_some(control),
+        ) {
             Ok((ep, offer)) => {
                 lanes.push(Lane { iface, ep });
                 offers.push((cx.memory.label(iface), offer));
@@ -89,20 +131,31 @@ pub(super) fn make_offers(cx: &mut Cx, site: &Site, id: ConnId, messages: IfaceI
 
 pub(super) fn reject(cx: &mut Cx, id: ConnId, iface: IfaceId, reason: String) {
     let rejection = Rejection { transport: cx.memory.domain(iface).component().to_owned(), reason };
-    if let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.rejected.contains(&rejection)) { conn.rejected.push(rejection); }
+    if let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.rejected.contains(&rejection)) {
+        conn.rejected.push(rejection);
+    }
 }
 
 /// Completes our lanes from the peer's offers. If the first fails, all are closed.
-pub(crate) fn join(cx: &mut Cx, id: ConnId, ours: &[Lane], mut theirs: Vec<NamedOffer>, control: Option<&Arc<Control>>) -> Result<Vec<Joined>> {
+pub(crate) fn join(
+    cx: &mut Cx,
+    id: ConnId,
+    ours: &[Lane],
+    mut theirs: Vec<NamedOffer>,
+    control: Option<&Arc<Control>>,
+) -> Result<Vec<Joined>> {
     let (mut joined, mut slots) = (Vec::new(), 0..MAX_RAILS);
     for &lane in ours {
         let (transport, is_device) = (cx.memory.domain(lane.iface).component(), is_device(cx, lane.iface));
-        let offer = theirs.iter().position(|(name, _)| transport_of(name) == transport).map(|at| theirs.remove(at));
-        let rail = offer.as_ref().filter(|_| is_device).and_then(|(name, _)| Some((slots.next()?, name.clone())));
+        let offer =
+            theirs.iter().position(|(name, _)| transport_of(name) == transport).map(|at| theirs.remove(at));
+        let rail =
+            offer.as_ref().filter(|_| is_device).and_then(|(name, _)| Some((slots.next()?, name.clone())));
         let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
         // Only one interface can read the socket.
         let control = control.filter(|_| joined.is_empty() || !is_device);
-        let link = offer.and_then(|(_, offer)| cx.ifaces.get_mut(lane.iface).connect(lane.ep, offer, control));
+        let link =
+            offer.and_then(|(_, offer)| cx.ifaces.get_mut(lane.iface).connect(lane.ep, offer, control));
         match link.and_then(|link| model(cx, lane.iface, link.device, link.attr)) {
             Ok((resource, model)) => joined.push(Joined { lane, resource, model, rail }),
             Err(error) if joined.is_empty() => {
@@ -122,15 +175,21 @@ pub(crate) fn join(cx: &mut Cx, id: ConnId, ours: &[Lane], mut theirs: Vec<Named
 pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distance: Distance) -> Option<()> {
     let (lane, attr) = joined.first().map(|messages| (messages.lane, messages.model.attr))?;
     // A transfer that either process copies is revoked by a shared word.
-    let helper = |is_it: &dyn Fn(&Joined) -> bool| joined.iter().find(|joined| attr.shared_words > 0 && is_it(joined)).map(|joined| joined.lane);
+    let helper = |is_it: &dyn Fn(&Joined) -> bool| {
+        joined.iter().find(|joined| attr.shared_words > 0 && is_it(joined)).map(|joined| joined.lane)
+    };
     let copier = helper(&|joined| joined.model.attr.read_peer.is_some());
     let gpu_lane = helper(&|joined| cx.memory.domain(joined.lane.iface).gpu_role() == Some(GpuRole::Sharing));
-    let is_used = |joined: &Joined| joined.rail.is_some() || [Some(lane), copier, gpu_lane].contains(&Some(joined.lane));
+    let is_used = |joined: &Joined| {
+        joined.rail.is_some() || [Some(lane), copier, gpu_lane].contains(&Some(joined.lane))
+    };
     cx.ifaces.close(joined.extract_if(.., |joined| !is_used(joined)).map(|spare| spare.lane));
     let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
-    let gpu = gpu_model(cx, (gpu_lane.is_some() || attr.reach == Reach::Worker).then_some(()).ok_or_else(unshared));
+    let gpu =
+        gpu_model(cx, (gpu_lane.is_some() || attr.reach == Reach::Worker).then_some(()).ok_or_else(unshared));
     let (conn, messages) = (cx.conns.get_mut(id)?, joined.first()?);
-    conn.rejected.retain(|rejection| joined.iter().all(|joined| joined.resource.transport != rejection.transport));
+    conn.rejected
+        .retain(|rejection| joined.iter().all(|joined| joined.resource.transport != rejection.transport));
     let no_copier = || match attr.reach {
         Reach::Machine => describe(&conn.rejected),
         _ => format!("{} does not share memory with the peer", messages.model.name),
@@ -141,18 +200,28 @@ pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distan
     }
     let lanes = LaneSet {
         messages: messages.model.clone(),
-        copier: joined.iter().find(|joined| Some(joined.lane) == copier).map(|copier| copier.model.clone()).ok_or_else(no_copier),
+        copier: joined
+            .iter()
+            .find(|joined| Some(joined.lane) == copier)
+            .map(|copier| copier.model.clone())
+            .ok_or_else(no_copier),
         rails: rails.as_ref().map(|rails| rails.models(lane)).unwrap_or_default(),
         gpu,
         same_host: distance != Distance::OtherHost,
     };
-    rails.iter().flat_map(|rails| rails.lanes()).chain([lane]).for_each(|lane| cx.ifaces.start_polling(lane.iface));
+    rails
+        .iter()
+        .flat_map(|rails| rails.lanes())
+        .chain([lane])
+        .for_each(|lane| cx.ifaces.start_polling(lane.iface));
     let link = conn.link.insert(Link::new(lane, cx.selector.tables(lanes)));
     (link.copier, link.rails, link.gpu) = (copier, rails, gpu_lane);
     conn.lanes = joined.iter().map(|joined| joined.resource.clone()).collect();
     conn.review_gate();
     rucx_ucs::info!("connected to {conn} over {}", messages.resource);
-    for Rejection { transport, reason } in &conn.rejected { rucx_ucs::debug!("not using {transport} for {conn}: {reason}"); }
+    for Rejection { transport, reason } in &conn.rejected {
+        rucx_ucs::debug!("not using {transport} for {conn}: {reason}");
+    }
     cx.want(id, Wants::SEND);
     cx.want_wire_up(id);
     Some(())
@@ -160,7 +229,8 @@ pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distan
 
 /// Connects a worker to itself, with a rail if its own regions' atomics are a device's.
 pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
-    let (token, own) = (PeerToken(id.0), cx.memory.ifaces().find(|iface| cx.ifaces.attr(*iface).reach == Reach::Worker));
+    let (token, own) =
+        (PeerToken(id.0), cx.memory.ifaces().find(|iface| cx.ifaces.attr(*iface).reach == Reach::Worker));
     let iface = own.ok_or(Status::Unreachable)?;
     let (ep, offer) = cx.ifaces.get_mut(iface).offer(Role::Dialer, token, None)?;
     let joined = join(cx, id, &[Lane { iface, ep }], vec![(cx.memory.label(iface), offer)], None)?;
@@ -171,7 +241,9 @@ pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
     let (far, theirs) = device.offer(Role::Acceptor, token, None).inspect_err(|_| device.close(ep))?;
     let link = device.connect(far, ours, None).and_then(|_| device.connect(ep, theirs, None));
     let (near, far) = (Lane { iface, ep }, Lane { iface, ep: far });
-    let (_, model) = link.and_then(|link| model(cx, iface, link.device, link.attr)).inspect_err(|_| cx.ifaces.close([near, far]))?;
+    let (_, model) = link
+        .and_then(|link| model(cx, iface, link.device, link.attr))
+        .inspect_err(|_| cx.ifaces.close([near, far]))?;
     let mut rails = Box::<Rails>::default();
     rails.insert(0, near, model, cx.memory.label(iface));
     rails.far_end = Some(far);
@@ -182,6 +254,7 @@ pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
 
 /// Each transport, and what is wrong with it.
 pub(super) fn describe(rejected: &[Rejection]) -> String {
-    let each: Vec<_> = rejected.iter().map(|Rejection { transport, reason }| format!("{transport}: {reason}")).collect();
+    let each: Vec<_> =
+        rejected.iter().map(|Rejection { transport, reason }| format!("{transport}: {reason}")).collect();
     each.join("; ")
 }

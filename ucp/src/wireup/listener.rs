@@ -13,10 +13,10 @@ use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::Control;
 use socket2::SockAddr;
 
+use super::acceptor;
 use super::dial::{self, Connector};
 use super::frame::{Frame, LinkId, Reader};
 use super::handshakes::Step;
-use super::acceptor;
 use crate::conn::{Connection, Cx, endpoints};
 use crate::types::{ConnId, EndpointId, EndpointOptions};
 use crate::wire::Address;
@@ -32,8 +32,13 @@ pub struct ConnectionRequest {
 }
 
 impl ConnectionRequest {
-    pub(super) fn new(address: &[u8], client_id: Option<u64>, control: Arc<Control>) -> Result<ConnectionRequest> {
-        let (worker, sockets) = (Address::from_bytes(address)?, control.addresses().ok_or(Status::NotConnected)?);
+    pub(super) fn new(
+        address: &[u8],
+        client_id: Option<u64>,
+        control: Arc<Control>,
+    ) -> Result<ConnectionRequest> {
+        let (worker, sockets) =
+            (Address::from_bytes(address)?, control.addresses().ok_or(Status::NotConnected)?);
         Ok(ConnectionRequest { control: Some(control), worker, sockets, client_id, epoch: Epoch::now() })
     }
 
@@ -62,25 +67,43 @@ impl Drop for ConnectionRequest {
     }
 }
 
-pub(super) fn call(connector: &mut Connector, cx: &mut Cx, at: SocketAddr, options: EndpointOptions) -> Result<EndpointId> {
+pub(super) fn call(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    at: SocketAddr,
+    options: EndpointOptions,
+) -> Result<EndpointId> {
     cx.check_running()?;
     let to = SockAddr::from(at);
-    let control = Control::new(acceptor::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?);
+    let control =
+        Control::new(acceptor::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?);
     if let Some(local) = options.local_address {
-        let bound = control.socket().set_reuse_address(true).and_then(|()| control.socket().bind(&local.into()));
+        let bound =
+            control.socket().set_reuse_address(true).and_then(|()| control.socket().bind(&local.into()));
         bound.map_err(|error| Error::os(format_args!("call from {local}"), error))?;
     }
     let id = cx.add_conn(Connection::private(Some(at), None, None))?;
     let step = Step::Calling { peer: id, client_id: options.client_id };
     let ep = endpoints::claim(cx, id, options).inspect_err(|error| cx.fail(id, error.clone()))?;
-    let (started, deadline) = (dial::start_connecting(control.socket(), &to), Instant::now() + cx.tuning().connect_timeout);
-    started.and_then(|()| connector.handshakes.begin(Arc::new(control), step, Some(deadline))).unwrap_or_else(|error| cx.fail(id, error));
+    let (started, deadline) =
+        (dial::start_connecting(control.socket(), &to), Instant::now() + cx.tuning().connect_timeout);
+    started
+        .and_then(|()| connector.handshakes.begin(Arc::new(control), step, Some(deadline)))
+        .unwrap_or_else(|error| cx.fail(id, error));
     cx.want_wire_up(id);
     Ok(ep)
 }
 
-pub(super) fn request_admission(connector: &mut Connector, cx: &mut Cx, id: ConnId, client_id: Option<u64>, control: Arc<Control>) {
-    if let Some(conn) = cx.conns.get_mut(id) { conn.sockets = control.addresses(); }
+pub(super) fn request_admission(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    id: ConnId,
+    client_id: Option<u64>,
+    control: Arc<Control>,
+) {
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.sockets = control.addresses();
+    }
     let request = Frame::Request { address: connector.site.address.to_bytes(), client_id };
     connector.handshakes.send_and_await(control, &request, Step::Requested { peer: id });
 }
@@ -88,13 +111,25 @@ pub(super) fn request_admission(connector: &mut Connector, cx: &mut Cx, id: Conn
 /// The program gives no reason, and the library does.
 pub(super) fn on_rejected(cx: &mut Cx, id: ConnId, reason: &str) {
     let colon = if reason.is_empty() { "" } else { ": " };
-    cx.fail(id, Status::Rejected.because(format!("it has rejected the connection{colon}{}", reason.escape_debug())));
+    cx.fail(
+        id,
+        Status::Rejected.because(format!("it has rejected the connection{colon}{}", reason.escape_debug())),
+    );
 }
 
-pub(super) fn accept(connector: &mut Connector, cx: &mut Cx, mut request: ConnectionRequest, options: EndpointOptions) -> Result<EndpointId> {
+pub(super) fn accept(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    mut request: ConnectionRequest,
+    options: EndpointOptions,
+) -> Result<EndpointId> {
     cx.check_running()?;
     let link = LinkId(identity::random()?);
-    let id = cx.add_conn(Connection::private(None, Some(request.worker.contents().profile.clone()), Some(request.sockets)))?;
+    let id = cx.add_conn(Connection::private(
+        None,
+        Some(request.worker.contents().profile.clone()),
+        Some(request.sockets),
+    ))?;
     let ep = endpoints::claim(cx, id, options).inspect_err(|error| cx.fail(id, error.clone()))?;
     let invited = request.control.take().ok_or(Status::NotConnected.into()).and_then(|control| {
         Frame::Accept { address: connector.site.address.to_bytes(), link }.send(&control, &[])?;
@@ -106,9 +141,18 @@ pub(super) fn accept(connector: &mut Connector, cx: &mut Cx, mut request: Connec
     Ok(ep)
 }
 
-pub(super) fn on_admitted(connector: &mut Connector, cx: &mut Cx, id: ConnId, address: &[u8], link: LinkId, control: Arc<Control>) {
+pub(super) fn on_admitted(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    id: ConnId,
+    address: &[u8],
+    link: LinkId,
+    control: Arc<Control>,
+) {
     let Ok(address) = Address::from_bytes(address).map_err(|error| cx.fail(id, error)) else { return };
-    if let Some(conn) = cx.conns.get_mut(id) { conn.profile = Some(address.contents().profile.clone()); }
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.profile = Some(address.contents().profile.clone());
+    }
     connector.handshakes.await_frame(control.clone(), Reader::default(), Step::Admitted { peer: id });
     connector.start_dial(cx, id, address, Some((link, control)));
 }

@@ -40,33 +40,53 @@ impl Wireup {
         let timer = Timer::new()?;
         poller.registrar(TIMER).add(&timer, Token(0), Interest::Read)?;
         let (acceptor, address) = Acceptor::open(context, poller.registrar(ACCEPTOR))?;
-        let connector = Connector::new(Site { context: context.clone(), address }, Handshakes::new(poller.registrar(HANDSHAKES), timer));
+        let connector = Connector::new(
+            Site { context: context.clone(), address },
+            Handshakes::new(poller.registrar(HANDSHAKES), timer),
+        );
         Ok(Wireup { connector, acceptor, clients: VecDeque::new() })
     }
 
-    pub fn address(&self) -> &Address { &self.connector.site.address }
+    pub fn address(&self) -> &Address {
+        &self.connector.site.address
+    }
 
-    pub fn is_active(&self) -> bool { !self.connector.handshakes.is_empty() }
+    pub fn is_active(&self) -> bool {
+        !self.connector.handshakes.is_empty()
+    }
 
-    pub fn is_dialling(&self, id: ConnId) -> bool { self.connector.is_dialling(id) }
+    pub fn is_dialling(&self, id: ConnId) -> bool {
+        self.connector.is_dialling(id)
+    }
 
-    pub fn strays(&self) -> u64 { self.connector.handshakes.strays }
+    pub fn strays(&self) -> u64 {
+        self.connector.handshakes.strays
+    }
 
-    pub fn listeners(&self) -> impl Iterator<Item = (ListenerId, SocketAddr)> { self.acceptor.listeners() }
+    pub fn listeners(&self) -> impl Iterator<Item = (ListenerId, SocketAddr)> {
+        self.acceptor.listeners()
+    }
 
     /// Whether the peer's memory could ever be mapped here.
-    pub fn is_near(&self, cx: &Cx, id: ConnId) -> bool { self.connector.site.distance_of(cx, id) == Distance::Here }
+    pub fn is_near(&self, cx: &Cx, id: ConnId) -> bool {
+        self.connector.site.distance_of(cx, id) == Distance::Here
+    }
 
-    pub fn forecast(&self, cx: &Cx, ep: EndpointId) -> Result<(Vec<Resource>, Arc<Tables>)> { forecast::forecast(cx, &self.connector.site, ep) }
+    pub fn forecast(&self, cx: &Cx, ep: EndpointId) -> Result<(Vec<Resource>, Arc<Tables>)> {
+        forecast::forecast(cx, &self.connector.site, ep)
+    }
 
     pub fn listen(&mut self, at: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
-        let bound = acceptor::bind(&at.into()).and_then(|socket| Ok((socket.local_addr()?.as_socket(), socket)));
+        let bound =
+            acceptor::bind(&at.into()).and_then(|socket| Ok((socket.local_addr()?.as_socket(), socket)));
         let (local, socket) = bound.map_err(|error| Error::os(format_args!("listen at {at}"), error))?;
         Ok((self.acceptor.add(socket, true)?, local.unwrap_or(at)))
     }
 
     pub fn stop_listening(&mut self, listener: ListenerId) {
-        if self.acceptor.is_listening(listener) { self.acceptor.close(&mut self.connector.handshakes, listener); }
+        if self.acceptor.is_listening(listener) {
+            self.acceptor.close(&mut self.connector.handshakes, listener);
+        }
     }
 
     /// Takes no more callers, and rejects the clients that wait.
@@ -76,11 +96,22 @@ impl Wireup {
     }
 
     /// The client of the next [`QueuedEvent::Client`]. One whose listener has been closed is rejected.
-    pub fn next_client(&mut self) -> Option<(ListenerId, ConnectionRequest)> { self.clients.pop_front().filter(|(listener, _)| self.acceptor.is_listening(*listener)) }
+    pub fn next_client(&mut self) -> Option<(ListenerId, ConnectionRequest)> {
+        self.clients.pop_front().filter(|(listener, _)| self.acceptor.is_listening(*listener))
+    }
 
-    pub fn call(&mut self, cx: &mut Cx, at: SocketAddr, options: EndpointOptions) -> Result<EndpointId> { listener::call(&mut self.connector, cx, at, options) }
+    pub fn call(&mut self, cx: &mut Cx, at: SocketAddr, options: EndpointOptions) -> Result<EndpointId> {
+        listener::call(&mut self.connector, cx, at, options)
+    }
 
-    pub fn accept(&mut self, cx: &mut Cx, request: ConnectionRequest, options: EndpointOptions) -> Result<EndpointId> { listener::accept(&mut self.connector, cx, request, options) }
+    pub fn accept(
+        &mut self,
+        cx: &mut Cx,
+        request: ConnectionRequest,
+        options: EndpointOptions,
+    ) -> Result<EndpointId> {
+        listener::accept(&mut self.connector, cx, request, options)
+    }
 
     /// Does what the connections have asked for, and takes the handshakes that can go on one step further.
     pub fn settle(&mut self, cx: &mut Cx) {
@@ -100,7 +131,9 @@ impl Wireup {
 
     fn review(&mut self, cx: &mut Cx, id: ConnId) {
         match cx.conns.get(id) {
-            Some(conn) if conn.link.is_none() && conn.error().is_none() => _ = (!conn.is_private).then(|| self.connector.dial(cx, id)),
+            Some(conn) if conn.link.is_none() && conn.error().is_none() => {
+                _ = (!conn.is_private).then(|| self.connector.dial(cx, id))
+            }
             _ => {
                 self.connector.abandon(cx, id);
                 // A descriptor has come free, or is about to.
@@ -117,8 +150,12 @@ impl Wireup {
             _ => self.on_timer(cx),
         }
         self.settle(cx);
-        let oldest = |handshakes: &Handshakes| handshakes.unidentified().next().filter(|_| handshakes.unidentified().len() > MAX_UNIDENTIFIED);
-        while let Some(id) = oldest(&self.connector.handshakes) { self.end_if_silent(cx, id, Status::ExceedsLimit.because("too many connections are silent")); }
+        let oldest = |handshakes: &Handshakes| {
+            handshakes.unidentified().next().filter(|_| handshakes.unidentified().len() > MAX_UNIDENTIFIED)
+        };
+        while let Some(id) = oldest(&self.connector.handshakes) {
+            self.end_if_silent(cx, id, Status::ExceedsLimit.because("too many connections are silent"));
+        }
     }
 
     fn on_timer(&mut self, cx: &mut Cx) {
@@ -129,13 +166,17 @@ impl Wireup {
             self.end_if_silent(cx, id, Status::EndpointTimeout.because("there was no answer in time"));
         }
         self.connector.resume(cx, now);
-        if let Some((at, _)) = self.connector.handshakes.first_deadline() { self.connector.handshakes.schedule(at); }
+        if let Some((at, _)) = self.connector.handshakes.first_deadline() {
+            self.connector.handshakes.schedule(at);
+        }
     }
 
     fn end_if_silent(&mut self, cx: &mut Cx, id: HandshakeId, error: Error) {
         // If this process was the one that stood still, the answer is waiting.
         self.advance(cx, id);
-        if let Some(silent) = self.connector.handshakes.remove(id) { self.on_failure(cx, silent.step, error); }
+        if let Some(silent) = self.connector.handshakes.remove(id) {
+            self.on_failure(cx, silent.step, error);
+        }
         self.settle(cx);
     }
 
@@ -148,13 +189,19 @@ impl Wireup {
             true => dial::has_connected(control).map(|has| has.then_some(None)),
             false => reader.read(control).map(|frame| frame.map(Some)),
         };
-        let Some((news, handshake)) = news.transpose().and_then(|news| Some((news, handshakes.remove(id)?))) else { return };
+        let Some((news, handshake)) = news.transpose().and_then(|news| Some((news, handshakes.remove(id)?)))
+        else {
+            return;
+        };
         match news {
             Ok(None) => self.speak_first(cx, handshake),
             Ok(Some(frame)) => self.on_frame(cx, handshake, frame),
             Err(error) => {
                 // Another version of rucx reads only the answer's head, and that tells it which this is.
-                if matches!(handshake.step, Step::Unidentified { .. }) && handshake.reader.is_other_version() { frame::refuse(&handshake.control, &error); }
+                if matches!(handshake.step, Step::Unidentified { .. }) && handshake.reader.is_other_version()
+                {
+                    frame::refuse(&handshake.control, &error);
+                }
                 self.on_failure(cx, handshake.step, error);
             }
         }
@@ -164,30 +211,55 @@ impl Wireup {
         let connector = &mut self.connector;
         control.watch_for_partition(&connector.site.context.config);
         match step {
-            Step::Connecting { peer, route } if route.via == Via::Unix => connector.knock(cx, peer, route, control),
+            Step::Connecting { peer, route } if route.via == Via::Unix => {
+                connector.knock(cx, peer, route, control)
+            }
             Step::Connecting { peer, route } => connector.say_hello(cx, peer, route, control),
-            Step::Calling { peer, client_id } => listener::request_admission(connector, cx, peer, client_id, control),
+            Step::Calling { peer, client_id } => {
+                listener::request_admission(connector, cx, peer, client_id, control)
+            }
             _ => {}
         }
     }
 
-    fn on_frame(&mut self, cx: &mut Cx, Handshake { control, mut reader, step, .. }: Handshake, frame: Frame) {
+    fn on_frame(
+        &mut self,
+        cx: &mut Cx,
+        Handshake { control, mut reader, step, .. }: Handshake,
+        frame: Frame,
+    ) {
         let connector = &mut self.connector;
         match (step, frame) {
             (Step::Knocked { peer, route }, Frame::Proceed) => connector.say_hello(cx, peer, route, control),
-            (step @ Step::Greeted { .. }, Frame::Lent { loans }) => match reader.borrow(&control, &loans).and_then(|()| Frame::Borrowed.send(&control, &[])) {
-                Ok(()) => connector.handshakes.await_frame(control, reader, step),
-                Err(error) => self.on_failure(cx, step, error),
-            },
-            (Step::Greeted { peer, offered, .. }, Frame::Welcome { offers }) => connector.on_welcome(cx, peer, &offered, reader.attach_descriptors(offers), &control),
-            (step @ Step::Greeted { .. }, Frame::Crossed) => self.on_failure(cx, step, Status::NoResource.because("it has another connection to us")),
+            (step @ Step::Greeted { .. }, Frame::Lent { loans }) => {
+                match reader.borrow(&control, &loans).and_then(|()| Frame::Borrowed.send(&control, &[])) {
+                    Ok(()) => connector.handshakes.await_frame(control, reader, step),
+                    Err(error) => self.on_failure(cx, step, error),
+                }
+            }
+            (Step::Greeted { peer, offered, .. }, Frame::Welcome { offers }) => {
+                connector.on_welcome(cx, peer, &offered, reader.attach_descriptors(offers), &control)
+            }
+            (step @ Step::Greeted { .. }, Frame::Crossed) => {
+                self.on_failure(cx, step, Status::NoResource.because("it has another connection to us"))
+            }
             (step @ Step::Greeted { .. }, Frame::Congested) => self.on_failure(cx, step, frame::congestion()),
             (step @ (Step::Knocked { .. } | Step::Greeted { .. }), Frame::Refused { reason }) => {
-                self.on_failure(cx, step, Status::Unreachable.because(format!("it refused: {}", reason.escape_debug())));
+                self.on_failure(
+                    cx,
+                    step,
+                    Status::Unreachable.because(format!("it refused: {}", reason.escape_debug())),
+                );
             }
-            (Step::Requested { peer }, Frame::Accept { address, link }) => listener::on_admitted(connector, cx, peer, &address, link, control),
-            (Step::Requested { peer } | Step::Admitted { peer }, Frame::Refused { reason }) => listener::on_rejected(cx, peer, &reason),
-            (Step::Unidentified { socket }, Frame::Request { address, client_id }) if self.acceptor.is_listening(socket) => {
+            (Step::Requested { peer }, Frame::Accept { address, link }) => {
+                listener::on_admitted(connector, cx, peer, &address, link, control)
+            }
+            (Step::Requested { peer } | Step::Admitted { peer }, Frame::Refused { reason }) => {
+                listener::on_rejected(cx, peer, &reason)
+            }
+            (Step::Unidentified { socket }, Frame::Request { address, client_id })
+                if self.acceptor.is_listening(socket) =>
+            {
                 match ConnectionRequest::new(&address, client_id, control) {
                     Ok(request) => {
                         self.clients.push_back((socket, request));
@@ -196,19 +268,31 @@ impl Wireup {
                     Err(error) => connector.handshakes.note_stray(&error),
                 }
             }
-            (Step::Unidentified { .. }, Frame::Knock { to, secret }) => accept::on_knock(connector, to, secret, control),
-            (Step::Unidentified { .. } | Step::Expected, Frame::Hello(hello)) => accept::on_hello(connector, cx, hello, None, reader, control),
-            (Step::Invited { peer, .. }, Frame::Hello(hello)) => accept::on_hello(connector, cx, hello, Some(peer), reader, control),
+            (Step::Unidentified { .. }, Frame::Knock { to, secret }) => {
+                accept::on_knock(connector, to, secret, control)
+            }
+            (Step::Unidentified { .. } | Step::Expected, Frame::Hello(hello)) => {
+                accept::on_hello(connector, cx, hello, None, reader, control)
+            }
+            (Step::Invited { peer, .. }, Frame::Hello(hello)) => {
+                accept::on_hello(connector, cx, hello, Some(peer), reader, control)
+            }
             (Step::Lending(answer), Frame::Borrowed) => accept::on_borrowed(connector, cx, *answer, &control),
-            (step, _) => self.on_failure(cx, step, Status::Unreachable.because("it is not what we were calling")),
+            (step, _) => {
+                self.on_failure(cx, step, Status::Unreachable.because("it is not what we were calling"))
+            }
         }
     }
 
     fn on_failure(&mut self, cx: &mut Cx, step: Step, error: Error) {
         cx.ifaces.close(step.offered().iter().copied());
         match step {
-            Step::Connecting { peer, route } | Step::Knocked { peer, route } | Step::Greeted { peer, route, .. } => self.connector.route_failed(cx, peer, route, error),
-            Step::Calling { peer, .. } | Step::Requested { peer } | Step::Invited { peer, .. } => cx.fail(peer, error),
+            Step::Connecting { peer, route }
+            | Step::Knocked { peer, route }
+            | Step::Greeted { peer, route, .. } => self.connector.route_failed(cx, peer, route, error),
+            Step::Calling { peer, .. } | Step::Requested { peer } | Step::Invited { peer, .. } => {
+                cx.fail(peer, error)
+            }
             Step::Lending(answer) => accept::forget_caller(&mut self.connector, cx, answer.peer, error),
             Step::Unidentified { .. } => self.connector.handshakes.note_stray(&error),
             // The other end closes these once it has a connection by another socket.

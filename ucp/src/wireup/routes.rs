@@ -43,7 +43,10 @@ pub(crate) enum Distance {
 }
 
 /// Where this worker is, and how it is reached.
-pub(crate) struct Site { pub context: Arc<context::Shared>, pub address: Address }
+pub(crate) struct Site {
+    pub context: Arc<context::Shared>,
+    pub address: Address,
+}
 
 impl Site {
     pub(crate) fn distance(&self, peer: &Profile) -> Distance {
@@ -58,7 +61,10 @@ impl Site {
     }
 
     pub(crate) fn distance_of(&self, cx: &Cx, id: ConnId) -> Distance {
-        cx.conns.get(id).and_then(|conn| conn.profile.as_ref()).map_or(Distance::Here, |profile| self.distance(profile))
+        cx.conns
+            .get(id)
+            .and_then(|conn| conn.profile.as_ref())
+            .map_or(Distance::Here, |profile| self.distance(profile))
     }
 
     pub(crate) fn transport(&self, iface: IfaceId) -> &'static str {

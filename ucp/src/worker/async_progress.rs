@@ -28,7 +28,6 @@ const SLICE: Duration = Duration::from_micros(500);
 /// An owner that is inside the library for longer is not away.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-
 /// Works until there is nothing to do, or for one slice. Says how much it did, and whether that was all.
 fn take_over(driver: &mut Driver) -> (usize, bool) {
     let start = Instant::now();
@@ -40,8 +39,12 @@ fn take_over(driver: &mut Driver) -> (usize, bool) {
     let is_drained = loop {
         let done = driver.advance();
         work += done;
-        if done == 0 && driver.arm_transports() { break true; }
-        if start.elapsed() > SLICE { break false; }
+        if done == 0 && driver.arm_transports() {
+            break true;
+        }
+        if start.elapsed() > SLICE {
+            break false;
+        }
     };
     if work > 0 || driver.state.waiting_events() > 0 {
         driver.wakeup.is_armed |= may_have_sleeper;
@@ -77,7 +80,9 @@ struct Hook(Weak<OnceLock<Watches>>, fn(&Watches, &Shared));
 
 impl Handler for Hook {
     fn on_ready(&self) {
-        if let Some(watches) = self.0.upgrade().as_deref().and_then(OnceLock::get) && let Some(worker) = watches.worker.upgrade() {
+        if let Some(watches) = self.0.upgrade().as_deref().and_then(OnceLock::get)
+            && let Some(worker) = watches.worker.upgrade()
+        {
             self.1(watches, &worker);
         }
     }
@@ -88,7 +93,13 @@ impl AsyncProgress {
         let cell = Arc::new(OnceLock::new());
         let hook = |call| Arc::new(Hook(Arc::downgrade(&cell), call)) as Arc<dyn Handler>;
         let hooks = [hook(Watches::on_event), hook(Watches::on_grace_over), hook(Watches::on_tick)];
-        let backoff = Backoff { grace: SHORTEST_GRACE, progress_at_event: 0, seen_at: Instant::now(), served_at: None, tick: Duration::ZERO };
+        let backoff = Backoff {
+            grace: SHORTEST_GRACE,
+            progress_at_event: 0,
+            seen_at: Instant::now(),
+            served_at: None,
+            tick: Duration::ZERO,
+        };
         let watches = Watches {
             worker: Arc::downgrade(worker),
             events: Watch::new(worker.poller.clone(), Arc::downgrade(&hooks[0]))?,
@@ -132,9 +143,12 @@ impl Watches {
 
     fn on_tick(&self, worker: &Shared) {
         let (signals, mut backoff) = (&worker.signals, self.backoff.lock());
-        let (is_away, ticking, wanted) = (signals.tick(), signals.ticking().unwrap_or(Urgency::Later), signals.take_wanted());
+        let (is_away, ticking, wanted) =
+            (signals.tick(), signals.ticking().unwrap_or(Urgency::Later), signals.take_wanted());
         signals.call_attention();
-        if !is_away && wanted >= Some(ticking) || !self.visit(worker, &mut backoff, is_away) { worker.timer.start(ticking.tick()); }
+        if !is_away && wanted >= Some(ticking) || !self.visit(worker, &mut backoff, is_away) {
+            worker.timer.start(ticking.tick());
+        }
         self.timer.arm();
     }
 
@@ -142,8 +156,10 @@ impl Watches {
     fn visit(&self, worker: &Shared, backoff: &mut Backoff, is_away: bool) -> bool {
         let Some(mut driver) = worker.lock_remote(PATIENCE) else { return false };
         let (work, is_drained) = if is_away { take_over(&mut driver) } else { (0, true) };
-        let (signals, is_sending, usual) = (&worker.signals, !driver.state.cx.lists.sending.is_empty(), Urgency::Later.tick());
-        backoff.served_at = (is_away && (driver.state.cx.has_served || is_sending)).then(|| signals.progress_calls());
+        let (signals, is_sending, usual) =
+            (&worker.signals, !driver.state.cx.lists.sending.is_empty(), Urgency::Later.tick());
+        backoff.served_at =
+            (is_away && (driver.state.cx.has_served || is_sending)).then(|| signals.progress_calls());
         let is_lively = signals.take_wanted().is_some() || work > 0 || !is_away;
         backoff.tick = if is_lively { usual } else { (2 * backoff.tick).clamp(usual, SLOWEST_TICK) };
         if !is_drained {

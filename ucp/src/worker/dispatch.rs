@@ -6,25 +6,38 @@ use rucx_uct::{Bytes, BytesMut, Header};
 use crate::conn::{Cx, Inflow, Payload, Sink, Tally, disconnect, ending, endpoints, flow, send};
 use crate::matching::{Body, Matching};
 use crate::memory::Memory;
-use crate::request::Requests;
-use crate::op::settle::settle;
-use crate::op::{State, am, list, rendezvous, tag, watch};
+use crate::ops::settle::settle;
+use crate::ops::{State, am, list, rendezvous, tag, watch};
 use crate::proto::{Taken, rts};
+use crate::request::Requests;
 use crate::types::{ConnId, RequestId};
 use crate::wire::{Message, Offer, RailKeys, violation};
 
 /// A new message. An error ends the connection.
 #[inline(always)]
-pub(super) fn on_message(state: &mut State, conn: ConnId, header: &Header, payload: Payload<'_>) -> Result<()> {
+pub(super) fn on_message(
+    state: &mut State,
+    conn: ConnId,
+    header: &Header,
+    payload: Payload<'_>,
+) -> Result<()> {
     // The two that most traffic consists of are told apart first, and need no place to land.
-    let is_low = match (Message::parse_short(header), payload.whole()) {
-        (Some(Message::Eager { tag }), Some(data)) if let Some(is_low) = admit(&mut state.cx, conn, data.len())? => tag::on_whole(state, conn, tag, data).map(|()| is_low)?,
-        (Some(Message::Active { label }), Some(all)) if am::is_short(label, all.len()) && let Some(is_low) = admit(&mut state.cx, conn, all.len())? => {
-            am::on_short(&mut state.cx, conn, label, all).map(|()| is_low)?
-        }
-        _ => return on_any(state, conn, header, payload),
+    let (message, whole) = (Message::parse_short(header), payload.whole());
+    let is_low = if let (Some(Message::Eager { tag }), Some(data)) = (message, whole)
+        && let Some(is_low) = admit(&mut state.cx, conn, data.len())?
+    {
+        tag::on_whole(state, conn, tag, data).map(|()| is_low)?
+    } else if let (Some(Message::Active { label }), Some(all)) = (message, whole)
+        && am::is_short(label, all.len())
+        && let Some(is_low) = admit(&mut state.cx, conn, all.len())?
+    {
+        am::on_short(&mut state.cx, conn, label, all).map(|()| is_low)?
+    } else {
+        return on_any(state, conn, header, payload);
     };
-    if is_low { flow::top_up(&mut state.cx, conn); }
+    if is_low {
+        flow::top_up(&mut state.cx, conn);
+    }
     Ok(())
 }
 
@@ -39,12 +52,18 @@ fn admit(cx: &mut Cx, id: ConnId, length: usize) -> Result<Option<bool>> {
 #[inline(never)]
 fn on_any(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) -> Result<()> {
     let Some(conn) = state.cx.conns.get_mut(id) else { return Ok(()) };
-    if conn.is_deaf() { return begin(state, id, None, Sink::Nowhere, payload); }
+    if conn.is_deaf() {
+        return begin(state, id, None, Sink::Nowhere, payload);
+    }
     let message = Message::parse(header).ok_or_else(|| violation("it sent a message of no known form"))?;
-    if payload.total != 0 && !message.has_payload() { return Err(violation("a control message has a payload")); }
+    if payload.total != 0 && !message.has_payload() {
+        return Err(violation("a control message has a payload"));
+    }
     conn.one_sided_seen += message.one_sided_count(payload.total);
     let needs_credit = match (message, message.paid_for(payload.total)) {
-        (Message::TakeIn { length, .. }, _) => state.cx.budget.spend(&mut conn.account, length).map(|_| true)?,
+        (Message::TakeIn { length, .. }, _) => {
+            state.cx.budget.spend(&mut conn.account, length).map(|_| true)?
+        }
         // A sender that was refused credit has no other way to learn that there is room again.
         (Message::Rts { length, .. }, _) => {
             conn.received.add(length);
@@ -58,7 +77,9 @@ fn on_any(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) 
         _ if payload.whole().is_none() => begin(state, id, None, Sink::Nowhere, payload)?,
         _ => {}
     }
-    if needs_credit { flow::top_up(&mut state.cx, id); }
+    if needs_credit {
+        flow::top_up(&mut state.cx, id);
+    }
     Ok(())
 }
 
@@ -71,31 +92,52 @@ fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) 
     };
     match message {
         Eager { tag } => return tag::on_eager(state, conn, tag.into(), None, payload),
-        EagerFull { parts, tag, data, send } => return tag::on_eager(state, conn, parts.with(tag, data), (send != RequestId::default()).then_some(send), payload),
+        EagerFull { parts, tag, data, send } => {
+            return tag::on_eager(
+                state,
+                conn,
+                parts.with(tag, data),
+                (send != RequestId::default()).then_some(send),
+                payload,
+            );
+        }
         Active { label } => return am::on_message(state, conn, label, None, payload),
         ActiveRts { label, send, length, address, claim } => {
             let rts = offered(send, length, address, claim);
             return am::on_message(state, conn, label, Some(rts), payload);
         }
-        Stream { channel } => return Ok(Taken::Into(endpoints::reader_of(cx, conn, channel)?.map_or(Sink::Nowhere, Sink::Stream))),
+        Stream { channel } => {
+            return Ok(Taken::Into(
+                endpoints::reader_of(cx, conn, channel)?.map_or(Sink::Nowhere, Sink::Stream),
+            ));
+        }
         Rts { parts, tag, data, send, length, address, claim } => {
             let rts = offered(send, length, address, claim);
             tag::on_rts(state, conn, parts.with(tag, data), rts)?;
         }
         Keys { rails, low_keys, high_keys } => {
-            let conn = cx.conns.get_mut(conn).filter(|conn| conn.link.as_ref().is_some_and(|link| link.rails.is_some()));
-            conn.ok_or_else(|| violation("it named a device that is not connected"))?.next_keys = Some(RailKeys::from_words(rails, low_keys, high_keys));
+            let conn = cx
+                .conns
+                .get_mut(conn)
+                .filter(|conn| conn.link.as_ref().is_some_and(|link| link.rails.is_some()));
+            conn.ok_or_else(|| violation("it named a device that is not connected"))?.next_keys =
+                Some(RailKeys::from_words(rails, low_keys, high_keys));
         }
         Withdraw { send } => _ = tag::on_withdraw(state, conn, send),
         TakeIn { send, length } => rendezvous::take_in(state, (conn, send), length)?,
-        Unshare { send } => _ = rendezvous::drop_offer(state, (conn, send)).then(|| send::post(&mut state.cx, conn, Unshared { send })),
+        Unshare { send } => {
+            _ = rendezvous::drop_offer(state, (conn, send))
+                .then(|| send::post(&mut state.cx, conn, Unshared { send }))
+        }
         Fault { failure, region, at, of } => {
             // The peer has had all that came before, so the start of no list may still seem to wait for the transport.
             send::end_flushed(cx, conn);
             settle(state);
             list::on_fault(&mut state.cx, conn, failure.unwrap_or(Status::Io), (region, at, of));
         }
-        Ask { .. } | Halt { .. } | Recall {} | Return { .. } | Credit { answers: None, .. } => flow::on_message(cx, conn, message),
+        Ask { .. } | Halt { .. } | Recall {} | Return { .. } | Credit { answers: None, .. } => {
+            flow::on_message(cx, conn, message)
+        }
         Credit { .. } | Refusal { .. } => {
             flow::on_message(cx, conn, message);
             state.handovers.tend(cx, conn);
@@ -103,16 +145,24 @@ fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) 
         Closed { start, end } => endpoints::on_closed(cx, conn, start..end),
         StreamCut { channel } => {
             if let Some(ep) = endpoints::reader_of(cx, conn, channel)? {
-                endpoints::end_stream(cx, ep, Status::ConnectionReset.because("the peer cancelled a part of the stream"));
+                endpoints::end_stream(
+                    cx,
+                    ep,
+                    Status::ConnectionReset.because("the peer cancelled a part of the stream"),
+                );
             }
         }
-        Disconnect { made, closes_sent, closes_heard } => disconnect::on_proposal(cx, conn, Tally { made, closes_sent, closes_heard })?,
+        Disconnect { made, closes_sent, closes_heard } => {
+            disconnect::on_proposal(cx, conn, Tally { made, closes_sent, closes_heard })?
+        }
         Stay {} => disconnect::on_stay(cx, conn),
         Goodbye { applied } => disconnect::on_goodbye(cx, conn, applied),
         _ => match (state.protocols.on_message(cx, conn, message, payload)?, message) {
             // These mean the same whichever protocol has seen them.
             (Taken::No, Ack { send, failure }) => rts::on_ack(cx, conn, send, failure),
-            (Taken::No, Finished { receive, .. }) if rts::fetching(cx, conn, receive).is_some() => ending::abort(cx, receive, rts::withdrawn(cx, conn)),
+            (Taken::No, Finished { receive, .. }) if rts::fetching(cx, conn, receive).is_some() => {
+                ending::abort(cx, receive, rts::withdrawn(cx, conn))
+            }
             (Taken::No, Unshared { send }) => watch::on_unshared(cx, conn, send),
             (Taken::No, Revoke { send }) => _ = rendezvous::drop_offer(state, (conn, send)),
             (taken, _) => return Ok(taken),
@@ -121,7 +171,13 @@ fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) 
     Ok(Taken::Yes)
 }
 
-fn begin(state: &mut State, conn: ConnId, message: Option<Message>, sink: Sink, payload: Payload<'_>) -> Result<()> {
+fn begin(
+    state: &mut State,
+    conn: ConnId,
+    message: Option<Message>,
+    sink: Sink,
+    payload: Payload<'_>,
+) -> Result<()> {
     let mut inflow = Inflow { message, sink, landed: 0, left: payload.total };
     let copied = copy(state, &mut inflow, payload.first);
     keep_or_end(state, conn, inflow, copied)
@@ -129,17 +185,21 @@ fn begin(state: &mut State, conn: ConnId, message: Option<Message>, sink: Sink, 
 
 /// The next part of a peer's unfinished message.
 pub(super) fn on_more(state: &mut State, conn: ConnId, part: Bytes<'_>) -> Result<()> {
-    let Some(mut inflow) = state.cx.conns.get_mut(conn).and_then(|conn| conn.inflow.take()) else { return Ok(()) };
+    let Some(mut inflow) = state.cx.conns.get_mut(conn).and_then(|conn| conn.inflow.take()) else {
+        return Ok(());
+    };
     let copied = copy(state, &mut inflow, part);
     keep_or_end(state, conn, inflow, copied)
 }
 
 /// Has the transport read that part straight into its place, or else into `scratch`. False if nothing came.
 pub(super) fn on_readable(state: &mut State, id: ConnId, scratch: &mut [u8]) -> Result<bool> {
-    let conn = state.cx.conns.get_mut(id).and_then(|conn| Some((conn.link.as_ref()?.messages, conn.inflow.take()?)));
+    let conn =
+        state.cx.conns.get_mut(id).and_then(|conn| Some((conn.link.as_ref()?.messages, conn.inflow.take()?)));
     let Some((lane, mut inflow)) = conn else { return Ok(false) };
     let (State { cx, matching, .. }, before) = (&mut *state, inflow.left);
-    let mut read = |room: &[BytesMut<'_>]| cx.ifaces.am(lane.iface).map_or(0, |am| am.recv_into(lane.ep, room));
+    let mut read =
+        |room: &[BytesMut<'_>]| cx.ifaces.am(lane.iface).map_or(0, |am| am.recv_into(lane.ep, room));
     let read = match fill(&mut cx.requests, &cx.memory, matching, &mut inflow, &mut read) {
         Some(_) => Ok(()),
         None => {
@@ -151,10 +211,18 @@ pub(super) fn on_readable(state: &mut State, id: ConnId, scratch: &mut [u8]) -> 
     keep_or_end(state, id, inflow, read).map(|()| has_moved)
 }
 
-fn copy(State { cx, matching, streams, .. }: &mut State, inflow: &mut Inflow, mut part: Bytes<'_>) -> Result<()> {
-    if part.len() > inflow.left { return Err(violation("a message is too long")); }
+fn copy(
+    State { cx, matching, streams, .. }: &mut State,
+    inflow: &mut Inflow,
+    mut part: Bytes<'_>,
+) -> Result<()> {
+    if part.len() > inflow.left {
+        return Err(violation("a message is too long"));
+    }
     while !part.is_empty() {
-        let scatter = |room: &[BytesMut<'_>]| room.iter().fold(0, |done, place| done + place.copy_from(part.skip(done)));
+        let scatter = |room: &[BytesMut<'_>]| {
+            room.iter().fold(0, |done, place| done + place.copy_from(part.skip(done)))
+        };
         let Some(filled) = fill(&mut cx.requests, &cx.memory, matching, inflow, scatter) else {
             // Only a stream keeps bytes that have no place. A receive that is too short still counts them.
             note_landed(&mut cx.requests, inflow, part.len());
@@ -166,10 +234,18 @@ fn copy(State { cx, matching, streams, .. }: &mut State, inflow: &mut Inflow, mu
 }
 
 /// Lets `write` put the payload's next bytes in their final place, if they have one.
-fn fill(requests: &mut Requests, memory: &Memory, matching: &mut Matching, inflow: &mut Inflow, write: impl FnOnce(&[BytesMut<'_>]) -> usize) -> Option<usize> {
+fn fill(
+    requests: &mut Requests,
+    memory: &Memory,
+    matching: &mut Matching,
+    inflow: &mut Inflow,
+    write: impl FnOnce(&[BytesMut<'_>]) -> usize,
+) -> Option<usize> {
     let Inflow { landed, left, .. } = *inflow;
     let filled = match &mut inflow.sink {
-        Sink::Request(id) => requests.get(*id).and_then(|request| request.buffer.fill(request.done, left, write))?,
+        Sink::Request(id) => {
+            requests.get(*id).and_then(|request| request.buffer.fill(request.done, left, write))?
+        }
         Sink::Unexpected(message) => match &mut matching.message_mut(*message)?.body {
             Body::Eager { data, .. } => write(&[data.room().skip(landed)]),
             _ => return None,
@@ -178,7 +254,11 @@ fn fill(requests: &mut Requests, memory: &Memory, matching: &mut Matching, inflo
             let (first, second) = (first.room(), second.room());
             write(&[first.skip(landed), second.skip(landed.saturating_sub(first.len()))])
         }
-        &mut Sink::Region(region, at) => memory.regions.fill(region, at.offset(landed), left, write).map_err(|error| inflow.sink = Sink::Refused(error)).ok()?,
+        &mut Sink::Region(region, at) => memory
+            .regions
+            .fill(region, at.offset(landed), left, write)
+            .map_err(|error| inflow.sink = Sink::Refused(error))
+            .ok()?,
         Sink::Nowhere | Sink::Refused(_) | Sink::Stream(_) => return None,
     };
     note_landed(requests, inflow, filled);
@@ -187,7 +267,11 @@ fn fill(requests: &mut Requests, memory: &Memory, matching: &mut Matching, inflo
 
 fn note_landed(requests: &mut Requests, inflow: &mut Inflow, len: usize) {
     (inflow.landed, inflow.left) = (inflow.landed + len, inflow.left - len);
-    if let Sink::Request(id) = inflow.sink && let Some(request) = requests.get_mut(id) { request.done += len; }
+    if let Sink::Request(id) = inflow.sink
+        && let Some(request) = requests.get_mut(id)
+    {
+        request.done += len;
+    }
 }
 
 /// Acts on a message whose payload is all here, and keeps any other. After a failure it is kept to be wound up.
@@ -195,12 +279,18 @@ fn keep_or_end(state: &mut State, id: ConnId, inflow: Inflow, result: Result<()>
     let cx = &mut state.cx;
     if inflow.left > 0 || result.is_err() {
         cx.has_served = true;
-        if let Some(conn) = cx.conns.get_mut(id) { conn.inflow = Some(inflow); }
+        if let Some(conn) = cx.conns.get_mut(id) {
+            conn.inflow = Some(inflow);
+        }
         return result;
     }
     match (inflow.message, inflow.sink) {
-        (Some(Message::Eager { .. } | Message::EagerFull { .. }), Sink::Request(receive)) => rts::complete_if_whole(cx, receive),
-        (Some(message @ (Message::Active { .. } | Message::ActiveRts { .. })), Sink::Heap(header, data)) => am::on_landed(cx, id, message, header, data)?,
+        (Some(Message::Eager { .. } | Message::EagerFull { .. }), Sink::Request(receive)) => {
+            rts::complete_if_whole(cx, receive)
+        }
+        (Some(message @ (Message::Active { .. } | Message::ActiveRts { .. })), Sink::Heap(header, data)) => {
+            am::on_landed(cx, id, message, header, data)?
+        }
         (Some(message), sink) => state.protocols.on_landed(cx, id, message, &sink)?,
         (None, _) => {}
     }

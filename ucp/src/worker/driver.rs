@@ -13,9 +13,9 @@ use super::progress::{self, Inbound};
 use super::wakeup::Wakeup;
 use crate::conn::{Cx, Ifaces};
 use crate::context;
-use crate::op::sending::{Whom, progress_sends};
-use crate::op::settle::settle;
-use crate::op::{State, upkeep};
+use crate::ops::sending::{Whom, progress_sends};
+use crate::ops::settle::settle;
+use crate::ops::{State, upkeep};
 use crate::signals::{Signals, Urgency};
 use crate::types::{Armed, IfaceId};
 use crate::wireup::Wireup;
@@ -38,32 +38,64 @@ pub(crate) struct Driver {
 
 /// What a progress call did.
 #[derive(Clone, Copy, Default)]
-pub struct Progress { work: usize, is_idle: bool }
+pub struct Progress {
+    work: usize,
+    is_idle: bool,
+}
 
 impl Progress {
     /// Non-zero if anything happened, or an event is waiting.
     #[inline(always)]
-    pub fn work(self) -> usize { self.work }
+    pub fn work(self) -> usize {
+        self.work
+    }
 
     /// Whether the caller should leave the worker, and call `Worker::idle`.
     #[inline(always)]
-    pub fn is_idle(self) -> bool { self.is_idle }
+    pub fn is_idle(self) -> bool {
+        self.is_idle
+    }
 }
 
 impl Driver {
-    pub fn new(context: &Arc<context::Shared>, poller: Poller, signals: Arc<Signals>, signal: Arc<EventFd>) -> Result<Driver> {
-        let (ifaces, wireup) = (Ifaces::open(&context.memory, |source| poller.registrar(source))?, Wireup::new(context, &poller)?);
-        let cx = Cx::new(wireup.address().worker_id(), context.memory.clone(), context.selector.clone(), signals, ifaces);
+    pub fn new(
+        context: &Arc<context::Shared>,
+        poller: Poller,
+        signals: Arc<Signals>,
+        signal: Arc<EventFd>,
+    ) -> Result<Driver> {
+        let (ifaces, wireup) = (
+            Ifaces::open(&context.memory, |source| poller.registrar(source))?,
+            Wireup::new(context, &poller)?,
+        );
+        let cx = Cx::new(
+            wireup.address().worker_id(),
+            context.memory.clone(),
+            context.selector.clone(),
+            signals,
+            ifaces,
+        );
         Ok(Driver {
-            state: State::new(cx), wireup, wakeup: Wakeup::new(signal), idle: Idle::default(), inbound: Inbound::default(), poller, ready: Vec::new(),
-            is_watchful: false, is_unwatched: false, last_progress: Stamp::now(), takeovers: 0,
+            state: State::new(cx),
+            wireup,
+            wakeup: Wakeup::new(signal),
+            idle: Idle::default(),
+            inbound: Inbound::default(),
+            poller,
+            ready: Vec::new(),
+            is_watchful: false,
+            is_unwatched: false,
+            last_progress: Stamp::now(),
+            takeovers: 0,
         })
     }
 
     /// Does what the state and wire-up have asked of each other.
     #[inline(always)]
     pub fn settle(&mut self) {
-        if self.state.cx.lists.is_due { self.settle_all(); }
+        if self.state.cx.lists.is_due {
+            self.settle_all();
+        }
     }
 
     #[inline(never)]
@@ -80,15 +112,20 @@ impl Driver {
     pub fn progress(&mut self) -> Progress {
         self.state.cx.signals.note_progress_call();
         self.last_progress = Stamp::now();
-        let attended = if self.is_watchful | self.state.cx.signals.wants_attention() { self.attend() } else { 0 };
+        let attended =
+            if self.is_watchful | self.state.cx.signals.wants_attention() { self.attend() } else { 0 };
         let work = attended + self.advance() + self.state.waiting_events();
-        if work != 0 { self.note_work(); }
+        if work != 0 {
+            self.note_work();
+        }
         Progress { work, is_idle: work == 0 && self.idle.note_nothing() }
     }
 
     #[inline(always)]
     fn note_work(&mut self) {
-        if self.wakeup.is_armed { self.wakeup.disarm(); }
+        if self.wakeup.is_armed {
+            self.wakeup.disarm();
+        }
         self.idle.note_work();
     }
 
@@ -102,7 +139,9 @@ impl Driver {
 
     #[inline(never)]
     fn attend(&mut self) -> usize {
-        if !self.state.cx.signals.take_attention() { return self.poll_descriptors(); }
+        if !self.state.cx.signals.take_attention() {
+            return self.poll_descriptors();
+        }
         self.unwatch();
         // A caller that seldom progresses must not wait many calls for a peer that has room again.
         self.slow_progress() + self.send_all()
@@ -116,7 +155,9 @@ impl Driver {
 
     /// The progress that follows a pause, or an idle worker's look at its descriptors.
     pub fn resume(&mut self, has_napped: bool) -> usize {
-        if !has_napped { self.unwatch(); }
+        if !has_napped {
+            self.unwatch();
+        }
         let work = self.slow_progress() + self.advance() + self.state.waiting_events();
         if work != 0 {
             self.note_work();
@@ -129,8 +170,12 @@ impl Driver {
 
     /// Spares the service thread a wake-up for each message. The timer tells it instead when the owner has gone.
     fn unwatch(&mut self) {
-        if !self.wakeup.is_armed { self.state.cx.ifaces.each_polled(|am| self.is_unwatched |= am.unwatch()); }
-        if self.is_unwatched { self.state.cx.signals.arm_timer(Urgency::Later); }
+        if !self.wakeup.is_armed {
+            self.state.cx.ifaces.each_polled(|am| self.is_unwatched |= am.unwatch());
+        }
+        if self.is_unwatched {
+            self.state.cx.signals.arm_timer(Urgency::Later);
+        }
     }
 
     /// What costs a system call, or a look at every peer that we wait on, and so is not done in each round.
@@ -151,7 +196,9 @@ impl Driver {
         self.poller.poll(&mut ready);
         let work = ready.len();
         // A transport that has woken the poller need not do so again.
-        if work != 0 { self.wakeup.hold(true); }
+        if work != 0 {
+            self.wakeup.hold(true);
+        }
         for event in ready.drain(..) {
             match self.state.cx.ifaces.am(IfaceId(event.source.0)) {
                 Some(am) => am.on_ready(event),
@@ -167,7 +214,9 @@ impl Driver {
     /// Makes whatever comes next wake the poller. False if there is something to do first.
     pub fn arm_transports(&mut self) -> bool {
         self.state.cx.ifaces.each_polled(|am| am.push());
-        if self.poll_descriptors() + self.send_all() > 0 || self.state.protocols.is_busy() { return false; }
+        if self.poll_descriptors() + self.send_all() > 0 || self.state.protocols.is_busy() {
+            return false;
+        }
         self.is_watchful = true;
         let is_armed = !self.state.cx.ifaces.any_polled(|am| !am.arm());
         self.is_unwatched &= !is_armed;
@@ -175,14 +224,18 @@ impl Driver {
     }
 
     pub fn arm(&mut self) -> Armed {
-        if !self.wakeup.take_signal() && self.try_arm() { return Armed::Yes; }
+        if !self.wakeup.take_signal() && self.try_arm() {
+            return Armed::Yes;
+        }
         self.wakeup.disarm();
         Armed::Busy
     }
 
     fn try_arm(&mut self) -> bool {
         self.wakeup.is_armed = self.arm_transports() && self.state.waiting_events() == 0;
-        if self.wakeup.is_armed { self.wakeup.hold(false); }
+        if self.wakeup.is_armed {
+            self.wakeup.hold(false);
+        }
         self.wakeup.is_armed
     }
 }

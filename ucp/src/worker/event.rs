@@ -5,7 +5,7 @@ use rucx_ucs::Error;
 use super::driver::Driver;
 use crate::access::RemoteAccess;
 use crate::conn::{QueuedEvent, flow};
-use crate::op::am::{self, ActiveMessage};
+use crate::ops::am::{self, ActiveMessage};
 use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, UserData};
 use crate::wireup::ConnectionRequest;
 
@@ -23,7 +23,6 @@ pub enum Event {
     ConnectionRequest(ListenerId, ConnectionRequest),
 }
 
-
 /// What a message that has been handed over still takes of the worker's budget.
 #[must_use]
 #[derive(Default)]
@@ -32,10 +31,14 @@ pub struct Charge(Option<(ConnId, usize, Class)>);
 impl Charge {
     /// Whether there is nothing to give back.
     #[inline(always)]
-    pub fn is_none(&self) -> bool { self.0.is_none() }
+    pub fn is_none(&self) -> bool {
+        self.0.is_none()
+    }
 
     pub(crate) fn discharge(self, driver: &mut Driver) {
-        if let Some((conn, buffered, class)) = self.0 { flow::release(&mut driver.state.cx, conn, buffered, class); }
+        if let Some((conn, buffered, class)) = self.0 {
+            flow::release(&mut driver.state.cx, conn, buffered, class);
+        }
     }
 }
 
@@ -63,10 +66,15 @@ pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Q
                 (Event::Message(am::hand_over(cx, conn, label, header, data, waiting)), Some(charge))
             }
             QueuedEvent::Notice(conn, access) => (Event::Accessed(access), Some((conn, 0, Class::OneSided))),
-            QueuedEvent::EndpointFailed(ep, error) if cx.endpoint(ep).is_ok() => (Event::EndpointFailed(ep, error), None),
-            QueuedEvent::Client if let Some((listener, request)) = wireup.next_client() => (Event::ConnectionRequest(listener, request), None),
+            QueuedEvent::EndpointFailed(ep, error) if cx.endpoint(ep).is_ok() => {
+                (Event::EndpointFailed(ep, error), None)
+            }
+            QueuedEvent::Client => match wireup.next_client() {
+                Some((listener, request)) => (Event::ConnectionRequest(listener, request), None),
+                None => continue,
+            },
             QueuedEvent::IdleMappings => return Some(Queued::IdleMappings),
-            QueuedEvent::EndpointFailed(..) | QueuedEvent::Client => continue,
+            QueuedEvent::EndpointFailed(..) => continue,
         };
         return Some(Queued::Event(event, Charge(charge)));
     }

@@ -49,7 +49,9 @@ pub(crate) struct Yielded(Duration, bool);
 impl IdleAction {
     pub fn give_way(self) -> Option<Yielded> {
         let (counts, start) = (self.yields?, Instant::now());
-        if !counts { std::thread::yield_now(); }
+        if !counts {
+            std::thread::yield_now();
+        }
         let may_have_switched = !counts || yield_and_count();
         Some(Yielded(start.elapsed(), may_have_switched))
     }
@@ -116,7 +118,9 @@ impl Idle {
         self.next != IdleAction::default()
     }
 
-    pub fn take_action(&mut self) -> IdleAction { std::mem::take(&mut self.next) }
+    pub fn take_action(&mut self) -> IdleAction {
+        std::mem::take(&mut self.next)
+    }
 
     fn look_at(&mut self, now: Instant) -> IdleAction {
         if now - std::mem::replace(&mut self.last_look, now) >= SPINNING * self.calls_per_look {
@@ -197,7 +201,7 @@ mod tests {
             idle.naps_until = now + VERDICT;
             gaps.iter().cycle().take(100).any(|micros| {
                 now += Duration::from_micros(*micros);
-                idle.look_at(now) .naps
+                idle.look_at(now).naps
             })
         };
         assert!(naps(&[1]));

@@ -1,7 +1,15 @@
 //! A worker: dispatch and progress over its state, then its descriptors, its lock and the threads that take that.
 
-mod async_progress; mod dispatch; mod driver; mod event; mod idle; mod process; mod shared; mod shutdown; mod wakeup;
+mod async_progress;
+mod dispatch;
+mod driver;
+mod event;
+mod idle;
+mod process;
 pub(crate) mod progress;
+mod shared;
+mod shutdown;
+mod wakeup;
 
 pub(crate) use self::async_progress::AsyncProgress;
 pub(crate) use self::driver::Driver;

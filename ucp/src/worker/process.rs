@@ -24,12 +24,21 @@ static WORKERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new(Mutex::de
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    let workers = WORKERS.get().try_lock_for(PATIENCE_AT_EXIT).map(|workers| workers.clone()).unwrap_or_default();
+    let workers =
+        WORKERS.get().try_lock_for(PATIENCE_AT_EXIT).map(|workers| workers.clone()).unwrap_or_default();
     for worker in workers.iter().filter_map(Weak::upgrade) {
         let lock = || worker.lock_remote(PATIENCE_AT_EXIT);
         let dropped = lock().map(|mut driver| shutdown::drop_programs_buffers(&mut driver));
-        if dropped.and_then(|()| shutdown::shut_down(&worker.poller, |step| lock().map(|mut driver| step(&mut driver)))).is_none() {
-            rucx_ucs::warn!("the process is exiting during a call on worker {}, so what that has yet to send is lost", worker.name);
+        if dropped
+            .and_then(|()| {
+                shutdown::shut_down(&worker.poller, |step| lock().map(|mut driver| step(&mut driver)))
+            })
+            .is_none()
+        {
+            rucx_ucs::warn!(
+                "the process is exiting during a call on worker {}, so what that has yet to send is lost",
+                worker.name
+            );
         }
     }
 }
@@ -48,7 +57,10 @@ pub(crate) fn remind_of_idle_mappings() {
     for worker in workers.iter().filter_map(Weak::upgrade) {
         let Some(mut driver) = worker.lock_remote(PATIENCE_TO_REMIND) else { continue };
         let cx = &mut driver.state.cx;
-        if !cx.is_shut_down && !cx.events.iter().any(|event| matches!(event, QueuedEvent::IdleMappings)) && cx.events.try_reserve(1).is_ok() {
+        if !cx.is_shut_down
+            && !cx.events.iter().any(|event| matches!(event, QueuedEvent::IdleMappings))
+            && cx.events.try_reserve(1).is_ok()
+        {
             cx.events.push_back(QueuedEvent::IdleMappings);
             driver.wakeup.wake_if_armed();
         }

@@ -7,9 +7,9 @@ use rucx_uct::{Bytes, Found, Packet, Polled};
 use super::dispatch;
 use crate::conn::{Payload, rdma};
 use crate::datatype::HeapBuf;
-use crate::op::State;
-use crate::op::sending::{Whom, progress_sends};
-use crate::op::settle::{end_device_work, settle};
+use crate::ops::State;
+use crate::ops::sending::{Whom, progress_sends};
+use crate::ops::settle::{end_device_work, settle};
 use crate::signals::Urgency;
 use crate::types::{ConnId, IfaceId};
 
@@ -33,10 +33,14 @@ pub(crate) fn advance(state: &mut State, inbound: &mut Inbound) -> usize {
     let (mut work, mut index) = (0, 0);
     while let Some(iface) = state.cx.ifaces.polled(index) {
         let polled = poll(state, inbound, iface);
-        if polled.count > 0 || polled.has_more { work += receive(state, inbound, iface, polled); }
+        if polled.count > 0 || polled.has_more {
+            work += receive(state, inbound, iface, polled);
+        }
         index += 1;
     }
-    if state.is_copying() | !state.cx.lists.sending.is_empty() { work += move_data(state, inbound); }
+    if state.is_copying() | !state.cx.lists.sending.is_empty() {
+        work += move_data(state, inbound);
+    }
     work
 }
 
@@ -56,14 +60,24 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
             // not looked at, since its connection has failed.
             let part = unsafe { Bytes::new(packet.part) };
             let has_moved = match packet.found {
-                Found::Message => dispatch::on_message(state, conn, &packet.header, Payload { first: part, total: packet.total }).map(|()| true),
+                Found::Message => dispatch::on_message(
+                    state,
+                    conn,
+                    &packet.header,
+                    Payload { first: part, total: packet.total },
+                )
+                .map(|()| true),
                 _ => on_other(state, packet, part, &mut inbound.scratch),
             };
             work += usize::from(has_moved.map_err(|error| state.cx.fail(conn, error)).unwrap_or(true));
             settle(state);
         }
-        if !polled.has_more { return work; }
-        if work.max(polls) >= TURN { break; }
+        if !polled.has_more {
+            return work;
+        }
+        if work.max(polls) >= TURN {
+            break;
+        }
         polled = poll(state, inbound, iface);
     }
     // The rest may have left its descriptor already, and would wake nobody.
@@ -77,7 +91,9 @@ fn on_other(state: &mut State, packet: &mut Packet, part: Bytes<'_>, scratch: &m
     match packet.found {
         Found::More => dispatch::on_more(state, conn, part).map(|()| true),
         Found::Readable => {
-            if scratch.is_empty() { *scratch = HeapBuf::new(SCRATCH)?; }
+            if scratch.is_empty() {
+                *scratch = HeapBuf::new(SCRATCH)?;
+            }
             dispatch::on_readable(state, conn, scratch)
         }
         _ => Err(packet.error.take().unwrap_or(Status::ConnectionReset.into())),
@@ -87,10 +103,16 @@ fn on_other(state: &mut State, packet: &mut Packet, part: Bytes<'_>, scratch: &m
 #[inline(never)]
 fn move_data(state: &mut State, inbound: &mut Inbound) -> usize {
     let mut work = 0;
-    if !state.cx.rdma.is_idle() { work += drive_devices(state, inbound); }
-    if !state.cx.lists.sending.is_empty() { work += progress_sends(state, Whom::Lively); }
+    if !state.cx.rdma.is_idle() {
+        work += drive_devices(state, inbound);
+    }
+    if !state.cx.lists.sending.is_empty() {
+        work += progress_sends(state, Whom::Lively);
+    }
     settle(state);
-    if state.protocols.is_busy() { work += state.protocols.progress(&mut state.cx); }
+    if state.protocols.is_busy() {
+        work += state.protocols.progress(&mut state.cx);
+    }
     if state.cx.requests.has_in_use() {
         state.cx.requests.retry_in_use();
         state.cx.lists.is_due = true;
@@ -104,9 +126,15 @@ fn drive_devices(state: &mut State, inbound: &mut Inbound) -> usize {
     let mut ended = 0;
     while let Some((op, result)) = rdma::next_ended(&mut state.cx) {
         // A rendezvous's read counts only if no revocation came before it ended, and that comes by another queue.
-        if let Some(iface) = state.cx.link(op.conn).filter(|_| op.endpoint.is_none()).map(|link| link.messages.iface) {
-            if let Some(device) = state.cx.ifaces.rma(iface) { device.catch_up(); }
-            while let polled @ Polled { count: 1.., .. } = poll(state, inbound, iface) { receive(state, inbound, iface, polled); }
+        if let Some(iface) =
+            state.cx.link(op.conn).filter(|_| op.endpoint.is_none()).map(|link| link.messages.iface)
+        {
+            if let Some(device) = state.cx.ifaces.rma(iface) {
+                device.catch_up();
+            }
+            while let polled @ Polled { count: 1.., .. } = poll(state, inbound, iface) {
+                receive(state, inbound, iface, polled);
+            }
         }
         end_device_work(state, op, result);
         ended += 1;

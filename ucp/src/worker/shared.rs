@@ -37,7 +37,12 @@ impl Shared {
         context.memory.check_ours()?;
         clock::prepare();
         // Measuring takes a while, so it is not left to the first connection, which is made under the lock.
-        context.memory.domains().iter().filter(|domain| domain.gpu_role() != Some(GpuRole::Copying)).for_each(|domain| domain.calibrate());
+        context
+            .memory
+            .domains()
+            .iter()
+            .filter(|domain| domain.gpu_role() != Some(GpuRole::Copying))
+            .for_each(|domain| domain.calibrate());
         let (poller, timer, signal) = (Poller::new()?, Arc::new(Timer::new()?), Arc::new(EventFd::new()?));
         let signals = Arc::new(Signals::with(timer.clone()));
         let driver = Driver::new(context, poller.clone(), signals.clone(), signal.clone())?;
@@ -46,13 +51,19 @@ impl Shared {
             driver: ManuallyDrop::new(BiasedLock::new(driver)),
             context: context.clone(),
             name: name.map_or_else(|| format!("{:p}", this.as_ptr()), str::to_owned),
-            mode, signals, timer, poller, signal,
+            mode,
+            signals,
+            timer,
+            poller,
+            signal,
         }))
     }
 
     /// True in a forked child, where nobody gets the lock.
     #[inline(always)]
-    pub fn is_inherited(&self) -> bool { self.driver.is_inherited() }
+    pub fn is_inherited(&self) -> bool {
+        self.driver.is_inherited()
+    }
 
     /// Locks it as its owner. `None` in a forked child.
     ///
@@ -68,7 +79,9 @@ impl Shared {
     }
 
     /// Locks it from any other thread, unless that takes longer than `patience`.
-    pub fn lock_remote(&self, patience: Duration) -> Option<RemoteGuard<'_, Driver>> { self.driver.lock_remote(patience) }
+    pub fn lock_remote(&self, patience: Duration) -> Option<RemoteGuard<'_, Driver>> {
+        self.driver.lock_remote(patience)
+    }
 }
 
 impl Drop for Shared {

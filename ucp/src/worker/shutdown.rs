@@ -13,7 +13,7 @@ use rucx_uct::Poller;
 use super::driver::Driver;
 use super::wakeup::sleep_on;
 use crate::conn::{disconnect, ending, endpoints};
-use crate::op::{flush, tag};
+use crate::ops::{flush, tag};
 use crate::request::{Op, Owner, Request};
 use crate::types::ConnId;
 
@@ -25,17 +25,30 @@ const FOR_GOODBYES: Duration = Duration::from_millis(100);
 enum Phase {
     Start,
     /// The requests before slot `cursor` have been delivered.
-    Delivering { cursor: u32, deadline: Instant },
-    Leaving { peers: Vec<ConnId>, deadline: Instant },
+    Delivering {
+        cursor: u32,
+        deadline: Instant,
+    },
+    Leaving {
+        peers: Vec<ConnId>,
+        deadline: Instant,
+    },
     /// A peer may still be in the middle of a copy, and that has no deadline.
     Releasing,
 }
 
 #[derive(PartialEq)]
-pub(crate) enum Next { Step, Sleep, Done }
+pub(crate) enum Next {
+    Step,
+    Sleep,
+    Done,
+}
 
 /// Delivers what is open, cancels all else, and closes every connection. `locked` runs one step under the lock.
-pub(crate) fn shut_down(poller: &Poller, mut locked: impl FnMut(&mut dyn FnMut(&mut Driver) -> Next) -> Option<Next>) -> Option<()> {
+pub(crate) fn shut_down(
+    poller: &Poller,
+    mut locked: impl FnMut(&mut dyn FnMut(&mut Driver) -> Next) -> Option<Next>,
+) -> Option<()> {
     let mut phase = Phase::Start;
     loop {
         match locked(&mut |driver| step(driver, &mut phase))? {
@@ -46,18 +59,23 @@ pub(crate) fn shut_down(poller: &Poller, mut locked: impl FnMut(&mut dyn FnMut(&
     }
 }
 
-fn gone() -> Error { Status::Canceled.because("the worker has shut down") }
+fn gone() -> Error {
+    Status::Canceled.because("the worker has shut down")
+}
 
 /// What goes before that as the process exits, when the program's buffers may have been freed.
 pub(super) fn drop_programs_buffers(driver: &mut Driver) {
     let cx = &mut driver.state.cx;
     cx.is_leaving = true;
     let is_kept = |request: &Request| matches!(request.marks.owner, Owner::Library | Owner::Promised);
-    let kept: HashSet<_> = cx.requests.iter().filter(|(_, request)| is_kept(request)).map(|(_, request)| request.conn).collect();
+    let kept: HashSet<_> =
+        cx.requests.iter().filter(|(_, request)| is_kept(request)).map(|(_, request)| request.conn).collect();
     let mut cursor = 0;
     while let Some(id) = cx.conns.next_where(&mut cursor, |conn| conn.queue.sending().is_some()) {
         // Finishing a message reads its buffer, which only a completed send behind it is worth.
-        if !kept.contains(&id) { disconnect::cut_short(cx, id); }
+        if !kept.contains(&id) {
+            disconnect::cut_short(cx, id);
+        }
     }
     ending::abort_all(cx, |request| !is_kept(request) && !matches!(request.op, Op::Close), &gone());
     driver.settle();
@@ -70,7 +88,12 @@ fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
         Phase::Start => {
             driver.state.cx.is_leaving = true;
             let mut cursor = 0;
-            while let Some(ep) = driver.state.cx.endpoints.next_where(&mut cursor, |endpoint| endpoint.ledger().first().is_some()) {
+            while let Some(ep) = driver
+                .state
+                .cx
+                .endpoints
+                .next_where(&mut cursor, |endpoint| endpoint.ledger().first().is_some())
+            {
                 flush::want_all_delivered(&mut driver.state, ep);
             }
             *phase = Phase::Delivering { cursor: 0, deadline: now + linger };
@@ -78,18 +101,29 @@ fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
         Phase::Delivering { cursor, deadline } => {
             let cx = &driver.state.cx;
             // What it has sent to itself goes with it either way.
-            let is_due = |request: &Request| request.is_undelivered() && cx.conns.get(request.conn).is_some_and(|conn| !conn.is_self);
+            let is_due = |request: &Request| {
+                request.is_undelivered() && cx.conns.get(request.conn).is_some_and(|conn| !conn.is_self)
+            };
             if now < *deadline && cx.requests.next_where(cursor, is_due).is_some() {
                 *cursor -= 1;
-                return if driver.slow_progress() + driver.advance() == 0 && driver.arm_transports() { Next::Sleep } else { Next::Step };
+                return if driver.slow_progress() + driver.advance() == 0 && driver.arm_transports() {
+                    Next::Sleep
+                } else {
+                    Next::Step
+                };
             }
-            *phase = Phase::Leaving { peers: stop(driver), deadline: (*deadline).max(now + linger.min(FOR_GOODBYES)) };
+            *phase = Phase::Leaving {
+                peers: stop(driver),
+                deadline: (*deadline).max(now + linger.min(FOR_GOODBYES)),
+            };
         }
         Phase::Leaving { peers, deadline } => {
             driver.slow_progress();
             driver.advance();
             peers.retain(|&id| !disconnect::say_goodbye(&mut driver.state.cx, id));
-            if !peers.is_empty() && now < *deadline { return Next::Sleep; }
+            if !peers.is_empty() && now < *deadline {
+                return Next::Sleep;
+            }
             end_all(driver, peers);
             *phase = Phase::Releasing;
         }
@@ -99,7 +133,9 @@ fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
         }
         Phase::Releasing => {
             driver.state.cx.events.clear();
-            for (lane, count) in &driver.state.cx.counters.sent_to_departed { rucx_ucs::info!("sent {count} messages over {lane}"); }
+            for (lane, count) in &driver.state.cx.counters.sent_to_departed {
+                rucx_ucs::info!("sent {count} messages over {lane}");
+            }
             return Next::Done;
         }
     }
@@ -117,7 +153,11 @@ fn stop(driver: &mut Driver) -> Vec<ConnId> {
     ending::abort_all(&mut driver.state.cx, |_| true, &gone());
     driver.settle();
     let mut cursor = 0;
-    while let Some(ep) = driver.state.cx.endpoints.next_where(&mut cursor, |endpoint| endpoint.stream_cut.is_some()) { endpoints::tell_of_cut(&mut driver.state.cx, ep); }
+    while let Some(ep) =
+        driver.state.cx.endpoints.next_where(&mut cursor, |endpoint| endpoint.stream_cut.is_some())
+    {
+        endpoints::tell_of_cut(&mut driver.state.cx, ep);
+    }
     for &id in &peers {
         let unfinished = disconnect::stop_listening(&mut driver.state.cx, id);
         tag::lose_unfinished(&mut driver.state, unfinished);
@@ -128,7 +168,11 @@ fn stop(driver: &mut Driver) -> Vec<ConnId> {
 /// Ends every connection, with a warning for each of the `unfinished`.
 fn end_all(driver: &mut Driver, unfinished: &[ConnId]) {
     let cx = &mut driver.state.cx;
-    for (conn, lane) in unfinished.iter().filter_map(|id| cx.conns.get(*id)).filter_map(|conn| Some((conn, conn.link.as_ref()?.messages))) {
+    for (conn, lane) in unfinished
+        .iter()
+        .filter_map(|id| cx.conns.get(*id))
+        .filter_map(|conn| Some((conn, conn.link.as_ref()?.messages)))
+    {
         let in_transport = cx.ifaces.am(lane.iface).map_or(0, |am| am.backlog(lane.ep).bytes_at_risk);
         rucx_ucs::warn!(
             "{conn} has not taken all that was sent to it, and may lose up to {} bytes; UCX_LINGER sets how \
@@ -137,5 +181,7 @@ fn end_all(driver: &mut Driver, unfinished: &[ConnId]) {
         );
     }
     let mut cursor = 0;
-    while let Some(id) = cx.conns.next_where(&mut cursor, |conn| conn.error().is_none()) { cx.fail(id, gone()); }
+    while let Some(id) = cx.conns.next_where(&mut cursor, |conn| conn.error().is_none()) {
+        cx.fail(id, gone());
+    }
 }

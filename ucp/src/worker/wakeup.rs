@@ -29,7 +29,9 @@ pub(crate) struct WakeupFd(Arc<Fd>);
 impl WakeupFd {
     pub fn new(poller: &Poller, signal: &EventFd) -> Result<WakeupFd> {
         let made = epoll::create(CreateFlags::CLOEXEC).map(Fd::new).and_then(|set| {
-            for member in [poller.as_fd(), signal.as_fd()] { epoll::add(&set, member, EventData::new_u64(0), EventFlags::IN)?; }
+            for member in [poller.as_fd(), signal.as_fd()] {
+                epoll::add(&set, member, EventData::new_u64(0), EventFlags::IN)?;
+            }
             Ok(WakeupFd(Arc::new(set)))
         });
         made.map_err(|error| Error::os("create a wake-up descriptor", error))
@@ -37,7 +39,9 @@ impl WakeupFd {
 }
 
 impl AsFd for WakeupFd {
-    fn as_fd(&self) -> BorrowedFd<'_> { self.0.as_fd() }
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 /// Who may be asleep on a worker.
@@ -53,23 +57,36 @@ pub(crate) struct Wakeup {
 }
 
 impl Wakeup {
-    pub fn new(signal: Arc<EventFd>) -> Wakeup { Wakeup { is_armed: false, sleepers: 0, signal, standing: None } }
+    pub fn new(signal: Arc<EventFd>) -> Wakeup {
+        Wakeup { is_armed: false, sleepers: 0, signal, standing: None }
+    }
 
-    pub fn arm_for_good(&mut self, descriptor: &WakeupFd) { self.standing.get_or_insert_with(|| (Arc::downgrade(&descriptor.0), false)); }
+    pub fn arm_for_good(&mut self, descriptor: &WakeupFd) {
+        self.standing.get_or_insert_with(|| (Arc::downgrade(&descriptor.0), false));
+    }
 
     /// A signal is for every thread that was asleep, so the last of those takes it.
     pub(super) fn take_signal(&self) -> bool {
-        if self.sleepers == 0 { self.signal.take() } else { sleep_on(&[&*self.signal], Some(Duration::ZERO))[0] }
+        if self.sleepers == 0 {
+            self.signal.take()
+        } else {
+            sleep_on(&[&*self.signal], Some(Duration::ZERO))[0]
+        }
     }
 
-    pub(super) fn is_held(&self) -> bool { matches!(self.standing, Some((_, true))) }
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.standing, Some((_, true)))
+    }
 
     /// While it is held, a program that has armed for good keeps coming back.
     ///
     /// An eventfd is always writable, so asking for that keeps the set readable. It takes no further descriptor, and
     /// leaves the program's own signals as they are.
     pub(super) fn hold(&mut self, is_held: bool) {
-        if let Some((set, was_held)) = &mut self.standing && std::mem::replace(was_held, is_held) != is_held && let Some(set) = set.upgrade() {
+        if let Some((set, was_held)) = &mut self.standing
+            && std::mem::replace(was_held, is_held) != is_held
+            && let Some(set) = set.upgrade()
+        {
             let interest = if is_held { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             // Changing an entry that exists allocates nothing, so it cannot fail.
             let _ = epoll::modify(&*set, &*self.signal, EventData::new_u64(0), interest);
@@ -82,22 +99,30 @@ impl Wakeup {
         self.hold(true);
     }
 
-    pub fn note_sleeping(&mut self) { self.sleepers += 1; }
+    pub fn note_sleeping(&mut self) {
+        self.sleepers += 1;
+    }
 
     pub fn note_waking(&mut self, is_signalled: bool) {
         self.sleepers -= 1;
-        if is_signalled && self.sleepers == 0 { self.signal.take(); }
+        if is_signalled && self.sleepers == 0 {
+            self.signal.take();
+        }
     }
 
     /// Wakes a thread that has armed the worker, since another has given it something to do.
     #[inline(always)]
     pub fn wake_if_armed(&mut self) {
-        if self.is_armed { self.wake(); }
+        if self.is_armed {
+            self.wake();
+        }
     }
 
     /// The same for any thread that is asleep.
     pub fn wake_any(&mut self) {
-        if self.is_armed || self.sleepers > 0 { self.wake(); }
+        if self.is_armed || self.sleepers > 0 {
+            self.wake();
+        }
     }
 
     #[cold]
@@ -105,6 +130,8 @@ impl Wakeup {
     fn wake(&mut self) {
         self.disarm();
         // A program that has armed for good might never take a signal.
-        if self.standing.is_none() || self.sleepers > 0 { self.signal.signal(); }
+        if self.standing.is_none() || self.sleepers > 0 {
+            self.signal.signal();
+        }
     }
 }

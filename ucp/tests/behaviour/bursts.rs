@@ -1,9 +1,9 @@
-//! Runs of operations, which take shortcuts that a single one does not, behave like single ones.
+//! Runs of operations behave like single ones.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rucx_ucp::select::{Operation, Protocol};
+use rucx_ucp::select::{Burst, Operation, SelectKey};
 use rucx_ucp::{Access, AmId, RemoteKey, Selector, Status, Tag};
 
 use crate::over_each_transport;
@@ -69,16 +69,17 @@ fn a_burst_of_long_messages_is_copied_once_and_a_lone_one_leaves_at_once() {
     const SIZE: usize = 40_001;
     let pair = warm_pair(Transport::Cma);
     let tables = pair.to_b.protocols().unwrap();
-    let choice = |operation| {
+    let choice = |burst| {
         tables
             .iter()
-            .find(|table| table.operation == operation)
+            .find(|table| table.key == SelectKey { burst, ..SelectKey::of(Operation::Tag) })
             .unwrap()
             .choice(SIZE as u64)
             .unwrap()
             .protocol
+            .name()
     };
-    assert_eq!([Operation::Tag, Operation::TagBurst].map(choice), [Protocol::Copy, Protocol::RendezvousBoth]);
+    assert_eq!([Burst::No, Burst::Yes].map(choice), ["copy", "rendezvous-both"]);
     let copied_twice = |count: u64| {
         let before = traffic(&pair.to_b).get("copy").copied().unwrap_or(0);
         let receives: Vec<_> = (0..count).map(|tag| pair.b.recv(Tag(tag), vec![0u8; SIZE])).collect();

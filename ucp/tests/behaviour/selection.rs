@@ -2,7 +2,7 @@
 
 mod witness;
 
-use rucx_ucp::select::{Operation, Protocol, Table};
+use rucx_ucp::select::{Operation, Remote, SelectKey, Table};
 use rucx_ucp::{Access, Context, RemoteKey, Tag};
 
 use crate::over_each_transport;
@@ -14,22 +14,24 @@ over_each_transport! {
     puts_take_the_protocols_in_their_tables,
 }
 
-fn table(pair: &Pair, operation: Operation) -> Table {
+const TAGGED: SelectKey = SelectKey::of(Operation::Tag);
+
+fn table(pair: &Pair, key: SelectKey) -> Table {
     pair.settle();
-    pair.to_b.protocols().unwrap().into_iter().find(|table| table.operation == operation).unwrap()
+    pair.to_b.protocols().unwrap().into_iter().find(|table| table.key == key).unwrap()
 }
 
 /// The one protocol by which `action` has sent anything.
-fn protocol_of(pair: &Pair, action: impl FnOnce()) -> Protocol {
+fn protocol_of(pair: &Pair, action: impl FnOnce()) -> &'static str {
     let before = pair.to_b.info().unwrap().traffic;
     action();
     let mut after = pair.to_b.info().unwrap().traffic;
     after.retain(|traffic| !before.contains(traffic));
     assert_eq!(after.len(), 1, "{after:?}");
-    after[0].protocol
+    after[0].protocol.name()
 }
 
-fn protocol_taken(pair: &Pair, size: u64) -> Protocol {
+fn protocol_taken(pair: &Pair, size: u64) -> &'static str {
     protocol_of(pair, || {
         let receive = pair.b.recv(Tag(1), vec![0u8; size as usize]);
         let sent = pair.finish(pair.to_b.send(Tag(1), pattern(size, size as usize))).unwrap();
@@ -39,26 +41,26 @@ fn protocol_taken(pair: &Pair, size: u64) -> Protocol {
 
 /// The first size that goes by CMA, as the table prints it.
 fn printed_threshold(pair: &Pair) -> Option<u64> {
-    let text = table(pair, Operation::Tag).to_string();
+    let text = table(pair, TAGGED).to_string();
     let line = text.lines().find(|line| line.contains("cma/") && !line.contains("not used"))?;
     Some(line.trim().split_once("..").unwrap().0.parse().unwrap())
 }
 
-fn is_by_cma(protocol: Protocol) -> bool {
-    matches!(protocol, Protocol::RendezvousGet | Protocol::RendezvousPut | Protocol::RendezvousBoth)
+fn is_by_cma(protocol: &str) -> bool {
+    matches!(protocol, "rendezvous-get" | "rendezvous-put" | "rendezvous-both")
 }
 
-fn is_rendezvous(protocol: Protocol) -> bool {
-    is_by_cma(protocol) || protocol == Protocol::RendezvousPipeline
+fn is_rendezvous(protocol: &str) -> bool {
+    is_by_cma(protocol) || protocol == "rendezvous-pipeline"
 }
 
 fn each_size_takes_the_protocol_in_its_table(transport: Transport) {
     let pair = Pair::new(transport);
-    let table = table(&pair, Operation::Tag);
+    let table = table(&pair, TAGGED);
     for size in pair.sizes().into_iter().map(|size| size as u64) {
-        let chosen = table.choice(size).unwrap().protocol;
+        let chosen = table.choice(size).unwrap().protocol.name();
         assert_eq!(protocol_taken(&pair, size), chosen, "{size} bytes\n{table}");
-        let eager = Some(chosen).filter(|chosen| !is_rendezvous(*chosen));
+        let eager = Some(chosen).filter(|chosen| !is_rendezvous(chosen));
         assert_eq!(witness::of_message(transport, size as usize), eager, "{size} bytes\n{table}");
     }
 }
@@ -98,20 +100,19 @@ fn a_registration_that_grows_faster_than_a_copy_rules_cma_out() {
     let pair = Pair::with(Transport::Cma, &[("CMA_REG_GROWTH", "2ns")]);
     assert_eq!(printed_threshold(&pair), None);
     assert!(!is_by_cma(protocol_taken(&pair, LARGE as u64)));
-    assert!(table(&pair, Operation::Tag).to_string().contains("at no size quicker than"));
+    assert!(table(&pair, TAGGED).to_string().contains("at no size quicker than"));
 }
 
 #[test]
 fn each_rendezvous_scheme_can_be_asked_for() {
-    use Protocol::*;
     let schemes = [
-        ("get", RendezvousGet),
-        ("put", RendezvousPut),
-        ("both", RendezvousBoth),
-        ("am", RendezvousPipeline),
+        ("get", "rendezvous-get"),
+        ("put", "rendezvous-put"),
+        ("both", "rendezvous-both"),
+        ("am", "rendezvous-pipeline"),
     ];
     for (scheme, protocol) in schemes {
-        for (transport, expected) in [(Transport::Cma, protocol), (Transport::Tcp, RendezvousPipeline)] {
+        for (transport, expected) in [(Transport::Cma, protocol), (Transport::Tcp, "rendezvous-pipeline")] {
             let pair = Pair::with(transport, &[("RNDV_SCHEME", scheme), ("RNDV_THRESH", "1")]);
             for size in [1, 4097, LARGE as u64] {
                 assert_eq!(protocol_taken(&pair, size), expected, "{size} bytes over {transport:?}");
@@ -130,15 +131,15 @@ fn a_threshold_that_is_set_replaces_the_models(transport: Transport) {
 
 fn puts_take_the_protocols_in_their_tables(transport: Transport) {
     let pair = Pair::new(transport);
-    for operation in [Operation::AllocatedMemory, Operation::RegisteredMemory] {
-        let table = table(&pair, operation);
+    for remote in [Remote::Allocated, Remote::Registered] {
+        let table = table(&pair, SelectKey { remote, ..SelectKey::of(Operation::PutGet) });
         let edges = thresholds(&table).into_iter().filter(|size| *size > 1).flat_map(|size| [size - 1, size]);
         for size in edges.chain([8, 5000]) {
-            let region = |context: &Context| match operation {
-                Operation::AllocatedMemory => context.allocate(size, Access::all()).unwrap(),
+            let region = |context: &Context| match remote {
+                Remote::Allocated => context.allocate(size, Access::all()).unwrap(),
                 _ => context.register(vec![0; size], Access::all()).unwrap(),
             };
-            let chosen = table.choice(size as u64).unwrap().protocol;
+            let chosen = table.choice(size as u64).unwrap().protocol.name();
             assert_eq!(witness::of_put(transport, region), chosen, "{size} bytes\n{table}");
 
             let region = region(&pair.b.context());

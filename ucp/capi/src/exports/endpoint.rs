@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_uint};
 use std::ptr;
 use std::sync::Once;
 
-use rucx_ucp::raw::{Address, CloseMode, EndpointOptions, Resource};
+use rucx_ucp::raw::{self, CloseMode, EndpointOptions, Resource};
 use rucx_ucp::select;
 use rucx_ucs::{Result, Status};
 
@@ -73,7 +73,7 @@ fn create(worker: &Entered, params: Fields<ucp_ep_params_t>) -> Result<&'static 
     } else if let Some(address) = address {
         non_null(address, "the address")?;
         // SAFETY: the caller passes a whole address.
-        let address = unsafe { Address::from_unsized(address.cast()) }?;
+        let address = unsafe { raw::address_at(address.cast()) }?;
         to_self = address.worker_id() == worker.shared.address().worker_id();
         worker.raw.connect(&address, options)?
     } else {
@@ -188,7 +188,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
         let size = given!(param, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, message_size)
             .ok_or_else(|| invalid("an estimate needs a message_size"))?;
         let (_, tables) = worker.raw.protocols(endpoint.id)?;
-        let tagged = tables.iter().find(|table| table.operation == select::Operation::Tag);
+        let tagged = tables.iter().find(|table| table.key == select::SelectKey::of(select::Operation::Tag));
         let choice = tagged.and_then(|table| table.choice(size as u64)).ok_or(Status::Unreachable)?;
         let estimate = choice.cost.at(size as u64).0;
         answer!(attr, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, estimated_time = estimate);

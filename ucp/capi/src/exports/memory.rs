@@ -236,7 +236,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         let worker = endpoint.worker.ours()?;
         non_null(rkey_buffer, "the packed key")?;
         // SAFETY: the caller passes a whole key.
-        let raw = unsafe { raw::RemoteKey::unpack_unsized(rkey_buffer.cast()) }?;
+        let raw = unsafe { raw::key_at(rkey_buffer.cast()) }?;
         rkey_p.set(RemoteKey { raw, worker, endpoint: endpoint.id, epoch: Epoch::now() }.into_handle());
         Ok(())
     })

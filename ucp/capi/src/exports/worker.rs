@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rucx_ucp::raw::{self, Address, Event, ThreadMode};
+use rucx_ucp::raw::{self, Event, ThreadMode};
 use rucx_ucp::settings::UNHANDLED_ERRORS;
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result};
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn ucp_worker_address_query(
     status(|| {
         non_null(address, "the address")?;
         // SAFETY: the caller's contract.
-        let (attr, address) = unsafe { (Fields::new(attr, "attr")?, Address::from_unsized(address.cast())?) };
+        let (attr, address) = unsafe { (Fields::new(attr, "attr")?, raw::address_at(address.cast())?) };
         answer!(attr, UCP_WORKER_ADDRESS_ATTR_FIELD_UID, worker_uid = address.worker_id().0);
         Ok(())
     })

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{io, mem, thread};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
-use rucx_ucp::select::Protocol;
 use rucx_ucp::{Context, Region, RemoteKey, Tag, Worker};
 use rucx_ucs::tree::snapshot::Snapshot;
 use rucx_ucs::tree::{self, Dir, Node};
@@ -17,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::support::{Pair, Transport, pattern};
 
 /// The protocol of a tagged message, or `None` if only its announcement came before there was a receive.
-pub fn of_message(transport: Transport, size: usize) -> Option<Protocol> {
+pub fn of_message(transport: Transport, size: usize) -> Option<&'static str> {
     on_a_new_pair(transport, |pair| {
         if transport == Transport::Tcp {
             // A send that had to wait for credit might be left to the service thread, which is not watched.
@@ -37,7 +36,7 @@ pub fn of_message(transport: Transport, size: usize) -> Option<Protocol> {
 }
 
 /// The protocol of a put to the whole of a region.
-pub fn of_put(transport: Transport, make_region: impl Fn(&Context) -> Region + Sync) -> Protocol {
+pub fn of_put(transport: Transport, make_region: impl Fn(&Context) -> Region + Sync) -> &'static str {
     let attempt = |pair: &Pair| {
         let region = make_region(&pair.b.context());
         let (key, data) = (RemoteKey::unpack(&region.packed_key()).unwrap(), pattern(1, region.len()));
@@ -47,7 +46,7 @@ pub fn of_put(transport: Transport, make_region: impl Fn(&Context) -> Region + S
         let _put = pair.to_b.put(&key, 0, data.clone());
         if region.to_vec().unwrap() == data {
             // The target has done nothing, unless its service thread was quick.
-            return (takeovers() == before).then_some(Protocol::Mapped);
+            return (takeovers() == before).then_some("mapped");
         }
         pair.until(|| (region.to_vec().unwrap() == data).then_some(()));
         Some(traces.protocol())
@@ -79,11 +78,11 @@ impl Traces<'_> {
         Traces { transport, pair, held_before: held_by_shm(pair), has_called_sendmsg }
     }
 
-    fn protocol(&self) -> Protocol {
+    fn protocol(&self) -> &'static str {
         match self.transport {
-            Transport::Tcp if self.has_called_sendmsg.load(SeqCst) => Protocol::ZeroCopy,
-            Transport::Cma | Transport::Shm if held_by_shm(self.pair) == self.held_before => Protocol::Inline,
-            _ => Protocol::Copy,
+            Transport::Tcp if self.has_called_sendmsg.load(SeqCst) => "zero-copy",
+            Transport::Cma | Transport::Shm if held_by_shm(self.pair) == self.held_before => "inline",
+            _ => "copy",
         }
     }
 }

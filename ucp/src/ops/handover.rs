@@ -32,13 +32,19 @@ struct Queue {
 #[derive(Default)]
 pub(crate) struct Handovers(FxHashMap<ConnId, Queue>);
 
-fn bits(length: usize) -> u32 { length.max(1).ilog2() }
+fn bits(length: usize) -> u32 {
+    length.max(1).ilog2()
+}
 
 impl Handovers {
-    pub fn has_any(&self, conn: ConnId) -> bool { self.0.contains_key(&conn) }
+    pub fn has_any(&self, conn: ConnId) -> bool {
+        self.0.contains_key(&conn)
+    }
 
     /// The send that must move before one of `length` can.
-    pub(super) fn first_like(&self, conn: ConnId, length: usize) -> Option<RequestId> { self.0.get(&conn)?.refused.get(&bits(length))?.front().copied() }
+    pub(super) fn first_like(&self, conn: ConnId, length: usize) -> Option<RequestId> {
+        self.0.get(&conn)?.refused.get(&bits(length))?.front().copied()
+    }
 
     fn add(&mut self, cx: &mut Cx, conn: ConnId, push: impl FnOnce(&mut Queue) -> Result<()>) {
         match self.0.try_reserve(1).map_err(Into::into).and_then(|()| push(self.0.entry(conn).or_default())) {
@@ -49,8 +55,12 @@ impl Handovers {
 
     /// Has an unmatched send move to the receiver's worker soon.
     pub(super) fn soon(&mut self, cx: &mut Cx, id: RequestId) {
-        let Some(request) = cx.requests.get(id).filter(|request| request.stage == Stage::Unmatched) else { return };
-        if request.op.is_synchronous() { return ending::set_aside(cx, id); }
+        let Some(request) = cx.requests.get(id).filter(|request| request.stage == Stage::Unmatched) else {
+            return;
+        };
+        if request.op.is_synchronous() {
+            return ending::set_aside(cx, id);
+        }
         let due = cx.clock.now() + GRACE;
         self.add(cx, request.conn, |queue| try_push(&mut queue.fresh, (id, due)));
     }
@@ -60,7 +70,9 @@ impl Handovers {
         let Some(request) = cx.requests.get_mut(id) else { return };
         request.marks.is_wanted = true;
         let (conn, length, is_synchronous) = (request.conn, request.end, request.op.is_synchronous());
-        self.add(cx, conn, |queue| if is_synchronous { Ok(()) } else { try_push(queue.refused.entry(bits(length)).or_default(), id) });
+        self.add(cx, conn, |queue| {
+            if is_synchronous { Ok(()) } else { try_push(queue.refused.entry(bits(length)).or_default(), id) }
+        });
         ending::set_aside(cx, id);
     }
 
@@ -78,25 +90,33 @@ impl Handovers {
         while let Some(&(id, _)) = self.0.get(&conn)?.fresh.front().filter(|(_, due)| *due <= now) {
             let verdict = Some(ask(cx, conn, id)).filter(|verdict| *verdict != Verdict::Pending)?;
             self.0.get_mut(&conn)?.fresh.pop_front();
-            if verdict == Verdict::Refused { self.later(cx, id); }
+            if verdict == Verdict::Refused {
+                self.later(cx, id);
+            }
         }
         self.0.get(&conn).filter(|queue| queue.fresh.is_empty() && queue.refused.is_empty())?;
         self.forget(conn);
         None
     }
 
-    pub(super) fn forget(&mut self, conn: ConnId) { self.0.remove(&conn); }
+    pub(super) fn forget(&mut self, conn: ConnId) {
+        self.0.remove(&conn);
+    }
 }
 
 /// Also [`Verdict::Granted`] if there is nothing left to do.
 fn ask(cx: &mut Cx, conn: ConnId, id: RequestId) -> Verdict {
-    let Some(request) = cx.requests.get(id).filter(|request| request.stage == Stage::Unmatched) else { return Verdict::Granted };
+    let Some(request) = cx.requests.get(id).filter(|request| request.stage == Stage::Unmatched) else {
+        return Verdict::Granted;
+    };
     let (length, is_stalled) = (request.buffer.len(), request.marks.place == Place::Stalled);
     let verdict = flow::ask_credit(cx, conn, length, Class::Tagged);
     if verdict == Verdict::Granted {
         flow::spend(cx, conn, length);
         send::post(cx, conn, Message::TakeIn { send: id, length });
-        if is_stalled { ledger::move_to(cx, id, Place::Open); }
+        if is_stalled {
+            ledger::move_to(cx, id, Place::Open);
+        }
     }
     verdict
 }

@@ -82,7 +82,6 @@ impl Stream {
     }
 }
 
-
 /// How many of `available` bytes a reader takes, and whether it then has enough.
 fn appetite(reader: &Request, available: usize) -> (usize, bool) {
     let Op::StreamReceive { granule } = reader.op else { return (0, true) };
@@ -94,7 +93,9 @@ fn appetite(reader: &Request, available: usize) -> (usize, bool) {
 }
 
 /// What is left of a block of which some may have been `read`. The block may be left empty.
-fn rest_of(block: &mut HeapBuf, read: usize) -> Result<HeapBuf> { if read == 0 { Ok(mem::take(block)) } else { HeapBuf::copy_of(block.bytes().skip(read)) } }
+fn rest_of(block: &mut HeapBuf, read: usize) -> Result<HeapBuf> {
+    if read == 0 { Ok(mem::take(block)) } else { HeapBuf::copy_of(block.bytes().skip(read)) }
+}
 
 fn first_reader(cx: &mut Cx, ep: EndpointId) -> Option<(RequestId, &mut Request)> {
     let id = cx.endpoints.get(ep)?.ledger().reading.first()?;
@@ -130,7 +131,9 @@ impl Streams {
             let first = stream.pass(taken);
             stream.give(reader, first, part.take(taken));
             part = part.skip(taken);
-            if has_enough { ending::complete(cx, id); }
+            if has_enough {
+                ending::complete(cx, id);
+            }
         }
         Ok(())
     }
@@ -155,12 +158,20 @@ impl Streams {
     }
 
     /// Receives a multiple of `granule` bytes, or fills the buffer.
-    pub fn receive(&mut self, cx: &mut Cx, ep: EndpointId, into: &mut Buffer, granule: usize, user_data: UserData) -> Result<Started> {
+    pub fn receive(
+        &mut self,
+        cx: &mut Cx,
+        ep: EndpointId,
+        into: &mut Buffer,
+        granule: usize,
+        user_data: UserData,
+    ) -> Result<Started> {
         let (conn, end) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
         cx.dial(conn);
         into.prepare(into.len())?;
         let unread = self.of(ep)?.unread;
-        let (id, reader) = cx.requests.add(user_data, Op::StreamReceive { granule: granule.max(1) }, into, (conn, ep))?;
+        let (id, reader) =
+            cx.requests.add(user_data, Op::StreamReceive { granule: granule.max(1) }, into, (conn, ep))?;
         (reader.stage, reader.length) = (Stage::Arriving { synchronous: None }, 0);
         let (wanted, has_enough) = appetite(reader, unread);
         self.read_arrived(cx, ep, id, wanted);
@@ -181,7 +192,9 @@ impl Streams {
                 let part = block.bytes().skip(read).take(count);
                 let len = part.len();
                 stream.give(reader, first, part);
-                if read + len < block.len() { stream.returned.insert(first.after(len), (block, read + len)); }
+                if read + len < block.len() {
+                    stream.returned.insert(first.after(len), (block, read + len));
+                }
                 len
             } else {
                 let block = mem::take(stream.arrived.front_mut()?);
@@ -207,7 +220,9 @@ impl Streams {
     pub fn take(&mut self, cx: &mut Cx, ep: EndpointId) -> Result<Option<HeapBuf>> {
         let (conn, end) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
         cx.dial(conn);
-        let Some(stream) = self.all.get_mut(&ep).filter(|stream| stream.unread > 0) else { return end.map_or(Ok(None), Err) };
+        let Some(stream) = self.all.get_mut(&ep).filter(|stream| stream.unread > 0) else {
+            return end.map_or(Ok(None), Err);
+        };
         if let Some(mut entry) = stream.returned.first_entry() {
             let (first, read) = entry.get_mut();
             let block = rest_of(first, *read)?;
@@ -227,7 +242,9 @@ impl Streams {
     /// Puts back what a read that has ended took from `first` on. The waiting readers start again from there.
     pub fn put_back(&mut self, cx: &mut Cx, ep: EndpointId, first: Ordinal, data: Result<HeapBuf>) {
         if cx.endpoint(ep).is_ok() {
-            let returned = self.of(ep).and_then(|stream| if stream.has_gap { Ok(()) } else { stream.put_back(first, data?) });
+            let returned = self
+                .of(ep)
+                .and_then(|stream| if stream.has_gap { Ok(()) } else { stream.put_back(first, data?) });
             let rewound = returned.and_then(|()| self.rewind_reader(cx, ep));
             self.resume(cx, ep, rewound);
         }
@@ -241,7 +258,9 @@ impl Streams {
     }
 
     fn rewind_reader(&mut self, cx: &mut Cx, ep: EndpointId) -> Result<()> {
-        let Some((_, reader)) = first_reader(cx, ep).filter(|(_, reader)| reader.done > 0) else { return Ok(()) };
+        let Some((_, reader)) = first_reader(cx, ep).filter(|(_, reader)| reader.done > 0) else {
+            return Ok(());
+        };
         let (first, len) = (mem::take(&mut reader.ordinal), mem::take(&mut reader.done));
         reader.length = 0;
         self.of(ep)?.put_back(first, reader.buffer.to_heap(len)?)
@@ -267,7 +286,8 @@ impl Streams {
     /// Gives `to`, which has had nothing yet, the bytes that wait unread at `from`.
     pub fn move_unread(&mut self, cx: &Cx, from: EndpointId, to: EndpointId) -> Option<()> {
         let stream = self.all.get_mut(&from)?;
-        let unread = (mem::take(&mut stream.arrived), mem::take(&mut stream.read), mem::take(&mut stream.unread));
+        let unread =
+            (mem::take(&mut stream.arrived), mem::take(&mut stream.read), mem::take(&mut stream.unread));
         let stream = self.of(to).ok()?;
         (stream.arrived, stream.read, stream.unread) = unread;
         self.list_if_ready(cx, to).ok()
@@ -275,7 +295,13 @@ impl Streams {
 
     /// Gives back the credit of what an endpoint has not read.
     pub(super) fn discard(&mut self, cx: &mut Cx, ep: EndpointId) {
-        let Some((conn, stream)) = cx.endpoints.get(ep).map(|endpoint| endpoint.conn).zip(self.all.remove(&ep)) else { return };
-        for len in stream.arrived.into_iter().map(|block| block.len()) { flow::release(cx, conn, len, Class::Stream); }
+        let Some((conn, stream)) =
+            cx.endpoints.get(ep).map(|endpoint| endpoint.conn).zip(self.all.remove(&ep))
+        else {
+            return;
+        };
+        for len in stream.arrived.into_iter().map(|block| block.len()) {
+            flow::release(cx, conn, len, Class::Stream);
+        }
     }
 }

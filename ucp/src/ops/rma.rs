@@ -25,12 +25,15 @@ fn reach(cx: &Cx, conn: ConnId, key: &RemoteKey, op: Operation) -> Option<Remote
     let conn = cx.conns.get(conn)?;
     let link = conn.link.as_ref()?;
     let (lane, can_map) = (link.messages, link.model().messages.attr.mapped.is_some());
-    let attach = |part: &[u8]| cx.ifaces.get(lane.iface).map().ok_or(Status::Unsupported)?.attach(lane.ep, part);
+    let attach =
+        |part: &[u8]| cx.ifaces.get(lane.iface).map().ok_or(Status::Unsupported)?.attach(lane.ep, part);
     Some(match op {
         _ if conn.profile.as_ref()?.context != key.owner() => Remote::Messages,
         Operation::Atomic if key.atomic_device().is_some() => Remote::DeviceAtomics,
         Operation::PutGet if key.is_on_gpu() => Remote::Gpu,
-        _ if can_map && key.map(&cx.memory, cx.memory.domain(lane.iface).component(), &attach) => Remote::Allocated,
+        _ if can_map && key.map(&cx.memory, cx.memory.domain(lane.iface).component(), &attach) => {
+            Remote::Allocated
+        }
         _ => Remote::Registered,
     })
 }
@@ -50,14 +53,18 @@ fn key_for(cx: &Cx, conn_id: ConnId, key: &RemoteKey, kind: &Rma, buffer: &Buffe
         Rma::Atomic(_) | Rma::Array(..) => SelectKey::of(Operation::Atomic),
         _ => choose::key(Operation::PutGet, buffer, link, &cx.registrations),
     };
-    let is_behind = ours.op == Operation::PutGet && !link.model().rails.is_empty() && !conn.one_sided.are_messages_settled();
+    let is_behind = ours.op == Operation::PutGet
+        && !link.model().rails.is_empty()
+        && !conn.one_sided.are_messages_settled();
     let (remote, burst) = (reach(cx, conn_id, key, ours.op)?, if is_behind { Burst::Yes } else { Burst::No });
     (ahead == 0).then_some(SelectKey { remote, burst, ..ours })
 }
 
 /// Takes one step with an operation whose turn it is.
 pub(super) fn advance(State { cx, protocols, .. }: &mut State, id: RequestId) -> Step {
-    let Some(Request { op: Op::Rma { key, kind, .. }, conn, buffer, .. }) = cx.requests.get(id) else { return Step::Moved };
+    let Some(Request { op: Op::Rma { key, kind, .. }, conn, buffer, .. }) = cx.requests.get(id) else {
+        return Step::Moved;
+    };
     let Some(key) = key_for(cx, *conn, key, kind, buffer) else { return Step::Wait(Reason::Order) };
     let len = match kind {
         Rma::Notice(_) if buffer.len() == 0 => return finish_directly(cx, id, |_| Ok(())),
@@ -68,19 +75,43 @@ pub(super) fn advance(State { cx, protocols, .. }: &mut State, id: RequestId) ->
     choose::follow(cx, id, key, len, |cx, key, plan| protocols.advance(cx, id, key, plan))
 }
 
-fn enqueue(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, kind: Rma, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+fn enqueue(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    kind: Rma,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     send::enqueue(cx, ep, user_data, Op::Rma { key: key.clone(), at, kind }, buffer).map(Started::Pending)
 }
 
 /// A put that needs no request. False if nothing came of it.
 #[inline(always)]
 pub(crate) fn put_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, data: Bytes<'_>) -> bool {
-    !data.is_empty() && rma_mapped::at_once(cx, ep, key, data.len(), #[inline(always)] |window| Ok(window.write(at, data.len())?.copy_from(data))).is_some()
+    !data.is_empty()
+        && rma_mapped::at_once(
+            cx,
+            ep,
+            key,
+            data.len(),
+            #[inline(always)]
+            |window| Ok(window.write(at, data.len())?.copy_from(data)),
+        )
+        .is_some()
 }
 
-pub(crate) fn put(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn put(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     let len = buffer.len();
-    if len == 0 || buffer.contiguous().is_some_and(|data| put_mapped(cx, ep, (at, key), data.bytes())) { return Ok(Started::done(len)); }
+    if len == 0 || buffer.contiguous().is_some_and(|data| put_mapped(cx, ep, (at, key), data.bytes())) {
+        return Ok(Started::done(len));
+    }
     key.bounds().admit(at, len, Access::REMOTE_WRITE)?;
     let (conn, from) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.listed_as))?;
     cx.requests.reserve()?;
@@ -88,29 +119,59 @@ pub(crate) fn put(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, buffer: &m
         let (region, peer) = (key.region(), cx.conns.get_mut(conn)?);
         peer.link.as_mut()?.select(chosen, len)?.method?;
         let asks = peer.one_sided.foresees_flush();
-        let message = if asks { Message::PutAndFlush { region, at, from } } else { Message::Put { region, at, from } };
+        let message =
+            if asks { Message::PutAndFlush { region, at, from } } else { Message::Put { region, at, from } };
         let begun = start::at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
         replies::note_unconfirmed(cx, conn, ep);
-        if asks { replies::expect(cx, conn, RequestId::default(), 0); }
+        if asks {
+            replies::expect(cx, conn, RequestId::default(), 0);
+        }
         cx.await_peer(conn);
         Some(begun)
     });
-    start::follow_up(cx, ep, (begun, len), buffer, user_data, || Ok(Op::Rma { key: key.clone(), at, kind: Rma::Put }))
+    start::follow_up(cx, ep, (begun, len), buffer, user_data, || {
+        Ok(Op::Rma { key: key.clone(), at, kind: Rma::Put })
+    })
 }
 
 /// Puts `buffer`, which is empty or as long as the notice says, and then gives notice.
-pub(crate) fn notify(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, notice: Notice, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn notify(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    notice: Notice,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     key.bounds().admit(at, notice.length, notice.access)?;
     enqueue(cx, ep, (at, key), Rma::Notice(notice), buffer, user_data)
 }
 
 #[inline(always)]
-pub(crate) fn get(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, into: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn get(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    into: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     let len = into.len();
-    if len == 0 { return Ok(Started::done(0)); }
+    if len == 0 {
+        return Ok(Started::done(0));
+    }
     key.bounds().admit(at, len, Access::REMOTE_READ)?;
     into.prepare(len)?;
-    if !into.is_on_gpu() && rma_mapped::at_once(cx, ep, key, len, #[inline(always)] |window| window.read(at, len).map(|data| into.write(0, data))).is_some() {
+    if !into.is_on_gpu()
+        && rma_mapped::at_once(
+            cx,
+            ep,
+            key,
+            len,
+            #[inline(always)]
+            |window| window.read(at, len).map(|data| into.write(0, data)),
+        )
+        .is_some()
+    {
         return Ok(Started::done(len));
     }
     enqueue(cx, ep, (at, key), Rma::Get { asked: 0 }, into, user_data)
@@ -118,27 +179,60 @@ pub(crate) fn get(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, into: &mut
 
 /// An atomic that needs no request, and its word's old value. `None` if nothing came of it.
 #[inline(always)]
-pub(crate) fn atomic_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, atomic: Atomic) -> Option<u64> {
-    rma_mapped::at_once(cx, ep, key, atomic.width.bytes(), #[inline(always)] |window| window.atomic(at, atomic))
+pub(crate) fn atomic_mapped(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    atomic: Atomic,
+) -> Option<u64> {
+    rma_mapped::at_once(
+        cx,
+        ep,
+        key,
+        atomic.width.bytes(),
+        #[inline(always)]
+        |window| window.atomic(at, atomic),
+    )
 }
 
 /// `old` is empty unless the word's old value is wanted.
-pub(crate) fn atomic(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, atomic: Atomic, old: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn atomic(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    atomic: Atomic,
+    old: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     key.bounds().admit_atomic(at, atomic)?;
     enqueue(cx, ep, (at, key), Rma::Atomic(atomic), old, user_data)
 }
 
 /// The same for an array.
-pub(crate) fn array_atomic(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, (array, inputs): (Array, HeapBuf), old: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn array_atomic(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (at, key): Target<'_>,
+    (array, inputs): (Array, HeapBuf),
+    old: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     array.admit(key.bounds(), at)?;
     let (length, wanted) = (array.length, array.inputs_length());
     if inputs.len() != wanted || ![0, length].contains(&old.len()) {
-        return Err(Status::InvalidParam.because(format!("{:?} on {length} bytes needs {wanted} of inputs, and room for {length}", array.op)));
+        return Err(Status::InvalidParam.because(format!(
+            "{:?} on {length} bytes needs {wanted} of inputs, and room for {length}",
+            array.op
+        )));
     }
     if key.atomic_device().is_some() {
-        return Err(Status::Unsupported.because("the region's atomics are run by a device (UCX_ATOMIC_MODE=device), which has none on arrays"));
+        return Err(Status::Unsupported.because(
+            "the region's atomics are run by a device (UCX_ATOMIC_MODE=device), which has none on arrays",
+        ));
     }
-    if length == 0 { return Ok(Started::done(0)); }
+    if length == 0 {
+        return Ok(Started::done(0));
+    }
     old.prepare(length)?;
     enqueue(cx, ep, (at, key), Rma::Array(array, inputs), old, user_data)
 }
@@ -147,7 +241,9 @@ pub(crate) fn array_atomic(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, (
 pub(crate) fn is_mapped(cx: &Cx, ep: EndpointId, key: &RemoteKey) -> Result<bool> {
     let id = cx.endpoint(ep)?.conn;
     let conn = cx.conns.get(id).filter(|conn| conn.error().is_none()).ok_or_else(|| cx.error_of(id))?;
-    let is_free = conn.gate().mapped_below > 0 && conn.one_sided.is_settled() && reach(cx, id, key, Operation::PutGet) == Some(Remote::Allocated);
+    let is_free = conn.gate().mapped_below > 0
+        && conn.one_sided.is_settled()
+        && reach(cx, id, key, Operation::PutGet) == Some(Remote::Allocated);
     if is_free { key.window().map(|_| true).ok_or_else(crate::access::stale_key) } else { Ok(false) }
 }
 
@@ -155,12 +251,20 @@ pub(crate) fn is_mapped(cx: &Cx, ep: EndpointId, key: &RemoteKey) -> Result<bool
 pub(crate) fn pointer(cx: &Cx, ep: EndpointId, (at, key): Target<'_>) -> Result<*mut u8> {
     let id = cx.endpoint(ep)?.conn;
     key.bounds().admit(at, 1, Access::all())?;
-    let is_ours = cx.conns.get(id).and_then(|conn| conn.profile.as_ref()).is_some_and(|profile| profile.worker == cx.worker);
+    let is_ours = cx
+        .conns
+        .get(id)
+        .and_then(|conn| conn.profile.as_ref())
+        .is_some_and(|profile| profile.worker == cx.worker);
     match reach(cx, id, key, Operation::PutGet) {
         _ if is_ours => key.pointer(at, Some(&cx.memory)),
         remote if key.memory_type() == MemoryType::Cuda => {
-            let import = rma_ipc::import(cx, id, key, Gpu::at_hand().filter(|_| remote == Some(Remote::Gpu)))?;
-            let unmapped = || Status::Unreachable.because("a GPU's memory is mapped only on its host, by a process that uses CUDA");
+            let import =
+                rma_ipc::import(cx, id, key, Gpu::at_hand().filter(|_| remote == Some(Remote::Gpu)))?;
+            let unmapped = || {
+                Status::Unreachable
+                    .because("a GPU's memory is mapped only on its host, by a process that uses CUDA")
+            };
             key.gpu_pointer(import.ok_or_else(unmapped)?, at)
         }
         Some(Remote::Allocated) => key.pointer(at, None),

@@ -22,8 +22,13 @@ pub(super) type Begun = (Sent, Method);
 #[inline(always)]
 fn tag_key(mode: SendMode, buffer: &Buffer, link: &Link, registrations: &Registrations) -> SelectKey {
     let key = choose::key(Operation::Tag, buffer, link, registrations);
-    let burst = if buffer.len() > MAX_SHORT && key.local == Local::Contiguous { link.burst() } else { Burst::No };
-    SelectKey { burst, delivery: if mode == SendMode::Buffered { Delivery::Buffered } else { Delivery::ByCost }, ..key }
+    let burst =
+        if buffer.len() > MAX_SHORT && key.local == Local::Contiguous { link.burst() } else { Burst::No };
+    SelectKey {
+        burst,
+        delivery: if mode == SendMode::Buffered { Delivery::Buffered } else { Delivery::ByCost },
+        ..key
+    }
 }
 
 #[inline(always)]
@@ -38,8 +43,16 @@ fn am_key(delivery: AmDelivery, buffer: &Buffer, link: &Link, registrations: &Re
 
 /// Gives the transport `prefix` and then the buffer in one message, if nothing waits and the table says so.
 #[inline(always)]
-pub(super) fn at_once(cx: &mut Cx, ep: EndpointId, message: Message, prefix: Bytes<'_>, buffer: &Buffer, key: impl FnOnce(&Link, &Registrations) -> SelectKey) -> Option<Begun> {
-    let endpoint = cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none() && !buffer.is_on_gpu())?;
+pub(super) fn at_once(
+    cx: &mut Cx,
+    ep: EndpointId,
+    message: Message,
+    prefix: Bytes<'_>,
+    buffer: &Buffer,
+    key: impl FnOnce(&Link, &Registrations) -> SelectKey,
+) -> Option<Begun> {
+    let endpoint =
+        cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none() && !buffer.is_on_gpu())?;
     let conn = cx.conns.get_mut(endpoint.conn).filter(|conn| conn.gate().is_clear)?;
     let (link, total) = (conn.link.as_mut()?, buffer.len().checked_add(prefix.len())?);
     let (plan, price) = (link.select(key(link, &cx.registrations), total)?, message.paid_for(total));
@@ -47,17 +60,34 @@ pub(super) fn at_once(cx: &mut Cx, ep: EndpointId, message: Message, prefix: Byt
     let mut parts = Parts::new();
     parts.extend((!prefix.is_empty()).then_some(prefix));
     buffer.window(0, buffer.len(), &mut parts);
-    let sent = cx.ifaces.am(link.messages.iface)?.send(link.messages.ep, &message.header(), &parts, total, method)?;
-    if let Some(price) = price { conn.credit.spend(price); }
+    let sent = cx.ifaces.am(link.messages.iface)?.send(
+        link.messages.ep,
+        &message.header(),
+        &parts,
+        total,
+        method,
+    )?;
+    if let Some(price) = price {
+        conn.credit.spend(price);
+    }
     endpoint.sent.add(plan.protocol, buffer.len());
     Some((sent, method))
 }
 
 /// Makes a request, unless all of the message has `begun` and is safe. There must be room for one.
 #[inline(always)]
-pub(super) fn follow_up(cx: &mut Cx, ep: EndpointId, (begun, total): (Option<Begun>, usize), buffer: &mut Buffer, user_data: UserData, op: impl FnOnce() -> Result<Op>) -> Result<Started> {
+pub(super) fn follow_up(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (begun, total): (Option<Begun>, usize),
+    buffer: &mut Buffer,
+    user_data: UserData,
+    op: impl FnOnce() -> Result<Op>,
+) -> Result<Started> {
     let (sent, method) = match begun {
-        Some((Sent { bytes, buffered: None }, _)) if bytes == total => return Ok(Started::done(buffer.len())),
+        Some((Sent { bytes, buffered: None }, _)) if bytes == total => {
+            return Ok(Started::done(buffer.len()));
+        }
         Some(begun) => begun,
         None => return send::enqueue(cx, ep, user_data, op()?, buffer).map(Started::Pending),
     };
@@ -71,13 +101,30 @@ pub(super) fn follow_up(cx: &mut Cx, ep: EndpointId, (begun, total): (Option<Beg
 }
 
 #[inline(always)]
-pub(crate) fn tagged(cx: &mut Cx, ep: EndpointId, label: Label, mode: SendMode, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn tagged(
+    cx: &mut Cx,
+    ep: EndpointId,
+    label: Label,
+    mode: SendMode,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     cx.requests.reserve()?;
-    if buffer.len() > MAX_SHORT { note_long_send(cx, ep); }
+    if buffer.len() > MAX_SHORT {
+        note_long_send(cx, ep);
+    }
     let key = |link: &Link, registrations: &Registrations| tag_key(mode, buffer, link, registrations);
-    let begun = if mode == SendMode::Synchronous { None } else { at_once(cx, ep, Message::eager(label, None), Bytes::EMPTY, buffer, key) };
+    let begun = if mode == SendMode::Synchronous {
+        None
+    } else {
+        at_once(cx, ep, Message::eager(label, None), Bytes::EMPTY, buffer, key)
+    };
     let started = follow_up(cx, ep, (begun, buffer.len()), buffer, user_data, || Ok(Op::TagSend { mode }))?;
-    if let Started::Pending(id) = started && let Some(request) = cx.requests.get_mut(id) { request.set_label(label); }
+    if let Started::Pending(id) = started
+        && let Some(request) = cx.requests.get_mut(id)
+    {
+        request.set_label(label);
+    }
     Ok(started)
 }
 
@@ -88,22 +135,41 @@ fn note_long_send(cx: &mut Cx, ep: EndpointId) -> Option<()> {
 }
 
 #[inline(always)]
-pub(crate) fn active(cx: &mut Cx, ep: EndpointId, (id, header): (AmId, &[u8]), AmOptions { reply, delivery }: AmOptions, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn active(
+    cx: &mut Cx,
+    ep: EndpointId,
+    (id, header): (AmId, &[u8]),
+    AmOptions { reply, delivery }: AmOptions,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     if header.len() > MAX_AM_HEADER {
-        return Err(Status::InvalidParam.because(format!("an active message's header has {} bytes; the limit is {MAX_AM_HEADER}", header.len())));
+        return Err(Status::InvalidParam.because(format!(
+            "an active message's header has {} bytes; the limit is {MAX_AM_HEADER}",
+            header.len()
+        )));
     }
     cx.requests.reserve()?;
     let reply = if reply { Some(cx.endpoint(ep)?.channel) } else { None };
     let (label, header) = (AmLabel { id, header_len: header.len() as u16, reply }, Bytes::of(header));
-    let begun = at_once(cx, ep, Message::Active { label }, header, buffer, |link, registrations| am_key(delivery, buffer, link, registrations));
+    let begun = at_once(cx, ep, Message::Active { label }, header, buffer, |link, registrations| {
+        am_key(delivery, buffer, link, registrations)
+    });
     let op = || Ok(Op::AmSend { label, delivery, header: HeapBuf::copy_of(header)? });
     follow_up(cx, ep, (begun, buffer.len().saturating_add(header.len())), buffer, user_data, op)
 }
 
-pub(crate) fn stream(cx: &mut Cx, ep: EndpointId, buffer: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn stream(
+    cx: &mut Cx,
+    ep: EndpointId,
+    buffer: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     let message = Message::Stream { channel: cx.endpoint(ep)?.channel };
     cx.requests.reserve()?;
-    let key = |link: &Link, registrations: &Registrations| choose::key(Operation::Stream, buffer, link, registrations);
+    let key = |link: &Link, registrations: &Registrations| {
+        choose::key(Operation::Stream, buffer, link, registrations)
+    };
     let begun = match buffer.len() {
         0 => return Ok(Started::done(0)),
         ..=STREAM_PIECE => at_once(cx, ep, message, Bytes::EMPTY, buffer, key),
@@ -114,19 +180,35 @@ pub(crate) fn stream(cx: &mut Cx, ep: EndpointId, buffer: &mut Buffer, user_data
 
 /// Takes one step with a message whose turn it is.
 pub(super) fn advance(State { cx, protocols, handovers, .. }: &mut State, id: RequestId) -> Step {
-    let Some((request, link)) = cx.requests.get(id).and_then(|request| Some((request, cx.link(request.conn)?))) else { return Step::Moved };
+    let Some((request, link)) =
+        cx.requests.get(id).and_then(|request| Some((request, cx.link(request.conn)?)))
+    else {
+        return Step::Moved;
+    };
     let (conn, buffer, len) = (request.conn, &request.buffer, request.end - request.done);
     let (key, len, header) = match &request.op {
         Op::TagSend { mode } => (tag_key(*mode, buffer, link, &cx.registrations), len, None),
-        Op::AmSend { delivery, header, .. } => (am_key(*delivery, buffer, link, &cx.registrations), len, Some(header.len())),
-        _ if cx.endpoints.get(request.endpoint).is_none_or(|endpoint| endpoint.stream_cut.is_some_and(|cut| cut <= id)) => {
-            ending::abort(cx, id, Status::ConnectionReset.because("an earlier part of the stream was not sent"));
+        Op::AmSend { delivery, header, .. } => {
+            (am_key(*delivery, buffer, link, &cx.registrations), len, Some(header.len()))
+        }
+        _ if cx
+            .endpoints
+            .get(request.endpoint)
+            .is_none_or(|endpoint| endpoint.stream_cut.is_some_and(|cut| cut <= id)) =>
+        {
+            ending::abort(
+                cx,
+                id,
+                Status::ConnectionReset.because("an earlier part of the stream was not sent"),
+            );
             return Step::Moved;
         }
         _ => (choose::key(Operation::Stream, buffer, link, &cx.registrations), len.min(STREAM_PIECE), None),
     };
     choose::follow(cx, id, key, len, |cx, chosen, plan| {
-        if !plan.is_rendezvous { return protocols.advance(cx, id, chosen, plan); }
+        if !plan.is_rendezvous {
+            return protocols.advance(cx, id, chosen, plan);
+        }
         let step = await_rts(cx, conn, header).unwrap_or_else(|| protocols.advance(cx, id, chosen, plan));
         if step == Step::Moved && chosen.delivery != key.delivery {
             handovers.later(cx, id);
@@ -151,7 +233,8 @@ fn await_rts(cx: &mut Cx, conn: ConnId, header: Option<usize>) -> Option<Step> {
 /// Withdraws a request if nothing has come of it yet. One whose RTS has left ends later, either way.
 pub(crate) fn cancel(cx: &mut Cx, id: RequestId) -> Option<()> {
     let request = cx.requests.get(id)?;
-    let is_untouched = request.done == 0 && cx.conns.get(request.conn).is_none_or(|conn| conn.queue.sending() != Some(id));
+    let is_untouched =
+        request.done == 0 && cx.conns.get(request.conn).is_none_or(|conn| conn.queue.sending() != Some(id));
     match (&request.op, request.stage) {
         (_, Stage::Posted) => {}
         (op, Stage::Queued) if op.is_message() && is_untouched => {}

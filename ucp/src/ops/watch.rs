@@ -31,12 +31,16 @@ struct Watch {
 pub(crate) struct Watches(FxHashMap<EndpointId, Watch>);
 
 impl Watches {
-    pub fn is_empty(&self) -> bool { self.0.is_empty() }
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 
     /// Starts to time an endpoint whose flush or close has to wait.
     pub(super) fn start(&mut self, cx: &mut Cx, ep: EndpointId) {
         let Some(conn) = cx.endpoints.get(ep).map(|endpoint| endpoint.conn) else { return };
-        if let Err(error) = self.0.try_reserve(1) { return cx.fail(conn, error.into()); }
+        if let Err(error) = self.0.try_reserve(1) {
+            return cx.fail(conn, error.into());
+        }
         self.0.entry(ep).or_insert_with(|| Watch { mark: Default::default(), since: cx.clock.now() });
         cx.signals.arm_timer(Urgency::Later);
     }
@@ -49,7 +53,9 @@ impl Watches {
 fn waits_for_program(cx: &Cx, send: &Request) -> bool {
     match send.stage {
         Stage::Unmatched if send.op.is_synchronous() => true,
-        Stage::Queued | Stage::Unmatched => cx.conns.get(send.conn).is_some_and(|conn| conn.credit.is_refused()),
+        Stage::Queued | Stage::Unmatched => {
+            cx.conns.get(send.conn).is_some_and(|conn| conn.credit.is_refused())
+        }
         _ => false,
     }
 }
@@ -58,7 +64,9 @@ fn waits_for_program(cx: &Cx, send: &Request) -> bool {
 fn tend(cx: &mut Cx, handovers: &Handovers, ep: EndpointId, watch: &mut Watch, now: Instant) -> Option<()> {
     let endpoint = cx.endpoints.get(ep)?;
     // A close that nobody waits for may take as long as it needs.
-    let close = endpoint.waiting_close().filter(|id| cx.requests.get(*id).is_some_and(|close| close.marks.owner == Owner::Program));
+    let close = endpoint
+        .waiting_close()
+        .filter(|id| cx.requests.get(*id).is_some_and(|close| close.marks.owner == Owner::Program));
     let (ledger, has_flush) = (endpoint.ledger(), endpoint.ledger().flushes > 0);
     let first = ledger.first().filter(|_| has_flush || close.is_some())?;
     let (send, conn) = (cx.requests.get(first)?, cx.conns.get(endpoint.conn)?);
@@ -68,8 +76,12 @@ fn tend(cx: &mut Cx, handovers: &Handovers, ep: EndpointId, watch: &mut Watch, n
     };
     let head = head.unwrap_or(first);
     let mark = (head, cx.requests.get(head).map_or(0, |head| head.done), ledger.ended);
-    if watch.mark != mark { *watch = Watch { mark, since: now }; }
-    if !waits_for_program(cx, send) { return Some(()); }
+    if watch.mark != mark {
+        *watch = Watch { mark, since: now };
+    }
+    if !waits_for_program(cx, send) {
+        return Some(());
+    }
     if let Some(close) = close.filter(|_| now - watch.since >= cx.tuning().linger) {
         let error = Status::TimedOut.because(format!(
             "closing an endpoint: {conn} has neither received nor had room for a send of {} bytes within UCX_LINGER",
@@ -87,10 +99,12 @@ fn tend(cx: &mut Cx, handovers: &Handovers, ep: EndpointId, watch: &mut Watch, n
 /// buffers are free. The others go on, and a close of the worker's own behind them.
 fn give_up_close(cx: &mut Cx, ep: EndpointId, close: RequestId, error: Error) -> Option<()> {
     let conn = cx.requests.get(close)?.conn;
-    let (successor, request) = cx.requests.add(UserData::default(), Op::Close, &mut Buffer::default(), (conn, ep)).ok()?;
+    let (successor, request) =
+        cx.requests.add(UserData::default(), Op::Close, &mut Buffer::default(), (conn, ep)).ok()?;
     request.marks.owner = Owner::Worker;
     cx.endpoints.get_mut(ep)?.closing = Some(Closing::Waiting(successor));
-    let is_disowned = |send: &Request| matches!(send.marks.owner, Owner::Nobody | Owner::Library) && send.is_undelivered();
+    let is_disowned =
+        |send: &Request| matches!(send.marks.owner, Owner::Nobody | Owner::Library) && send.is_undelivered();
     ending::abort_of_endpoint(cx, ep, is_disowned, &error);
     cx.requests.get_mut(close)?.op = Op::CloseReport;
     ending::abort(cx, close, error);
@@ -100,7 +114,9 @@ fn give_up_close(cx: &mut Cx, ep: EndpointId, close: RequestId, error: Error) ->
 fn let_flushes_pass(cx: &mut Cx, ep: EndpointId) -> Option<()> {
     let mut next = cx.endpoints.get(ep)?.ledger().open.first();
     // The first flush ends as its last send is set aside, and those behind it then wait their own time.
-    while let Some((id, send)) = next.and_then(|id| Some((id, cx.requests.get(id).filter(|request| !request.op.is_flush())?))) {
+    while let Some((id, send)) =
+        next.and_then(|id| Some((id, cx.requests.get(id).filter(|request| !request.op.is_flush())?)))
+    {
         next = cx.requests.after(id);
         match (send.marks.owner, send.stage, send.conn) {
             _ if !send.op.is_message() || !waits_for_program(cx, send) => {}
@@ -118,7 +134,9 @@ fn let_flushes_pass(cx: &mut Cx, ep: EndpointId) -> Option<()> {
 /// Sets a send aside. If the program takes a flush to mean that its buffer is free, it goes on with a copy.
 fn pass(cx: &mut Cx, id: RequestId) -> Result<()> {
     let send = cx.requests.get_mut(id).ok_or(Status::NoElem)?;
-    if send.marks.owner == Owner::Nobody { send.buffer = Buffer::owning(send.buffer.to_heap(send.buffer.len())?); }
+    if send.marks.owner == Owner::Nobody {
+        send.buffer = Buffer::owning(send.buffer.to_heap(send.buffer.len())?);
+    }
     if matches!(send.marks.owner, Owner::Nobody | Owner::Library) {
         // A flush says nothing of a synchronous send, so a forced close may still cancel that.
         send.marks.owner = if send.op.is_synchronous() { Owner::Library } else { Owner::Promised };
@@ -128,9 +146,15 @@ fn pass(cx: &mut Cx, id: RequestId) -> Result<()> {
 }
 
 pub(crate) fn on_unshared(cx: &mut Cx, conn: ConnId, id: RequestId) {
-    if cx.requests.get(id).is_some_and(|send| send.conn == conn && send.marks.is_unsharing && send.stage == Stage::Unmatched) {
+    if cx
+        .requests
+        .get(id)
+        .is_some_and(|send| send.conn == conn && send.marks.is_unsharing && send.stage == Stage::Unmatched)
+    {
         rts::end_offer(cx, id);
         // With no memory for a copy, the flush waits and asks again.
-        if let (Err(_), Some(send)) = (pass(cx, id), cx.requests.get_mut(id)) { send.marks.is_unsharing = false; }
+        if let (Err(_), Some(send)) = (pass(cx, id), cx.requests.get_mut(id)) {
+            send.marks.is_unsharing = false;
+        }
     }
 }

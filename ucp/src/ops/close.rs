@@ -10,19 +10,29 @@ use crate::datatype::Buffer;
 use crate::request::{Op, Owner, Request};
 use crate::types::{CloseMode, ConnId, EndpointId, Started, UserData};
 
-pub(crate) fn close(state: &mut State, ep: EndpointId, mode: CloseMode, user_data: UserData) -> Result<Started> {
+pub(crate) fn close(
+    state: &mut State,
+    ep: EndpointId,
+    mode: CloseMode,
+    user_data: UserData,
+) -> Result<Started> {
     let cx = &mut state.cx;
     let Ok(conn) = cx.endpoint(ep).map(|endpoint| endpoint.conn) else { return Ok(Started::done(0)) };
-    let add = |cx: &mut Cx, op| cx.requests.add(user_data, op, &mut Buffer::default(), (conn, ep)).map(|(id, _)| id);
+    let add = |cx: &mut Cx, op| {
+        cx.requests.add(user_data, op, &mut Buffer::default(), (conn, ep)).map(|(id, _)| id)
+    };
     // A forced close is how a program gets its buffers back, so it must work with no memory to spare.
     let request = (mode == CloseMode::Flush).then(|| add(cx, Op::Close)).transpose()?;
     let cancelled = Status::Canceled.because("the endpoint was closed");
     ending::abort_readers(cx, ep, &cancelled);
     let endpoint = cx.endpoint_mut(ep)?;
     // What was lost before has been reported, by its request or as the fault.
-    (endpoint.closing, endpoint.has_lost) = (Some(request.map_or(Closing::Draining, Closing::Waiting)), false);
+    (endpoint.closing, endpoint.has_lost) =
+        (Some(request.map_or(Closing::Draining, Closing::Waiting)), false);
     state.streams.discard(cx, ep);
-    if request.is_none() { cancel_all(cx, conn, ep, &cancelled); }
+    if request.is_none() {
+        cancel_all(cx, conn, ep, &cancelled);
+    }
     flush::want_all_delivered(state, ep);
     state.cx.want_advance(ep);
     if let Some(request) = request {
@@ -31,8 +41,12 @@ pub(crate) fn close(state: &mut State, ep: EndpointId, mode: CloseMode, user_dat
         return Ok(Started::Pending(request));
     }
     settle(state);
-    if !state.cx.requests.in_use().any(|(_, request)| request.endpoint == ep) { return Ok(Started::done(0)); }
-    add(&mut state.cx, Op::CloseReport).inspect(|report| ending::complete(&mut state.cx, *report)).map(Started::Pending)
+    if !state.cx.requests.in_use().any(|(_, request)| request.endpoint == ep) {
+        return Ok(Started::done(0));
+    }
+    add(&mut state.cx, Op::CloseReport)
+        .inspect(|report| ending::complete(&mut state.cx, *report))
+        .map(Started::Pending)
 }
 
 fn cancel_all(cx: &mut Cx, conn: ConnId, ep: EndpointId, error: &Error) {

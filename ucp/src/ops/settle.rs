@@ -11,7 +11,9 @@ use crate::wire::Rts;
 /// It follows every change of the state, before the next message is looked at and before the lock is released.
 #[inline(always)]
 pub(crate) fn settle(state: &mut State) {
-    if state.cx.lists.is_due { settle_all(state); }
+    if state.cx.lists.is_due {
+        settle_all(state);
+    }
 }
 
 #[inline(never)]
@@ -20,7 +22,9 @@ fn settle_all(state: &mut State) {
         if let Some((id, request)) = state.cx.requests.next_ended() {
             let conn = request.conn;
             wind_up::wind_up(state, id, request);
-            if state.cx.conns.get(conn).is_some_and(|conn| conn.has_aborted_all()) { state.cx.want(conn, Wants::WIND_UP); }
+            if state.cx.conns.get(conn).is_some_and(|conn| conn.has_aborted_all()) {
+                state.cx.want(conn, Wants::WIND_UP);
+            }
         } else if let Some(ep) = state.cx.next_to_advance() {
             flush::advance_endpoint(&mut state.cx, ep);
         } else if let Some((id, send)) = state.cx.lists.refetch.pop_front() {
@@ -38,9 +42,15 @@ fn settle_all(state: &mut State) {
 }
 
 fn serve(state: &mut State, id: ConnId, wants: Wants) {
-    if wants.contains(Wants::WIND_UP) { return wind_up_failure(state, id); }
+    if wants.contains(Wants::WIND_UP) {
+        return wind_up_failure(state, id);
+    }
     sending::turn(state, id);
-    let holder = state.cx.conns.get(id).filter(|conn| wants.contains(Wants::PUSH) && conn.queue.last_buffered().is_some());
+    let holder = state
+        .cx
+        .conns
+        .get(id)
+        .filter(|conn| wants.contains(Wants::PUSH) && conn.queue.last_buffered().is_some());
     if let Some(lane) = holder.and_then(|conn| Some(conn.link.as_ref()?.messages)) {
         state.cx.ifaces.push(lane.iface);
         sending::turn(state, id);
@@ -51,7 +61,9 @@ fn serve(state: &mut State, id: ConnId, wants: Wants) {
 fn wind_up_failure(state: &mut State, id: ConnId) {
     if state.cx.conns.get(id).is_some_and(|conn| !conn.has_aborted_all()) {
         // What the devices finished in time has succeeded.
-        while let Some((op, result)) = rdma::next_ended(&mut state.cx) { end_device_work(state, op, result); }
+        while let Some((op, result)) = rdma::next_ended(&mut state.cx) {
+            end_device_work(state, op, result);
+        }
         let unfinished = failure::abort_all(&mut state.cx, id);
         tag::lose_unfinished(state, unfinished);
         state.cx.want(id, Wants::WIND_UP);
@@ -66,5 +78,7 @@ fn wind_up_failure(state: &mut State, id: ConnId) {
 pub(crate) fn end_device_work(State { cx, protocols, .. }: &mut State, op: RdmaOp, result: Result<u64>) {
     protocols.on_completion(cx, op, result.clone());
     let Err(error) = result else { return };
-    for waiting in rdma::drop_rail(cx, op.conn, op.lane, &error).into_iter().flatten() { protocols.on_completion(cx, waiting, Err(error.clone())); }
+    for waiting in rdma::drop_rail(cx, op.conn, op.lane, &error).into_iter().flatten() {
+        protocols.on_completion(cx, waiting, Err(error.clone()));
+    }
 }

@@ -10,9 +10,13 @@ const BETWEEN_ROUNDS: Duration = Duration::from_millis(1);
 const BETWEEN_RECALLS: Duration = Duration::from_millis(10);
 
 pub(crate) fn keep_up(State { cx, handovers, watches, tended_at, recalled_at, .. }: &mut State) {
-    if !(cx.is_tending() || cx.budget.is_tied_up || !watches.is_empty()) { return; }
+    if !(cx.is_tending() || cx.budget.is_tied_up || !watches.is_empty()) {
+        return;
+    }
     let now = cx.clock.now();
-    if now - *tended_at < BETWEEN_ROUNDS { return; }
+    if now - *tended_at < BETWEEN_ROUNDS {
+        return;
+    }
     *tended_at = now;
     if cx.budget.is_tied_up && now - *recalled_at >= BETWEEN_RECALLS {
         *recalled_at = now;
@@ -25,7 +29,8 @@ pub(crate) fn keep_up(State { cx, handovers, watches, tended_at, recalled_at, ..
         flow::tend(cx, id, handovers.has_any(id));
         let is_ending = disconnect::tend(cx, id, now);
         let Some(conn) = cx.conns.get(id).filter(|conn| conn.error().is_none()) else { return false };
-        let (is_refused, is_refusing) = (conn.credit.is_refused(), conn.account.is_refused || conn.account.is_halted);
+        let (is_refused, is_refusing) =
+            (conn.credit.is_refused(), conn.account.is_refused || conn.account.is_halted);
         (waits, refuses) = (waits || is_refused && conn.has_unfinished(), refuses || is_refusing);
         is_ending || is_refused || is_refusing || handovers.has_any(id)
     });

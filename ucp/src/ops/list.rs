@@ -15,14 +15,18 @@ use crate::types::{Channel, ConnId, RegionId, RequestId};
 
 /// The failure of a list, given that of its block number `index`.
 #[cold]
-pub(crate) fn in_block(index: usize, error: &Error) -> Error { error.context(format_args!("block {index}")) }
+pub(crate) fn in_block(index: usize, error: &Error) -> Error {
+    error.context(format_args!("block {index}"))
+}
 
 pub(super) fn get(cx: &mut Cx, whole: RequestId) -> Option<&mut BlockList> {
     if let Op::ListEnd(list) = &mut cx.requests.any_mut(whole)?.op { Some(list) } else { None }
 }
 
 pub(super) fn fail(list: &mut BlockList, block: impl FnOnce(&BlockList) -> Option<usize>, error: Error) {
-    if list.error.is_none() { list.error = Some(block(list).map_or(error.clone(), |block| in_block(block, &error))); }
+    if list.error.is_none() {
+        list.error = Some(block(list).map_or(error.clone(), |block| in_block(block, &error)));
+    }
 }
 
 /// Tells a list that one of its parts has failed.
@@ -34,11 +38,22 @@ pub(super) fn fail_part(cx: &mut Cx, id: RequestId, part: &Request, error: Error
 }
 
 /// A peer has refused an operation that has no reply: one of the list that it is applying, or else of an endpoint.
-pub(crate) fn on_fault(cx: &mut Cx, id: ConnId, status: Status, (region, at, of): (RegionId, RemoteAddress, Channel)) {
-    let Some((whole, ep)) = cx.conns.get(id).map(|conn| (conn.applying, conn.endpoint_facing(of))) else { return };
+pub(crate) fn on_fault(
+    cx: &mut Cx,
+    id: ConnId,
+    status: Status,
+    (region, at, of): (RegionId, RemoteAddress, Channel),
+) {
+    let Some((whole, ep)) = cx.conns.get(id).map(|conn| (conn.applying, conn.endpoint_facing(of))) else {
+        return;
+    };
     let error = rma_am::refusal(cx, id, status);
     match get(cx, whole) {
-        Some(list) => fail(list, |list| list.places.iter().position(|(id, place)| *id == region && place.holds(at)), error),
+        Some(list) => fail(
+            list,
+            |list| list.places.iter().position(|(id, place)| *id == region && place.holds(at)),
+            error,
+        ),
         None => cx.keep_fault(ep.unwrap_or_default(), error),
     }
 }
@@ -68,13 +83,22 @@ pub(super) fn failure(cx: &Cx, request: &Request, list: &BlockList, error: Optio
 /// Notes that nobody will look at the outcome of a request, or of its parts. It may have ended already.
 pub(crate) fn disown(cx: &mut Cx, id: RequestId, owner: Owner) {
     let Some(request) = cx.requests.any_mut(id) else { return };
-    if !matches!(request.marks.owner, Owner::Worker | Owner::Promised) { request.marks.owner = owner; }
-    let (ep, is_stalled) = (request.endpoint, (request.marks.place, request.marks.owner) == (Place::Stalled, owner));
-    if let Some(error) = request.error.clone().filter(|_| std::mem::take(&mut request.marks.is_fault)) { cx.keep_fault(ep, error); }
-    if is_stalled { ledger::move_to(cx, id, Place::Open); }
+    if !matches!(request.marks.owner, Owner::Worker | Owner::Promised) {
+        request.marks.owner = owner;
+    }
+    let (ep, is_stalled) =
+        (request.endpoint, (request.marks.place, request.marks.owner) == (Place::Stalled, owner));
+    if let Some(error) = request.error.clone().filter(|_| std::mem::take(&mut request.marks.is_fault)) {
+        cx.keep_fault(ep, error);
+    }
+    if is_stalled {
+        ledger::move_to(cx, id, Place::Open);
+    }
     let mut next = 0;
     while let Some(&(part, _)) = get(cx, id).and_then(|list| list.parts.get(next)) {
-        if let Some(part) = cx.requests.get_mut(part) { part.marks.owner = owner; }
+        if let Some(part) = cx.requests.get_mut(part) {
+            part.marks.owner = owner;
+        }
         next += 1;
     }
 }

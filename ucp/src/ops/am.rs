@@ -55,7 +55,6 @@ impl Announced {
     }
 }
 
-
 /// An active message whose header and data have been copied out.
 #[non_exhaustive]
 pub struct ShortMessage {
@@ -69,7 +68,9 @@ pub struct ShortMessage {
 
 /// Whether a message of `total` bytes needs neither an allocation nor an endpoint to reply on.
 #[inline(always)]
-pub(crate) fn is_short(label: AmLabel, total: usize) -> bool { total <= SHORT_MESSAGE && usize::from(label.header_len) <= total && label.reply.is_none() }
+pub(crate) fn is_short(label: AmLabel, total: usize) -> bool {
+    total <= SHORT_MESSAGE && usize::from(label.header_len) <= total && label.reply.is_none()
+}
 
 #[inline(always)]
 pub(crate) fn on_short(cx: &mut Cx, conn: ConnId, label: AmLabel, all: Bytes<'_>) -> Result<()> {
@@ -83,14 +84,28 @@ pub(crate) fn on_short(cx: &mut Cx, conn: ConnId, label: AmLabel, all: Bytes<'_>
 }
 
 /// Any other. With an RTS, its payload is only its header.
-pub(crate) fn on_message(state: &mut State, conn: ConnId, label: AmLabel, rts: Option<Rts>, payload: Payload<'_>) -> Result<Taken> {
+pub(crate) fn on_message(
+    state: &mut State,
+    conn: ConnId,
+    label: AmLabel,
+    rts: Option<Rts>,
+    payload: Payload<'_>,
+) -> Result<Taken> {
     let (cx, header_len) = (&mut state.cx, usize::from(label.header_len));
     let data_len = payload.total.checked_sub(header_len).ok_or_else(|| violation("a header is cut short"))?;
-    if let Some(rts) = rts { state.intakes.await_decision(cx, conn, rts)?; }
+    if let Some(rts) = rts {
+        state.intakes.await_decision(cx, conn, rts)?;
+    }
     Ok(Taken::Into(Sink::Heap(cx.waiting_room(header_len, ON_HEAP)?, cx.waiting_room(data_len, ON_HEAP)?)))
 }
 
-pub(crate) fn on_landed(cx: &mut Cx, conn: ConnId, message: Message, header: HeapBuf, data: HeapBuf) -> Result<()> {
+pub(crate) fn on_landed(
+    cx: &mut Cx,
+    conn: ConnId,
+    message: Message,
+    header: HeapBuf,
+    data: HeapBuf,
+) -> Result<()> {
     let (label, waiting) = match message {
         Message::ActiveRts { label, send, length, .. } => (label, Some((send, length))),
         Message::Active { label } => (label, None),
@@ -103,8 +118,15 @@ pub(crate) fn on_landed(cx: &mut Cx, conn: ConnId, message: Message, header: Hea
 
 /// Copies out the next event, if it is a short message.
 #[inline(always)]
-pub(crate) fn take_short(cx: &mut Cx, header: &mut [u8; SHORT_MESSAGE], data: &mut [u8; SHORT_MESSAGE]) -> Option<ShortMessage> {
-    let (&QueuedEvent::Short(conn, id, at, ref bytes), 0) = (cx.events.front()?, cx.requests.completed()) else { return None };
+pub(crate) fn take_short(
+    cx: &mut Cx,
+    header: &mut [u8; SHORT_MESSAGE],
+    data: &mut [u8; SHORT_MESSAGE],
+) -> Option<ShortMessage> {
+    let (&QueuedEvent::Short(conn, id, at, ref bytes), 0) = (cx.events.front()?, cx.requests.completed())
+    else {
+        return None;
+    };
     let header_len = BytesMut::of(header).copy_from(bytes.bytes().take(at.into()));
     let data_len = BytesMut::of(data).copy_from(bytes.bytes().skip(at.into()));
     std::mem::forget(cx.events.pop_front());
@@ -114,27 +136,47 @@ pub(crate) fn take_short(cx: &mut Cx, header: &mut [u8; SHORT_MESSAGE], data: &m
 
 /// What the owner gets of a short message.
 pub(crate) fn from_short(id: AmId, header_len: u8, all: Bytes<'_>) -> Result<ActiveMessage> {
-    let (header, data) = (HeapBuf::copy_of(all.take(header_len.into()))?, HeapBuf::copy_of(all.skip(header_len.into()))?);
+    let (header, data) =
+        (HeapBuf::copy_of(all.take(header_len.into()))?, HeapBuf::copy_of(all.skip(header_len.into()))?);
     Ok(ActiveMessage { id, reply_to: None, header, body: AmBody::Arrived(data) })
 }
 
 /// The same of any other.
-pub(crate) fn hand_over(cx: &mut Cx, conn: ConnId, label: AmLabel, header: HeapBuf, data: HeapBuf, waiting: Option<(RequestId, usize)>) -> ActiveMessage {
+pub(crate) fn hand_over(
+    cx: &mut Cx,
+    conn: ConnId,
+    label: AmLabel,
+    header: HeapBuf,
+    data: HeapBuf,
+    waiting: Option<(RequestId, usize)>,
+) -> ActiveMessage {
     let reply_to = label.reply.and_then(|channel| endpoints::facing(cx, conn, channel).ok());
-    let body = waiting.map_or(AmBody::Arrived(data), |(send, length)| AmBody::Announced(Announced { conn, send, length }));
+    let body = waiting
+        .map_or(AmBody::Arrived(data), |(send, length)| AmBody::Announced(Announced { conn, send, length }));
     ActiveMessage { id: label.id, reply_to, header, body }
 }
 
-pub(crate) fn fetch(state: &mut State, body: Announced, into: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn fetch(
+    state: &mut State,
+    body: Announced,
+    into: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     let Announced { conn, send, length } = body;
     let added = state.cx.requests.add(user_data, Op::AmFetch, into, Default::default()).map(|(id, _)| id);
     let id = added.inspect_err(|error| decline(state, body, Some(error.status())))?;
     let rts = state.intakes.note_decision(&mut state.cx, (conn, send)).unwrap_or(Rts::bare(send, length));
-    if rendezvous::tie(state, id, conn, rts.length, Some(send)) { rendezvous::receive(state, id, conn, rts); }
+    if rendezvous::tie(state, id, conn, rts.length, Some(send)) {
+        rendezvous::receive(state, id, conn, rts);
+    }
     Ok(Started::Pending(id))
 }
 
-pub(crate) fn decline(State { cx, intakes, .. }: &mut State, Announced { conn, send, .. }: Announced, failure: Option<Status>) {
+pub(crate) fn decline(
+    State { cx, intakes, .. }: &mut State,
+    Announced { conn, send, .. }: Announced,
+    failure: Option<Status>,
+) {
     intakes.note_decision(cx, (conn, send));
     intakes.decline(cx, (conn, send), failure);
 }

@@ -14,7 +14,10 @@ use crate::types::{MessageId, Ordinal, RequestId};
 
 /// Who has a message whose bytes are still arriving in a dropped receive.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Heir { Waiting(MessageId), Receive(RequestId) }
+pub(super) enum Heir {
+    Waiting(MessageId),
+    Receive(RequestId),
+}
 
 pub(crate) struct State {
     pub cx: Cx,
@@ -36,16 +39,34 @@ impl State {
     pub fn new(cx: Cx) -> State {
         let (protocols, matching, streams, handovers, watches, intakes, heirs) = Default::default();
         let now = cx.clock.now();
-        State { cx, protocols, matching, streams, handovers, watches, intakes, heirs, rounds: 0, tended_at: now, recalled_at: now }
+        State {
+            cx,
+            protocols,
+            matching,
+            streams,
+            handovers,
+            watches,
+            intakes,
+            heirs,
+            rounds: 0,
+            tended_at: now,
+            recalled_at: now,
+        }
     }
 
     /// Whether data is being copied, by this process or by a device, or a buffer waits for that to end.
     #[inline(always)]
-    pub fn is_copying(&self) -> bool { self.protocols.is_busy() | !self.cx.rdma.is_idle() | self.cx.requests.has_in_use() }
+    pub fn is_copying(&self) -> bool {
+        self.protocols.is_busy() | !self.cx.rdma.is_idle() | self.cx.requests.has_in_use()
+    }
 
     /// Whether anything would be left undone if the owner never came back.
-    pub fn is_unfinished(&self) -> bool { self.is_copying() || self.cx.is_unfinished() || !self.watches.is_empty() }
+    pub fn is_unfinished(&self) -> bool {
+        self.is_copying() || self.cx.is_unfinished() || !self.watches.is_empty()
+    }
 
     #[inline(always)]
-    pub fn waiting_events(&self) -> usize { self.cx.requests.completed() + self.cx.events.len() }
+    pub fn waiting_events(&self) -> usize {
+        self.cx.requests.completed() + self.cx.events.len()
+    }
 }

@@ -18,12 +18,23 @@ use crate::wire::{GpuUse, Message, Offer, Rts, violation};
 pub(super) const ON_HEAP: usize = 256 << 10;
 
 /// Ties a receive to a message of `length`, and to its `send` if that is open. False if that has ended it.
-pub(super) fn tie(state: &mut State, id: RequestId, conn: ConnId, length: usize, send: Option<RequestId>) -> bool {
+pub(super) fn tie(
+    state: &mut State,
+    id: RequestId,
+    conn: ConnId,
+    length: usize,
+    send: Option<RequestId>,
+) -> bool {
     let Some(receive) = state.cx.requests.get_mut(id) else { return false };
-    if receive.ordinal == Default::default() { receive.ordinal = state.matching.next_ordinal(); }
-    (receive.conn, receive.length, receive.end, receive.stage) = (conn, length, length, Stage::Arriving { synchronous: send });
+    if receive.ordinal == Default::default() {
+        receive.ordinal = state.matching.next_ordinal();
+    }
+    (receive.conn, receive.length, receive.end, receive.stage) =
+        (conn, length, length, Stage::Arriving { synchronous: send });
     let Err(error) = receive.buffer.prepare(length) else { return true };
-    if let Some(send) = send { state.intakes.decline(&mut state.cx, (conn, send), Some(error.status())); }
+    if let Some(send) = send {
+        state.intakes.decline(&mut state.cx, (conn, send), Some(error.status()));
+    }
     ending::abort(&mut state.cx, id, error);
     false
 }
@@ -42,8 +53,14 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
     let receive = cx.requests.get_mut(id)?;
     receive.end = rts.length.min(receive.buffer.len());
     let (conn, length) = (receive.conn, receive.end);
-    let Some(link) = cx.conns.get(conn).filter(|conn| conn.is_open() && length > 0).and_then(|conn| conn.link.as_ref()) else {
-        if length == 0 { rts::complete_if_whole(cx, id) } else { ending::abort(cx, id, cx.error_of(conn)) }
+    let Some(link) =
+        cx.conns.get(conn).filter(|conn| conn.is_open() && length > 0).and_then(|conn| conn.link.as_ref())
+    else {
+        if length == 0 {
+            rts::complete_if_whole(cx, id)
+        } else {
+            ending::abort(cx, id, cx.error_of(conn))
+        }
         return None;
     };
     let key = choose::key(Operation::Fetch, &receive.buffer, link, &cx.registrations);
@@ -59,13 +76,17 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
         Some(claim) if claim.in_burst => Burst::Yes,
         _ => Burst::No,
     };
-    choose::follow(cx, id, SelectKey { remote, burst, ..key }, length, |cx, key, plan| protocols.fetch(cx, id, rts, key, plan));
+    choose::follow(cx, id, SelectKey { remote, burst, ..key }, length, |cx, key, plan| {
+        protocols.fetch(cx, id, rts, key, plan)
+    });
     Some(())
 }
 
 /// The RTS of a send that no receive has matched, and whose data has not been taken in.
 fn waiting(state: &mut State, sender @ (conn, send): Sender) -> Option<&mut Rts> {
-    if state.intakes.has(sender) { return None; }
+    if state.intakes.has(sender) {
+        return None;
+    }
     state.intakes.undecided(sender).or_else(|| {
         let message = state.matching.find_by_send(conn, send)?;
         if let Body::Rts(rts) = &mut state.matching.message_mut(message)?.body { Some(rts) } else { None }
@@ -83,16 +104,25 @@ pub(crate) fn take_in(state: &mut State, sender @ (conn, send): Sender, length: 
     state.cx.has_served = true;
     // With none, a receive has matched it meanwhile.
     let Some(&mut rts) = waiting(state, sender) else { return Ok(()) };
-    if rts.length != length { return Err(violation("it paid for another length than its RTS had")); }
+    if rts.length != length {
+        return Err(violation("it paid for another length than its RTS had"));
+    }
     let State { cx, intakes, .. } = state;
     let room = cx.waiting_room(length, ON_HEAP);
     cx.requests.reserve()?;
     intakes.begin(cx, sender, if room.is_ok() { length } else { 0 })?;
     match room {
         Ok(room) => {
-            let (id, request) = cx.requests.add(UserData::default(), Op::TakeIn { send }, &mut Buffer::owning(room), Default::default())?;
+            let (id, request) = cx.requests.add(
+                UserData::default(),
+                Op::TakeIn { send },
+                &mut Buffer::owning(room),
+                Default::default(),
+            )?;
             request.marks.owner = Owner::Worker;
-            if tie(state, id, conn, length, Some(send)) { fetch(&mut state.cx, &mut state.protocols, id, rts); }
+            if tie(state, id, conn, length, Some(send)) {
+                fetch(&mut state.cx, &mut state.protocols, id, rts);
+            }
         }
         Err(error) => {
             send::post(cx, conn, Message::Ack { send, failure: Some(error.status()) });

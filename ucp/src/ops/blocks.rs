@@ -40,11 +40,16 @@ impl Direction {
     }
 }
 
-
 /// A block that has been checked: our side, the peer's, and its key.
 pub(crate) type Checked<'a> = (Buffer, Bounds, &'a RemoteKey);
 
-pub(crate) fn start(state: &mut State, ep: EndpointId, direction: Direction, blocks: &mut [Checked<'_>], user_data: UserData) -> Result<Started> {
+pub(crate) fn start(
+    state: &mut State,
+    ep: EndpointId,
+    direction: Direction,
+    blocks: &mut [Checked<'_>],
+    user_data: UserData,
+) -> Result<Started> {
     let (cx, mut parts) = (&mut state.cx, Box::<BlockList>::default());
     let conn = cx.endpoint(ep)?.conn;
     parts.places.try_reserve_exact(blocks.len())?;
@@ -59,18 +64,29 @@ pub(crate) fn start(state: &mut State, ep: EndpointId, direction: Direction, blo
     for (index, block) in blocks.iter_mut().enumerate() {
         // A block that finds the queue empty may need no request.
         settle(state);
-        if list::get(&mut state.cx, whole).is_none_or(|parts| parts.error.is_some()) { break; }
-        if let (Err(error), Some(parts)) = (start_block(state, ep, (whole, index), block), list::get(&mut state.cx, whole)) {
+        if list::get(&mut state.cx, whole).is_none_or(|parts| parts.error.is_some()) {
+            break;
+        }
+        if let (Err(error), Some(parts)) =
+            (start_block(state, ep, (whole, index), block), list::get(&mut state.cx, whole))
+        {
             list::fail(parts, |_| Some(index), error);
         }
     }
     // For the stores to mapped memory.
     fence(Ordering::SeqCst);
-    if state.cx.requests.get(whole).is_some() { send::queue_up(&mut state.cx, conn, whole); }
+    if state.cx.requests.get(whole).is_some() {
+        send::queue_up(&mut state.cx, conn, whole);
+    }
     Ok(Started::Pending(whole))
 }
 
-fn start_block(state: &mut State, ep: EndpointId, (whole, index): (RequestId, usize), (buffer, place, key): &mut Checked<'_>) -> Result<()> {
+fn start_block(
+    state: &mut State,
+    ep: EndpointId,
+    (whole, index): (RequestId, usize),
+    (buffer, place, key): &mut Checked<'_>,
+) -> Result<()> {
     let (cx, target, user_data) = (&mut state.cx, (place.start, *key), UserData(whole.0 as usize));
     // A request that has started must be adopted.
     list::get(cx, whole).ok_or(Status::NoElem)?.parts.try_reserve(2)?;
@@ -85,7 +101,8 @@ fn start_block(state: &mut State, ep: EndpointId, (whole, index): (RequestId, us
     start(cx, ep, target, buffer, user_data).and_then(|started| adopt(cx, started))?;
     if key.is_counted() && place.len > 0 {
         let notice = Notice { length: place.len, access: place.access, data: None };
-        rma::notify(cx, ep, target, notice, &mut Buffer::default(), user_data).and_then(|started| adopt(cx, started))?;
+        rma::notify(cx, ep, target, notice, &mut Buffer::default(), user_data)
+            .and_then(|started| adopt(cx, started))?;
     }
     Ok(())
 }

@@ -15,34 +15,64 @@ use crate::types::*;
 use crate::wire::{Message, Rts};
 
 #[inline(always)]
-pub(crate) fn receive(state: &mut State, wanted: Wanted, into: &mut Buffer, user_data: UserData) -> Result<Started> {
-    if let Some(message) = state.matching.find(wanted) { return receive_waiting(state, message, into, user_data); }
+pub(crate) fn receive(
+    state: &mut State,
+    wanted: Wanted,
+    into: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
+    if let Some(message) = state.matching.find(wanted) {
+        return receive_waiting(state, message, into, user_data);
+    }
     let (tag, mask) = wanted.unwrap_or((Tag::default(), TagMask::NONE));
-    let posted = state.matching.post(wanted, #[inline(always)] || {
-        let (id, receive) = state.cx.requests.add(user_data, Op::TagReceive { mask }, into, Default::default())?;
-        (receive.stage, receive.tag, receive.length, receive.marks.is_untagged) = (Stage::Posted, tag, 0, wanted.is_none());
-        Ok(id)
-    });
+    let posted = state.matching.post(
+        wanted,
+        #[inline(always)]
+        || {
+            let (id, receive) =
+                state.cx.requests.add(user_data, Op::TagReceive { mask }, into, Default::default())?;
+            (receive.stage, receive.tag, receive.length, receive.marks.is_untagged) =
+                (Stage::Posted, tag, 0, wanted.is_none());
+            Ok(id)
+        },
+    );
     posted.map(Started::Pending)
 }
 
 pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> Option<Probed> {
     let id = state.matching.find(Some((tag, mask)))?;
-    if claim { state.matching.claim(id); }
+    if claim {
+        state.matching.claim(id);
+    }
     let waiting = state.matching.messages().get(id)?;
-    Some(Probed { tag: waiting.tag, length: waiting.message.body.length(), data: waiting.message.data, message: claim.then_some(id) })
+    Some(Probed {
+        tag: waiting.tag,
+        length: waiting.message.body.length(),
+        data: waiting.message.data,
+        message: claim.then_some(id),
+    })
 }
 
 #[inline(never)]
-pub(crate) fn receive_waiting(state: &mut State, message: MessageId, into: &mut Buffer, user_data: UserData) -> Result<Started> {
+pub(crate) fn receive_waiting(
+    state: &mut State,
+    message: MessageId,
+    into: &mut Buffer,
+    user_data: UserData,
+) -> Result<Started> {
     state.cx.requests.reserve()?;
     let unknown = || Status::NoElem.because("the message has been received already, or is another worker's");
     let waiting = state.matching.messages().get(message).ok_or_else(unknown)?;
-    let (tag, ordinal, &Arrived { conn, data, ref body, .. }) = (waiting.tag, waiting.ordinal, &waiting.message);
+    let (tag, ordinal, &Arrived { conn, data, ref body, .. }) =
+        (waiting.tag, waiting.ordinal, &waiting.message);
     let (length, buffered) = (body.length(), body.buffered());
     let whole = match body {
         Body::Inline(bytes) => Some(bytes.bytes()),
-        Body::Eager { data, synchronous: None } if state.cx.conns.get(conn).is_some_and(|it| it.inflow.is_none()) => Some(data.bytes()),
+        Body::Eager { data, synchronous: None }
+            if state.cx.conns.get(conn).is_some_and(|it| it.inflow.is_none()) =>
+        {
+            Some(data.bytes())
+        }
         _ => None,
     };
     let started = if let Some(bytes) = whole.filter(|_| into.is_plain() && length <= into.len()) {
@@ -51,7 +81,12 @@ pub(crate) fn receive_waiting(state: &mut State, message: MessageId, into: &mut 
         Started::Done(Outcome { tag, length, data, ordinal, ..Outcome::default() })
     } else {
         let waiting = state.matching.remove(message).ok_or_else(unknown)?;
-        let (id, receive) = state.cx.requests.add(user_data, Op::TagReceive { mask: TagMask::ALL }, into, Default::default())?;
+        let (id, receive) = state.cx.requests.add(
+            user_data,
+            Op::TagReceive { mask: TagMask::ALL },
+            into,
+            Default::default(),
+        )?;
         receive.set_label(Label { tag: (!waiting.is_untagged).then_some(tag), data });
         receive.ordinal = ordinal;
         receive_body(state, id, conn, message, waiting.message.body);
@@ -68,24 +103,39 @@ pub(super) fn take_receive(state: &mut State, label: Label) -> Option<RequestId>
 }
 
 pub(super) fn receive_body(state: &mut State, id: RequestId, conn: ConnId, message: MessageId, body: Body) {
-    if !rendezvous::tie(state, id, conn, body.length(), body.send()) { return; }
+    if !rendezvous::tie(state, id, conn, body.length(), body.send()) {
+        return;
+    }
     let cx = &mut state.cx;
     match body {
         Body::Inline(data) => receive_whole(cx, id, data.bytes()),
-        Body::Eager { data, .. } => redirect(cx, conn, message, &data, id).unwrap_or_else(|| receive_whole(cx, id, data.bytes())),
+        Body::Eager { data, .. } => {
+            redirect(cx, conn, message, &data, id).unwrap_or_else(|| receive_whole(cx, id, data.bytes()))
+        }
         Body::Rts(rts) => rendezvous::receive(state, id, conn, rts),
         Body::Lost { cause: Status::NoMemory, synchronous, length } => {
-            if let Some(send) = synchronous { send::post(cx, conn, Message::Ack { send, failure: Some(Status::NoMemory) }); }
-            ending::abort(cx, id, Status::NoMemory.because(format!("there was no memory to keep a message of {length} bytes")));
+            if let Some(send) = synchronous {
+                send::post(cx, conn, Message::Ack { send, failure: Some(Status::NoMemory) });
+            }
+            ending::abort(
+                cx,
+                id,
+                Status::NoMemory.because(format!("there was no memory to keep a message of {length} bytes")),
+            );
         }
         Body::Lost { .. } => ending::abort(cx, id, cx.error_of(conn)),
         Body::Returned { data: Some(data), .. } => receive_returned(cx, id, data),
-        Body::Returned { data: None, .. } => _ = cx.requests.get(id).map(|receive| state.heirs.insert(receive.ordinal, Heir::Receive(id))),
+        Body::Returned { data: None, .. } => {
+            _ = cx.requests.get(id).map(|receive| state.heirs.insert(receive.ordinal, Heir::Receive(id)))
+        }
     }
 }
 
 pub(super) fn receive_returned(cx: &mut Cx, id: RequestId, data: Result<HeapBuf>) {
-    match data { Ok(data) => receive_whole(cx, id, data.bytes()), Err(error) => ending::abort(cx, id, error) }
+    match data {
+        Ok(data) => receive_whole(cx, id, data.bytes()),
+        Err(error) => ending::abort(cx, id, error),
+    }
 }
 
 fn receive_whole(cx: &mut Cx, id: RequestId, data: Bytes<'_>) {
@@ -97,7 +147,12 @@ fn receive_whole(cx: &mut Cx, id: RequestId, data: Bytes<'_>) {
 
 /// Moves what has come of a message to a receive, if it is the one that is still arriving.
 fn redirect(cx: &mut Cx, conn: ConnId, message: MessageId, data: &HeapBuf, id: RequestId) -> Option<()> {
-    let inflow = cx.conns.get_mut(conn)?.inflow.as_mut().filter(|inflow| matches!(inflow.sink, Sink::Unexpected(it) if it == message))?;
+    let inflow = cx
+        .conns
+        .get_mut(conn)?
+        .inflow
+        .as_mut()
+        .filter(|inflow| matches!(inflow.sink, Sink::Unexpected(it) if it == message))?;
     let receive = cx.requests.get_mut(id)?;
     receive.buffer.write(0, data.bytes().take(inflow.landed));
     (receive.done, inflow.sink) = (inflow.landed, Sink::Request(id));
@@ -108,7 +163,12 @@ fn redirect(cx: &mut Cx, conn: ConnId, message: MessageId, data: &HeapBuf, id: R
 #[inline(always)]
 pub(crate) fn on_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> Result<()> {
     let Some(id) = state.matching.take_receive(Some(tag)) else { return keep_whole(state, conn, tag, data) };
-    match state.cx.requests.get_mut(id).filter(|receive| receive.buffer.is_plain() && data.len() <= receive.buffer.len()) {
+    match state
+        .cx
+        .requests
+        .get_mut(id)
+        .filter(|receive| receive.buffer.is_plain() && data.len() <= receive.buffer.len())
+    {
         Some(receive) => {
             (receive.tag, receive.length, receive.ordinal) = (tag, data.len(), state.matching.next_ordinal());
             receive.buffer.write(0, data);
@@ -121,8 +181,12 @@ pub(crate) fn on_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_
 
 #[inline(never)]
 fn unpack_whole(state: &mut State, id: RequestId, conn: ConnId, tag: Tag, data: Bytes<'_>) {
-    if let Some(receive) = state.cx.requests.get_mut(id) { receive.tag = tag; }
-    if rendezvous::tie(state, id, conn, data.len(), None) { receive_whole(&mut state.cx, id, data); }
+    if let Some(receive) = state.cx.requests.get_mut(id) {
+        receive.tag = tag;
+    }
+    if rendezvous::tie(state, id, conn, data.len(), None) {
+        receive_whole(&mut state.cx, id, data);
+    }
 }
 
 #[inline(never)]
@@ -133,7 +197,9 @@ fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> Res
         Body::Inline(bytes)
     } else {
         let mut body = room_for(&mut state.cx, data.len(), None);
-        if let Body::Eager { data: room, .. } = &mut body { room.room().copy_from(data); }
+        if let Body::Eager { data: room, .. } = &mut body {
+            room.room().copy_from(data);
+        }
         body
     };
     keep(state, conn, tag.into(), body).map(drop)
@@ -154,7 +220,13 @@ fn keep(state: &mut State, conn: ConnId, Label { tag, data }: Label, body: Body)
 }
 
 /// Any other message that comes with its data.
-pub(crate) fn on_eager(state: &mut State, conn: ConnId, label: Label, synchronous: Option<RequestId>, payload: Payload<'_>) -> Result<Taken> {
+pub(crate) fn on_eager(
+    state: &mut State,
+    conn: ConnId,
+    label: Label,
+    synchronous: Option<RequestId>,
+    payload: Payload<'_>,
+) -> Result<Taken> {
     let Some(id) = take_receive(state, label) else {
         let body = room_for(&mut state.cx, payload.total, synchronous);
         return keep(state, conn, label, body).map(|message| Taken::Into(Sink::Unexpected(message)));
@@ -186,7 +258,8 @@ pub(crate) fn lose_unfinished(state: &mut State, sink: Option<Sink>) -> Option<(
     let Sink::Unexpected(message) = sink? else { return None };
     let arrived = state.matching.message_mut(message)?;
     let (conn, buffered) = (arrived.conn, arrived.body.buffered());
-    arrived.body = Body::Lost { length: arrived.body.length(), cause: Status::ConnectionReset, synchronous: None };
+    arrived.body =
+        Body::Lost { length: arrived.body.length(), cause: Status::ConnectionReset, synchronous: None };
     flow::hold(&mut state.cx, conn, 0, Class::Tagged).ok()?;
     flow::release(&mut state.cx, conn, buffered, Class::Tagged);
     Some(())

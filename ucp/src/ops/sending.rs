@@ -20,7 +20,10 @@ const DORMANT_TURNS: u8 = 64;
 
 /// Which peers get a turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Whom { All, Lively }
+pub(crate) enum Whom {
+    All,
+    Lively,
+}
 
 /// Sends what it can. Non-zero if anything moved.
 #[inline(never)]
@@ -29,7 +32,9 @@ pub(crate) fn progress_sends(state: &mut State, whom: Whom) -> usize {
     let is_for_all = whom == Whom::All || state.cx.lists.sending.len() <= CROWD || state.rounds == 0;
     let (mut work, mut index) = (0, 0);
     while let Some(&id) = state.cx.lists.sending.get(index) {
-        if is_for_all || state.cx.conns.get(id).is_none_or(|conn| conn.queue.idle_turns < DORMANT_TURNS) { work += turn(state, id); }
+        if is_for_all || state.cx.conns.get(id).is_none_or(|conn| conn.queue.idle_turns < DORMANT_TURNS) {
+            work += turn(state, id);
+        }
         let conn = state.cx.conns.get(id).filter(|conn| conn.link.is_some() && conn.error().is_none());
         if conn.is_some_and(|conn| !conn.gate().is_clear || conn.queue.last_buffered().is_some()) {
             index += 1;
@@ -43,13 +48,18 @@ pub(crate) fn progress_sends(state: &mut State, whom: Whom) -> usize {
 
 /// One connection's turn.
 pub(super) fn turn(state: &mut State, id: ConnId) -> usize {
-    let Some(conn) = state.cx.conns.get_mut(id).filter(|conn| conn.link.is_some() && conn.error().is_none()) else { return 0 };
+    let Some(conn) = state.cx.conns.get_mut(id).filter(|conn| conn.link.is_some() && conn.error().is_none())
+    else {
+        return 0;
+    };
     conn.queue.moved = 0;
     let mut work = 0;
     while work < TURN && step(state, id) == Some(true) {
         work += 1;
         // A flush that may now go on must not fall behind the operations that came after it.
-        while let Some(ep) = state.cx.next_to_advance() { flush::advance_endpoint(&mut state.cx, ep); }
+        while let Some(ep) = state.cx.next_to_advance() {
+            flush::advance_endpoint(&mut state.cx, ep);
+        }
     }
     let cx = &mut state.cx;
     work += send::end_flushed(cx, id);
@@ -66,14 +76,19 @@ pub(super) fn turn(state: &mut State, id: ConnId) -> usize {
 /// Takes one step with whatever is first, and says whether that moved.
 fn step(state: &mut State, id: ConnId) -> Option<bool> {
     let cx = &mut state.cx;
-    cx.conns.get(id).filter(|conn| conn.error().is_none() && conn.queue.moved < TURN_BYTES && !conn.queue.is_paused())?;
+    cx.conns
+        .get(id)
+        .filter(|conn| conn.error().is_none() && conn.queue.moved < TURN_BYTES && !conn.queue.is_paused())?;
     match send::send_urgent(cx, id) {
         Moved::NothingWaits => {}
         moved => return Some(moved == Moved::Something),
     }
     if let Some(&first) = cx.conns.get(id)?.queue.granted.front() {
         let step = state.protocols.resume(cx, first);
-        return Some(step.map_or_else(|| cx.conns.get_mut(id)?.queue.granted.pop_front().map(|_| Step::Moved), Some)? == Step::Moved);
+        return Some(
+            step.map_or_else(|| cx.conns.get_mut(id)?.queue.granted.pop_front().map(|_| Step::Moved), Some)?
+                == Step::Moved,
+        );
     }
     match cx.conns.get(id)?.queue.confirmations.front() {
         Some(&first) if is_queued(cx, first) => Some(flush::advance(cx, first) == Step::Moved),
@@ -82,10 +97,14 @@ fn step(state: &mut State, id: ConnId) -> Option<bool> {
     }
 }
 
-fn is_queued(cx: &Cx, id: RequestId) -> bool { cx.requests.get(id).is_some_and(|request| request.stage == Stage::Queued) }
+fn is_queued(cx: &Cx, id: RequestId) -> bool {
+    cx.requests.get(id).is_some_and(|request| request.stage == Stage::Queued)
+}
 
 fn next_operation(state: &mut State, id: ConnId) -> Option<bool> {
-    if state.cx.conns.get(id)?.queue.operations.has_stalled() && Class::ALL.into_iter().any(|class| resume(state, id, class) == Some(true)) {
+    if state.cx.conns.get(id)?.queue.operations.has_stalled()
+        && Class::ALL.into_iter().any(|class| resume(state, id, class) == Some(true))
+    {
         return Some(true);
     }
     let conn = state.cx.conns.get_mut(id).filter(|conn| conn.queue.takes_control())?;
@@ -102,7 +121,11 @@ fn next_operation(state: &mut State, id: ConnId) -> Option<bool> {
             return Some(true);
         }
     };
-    match if operations.first_stalled(class).is_some() { Step::Wait(Reason::Refused(class)) } else { advance(state, id, first) } {
+    match if operations.first_stalled(class).is_some() {
+        Step::Wait(Reason::Refused(class))
+    } else {
+        advance(state, id, first)
+    } {
         Step::Wait(Reason::Refused(class)) => stall(&mut state.cx, id, first, class),
         step => Some(step == Step::Moved),
     }
@@ -112,15 +135,26 @@ fn next_operation(state: &mut State, id: ConnId) -> Option<bool> {
 fn resume(state: &mut State, id: ConnId, class: Class) -> Option<bool> {
     let operations = &state.cx.conns.get(id).filter(|conn| conn.queue.takes_control())?.queue.operations;
     let first = operations.first_stalled(class)?;
-    if is_queued(&state.cx, first) || operations.is_gap(first) { return Some(advance(state, id, first) == Step::Moved); }
+    if is_queued(&state.cx, first) || operations.is_gap(first) {
+        return Some(advance(state, id, first) == Step::Moved);
+    }
     state.cx.conns.get_mut(id)?.queue.operations.drop_first_stalled(class);
     Some(true)
 }
 
 fn stall(cx: &mut Cx, conn: ConnId, id: RequestId, class: Class) -> Option<bool> {
-    let has_moved = cx.conns.get_mut(conn)?.queue.operations.stall(id, class).map_err(|error| cx.fail(conn, error)).ok()?;
+    let has_moved = cx
+        .conns
+        .get_mut(conn)?
+        .queue
+        .operations
+        .stall(id, class)
+        .map_err(|error| cx.fail(conn, error))
+        .ok()?;
     // A put's request ends before it has landed, so only a flush can tell of that.
-    if class != Class::OneSided { ending::set_aside(cx, id); }
+    if class != Class::OneSided {
+        ending::set_aside(cx, id);
+    }
     Some(has_moved)
 }
 
@@ -131,7 +165,9 @@ fn advance(state: &mut State, conn: ConnId, id: RequestId) -> Step {
         Some(_) => start::advance(state, id),
         None => {
             // Its receive fails as it asks for the data, and so cannot get a later message.
-            if let Some((label, length)) = state.cx.conns.get_mut(conn).and_then(|conn| conn.queue.operations.take_gap(id)) {
+            if let Some((label, length)) =
+                state.cx.conns.get_mut(conn).and_then(|conn| conn.queue.operations.take_gap(id))
+            {
                 send::post(&mut state.cx, conn, Rts::bare(id, length).tagged(label));
             }
             Step::Moved

@@ -34,9 +34,14 @@ pub(crate) enum Recalled {
     Arriving(MessageId, Ordinal),
 }
 
-
 /// Gives the message's id, unless a posted receive has taken it.
-pub(crate) fn put_back(state: &mut State, home: Home, ordinal: Ordinal, length: usize, data: Option<Result<HeapBuf>>) -> Result<MessageId> {
+pub(crate) fn put_back(
+    state: &mut State,
+    home: Home,
+    ordinal: Ordinal,
+    length: usize,
+    data: Option<Result<HeapBuf>>,
+) -> Result<MessageId> {
     state.heirs.try_reserve(1)?;
     let (is_arriving, body) = (data.is_none(), Body::Returned { length, data });
     let (label, receive) = match home {
@@ -48,9 +53,17 @@ pub(crate) fn put_back(state: &mut State, home: Home, ordinal: Ordinal, length: 
         tag::receive_body(state, id, ConnId::default(), MessageId::default(), body);
         return Ok(MessageId::default());
     }
-    let message = state.matching.keep(label.tag, Some(ordinal), Arrived { conn: ConnId::default(), since: Stamp::now(), data: label.data, body })?;
-    if matches!(home, Home::Aside) { state.matching.claim(message); }
-    if is_arriving { state.heirs.insert(ordinal, Heir::Waiting(message)); }
+    let message = state.matching.keep(
+        label.tag,
+        Some(ordinal),
+        Arrived { conn: ConnId::default(), since: Stamp::now(), data: label.data, body },
+    )?;
+    if matches!(home, Home::Aside) {
+        state.matching.claim(message);
+    }
+    if is_arriving {
+        state.heirs.insert(ordinal, Heir::Waiting(message));
+    }
     Ok(message)
 }
 
@@ -69,7 +82,9 @@ pub(crate) fn recall(state: &mut State, id: RequestId, is_aside: bool) -> Result
     };
     let is_heir = state.heirs.get(&ordinal) == Some(&Heir::Receive(id));
     let message = put_back(state, home, ordinal, length, None)?;
-    let Some(heir) = state.cx.requests.get_mut(id).filter(|_| is_heir) else { return Ok(Recalled::Arriving(message, ordinal)) };
+    let Some(heir) = state.cx.requests.get_mut(id).filter(|_| is_heir) else {
+        return Ok(Recalled::Arriving(message, ordinal));
+    };
     heir.ordinal = Ordinal::NONE;
     ending::abort(&mut state.cx, id, Status::Canceled.into());
     Ok(Recalled::Cancelled(message))
@@ -80,7 +95,11 @@ pub(crate) fn supply(state: &mut State, ordinal: Ordinal, bytes: Result<HeapBuf>
     match state.heirs.remove(&ordinal) {
         Some(Heir::Receive(id)) => tag::receive_returned(&mut state.cx, id, bytes),
         Some(Heir::Waiting(message)) => {
-            if let Some(Arrived { body: Body::Returned { data, .. }, .. }) = state.matching.message_mut(message) { *data = Some(bytes); }
+            if let Some(Arrived { body: Body::Returned { data, .. }, .. }) =
+                state.matching.message_mut(message)
+            {
+                *data = Some(bytes);
+            }
         }
         None => {}
     }
