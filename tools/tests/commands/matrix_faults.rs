@@ -15,7 +15,7 @@ use crate::matrix_runs::{INJECT, results, server};
 use crate::{Shell, column, has};
 
 /// The kinds of ucp's messages that hold an untagged message, a put and an atomic on an array.
-const LABELLED: u8 = 8;
+const EAGER_FULL: u8 = 2;
 const PUT: u8 = 20;
 const ARRAY: u8 = 27;
 /// It counts as a put.
@@ -101,7 +101,7 @@ fn first_of_two_failed(finished: &Finished, shell: &Shell, kind: &str, why: &str
 
 #[test]
 fn one_byte_corrupted_in_transit_fails_its_case() {
-    for (function, kind, place) in [("INJECT", LABELLED, "the message"), ("INJECT_WRITE", PUT, "the target")]
+    for (function, kind, place) in [("INJECT", EAGER_FULL, "the message"), ("INJECT_WRITE", PUT, "the target")]
     {
         let (finished, shell) =
             run_spoilt(&format!("class_function: FT_FUNC_{function}"), (kind, 13, Fault::FlipLastByte));
