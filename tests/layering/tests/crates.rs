@@ -93,16 +93,45 @@ fn ucp() {
             "proto",
             "context",
             "wireup",
-            "op",
+            "ops",
             "worker",
             "report",
             "raw",
             "api",
+            "fuzz",
         ],
         transports: &[],
         protocols: Some("proto"),
-        never_wait: Some(("datatype", "op")),
-        unsafe_files: &[],
+        never_wait: Some(("datatype", "ops")),
+        unsafe_files: &[
+            "access/elements.rs",
+            "access/window.rs",
+            "api/buffer.rs",
+            "api/driver.rs",
+            "api/foreign.rs",
+            "api/gpu.rs",
+            "api/issue.rs",
+            "api/memory.rs",
+            "api/parcel.rs",
+            "api/scope.rs",
+            "collections/paged.rs",
+            "datatype/buffer.rs",
+            "datatype/heap_buf.rs",
+            "datatype/pool.rs",
+            "fuzz.rs",
+            "memory/device.rs",
+            "memory/gpu_region.rs",
+            "memory/key.rs",
+            "memory/region.rs",
+            "memory/table.rs",
+            "raw/context.rs",
+            "raw/entered.rs",
+            "raw/worker.rs",
+            "wireup/descriptors.rs",
+            "worker/process.rs",
+            "worker/progress.rs",
+            "worker/shared.rs",
+        ],
     };
     assert_layered("ucp/src", rules);
 }
@@ -160,4 +189,39 @@ fn capi() {
         "uct/worker.rs",
     ];
     assert_layered("ucp/capi/src", Rules { order, unsafe_files, ..Rules::default() });
+}
+
+#[test]
+fn gmem() {
+    let order = &[
+        "limits",
+        "ids",
+        "address",
+        "launcher",
+        "store",
+        "options",
+        "group",
+        "mapping",
+        "transfer",
+        "agreement",
+        "space",
+        "registered",
+        "pool",
+        "segment",
+    ];
+    let unsafe_files = &[
+        "mapping.rs",
+        "pool.rs",
+        "registered.rs",
+        "segment.rs",
+        "space/job.rs",
+        "space/member.rs",
+        "space/member_ops.rs",
+        "space/mod.rs",
+        "space/pool_worker.rs",
+        "space/presence.rs",
+        "space/share.rs",
+        "transfer.rs",
+    ];
+    assert_layered("ucp/gmem/src", Rules { order, unsafe_files, ..Rules::default() });
 }
