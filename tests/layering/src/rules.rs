@@ -22,6 +22,8 @@ pub struct Rules<'a> {
     pub protocols: Option<&'a str>,
     /// The first and the last of the modules that may not sleep or yield, because they run under the worker's lock.
     pub never_wait: Option<(&'a str, &'a str)>,
+    /// The public handles, whose methods stand with the feature that they belong to, in their type's own folder.
+    pub handles: &'a [&'a str],
     /// Exactly the files that have `unsafe` in them.
     pub unsafe_files: &'a [&'a str],
 }
@@ -187,10 +189,13 @@ impl<'a> Check<'a> {
     }
 
     fn impls(&mut self) {
+        let folder = |file: &str| file.rsplit_once('/').map(|(folder, _)| folder.to_owned());
         for (id, module) in self.code.modules.iter().enumerate() {
             for path in &module.impls {
                 if let Some(home) = self.code.definer(id, path, Kind::Item).map(|home| self.file(home))
                     && home != module.file
+                    && !(path.segments.last().is_some_and(|name| self.rules.handles.contains(&name.as_str()))
+                        && folder(home) == folder(&module.file))
                 {
                     let (file, line, name) = (&module.file, path.line, path.segments.join("::"));
                     self.faults.push(format!("{file}:{line} has an `impl {name}`, which belongs in {home}"));

@@ -102,6 +102,7 @@ fn ucp() {
         ],
         transports: &[],
         protocols: Some("proto"),
+        handles: &["Context", "Worker", "Endpoint", "Request"],
         never_wait: Some(("datatype", "ops")),
         unsafe_files: &[
             "access/elements.rs",
@@ -223,5 +224,5 @@ fn gmem() {
         "space/share.rs",
         "transfer.rs",
     ];
-    assert_layered("ucp/gmem/src", Rules { order, unsafe_files, ..Rules::default() });
+    assert_layered("ucp/gmem/src", Rules { order, handles: &["Group"], unsafe_files, ..Rules::default() });
 }

@@ -247,10 +247,12 @@ fn a_copy_with_a_dead_neighbour_fails_at_once() {
             Rank(0) => return drop(group.store().get("done", PATIENCE).unwrap()),
             Rank(1) => {}
             _ => {
+                segment.words(Rank(1)).unwrap()[0].store(1, SeqCst);
                 wait_until("the store has stopped", || segment.words(Rank(2)).unwrap()[0].load(SeqCst) == 1);
                 die();
             }
         }
+        wait_until("rank 2 has left the barrier", || segment.words(Rank(1)).unwrap()[0].load(SeqCst) == 1);
         stop(pids[0]);
         // SAFETY: the bytes are static.
         unsafe { pool.start(&[Transfer::put(theirs, b"b")]) }.unwrap();

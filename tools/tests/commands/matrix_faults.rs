@@ -101,7 +101,8 @@ fn first_of_two_failed(finished: &Finished, shell: &Shell, kind: &str, why: &str
 
 #[test]
 fn one_byte_corrupted_in_transit_fails_its_case() {
-    for (function, kind, place) in [("INJECT", EAGER_FULL, "the message"), ("INJECT_WRITE", PUT, "the target")]
+    for (function, kind, place) in
+        [("INJECT", EAGER_FULL, "the message"), ("INJECT_WRITE", PUT, "the target")]
     {
         let (finished, shell) =
             run_spoilt(&format!("class_function: FT_FUNC_{function}"), (kind, 13, Fault::FlipLastByte));

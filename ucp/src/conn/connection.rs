@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::atomic::{Ordering, compiler_fence};
 use std::time::Instant;
 
 use bitflags::bitflags;
@@ -30,6 +31,8 @@ impl Count {
     #[inline(always)]
     pub fn add(&mut self, bytes: usize) {
         self.messages += 1;
+        // Joined into one vector addition, the two take three times as many instructions.
+        compiler_fence(Ordering::Release);
         self.bytes = self.bytes.wrapping_add(bytes as u64);
     }
 }

@@ -2,12 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_ucs::Result;
 use rucx_uct::{Mapping, Placement};
 
 use super::allowance::Allowance;
 use crate::types::{ByClass, Class};
-use crate::wire::violation;
 
 /// What a buffered message costs beyond its data: its entry, its indexes and the allocator's header.
 pub(crate) const OVERHEAD: usize = 192;
@@ -168,12 +166,11 @@ impl Budget {
 
     /// Accounts for an arrived message. True if the peer is running low.
     #[inline(always)]
-    pub fn spend(&mut self, account: &mut Account, length: usize) -> Result<bool> {
-        let cost = length.saturating_add(OVERHEAD);
-        account.granted =
-            account.granted.checked_sub(cost).ok_or_else(|| violation("it exceeded its credit"))?;
+    pub fn spend(&mut self, account: &mut Account, length: usize) -> Option<bool> {
+        let cost = length.checked_add(OVERHEAD)?;
+        account.granted = account.granted.checked_sub(cost)?;
         self.granted -= cost;
-        Ok(account.is_low())
+        Some(account.is_low())
     }
 
     #[inline]

@@ -30,6 +30,14 @@ pub enum Data<'a> {
     Generic(Box<dyn Generic>),
 }
 
+impl Data<'_> {
+    /// Its memory, if that is one buffer.
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Option<Span> {
+        if let Data::Bytes(span) | Data::Registered(span, _) = *self { Some(span) } else { None }
+    }
+}
+
 /// A datatype that the caller converts to and from bytes.
 pub trait Generic: Send {
     /// How many bytes it packs to, or has room for.
@@ -111,6 +119,15 @@ impl Buffer {
         };
         // SAFETY: the caller's promise.
         unsafe { Buffer::new(data, unpacked_by) }
+    }
+
+    /// One piece that is known to be the host's.
+    ///
+    /// # Safety
+    /// As for [`Buffer::sink`].
+    #[inline(always)]
+    pub unsafe fn plain(whole: Span) -> Buffer {
+        Buffer { whole, extra: None }
     }
 
     #[inline(always)]

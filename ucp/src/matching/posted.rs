@@ -6,7 +6,10 @@ use super::posted_index::PostedIndex;
 use crate::collections::KEPT_SLOTS;
 use crate::types::{RequestId, Tag, TagMask};
 
-/// Most are matched in the order in which they were posted, so one is hashed only once a message has passed it.
+/// A receive this near the front is found sooner by looking than by a hash.
+const NEAR: usize = 8;
+
+/// Most are matched in about the order in which they were posted, so one is hashed only once a message has passed it by far.
 #[derive(Default)]
 pub(crate) struct Posted {
     hashed: PostedIndex,
@@ -23,7 +26,7 @@ impl Posted {
     }
 
     #[inline(always)]
-    fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.fresh.len() != self.fresh.capacity()
     }
 
@@ -53,6 +56,18 @@ impl Posted {
 
     #[inline(never)]
     fn search(&mut self, tag: Tag) -> Option<RequestId> {
+        let near = self.fresh.get_mut(self.first..).filter(|_| self.hashed.is_empty()).unwrap_or_default();
+        let Some(position) = near.iter().take(NEAR).position(|&(key, mask, _)| tag.0 & mask.0 == key) else {
+            return self.search_far(tag);
+        };
+        let (_, _, request) = near[position];
+        near.copy_within(..position, 1);
+        self.drop_first();
+        Some(request)
+    }
+
+    #[inline(never)]
+    fn search_far(&mut self, tag: Tag) -> Option<RequestId> {
         self.hashed.take(tag).or_else(|| self.take_fresh(|key, mask, _| tag.0 & mask.0 == key))
     }
 

@@ -30,12 +30,18 @@ impl Matching {
         if is_tagged { &mut self.tagged } else { &mut self.untagged }
     }
 
-    /// Queues the receive that `make` makes, once there is room for it.
+    /// Makes sure that there is room for the next receive of this kind.
+    pub fn reserve(&mut self, wanted: Wanted) -> Result<()> {
+        self.posted(wanted.is_some()).reserve()
+    }
+
+    /// Queues the receive that `make` makes, if there is room for it.
     #[inline(always)]
-    pub fn post(&mut self, wanted: Wanted, make: impl FnOnce() -> Result<RequestId>) -> Result<RequestId> {
+    pub fn post(&mut self, wanted: Wanted, make: impl FnOnce() -> Option<RequestId>) -> Option<RequestId> {
         let (posted, (tag, mask)) = (self.posted(wanted.is_some()), wanted.unwrap_or(ANY));
-        posted.reserve()?;
-        make().inspect(|id| posted.add(tag, mask, *id))
+        let id = if posted.has_room() { make()? } else { return None };
+        posted.add(tag, mask, id);
+        Some(id)
     }
 
     pub fn withdraw(&mut self, wanted: Wanted, id: RequestId) {

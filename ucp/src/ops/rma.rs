@@ -2,7 +2,7 @@
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::gpu::Gpu;
-use rucx_uct::{Bytes, MemoryType, RemoteAddress};
+use rucx_uct::{Bytes, BytesMut, MemoryType, RemoteAddress};
 
 use super::state::State;
 use super::{choose, send as start};
@@ -147,7 +147,21 @@ pub(crate) fn notify(
     enqueue(cx, ep, (at, key), Rma::Notice(notice), buffer, user_data)
 }
 
+/// A get that needs no request. False if nothing came of it.
 #[inline(always)]
+pub(crate) fn get_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, into: BytesMut<'_>) -> bool {
+    !into.is_empty()
+        && rma_mapped::at_once(
+            cx,
+            ep,
+            key,
+            into.len(),
+            #[inline(always)]
+            |window| Ok(into.copy_from(window.read(at, into.len())?)),
+        )
+        .is_some()
+}
+
 pub(crate) fn get(
     cx: &mut Cx,
     ep: EndpointId,
@@ -161,17 +175,7 @@ pub(crate) fn get(
     }
     key.bounds().admit(at, len, Access::REMOTE_READ)?;
     into.prepare(len)?;
-    if !into.is_on_gpu()
-        && rma_mapped::at_once(
-            cx,
-            ep,
-            key,
-            len,
-            #[inline(always)]
-            |window| window.read(at, len).map(|data| into.write(0, data)),
-        )
-        .is_some()
-    {
+    if into.contiguous().is_some_and(|room| get_mapped(cx, ep, (at, key), room)) {
         return Ok(Started::done(len));
     }
     enqueue(cx, ep, (at, key), Rma::Get { asked: 0 }, into, user_data)
@@ -205,6 +209,12 @@ pub(crate) fn atomic(
     user_data: UserData,
 ) -> Result<Started> {
     key.bounds().admit_atomic(at, atomic)?;
+    if old.is_plain()
+        && let Some(value) = atomic_mapped(cx, ep, (at, key), atomic)
+    {
+        old.store(value);
+        return Ok(Started::done(old.len()));
+    }
     enqueue(cx, ep, (at, key), Rma::Atomic(atomic), old, user_data)
 }
 

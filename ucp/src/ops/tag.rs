@@ -1,8 +1,10 @@
 //! Messages that receives match, at their receiver.
 
+use std::mem;
+
 use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
-use rucx_uct::Bytes;
+use rucx_uct::{Bytes, BytesMut};
 
 use super::rendezvous::{self, ON_HEAP};
 use super::state::{Heir, State};
@@ -14,7 +16,6 @@ use crate::request::{Op, Stage};
 use crate::types::*;
 use crate::wire::{Message, Rts};
 
-#[inline(always)]
 pub(crate) fn receive(
     state: &mut State,
     wanted: Wanted,
@@ -24,19 +25,33 @@ pub(crate) fn receive(
     if let Some(message) = state.matching.find(wanted) {
         return receive_waiting(state, message, into, user_data);
     }
+    state.matching.reserve(wanted).and(state.cx.requests.reserve())?;
+    Ok(Started::Pending(post(state, wanted, || mem::take(into), user_data).ok_or(Status::NoMemory)?))
+}
+
+/// Posts a receive that no waiting message fits, unless that would need an allocation.
+#[inline(always)]
+pub(crate) fn post(
+    state: &mut State,
+    wanted: Wanted,
+    into: impl FnOnce() -> Buffer,
+    user_data: UserData,
+) -> Option<RequestId> {
     let (tag, mask) = wanted.unwrap_or((Tag::default(), TagMask::NONE));
-    let posted = state.matching.post(
+    state.matching.post(
         wanted,
         #[inline(always)]
         || {
-            let (id, receive) =
-                state.cx.requests.add(user_data, Op::TagReceive { mask }, into, Default::default())?;
+            let (id, receive) = state.cx.requests.try_add(
+                user_data,
+                || (Op::TagReceive { mask }, into()),
+                Default::default(),
+            )?;
             (receive.stage, receive.tag, receive.length, receive.marks.is_untagged) =
                 (Stage::Posted, tag, 0, wanted.is_none());
-            Ok(id)
+            Some(id)
         },
-    );
-    posted.map(Started::Pending)
+    )
 }
 
 pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> Option<Probed> {
@@ -53,47 +68,49 @@ pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> 
     })
 }
 
+/// Receives a waiting message with no request, if it is all here, fits, and has no remote data.
 #[inline(never)]
+pub(crate) fn take_whole(
+    state: &mut State,
+    message: MessageId,
+    into: BytesMut<'_>,
+    user_data: UserData,
+) -> Option<Success> {
+    let waiting = state.matching.messages().get(message).filter(|waiting| waiting.message.data.is_none())?;
+    let (tag, ordinal, conn) = (waiting.tag, waiting.ordinal, waiting.message.conn);
+    let bytes = match &waiting.message.body {
+        Body::Inline(bytes) => bytes.bytes(),
+        Body::Eager { data, synchronous: None } if state.cx.conns.get(conn)?.inflow.is_none() => data.bytes(),
+        _ => return None,
+    };
+    let length = (bytes.len() <= into.len()).then(|| into.copy_from(bytes))?;
+    state.matching.remove(message);
+    flow::release(&mut state.cx, conn, length, Class::Tagged);
+    Some(Success { user_data, tag, length, ordinal })
+}
+
 pub(crate) fn receive_waiting(
     state: &mut State,
     message: MessageId,
     into: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
+    let plain = into.contiguous().filter(|_| into.is_plain());
+    if let Some(success) = plain.and_then(|room| take_whole(state, message, room, user_data)) {
+        return Ok(Began::Received(success).into());
+    }
     state.cx.requests.reserve()?;
     let unknown = || Status::NoElem.because("the message has been received already, or is another worker's");
-    let waiting = state.matching.messages().get(message).ok_or_else(unknown)?;
-    let (tag, ordinal, &Arrived { conn, data, ref body, .. }) =
-        (waiting.tag, waiting.ordinal, &waiting.message);
-    let (length, buffered) = (body.length(), body.buffered());
-    let whole = match body {
-        Body::Inline(bytes) => Some(bytes.bytes()),
-        Body::Eager { data, synchronous: None }
-            if state.cx.conns.get(conn).is_some_and(|it| it.inflow.is_none()) =>
-        {
-            Some(data.bytes())
-        }
-        _ => None,
-    };
-    let started = if let Some(bytes) = whole.filter(|_| into.is_plain() && length <= into.len()) {
-        into.write(0, bytes);
-        state.matching.remove(message);
-        Started::Done(Outcome { tag, length, data, ordinal, ..Outcome::default() })
-    } else {
-        let waiting = state.matching.remove(message).ok_or_else(unknown)?;
-        let (id, receive) = state.cx.requests.add(
-            user_data,
-            Op::TagReceive { mask: TagMask::ALL },
-            into,
-            Default::default(),
-        )?;
-        receive.set_label(Label { tag: (!waiting.is_untagged).then_some(tag), data });
-        receive.ordinal = ordinal;
-        receive_body(state, id, conn, message, waiting.message.body);
-        Started::Pending(id)
-    };
+    let waiting = state.matching.remove(message).ok_or_else(unknown)?;
+    let Arrived { conn, data, body, .. } = waiting.message;
+    let (id, receive) =
+        state.cx.requests.add(user_data, Op::TagReceive { mask: TagMask::ALL }, into, Default::default())?;
+    receive.set_label(Label { tag: (!waiting.is_untagged).then_some(waiting.tag), data });
+    receive.ordinal = waiting.ordinal;
+    let buffered = body.buffered();
+    receive_body(state, id, conn, message, body);
     flow::release(&mut state.cx, conn, buffered, Class::Tagged);
-    Ok(started)
+    Ok(Started::Pending(id))
 }
 
 /// Takes the oldest receive that fits, and has it report `label`.
@@ -161,22 +178,20 @@ fn redirect(cx: &mut Cx, conn: ConnId, message: MessageId, data: &HeapBuf, id: R
 
 /// A tagged message that has come whole.
 #[inline(always)]
-pub(crate) fn on_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> Result<()> {
+pub(crate) fn on_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
     let Some(id) = state.matching.take_receive(Some(tag)) else { return keep_whole(state, conn, tag, data) };
-    match state
-        .cx
-        .requests
-        .get_mut(id)
-        .filter(|receive| receive.buffer.is_plain() && data.len() <= receive.buffer.len())
-    {
-        Some(receive) => {
+    let is_done = state.cx.requests.complete_if_fits(
+        id,
+        data.len(),
+        #[inline(always)]
+        |receive| {
             (receive.tag, receive.length, receive.ordinal) = (tag, data.len(), state.matching.next_ordinal());
             receive.buffer.write(0, data);
-            state.cx.requests.complete(id);
-        }
-        None => unpack_whole(state, id, conn, tag, data),
+        },
+    );
+    if !is_done {
+        unpack_whole(state, id, conn, tag, data);
     }
-    Ok(())
 }
 
 #[inline(never)]
@@ -190,7 +205,7 @@ fn unpack_whole(state: &mut State, id: RequestId, conn: ConnId, tag: Tag, data: 
 }
 
 #[inline(never)]
-fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> Result<()> {
+fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
     let body = if data.len() <= INLINE {
         let mut bytes = InlineBytes::NONE;
         bytes.fill(data);
@@ -202,7 +217,9 @@ fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> Res
         }
         body
     };
-    keep(state, conn, tag.into(), body).map(drop)
+    if let Err(error) = keep(state, conn, tag.into(), body) {
+        state.cx.fail(conn, error);
+    }
 }
 
 fn room_for(cx: &mut Cx, length: usize, synchronous: Option<RequestId>) -> Body {

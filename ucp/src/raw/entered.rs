@@ -3,13 +3,14 @@
 //! Each takes the lock for itself, and runs the caller's code only outside it.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rucx_ucs::sync::ReentrantMutexGuard;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::gpu::{self, Pinnable};
-use rucx_uct::{Bytes, GpuRole, MemoryType, RemoteAddress, Span, registration};
+use rucx_uct::{BytesMut, GpuRole, MAX_SHORT, MemoryType, RemoteAddress, Span, registration};
 
 use super::context::kind_of;
 use crate::access::{Access, Array, Atomic, Bounds, Notice};
@@ -35,6 +36,9 @@ use crate::worker::{self, Charge, Driver, Event, Progress, Queued, Shared, sleep
 /// unsafe method here.
 ///
 /// Most sends need no request, so they ask for their `user_data` only once they may.
+///
+/// The methods whose names begin with `try_` are the first steps of those without, for a caller that counts its
+/// instructions. For most operations that step is the only one. If it gives `false` or `None`, nothing has happened.
 pub struct Entered<'a> {
     worker: &'a Shared,
     _turn: Option<ReentrantMutexGuard<'a, ()>>,
@@ -48,6 +52,11 @@ pub struct Sleeper(());
 pub struct Pinned {
     _for_gpus: Option<Pinnable>,
     _for_devices: Vec<registration::Region>,
+}
+
+#[inline(always)]
+fn place_of(atomic: Atomic, old: Option<*mut u8>) -> Span {
+    old.map_or(Span::EMPTY, |old| Span::new(old, atomic.width.bytes()))
 }
 
 fn finish((user_data, mut outcome, buffer): (UserData, Outcome, Buffer)) -> (UserData, Outcome) {
@@ -127,47 +136,42 @@ impl<'a> Entered<'a> {
         started
     }
 
-    /// Starts a send. If its data is in one piece, `first` is its first step, and says whether that was all.
+    /// Takes an operation's first step, unless its memory may be a GPU's.
     #[inline(always)]
+    unsafe fn first_step<T>(
+        &self,
+        memory: Span,
+        step: impl FnOnce(&mut Driver, BytesMut<'_>) -> Option<T>,
+    ) -> Option<T> {
+        if gpu::may_be_loaded() {
+            return None;
+        }
+        // SAFETY: the caller's promise. Only an operation that receives writes to it.
+        self.with_state(
+            #[inline(always)]
+            |driver| step(driver, unsafe { BytesMut::new(memory) }),
+        )?
+    }
+
+    /// Starts a send whose first step was not all.
+    #[inline(never)]
     unsafe fn send(
         &self,
         data: Data<'_>,
-        first: impl FnOnce(&mut Cx, Bytes<'_>) -> bool,
         user_data: impl FnOnce() -> Result<UserData>,
-        rest: impl FnOnce(&mut Cx, &mut Buffer, UserData) -> Result<Started>,
+        call: impl FnOnce(&mut Cx, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::source(data) }?;
-        match buffer.contiguous().and_then(
-            #[inline(always)]
-            |whole| {
-                self.with_state(
-                    #[inline(always)]
-                    |driver| first(&mut driver.state.cx, whole.bytes()),
-                )
-            },
-        ) {
-            Some(true) => Ok(Started::done(buffer.len())),
-            _ => self.go_on_sending(buffer, user_data, rest),
-        }
-    }
-
-    #[inline(never)]
-    fn go_on_sending(
-        &self,
-        buffer: Buffer,
-        user_data: impl FnOnce() -> Result<UserData>,
-        rest: impl FnOnce(&mut Cx, &mut Buffer, UserData) -> Result<Started>,
-    ) -> Result<Started> {
-        let user_data = user_data()?;
+        let (buffer, user_data) = (unsafe { Buffer::source(data) }?, user_data()?);
         self.start(
             buffer,
             #[inline(always)]
-            |state, buffer| rest(&mut state.cx, buffer, user_data),
+            |state, buffer| call(&mut state.cx, buffer, user_data),
         )
     }
 
-    #[inline(always)]
+    /// The same for an operation that receives.
+    #[inline(never)]
     unsafe fn receive(
         &self,
         into: Data<'_>,
@@ -175,6 +179,22 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         self.start(unsafe { Buffer::sink(into) }?, call)
+    }
+
+    #[inline(always)]
+    unsafe fn send_inline(&self, ep: EndpointId, (kind, word): (u8, u64), data: Span) -> bool {
+        // SAFETY: the caller's promise.
+        data.len() <= MAX_SHORT
+            && unsafe {
+                self.first_step(
+                    data,
+                    #[inline(always)]
+                    |driver, data| {
+                        eager::send_inline(&mut driver.state.cx, ep, kind, word, data.bytes()).then_some(())
+                    },
+                )
+            }
+            .is_some()
     }
 
     /// Moves what data it can.
@@ -357,6 +377,13 @@ impl<'a> Entered<'a> {
         Ok(())
     }
 
+    /// Sends a short tagged message.
+    #[inline(always)]
+    pub unsafe fn try_tag_send(&self, ep: EndpointId, tag: Tag, data: Span) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_inline(ep, (Message::eager_kind(), tag.0), data) }
+    }
+
     /// Sends a tagged message.
     #[inline(always)]
     pub unsafe fn tag_send(
@@ -406,21 +433,49 @@ impl<'a> Entered<'a> {
         mode: SendMode,
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
-        let tag = label.plain().filter(|_| mode != SendMode::Synchronous);
         // SAFETY: the caller's promise.
         unsafe {
-            self.send(
-                data,
+            match (label.plain().filter(|_| mode != SendMode::Synchronous), data.span()) {
+                (Some(tag), Some(span)) if self.try_tag_send(ep, tag, span) => Ok(Started::done(span.len())),
+                _ => self.send(
+                    data,
+                    user_data,
+                    #[inline(always)]
+                    move |cx, buffer, user_data| send::tagged(cx, ep, label, mode, buffer, user_data),
+                ),
+            }
+        }
+    }
+
+    /// Posts a receive, or takes a waiting message that is all here.
+    #[inline(always)]
+    pub unsafe fn try_tag_recv(
+        &self,
+        tag: Tag,
+        mask: TagMask,
+        into: Span,
+        user_data: UserData,
+    ) -> Option<Began> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.first_step(
+                into,
                 #[inline(always)]
-                |cx, data| {
-                    tag.is_some_and(
-                        #[inline(always)]
-                        |tag| eager::send_inline(cx, ep, Message::eager_kind(), tag.0, data),
-                    )
+                |driver, room| {
+                    let Some(message) = driver.state.matching.find(Some((tag, mask))) else {
+                        return tag::post(
+                            &mut driver.state,
+                            Some((tag, mask)),
+                            || Buffer::plain(into),
+                            user_data,
+                        )
+                        .map(Began::Posted);
+                    };
+                    let success = tag::take_whole(&mut driver.state, message, room, user_data)?;
+                    driver.settle();
+                    driver.wakeup.wake_if_armed();
+                    Some(Began::Received(success))
                 },
-                user_data,
-                #[inline(always)]
-                move |cx, buffer, user_data| send::tagged(cx, ep, label, mode, buffer, user_data),
             )
         }
     }
@@ -436,11 +491,12 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.receive(
-                into,
-                #[inline(always)]
-                |state, buffer| tag::receive(state, Some((tag, mask)), buffer, user_data),
-            )
+            if let Some(span) = into.span()
+                && let Some(began) = self.try_tag_recv(tag, mask, span, user_data)
+            {
+                return Ok(began.into());
+            }
+            self.receive(into, move |state, buffer| tag::receive(state, Some((tag, mask)), buffer, user_data))
         }
     }
 
@@ -506,6 +562,19 @@ impl<'a> Entered<'a> {
             .map_or(MemoryType::Host, kind_of)
     }
 
+    /// Sends a short active message that has no header and wants no reply.
+    #[inline(always)]
+    pub unsafe fn try_am_send(&self, ep: EndpointId, id: AmId, data: Span) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.send_inline(
+                ep,
+                (Message::active_kind(), AmLabel { id, header_len: 0, reply: None }.encode()),
+                data,
+            )
+        }
+    }
+
     /// Sends an active message. `header` is free on return.
     #[inline(always)]
     pub unsafe fn am_send(
@@ -517,20 +586,22 @@ impl<'a> Entered<'a> {
         options: AmOptions,
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
-        let (is_bare, word) = (
-            header.is_empty() && !options.reply && options.delivery != AmDelivery::Announced,
-            AmLabel { id, header_len: 0, reply: None }.encode(),
-        );
         // SAFETY: the caller's promise.
         unsafe {
-            self.send(
-                data,
-                #[inline(always)]
-                |cx, data| is_bare && eager::send_inline(cx, ep, Message::active_kind(), word, data),
-                user_data,
-                #[inline(always)]
-                move |cx, buffer, user_data| send::active(cx, ep, (id, header), options, buffer, user_data),
-            )
+            match data
+                .span()
+                .filter(|_| header.is_empty() && !options.reply && options.delivery != AmDelivery::Announced)
+            {
+                Some(span) if self.try_am_send(ep, id, span) => Ok(Started::done(span.len())),
+                _ => self.send(
+                    data,
+                    user_data,
+                    #[inline(always)]
+                    move |cx, buffer, user_data| {
+                        send::active(cx, ep, (id, header), options, buffer, user_data)
+                    },
+                ),
+            }
         }
     }
 
@@ -553,9 +624,7 @@ impl<'a> Entered<'a> {
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        self.go_on_sending(unsafe { Buffer::source(data) }?, user_data, |cx, buffer, user_data| {
-            send::stream(cx, ep, buffer, user_data)
-        })
+        unsafe { self.send(data, user_data, |cx, buffer, user_data| send::stream(cx, ep, buffer, user_data)) }
     }
 
     /// Receives a multiple of `granule` bytes of the endpoint's stream, or as many as there is room for.
@@ -584,6 +653,63 @@ impl<'a> Entered<'a> {
         self.with_state(|driver| driver.state.streams.next_ready())?
     }
 
+    /// Writes to a region that is mapped here.
+    #[inline(always)]
+    pub unsafe fn try_put(&self, ep: EndpointId, data: Span, to: RemoteAddress, key: &RemoteKey) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.first_step(
+                data,
+                #[inline(always)]
+                |driver, data| {
+                    rma::put_mapped(&mut driver.state.cx, ep, (to, key), data.bytes()).then_some(())
+                },
+            )
+        }
+        .is_some()
+    }
+
+    /// Reads from one.
+    #[inline(always)]
+    pub unsafe fn try_get(&self, ep: EndpointId, into: Span, from: RemoteAddress, key: &RemoteKey) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.first_step(
+                into,
+                #[inline(always)]
+                |driver, room| rma::get_mapped(&mut driver.state.cx, ep, (from, key), room).then_some(()),
+            )
+        }
+        .is_some()
+    }
+
+    /// Updates a word of one.
+    #[inline(always)]
+    pub unsafe fn try_atomic(
+        &self,
+        ep: EndpointId,
+        atomic: Atomic,
+        at: RemoteAddress,
+        key: &RemoteKey,
+        old: Option<*mut u8>,
+    ) -> bool {
+        let old = place_of(atomic, old);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let value = self.first_step(
+                old,
+                #[inline(always)]
+                |driver, _| rma::atomic_mapped(&mut driver.state.cx, ep, (at, key), atomic),
+            );
+            value
+                .map(
+                    #[inline(always)]
+                    |value| ManuallyDrop::new(Buffer::plain(old)).store(value),
+                )
+                .is_some()
+        }
+    }
+
     /// Writes to a peer's region. It ends when `data` is free; a flush says that it has arrived.
     #[inline(always)]
     pub unsafe fn put(
@@ -596,13 +722,12 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.send(
-                data,
-                #[inline(always)]
-                |cx, data| rma::put_mapped(cx, ep, (to, key), data),
-                user_data,
-                move |cx, buffer, user_data| rma::put(cx, ep, (to, key), buffer, user_data),
-            )
+            match data.span() {
+                Some(span) if self.try_put(ep, span, to, key) => Ok(Started::done(span.len())),
+                _ => self.send(data, user_data, move |cx, buffer, user_data| {
+                    rma::put(cx, ep, (to, key), buffer, user_data)
+                }),
+            }
         }
     }
 
@@ -652,11 +777,12 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.receive(
-                into,
-                #[inline(always)]
-                |state, buffer| rma::get(&mut state.cx, ep, (from, key), buffer, user_data),
-            )
+            match into.span() {
+                Some(span) if self.try_get(ep, span, from, key) => Ok(Started::done(span.len())),
+                _ => self.receive(into, move |state, buffer| {
+                    rma::get(&mut state.cx, ep, (from, key), buffer, user_data)
+                }),
+            }
         }
     }
 
@@ -672,29 +798,15 @@ impl<'a> Entered<'a> {
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        let old = unsafe {
-            Buffer::sink(Data::Bytes(old.map_or(Span::EMPTY, |old| Span::new(old, atomic.width.bytes()))))
-        }?;
-        match self
-            .with_state(
-                #[inline(always)]
-                |driver| {
-                    if old.is_plain() {
-                        rma::atomic_mapped(&mut driver.state.cx, ep, (at, key), atomic)
-                    } else {
-                        None
-                    }
-                },
-            )
-            .flatten()
-        {
-            Some(value) => {
-                old.store(value);
-                Ok(Started::done(old.len()))
+        unsafe {
+            let span = place_of(atomic, old);
+            if self.try_atomic(ep, atomic, at, key, old) {
+                return Ok(Started::done(span.len()));
             }
-            None => self.go_on_sending(old, user_data, move |cx, old, user_data| {
-                rma::atomic(cx, ep, (at, key), atomic, old, user_data)
-            }),
+            let user_data = user_data()?;
+            self.receive(Data::Bytes(span), move |state, old| {
+                rma::atomic(&mut state.cx, ep, (at, key), atomic, old, user_data)
+            })
         }
     }
 

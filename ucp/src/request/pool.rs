@@ -51,13 +51,21 @@ impl List {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Completion {
+    NotYet,
+    /// It has no error, no remote data and nothing to unpack.
+    Success,
+    Other,
+}
+
 struct Slot {
     /// The request's id, with [`ENDED`] if it has. A free slot has [`NONE`].
     word: u64,
     previous: RequestId,
     /// Of a free slot, the next free one.
     next: RequestId,
-    is_completed: bool,
+    completion: Completion,
     /// In a free slot it owns nothing, and can be written over.
     request: Request,
 }
@@ -97,6 +105,7 @@ pub(crate) struct Requests {
     completed_len: usize,
     ended: List,
     in_use: List,
+    /// The first one's link backwards is not kept up.
     completed: List,
     /// Whether a flood has ended, so that it keeps no slots once it is next empty.
     trims_fully: bool,
@@ -140,7 +149,7 @@ impl Requests {
             word: NONE.0,
             previous: NONE,
             next: NONE,
-            is_completed: false,
+            completion: Completion::NotYet,
             request: Request::default(),
         });
         Ok(())
@@ -156,17 +165,26 @@ impl Requests {
         (conn, endpoint): (ConnId, EndpointId),
     ) -> Result<(RequestId, &mut Request)> {
         self.reserve()?;
-        let slot = self.slots.at(self.free).ok_or(Status::NoMemory)?;
+        Ok(self.try_add(user_data, || (op, mem::take(buffer)), (conn, endpoint)).ok_or(Status::NoMemory)?)
+    }
+
+    /// The same, unless that would need an allocation.
+    #[inline(always)]
+    pub fn try_add(
+        &mut self,
+        user_data: UserData,
+        make: impl FnOnce() -> (Op, Buffer),
+        (conn, endpoint): (ConnId, EndpointId),
+    ) -> Option<(RequestId, &mut Request)> {
+        let (slot, (op, buffer)) = (self.slots.at(self.free)?, make());
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         let id = RequestId(u64::from(self.generation) << 32 | u64::from(self.free.slot()));
-        (self.free, self.len, slot.word, slot.is_completed) = (slot.next, self.len + 1, id.0, false);
+        (self.free, self.len, slot.word, slot.completion) =
+            (slot.next, self.len + 1, id.0, Completion::NotYet);
         let (request, length) = (&mut slot.request, buffer.len());
         request.end = length + if let Op::AmSend { header, .. } = &op { header.len() } else { 0 };
         // Field by field, since the whole record is too large to write for each message.
-        mem::forget((
-            mem::replace(&mut request.op, op),
-            mem::replace(&mut request.buffer, mem::take(buffer)),
-        ));
+        mem::forget((mem::replace(&mut request.op, op), mem::replace(&mut request.buffer, buffer)));
         (request.user_data, request.marks, request.stage) = (user_data, Marks::default(), Stage::Queued);
         (request.conn, request.endpoint, request.done, request.length) = (conn, endpoint, 0, length);
         (request.tag, request.ordinal, request.since) = (Tag::default(), Ordinal::NONE, Stamp::now());
@@ -176,7 +194,7 @@ impl Requests {
                 && request.plan.is_none()
                 && request.claim.is_none()
         );
-        Ok((id, request))
+        Some((id, request))
     }
 
     /// An open request. A stale or forged id finds nothing.
@@ -280,9 +298,36 @@ impl Requests {
     #[inline(always)]
     pub fn complete(&mut self, id: RequestId) {
         let Some(slot) = self.slots.at(id) else { return };
-        (slot.word, slot.is_completed) = (id.0 | ENDED, true);
+        let Request { error, data, buffer, .. } = &slot.request;
+        let is_success = error.is_none() & data.is_none() & buffer.is_plain();
+        (slot.word, slot.completion) =
+            (id.0 | ENDED, if is_success { Completion::Success } else { Completion::Other });
         self.completed_len += 1;
         self.slots.push(&mut self.completed, id);
+    }
+
+    /// The same for a posted receive whose buffer is plain and holds `length` bytes, which `fill` is to write.
+    #[inline(always)]
+    pub fn complete_if_fits(
+        &mut self,
+        id: RequestId,
+        length: usize,
+        fill: impl FnOnce(&mut Request),
+    ) -> bool {
+        let fits = |slot: &&mut Slot| {
+            slot.word == id.0 && slot.request.buffer.is_plain() && length <= slot.request.buffer.len()
+        };
+        let Some(slot) = self.slots.at(id).filter(fits) else { return false };
+        let previous = mem::replace(&mut self.completed.last, id);
+        (slot.word, slot.completion, slot.previous, slot.next) =
+            (id.0 | ENDED, Completion::Success, previous, NONE);
+        fill(&mut slot.request);
+        self.completed_len += 1;
+        match self.slots.at(previous) {
+            Some(last) => last.next = id,
+            None => self.completed.first = id,
+        }
+        true
     }
 
     /// Frees the slot of a request that owns nothing, or that has been lent.
@@ -303,14 +348,14 @@ impl Requests {
     #[inline(always)]
     pub fn take_success(&mut self) -> Option<Success> {
         let id = self.completed.first;
-        let Slot { request, next, .. } = self.slots.at(id)?;
-        if request.error.is_some() | request.data.is_some() | !request.buffer.is_plain() {
-            return None;
+        let slot = self.slots.at(id).filter(|slot| slot.completion == Completion::Success)?;
+        let Request { user_data, tag, length, ordinal, .. } = slot.request;
+        self.completed.first = mem::replace(&mut slot.next, mem::replace(&mut self.free, id));
+        (slot.word, self.len) = (NONE.0, self.len - 1);
+        if self.completed.first == NONE {
+            self.completed.last = NONE;
         }
-        let (next, &mut Request { user_data, tag, length, ordinal, .. }) = (*next, request);
-        self.free(id);
-        (self.completed.first, self.completed_len) = (next, self.completed_len - 1);
-        *self.slots.at(next).map_or(&mut self.completed.last, |after| &mut after.previous) = NONE;
+        self.completed_len -= 1;
         Some(Success { user_data, tag, length, ordinal })
     }
 
@@ -322,8 +367,13 @@ impl Requests {
     /// The same for this one, if it is completed.
     #[inline]
     pub fn take(&mut self, id: RequestId) -> Option<(UserData, Outcome, Buffer)> {
-        let request =
-            &mut self.slots.at(id).filter(|slot| slot.word == id.0 | ENDED && slot.is_completed)?.request;
+        let Slot { request, previous, .. } = self
+            .slots
+            .at(id)
+            .filter(|slot| slot.word == id.0 | ENDED && slot.completion != Completion::NotYet)?;
+        if id == self.completed.first {
+            *previous = NONE;
+        }
         let Request { user_data, tag, length, ordinal, marks, .. } = *request;
         let (error, data, buffer) =
             (request.error.take(), request.data.take(), mem::take(&mut request.buffer));

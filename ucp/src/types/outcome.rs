@@ -76,3 +76,23 @@ pub enum Armed {
     /// It must progress first.
     Busy,
 }
+
+/// What a receive's first step has come to.
+pub enum Began {
+    /// It waits for a message, and an event will follow.
+    Posted(RequestId),
+    /// It has taken one that was waiting.
+    Received(Success),
+}
+
+impl From<Began> for Started {
+    #[inline(always)]
+    fn from(began: Began) -> Started {
+        match began {
+            Began::Posted(id) => Started::Pending(id),
+            Began::Received(Success { tag, length, ordinal, .. }) => {
+                Started::Done(Outcome { tag, length, ordinal, ..Outcome::default() })
+            }
+        }
+    }
+}

@@ -13,44 +13,39 @@ use crate::request::Requests;
 use crate::types::{ConnId, RequestId};
 use crate::wire::{Message, Offer, RailKeys, violation};
 
-/// A new message. An error ends the connection.
+/// A message that has come whole, if it is of the two kinds that most traffic consists of. They need no place to land.
 #[inline(always)]
-pub(super) fn on_message(
-    state: &mut State,
-    conn: ConnId,
-    header: &Header,
-    payload: Payload<'_>,
-) -> Result<()> {
-    // The two that most traffic consists of are told apart first, and need no place to land.
-    let (message, whole) = (Message::parse_short(header), payload.whole());
-    let is_low = if let (Some(Message::Eager { tag }), Some(data)) = (message, whole)
-        && let Some(is_low) = admit(&mut state.cx, conn, data.len())?
-    {
-        tag::on_whole(state, conn, tag, data).map(|()| is_low)?
-    } else if let (Some(Message::Active { label }), Some(all)) = (message, whole)
-        && am::is_short(label, all.len())
-        && let Some(is_low) = admit(&mut state.cx, conn, all.len())?
-    {
-        am::on_short(&mut state.cx, conn, label, all).map(|()| is_low)?
-    } else {
-        return on_any(state, conn, header, payload);
+pub(super) fn on_whole(state: &mut State, conn: ConnId, header: &Header, data: Bytes<'_>) -> Option<()> {
+    let is_low = match Message::parse_short(header)? {
+        Message::Eager { tag } => {
+            let is_low = admit(&mut state.cx, conn, data.len())?;
+            tag::on_whole(state, conn, tag, data);
+            is_low
+        }
+        Message::Active { label } if am::is_short(label, data.len()) => {
+            let is_low = admit(&mut state.cx, conn, data.len())?;
+            am::on_short(&mut state.cx, conn, label, data).unwrap_or_else(|error| state.cx.fail(conn, error));
+            is_low
+        }
+        _ => return None,
     };
     if is_low {
         flow::top_up(&mut state.cx, conn);
     }
-    Ok(())
+    Some(())
 }
 
-/// Charges a message to its sender's credit, and says whether that is running low. `None` if it is not listened to.
+/// Charges a message to its sender's credit, and says whether that is running low. `None` if it cannot be charged.
 #[inline(always)]
-fn admit(cx: &mut Cx, id: ConnId, length: usize) -> Result<Option<bool>> {
-    let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.is_deaf()) else { return Ok(None) };
+fn admit(cx: &mut Cx, id: ConnId, length: usize) -> Option<bool> {
+    let conn = cx.conns.get_mut(id).filter(|conn| !conn.is_deaf())?;
+    let is_low = cx.budget.spend(&mut conn.account, length)?;
     conn.received.add(length);
-    cx.budget.spend(&mut conn.account, length).map(Some)
+    Some(is_low)
 }
 
-#[inline(never)]
-fn on_any(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) -> Result<()> {
+/// Any new message. An error ends the connection.
+pub(super) fn on_message(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) -> Result<()> {
     let Some(conn) = state.cx.conns.get_mut(id) else { return Ok(()) };
     if conn.is_deaf() {
         return begin(state, id, None, Sink::Nowhere, payload);
@@ -61,17 +56,16 @@ fn on_any(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) 
     }
     conn.one_sided_seen += message.one_sided_count(payload.total);
     let needs_credit = match (message, message.paid_for(payload.total)) {
-        (Message::TakeIn { length, .. }, _) => {
-            state.cx.budget.spend(&mut conn.account, length).map(|_| true)?
-        }
+        (Message::TakeIn { length, .. }, _) => state.cx.budget.spend(&mut conn.account, length).map(|_| true),
         // A sender that was refused credit has no other way to learn that there is room again.
         (Message::Rts { length, .. }, _) => {
             conn.received.add(length);
-            true
+            Some(true)
         }
-        (_, Some(length)) => admit(&mut state.cx, id, length)? == Some(true),
-        (_, None) => false,
+        (_, Some(length)) => admit(&mut state.cx, id, length),
+        (_, None) => Some(false),
     };
+    let needs_credit = needs_credit.ok_or_else(|| violation("it exceeded its credit"))?;
     match act(state, id, message, payload)? {
         Taken::Into(sink) => begin(state, id, Some(message), sink, payload)?,
         _ if payload.whole().is_none() => begin(state, id, None, Sink::Nowhere, payload)?,
@@ -254,11 +248,16 @@ fn fill(
             let (first, second) = (first.room(), second.room());
             write(&[first.skip(landed), second.skip(landed.saturating_sub(first.len()))])
         }
-        &mut Sink::Region(region, at) => memory
-            .regions
-            .fill(region, at.offset(landed), left, write)
-            .map_err(|error| inflow.sink = Sink::Refused(error))
-            .ok()?,
+        &mut Sink::Region(region, at) => {
+            // A GPU may fail once the bytes have been taken, and they still count.
+            let mut taken = None;
+            if let Err(error) =
+                memory.regions.fill(region, at.offset(landed), left, |room| *taken.insert(write(room)))
+            {
+                inflow.sink = Sink::Refused(error);
+            }
+            taken?
+        }
         Sink::Nowhere | Sink::Refused(_) | Sink::Stream(_) => return None,
     };
     note_landed(requests, inflow, filled);

@@ -54,22 +54,14 @@ fn poll(state: &mut State, inbound: &mut Inbound, iface: IfaceId) -> Polled {
 fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled: Polled) -> usize {
     let mut work = 0;
     for polls in 1.. {
-        for packet in inbound.packets.iter_mut().take(polled.count) {
-            let conn = ConnId(packet.peer.0);
-            // SAFETY: it stays readable until the next poll, or until its own lane is closed; and after that it is
-            // not looked at, since its connection has failed.
-            let part = unsafe { Bytes::new(packet.part) };
-            let has_moved = match packet.found {
-                Found::Message => dispatch::on_message(
-                    state,
-                    conn,
-                    &packet.header,
-                    Payload { first: part, total: packet.total },
-                )
-                .map(|()| true),
-                _ => on_other(state, packet, part, &mut inbound.scratch),
-            };
-            work += usize::from(has_moved.map_err(|error| state.cx.fail(conn, error)).unwrap_or(true));
+        work += polled.count;
+        for packet in &mut inbound.packets[..polled.count.min(BATCH)] {
+            let is_whole = packet.found == Found::Message && packet.part.len() == packet.total;
+            if !is_whole
+                || dispatch::on_whole(state, ConnId(packet.peer.0), &packet.header, part_of(packet)).is_none()
+            {
+                work -= usize::from(!on_other(state, packet, &mut inbound.scratch));
+            }
             settle(state);
         }
         if !polled.has_more {
@@ -85,19 +77,34 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
     work
 }
 
+#[inline(always)]
+fn part_of(packet: &Packet) -> Bytes<'_> {
+    // SAFETY: it stays readable until the next poll, or until its own lane is closed; and after that it is not looked
+    // at, since its connection has failed.
+    unsafe { Bytes::new(packet.part) }
+}
+
+/// False if nothing came of it.
 #[inline(never)]
-fn on_other(state: &mut State, packet: &mut Packet, part: Bytes<'_>, scratch: &mut HeapBuf) -> Result<bool> {
-    let conn = ConnId(packet.peer.0);
-    match packet.found {
-        Found::More => dispatch::on_more(state, conn, part).map(|()| true),
-        Found::Readable => {
-            if scratch.is_empty() {
-                *scratch = HeapBuf::new(SCRATCH)?;
-            }
-            dispatch::on_readable(state, conn, scratch)
+fn on_other(state: &mut State, packet: &mut Packet, scratch: &mut HeapBuf) -> bool {
+    let (conn, first) = (ConnId(packet.peer.0), part_of(packet));
+    let has_moved = match packet.found {
+        Found::Message => {
+            dispatch::on_message(state, conn, &packet.header, Payload { first, total: packet.total })
+                .map(|()| true)
         }
-        _ => Err(packet.error.take().unwrap_or(Status::ConnectionReset.into())),
+        Found::More => dispatch::on_more(state, conn, first).map(|()| true),
+        Found::Readable => on_readable(state, conn, scratch),
+        Found::Closed => Err(packet.error.take().unwrap_or(Status::ConnectionReset.into())),
+    };
+    has_moved.map_err(|error| state.cx.fail(conn, error)).unwrap_or(true)
+}
+
+fn on_readable(state: &mut State, conn: ConnId, scratch: &mut HeapBuf) -> Result<bool> {
+    if scratch.is_empty() {
+        *scratch = HeapBuf::new(SCRATCH)?;
     }
+    dispatch::on_readable(state, conn, scratch)
 }
 
 #[inline(never)]

@@ -139,6 +139,7 @@ impl Round {
                     connection.expect_answer(0);
                     count += 1;
                 }
+                Ok(()) if connection.receiver.has_caught_up() => count += 1,
                 Ok(()) => {
                     let (taken, miss) = connection.receiver.take_shorts(room);
                     (count, has_more) = (count + 1 + taken, has_more | (miss == Some(Miss::OutOfRun)));

@@ -9,8 +9,7 @@ use std::{fmt, ptr};
 use rucx_ucs::{Result, Status};
 use socket2::SockAddr;
 
-use super::pointers::non_null;
-use super::status::invalid;
+use super::status::{invalid, non_null};
 
 pub unsafe fn text<'a>(string: *const c_char) -> Option<Cow<'a, str>> {
     // SAFETY: a C string ends with its terminator.

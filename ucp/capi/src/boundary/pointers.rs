@@ -3,9 +3,9 @@
 
 use std::ptr::{self, NonNull};
 
-use rucx_ucs::{Error, Result};
+use rucx_ucs::Result;
 
-use super::status::invalid;
+use super::status::{non_null, null};
 
 /// A caller's struct that starts with a mask. It may be partly uninitialised or shorter than ours, so only `has!`,
 /// `given!` and `answer!` reach into it.
@@ -157,18 +157,6 @@ macro_rules! object {
             const NAME: &str = $name;
         }
     };
-}
-
-#[cold]
-#[inline(never)]
-pub fn null(what: &str) -> Error {
-    invalid(format!("{what} is NULL"))
-}
-
-/// Refuses a null pointer by name.
-#[inline(always)]
-pub fn non_null<T>(pointer: *const T, what: &str) -> Result<()> {
-    if pointer.is_null() { Err(null(what)) } else { Ok(()) }
 }
 
 /// What a pointer to a whole value points to.

@@ -98,3 +98,15 @@ mod tests {
         assert_eq!(ucs_status_t::of_pointer(request).failure(), Some(Status::Io));
     }
 }
+
+#[cold]
+#[inline(never)]
+pub fn null(what: &str) -> Error {
+    invalid(format!("{what} is NULL"))
+}
+
+/// Refuses a null pointer by name.
+#[inline(always)]
+pub fn non_null<T>(pointer: *const T, what: &str) -> Result<()> {
+    if pointer.is_null() { Err(null(what)) } else { Ok(()) }
+}

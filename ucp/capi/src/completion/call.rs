@@ -2,15 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::ffi::c_void;
 
-use rucx_ucp::raw::{Data, EndpointId, Started, UserData};
+use rucx_ucp::raw::{self, Began, Data, EndpointId, Span, Started, UserData};
 use rucx_ucs::{Result, Status};
 
 use super::failure::{refused, settle};
 use super::params::Params;
 use super::requests::{defer, drop_copy, info_of, keep_copy, without_waiting};
 use crate::abi::*;
-use crate::boundary::{Object, end_process, inherited, null, report};
+use crate::boundary::{Object, end_process, null, report};
 use crate::handles::datatype::gather;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::request::{Operation, Owner, Request};
@@ -66,21 +67,62 @@ pub fn run(
     call: Result<Call>,
     body: impl FnOnce(Call, &Entered) -> Result<ucs_status_ptr_t>,
 ) -> ucs_status_ptr_t {
-    match call {
-        Ok(call) => call.worker.run(
-            call.params.is_common(),
-            || report(inherited()).pointer(),
-            #[inline(always)]
-            move |worker| {
-                let returned = match call.params.check() {
-                    Ok(()) => body(call, worker),
-                    Err(error) => Err(error),
-                };
-                returned.unwrap_or_else(|error| report(error).pointer())
-            },
-        ),
-        Err(error) => report(error).pointer(),
-    }
+    let returned = call.and_then(
+        #[inline(always)]
+        |call| {
+            let worker = call.worker.enter()?;
+            call.params.check()?;
+            body(call, &worker)
+        },
+    );
+    returned.unwrap_or_else(|error| report(error).pointer())
+}
+
+/// Takes an operation's first step, which for most is the only one. False if nothing came of it, or anything is amiss.
+///
+/// # Safety
+/// As for [`Call::on_endpoint`].
+#[inline(always)]
+pub unsafe fn first_step(
+    ep: ucp_ep_h,
+    operation: Operation,
+    (buffer, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+    step: impl FnOnce(&raw::Entered<'_>, EndpointId, Span, Params) -> bool,
+) -> bool {
+    // SAFETY: the same promise.
+    let (Some(endpoint), Some(params)) = (unsafe { (Endpoint::optional(ep), Params::optional(param)) })
+    else {
+        return false;
+    };
+    let data = match params.has_any([
+        UCP_OP_ATTR_FIELD_DATATYPE,
+        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        UCP_OP_ATTR_FIELD_REQUEST,
+        UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+    ]) {
+        false => Span::new(buffer.cast_mut().cast(), count),
+        true => {
+            let Some(data) =
+                params.plain(buffer, count).filter(|_| !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
+            else {
+                return false;
+            };
+            // Beforehand, so that nothing need be kept for it. If the step is not all, the request is opened anew.
+            if let Some(Some(own)) = params.request() {
+                own.end_at_once(
+                    operation,
+                    ucs_status_t::OK,
+                    ucp_tag_recv_info_t { sender_tag: 0, length: data.len() },
+                );
+            }
+            data
+        }
+    };
+    endpoint.worker.enter_alone().is_some_and(
+        #[inline(always)]
+        |worker| step(&worker.raw, endpoint.id, data, params),
+    )
 }
 
 impl Call {
@@ -189,6 +231,36 @@ impl Call {
                 started => started,
             },
         )
+    }
+
+    /// The first step of [`Call::receive`]. `None` if nothing came of it.
+    #[inline(always)]
+    pub fn try_receive(
+        self,
+        calls_back_inside: impl FnOnce() -> bool,
+        step: impl FnOnce(&raw::Entered<'_>, UserData) -> Option<Began>,
+    ) -> Option<ucs_status_ptr_t> {
+        let worker = self.worker.enter_alone().filter(|_| !self.params.is_forced())?;
+        let (request, owner) = match self.params.request() {
+            Some(request) => (request?, Owner::Caller),
+            None => (self.worker.requests.take_free()?, Owner::Program),
+        };
+        request.open(owner, self.operation, self.params.callback(), self.worker.handle(), self.endpoint());
+        match step(&worker.raw, request.user_data()) {
+            Some(Began::Posted(id)) => {
+                request.set_id(id);
+                Some(request.handle())
+            }
+            Some(began) => {
+                Some(self.calling_back_inside(calls_back_inside()).finish(Some(request), Ok(began.into())))
+            }
+            None => {
+                if request.owner() == Owner::Program {
+                    self.worker.requests.put(request);
+                }
+                None
+            }
+        }
     }
 
     /// What cannot leave within the call leaves later, as a copy.

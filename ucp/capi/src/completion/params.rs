@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::Data;
+use rucx_ucp::raw::{Data, Span};
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
@@ -45,9 +45,22 @@ impl Params {
         }
     }
 
+    /// # Safety
+    /// As for [`Params::new`].
+    #[inline(always)]
+    pub unsafe fn optional(fields: *const ucp_request_param_t) -> Option<Params> {
+        // SAFETY: the same promise.
+        (!fields.is_null()).then(|| unsafe { Params::new(fields) }.ok())?
+    }
+
     #[inline(always)]
     pub fn has(self, bit: ucp_op_attr) -> bool {
         self.mask & bit as u32 != 0
+    }
+
+    #[inline(always)]
+    pub fn has_any<const N: usize>(self, bits: [ucp_op_attr; N]) -> bool {
+        self.mask & bits.into_iter().fold(0, |all, bit| all | bit as u32) != 0
     }
 
     #[inline(always)]
@@ -55,12 +68,16 @@ impl Params {
         Params { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, ..self }
     }
 
-    /// Whether the data is contiguous, its kind of memory needs no second look, and the operation may wait.
+    /// The data, if it is contiguous and its kind of memory needs no second look.
     #[inline(always)]
-    pub fn is_common(self) -> bool {
-        !self.is_forced()
-            && self.datatype().element().is_some()
-            && self.memory_type().is_none_or(is_host_accessible)
+    pub fn plain(self, buffer: *const c_void, count: usize) -> Option<Span> {
+        let is_host = |kind| kind == UCS_MEMORY_TYPE_HOST as u32 || is_host_accessible(kind);
+        self.memory_type().is_none_or(is_host).then_some(())?;
+        let length = match field!(self, UCP_OP_ATTR_FIELD_DATATYPE, |it| Datatype((*it).datatype)) {
+            None | Some(BYTES) => count,
+            Some(datatype) => count.checked_mul(datatype.element()?)?,
+        };
+        Some(Span::new(buffer.cast_mut().cast(), length))
     }
 
     #[inline(always)]

@@ -15,23 +15,30 @@ use crate::handles::worker::{Entered, Worker};
 /// Moves data and runs the callbacks that are due. Non-zero if anything happened.
 #[inline(always)]
 pub fn progress(worker: &'static Worker) -> usize {
-    let work = worker.run(
-        true,
-        || Some(0),
-        #[inline(always)]
-        |worker| {
-            let progress = worker.raw.progress();
-            let mut work = progress.work();
-            if work != 0 {
-                take_events(worker);
-            }
-            if worker.has_deferred() {
-                work += run_deferred(worker.worker);
-            }
-            (work != 0 || !progress.is_idle()).then_some(work)
-        },
-    );
+    let work = match worker.enter_alone() {
+        Some(worker) => round(&worker),
+        None => round_in_turn(worker),
+    };
     work.unwrap_or_else(|| idle(worker))
+}
+
+#[inline(never)]
+fn round_in_turn(worker: &'static Worker) -> Option<usize> {
+    worker.enter_if_ours().map_or(Some(0), |worker| round(&worker))
+}
+
+/// `None` if the worker is idle.
+#[inline(always)]
+fn round(worker: &Entered) -> Option<usize> {
+    let progress = worker.raw.progress();
+    let mut work = progress.work();
+    if work != 0 {
+        take_events(worker);
+    }
+    if worker.has_deferred() {
+        work += run_deferred(worker.worker);
+    }
+    (work != 0 || !progress.is_idle()).then_some(work)
 }
 
 /// It may yield or nap, so the worker has been left.

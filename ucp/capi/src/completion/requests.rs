@@ -135,29 +135,32 @@ pub fn run_deferred(worker: &Worker) -> usize {
 /// The program has no more use for `request`. With `silence`, a callback that has yet to run never does.
 #[inline(always)]
 pub fn release(request: Request, silence: bool) {
-    let (owner, status) = (request.owner(), request.status());
+    if request.owner() == Owner::Program
+        && request.status() == ucs_status_t::OK
+        && let Some(worker) = Worker::of_request(request).enter_alone()
+    {
+        return worker.requests.put(request);
+    }
+    release_any(request, silence);
+}
+
+/// By its ABI it never unwinds, so its caller needs no frame.
+#[inline(never)]
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn release_any(request: Request, silence: bool) {
     // One that ended at once was never told its worker.
-    if owner == Owner::Caller && request.is_completed() {
+    if request.owner() == Owner::Caller && request.is_completed() {
         return;
     }
-    let is_spent = owner == Owner::Program && status == ucs_status_t::OK;
-    Worker::of_request(request).run(
-        is_spent,
-        || (),
-        #[inline(always)]
-        move |worker| {
-            if is_spent {
-                worker.requests.put(request);
-            } else if !request.is_completed() {
-                release_pending(worker, request, silence);
-            } else if owner == Owner::Program {
-                if !request.has_callback() && !request.is_seen() {
-                    report_later(worker, request, request.status());
-                }
-                worker.requests.put(request);
-            }
-        },
-    );
+    let Some(worker) = Worker::of_request(request).enter_if_ours() else { return };
+    if !request.is_completed() {
+        release_pending(&worker, request, silence);
+    } else if request.owner() == Owner::Program {
+        if !request.has_callback() && !request.is_seen() {
+            report_later(&worker, request, request.status());
+        }
+        worker.requests.put(request);
+    }
 }
 
 fn release_pending(worker: &Entered, request: Request, silence: bool) {

@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Object, guard, invalid, slice, status};
-use crate::completion::call::{Call, run};
+use crate::completion::call::{Call, first_step, run};
 use crate::completion::params::Params;
 use crate::completion::requests::done;
 use crate::handles::am_data::Item;
@@ -76,6 +76,37 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
 /// Sends an active message. Its data comes with it or by rendezvous, as the cost model or the flags say.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_done = header_length == 0
+            && first_step(
+                ep,
+                Operation::AmSend,
+                (buffer, count),
+                param,
+                #[inline(always)]
+                |raw, ep, data, params| {
+                    !params.has_flag(UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32)
+                        && id.try_into().is_ok_and(
+                            #[inline(always)]
+                            |id| raw.try_am_send(ep, AmId(id), data),
+                        )
+                },
+            );
+        if is_done { ptr::null_mut() } else { send_any(ep, id, header, header_length, buffer, count, param) }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_any(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,

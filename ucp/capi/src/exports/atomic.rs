@@ -7,7 +7,8 @@ use rucx_ucs::Result;
 
 use crate::abi::*;
 use crate::boundary::{Object, guard, invalid, non_null, report};
-use crate::completion::call::{Call, LazyUserData, run};
+use crate::completion::call::{Call, LazyUserData, first_step, run};
+use crate::completion::params::Params;
 use crate::completion::progress::blocking;
 use crate::completion::requests::{DETACHED, detached, without_waiting};
 use crate::handles::datatype::Datatype;
@@ -75,8 +76,56 @@ unsafe fn describe(
     Ok(Atomic { op, width, operand })
 }
 
+/// The atomic and the place for its old value, if all is well with them.
+#[inline(always)]
+unsafe fn describe_plain(
+    opcode: c_uint,
+    value: impl Fn(AtomicWidth) -> Result<u64>,
+    element: Span,
+    params: Params,
+) -> Option<(Atomic, Option<*mut u8>)> {
+    let (width, reply) = (width(Some(element.len())).ok()?, params.reply_buffer());
+    if gpu::may_be_loaded() || reply.is_some_and(|reply| reply.is_null()) {
+        return None;
+    }
+    // SAFETY: the caller's contract.
+    Some((
+        unsafe { describe(opcode, value(width).ok()?, width, reply) }.ok()?,
+        reply.map(|reply| reply.cast()),
+    ))
+}
+
 #[inline(always)]
 unsafe fn start(
+    ep: ucp_ep_h,
+    opcode: c_uint,
+    value: impl Fn(AtomicWidth) -> Result<u64> + Copy,
+    (remote_addr, rkey): (u64, ucp_rkey_h),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_done = first_step(
+            ep,
+            Operation::Atomic,
+            (std::ptr::null(), 1),
+            param,
+            #[inline(always)]
+            |raw, ep, element, params| {
+                let (Some(key), Some((atomic, old))) =
+                    (RemoteKey::optional(rkey), describe_plain(opcode, value, element, params))
+                else {
+                    return false;
+                };
+                raw.try_atomic(ep, atomic, RemoteAddress(remote_addr), &key.raw, old)
+            },
+        );
+        if is_done { std::ptr::null_mut() } else { start_any(ep, opcode, value, (remote_addr, rkey), param) }
+    }
+}
+
+#[inline(never)]
+unsafe fn start_any(
     ep: ucp_ep_h,
     opcode: c_uint,
     value: impl FnOnce(AtomicWidth) -> Result<u64>,
@@ -122,7 +171,7 @@ fn fetching(size: usize, result: *mut c_void) -> ucp_request_param_t {
     ucp_request_param_t { reply_buffer: result, ..params }.with(UCP_OP_ATTR_FIELD_REPLY_BUFFER)
 }
 
-unsafe fn fetch_blocking<T: Into<u64>>(
+unsafe fn fetch_blocking<T: Into<u64> + Copy>(
     ep: ucp_ep_h,
     opcode: ucp_atomic_op,
     value: T,
@@ -135,7 +184,7 @@ unsafe fn fetch_blocking<T: Into<u64>>(
     })
 }
 
-unsafe fn swap_if_equal<T: Into<u64>>(
+unsafe fn swap_if_equal<T: Into<u64> + Copy>(
     ep: ucp_ep_h,
     compare: T,
     swap: T,

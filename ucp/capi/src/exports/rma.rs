@@ -7,7 +7,7 @@ use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Object, guard, invalid, non_null, slice, status};
-use crate::completion::call::{Call, run};
+use crate::completion::call::{Call, first_step, run};
 use crate::completion::progress::blocking;
 use crate::completion::requests::{DETACHED, detached, done};
 use crate::handles::datatype::BYTES;
@@ -23,6 +23,34 @@ fn bytes() -> ucp_request_param_t {
 /// Writes to a peer's memory. It is complete once `buffer` may be reused; a flush says that it has landed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_done = first_step(
+            ep,
+            Operation::Put,
+            (buffer, count),
+            param,
+            #[inline(always)]
+            |raw, ep, data, _| {
+                RemoteKey::optional(rkey).is_some_and(
+                    #[inline(always)]
+                    |key| raw.try_put(ep, data, RemoteAddress(remote_addr), &key.raw),
+                )
+            },
+        );
+        if is_done { std::ptr::null_mut() } else { put_any(ep, buffer, count, remote_addr, rkey, param) }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn put_any(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -137,6 +165,34 @@ fn required<'a, T>(column: Option<&'a [T]>, count: usize, what: &str) -> Result<
 /// Reads a peer's memory. It is complete once the data is in `buffer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_done = first_step(
+            ep,
+            Operation::Get,
+            (buffer, count),
+            param,
+            #[inline(always)]
+            |raw, ep, into, _| {
+                RemoteKey::optional(rkey).is_some_and(
+                    #[inline(always)]
+                    |key| raw.try_get(ep, into, RemoteAddress(remote_addr), &key.raw),
+                )
+            },
+        );
+        if is_done { std::ptr::null_mut() } else { get_any(ep, buffer, count, remote_addr, rkey, param) }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn get_any(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,

@@ -7,7 +7,8 @@ use rucx_ucp::raw::{MessageId, SendMode, Tag, TagMask};
 
 use crate::abi::*;
 use crate::boundary::{Object, Out, guard, invalid, non_null};
-use crate::completion::call::{Call, run};
+use crate::completion::call::{Call, first_step, run};
+use crate::completion::params::Params;
 use crate::handles::request::Operation;
 use crate::handles::worker::Worker;
 
@@ -31,6 +32,30 @@ fn older_receive(datatype: ucp_datatype_t, cb: ucp_tag_recv_callback_t) -> ucp_r
 /// Inlined into the older calls too, whose parameters then cost nothing.
 #[inline(always)]
 unsafe fn send(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        match first_step(
+            ep,
+            Operation::TagSend,
+            (buffer, count),
+            param,
+            #[inline(always)]
+            |raw, ep, data, _| raw.try_tag_send(ep, Tag(tag), data),
+        ) {
+            true => ptr::null_mut(),
+            false => send_any(ep, buffer, count, tag, param),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_any(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -68,6 +93,32 @@ unsafe fn receive(
     buffer: *mut c_void,
     count: usize,
     (tag, mask): (ucp_tag_t, ucp_tag_t),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if let (Some(worker), Some(params)) = (Worker::optional(worker), Params::optional(param))
+            && let Some(into) = params.plain(buffer, count)
+            && let call = Call::new(worker, Operation::TagReceive, params)
+            && let Some(returned) = call.try_receive(
+                || !leaves_a_field_open(mask),
+                #[inline(always)]
+                |raw, user_data| raw.try_tag_recv(Tag(tag), TagMask(mask), into, user_data),
+            )
+        {
+            return returned;
+        }
+        receive_any(worker, buffer, count, tag, mask, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive_any(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.

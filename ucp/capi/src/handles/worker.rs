@@ -93,41 +93,10 @@ impl Worker {
         Entered { worker: self, raw: self.shared.enter() }
     }
 
-    /// Runs `body` inside the worker, for the calls whose instructions count.
-    ///
-    /// `body` is compiled twice. The inline copy serves a call that `is_common` and needs no mutex, so the compiler drops
-    /// from it all that those two facts rule out. It runs in a forked child too, where the raw layer refuses it.
+    /// Enters a worker that needs no mutex, and so has nothing to drop. In a forked child the raw layer refuses it.
     #[inline(always)]
-    pub fn run<T>(
-        &'static self,
-        is_common: bool,
-        in_child: impl FnOnce() -> T,
-        body: impl FnOnce(&Entered) -> T,
-    ) -> T {
-        #[cold]
-        #[inline(never)]
-        fn out_of_line<T>(
-            worker: &'static Worker,
-            in_child: impl FnOnce() -> T,
-            body: impl FnOnce(&Entered) -> T,
-        ) -> T {
-            match worker.enter_if_ours() {
-                Some(entered) => body(&entered),
-                None => in_child(),
-            }
-        }
-        if is_common && !self.shared.takes_turns() {
-            // It holds no mutex, so there is nothing to drop.
-            body(&ManuallyDrop::new(self.reenter()))
-        } else {
-            // A closure of its own, so that only this branch has to store what `body` has captured.
-            out_of_line(
-                self,
-                in_child,
-                #[inline(always)]
-                move |entered| body(entered),
-            )
-        }
+    pub fn enter_alone(&'static self) -> Option<ManuallyDrop<Entered>> {
+        if self.shared.takes_turns() { None } else { Some(ManuallyDrop::new(self.reenter())) }
     }
 
     #[inline(always)]
