@@ -1,6 +1,7 @@
 //! Tagged messages, active messages and streams, between processes.
 
 use rucx_tests::{is_real_gpu, on_gpu};
+use rucx_ucp::select::{Delivery, Local, Operation, SelectKey};
 use rucx_ucp::{AmDelivery, AmId, AmOptions, Context, MemoryType, Pieces, Status, Tag};
 
 use crate::application::{OwnContext, Pointer, copies_under_way, is_driver_loaded};
@@ -71,7 +72,15 @@ fn active_messages_and_streams_take_device_buffers(route: Route) {
         let options = AmOptions { delivery, reply: false };
         succeed(endpoint.send_am_with(AmId(1), b"header", on_device(&pattern(1, size)), options));
     }
-    assert_eq!(sent_by(&endpoint, "rendezvous-ipc"), if route == Route::Ipc { 3 } else { 0 });
+    // The two large ones that may wait are mapped. For the short one that must, the table decides.
+    let key = SelectKey {
+        local: Local::Gpu,
+        delivery: Delivery::Rendezvous,
+        ..SelectKey::of(Operation::ActiveMessage)
+    };
+    let table = endpoint.protocols().unwrap().into_iter().find(|table| table.key == key).unwrap();
+    let short = u64::from(table.choice(6 + 9).unwrap().protocol.name() == "rendezvous-ipc");
+    assert_eq!(sent_by(&endpoint, "rendezvous-ipc"), if route == Route::Ipc { 2 + short } else { 0 });
     succeed(endpoint.stream_send(on_device(&pattern(2, LARGE))));
     child.succeeds();
 }

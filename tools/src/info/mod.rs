@@ -25,7 +25,7 @@ use self::settings::{Settings, Style};
 use crate::{chart, output};
 
 /// Changes when a field of the JSON goes or changes its meaning.
-const JSON_FORMAT: u32 = 1;
+const JSON_FORMAT: u32 = 2;
 
 /// Show the version, transports, settings and protocol choices
 ///

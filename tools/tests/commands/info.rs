@@ -10,7 +10,7 @@ fn the_version_needs_no_valid_settings() {
     let shell = Shell::new().with("UCX_TLS", "^");
     assert!(shell.text("ucx_info -v").starts_with("# Library version: 1.22.0\n"));
     let report = shell.json("rucx info -v");
-    assert_eq!(report["format"], 1);
+    assert_eq!(report["format"], 2);
     assert_eq!(report["version"]["rucx_version"], env!("CARGO_PKG_VERSION"));
 }
 

@@ -1,6 +1,8 @@
 //! A memory handle: a buffer that the program has mapped, and whose registrations therefore last.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucs::Result;
 use rucx_ucs::sync::Mutex;
@@ -16,6 +18,8 @@ pub struct Memh(Arc<Held>);
 struct Held {
     memory: Span,
     pins: Mutex<Vec<(IfaceId, Arc<Region>)>>,
+    /// Set once it has proved too much to pin. Each further try would empty the caches to make room.
+    is_refused: AtomicBool,
 }
 
 pub(crate) fn extent(span: Span) -> Extent {
@@ -24,11 +28,12 @@ pub(crate) fn extent(span: Span) -> Extent {
 
 impl Memh {
     pub(crate) fn new(memory: Span) -> Memh {
-        Memh(Arc::new(Held { memory, pins: Mutex::default() }))
+        Memh(Arc::new(Held { memory, pins: Mutex::default(), is_refused: false.into() }))
     }
 
+    /// Whether it can stand in for a registration of `part`.
     pub(crate) fn covers(&self, part: Span) -> bool {
-        self.0.memory.covers(part)
+        self.0.memory.covers(part) && !self.0.is_refused.load(Relaxed)
     }
 
     /// Its registration with a device, which `register` makes if there is none.
@@ -43,7 +48,9 @@ impl Memh {
             return Ok(pin.clone());
         }
         pins.try_reserve(1)?;
-        let pin = Arc::new(register(extent(self.0.memory))?);
+        let pin = Arc::new(
+            register(extent(self.0.memory)).inspect_err(|_| self.0.is_refused.store(true, Relaxed))?,
+        );
         pins.push((iface, pin.clone()));
         Ok(pin)
     }

@@ -84,7 +84,15 @@ pub(super) fn drop_programs_buffers(driver: &mut Driver) {
 fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
     let (now, linger) = (Instant::now(), driver.state.cx.tuning().linger);
     match phase {
-        Phase::Start if driver.state.cx.is_shut_down => return Next::Done,
+        // Another thread may still be taking leave, and the process must not exit before that is done.
+        Phase::Start if driver.state.cx.is_shut_down => {
+            let open = driver.state.cx.conns.iter().filter(|(_, conn)| conn.error().is_none());
+            let peers: Vec<_> = open.map(|(id, _)| id).collect();
+            if peers.is_empty() {
+                return Next::Done;
+            }
+            *phase = Phase::Leaving { peers, deadline: now + linger };
+        }
         Phase::Start => {
             driver.state.cx.is_leaving = true;
             let mut cursor = 0;
