@@ -10,11 +10,11 @@ use super::iface::SimIface;
 use super::spec::Spec;
 use super::state::State;
 use crate::api::{
-    Component, Domain, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, REG_GROWTH, REG_OVERHEAD,
-    Transport,
+    Allocation, Component, Domain, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, REG_GROWTH,
+    REG_OVERHEAD, Transport,
 };
 use crate::registration::{Policy, Registry, Unmaps};
-use crate::sys::Registrar;
+use crate::sys::{Placement, Registrar};
 use crate::types::IfaceAttr;
 
 struct Sim;
@@ -54,13 +54,18 @@ impl MemoryDomain for SimDomain {
 
     fn query(&self) -> Result<DomainAttr> {
         let (access_mem_types, reg_cost) = (MemoryTypes::HOST, self.spec.reg_cost);
-        let plain =
+        let mut plain =
             DomainAttr { access_mem_types, reg_cost, local_cpus: vec![true], ..DomainAttr::default() };
+        if self.spec.attr.mapped.is_some() {
+            (plain.flags, plain.alloc_mem_types, plain.max_alloc) =
+                (DomainFlags::ALLOC | DomainFlags::RKEY_PTR, MemoryTypes::HOST, u64::MAX);
+        }
         if self.registry.is_none() {
             return Ok(plain);
         }
         Ok(DomainAttr {
-            flags: DomainFlags::REG
+            flags: plain.flags
+                | DomainFlags::REG
                 | DomainFlags::NEED_MEMH
                 | DomainFlags::NEED_RKEY
                 | DomainFlags::INVALIDATE,
@@ -82,6 +87,11 @@ impl MemoryDomain for SimDomain {
     fn open_iface(self: Arc<Self>, _: Registrar) -> Result<Transport> {
         let iface = Box::new(SimIface::new(self.spec.clone(), self.state.clone()));
         Ok(if self.spec.attr.carries_messages() { Transport::Am(iface) } else { Transport::Helper(iface) })
+    }
+
+    fn allocate(self: Arc<Self>, len: usize, placement: Placement) -> Result<Box<dyn Allocation>> {
+        self.spec.attr.mapped.ok_or(Status::Unsupported)?;
+        self.state.lock().allocations.allocate(len, placement)
     }
 
     fn registry(&self) -> Option<&Registry> {

@@ -405,8 +405,9 @@ impl Rma for SimIface {
 }
 
 impl Map for SimIface {
-    fn attach(&self, _: Endpoint, _: &[u8]) -> Result<Attachment> {
-        Err(Status::Unsupported.into())
+    fn attach(&self, _: Endpoint, key: &[u8]) -> Result<Attachment> {
+        self.spec.attr.mapped.ok_or(Status::Unsupported)?;
+        self.state.lock().allocations.attach(key)
     }
 
     fn shared_words(&self, ep: Endpoint, side: Side) -> &[AtomicU64] {

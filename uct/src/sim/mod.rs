@@ -1,4 +1,4 @@
-//! A transport in memory that a test controls. It makes no system call, so it runs under Miri.
+//! A transport in memory that a test controls. It makes no system call, except for `mapped`.
 //!
 //! A [`Network`] holds all the state, and a clock that only the test moves. It makes a [`Domain`](crate::Domain) for each
 //! [`Spec`]. The interfaces of domains with one name connect to one another by the usual exchange of offers, with
@@ -11,7 +11,8 @@
 //! | With | It has |
 //! |---|---|
 //! | `copy` | [`Am`](crate::Am). `send_short` also needs `inline`. Otherwise the interface is a helper. |
-//! | `shared_words` | The words of [`Map`](crate::Map). `attach` always fails, so leave `mapped` unset. |
+//! | `shared_words` | The words of [`Map`](crate::Map). |
+//! | `mapped` | Allocations, which are real shared segments, and `attach`. It needs `shared_words` too. |
 //! | `read_peer` or `write_peer` | [`Cma`](crate::Cma), as plain copies within this process. |
 //! | `transfers` | [`Rma`](crate::Rma), and a registry whose keys each transfer must have. It needs `copy` too. |
 //!
@@ -26,15 +27,16 @@
 //! | Have sends taken in part, or buffered | [`Conditions::max_send`] and [`Conditions::buffers`] |
 //! | Have messages arrive in parts, or through `recv_into` | [`Conditions::max_part`] and [`Conditions::reads_directly`] |
 //! | Delay messages and transfers | [`Conditions::delay`] with [`Network::advance`], or [`Conditions::is_stalled`] |
+//! | Have a write overtake a read | [`Conditions::writes_pass_reads`] |
 //! | Fail copies or registrations | [`Conditions::refuses_copies`] and [`Network::refuse_pins`] |
 //! | Break a connection | [`Lane::cut`]. Dropping an interface is its process's death. |
 //! | See which way data went | [`Lane::counters`], [`Network::counters`] and [`Network::pins`] |
 //!
-//! Messages and transfers of one lane stay in order. One that is due moves when either end next polls. Nothing ever
+//! Messages and transfers of one lane otherwise stay in order. One that is due moves when either end next polls. Nothing ever
 //! wakes a poller, so a test polls its workers in turn, and advances the clock to [`Network::next_due`] when none
-//! has work. A packet's part is freed as soon as the contract allows, so Miri reports any later use.
+//! has work. A packet's part is freed as soon as the contract allows, so a memory checker reports any later use.
 //!
-//! A registry's `miss_rate` fades by the real clock, which Miri also simulates. It never hears of unmaps.
+//! A registry's `miss_rate` fades by the real clock. It never hears of unmaps.
 //!
 //! ```
 //! use rucx_uct::sim::{Network, Spec};
@@ -62,6 +64,7 @@
 //! # Ok::<(), rucx_ucs::Error>(())
 //! ```
 
+mod allocation;
 mod device;
 mod domain;
 mod iface;

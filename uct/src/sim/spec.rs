@@ -50,6 +50,12 @@ impl Spec {
         Spec::new("shm", IfaceAttr { inline, copy: Some(path(100.0, 12.0)), shared_words: 128, ..base })
     }
 
+    /// The same, and allocations that peers can map.
+    pub fn mapped_shm() -> Spec {
+        let shm = Spec::shm();
+        Spec { attr: IfaceAttr { mapped: Some(path(5.0, 12.0)), ..shm.attr }, ..shm }
+    }
+
     /// `cma`: copies to and from the peer's memory, and no messages.
     pub fn cma() -> Spec {
         let base =
@@ -116,6 +122,8 @@ pub struct Conditions {
     pub delay: Duration,
     /// Whether nothing moves: what is buffered stays so, and what has left does not arrive.
     pub is_stalled: bool,
+    /// Whether a write takes effect before the read ahead of it, if both are due, as it may on a device.
+    pub writes_pass_reads: bool,
     /// Whether this end's `Cma` calls fail, as when the kernel forbids them.
     pub refuses_copies: bool,
 }
@@ -131,6 +139,7 @@ impl Default for Conditions {
             max_transfers: usize::MAX,
             delay: Duration::ZERO,
             is_stalled: false,
+            writes_pass_reads: false,
             refuses_copies: false,
         }
     }

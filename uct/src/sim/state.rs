@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rucx_ucs::{Error, Status};
 
+use super::allocation::Allocations;
 use super::device::{Device, Operation};
 use super::spec::{Conditions, Counters, Spec};
 use crate::types::span::append;
@@ -151,6 +152,7 @@ pub(super) struct State {
     pub ends: Vec<End>,
     /// For each interface, the transfers that have ended.
     pub completions: Vec<VecDeque<Completion>>,
+    pub allocations: Allocations,
     /// By the name of their domains.
     devices: BTreeMap<String, Device>,
 }
@@ -181,6 +183,9 @@ impl State {
                 Item::Part(part) => self.ends[id.0].arrived.push_back(part),
                 Item::Transfer(operation, at, token) => {
                     let spec = self.ends[id.0].spec.clone();
+                    if matches!(operation, Operation::Read(_)) {
+                        self.let_write_pass(id);
+                    }
                     let result =
                         self.failure(id).map_or_else(|| self.device(&spec.name).run(&operation, at), Err);
                     let (end, error) = (&mut self.ends[id.0], result.clone().err());
@@ -194,6 +199,19 @@ impl State {
                     }
                 }
             }
+        }
+    }
+
+    /// Carries out `id`'s next transfer early, if that is a write which may pass. It is done again, and ends, in its turn.
+    fn let_write_pass(&self, id: EndId) {
+        let end = &self.ends[id.0];
+        if let Some((due, Item::Transfer(write @ (Operation::Write(_) | Operation::WriteCopy(_)), at, _))) =
+            end.under_way.front()
+            && end.conditions.writes_pass_reads
+            && *due <= self.now
+            && self.failure(id).is_none()
+        {
+            _ = self.devices.get(&end.spec.name).map(|device| device.run(write, *at));
         }
     }
 
