@@ -112,9 +112,10 @@ impl Cx {
         selector: Arc<Selector>,
         signals: Arc<Signals>,
         ifaces: Ifaces,
+        allowance: Allowance,
     ) -> Cx {
         Cx {
-            budget: Budget::new(selector.tuning.budget, selector.tuning.is_budget_chosen, Allowance::find()),
+            budget: Budget::new(selector.tuning.budget, selector.tuning.is_budget_chosen, allowance),
             registrations: Registrations::new(&memory),
             worker,
             memory,

@@ -25,7 +25,8 @@ impl Memory {
     }
 }
 
-/// The groups that limit this process's memory.
+/// The groups that limit this process's memory. The default is no limit at all.
+#[derive(Default)]
 pub(crate) struct Allowance {
     root: PathBuf,
     limits: Vec<(PathBuf, usize)>,

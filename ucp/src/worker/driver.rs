@@ -13,6 +13,7 @@ use super::progress::{self, Inbound};
 use super::wakeup::Wakeup;
 use crate::conn::{Cx, Ifaces};
 use crate::context;
+use crate::credit::Allowance;
 use crate::ops::sending::{Whom, progress_sends};
 use crate::ops::settle::settle;
 use crate::ops::{State, upkeep};
@@ -74,6 +75,7 @@ impl Driver {
             context.selector.clone(),
             signals,
             ifaces,
+            Allowance::find(),
         );
         Ok(Driver {
             state: State::new(cx),
