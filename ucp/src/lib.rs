@@ -50,6 +50,8 @@ mod proto;
 mod report;
 mod request;
 mod signals;
+#[cfg(test)]
+mod simulation;
 mod tuning;
 mod types;
 mod wire;

@@ -72,6 +72,11 @@ impl Default for Account {
 }
 
 impl Account {
+    #[cfg(test)]
+    pub fn granted(&self) -> usize {
+        self.granted
+    }
+
     #[inline(always)]
     pub fn is_low(&self) -> bool {
         self.granted < self.window / 2
@@ -149,6 +154,11 @@ impl Budget {
             allowance,
             warned: Warned::default(),
         }
+    }
+
+    #[cfg(test)]
+    pub fn is_unused(&self) -> bool {
+        [self.granted, self.buffered, self.floors, self.excused] == [0; 4]
     }
 
     pub fn configured(&self) -> usize {

@@ -35,6 +35,11 @@ impl Default for Credit {
 }
 
 impl Credit {
+    #[cfg(test)]
+    pub fn available(&self) -> usize {
+        self.available
+    }
+
     #[inline(always)]
     pub fn covers(&self, length: usize) -> bool {
         self.available >= length.saturating_add(OVERHEAD)

@@ -21,3 +21,5 @@ mod routes;
 
 pub use self::listener::ConnectionRequest;
 pub(crate) use self::machine::Wireup;
+#[cfg(test)]
+pub(crate) use self::routes::Distance;

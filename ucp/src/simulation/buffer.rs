@@ -1,0 +1,92 @@
+//! The buffers of simulated operations, which show any use after their operations have ended.
+#![allow(unsafe_code)]
+
+use std::sync::LazyLock;
+
+use rucx_uct::Bytes;
+
+use crate::datatype::{Buffer, Data, HeapBuf, Memh};
+
+/// What a buffer holds once its operation has ended. No data has this byte.
+pub const POISON: u8 = 0xff;
+/// What a buffer holds before anything has been received into it.
+const BLANK: u8 = 0xfe;
+const LONGEST: usize = 3 << 19;
+/// No length of a piece or a chunk is a multiple of it.
+const PERIOD: usize = 4093;
+
+// Slices of these are copied and compared whole, which is quick even in a debug build.
+static POISONED: LazyLock<Vec<u8>> = LazyLock::new(|| vec![POISON; LONGEST]);
+static BLANKS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![BLANK; LONGEST]);
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut random = fastrand::Rng::with_seed(0);
+    (0..PERIOD).map(|_| random.u8(..BLANK)).collect::<Vec<_>>().repeat(LONGEST / PERIOD + 2)
+});
+
+/// Data that differs with `number`.
+pub fn data(number: usize, len: usize) -> &'static [u8] {
+    &NOISE[number * 61 % PERIOD..][..len]
+}
+
+/// How a buffer is given to its operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    Whole,
+    Pieces,
+    WithMemh,
+}
+
+#[derive(Default)]
+pub struct TestBuffer(HeapBuf);
+
+impl TestBuffer {
+    pub fn holding(data: &[u8]) -> TestBuffer {
+        TestBuffer(HeapBuf::copy_of(Bytes::of(data)).unwrap())
+    }
+
+    pub fn blank(len: usize) -> TestBuffer {
+        TestBuffer::holding(&BLANKS[..len])
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn lend(&self, layout: Layout) -> Buffer {
+        let (whole, third) = (self.0.span(), self.0.len() / 3);
+        let (pieces, memh) = ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole));
+        let data = match layout {
+            Layout::Whole => Data::Bytes(whole),
+            Layout::Pieces => Data::Pieces(&pieces),
+            Layout::WithMemh => Data::Registered(whole, &memh),
+        };
+        lend(data)
+    }
+
+    /// Each with its offset.
+    pub fn lend_halves(&self) -> [(usize, Buffer); 2] {
+        let (whole, half) = (self.0.span(), self.0.len() / 2);
+        [(0, whole.take(half)), (half, whole.skip(half))]
+            .map(|(offset, part)| (offset, lend(Data::Bytes(part))))
+    }
+
+    /// Gives what it holds, and overwrites that, as a program would once the buffer is its own again.
+    pub fn take_back(&mut self) -> Vec<u8> {
+        let contents = self.0.to_vec();
+        self.0.room().copy_from(Bytes::of(&POISONED));
+        contents
+    }
+
+    pub fn is_untouched_since(&self) -> bool {
+        self.0[..] == POISONED[..self.0.len()]
+    }
+}
+
+fn lend(data: Data<'_>) -> Buffer {
+    // SAFETY: a world drops its model, which has the buffers, after its workers.
+    unsafe { Buffer::sink(data) }.unwrap()
+}
+
+pub fn is_blank(bytes: &[u8]) -> bool {
+    *bytes == BLANKS[..bytes.len()]
+}
