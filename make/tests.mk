@@ -1,6 +1,6 @@
 # `make test`, `make test-full` and their parts. docs/testing.md describes them.
 .PHONY: test test-full lint peers test-build test-prefix test-doc test-quick test-quick-user test-quick-rdma \
-    test-slow test-slow-user test-release test-installs test-rdma test-libfabric test-mpi4py
+    test-slow test-slow-user test-release test-installs test-rdma test-libfabric test-mpi4py test-simulation
 
 PEERS = $(shell tests/bin/peers --where)
 DEBUG_PREFIX := $(CURDIR)/target/debug/prefix
@@ -24,7 +24,7 @@ QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 test: lint test-doc test-quick test-quick-user test-quick-rdma
 
 test-full: test test-slow test-slow-user test-release test-installs test-large test-timed test-gmem-long test-rdma \
-    test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
+    test-simulation test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
 
 peers:
 	tests/bin/peers
@@ -67,6 +67,9 @@ test-slow: test-build
 
 test-slow-user: test-build
 	$(call nextest,$(DEBUG_PREFIX),unprivileged,binary(faults) & ($(SLOW)))
+
+test-simulation: test-build
+	RUCX_THOROUGH=1 $(call nextest,$(DEBUG_PREFIX),lo,test(/^simulation::/))
 
 # The C cases run on this build too, since link-time optimisation decides what it exports.
 test-release: test-build test-prefix
