@@ -18,7 +18,7 @@ pub(crate) struct Sent {
 
 impl Sent {
     /// `None` if there is no memory for it, which loses only the count.
-    #[inline]
+    #[inline(never)]
     fn of(&mut self, protocol: Protocol) -> Option<&mut Count> {
         if protocol == INLINE {
             return Some(&mut self.inline);
@@ -26,9 +26,7 @@ impl Sent {
         if protocol == MAPPED {
             return Some(&mut self.mapped);
         }
-        let is_it =
-            |(other, _): &(Protocol, _)| std::ptr::eq(other.name(), protocol.name()) || *other == protocol;
-        let at = self.others.iter().position(is_it).unwrap_or(self.others.len());
+        let at = self.others.iter().position(|(other, _)| *other == protocol).unwrap_or(self.others.len());
         if at == self.others.len() {
             self.others.try_reserve(1).ok()?;
             self.others.push((protocol, Count::default()));
@@ -38,8 +36,10 @@ impl Sent {
 
     #[inline]
     pub fn add(&mut self, protocol: Protocol, bytes: usize) {
-        if let Some(count) = self.of(protocol) {
-            count.add(bytes);
+        // Comparing the names themselves takes longer.
+        match self.others.iter_mut().find(|(other, _)| std::ptr::eq(other.name(), protocol.name())) {
+            Some((_, count)) => count.add(bytes),
+            None => _ = self.of(protocol).map(|count| count.add(bytes)),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Pairing receives with messages.
 
+mod fresh;
 mod message;
 mod posted;
 mod posted_index;

@@ -39,7 +39,10 @@ impl Posted {
 
     #[inline(always)]
     pub fn add(&mut self, tag: Tag, mask: TagMask, request: RequestId) {
-        self.fresh.push((tag.0 & mask.0, mask, request));
+        // Looking again shows the compiler that this cannot grow.
+        if self.has_room() {
+            self.fresh.push((tag.0 & mask.0, mask, request));
+        }
     }
 
     /// Takes the oldest receive that `tag` fits.
@@ -50,6 +53,7 @@ impl Posted {
                 self.drop_first();
                 Some(request)
             }
+            None if self.hashed.is_empty() => None,
             _ => self.search(tag),
         }
     }

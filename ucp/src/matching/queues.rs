@@ -1,8 +1,10 @@
 //! A worker's receives and messages that wait for each other, tagged or not.
 
 use rucx_ucs::Result;
+use rucx_uct::Bytes;
 
-use super::message::Arrived;
+use super::fresh::{Fresh, FreshMessage};
+use super::message::{Arrived, Body, INLINE};
 use super::posted::Posted;
 use super::unexpected::{Unexpected, Waiting};
 use crate::collections::mix;
@@ -18,6 +20,8 @@ pub(crate) struct Matching {
     tagged: Posted,
     untagged: Posted,
     unexpected: Unexpected<Arrived>,
+    /// Newer than any of those.
+    fresh: Fresh,
 }
 
 fn send_key(conn: ConnId, send: RequestId) -> u64 {
@@ -55,13 +59,60 @@ impl Matching {
         self.posted(tag.is_some()).take(tag.unwrap_or_default())
     }
 
+    /// False only if no tagged message waits.
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        !(self.unexpected.is_empty() & self.fresh.is_empty())
+    }
+
     /// The oldest unclaimed message that fits.
     #[inline(always)]
-    pub fn find(&mut self, wanted: Wanted) -> Option<MessageId> {
-        match wanted {
-            Some((tag, mask)) => self.unexpected.find(tag, mask),
-            None => self.unexpected.untagged().next().map(|(id, _)| id),
+    pub fn find(&mut self, wanted: Wanted) -> Result<Option<MessageId>> {
+        let Some((tag, mask)) = wanted else {
+            return Ok(self.unexpected.untagged().next().map(|(id, _)| id));
+        };
+        if !self.fresh.is_empty() {
+            self.index_fresh()?;
         }
+        Ok(self.unexpected.find(tag, mask))
+    }
+
+    /// Lets `take` have that message, if it is the first of the fresh ones and has at most `room` bytes.
+    #[inline(always)]
+    pub fn take_fresh<T>(
+        &mut self,
+        (tag, mask): (Tag, TagMask),
+        room: usize,
+        take: impl FnOnce(&FreshMessage) -> T,
+    ) -> Option<T> {
+        let first = self
+            .fresh
+            .first()
+            .filter(|first| (first.tag.0 ^ tag.0) & mask.0 == 0 && first.data.bytes().len() <= room)?;
+        let taken = if self.unexpected.find(tag, mask).is_none() { take(first) } else { return None };
+        self.fresh.drop_first();
+        Some(taken)
+    }
+
+    /// Keeps the newest message if it is short. False if it needs [`Matching::keep`].
+    #[inline(always)]
+    pub fn keep_fresh(&mut self, tag: Tag, conn: ConnId, data: Bytes<'_>) -> bool {
+        data.len() <= INLINE && self.fresh.add(tag, conn, data, || self.unexpected.next_ordinal())
+    }
+
+    /// Gives the fresh messages their places among [`Matching::messages`].
+    #[inline(never)]
+    pub fn index_fresh(&mut self) -> Result<()> {
+        while let Some(&FreshMessage { tag, ordinal, conn, since, data }) = self.fresh.first() {
+            self.unexpected.add_as(
+                ordinal,
+                tag,
+                None,
+                Arrived { conn, since, data: None, body: Body::Inline(data) },
+            )?;
+            self.fresh.drop_first();
+        }
+        Ok(())
     }
 
     /// Keeps the newest message, or with an `ordinal`, puts an earlier one back in its place.
@@ -72,6 +123,9 @@ impl Matching {
         ordinal: Option<Ordinal>,
         message: Arrived,
     ) -> Result<MessageId> {
+        if !self.fresh.is_empty() {
+            self.index_fresh()?;
+        }
         if tag.is_none() {
             self.unexpected.reserve_untagged()?;
         }

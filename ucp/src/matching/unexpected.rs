@@ -68,6 +68,13 @@ impl<T> Unexpected<T> {
     /// Adds the newest message. `send` is the key by which [`Unexpected::find_by_send`] finds it.
     #[inline]
     pub fn add(&mut self, tag: Tag, send: Option<u64>, message: T) -> Result<MessageId> {
+        let ordinal = self.next_ordinal();
+        self.add_as(ordinal, tag, send, message)
+    }
+
+    /// The same for one that has been given its ordinal.
+    #[inline(always)]
+    pub fn add_as(&mut self, ordinal: Ordinal, tag: Tag, send: Option<u64>, message: T) -> Result<MessageId> {
         let slot = self.reserve()?;
         if let Some(key) = send {
             self.by_send.reserve(slot)?;
@@ -75,7 +82,7 @@ impl<T> Unexpected<T> {
         }
         self.order.push(slot, 0);
         self.indexes.iter_mut().for_each(|index| index.chains.push(slot, tag.0 & index.mask.0));
-        let (ordinal, is_by_send) = (self.next_ordinal(), send.is_some());
+        let is_by_send = send.is_some();
         Ok(self.messages.insert(Waiting {
             tag,
             ordinal,
@@ -104,7 +111,9 @@ impl<T> Unexpected<T> {
         let slot = self.messages.next_slot();
         self.order.reserve(slot)?;
         // An index can be built again, so one that cannot grow is just dropped.
-        self.indexes.retain_mut(|index| index.chains.reserve(slot).is_ok());
+        if !self.indexes.is_empty() {
+            self.indexes.retain_mut(|index| index.chains.reserve(slot).is_ok());
+        }
         Ok(slot)
     }
 

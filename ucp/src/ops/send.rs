@@ -49,16 +49,19 @@ pub(super) fn at_once(
     message: Message,
     prefix: Bytes<'_>,
     buffer: &Buffer,
-    key: impl FnOnce(&Link, &Registrations) -> SelectKey,
+    key: impl FnOnce(&mut Link, &Registrations) -> SelectKey,
 ) -> Option<Begun> {
     let endpoint =
         cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none() && !buffer.is_on_gpu())?;
     let conn = cx.conns.get_mut(endpoint.conn).filter(|conn| conn.gate().is_clear)?;
     let (link, total) = (conn.link.as_mut()?, buffer.len().checked_add(prefix.len())?);
-    let (plan, price) = (link.select(key(link, &cx.registrations), total)?, message.paid_for(total));
+    let key = key(link, &cx.registrations);
+    let (plan, price) = (link.select(key, total)?, message.paid_for(total));
     let method = plan.method.filter(|_| price.is_none_or(|price| conn.credit.covers(price)))?;
     let mut parts = Parts::new();
-    parts.extend((!prefix.is_empty()).then_some(prefix));
+    if !prefix.is_empty() {
+        parts.push(prefix);
+    }
     buffer.window(0, buffer.len(), &mut parts);
     let sent = cx.ifaces.am(link.messages.iface)?.send(
         link.messages.ep,
@@ -110,15 +113,27 @@ pub(crate) fn tagged(
     user_data: UserData,
 ) -> Result<Started> {
     cx.requests.reserve()?;
-    if buffer.len() > MAX_SHORT {
+    let mut is_unnoted = buffer.len() > MAX_SHORT;
+    let begun = match mode {
+        SendMode::Synchronous => None,
+        _ => at_once(
+            cx,
+            ep,
+            Message::eager(label, None),
+            Bytes::EMPTY,
+            buffer,
+            #[inline(always)]
+            |link, registrations| {
+                if std::mem::take(&mut is_unnoted) {
+                    link.note_long_send(false);
+                }
+                tag_key(mode, buffer, link, registrations)
+            },
+        ),
+    };
+    if is_unnoted {
         note_long_send(cx, ep);
     }
-    let key = |link: &Link, registrations: &Registrations| tag_key(mode, buffer, link, registrations);
-    let begun = if mode == SendMode::Synchronous {
-        None
-    } else {
-        at_once(cx, ep, Message::eager(label, None), Bytes::EMPTY, buffer, key)
-    };
     let started = follow_up(cx, ep, (begun, buffer.len()), buffer, user_data, || Ok(Op::TagSend { mode }))?;
     if let Started::Pending(id) = started
         && let Some(request) = cx.requests.get_mut(id)
@@ -152,9 +167,15 @@ pub(crate) fn active(
     cx.requests.reserve()?;
     let reply = if reply { Some(cx.endpoint(ep)?.channel) } else { None };
     let (label, header) = (AmLabel { id, header_len: header.len() as u16, reply }, Bytes::of(header));
-    let begun = at_once(cx, ep, Message::Active { label }, header, buffer, |link, registrations| {
-        am_key(delivery, buffer, link, registrations)
-    });
+    let begun = at_once(
+        cx,
+        ep,
+        Message::Active { label },
+        header,
+        buffer,
+        #[inline(always)]
+        |link, registrations| am_key(delivery, buffer, link, registrations),
+    );
     let op = || Ok(Op::AmSend { label, delivery, header: HeapBuf::copy_of(header)? });
     follow_up(cx, ep, (begun, buffer.len().saturating_add(header.len())), buffer, user_data, op)
 }
@@ -167,7 +188,7 @@ pub(crate) fn stream(
 ) -> Result<Started> {
     let message = Message::Stream { channel: cx.endpoint(ep)?.channel };
     cx.requests.reserve()?;
-    let key = |link: &Link, registrations: &Registrations| {
+    let key = |link: &mut Link, registrations: &Registrations| {
         choose::key(Operation::Stream, buffer, link, registrations)
     };
     let begun = match buffer.len() {

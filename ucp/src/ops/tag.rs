@@ -22,16 +22,65 @@ pub(crate) fn receive(
     into: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
-    if let Some(message) = state.matching.find(wanted) {
+    if let Some(message) = state.matching.find(wanted)? {
         return receive_waiting(state, message, into, user_data);
     }
     state.matching.reserve(wanted).and(state.cx.requests.reserve())?;
     Ok(Started::Pending(post(state, wanted, || mem::take(into), user_data).ok_or(Status::NoMemory)?))
 }
 
+/// A receive's first step. `None` if nothing came of it.
+#[inline(always)]
+pub(crate) fn begin(
+    state: &mut State,
+    wanted: (Tag, TagMask),
+    room: BytesMut<'_>,
+    into: impl FnOnce() -> Buffer,
+    user_data: UserData,
+) -> Option<Began> {
+    if state.matching.has_messages()
+        && let Some(found) = take_waiting(state, wanted, room, user_data)
+    {
+        return found.map(Began::Received);
+    }
+    post(state, Some(wanted), into, user_data).map(Began::Posted)
+}
+
+/// `None` if no waiting message fits. Otherwise its success, unless receiving it takes a request.
+#[inline(never)]
+fn take_waiting(
+    state: &mut State,
+    wanted: (Tag, TagMask),
+    room: BytesMut<'_>,
+    user_data: UserData,
+) -> Option<Option<Success>> {
+    let fresh = state.matching.take_fresh(
+        wanted,
+        room.len(),
+        #[inline(always)]
+        |message| {
+            (
+                message.conn,
+                Success {
+                    user_data,
+                    tag: message.tag,
+                    length: room.copy_from(message.data.bytes()),
+                    ordinal: message.ordinal,
+                },
+            )
+        },
+    );
+    if let Some((conn, success)) = fresh {
+        flow::release(&mut state.cx, conn, success.length, Class::Tagged);
+        return Some(Some(success));
+    }
+    let found = state.matching.find(Some(wanted)).transpose()?;
+    Some(found.ok().and_then(|message| take_whole(state, message, room, user_data)))
+}
+
 /// Posts a receive that no waiting message fits, unless that would need an allocation.
 #[inline(always)]
-pub(crate) fn post(
+fn post(
     state: &mut State,
     wanted: Wanted,
     into: impl FnOnce() -> Buffer,
@@ -55,7 +104,7 @@ pub(crate) fn post(
 }
 
 pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> Option<Probed> {
-    let id = state.matching.find(Some((tag, mask)))?;
+    let id = state.matching.find(Some((tag, mask))).ok()??;
     if claim {
         state.matching.claim(id);
     }
@@ -70,7 +119,7 @@ pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> 
 
 /// Receives a waiting message with no request, if it is all here, fits, and has no remote data.
 #[inline(never)]
-pub(crate) fn take_whole(
+fn take_whole(
     state: &mut State,
     message: MessageId,
     into: BytesMut<'_>,
@@ -206,6 +255,14 @@ fn unpack_whole(state: &mut State, id: RequestId, conn: ConnId, tag: Tag, data: 
 
 #[inline(never)]
 fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
+    match state.matching.keep_fresh(tag, conn, data) {
+        true => _ = flow::hold(&mut state.cx, conn, data.len(), Class::Tagged),
+        false => keep_indexed(state, conn, tag, data),
+    }
+}
+
+#[inline(never)]
+fn keep_indexed(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
     let body = if data.len() <= INLINE {
         let mut bytes = InlineBytes::NONE;
         bytes.fill(data);

@@ -40,7 +40,7 @@ pub(crate) fn keep_up(State { cx, handovers, watches, tended_at, recalled_at, ..
 
 /// Gives back the memory that a flood has left behind.
 pub(crate) fn trim(State { cx, matching, .. }: &mut State) {
-    let has_ended = cx.budget.should_trim(!matching.messages().is_empty());
+    let has_ended = cx.budget.should_trim(matching.has_messages());
     if has_ended {
         cx.events.shrink_to_fit();
         cx.pool.trim_fully();

@@ -200,7 +200,11 @@ impl<'a> Entered<'a> {
     /// Moves what data it can.
     #[inline(always)]
     pub fn progress(&self) -> Progress {
-        self.with_state(Driver::progress).unwrap_or_default()
+        self.with_state(
+            #[inline(always)]
+            |driver| driver.progress(),
+        )
+        .unwrap_or_default()
     }
 
     /// How many events [`Entered::next_event`] may have to give.
@@ -462,19 +466,13 @@ impl<'a> Entered<'a> {
                 into,
                 #[inline(always)]
                 |driver, room| {
-                    let Some(message) = driver.state.matching.find(Some((tag, mask))) else {
-                        return tag::post(
-                            &mut driver.state,
-                            Some((tag, mask)),
-                            || Buffer::plain(into),
-                            user_data,
-                        )
-                        .map(Began::Posted);
-                    };
-                    let success = tag::take_whole(&mut driver.state, message, room, user_data)?;
-                    driver.settle();
-                    driver.wakeup.wake_if_armed();
-                    Some(Began::Received(success))
+                    let began =
+                        tag::begin(&mut driver.state, (tag, mask), room, || Buffer::plain(into), user_data);
+                    if let Some(Began::Received(_)) = began {
+                        driver.settle();
+                        driver.wakeup.wake_if_armed();
+                    }
+                    began
                 },
             )
         }

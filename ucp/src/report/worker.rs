@@ -58,7 +58,10 @@ impl WorkerReport {
     }
 
     fn visit<T>(&self, look: impl FnOnce(&Driver) -> T) -> Option<T> {
-        self.worker.upgrade()?.lock_remote(PATIENCE).map(|driver| look(&driver))
+        let worker = self.worker.upgrade()?;
+        let mut driver = worker.lock_remote(PATIENCE)?;
+        driver.state.matching.index_fresh().ok()?;
+        Some(look(&driver))
     }
 
     fn live_file<T: Display>(&self, dir: &mut Dir, path: &str, value: impl FnOnce(&Driver) -> T) {

@@ -250,7 +250,9 @@ impl Request {
     pub fn next_parts(&self, len: usize) -> Parts<Bytes<'_>> {
         let prefix = if let Op::AmSend { header, .. } = &self.op { header.bytes() } else { Bytes::EMPTY };
         let (mut parts, of_prefix) = (Parts::new(), prefix.skip(self.done).take(len));
-        parts.extend((!of_prefix.is_empty()).then_some(of_prefix));
+        if !of_prefix.is_empty() {
+            parts.push(of_prefix);
+        }
         self.buffer.window(self.done.saturating_sub(prefix.len()), len - of_prefix.len(), &mut parts);
         parts
     }

@@ -175,7 +175,7 @@ impl Worker {
         let is_read = |request: &Request| matches!(request.op, Op::StreamReceive { .. });
         assert!(cx.requests.iter().all(|(_, request)| is_read(request)), "a request is left");
         assert!(!self.state.is_copying(), "a copy is left");
-        assert!(matching.messages().is_empty(), "a message is left");
+        assert!(!matching.has_messages(), "a message is left");
         assert_eq!(cx.budget.buffered, 0, "a part of the budget is still charged");
         for (_, conn) in cx.conns.iter() {
             assert!(conn.link.as_ref().is_none_or(|link| !link.has_open_offers()), "a claim word is left");

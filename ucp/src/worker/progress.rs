@@ -61,6 +61,8 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
                 || dispatch::on_whole(state, ConnId(packet.peer.0), &packet.header, part_of(packet)).is_none()
             {
                 work -= usize::from(!on_other(state, packet, &mut inbound.scratch));
+                // A copy takes long, so all that has come is looked at first. The peer can then copy meanwhile.
+                polled.has_more |= state.is_copying();
             }
             settle(state);
         }

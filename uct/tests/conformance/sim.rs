@@ -1,4 +1,4 @@
-//! That the simulated transport does as a test tells it. These run under Miri too.
+//! That the simulated transport does as a test tells it.
 
 use std::time::Duration;
 

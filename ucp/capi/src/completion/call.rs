@@ -36,8 +36,6 @@ pub struct Call {
 /// Where a send gets its user data, should it come to need any.
 #[derive(Clone, Copy)]
 pub enum LazyUserData<'a> {
-    /// From a request, which is left in the cell.
-    Request(Call, &'a Cell<Option<Request>>),
     Given(UserData),
     /// Nowhere, so that it ends within its call or does not start. The cell is set in that case.
     Refused(&'a Cell<bool>),
@@ -47,11 +45,6 @@ impl LazyUserData<'_> {
     #[inline(always)]
     pub fn get(self) -> Result<UserData> {
         match self {
-            LazyUserData::Request(call, taken) => {
-                let request = taken.get().map_or_else(|| call.open_request(), Ok)?;
-                taken.set(Some(request));
-                Ok(request.user_data())
-            }
             LazyUserData::Given(user_data) => Ok(user_data),
             LazyUserData::Refused(was_asked) => {
                 was_asked.set(true);
@@ -183,21 +176,7 @@ impl Call {
         Ok(self.finish(Some(request), start(request.user_data())))
     }
 
-    /// [`Call::start`] for an operation that mostly needs no request.
-    #[inline(always)]
-    pub fn start_lazily(
-        self,
-        start: impl FnOnce(LazyUserData<'_>) -> Result<Started>,
-    ) -> Result<ucs_status_ptr_t> {
-        // Once the operation has ended it would be too late to find that there is no memory for one.
-        let request =
-            if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) { Some(self.open_request()?) } else { None };
-        let taken = Cell::new(request);
-        let started = start(LazyUserData::Request(self, &taken));
-        Ok(self.finish(taken.get(), started))
-    }
-
-    /// [`Call::start_lazily`] for an operation that reads `data`, and is complete once that may be reused.
+    /// [`Call::start`] for an operation that reads `data`, and is complete once that may be reused.
     ///
     /// # Safety
     /// `data` must be readable.
@@ -211,9 +190,9 @@ impl Call {
             // SAFETY: the same promise.
             return unsafe { self.send_forced(data, start) };
         }
-        self.start_lazily(
+        self.start(
             #[inline(always)]
-            |user_data| start(data, user_data),
+            move |user_data| start(data, LazyUserData::Given(user_data)),
         )
     }
 
@@ -271,11 +250,13 @@ impl Call {
         data: Data<'_>,
         start: impl Fn(Data<'_>, LazyUserData<'_>) -> Result<Started>,
     ) -> Result<ucs_status_ptr_t> {
+        // Once the operation has ended it would be too late to find that there is no memory for a request.
+        self.worker.requests.put(self.worker.take_request()?);
         if let Data::Bytes(span) | Data::Registered(span, _) = data {
             let must_wait = Cell::new(false);
             let started = start(Data::Bytes(span), LazyUserData::Refused(&must_wait));
             if !must_wait.get() {
-                return self.start_lazily(|_| started);
+                return self.start(|_| started);
             }
         }
         // SAFETY: the promise made to `send`.
@@ -289,7 +270,7 @@ impl Call {
             unsafe { drop_copy(self.worker, user_data) };
         }
         let started = started.map(|started| without_waiting(&self.worker.reenter(), started));
-        self.start_lazily(|_| started)
+        self.start(|_| started)
     }
 
     /// Filled in before the operation starts, so that the parameters need no registers afterwards.

@@ -7,7 +7,7 @@ use rucx_ucs::Result;
 
 use crate::abi::*;
 use crate::boundary::{Object, guard, invalid, non_null, report};
-use crate::completion::call::{Call, LazyUserData, first_step, run};
+use crate::completion::call::{Call, first_step, run};
 use crate::completion::params::Params;
 use crate::completion::progress::blocking;
 use crate::completion::requests::{DETACHED, detached, without_waiting};
@@ -149,14 +149,13 @@ unsafe fn start_any(
                 (value(width)?, RemoteAddress(remote_addr), reply.map(|reply| reply.cast()));
             // SAFETY: the caller's contract.
             let atomic = unsafe { describe(opcode, value, width, reply) }?;
-            call.start_lazily(
+            call.start(
                 #[inline(always)]
                 |user_data| {
-                    let user_data =
-                        if params.is_forced() { LazyUserData::Given(DETACHED) } else { user_data };
+                    let user_data = if params.is_forced() { DETACHED } else { user_data };
                     // SAFETY: the reply buffer is writable until the request completes.
                     let started = unsafe {
-                        worker.raw.atomic(call.endpoint(), atomic, at, key, old, move || user_data.get())
+                        worker.raw.atomic(call.endpoint(), atomic, at, key, old, move || Ok(user_data))
                     }?;
                     Ok(if params.is_forced() { without_waiting(worker, started) } else { started })
                 },
