@@ -278,23 +278,43 @@ pub(crate) fn enqueue(
     buffer: &mut Buffer,
 ) -> Result<RequestId> {
     let conn = cx.endpoint(ep)?.conn;
+    open(cx, (conn, ep), user_data, op, buffer).inspect(|id| take_turn(cx, conn, *id))
+}
+
+/// Makes a request that flushes and fences wait for, and room for it in the send queue.
+#[inline]
+pub(crate) fn open(
+    cx: &mut Cx,
+    (conn, ep): (ConnId, EndpointId),
+    user_data: UserData,
+    op: Op,
+    buffer: &mut Buffer,
+) -> Result<RequestId> {
     cx.conns.get_mut(conn).map_or(Ok(()), |conn| conn.queue.operations.reserve())?;
     let (id, _) = cx.requests.add(user_data, op, buffer, (conn, ep))?;
-    queue_up(cx, conn, id);
+    ledger::move_to(cx, id, Place::Open);
+    note_unfenced(cx, conn);
     Ok(id)
 }
 
-/// The same, for a request that exists already.
-pub(crate) fn queue_up(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
+/// [`enqueue`] for a request that exists already.
+pub(crate) fn queue_up(cx: &mut Cx, conn: ConnId, id: RequestId) {
+    ledger::move_to(cx, id, Place::Open);
+    note_unfenced(cx, conn);
+    take_turn(cx, conn, id);
+}
+
+/// Puts an open request behind its connection's others.
+pub(crate) fn take_turn(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
     let Some(conn) = cx.conns.get_mut(conn_id).filter(|conn| conn.error.is_none()) else {
+        // It has not begun, so the connection has not lost it.
+        ledger::move_to(cx, id, Place::Nowhere);
         return ending::abort(cx, id, cx.error_of(conn_id));
     };
     if let Err(error) = conn.queue.operations.push(Turn::Of(id)) {
         return ending::retract(cx, id, error);
     }
     conn.shut_gate();
-    ledger::move_to(cx, id, Place::Open);
-    note_unfenced(cx, conn_id);
     cx.dial(conn_id);
     cx.want(conn_id, Wants::SEND);
 }

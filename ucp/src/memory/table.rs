@@ -119,6 +119,17 @@ impl Regions {
         })
     }
 
+    /// Writes all of `data` at `at`.
+    #[inline]
+    pub fn write(&self, id: RegionId, at: RemoteAddress, data: Bytes<'_>) -> Result<()> {
+        let mut done = 0;
+        while done < data.len() {
+            let rest = data.skip(done);
+            done += self.fill(id, at.offset(done), rest.len(), |room| room[0].copy_from(rest))?;
+        }
+        Ok(())
+    }
+
     /// Sends what is staged of an unfinished put to the device, where it would otherwise land over newer data.
     pub fn settle(&self, id: RegionId) {
         self.with(id, |entry| _ = entry.ok().and_then(|entry| entry.gpu.as_ref()).map(|gpu| gpu.settle()));

@@ -87,9 +87,9 @@ fn start_block(
     (whole, index): (RequestId, usize),
     (buffer, place, key): &mut Checked<'_>,
 ) -> Result<()> {
-    let (cx, target, user_data) = (&mut state.cx, (place.start, *key), UserData(whole.0 as usize));
+    let (target, user_data) = ((place.start, *key), UserData(whole.0 as usize));
     // A request that has started must be adopted.
-    list::get(cx, whole).ok_or(Status::NoElem)?.parts.try_reserve(2)?;
+    list::get(&mut state.cx, whole).ok_or(Status::NoElem)?.parts.try_reserve(2)?;
     let adopt = |cx: &mut Cx, started| -> Result<()> {
         if let Started::Pending(id) = started {
             cx.requests.any_mut(id).ok_or(Status::NoElem)?.marks.is_part = true;
@@ -98,11 +98,11 @@ fn start_block(
         Ok(())
     };
     let start = if place.access == Access::REMOTE_WRITE { rma::put } else { rma::get };
-    start(cx, ep, target, buffer, user_data).and_then(|started| adopt(cx, started))?;
+    start(state, ep, target, buffer, user_data).and_then(|started| adopt(&mut state.cx, started))?;
     if key.is_counted() && place.len > 0 {
         let notice = Notice { length: place.len, access: place.access, data: None };
-        rma::notify(cx, ep, target, notice, &mut Buffer::default(), user_data)
-            .and_then(|started| adopt(cx, started))?;
+        rma::notify(state, ep, target, notice, &mut Buffer::default(), user_data)
+            .and_then(|started| adopt(&mut state.cx, started))?;
     }
     Ok(())
 }

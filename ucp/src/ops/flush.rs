@@ -96,17 +96,24 @@ fn add(
     if whole.is_some() {
         request.marks.owner = Owner::Worker;
     }
-    if state.cx.endpoints.get(ep).is_some() {
-        if want_delivered(state, ep) {
-            state.watches.start(&mut state.cx, ep);
+    match state.cx.endpoints.get(ep).map(|endpoint| endpoint.ledger().open.is_empty()) {
+        Some(false) => {
+            if want_delivered(state, ep) {
+                state.watches.start(&mut state.cx, ep);
+            }
+            ledger::move_to(&mut state.cx, id, Place::Open);
+            state.cx.want_advance(ep);
+            state.cx.want(conn, Wants::SEND | Wants::PUSH);
         }
-        ledger::move_to(&mut state.cx, id, Place::Open);
-        state.cx.want_advance(ep);
-    } else {
-        ledger::move_to(&mut state.cx, id, Place::Connection);
-        confirm(&mut state.cx, conn, id);
+        is_first => {
+            ledger::move_to(
+                &mut state.cx,
+                id,
+                if is_first.is_some() { Place::Replying } else { Place::Connection },
+            );
+            confirm(&mut state.cx, conn, id);
+        }
     }
-    state.cx.want(conn, Wants::SEND | Wants::PUSH);
     Ok(id)
 }
 
@@ -175,10 +182,15 @@ fn confirm(cx: &mut Cx, conn: ConnId, id: RequestId) {
         Some(_) => conn.error().is_none() && !conn.queue.is_paused(),
         None => !conn.is_flushed(),
     };
-    if cx.conns.get(conn).is_some_and(takes_turn) {
-        send::queue_confirmation(cx, conn, id)
-    } else {
-        ending::complete(cx, id)
+    match cx.conns.get(conn).filter(|conn| takes_turn(conn)).map(|conn| conn.gate().is_clear) {
+        None => ending::complete(cx, id),
+        Some(is_first) if !is_first || advance(cx, id) != Step::Moved => {
+            send::queue_confirmation(cx, conn, id)
+        }
+        Some(_) => {}
+    }
+    if cx.conns.get(conn).is_some_and(|conn| conn.queue.last_buffered().is_some()) {
+        cx.want(conn, Wants::SEND | Wants::PUSH);
     }
 }
 

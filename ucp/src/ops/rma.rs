@@ -4,15 +4,16 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::gpu::Gpu;
 use rucx_uct::{Bytes, BytesMut, MemoryType, RemoteAddress};
 
+use super::choose;
+use super::send::{at_once, follow_up};
 use super::state::State;
-use super::{choose, send as start};
 use crate::access::{Access, Array, Atomic, Notice};
 use crate::conn::{Cx, replies, send};
 use crate::datatype::{Buffer, HeapBuf};
 use crate::memory::RemoteKey;
 use crate::proto::rma_am::PUT_PIECE;
 use crate::proto::{Reason, Step, finish_directly, rma_ipc, rma_mapped};
-use crate::request::{Op, Request, Rma};
+use crate::request::{Op, Request, Rma, Stage};
 use crate::select::{Burst, Operation, Remote, SelectKey};
 use crate::types::{ConnId, EndpointId, RequestId, Started, UserData};
 use crate::wire::Message;
@@ -75,15 +76,26 @@ pub(super) fn advance(State { cx, protocols, .. }: &mut State, id: RequestId) ->
     choose::follow(cx, id, key, len, |cx, key, plan| protocols.advance(cx, id, key, plan))
 }
 
-fn enqueue(
-    cx: &mut Cx,
+/// Makes a request. With nothing ahead of it, its turn is now.
+fn start(
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     kind: Rma,
     buffer: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
-    send::enqueue(cx, ep, user_data, Op::Rma { key: key.clone(), at, kind }, buffer).map(Started::Pending)
+    let (cx, op) = (&mut state.cx, Op::Rma { key: key.clone(), at, kind });
+    let conn = cx.endpoint(ep)?.conn;
+    let is_first = cx.conns.get(conn).is_some_and(|conn| conn.gate().is_clear);
+    let id = send::open(cx, (conn, ep), user_data, op, buffer)?;
+    if !is_first
+        || advance(state, id) != Step::Moved
+        || state.cx.requests.get(id).is_some_and(|request| request.stage == Stage::Queued)
+    {
+        send::take_turn(&mut state.cx, conn, id);
+    }
+    Ok(Started::Pending(id))
 }
 
 /// A put that needs no request. False if nothing came of it.
@@ -102,12 +114,13 @@ pub(crate) fn put_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, dat
 }
 
 pub(crate) fn put(
-    cx: &mut Cx,
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     buffer: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
+    let cx = &mut state.cx;
     let len = buffer.len();
     if len == 0 || buffer.contiguous().is_some_and(|data| put_mapped(cx, ep, (at, key), data.bytes())) {
         return Ok(Started::done(len));
@@ -121,7 +134,7 @@ pub(crate) fn put(
         let asks = peer.one_sided.foresees_flush();
         let message =
             if asks { Message::PutAndFlush { region, at, from } } else { Message::Put { region, at, from } };
-        let begun = start::at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
+        let begun = at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
         replies::note_unconfirmed(cx, conn, ep);
         if asks {
             replies::expect(cx, conn, RequestId::default(), 0);
@@ -129,14 +142,14 @@ pub(crate) fn put(
         cx.await_peer(conn);
         Some(begun)
     });
-    start::follow_up(cx, ep, (begun, len), buffer, user_data, || {
+    follow_up(cx, ep, (begun, len), buffer, user_data, || {
         Ok(Op::Rma { key: key.clone(), at, kind: Rma::Put })
     })
 }
 
 /// Puts `buffer`, which is empty or as long as the notice says, and then gives notice.
 pub(crate) fn notify(
-    cx: &mut Cx,
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     notice: Notice,
@@ -144,7 +157,7 @@ pub(crate) fn notify(
     user_data: UserData,
 ) -> Result<Started> {
     key.bounds().admit(at, notice.length, notice.access)?;
-    enqueue(cx, ep, (at, key), Rma::Notice(notice), buffer, user_data)
+    start(state, ep, (at, key), Rma::Notice(notice), buffer, user_data)
 }
 
 /// A get that needs no request. False if nothing came of it.
@@ -163,12 +176,13 @@ pub(crate) fn get_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, int
 }
 
 pub(crate) fn get(
-    cx: &mut Cx,
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     into: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
+    let cx = &mut state.cx;
     let len = into.len();
     if len == 0 {
         return Ok(Started::done(0));
@@ -178,7 +192,7 @@ pub(crate) fn get(
     if into.contiguous().is_some_and(|room| get_mapped(cx, ep, (at, key), room)) {
         return Ok(Started::done(len));
     }
-    enqueue(cx, ep, (at, key), Rma::Get { asked: 0 }, into, user_data)
+    start(state, ep, (at, key), Rma::Get { asked: 0 }, into, user_data)
 }
 
 /// An atomic that needs no request, and its word's old value. `None` if nothing came of it.
@@ -201,13 +215,14 @@ pub(crate) fn atomic_mapped(
 
 /// `old` is empty unless the word's old value is wanted.
 pub(crate) fn atomic(
-    cx: &mut Cx,
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     atomic: Atomic,
     old: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
+    let cx = &mut state.cx;
     key.bounds().admit_atomic(at, atomic)?;
     if old.is_plain()
         && let Some(value) = atomic_mapped(cx, ep, (at, key), atomic)
@@ -215,12 +230,12 @@ pub(crate) fn atomic(
         old.store(value);
         return Ok(Started::done(old.len()));
     }
-    enqueue(cx, ep, (at, key), Rma::Atomic(atomic), old, user_data)
+    start(state, ep, (at, key), Rma::Atomic(atomic), old, user_data)
 }
 
 /// The same for an array.
 pub(crate) fn array_atomic(
-    cx: &mut Cx,
+    state: &mut State,
     ep: EndpointId,
     (at, key): Target<'_>,
     (array, inputs): (Array, HeapBuf),
@@ -244,7 +259,7 @@ pub(crate) fn array_atomic(
         return Ok(Started::done(0));
     }
     old.prepare(length)?;
-    enqueue(cx, ep, (at, key), Rma::Array(array, inputs), old, user_data)
+    start(state, ep, (at, key), Rma::Array(array, inputs), old, user_data)
 }
 
 /// Whether an operation through `key` would now be a load or a store.

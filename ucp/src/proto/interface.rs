@@ -78,7 +78,7 @@ pub(crate) trait Proto: Default {
         None
     }
 
-    /// Every protocol is shown each message that is not an operation's own. An error ends the connection.
+    /// The protocols are shown each message that is not an operation's own, until one takes it. An error ends the connection.
     fn on_message(
         &mut self,
         cx: &mut Cx,

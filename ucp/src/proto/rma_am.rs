@@ -45,10 +45,12 @@ impl Proto for Messages {
     #[inline]
     fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
         match message {
-            Message::Reply { failure, value } => return on_reply(cx, conn, failure, value, payload.total),
+            Message::Reply { failure, value } => return on_reply(cx, conn, failure, value, payload),
             Message::Put { region, at, .. } | Message::PutAndFlush { region, at, .. } => {
                 cx.has_served = true;
-                return Ok(Taken::Into(Sink::Region(region, at)));
+                let Some(data) = payload.whole() else { return Ok(Taken::Into(Sink::Region(region, at))) };
+                let sink = cx.memory.regions.write(region, at, data).map_or_else(Sink::Refused, |()| Sink::Nowhere);
+                self.on_landed(cx, conn, message, &sink)?;
             }
             // Its payload is the end of what it covers.
             Message::Notice { region, at, length, form, .. } => {
@@ -142,7 +144,8 @@ fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
     Some((conn, len))
 }
 
-fn on_reply(cx: &mut Cx, conn: ConnId, failure: Option<Status>, value: u64, total: usize) -> Result<Taken> {
+fn on_reply(cx: &mut Cx, conn: ConnId, failure: Option<Status>, value: u64, payload: Payload<'_>) -> Result<Taken> {
+    let total = payload.total;
     let pending = cx.conns.get(conn).and_then(|conn| conn.one_sided.next_reply());
     let pending = pending.filter(|pending| total == if failure.is_none() { pending.length } else { 0 });
     let id = pending.ok_or_else(|| violation("it gave a reply that was not asked for"))?.request;
@@ -154,7 +157,14 @@ fn on_reply(cx: &mut Cx, conn: ConnId, failure: Option<Status>, value: u64, tota
         }
         (None, _) => {}
     }
-    if total > 0 { return Ok(Taken::Into(Sink::Request(id))); }
+    match (payload.whole(), cx.requests.get_mut(id).filter(|_| total > 0)) {
+        (None, _) => return Ok(Taken::Into(Sink::Request(id))),
+        (Some(data), Some(request)) => {
+            request.buffer.write(request.done, data);
+            request.done += total;
+        }
+        (Some(_), None) => {}
+    }
     end_reply(cx, conn);
     Ok(Taken::Yes)
 }

@@ -53,10 +53,11 @@ fn run_array(window: Window<'_>, at: RemoteAddress, array: Array, inputs: &HeapB
 /// fails; a request then finds out why.
 #[inline(always)]
 pub(crate) fn at_once<T>(cx: &mut Cx, ep: EndpointId, key: &RemoteKey, len: usize, apply: impl FnOnce(Window<'_>) -> Result<T>) -> Option<T> {
+    let window = key.window()?;
     let endpoint = cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none())?;
     let conn = cx.conns.get(endpoint.conn)?;
     let is_free = len < conn.gate().mapped_below && conn.gate().context == key.owner() && conn.one_sided.is_settled();
-    let value = apply(key.window().filter(|_| is_free)?).ok().filter(|_| key.is_still_mapped())?;
+    let value = apply(is_free.then_some(window)?).ok().filter(|_| key.is_still_mapped())?;
     endpoint.sent.mapped.add(len);
     Some(value)
 }

@@ -48,12 +48,11 @@ macro_rules! protocols {
                 }
 
                 pub fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
-                    let mut taken = Taken::No;
                     $(match self.$file.on_message(cx, conn, message, payload)? {
                         Taken::No => {}
-                        by_this => taken = by_this,
+                        taken => return Ok(taken),
                     })*
-                    Ok(taken)
+                    Ok(Taken::No)
                 }
 
                 pub fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> {

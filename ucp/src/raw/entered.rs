@@ -14,7 +14,7 @@ use rucx_uct::{BytesMut, GpuRole, MAX_SHORT, MemoryType, RemoteAddress, Span, re
 
 use super::context::kind_of;
 use crate::access::{Access, Array, Atomic, Bounds, Notice};
-use crate::conn::{Cx, SHORT_MESSAGE, endpoints, send as conn_send};
+use crate::conn::{SHORT_MESSAGE, endpoints, send as conn_send};
 use crate::datatype::{Buffer, Data, HeapBuf};
 use crate::memory::{RemoteKey, inherited};
 use crate::ops::am::{self, Announced, ShortMessage};
@@ -159,14 +159,14 @@ impl<'a> Entered<'a> {
         &self,
         data: Data<'_>,
         user_data: impl FnOnce() -> Result<UserData>,
-        call: impl FnOnce(&mut Cx, &mut Buffer, UserData) -> Result<Started>,
+        call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         let (buffer, user_data) = (unsafe { Buffer::source(data) }?, user_data()?);
         self.start(
             buffer,
             #[inline(always)]
-            |state, buffer| call(&mut state.cx, buffer, user_data),
+            |state, buffer| call(state, buffer, user_data),
         )
     }
 
@@ -445,7 +445,9 @@ impl<'a> Entered<'a> {
                     data,
                     user_data,
                     #[inline(always)]
-                    move |cx, buffer, user_data| send::tagged(cx, ep, label, mode, buffer, user_data),
+                    move |state, buffer, user_data| {
+                        send::tagged(&mut state.cx, ep, label, mode, buffer, user_data)
+                    },
                 ),
             }
         }
@@ -595,8 +597,8 @@ impl<'a> Entered<'a> {
                     data,
                     user_data,
                     #[inline(always)]
-                    move |cx, buffer, user_data| {
-                        send::active(cx, ep, (id, header), options, buffer, user_data)
+                    move |state, buffer, user_data| {
+                        send::active(&mut state.cx, ep, (id, header), options, buffer, user_data)
                     },
                 ),
             }
@@ -622,7 +624,11 @@ impl<'a> Entered<'a> {
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        unsafe { self.send(data, user_data, |cx, buffer, user_data| send::stream(cx, ep, buffer, user_data)) }
+        unsafe {
+            self.send(data, user_data, |state, buffer, user_data| {
+                send::stream(&mut state.cx, ep, buffer, user_data)
+            })
+        }
     }
 
     /// Receives a multiple of `granule` bytes of the endpoint's stream, or as many as there is room for.
@@ -722,8 +728,8 @@ impl<'a> Entered<'a> {
         unsafe {
             match data.span() {
                 Some(span) if self.try_put(ep, span, to, key) => Ok(Started::done(span.len())),
-                _ => self.send(data, user_data, move |cx, buffer, user_data| {
-                    rma::put(cx, ep, (to, key), buffer, user_data)
+                _ => self.send(data, user_data, move |state, buffer, user_data| {
+                    rma::put(state, ep, (to, key), buffer, user_data)
                 }),
             }
         }
@@ -742,9 +748,7 @@ impl<'a> Entered<'a> {
         // SAFETY: the caller's promise.
         let buffer = unsafe { Buffer::source(data) }?;
         let notice = Notice { length: buffer.len(), access: Access::REMOTE_WRITE, data: Some(remote) };
-        self.start(buffer, |state, buffer| {
-            rma::notify(&mut state.cx, ep, (to, key), notice, buffer, user_data)
-        })
+        self.start(buffer, |state, buffer| rma::notify(state, ep, (to, key), notice, buffer, user_data))
     }
 
     /// Gives the peer an [`Event::Accessed`] once the one-sided operations started so far have taken effect.
@@ -759,7 +763,7 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         let notice = Notice { length, access, data: None };
         self.start(Buffer::default(), |state, buffer| {
-            rma::notify(&mut state.cx, ep, (at, key), notice, buffer, user_data)
+            rma::notify(state, ep, (at, key), notice, buffer, user_data)
         })
     }
 
@@ -777,9 +781,8 @@ impl<'a> Entered<'a> {
         unsafe {
             match into.span() {
                 Some(span) if self.try_get(ep, span, from, key) => Ok(Started::done(span.len())),
-                _ => self.receive(into, move |state, buffer| {
-                    rma::get(&mut state.cx, ep, (from, key), buffer, user_data)
-                }),
+                _ => self
+                    .receive(into, move |state, buffer| rma::get(state, ep, (from, key), buffer, user_data)),
             }
         }
     }
@@ -803,7 +806,7 @@ impl<'a> Entered<'a> {
             }
             let user_data = user_data()?;
             self.receive(Data::Bytes(span), move |state, old| {
-                rma::atomic(&mut state.cx, ep, (at, key), atomic, old, user_data)
+                rma::atomic(state, ep, (at, key), atomic, old, user_data)
             })
         }
     }
@@ -822,7 +825,7 @@ impl<'a> Entered<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             self.receive(old, |state, old| {
-                rma::array_atomic(&mut state.cx, ep, (at, key), (array, inputs), old, user_data)
+                rma::array_atomic(state, ep, (at, key), (array, inputs), old, user_data)
             })
         }
     }

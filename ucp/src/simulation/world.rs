@@ -574,11 +574,11 @@ impl World {
             Notice { length: len, access: Access::REMOTE_WRITE, data: Some(RemoteData(number as u64)) };
         match form {
             Form::Single => {
-                self.start(number, |state, data, user| rma::put(&mut state.cx, ep, (at, &key), data, user))
+                self.start(number, |state, data, user| rma::put(state, ep, (at, &key), data, user))
             }
-            Form::WithData => self.start(number, |state, data, user| {
-                rma::notify(&mut state.cx, ep, (at, &key), notice, data, user)
-            }),
+            Form::WithData => {
+                self.start(number, |state, data, user| rma::notify(state, ep, (at, &key), notice, data, user))
+            }
             Form::List => self.start_list(number, ep, Direction::Put, (at, &key)),
         }
     }
@@ -590,7 +590,7 @@ impl World {
         let number = self.add(way, Kind::Get, TestBuffer::blank(len), &expected);
         match form {
             Form::List => self.start_list(number, ep, Direction::Get, (at, &key)),
-            _ => self.start(number, |state, into, user| rma::get(&mut state.cx, ep, (at, &key), into, user)),
+            _ => self.start(number, |state, into, user| rma::get(state, ep, (at, &key), into, user)),
         }
     }
 
@@ -623,13 +623,7 @@ impl World {
             true => self.add(way, Kind::Get, TestBuffer::blank(WORD), &old.to_ne_bytes()),
             false => self.add(way, Kind::Put, TestBuffer::default(), &[]),
         };
-        self.start(number, |State { cx, .. }, old, user| {
-            match old.is_plain().then(|| rma::atomic_mapped(cx, ep, (at, &key), atomic)).flatten() {
-                Some(value) => old.store(value),
-                None => return rma::atomic(cx, ep, (at, &key), atomic, old, user),
-            }
-            Ok(Started::done(old.len()))
-        });
+        self.start(number, |state, old, user| rma::atomic(state, ep, (at, &key), atomic, old, user));
     }
 
     pub fn fence(&mut self, worker: usize) {
