@@ -12,12 +12,13 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::Result;
 use crate::fork::PerProcess;
+use crate::rare::{RareCall, call_rarely};
 use crate::service::{Handler, Watch};
 use crate::timer::Timer;
 
 const REUSED_FOR: Duration = Duration::from_millis(50);
 /// Reusing a reading takes a timer, which would only slow a process that seldom asks.
-const READINGS_PER_REUSE: u32 = 1024;
+const READINGS_PER_REUSE: u32 = 256;
 const NONE: u32 = 0;
 
 static REUSED: AtomicU32 = AtomicU32::new(NONE);
@@ -32,15 +33,9 @@ impl Stamp {
     /// Now, or a little before. A forked child must call [`prepare`] first.
     #[inline(always)]
     pub fn now() -> Stamp {
-        Stamp::reused().unwrap_or_else(Stamp::read_and_share)
-    }
-
-    /// [`Stamp::now`], if that need not read the clock.
-    #[inline(always)]
-    pub fn reused() -> Option<Stamp> {
         match REUSED.load(Relaxed) {
-            NONE => None,
-            reading => Some(Stamp(reading)),
+            NONE => Stamp(call_rarely(&Reading) as u32),
+            reading => Stamp(reading),
         }
     }
 
@@ -50,7 +45,6 @@ impl Stamp {
         Stamp((time.tv_sec as u32).wrapping_mul(1000).wrapping_add(time.tv_nsec as u32 / 1_000_000))
     }
 
-    #[cold]
     fn read_and_share() -> Stamp {
         let (now, readings) = (Stamp::read(), READINGS.load(Relaxed).wrapping_add(1));
         READINGS.store(readings, Relaxed);
@@ -71,6 +65,15 @@ impl Stamp {
     /// How long before `now` this was.
     pub fn age_at(self, now: Stamp) -> Duration {
         Duration::from_millis(now.0.wrapping_sub(self.0).into())
+    }
+}
+
+struct Reading;
+
+impl RareCall for Reading {
+    #[cold]
+    extern "C" fn call(&self) -> usize {
+        Stamp::read_and_share().0 as usize
     }
 }
 

@@ -11,6 +11,7 @@ pub mod identity;
 pub mod lock;
 pub mod log;
 pub mod memcheck;
+pub mod rare;
 pub mod rcache;
 pub mod service;
 pub mod sync;

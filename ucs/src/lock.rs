@@ -9,15 +9,16 @@ use std::ops::{Deref, DerefMut};
 use std::thread::panicking;
 use std::time::{Duration, Instant};
 
-use crate::lock_list::ListedFlags;
+use crate::lock_list::{Entry, Listed};
+use crate::rare::{RareCall, call_rarely, seldom};
 use crate::sync::{Mutex, MutexGuard};
 use crate::sys::this_thread;
 use crate::{barrier, end_process, log, tsan};
 
 /// Guards a worker's state. The owner is the application's side, on whichever thread it calls from.
-#[repr(C)] // The slow path's argument is then the lock's own address.
 pub struct BiasedLock<T> {
-    raw: RawLock,
+    entry: Listed,
+    remote_turn: Mutex<()>,
     value: UnsafeCell<T>,
 }
 
@@ -28,13 +29,17 @@ unsafe impl<T: Send> Sync for BiasedLock<T> {}
 impl<T> BiasedLock<T> {
     /// A free lock. Its owner fences unless [`barrier::prepare`] has succeeded.
     pub fn new(value: T) -> BiasedLock<T> {
-        BiasedLock { raw: RawLock::new(), value: UnsafeCell::new(value) }
+        BiasedLock {
+            entry: Listed::new(!barrier::is_available()),
+            remote_turn: Mutex::new(()),
+            value: UnsafeCell::new(value),
+        }
     }
 
     /// True in a forked child, where neither side gets the lock.
     #[inline(always)]
     pub fn is_inherited(&self) -> bool {
-        self.raw.flags.is_inherited()
+        self.entry.flags.is_inherited()
     }
 
     /// Locks as the owner. `None` in a forked child.
@@ -43,8 +48,9 @@ impl<T> BiasedLock<T> {
     /// No other `OwnerGuard` of this lock may be alive, and earlier ones must happen before this call.
     #[inline(always)]
     pub unsafe fn own(&self) -> Option<OwnerGuard<'_, T>> {
-        if self.raw.flags.owner_enters(this_thread()) || self.raw.call_slow_path() {
-            Some(OwnerGuard { lock: self })
+        let entry = &*self.entry;
+        if entry.flags.owner_enters(this_thread()) || call_rarely(entry) != 0 {
+            Some(OwnerGuard { lock: self, entry })
         } else {
             None
         }
@@ -57,10 +63,10 @@ impl<T> BiasedLock<T> {
         }
         let deadline = Instant::now() + patience;
         let deferral = log::Deferral::begin();
-        let turn = self.raw.remote_turn.try_lock_until(deadline)?;
-        let has_entered = match &self.raw.stand_in {
+        let turn = self.remote_turn.try_lock_until(deadline)?;
+        let has_entered = match &self.entry.stand_in {
             Some(stand_in) => stand_in.remote_enters(deadline),
-            None => self.raw.flags.remote_enters(deadline, barrier::heavy),
+            None => self.entry.flags.remote_enters(deadline, barrier::heavy),
         };
         has_entered.then(|| RemoteGuard {
             lock: self,
@@ -72,35 +78,12 @@ impl<T> BiasedLock<T> {
     }
 }
 
-/// The part that does not depend on what is guarded.
-struct RawLock {
-    flags: ListedFlags,
-    remote_turn: Mutex<()>,
-    /// Does the excluding under ThreadSanitizer, which knows it by its address.
-    stand_in: Option<Box<tsan::StandIn>>,
-}
-
-impl RawLock {
-    fn new() -> RawLock {
-        let stand_in = tsan::StandIn::if_needed().map(Box::new);
-        // The stand-in is on the slow path, which a fenced lock always takes.
-        let flags = ListedFlags::new(stand_in.is_some() || !barrier::is_available());
-        RawLock { flags, remote_turn: Mutex::new(()), stand_in }
-    }
-
-    #[inline(always)]
-    fn owner_leaves(&self) {
-        if !self.flags.owner_leaves() {
-            self.call_slow_path();
-        }
-    }
-
-    /// Finishes the owner's entering or leaving. False in a forked child. By its ABI it never unwinds.
+impl RareCall for Entry {
+    /// Finishes the owner's entering or leaving. Zero in a forked child.
     #[cold]
-    #[inline(never)]
-    extern "C" fn slow_path(&self) -> bool {
+    extern "C" fn call(&self) -> usize {
         if self.flags.is_inherited() {
-            return false;
+            return 0;
         }
         let is_entering = self.flags.is_owner_entering();
         match &self.stand_in {
@@ -113,77 +96,15 @@ impl RawLock {
         if !is_entering && self.flags.take_logged() {
             log::hand_over();
         }
-        true
-    }
-
-    #[cfg(any(not(target_arch = "x86_64"), miri))]
-    #[inline(always)]
-    fn call_slow_path(&self) -> bool {
-        self.slow_path()
-    }
-
-    /// An ordinary call, however rare, makes its caller keep its arguments in registers that it must first save. This
-    /// one changes no general register but `r11`.
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    #[cold]
-    #[inline(always)]
-    fn call_slow_path(&self) -> bool {
-        macro_rules! trampoline {
-            ($($saved:literal)*; $($restored:literal)*) => {
-                std::arch::naked_asm!(
-                    ".cfi_startproc",
-                    $(concat!("push ", $saved), ".cfi_adjust_cfa_offset 8",)*
-                    "mov rdi, r11",
-                    "call {}",
-                    "movzx r11d, al",
-                    $(concat!("pop ", $restored), ".cfi_adjust_cfa_offset -8",)*
-                    "ret",
-                    ".cfi_endproc",
-                    sym RawLock::slow_path,
-                )
-            };
-        }
-        /// An odd number of pushes aligns the stack, which is all that `rbx` is there for.
-        #[unsafe(naked)]
-        unsafe extern "C" fn trampoline() {
-            trampoline!(
-                "rax" "rcx" "rdx" "rsi" "rdi" "r8" "r9" "r10" "rbx";
-                "rbx" "r10" "r9" "r8" "rdi" "rsi" "rdx" "rcx" "rax"
-            )
-        }
-        let result: usize;
-        macro_rules! call_clobbering {
-            ($($register:tt)*) => {
-                std::arch::asm!("call {}", sym trampoline, inout("r11") std::ptr::from_ref(self) => result, $(out($register) _,)*)
-            };
-        }
-        // SAFETY: the trampoline calls `slow_path` by the C ABI. Of the registers which that may change, it restores
-        // the general ones, and the others are listed here.
-        unsafe {
-            call_clobbering!(
-                "xmm0" "xmm1" "xmm2" "xmm3" "xmm4" "xmm5" "xmm6" "xmm7" "xmm8" "xmm9" "xmm10" "xmm11" "xmm12" "xmm13"
-                "xmm14" "xmm15" "xmm16" "xmm17" "xmm18" "xmm19" "xmm20" "xmm21" "xmm22" "xmm23" "xmm24" "xmm25"
-                "xmm26" "xmm27" "xmm28" "xmm29" "xmm30" "xmm31" "k0" "k1" "k2" "k3" "k4" "k5" "k6" "k7"
-                "mm0" "mm1" "mm2" "mm3" "mm4" "mm5" "mm6" "mm7"
-                "st(0)" "st(1)" "st(2)" "st(3)" "st(4)" "st(5)" "st(6)" "st(7)"
-                "tmm0" "tmm1" "tmm2" "tmm3" "tmm4" "tmm5" "tmm6" "tmm7"
-            );
-        }
-        result != 0
-    }
-}
-
-impl Drop for RawLock {
-    fn drop(&mut self) {
-        if let Some(stand_in) = &self.stand_in {
-            stand_in.follow_all();
-        }
+        1
     }
 }
 
 /// The owner's hold on a [`BiasedLock`].
 pub struct OwnerGuard<'a, T> {
     lock: &'a BiasedLock<T>,
+    /// The lock's own, which need then not be loaded again.
+    entry: &'a Entry,
 }
 
 /// A remote thread's hold on a [`BiasedLock`]. The owner may be asleep behind it: be brief.
@@ -196,11 +117,40 @@ pub struct RemoteGuard<'a, T> {
 }
 
 impl<T> OwnerGuard<'_, T> {
-    /// Releases the lock. Unlike a drop, this is always inlined, and is right for a call that a destructor makes
-    /// while the program is panicking.
+    /// Runs `call` on the value, and releases the lock. Unlike a drop, this keeps the guard out of memory, and is right
+    /// for a call that a destructor makes while the program is panicking.
     #[inline(always)]
-    pub fn leave(self) {
-        ManuallyDrop::new(self).lock.raw.owner_leaves();
+    pub fn leave_after<R>(self, call: impl FnOnce(&mut T) -> R) -> R {
+        let mut guard = ManuallyDrop::new(self);
+        let result = ending_on_panic(
+            #[inline(always)]
+            || call(&mut guard),
+        );
+        guard.release();
+        result
+    }
+
+    /// The same for a call that seldom gives `None`. Each result has its own way out, so neither is tested twice.
+    #[inline(always)]
+    pub fn leave_after_try<R>(self, call: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let mut guard = ManuallyDrop::new(self);
+        let Some(result) = ending_on_panic(
+            #[inline(always)]
+            || call(&mut guard),
+        ) else {
+            seldom();
+            guard.release();
+            return None;
+        };
+        guard.release();
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn release(&self) {
+        if !self.entry.flags.owner_leaves() {
+            call_rarely(self.entry);
+        }
     }
 }
 
@@ -209,7 +159,7 @@ impl<T> Drop for OwnerGuard<'_, T> {
         if panicking() {
             damaged();
         }
-        self.lock.raw.owner_leaves();
+        self.release();
     }
 }
 
@@ -218,12 +168,28 @@ impl<T> Drop for RemoteGuard<'_, T> {
         if panicking() && !self.was_panicking {
             damaged();
         }
-        match &self.lock.raw.stand_in {
+        match &self.lock.entry.stand_in {
             // SAFETY: this guard entered it.
             Some(stand_in) => unsafe { stand_in.remote_leaves() },
-            None => self.lock.raw.flags.remote_leaves(),
+            None => self.lock.entry.flags.remote_leaves(),
         }
     }
+}
+
+#[inline(always)]
+fn ending_on_panic<R>(call: impl FnOnce() -> R) -> R {
+    struct Unwinding;
+
+    impl Drop for Unwinding {
+        fn drop(&mut self) {
+            damaged();
+        }
+    }
+
+    let unwinding = Unwinding;
+    let result = call();
+    std::mem::forget(unwinding);
+    result
 }
 
 /// The lock stays held, so that no other thread uses what was left half changed.
@@ -296,10 +262,10 @@ mod tests {
     #[test]
     fn a_lock_falls_back_to_fences_when_the_barrier_is_refused_later() {
         let lock = BiasedLock::new(0);
-        lock.raw.flags.reset(false);
-        assert!(lock.raw.flags.remote_enters(Instant::now(), || false));
-        lock.raw.flags.remote_leaves();
-        assert!(!lock.raw.flags.owner_leaves(), "the owner still skips its fence");
+        lock.entry.flags.reset(false);
+        assert!(lock.entry.flags.remote_enters(Instant::now(), || false));
+        lock.entry.flags.remote_leaves();
+        assert!(!lock.entry.flags.owner_leaves(), "the owner still skips its fence");
         assert_no_update_is_lost(&lock);
     }
 

@@ -11,44 +11,50 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use crate::dekker::Flags;
 use crate::fork::{self, GrowingList};
 use crate::sys::this_thread;
+use crate::tsan::StandIn;
 
 static ALL: GrowingList<Entry> = GrowingList::new();
 
 /// Each owner writes its entry all the time, and processors fetch cache lines in pairs.
 #[repr(C, align(128))]
-struct Entry {
-    flags: Flags,
+pub struct Entry {
+    pub flags: Flags,
+    /// Does the excluding under ThreadSanitizer, which knows it by its address.
+    pub stand_in: Option<StandIn>,
     is_taken: AtomicBool,
 }
 
-/// Flags that are in the list.
-pub struct ListedFlags(&'static Entry);
+/// An entry of the list, for as long as a lock has it.
+pub struct Listed(&'static Entry);
 
-impl ListedFlags {
+impl Listed {
     /// As after [`Flags::reset`].
-    pub fn new(is_fenced: bool) -> ListedFlags {
+    pub fn new(is_fenced: bool) -> Listed {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(|| fork::call_in_each_child(mark_all_inherited));
         let reused = ALL.iter().find(|entry| !entry.is_taken.swap(true, Acquire));
-        let entry =
-            reused.unwrap_or_else(|| ALL.push(Entry { flags: Flags::default(), is_taken: true.into() }));
-        entry.flags.reset(is_fenced);
-        ListedFlags(entry)
+        let entry = reused.unwrap_or_else(|| {
+            ALL.push(Entry { flags: Flags::default(), stand_in: StandIn::if_needed(), is_taken: true.into() })
+        });
+        // The stand-in is on the slow path, which a fenced lock always takes.
+        entry.flags.reset(is_fenced || entry.stand_in.is_some());
+        Listed(entry)
     }
 }
 
-impl Deref for ListedFlags {
-    type Target = Flags;
+impl Deref for Listed {
+    type Target = Entry;
 
     #[inline(always)]
-    fn deref(&self) -> &Flags {
-        &self.0.flags
+    fn deref(&self) -> &Entry {
+        self.0
     }
 }
 
-impl Drop for ListedFlags {
+impl Drop for Listed {
     fn drop(&mut self) {
-        self.reset(false);
+        self.stand_in.iter().for_each(StandIn::follow_all);
+        self.flags.reset(false);
         self.0.is_taken.store(false, Release);
     }
 }

@@ -71,7 +71,7 @@ fn from_both_sides(lock: &BiasedLock<()>, body: impl Fn(&str)) {
     // SAFETY: this thread is the only owner.
     let owned = unsafe { lock.own() }.unwrap();
     body("the owner");
-    owned.leave();
+    owned.leave_after(|_| ());
     let _remote = lock.lock_remote(PATIENCE).unwrap();
     body("a remote thread");
 }

@@ -78,9 +78,7 @@ fn a_programs_own_panic_may_use_a_lock_as_it_unwinds() {
     impl Drop for User<'_> {
         fn drop(&mut self) {
             // SAFETY: this thread is the only owner.
-            let mut owned = unsafe { self.0.own() }.unwrap();
-            *owned += 1;
-            owned.leave();
+            unsafe { self.0.own() }.unwrap().leave_after(|count| *count += 1);
             *self.0.lock_remote(PATIENCE).unwrap() += 1;
         }
     }

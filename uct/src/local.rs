@@ -137,7 +137,7 @@ impl Iface for LocalIface {
 }
 
 impl Am for LocalIface {
-    fn send_short(&mut self, _: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_short(&mut self, data: Bytes<'_>, word: u64, _: Endpoint, kind: u8) -> bool {
         self.has_input = true;
         framing::push_short(&mut self.written, kind, word, data)
     }

@@ -13,6 +13,7 @@ fn assert_layered(source: &str, rules: Rules<'_>) {
 fn ucs() {
     let order = &[
         "sys",
+        "rare",
         "memcheck",
         "tsan",
         "sync",
@@ -36,8 +37,16 @@ fn ucs() {
         "rcache",
         "tree",
     ];
-    let unsafe_files =
-        &["fork.rs", "lock.rs", "memcheck.rs", "rcache/userfault.rs", "sync.rs", "sys.rs", "tsan.rs"];
+    let unsafe_files = &[
+        "fork.rs",
+        "lock.rs",
+        "memcheck.rs",
+        "rare.rs",
+        "rcache/userfault.rs",
+        "sync.rs",
+        "sys.rs",
+        "tsan.rs",
+    ];
     assert_layered("ucs/src", Rules { order, unsafe_files, ..Rules::default() });
 }
 
@@ -102,7 +111,7 @@ fn ucp() {
         ],
         transports: &[],
         protocols: Some("proto"),
-        handles: &["Context", "Worker", "Endpoint", "Request"],
+        handles: &["Context", "Worker", "Endpoint", "Request", "Entered"],
         never_wait: Some(("datatype", "ops")),
         unsafe_files: &[
             "access/elements.rs",
@@ -127,10 +136,12 @@ fn ucp() {
             "memory/table.rs",
             "raw/context.rs",
             "raw/entered.rs",
+            "raw/messages.rs",
+            "raw/one_sided.rs",
             "raw/worker.rs",
             "wireup/descriptors.rs",
+            "worker/arrival.rs",
             "worker/process.rs",
-            "worker/progress.rs",
             "worker/shared.rs",
         ],
     };

@@ -13,7 +13,7 @@ use rucx_ucs::Result;
 use super::arrivals::Arrivals;
 use super::slots::Slots;
 use super::wakers::{SleeperId, Topic, Wakers};
-use crate::raw::{self, Armed, CloseMode, Event, Outcome, Started, Success, ThreadMode, UserData};
+use crate::raw::{self, Armed, CloseMode, Event, Next, Outcome, Started, ThreadMode, UserData};
 
 /// How long a wait polls an idle worker before it sleeps: a few times the cost of being woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -246,11 +246,13 @@ impl Inside<'_> {
 
     #[inline]
     pub fn deliver_events(&self) {
-        while let Some(Success { user_data, tag, length, ordinal }) = self.raw.next_success() {
-            self.end(user_data, Outcome { tag, length, ordinal, ..Outcome::default() });
-        }
-        if self.raw.waiting_events() != 0 {
-            self.deliver_other_events();
+        loop {
+            // SAFETY: the closure does nothing.
+            match unsafe { self.raw.next_success(|_| false) } {
+                Next::Success(success) => self.end(success.user_data, success.into()),
+                Next::Other => break self.deliver_other_events(),
+                Next::Nothing => break,
+            }
         }
         self.driver.wake(Topic::Anything);
     }

@@ -150,6 +150,20 @@ impl HashList {
         self.len -= 1;
     }
 
+    /// False only if no slot was pushed under `key`. It is for a list that is hashed.
+    #[inline(always)]
+    pub fn may_have(&self, key: u64) -> bool {
+        let wanted = hash(key);
+        let mut slot = self.buckets.get(self.index(wanted)).map_or(END, |bucket| bucket.first);
+        while let Some(link) = self.links.get(slot as usize) {
+            if link.hash == wanted {
+                return true;
+            }
+            slot = link.next;
+        }
+        false
+    }
+
     /// The slots pushed under `key`, oldest first, among a few others.
     #[inline(always)]
     pub fn candidates(&self, key: u64) -> impl Iterator<Item = u32> {
@@ -168,15 +182,16 @@ impl HashList {
     }
 }
 
-/// MPIs keep ranks, tags and communicators in different parts of the word, so every bit must reach the low ones.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Spreads a small number over the whole word.
 #[inline(always)]
 pub(crate) fn mix(key: u64) -> u64 {
-    let product = u128::from(key) * 0x9e37_79b9_7f4a_7c15;
-    let folded = product as u64 ^ (product >> 64) as u64;
-    folded ^ folded >> 32
+    key.wrapping_mul(GOLDEN)
 }
 
+/// MPIs keep ranks, tags and communicators in different parts of the word, so every bit must reach the low ones.
 #[inline(always)]
 fn hash(key: u64) -> u32 {
-    mix(key) as u32
+    ((key ^ key >> 32).wrapping_mul(GOLDEN) >> 32) as u32
 }

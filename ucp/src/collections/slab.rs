@@ -42,23 +42,73 @@ macro_rules! ids {
 }
 pub(crate) use ids;
 
-struct Slot<T> {
-    /// Its object's id; or, while it is free, the next free slot, which no id of this one can equal.
-    word: u64,
-    value: Option<T>,
+/// How a slot holds its object.
+pub(crate) trait Holder<T>: Default + From<T> {
+    fn get(&self) -> Option<&T>;
+    fn get_mut(&mut self) -> Option<&mut T>;
+    fn take(&mut self) -> Option<T>;
 }
 
-pub(crate) struct Slab<K, T> {
-    slots: List<Slot<T>>,
+impl<T> Holder<T> for Option<T> {
+    #[inline(always)]
+    fn get(&self) -> Option<&T> {
+        self.as_ref()
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self) -> Option<&mut T> {
+        self.as_mut()
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Option<T> {
+        Option::take(self)
+    }
+}
+
+/// Keeps a default object in a free slot, which spares each lookup a test.
+#[derive(Default)]
+pub(crate) struct Always<T>(T);
+
+impl<T> From<T> for Always<T> {
+    fn from(value: T) -> Always<T> {
+        Always(value)
+    }
+}
+
+impl<T: Default> Holder<T> for Always<T> {
+    #[inline(always)]
+    fn get(&self) -> Option<&T> {
+        Some(&self.0)
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self) -> Option<&mut T> {
+        Some(&mut self.0)
+    }
+
+    fn take(&mut self) -> Option<T> {
+        Some(std::mem::take(&mut self.0))
+    }
+}
+
+struct Slot<H> {
+    /// Its object's id; or, while it is free, the next free slot, which no id of this one can equal.
+    word: u64,
+    value: H,
+}
+
+pub(crate) struct Slab<K, T, H = Option<T>> {
+    slots: List<Slot<H>>,
     free: u32,
     len: u32,
     generation: u32,
     /// Whether a flood has ended, so that it keeps no slots once it is next empty.
     trims_fully: bool,
-    key: PhantomData<K>,
+    key: PhantomData<(K, T)>,
 }
 
-impl<K, T> Default for Slab<K, T> {
+impl<K, T, H> Default for Slab<K, T, H> {
     fn default() -> Self {
         Slab {
             slots: List::new_in(Paged),
@@ -71,7 +121,7 @@ impl<K, T> Default for Slab<K, T> {
     }
 }
 
-impl<K: Id, T> Slab<K, T> {
+impl<K: Id, T, H: Holder<T>> Slab<K, T, H> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.len as usize
@@ -96,7 +146,7 @@ impl<K: Id, T> Slab<K, T> {
         }
         self.slots.try_reserve(1).map_err(no_memory)?;
         self.free = self.slots.len() as u32;
-        self.slots.push(Slot { word: NONE.into(), value: None });
+        self.slots.push(Slot { word: NONE.into(), value: H::default() });
         Ok(())
     }
 
@@ -117,31 +167,39 @@ impl<K: Id, T> Slab<K, T> {
     pub fn insert(&mut self, value: T) -> K {
         if self.free == NONE {
             self.free = self.slots.len() as u32;
-            self.slots.push(Slot { word: NONE.into(), value: None });
+            self.slots.push(Slot { word: NONE.into(), value: H::default() });
         }
         let id = self.next_id();
         let slot = &mut self.slots[self.free as usize];
         (self.free, self.generation) = (slot.word as u32, (id.word() >> 32) as u32);
-        *slot = Slot { word: id.word(), value: Some(value) };
+        *slot = Slot { word: id.word(), value: value.into() };
         self.len += 1;
         id
     }
 
     #[inline(always)]
     pub fn get(&self, id: K) -> Option<&T> {
-        self.slots.get(id.slot() as usize).filter(|slot| slot.word == id.word())?.value.as_ref()
+        self.slots.get(id.slot() as usize).filter(|slot| slot.word == id.word())?.value.get()
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: K) -> Option<&mut T> {
-        self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word())?.value.as_mut()
+        self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word())?.value.get_mut()
+    }
+
+    /// [`Slab::get_mut`], for an id that cannot be stale.
+    #[inline(always)]
+    pub fn known_mut(&mut self, id: K) -> Option<&mut T> {
+        let slot = self.slots.get_mut(id.slot() as usize)?;
+        debug_assert_eq!(slot.word, id.word());
+        slot.value.get_mut()
     }
 
     /// Whatever is in a slot now.
     #[inline(always)]
     pub fn at(&self, index: u32) -> Option<(K, &T)> {
         let slot = self.slots.get(index as usize).filter(|slot| slot.word as u32 == index)?;
-        Some((K::from_word(slot.word), slot.value.as_ref()?))
+        Some((K::from_word(slot.word), slot.value.get()?))
     }
 
     #[inline(always)]
@@ -168,7 +226,7 @@ impl<K: Id, T> Slab<K, T> {
     }
 
     pub fn bytes_held(&self) -> usize {
-        self.slots.capacity() * size_of::<Slot<T>>()
+        self.slots.capacity() * size_of::<Slot<H>>()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use bitflags::bitflags;
 use rucx_ucs::{Error, Status};
+use rucx_uct::MAX_SHORT;
 
 use super::channels::Channels;
 use super::ifaces::Lane;
@@ -34,6 +35,11 @@ impl Count {
         // Joined into one vector addition, the two take three times as many instructions.
         compiler_fence(Ordering::Release);
         self.bytes = self.bytes.wrapping_add(bytes as u64);
+    }
+
+    /// Undoes that.
+    pub fn take_back(&mut self, bytes: usize) {
+        (self.messages, self.bytes) = (self.messages - 1, self.bytes.wrapping_sub(bytes as u64));
     }
 }
 
@@ -177,7 +183,8 @@ impl Connection {
     pub fn review_gate(&mut self) {
         match (&self.link, &self.profile) {
             (Some(link), Some(profile)) if self.queue.is_empty() && self.error.is_none() => {
-                let (inline_below, mapped_below) = (link.inline_below(), link.mapped_below());
+                let (inline_below, mapped_below) =
+                    (link.inline_below().min(MAX_SHORT + 1), link.mapped_below());
                 self.gate = Gate {
                     is_clear: true,
                     lane: link.messages,

@@ -17,7 +17,7 @@ use super::events::QueuedEvent;
 use super::ifaces::Ifaces;
 use super::link::Link;
 use super::rdma_op::RdmaOps;
-use crate::collections::Slab;
+use crate::collections::{Always, Slab};
 use crate::credit::{Allowance, Budget};
 use crate::datatype::{HeapBuf, Pool};
 use crate::memory::{Memory, Registrations};
@@ -79,11 +79,11 @@ pub(crate) struct Cx {
     pub ifaces: Ifaces,
     pub registrations: Registrations,
     pub rdma: RdmaOps,
-    pub conns: Slab<ConnId, Connection>,
+    pub conns: Slab<ConnId, Connection, Always<Connection>>,
     /// The connections that were, or can be, reached by their address.
     pub(super) by_worker: HashMap<WorkerId, ConnId>,
     pub(super) leads: Leads,
-    pub endpoints: Slab<EndpointId, Endpoint>,
+    pub endpoints: Slab<EndpointId, Endpoint, Always<Endpoint>>,
     pub requests: Requests,
     pub budget: Budget,
     /// Holds a flood of payloads that wait for the owner.

@@ -8,6 +8,8 @@ use rucx_uct::{Am, Iface, IfaceAttr, Registrar, Rma, Side, Source, Transport};
 use crate::memory::Memory;
 use crate::types::IfaceId;
 
+const IDS: usize = 1 << u8::BITS;
+
 /// An interface's endpoint to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Lane {
@@ -16,8 +18,9 @@ pub(crate) struct Lane {
 }
 
 pub(crate) struct Ifaces {
-    /// One for each of the context's domains, in their order.
-    all: Vec<Transport>,
+    /// Each of the context's domains has one in either table. They have room for any id, which spares each send a test.
+    ams: [Option<Box<dyn Am>>; IDS],
+    helpers: [Option<Box<dyn Iface>>; IDS],
     /// Those that carry some peer's messages, or have a rail to one.
     polled: Vec<IfaceId>,
 }
@@ -30,20 +33,28 @@ impl Ifaces {
                 .open_iface(registrar(Source(iface.0)))
                 .map_err(|error| error.context(format_args!("cannot open {}", domain.name())))
         };
-        Ok(Ifaces { all: memory.ifaces().map(open).collect::<Result<_>>()?, polled: Vec::new() })
+        let mut ifaces =
+            Ifaces { ams: [const { None }; IDS], helpers: [const { None }; IDS], polled: Vec::new() };
+        for id in memory.ifaces() {
+            match open(id)? {
+                Transport::Am(am) => ifaces.ams[id.index()] = Some(am),
+                Transport::Helper(iface) => ifaces.helpers[id.index()] = Some(iface),
+            }
+        }
+        Ok(ifaces)
     }
 
     pub fn get(&self, id: IfaceId) -> &dyn Iface {
-        match &self.all[id.index()] {
-            Transport::Am(am) => &**am,
-            Transport::Helper(iface) => &**iface,
+        match &self.ams[id.index()] {
+            Some(am) => &**am,
+            None => self.helpers[id.index()].as_deref().expect("an id is made only for a domain"),
         }
     }
 
     pub fn get_mut(&mut self, id: IfaceId) -> &mut dyn Iface {
-        match &mut self.all[id.index()] {
-            Transport::Am(am) => &mut **am,
-            Transport::Helper(iface) => &mut **iface,
+        match &mut self.ams[id.index()] {
+            Some(am) => &mut **am,
+            None => self.helpers[id.index()].as_deref_mut().expect("an id is made only for a domain"),
         }
     }
 
@@ -53,7 +64,7 @@ impl Ifaces {
 
     #[inline(always)]
     pub fn am(&mut self, id: IfaceId) -> Option<&mut dyn Am> {
-        if let Transport::Am(am) = self.all.get_mut(id.index())? { Some(&mut **am) } else { None }
+        Some(&mut **self.ams[id.index()].as_mut()?)
     }
 
     pub fn rma(&mut self, id: IfaceId) -> Option<&mut dyn Rma> {

@@ -36,7 +36,8 @@ const RECALL_PATIENCE: Duration = Duration::from_millis(500);
 /// What one peer may send us, and has waiting here.
 pub(crate) struct Account {
     granted: usize,
-    window: usize,
+    /// Half of the most that it is given at once.
+    half_window: usize,
     pub buffered: usize,
     /// The parts of `buffered`, but for the first class's, which is not counted.
     by_class: ByClass<usize>,
@@ -56,7 +57,7 @@ impl Default for Account {
     fn default() -> Account {
         Account {
             granted: FLOOR,
-            window: FLOOR,
+            half_window: FLOOR / 2,
             buffered: 0,
             by_class: ByClass::default(),
             wanted: ByClass::default(),
@@ -77,7 +78,7 @@ impl Account {
 
     #[inline(always)]
     pub fn is_low(&self) -> bool {
-        self.granted < self.window / 2
+        self.granted < self.half_window
     }
 
     /// Whether the owner has yet to take active messages, stream data or notices.
@@ -171,13 +172,18 @@ impl Budget {
     pub fn close(&mut self, account: &mut Account) {
         self.take_back(account, account.granted);
         self.floors -= FLOOR;
-        (account.window, account.wanted, account.is_refused, account.is_halted) = Default::default();
+        (account.half_window, account.wanted, account.is_refused, account.is_halted) = Default::default();
     }
 
     /// Accounts for an arrived message. True if the peer is running low.
-    #[inline(always)]
     pub fn spend(&mut self, account: &mut Account, length: usize) -> Option<bool> {
-        let cost = length.checked_add(OVERHEAD)?;
+        length.checked_add(OVERHEAD).and_then(|_| self.spend_present(account, length))
+    }
+
+    /// The same for one that lies in memory, so that its length is no mere claim.
+    #[inline(always)]
+    pub fn spend_present(&mut self, account: &mut Account, length: usize) -> Option<bool> {
+        let cost = length + OVERHEAD;
         account.granted = account.granted.checked_sub(cost)?;
         self.granted -= cost;
         Some(account.is_low())
@@ -245,16 +251,16 @@ impl Budget {
 
     /// A peer that uses up its window gets a wider one, so that credit seldom needs a message.
     pub fn widen(&mut self, account: &mut Account, least: usize) {
-        let wider = (2 * account.window).max(least).min((self.limit / WINDOWS_PER_BUDGET).max(FLOOR));
+        let wider = (4 * account.half_window).max(least).min((self.limit / WINDOWS_PER_BUDGET).max(FLOOR));
         match self.promised() < self.limit / 2 {
-            true => account.window = wider,
-            false => self.is_tied_up |= wider > account.window,
+            true => account.half_window = wider.div_ceil(2),
+            false => self.is_tied_up |= wider > 2 * account.half_window,
         }
     }
 
     /// Fills the window as far as there is room, and gives at least `least`.
     fn grant(&mut self, account: &mut Account, least: usize) -> usize {
-        let bytes = self.room(account, account.window.saturating_sub(account.granted)).max(least);
+        let bytes = self.room(account, (2 * account.half_window).saturating_sub(account.granted)).max(least);
         account.granted += bytes;
         self.granted += bytes;
         bytes
@@ -287,7 +293,7 @@ impl Budget {
         let is_idle = std::mem::replace(&mut account.granted_then, account.granted) == account.granted;
         match account.recalled_at {
             None if is_idle && account.granted > FLOOR => {
-                (account.recalled_at, account.window) = (Some(now), FLOOR);
+                (account.recalled_at, account.half_window) = (Some(now), FLOOR / 2);
                 return true;
             }
             // If they all go on, twice the limit is the worst that can come of it.

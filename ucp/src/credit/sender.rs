@@ -23,6 +23,8 @@ pub(crate) enum Verdict {
 
 pub(crate) struct Credit {
     available: usize,
+    /// What a refund needs. Kept here, it takes up no register while the transport is called.
+    last_length: usize,
     standing: ByClass<Standing>,
     /// Whether the peer has no room even for an RTS.
     pub is_halted: bool,
@@ -30,7 +32,7 @@ pub(crate) struct Credit {
 
 impl Default for Credit {
     fn default() -> Credit {
-        Credit { available: FLOOR, standing: ByClass::default(), is_halted: false }
+        Credit { available: FLOOR, last_length: 0, standing: ByClass::default(), is_halted: false }
     }
 }
 
@@ -49,6 +51,19 @@ impl Credit {
     #[inline(always)]
     pub fn spend(&mut self, length: usize) {
         self.available -= length + OVERHEAD;
+    }
+
+    /// Pays for a message that lies in memory, if it covers that.
+    #[inline(always)]
+    pub fn try_spend(&mut self, length: usize) -> bool {
+        let left = self.available.checked_sub(length + OVERHEAD);
+        left.map(|left| (self.available, self.last_length) = (left, length)).is_some()
+    }
+
+    /// Undoes the last of those, and gives its length.
+    pub fn refund(&mut self) -> usize {
+        self.available += self.last_length + OVERHEAD;
+        self.last_length
     }
 
     /// Whether a message may go now; and how much to ask the peer for, if it must be asked.

@@ -75,6 +75,43 @@ impl<'a> From<BytesMut<'a>> for AnyBytes<'a> {
     }
 }
 
+/// A buffer that is one piece of the host's memory, with nothing to free or to unpack.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Plain(Span);
+
+impl Plain {
+    /// # Safety
+    /// As for [`Buffer::sink`], for as long as it or a buffer that is made from it is used.
+    #[inline(always)]
+    pub unsafe fn new(whole: Span) -> Plain {
+        Plain(whole)
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    /// At most its first `len` bytes.
+    #[inline(always)]
+    pub fn take(self, len: usize) -> Plain {
+        Plain(self.0.take(len))
+    }
+
+    #[inline(always)]
+    pub fn room(&self) -> BytesMut<'_> {
+        // SAFETY: the promise with which it was made.
+        unsafe { BytesMut::new(self.0) }
+    }
+}
+
+impl From<Plain> for Buffer {
+    #[inline(always)]
+    fn from(Plain(whole): Plain) -> Buffer {
+        Buffer { whole, extra: None }
+    }
+}
+
 /// The memory of an operation under way. Only the buffer of an operation that receives is ever written.
 #[derive(Default)]
 pub(crate) struct Buffer {
@@ -119,15 +156,6 @@ impl Buffer {
         };
         // SAFETY: the caller's promise.
         unsafe { Buffer::new(data, unpacked_by) }
-    }
-
-    /// One piece that is known to be the host's.
-    ///
-    /// # Safety
-    /// As for [`Buffer::sink`].
-    #[inline(always)]
-    pub unsafe fn plain(whole: Span) -> Buffer {
-        Buffer { whole, extra: None }
     }
 
     #[inline(always)]
@@ -193,6 +221,11 @@ impl Buffer {
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.extra.is_none()
+    }
+
+    #[inline(always)]
+    pub fn plain(&self) -> Option<Plain> {
+        self.is_plain().then_some(Plain(self.whole))
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ mod heap_buf;
 mod memh;
 mod pool;
 
-pub(crate) use self::buffer::{AnyBytes, Buffer, Parts};
+pub(crate) use self::buffer::{AnyBytes, Buffer, Parts, Plain};
 pub use self::buffer::{Data, Generic};
 pub use self::heap_buf::HeapBuf;
 pub(crate) use self::heap_buf::InlineBytes;

@@ -8,4 +8,5 @@ mod queues;
 mod unexpected;
 
 pub(crate) use self::message::{Arrived, Body, INLINE};
+pub(crate) use self::posted::Match;
 pub(crate) use self::queues::{Matching, Wanted};

@@ -1,6 +1,6 @@
 //! A worker's receives and messages that wait for each other, tagged or not.
 
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Status};
 use rucx_uct::Bytes;
 
 use super::fresh::{Fresh, FreshMessage};
@@ -8,7 +8,9 @@ use super::message::{Arrived, Body, INLINE};
 use super::posted::Posted;
 use super::unexpected::{Unexpected, Waiting};
 use crate::collections::mix;
-use crate::types::{ConnId, MessageId, Ordinal, RequestId, Tag, TagMask};
+use crate::datatype::Buffer;
+use crate::request::Requests;
+use crate::types::{ConnId, MessageId, Ordinal, RequestId, Tag, TagMask, UserData};
 
 /// What a receive takes: tags that equal this one in the bits of the mask, or with `None`, no tag.
 pub(crate) type Wanted = Option<(Tag, TagMask)>;
@@ -30,39 +32,75 @@ fn send_key(conn: ConnId, send: RequestId) -> u64 {
 
 impl Matching {
     #[inline(always)]
-    fn posted(&mut self, is_tagged: bool) -> &mut Posted {
+    pub fn posted(&mut self, is_tagged: bool) -> &mut Posted {
         if is_tagged { &mut self.tagged } else { &mut self.untagged }
     }
 
-    /// Makes sure that there is room for the next receive of this kind.
-    pub fn reserve(&mut self, wanted: Wanted) -> Result<()> {
-        self.posted(wanted.is_some()).reserve()
+    /// Posts a receive that no waiting message fits. It takes the buffer unless that fails.
+    pub fn post(
+        &mut self,
+        wanted: Wanted,
+        into: &mut Buffer,
+        user_data: UserData,
+        requests: &mut Requests,
+    ) -> Result<RequestId> {
+        let (posted, plain) = (self.posted(wanted.is_some()), into.plain().filter(|_| wanted.is_some()));
+        posted.reserve(requests)?;
+        let id = posted.add(wanted.unwrap_or(ANY), plain.unwrap_or_default(), user_data, requests);
+        let id = id.ok_or(Status::NoMemory)?;
+        if plain.is_none() {
+            posted.open_last(requests);
+            let receive = requests.get_mut(id).ok_or(Status::NoElem)?;
+            (receive.end, receive.marks.is_untagged) = (into.len(), wanted.is_none());
+            receive.buffer = std::mem::take(into);
+        }
+        Ok(id)
     }
 
-    /// Queues the receive that `make` makes, if there is room for it.
-    #[inline(always)]
-    pub fn post(&mut self, wanted: Wanted, make: impl FnOnce() -> Option<RequestId>) -> Option<RequestId> {
-        let (posted, (tag, mask)) = (self.posted(wanted.is_some()), wanted.unwrap_or(ANY));
-        let id = if posted.has_room() { make()? } else { return None };
-        posted.add(tag, mask, id);
-        Some(id)
-    }
-
-    pub fn withdraw(&mut self, wanted: Wanted, id: RequestId) {
-        let (tag, mask) = wanted.unwrap_or(ANY);
-        self.posted(wanted.is_some()).remove(tag, mask, id);
+    pub fn withdraw(&mut self, wanted: Wanted, id: RequestId, requests: &mut Requests) {
+        self.posted(wanted.is_some()).remove(wanted.unwrap_or(ANY), id, requests);
     }
 
     /// Takes the oldest receive that a message with this tag fits.
     #[inline(always)]
-    pub fn take_receive(&mut self, tag: Option<Tag>) -> Option<RequestId> {
-        self.posted(tag.is_some()).take(tag.unwrap_or_default())
+    pub fn take_receive(&mut self, tag: Option<Tag>, requests: &mut Requests) -> Option<RequestId> {
+        let posted = self.posted(tag.is_some());
+        posted.find(tag.unwrap_or_default(), requests).map(|found| posted.take(found, requests))
+    }
+
+    /// See [`Posted::deliver`]. With `is_found`, the first receive is known to be the oldest that fits.
+    #[inline(always)]
+    pub fn deliver(&mut self, tag: Tag, data: Bytes<'_>, is_found: bool) -> bool {
+        (is_found || self.tagged.is_first_oldest())
+            && self.tagged.deliver(tag, data, || self.unexpected.next_ordinal())
+    }
+
+    /// At most how many receives have ended without becoming requests, and have yet to be taken.
+    #[inline(always)]
+    pub fn successes(&self) -> usize {
+        self.tagged.successes()
+    }
+
+    /// Makes every receive that waits a request.
+    pub fn open_all(&mut self, requests: &mut Requests) {
+        self.tagged.open_all(requests);
+    }
+
+    /// Whether a receive is in a queue, to wait or to be taken.
+    pub fn has_receives(&self) -> bool {
+        !(self.tagged.is_idle() && self.untagged.is_idle())
     }
 
     /// False only if no tagged message waits.
     #[inline(always)]
     pub fn has_messages(&self) -> bool {
         !(self.unexpected.is_empty() & self.fresh.is_empty())
+    }
+
+    /// False only if no waiting message fits.
+    #[inline(always)]
+    pub fn may_have(&mut self, (tag, mask): (Tag, TagMask)) -> bool {
+        self.has_messages() && (!self.fresh.is_empty() || self.unexpected.may_have(tag, mask))
     }
 
     /// The oldest unclaimed message that fits.
@@ -175,12 +213,13 @@ impl Matching {
     }
 
     /// Frees what a flood has left behind, and if it `has_ended`, all that is not in use.
-    pub fn trim(&mut self, has_ended: bool) {
+    pub fn trim(&mut self, has_ended: bool, requests: &mut Requests) {
         if has_ended {
             self.unexpected.trim_fully();
         }
         self.unexpected.trim();
-        self.tagged.trim();
-        self.untagged.trim();
+        let are_gone = requests.trim(has_ended, self.has_receives());
+        self.tagged.trim(are_gone);
+        self.untagged.trim(are_gone);
     }
 }

@@ -143,16 +143,19 @@ impl<T> Unexpected<T> {
         if self.is_empty() { None } else { self.search(tag, mask) }
     }
 
+    /// False only if `mask` has an index, and that shows that no message fits.
+    #[inline(always)]
+    pub fn may_have(&mut self, tag: Tag, mask: TagMask) -> bool {
+        index_of(&mut self.indexes, &mut self.searches, mask)
+            .is_none_or(|chains| chains.may_have(tag.0 & mask.0))
+    }
+
     /// A mask that has an index looks only under its own hash, so that other waiting messages cost it nothing.
     #[inline(never)]
     fn search(&mut self, tag: Tag, mask: TagMask) -> Option<MessageId> {
         let key = tag.0 & mask.0;
-        match self.indexes.iter_mut().find(|index| index.mask == mask) {
-            Some(index) => {
-                self.searches += 1;
-                index.used_by = self.searches;
-                index.chains.candidates(key).find_map(|slot| fit(&self.messages, slot, key, mask))
-            }
+        match index_of(&mut self.indexes, &mut self.searches, mask) {
+            Some(chains) => chains.candidates(key).find_map(|slot| fit(&self.messages, slot, key, mask)),
             None => self.scan(key, mask),
         }
     }
@@ -251,6 +254,15 @@ impl<T> Unexpected<T> {
     }
 }
 
+/// Finds the index of `mask`, and counts that as a search.
+#[inline(always)]
+fn index_of<'a>(indexes: &'a mut [Index], searches: &mut usize, mask: TagMask) -> Option<&'a HashList> {
+    let index = indexes.iter_mut().find(|index| index.mask == mask)?;
+    *searches += 1;
+    index.used_by = *searches;
+    Some(&index.chains)
+}
+
 #[inline(always)]
 fn fit<T>(messages: &Slab<MessageId, Waiting<T>>, slot: u32, key: u64, mask: TagMask) -> Option<MessageId> {
     messages.at(slot).filter(|(_, waiting)| waiting.tag.0 & mask.0 == key).map(|(id, _)| id)
@@ -264,9 +276,7 @@ fn earlier_than<T>(ordinal: Ordinal, messages: &Slab<MessageId, Waiting<T>>) -> 
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::posted::Posted;
     use super::*;
-    use crate::types::RequestId;
 
     const MASKS: [u64; 7] = [u64::MAX, 0, 0xf, 0xf0, 0x3c, 0xff, 1];
 
@@ -274,27 +284,14 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 48, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn both_queues_match_as_a_plain_scan_would(
-            steps in prop::collection::vec((0..11u8, 0..256u64, 0..MASKS.len()), 0..1500),
+        fn messages_match_as_a_plain_scan_would(
+            steps in prop::collection::vec((4..11u8, 0..256u64, 0..MASKS.len()), 0..1000),
         ) {
-            let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
-            let (mut receives, mut messages, mut taken) = (Vec::new(), Vec::new(), Vec::<Waiting<u64>>::new());
+            let mut unexpected = Unexpected::default();
+            let (mut messages, mut taken) = (Vec::new(), Vec::<Waiting<u64>>::new());
             for (number, (step, tag, mask)) in (1..).zip(steps) {
                 let mask = MASKS[mask];
                 match step {
-                    0..=2 => {
-                        posted.reserve().unwrap();
-                        posted.add(Tag(tag), TagMask(mask), RequestId(number));
-                        receives.push((tag, mask, number));
-                    }
-                    3 => {
-                        let oldest = receives.iter().position(|(wanted, mask, ..)| (wanted ^ tag) & mask == 0);
-                        prop_assert_eq!(posted.take(Tag(tag)), oldest.map(|at| RequestId(receives.remove(at).2)));
-                    }
-                    4 if !receives.is_empty() => {
-                        let (tag, mask, number) = receives.remove(tag as usize % receives.len());
-                        posted.remove(Tag(tag), TagMask(mask), RequestId(number));
-                    }
                     4..=7 => {
                         unexpected.add(Tag(tag), None, number).unwrap();
                         messages.push((tag, number));
@@ -306,6 +303,7 @@ mod tests {
                     }
                     _ => {
                         let oldest = messages.iter().position(|(sent, _)| (sent ^ tag) & mask == 0);
+                        prop_assert!(oldest.is_none() || unexpected.may_have(Tag(tag), TagMask(mask)));
                         let found = unexpected.find(Tag(tag), TagMask(mask)).and_then(|id| unexpected.remove(id));
                         prop_assert_eq!(found.as_ref().map(|waiting| waiting.message), oldest.map(|at| messages.remove(at).1));
                         taken.extend(found);

@@ -119,12 +119,12 @@ pub(crate) fn on_landed(
 /// Copies out the next event, if it is a short message.
 #[inline(always)]
 pub(crate) fn take_short(
-    cx: &mut Cx,
+    state: &mut State,
     header: &mut [u8; SHORT_MESSAGE],
     data: &mut [u8; SHORT_MESSAGE],
 ) -> Option<ShortMessage> {
-    let (&QueuedEvent::Short(conn, id, at, ref bytes), 0) = (cx.events.front()?, cx.requests.completed())
-    else {
+    let (completed, cx) = (state.completed(), &mut state.cx);
+    let (&QueuedEvent::Short(conn, id, at, ref bytes), 0) = (cx.events.front()?, completed) else {
         return None;
     };
     let header_len = BytesMut::of(header).copy_from(bytes.bytes().take(at.into()));

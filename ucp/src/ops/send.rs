@@ -193,7 +193,7 @@ pub(crate) fn stream(
     };
     let begun = match buffer.len() {
         0 => return Ok(Started::done(0)),
-        ..=STREAM_PIECE => at_once(cx, ep, message, Bytes::EMPTY, buffer, key),
+        1..=STREAM_PIECE => at_once(cx, ep, message, Bytes::EMPTY, buffer, key),
         _ => None,
     };
     follow_up(cx, ep, (begun, buffer.len()), buffer, user_data, || Ok(Op::StreamSend))

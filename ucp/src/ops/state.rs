@@ -8,9 +8,10 @@ use super::intake::Intakes;
 use super::stream::Streams;
 use super::watch::Watches;
 use crate::conn::Cx;
+use crate::datatype::Buffer;
 use crate::matching::Matching;
 use crate::proto::Protocols;
-use crate::types::{MessageId, Ordinal, RequestId};
+use crate::types::{MessageId, Ordinal, Outcome, RequestId, Success, UserData};
 
 /// Who has a message whose bytes are still arriving in a dropped receive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +68,37 @@ impl State {
 
     #[inline(always)]
     pub fn waiting_events(&self) -> usize {
-        self.cx.requests.completed() + self.cx.events.len()
+        self.completed() + self.cx.events.len()
+    }
+
+    /// At most how many operations have ended, and have yet to be taken.
+    #[inline(always)]
+    pub fn completed(&self) -> usize {
+        self.matching.successes() + self.cx.requests.completed()
+    }
+
+    /// Takes the oldest of them, if it is a success with no remote data and nothing to unpack.
+    #[inline(always)]
+    pub fn take_success(&mut self) -> Option<Success> {
+        self.matching.posted(true).take_success().or_else(|| self.cx.requests.take_success())
+    }
+
+    /// The same, whatever it is. Its buffer is to be finished outside the lock.
+    pub fn take_completed(&mut self) -> Option<(UserData, Outcome, Buffer)> {
+        let success =
+            self.take_success().map(|success| (success.user_data, success.into(), Buffer::default()));
+        success.or_else(|| self.cx.requests.take_next())
+    }
+
+    /// The part that protocols work on, once every receive that waits is among its requests.
+    pub fn with_all_open(&mut self) -> &mut Cx {
+        self.matching.open_all(&mut self.cx.requests);
+        &mut self.cx
+    }
+
+    /// The same, for a call on one operation of any kind.
+    #[inline]
+    pub fn with_open(&mut self, id: RequestId) -> &mut Cx {
+        if self.cx.requests.any_mut(id).is_some() { &mut self.cx } else { self.with_all_open() }
     }
 }

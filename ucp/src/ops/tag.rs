@@ -1,7 +1,5 @@
 //! Messages that receives match, at their receiver.
 
-use std::mem;
-
 use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut};
@@ -9,10 +7,10 @@ use rucx_uct::{Bytes, BytesMut};
 use super::rendezvous::{self, ON_HEAP};
 use super::state::{Heir, State};
 use crate::conn::{Cx, Payload, Sink, ending, flow, send};
-use crate::datatype::{Buffer, HeapBuf, InlineBytes};
-use crate::matching::{Arrived, Body, INLINE, Wanted};
+use crate::datatype::{Buffer, HeapBuf, InlineBytes, Plain};
+use crate::matching::{Arrived, Body, INLINE, Match, Wanted};
 use crate::proto::{Taken, rts};
-use crate::request::{Op, Stage};
+use crate::request::Op;
 use crate::types::*;
 use crate::wire::{Message, Rts};
 
@@ -25,82 +23,67 @@ pub(crate) fn receive(
     if let Some(message) = state.matching.find(wanted)? {
         return receive_waiting(state, message, into, user_data);
     }
-    state.matching.reserve(wanted).and(state.cx.requests.reserve())?;
-    Ok(Started::Pending(post(state, wanted, || mem::take(into), user_data).ok_or(Status::NoMemory)?))
+    state.matching.post(wanted, into, user_data, &mut state.cx.requests).map(Started::Pending)
 }
 
-/// A receive's first step. `None` if nothing came of it.
+/// Posts a receive, unless a waiting message may fit it or that would need an allocation.
+#[inline(always)]
+pub(crate) fn post(
+    state: &mut State,
+    wanted: (Tag, TagMask),
+    into: Plain,
+    user_data: UserData,
+) -> Option<RequestId> {
+    if state.matching.may_have(wanted) {
+        return None;
+    }
+    state.matching.posted(true).add(wanted, into, user_data, &mut state.cx.requests)
+}
+
+/// What the first step of a receive into a plain buffer has come to.
+pub(crate) enum Began {
+    Posted(RequestId),
+    Received(Success),
+}
+
+/// Takes a waiting message that is all here, or else posts the receive. `None` if nothing came of it.
 #[inline(always)]
 pub(crate) fn begin(
     state: &mut State,
     wanted: (Tag, TagMask),
-    room: BytesMut<'_>,
-    into: impl FnOnce() -> Buffer,
+    into: Plain,
     user_data: UserData,
 ) -> Option<Began> {
-    if state.matching.has_messages()
-        && let Some(found) = take_waiting(state, wanted, room, user_data)
-    {
-        return found.map(Began::Received);
+    if state.matching.has_messages() {
+        if let Some(success) = take_fresh(state, wanted, into.room(), user_data) {
+            return Some(Began::Received(success));
+        }
+        if let Some(message) = state.matching.find(Some(wanted)).ok()? {
+            return take_whole(state, message, into.room(), user_data).map(Began::Received);
+        }
     }
-    post(state, Some(wanted), into, user_data).map(Began::Posted)
+    state.matching.posted(true).add(wanted, into, user_data, &mut state.cx.requests).map(Began::Posted)
 }
 
-/// `None` if no waiting message fits. Otherwise its success, unless receiving it takes a request.
-#[inline(never)]
-fn take_waiting(
+/// Receives the first of the fresh messages, if that is the oldest which fits.
+#[inline(always)]
+fn take_fresh(
     state: &mut State,
     wanted: (Tag, TagMask),
     room: BytesMut<'_>,
     user_data: UserData,
-) -> Option<Option<Success>> {
-    let fresh = state.matching.take_fresh(
+) -> Option<Success> {
+    let (conn, success) = state.matching.take_fresh(
         wanted,
         room.len(),
         #[inline(always)]
         |message| {
-            (
-                message.conn,
-                Success {
-                    user_data,
-                    tag: message.tag,
-                    length: room.copy_from(message.data.bytes()),
-                    ordinal: message.ordinal,
-                },
-            )
+            let length = room.copy_from(message.data.bytes());
+            (message.conn, Success { user_data, tag: message.tag, length, ordinal: message.ordinal })
         },
-    );
-    if let Some((conn, success)) = fresh {
-        flow::release(&mut state.cx, conn, success.length, Class::Tagged);
-        return Some(Some(success));
-    }
-    let found = state.matching.find(Some(wanted)).transpose()?;
-    Some(found.ok().and_then(|message| take_whole(state, message, room, user_data)))
-}
-
-/// Posts a receive that no waiting message fits, unless that would need an allocation.
-#[inline(always)]
-fn post(
-    state: &mut State,
-    wanted: Wanted,
-    into: impl FnOnce() -> Buffer,
-    user_data: UserData,
-) -> Option<RequestId> {
-    let (tag, mask) = wanted.unwrap_or((Tag::default(), TagMask::NONE));
-    state.matching.post(
-        wanted,
-        #[inline(always)]
-        || {
-            let (id, receive) = state.cx.requests.try_add(
-                user_data,
-                || (Op::TagReceive { mask }, into()),
-                Default::default(),
-            )?;
-            (receive.stage, receive.tag, receive.length, receive.marks.is_untagged) =
-                (Stage::Posted, tag, 0, wanted.is_none());
-            Some(id)
-        },
-    )
+    )?;
+    flow::release(&mut state.cx, conn, success.length, Class::Tagged);
+    Some(success)
 }
 
 pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> Option<Probed> {
@@ -146,7 +129,7 @@ pub(crate) fn receive_waiting(
 ) -> Result<Started> {
     let plain = into.contiguous().filter(|_| into.is_plain());
     if let Some(success) = plain.and_then(|room| take_whole(state, message, room, user_data)) {
-        return Ok(Began::Received(success).into());
+        return Ok(Started::Done(success.into()));
     }
     state.cx.requests.reserve()?;
     let unknown = || Status::NoElem.because("the message has been received already, or is another worker's");
@@ -164,7 +147,7 @@ pub(crate) fn receive_waiting(
 
 /// Takes the oldest receive that fits, and has it report `label`.
 pub(super) fn take_receive(state: &mut State, label: Label) -> Option<RequestId> {
-    let id = state.matching.take_receive(label.tag)?;
+    let id = state.matching.take_receive(label.tag, &mut state.cx.requests)?;
     state.cx.requests.get_mut(id).map(|receive| receive.set_label(label)).map(|()| id)
 }
 
@@ -225,10 +208,26 @@ fn redirect(cx: &mut Cx, conn: ConnId, message: MessageId, data: &HeapBuf, id: R
     Some(())
 }
 
-/// A tagged message that has come whole.
+/// Copies a whole message to the oldest receive, if that is all that it takes. `is_found` follows [`Match::First`].
+#[inline(always)]
+pub(crate) fn deliver(state: &mut State, tag: Tag, data: Bytes<'_>, is_found: bool) -> bool {
+    // Such receives are handed back before any request is, so none may end later than one.
+    state.cx.requests.completed() == 0 && state.matching.deliver(tag, data, is_found)
+}
+
+/// Any other tagged message that has come whole.
 #[inline(always)]
 pub(crate) fn on_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
-    let Some(id) = state.matching.take_receive(Some(tag)) else { return keep_whole(state, conn, tag, data) };
+    match state.matching.posted(true).find(tag, &mut state.cx.requests) {
+        None => keep_whole(state, conn, tag, data),
+        Some(Match::First) if deliver(state, tag, data, true) => {}
+        Some(found) => complete_whole(state, found, conn, tag, data),
+    }
+}
+
+#[inline(never)]
+fn complete_whole(state: &mut State, found: Match, conn: ConnId, tag: Tag, data: Bytes<'_>) {
+    let id = state.matching.posted(true).take(found, &mut state.cx.requests);
     let is_done = state.cx.requests.complete_if_fits(
         id,
         data.len(),
@@ -253,7 +252,7 @@ fn unpack_whole(state: &mut State, id: RequestId, conn: ConnId, tag: Tag, data: 
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
     match state.matching.keep_fresh(tag, conn, data) {
         true => _ = flow::hold(&mut state.cx, conn, data.len(), Class::Tagged),

@@ -46,6 +46,5 @@ pub(crate) fn trim(State { cx, matching, .. }: &mut State) {
         cx.pool.trim_fully();
     }
     cx.pool.trim();
-    matching.trim(has_ended);
-    cx.requests.trim(has_ended);
+    matching.trim(has_ended, &mut cx.requests);
 }

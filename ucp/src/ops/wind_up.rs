@@ -80,7 +80,7 @@ fn release(
         return if cx.requests.in_use().any(is_ahead) { Release::InUse } else { Release::Free };
     }
     if let (Op::TagReceive { mask }, Stage::Posted) = (&request.op, request.stage) {
-        matching.withdraw(request.label().tag.map(|tag| (tag, *mask)), id);
+        matching.withdraw(request.label().tag.map(|tag| (tag, *mask)), id, &mut cx.requests);
     } else if request.error.is_some()
         && !(rdma::release(cx, id) && protocols.abort(cx, id, request) == Release::Free)
     {

@@ -1,6 +1,7 @@
 //! `inline`, `copy` and `zero-copy`: a message that leaves with its data, on credit.
 
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
+use rucx_ucs::rare::seldom;
 use rucx_uct::{Bytes, Method};
 
 use super::interface::{Proto, Reason, Step};
@@ -66,14 +67,17 @@ impl Proto for Eager {
 #[inline(always)]
 pub(crate) fn send_inline(cx: &mut Cx, ep: EndpointId, kind: u8, word: u64, data: Bytes<'_>) -> bool {
     let Some(endpoint) = cx.endpoints.get_mut(ep) else { return false };
-    let Some(conn) = cx.conns.get_mut(endpoint.conn) else { return false };
+    let Some(conn) = cx.conns.known_mut(endpoint.conn) else { return false };
+    if data.len() >= conn.gate().inline_below || !conn.credit.try_spend(data.len()) {
+        seldom();
+        return false;
+    }
+    endpoint.sent.inline.add(data.len());
     let lane = conn.gate().lane;
-    let is_sent = data.len() < conn.gate().inline_below
-        && conn.credit.covers(data.len())
-        && cx.ifaces.am(lane.iface).is_some_and(|am| am.send_short(lane.ep, kind, word, data));
-    if is_sent {
-        conn.credit.spend(data.len());
-        endpoint.sent.inline.add(data.len());
+    let is_sent = cx.ifaces.am(lane.iface).is_some_and(|am| am.send_short(data, word, lane.ep, kind));
+    if !is_sent {
+        seldom();
+        endpoint.sent.inline.take_back(conn.credit.refund());
     }
     is_sent
 }

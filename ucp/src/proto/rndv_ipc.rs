@@ -26,11 +26,13 @@ const IPC: Protocol = Protocol::named("rendezvous-ipc");
 /// A worker has no more claim words for a peer.
 const MAX_WORDS: u16 = 128;
 
+type Exports = HashMap<(End, u16), (ClaimWord, Export)>;
+
 #[derive(Default)]
 pub(crate) struct Ipc {
     transfers: Transfers,
     /// What each peer has offered, by the transfer's word, so that each replaces the last and they cannot pile up.
-    exports: HashMap<ConnId, HashMap<(End, u16), (ClaimWord, Export)>>,
+    exports: HashMap<ConnId, Exports>,
 }
 
 /// A request's device buffer, and what lets a peer map it.

@@ -4,13 +4,18 @@
 //! happens is queued, and the caller takes it with [`Entered::next_event`].
 
 mod context;
+mod endpoints;
 mod entered;
+mod messages;
+mod one_sided;
+mod requests;
 mod worker;
 
 pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, is_partitioned, keep_alive, registration};
 
 pub use self::context::{Context, address_at, key_at};
-pub use self::entered::{Entered, Pinned, Sleeper};
+pub use self::entered::{Entered, Sleeper};
+pub use self::one_sided::Pinned;
 pub use self::worker::Worker;
 pub use crate::access::{Access, Array, ArrayOp, Atomic, AtomicOp, AtomicWidth, Datatype, RemoteAccess};
 pub use crate::conn::SHORT_MESSAGE;

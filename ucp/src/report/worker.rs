@@ -60,6 +60,7 @@ impl WorkerReport {
     fn visit<T>(&self, look: impl FnOnce(&Driver) -> T) -> Option<T> {
         let worker = self.worker.upgrade()?;
         let mut driver = worker.lock_remote(PATIENCE)?;
+        driver.state.with_all_open();
         driver.state.matching.index_fresh().ok()?;
         Some(look(&driver))
     }

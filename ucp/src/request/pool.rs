@@ -98,9 +98,9 @@ impl Slots {
 pub(crate) struct Requests {
     slots: Slots,
     free: RequestId,
-    /// That of the last id, in the upper half. It is never zero.
+    /// That of the last id, in the upper half. It is odd, and so never zero.
     generation: u32,
-    /// How many slots are taken, and how many of those are completed.
+    /// How many slots have a request, and how many of those are completed.
     len: usize,
     completed_len: usize,
     ended: List,
@@ -118,7 +118,7 @@ impl Default for Requests {
         Requests {
             slots,
             free: NONE,
-            generation: 0,
+            generation: 1,
             len: 0,
             completed_len: 0,
             ended,
@@ -165,36 +165,52 @@ impl Requests {
         (conn, endpoint): (ConnId, EndpointId),
     ) -> Result<(RequestId, &mut Request)> {
         self.reserve()?;
-        Ok(self.try_add(user_data, || (op, mem::take(buffer)), (conn, endpoint)).ok_or(Status::NoMemory)?)
+        let id = self.take_spare().map(|spare| self.renew(spare)).ok_or(Status::NoMemory)?;
+        let request = self.open_spare(id, user_data, op, mem::take(buffer)).ok_or(Status::NoMemory)?;
+        (request.conn, request.endpoint, request.since) = (conn, endpoint, Stamp::now());
+        Ok((id, request))
     }
 
-    /// The same, unless that would need an allocation.
+    /// Keeps a free slot for a request that may be opened later. Until then its id finds nothing.
     #[inline(always)]
-    pub fn try_add(
+    pub fn take_spare(&mut self) -> Option<RequestId> {
+        let next = self.slots.at(self.free)?.next;
+        Some(mem::replace(&mut self.free, next))
+    }
+
+    /// A new id for a spare slot.
+    #[inline(always)]
+    pub fn renew(&mut self, spare: RequestId) -> RequestId {
+        self.generation = self.generation.wrapping_add(2);
+        RequestId(u64::from(self.generation) << 32 | u64::from(spare.slot()))
+    }
+
+    /// Opens a request in a spare slot. Its `since` is the caller's to set.
+    #[inline(always)]
+    pub fn open_spare(
         &mut self,
+        id: RequestId,
         user_data: UserData,
-        make: impl FnOnce() -> (Op, Buffer),
-        (conn, endpoint): (ConnId, EndpointId),
-    ) -> Option<(RequestId, &mut Request)> {
-        let (slot, (op, buffer)) = (self.slots.at(self.free)?, make());
-        self.generation = self.generation.checked_add(1).unwrap_or(1);
-        let id = RequestId(u64::from(self.generation) << 32 | u64::from(self.free.slot()));
-        (self.free, self.len, slot.word, slot.completion) =
-            (slot.next, self.len + 1, id.0, Completion::NotYet);
+        op: Op,
+        buffer: Buffer,
+    ) -> Option<&mut Request> {
+        let slot = self.slots.at(id)?;
+        (self.len, slot.word, slot.completion) = (self.len + 1, id.0, Completion::NotYet);
         let (request, length) = (&mut slot.request, buffer.len());
         request.end = length + if let Op::AmSend { header, .. } = &op { header.len() } else { 0 };
         // Field by field, since the whole record is too large to write for each message.
         mem::forget((mem::replace(&mut request.op, op), mem::replace(&mut request.buffer, buffer)));
         (request.user_data, request.marks, request.stage) = (user_data, Marks::default(), Stage::Queued);
-        (request.conn, request.endpoint, request.done, request.length) = (conn, endpoint, 0, length);
-        (request.tag, request.ordinal, request.since) = (Tag::default(), Ordinal::NONE, Stamp::now());
+        (request.conn, request.endpoint, request.done, request.length) =
+            (ConnId::default(), EndpointId::default(), 0, length);
+        (request.tag, request.ordinal) = (Tag::default(), Ordinal::NONE);
         debug_assert!(
             request.data.is_none()
                 && request.error.is_none()
                 && request.plan.is_none()
                 && request.claim.is_none()
         );
-        Some((id, request))
+        Some(request)
     }
 
     /// An open request. A stale or forged id finds nothing.
@@ -404,12 +420,15 @@ impl Requests {
         Some(id)
     }
 
-    /// Frees what a flood has left behind, and if it `has_ended`, all that is not in use.
-    pub fn trim(&mut self, has_ended: bool) {
+    /// Frees what a flood has left behind, and if it `has_ended`, all that is not in use. True if it has: the spare
+    /// slots have then gone too, so it does nothing while one `is_needed`.
+    pub fn trim(&mut self, has_ended: bool, is_needed: bool) -> bool {
         self.trims_fully |= has_ended;
-        if self.len == 0 && (self.trims_fully || self.slots.0.len() > KEPT_SLOTS) {
+        let is_due = self.len == 0 && !is_needed && (self.trims_fully || self.slots.0.len() > KEPT_SLOTS);
+        if is_due {
             *self = Requests { generation: self.generation, ..Requests::default() };
         }
+        is_due
     }
 
     pub fn bytes_held(&self) -> usize {

@@ -136,20 +136,16 @@ impl Worker {
 
     /// How the request has ended, if it has done so at once.
     pub fn cancel(&mut self, id: RequestId) -> Option<Outcome> {
-        let cancelled = send::cancel(&mut self.state.cx, id);
+        let cancelled = send::cancel(self.state.with_open(id), id);
         self.settle();
         cancelled.map(|()| self.state.cx.requests.take(id).expect("a cancelled request has ended").1)
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
-        let cx = &mut self.state.cx;
-        if let Some(success) = cx.requests.take_success() {
-            let outcome = Outcome { tag: success.tag, length: success.length, ..Outcome::default() };
-            return Some(Event::Completed(success.user_data, outcome));
-        }
-        if let Some((user_data, outcome, _)) = cx.requests.take_next() {
+        if let Some((user_data, outcome, _)) = self.state.take_completed() {
             return Some(Event::Completed(user_data, outcome));
         }
+        let cx = &mut self.state.cx;
         let (conn, charge, class, event) = match cx.events.pop_front()? {
             QueuedEvent::Short(conn, id, header_len, all) => {
                 let message = am::from_short(id, header_len, all.bytes()).unwrap();
@@ -174,6 +170,7 @@ impl Worker {
         let State { cx, matching, .. } = &self.state;
         let is_read = |request: &Request| matches!(request.op, Op::StreamReceive { .. });
         assert!(cx.requests.iter().all(|(_, request)| is_read(request)), "a request is left");
+        assert!(!matching.has_receives(), "a receive is left");
         assert!(!self.state.is_copying(), "a copy is left");
         assert!(!matching.has_messages(), "a message is left");
         assert_eq!(cx.budget.buffered, 0, "a part of the budget is still charged");

@@ -55,6 +55,24 @@ pub struct Success {
     pub ordinal: Ordinal,
 }
 
+/// What a worker has next for its owner.
+#[derive(Clone, Copy, Debug)]
+pub enum Next {
+    /// A success, which has been taken.
+    Success(Success),
+    /// Another event, which has not.
+    Other,
+    /// No event.
+    Nothing,
+}
+
+impl From<Success> for Outcome {
+    #[inline(always)]
+    fn from(Success { tag, length, ordinal, .. }: Success) -> Outcome {
+        Outcome { tag, length, ordinal, ..Outcome::default() }
+    }
+}
+
 /// A message that a probe has found.
 #[derive(Clone, Copy, Debug)]
 pub struct Probed {
@@ -75,24 +93,4 @@ pub enum Armed {
     Yes,
     /// It must progress first.
     Busy,
-}
-
-/// What a receive's first step has come to.
-pub enum Began {
-    /// It waits for a message, and an event will follow.
-    Posted(RequestId),
-    /// It has taken one that was waiting.
-    Received(Success),
-}
-
-impl From<Began> for Started {
-    #[inline(always)]
-    fn from(began: Began) -> Started {
-        match began {
-            Began::Posted(id) => Started::Pending(id),
-            Began::Received(Success { tag, length, ordinal, .. }) => {
-                Started::Done(Outcome { tag, length, ordinal, ..Outcome::default() })
-            }
-        }
-    }
 }

@@ -187,14 +187,13 @@ impl Message {
 
     /// [`Message::parse`] for the two kinds that can be short.
     #[inline(always)]
-    pub fn parse_short(header: &Header) -> Option<Message> {
-        match (header.kind(), header.words()) {
-            (kind, &[word]) if kind == Message::eager_kind() => Some(Message::Eager { tag: Tag(word) }),
-            (kind, &[word]) if kind == Message::active_kind() => {
-                AmLabel::decode(word).map(|label| Message::Active { label })
-            }
-            _ => None,
+    pub fn parse_short(kind: u8, word: u64) -> Option<Message> {
+        if kind == Message::eager_kind() {
+            return Some(Message::Eager { tag: Tag(word) });
         }
+        AmLabel::decode(word)
+            .filter(|_| kind == Message::active_kind())
+            .map(|label| Message::Active { label })
     }
 
     /// The kind of [`Message::Eager`], whose one word is its tag.

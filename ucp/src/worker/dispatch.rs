@@ -1,8 +1,10 @@
 //! Giving each message that arrives to whoever acts on it, and each payload its place.
 
+use rucx_ucs::rare::seldom;
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut, Header};
 
+use super::arrival::Arrival;
 use crate::conn::{Cx, Inflow, Payload, Sink, Tally, disconnect, ending, endpoints, flow, send};
 use crate::matching::{Body, Matching};
 use crate::memory::Memory;
@@ -10,36 +12,53 @@ use crate::ops::settle::settle;
 use crate::ops::{State, am, list, rendezvous, tag, watch};
 use crate::proto::{Taken, rts};
 use crate::request::Requests;
-use crate::types::{ConnId, RequestId};
+use crate::types::{ConnId, RequestId, Tag};
 use crate::wire::{Message, Offer, RailKeys, violation};
 
-/// A message that has come whole, if it is of the two kinds that most traffic consists of. They need no place to land.
+/// A message that has come whole and has a header of one word, if it is of the two kinds that most traffic consists
+/// of. They need no place to land.
 #[inline(always)]
-pub(super) fn on_whole(state: &mut State, conn: ConnId, header: &Header, data: Bytes<'_>) -> Option<()> {
-    let is_low = match Message::parse_short(header)? {
-        Message::Eager { tag } => {
-            let is_low = admit(&mut state.cx, conn, data.len())?;
-            tag::on_whole(state, conn, tag, data);
-            is_low
+pub(super) fn on_whole(state: &mut State, packet: Arrival<'_>) -> Option<()> {
+    let header = &packet.0.header;
+    match Message::parse_short(header.kind(), header.first_word())? {
+        Message::Eager { .. } => {
+            let is_low = admit(&mut state.cx, packet.conn(), packet.part().len())?;
+            if is_low || !tag::deliver(state, Tag(header.first_word()), packet.part(), false) {
+                seldom();
+                on_undelivered(state, packet, is_low);
+            }
         }
-        Message::Active { label } if am::is_short(label, data.len()) => {
-            let is_low = admit(&mut state.cx, conn, data.len())?;
-            am::on_short(&mut state.cx, conn, label, data).unwrap_or_else(|error| state.cx.fail(conn, error));
-            is_low
+        Message::Active { label } if am::is_short(label, packet.part().len()) => {
+            let conn = packet.conn();
+            let is_low = admit(&mut state.cx, conn, packet.part().len())?;
+            am::on_short(&mut state.cx, conn, label, packet.part())
+                .unwrap_or_else(|error| state.cx.fail(conn, error));
+            follow_up(state, conn, is_low);
         }
         _ => return None,
-    };
-    if is_low {
-        flow::top_up(&mut state.cx, conn);
     }
     Some(())
 }
 
-/// Charges a message to its sender's credit, and says whether that is running low. `None` if it cannot be charged.
+#[inline(never)]
+fn on_undelivered(state: &mut State, packet: Arrival<'_>, is_low: bool) {
+    tag::on_whole(state, packet.conn(), Tag(packet.0.header.first_word()), packet.part());
+    follow_up(state, packet.conn(), is_low);
+}
+
+#[inline(always)]
+fn follow_up(state: &mut State, conn: ConnId, is_low: bool) {
+    if is_low {
+        flow::top_up(&mut state.cx, conn);
+    }
+    settle(state);
+}
+
+/// Charges a whole message to its sender's credit, and says whether that is running low. `None` if it cannot be charged.
 #[inline(always)]
 fn admit(cx: &mut Cx, id: ConnId, length: usize) -> Option<bool> {
     let conn = cx.conns.get_mut(id).filter(|conn| !conn.is_deaf())?;
-    let is_low = cx.budget.spend(&mut conn.account, length)?;
+    let is_low = cx.budget.spend_present(&mut conn.account, length)?;
     conn.received.add(length);
     Some(is_low)
 }
@@ -62,7 +81,9 @@ pub(super) fn on_message(state: &mut State, id: ConnId, header: &Header, payload
             conn.received.add(length);
             Some(true)
         }
-        (_, Some(length)) => admit(&mut state.cx, id, length),
+        (_, Some(length)) => {
+            state.cx.budget.spend(&mut conn.account, length).inspect(|_| conn.received.add(length))
+        }
         (_, None) => Some(false),
     };
     let needs_credit = needs_credit.ok_or_else(|| violation("it exceeded its credit"))?;

@@ -5,6 +5,7 @@ use rucx_ucs::Error;
 use super::driver::Driver;
 use crate::access::RemoteAccess;
 use crate::conn::{QueuedEvent, flow};
+use crate::datatype::Buffer;
 use crate::ops::am::{self, ActiveMessage};
 use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, UserData};
 use crate::wireup::ConnectionRequest;
@@ -43,13 +44,18 @@ impl Charge {
 }
 
 pub(crate) enum Queued {
+    /// Its buffer is to be finished once the lock is released.
+    Completed((UserData, Outcome, Buffer)),
     Event(Event, Charge),
     /// This thread is to close its idle mappings of GPU memory, once the lock is released.
     IdleMappings,
 }
 
-/// The next event that is not a completion.
+/// The next event. Completions come first.
 pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Queued> {
+    if let Some(completed) = state.take_completed() {
+        return Some(Queued::Completed(completed));
+    }
     let cx = &mut state.cx;
     loop {
         let (event, charge) = match cx.events.pop_front()? {

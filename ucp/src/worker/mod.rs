@@ -1,5 +1,6 @@
 //! A worker: dispatch and progress over its state, then its descriptors, its lock and the threads that take that.
 
+mod arrival;
 mod async_progress;
 mod dispatch;
 mod driver;

@@ -1,9 +1,9 @@
 //! One round of a worker's work: taking what has arrived, and moving what can move. It asks no descriptor.
-#![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Bytes, Found, Packet, Polled};
+use rucx_uct::{Found, Packet, Polled};
 
+use super::arrival::Arrival;
 use super::dispatch;
 use crate::conn::{Payload, rdma};
 use crate::datatype::HeapBuf;
@@ -56,15 +56,12 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
     for polls in 1.. {
         work += polled.count;
         for packet in &mut inbound.packets[..polled.count.min(BATCH)] {
-            let is_whole = packet.found == Found::Message && packet.part.len() == packet.total;
-            if !is_whole
-                || dispatch::on_whole(state, ConnId(packet.peer.0), &packet.header, part_of(packet)).is_none()
-            {
+            if packet.found != Found::Short || dispatch::on_whole(state, Arrival(packet)).is_none() {
                 work -= usize::from(!on_other(state, packet, &mut inbound.scratch));
                 // A copy takes long, so all that has come is looked at first. The peer can then copy meanwhile.
                 polled.has_more |= state.is_copying();
+                settle(state);
             }
-            settle(state);
         }
         if !polled.has_more {
             return work;
@@ -79,19 +76,17 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
     work
 }
 
-#[inline(always)]
-fn part_of(packet: &Packet) -> Bytes<'_> {
-    // SAFETY: it stays readable until the next poll, or until its own lane is closed; and after that it is not looked
-    // at, since its connection has failed.
-    unsafe { Bytes::new(packet.part) }
-}
-
 /// False if nothing came of it.
 #[inline(never)]
 fn on_other(state: &mut State, packet: &mut Packet, scratch: &mut HeapBuf) -> bool {
-    let (conn, first) = (ConnId(packet.peer.0), part_of(packet));
+    let (conn, first) = (Arrival(packet).conn(), Arrival(packet).part());
+    if (packet.found, packet.header.words().len(), packet.total) == (Found::Message, 1, first.len())
+        && dispatch::on_whole(state, Arrival(packet)).is_some()
+    {
+        return true;
+    }
     let has_moved = match packet.found {
-        Found::Message => {
+        Found::Message | Found::Short => {
             dispatch::on_message(state, conn, &packet.header, Payload { first, total: packet.total })
                 .map(|()| true)
         }

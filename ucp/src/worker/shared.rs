@@ -72,10 +72,17 @@ impl Shared {
     #[inline(always)]
     pub unsafe fn with_state<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> Option<T> {
         // SAFETY: the caller's promise.
-        let mut driver = unsafe { self.driver.own() }?;
-        let value = call(&mut driver);
-        driver.leave();
-        Some(value)
+        Some(unsafe { self.driver.own() }?.leave_after(call))
+    }
+
+    /// The same for a call that seldom gives `None`.
+    ///
+    /// # Safety
+    /// As above.
+    #[inline(always)]
+    pub unsafe fn try_with_state<T>(&self, call: impl FnOnce(&mut Driver) -> Option<T>) -> Option<T> {
+        // SAFETY: the caller's promise.
+        unsafe { self.driver.own() }?.leave_after_try(call)
     }
 
     /// Locks it from any other thread, unless that takes longer than `patience`.

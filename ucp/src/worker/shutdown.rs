@@ -65,7 +65,7 @@ fn gone() -> Error {
 
 /// What goes before that as the process exits, when the program's buffers may have been freed.
 pub(super) fn drop_programs_buffers(driver: &mut Driver) {
-    let cx = &mut driver.state.cx;
+    let cx = driver.state.with_all_open();
     cx.is_leaving = true;
     let is_kept = |request: &Request| matches!(request.marks.owner, Owner::Library | Owner::Promised);
     let kept: HashSet<_> =
@@ -157,7 +157,7 @@ fn stop(driver: &mut Driver) -> Vec<ConnId> {
     driver.wireup.close();
     let peers: Vec<_> = driver.state.cx.conns.iter().map(|(id, _)| id).collect();
     // Closes last, since a send counts as lost only while it has its endpoint.
-    ending::abort_all(&mut driver.state.cx, |request| !matches!(request.op, Op::Close), &gone());
+    ending::abort_all(driver.state.with_all_open(), |request| !matches!(request.op, Op::Close), &gone());
     ending::abort_all(&mut driver.state.cx, |_| true, &gone());
     driver.settle();
     let mut cursor = 0;

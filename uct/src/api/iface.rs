@@ -85,7 +85,8 @@ pub trait Am: Iface {
     /// for interfaces with [`IfaceAttr::inline`], and at most [`MAX_SHORT`](crate::MAX_SHORT) bytes.
     ///
     /// A refusal does not mean that there is no room, and `arm` does not watch for its end: `send` is then the way.
-    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool;
+    /// The arguments are in the order of the C call's, so that they need not change registers.
+    fn send_short(&mut self, data: Bytes<'_>, word: u64, ep: Endpoint, kind: u8) -> bool;
 
     /// Starts a message whose payload is `total` bytes long and begins with `parts` (at most
     /// [`MAX_IOV`](crate::MAX_IOV)). `None` if there is no room now, or the peer's death is about to be reported.

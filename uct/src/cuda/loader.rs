@@ -13,11 +13,16 @@ use rucx_ucs::{Error, Result, Status};
 use super::driver::Driver;
 use super::loads::{self, DRIVER_NAME, WordRef};
 
-/// A count of loads at which the driver was not among them.
-static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
+/// They are together so that a call needs only one address.
+struct Watch {
+    /// A count of loads at which the driver was not among them.
+    looked_at: AtomicU64,
+    /// That, [`ALWAYS`], or the loader's count. A closer look is due when the two differ.
+    word: WordRef,
+}
+
 static ALWAYS: AtomicU64 = AtomicU64::new(u64::MAX);
-/// One of those, or the loader's count. A closer look is due when it differs from the first.
-static WATCHED: WordRef = WordRef::new(&ALWAYS);
+static WATCH: Watch = Watch { looked_at: AtomicU64::new(0), word: WordRef::new(&ALWAYS) };
 /// What to watch, once the driver is known to be installed. A look that finds no descriptor free cannot undo that.
 static IF_INSTALLED: OnceLock<&AtomicU64> = OnceLock::new();
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
@@ -25,7 +30,7 @@ static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 /// False only if no pointer can be to a GPU's memory. It is three loads.
 #[inline(always)]
 pub fn may_be_loaded() -> bool {
-    WATCHED.get().load(Relaxed) != LOOKED_AT.load(Acquire)
+    WATCH.word.get().load(Relaxed) != WATCH.looked_at.load(Acquire)
 }
 
 /// Whether the program has loaded the driver, even from where the loader would not look for it.
@@ -36,7 +41,7 @@ pub fn is_loaded() -> bool {
 /// The driver, if the program has loaded it. This may wait for the loader's lock.
 #[inline]
 pub(super) fn loaded() -> Option<&'static Driver> {
-    let is_news = || DRIVER.get().is_some() || loads::count() != LOOKED_AT.load(Acquire);
+    let is_news = || DRIVER.get().is_some() || loads::count() != WATCH.looked_at.load(Acquire);
     if may_be_loaded() && is_news() { look().ok()? } else { None }
 }
 
@@ -56,7 +61,7 @@ pub(super) fn look() -> Result<Option<&'static Driver>> {
             let count = loads::count();
             let _ = open(libc::RTLD_NOLOAD);
             if DRIVER.get().is_none() {
-                LOOKED_AT.store(count, SeqCst);
+                WATCH.looked_at.store(count, SeqCst);
             }
         }
         watch();
@@ -94,9 +99,9 @@ fn open(flags: c_int) -> Result<()> {
 }
 
 fn watch() {
-    let due = || DRIVER.get().map(|_| &ALWAYS).or(IF_INSTALLED.get().copied()).unwrap_or(&LOOKED_AT);
+    let due = || DRIVER.get().map(|_| &ALWAYS).or(IF_INSTALLED.get().copied()).unwrap_or(&WATCH.looked_at);
     // Another thread may learn more meanwhile.
     while let word = due()
-        && !(ptr::eq(WATCHED.swap(word), word) && ptr::eq(due(), word))
+        && !(ptr::eq(WATCH.word.swap(word), word) && ptr::eq(due(), word))
     {}
 }

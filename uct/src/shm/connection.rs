@@ -111,6 +111,11 @@ impl Connections {
     }
 
     #[inline(always)]
+    pub fn members_from(&mut self, index: usize) -> &mut [Box<Connection>] {
+        self.all.get_mut(index..self.members).unwrap_or_default()
+    }
+
+    #[inline(always)]
     pub fn member(&mut self, index: usize) -> Option<&mut Connection> {
         if index < self.members { Some(self.all.get_mut(index)?) } else { None }
     }

@@ -185,9 +185,9 @@ impl Iface for ShmIface {
 }
 
 impl Am for ShmIface {
-    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_short(&mut self, data: Bytes<'_>, word: u64, ep: Endpoint, kind: u8) -> bool {
         let Some(connection) = self.round.connections.get_mut(ep) else { return false };
-        connection.sender.send_short(kind, word, data)
+        connection.sender.send_short(data, word, kind)
     }
 
     fn send(
@@ -321,20 +321,20 @@ mod tests {
     fn a_corrupt_record_ends_its_endpoint_once_and_after_the_sound_ones() {
         let ((mut sender, ep, mut receiver, _), mut packets) =
             (connected(), [(); 8].map(|()| Packet::default()));
-        (0..4).for_each(|_| assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY)));
+        (0..4).for_each(|_| assert!(sender.send_short(Bytes::EMPTY, 0, ep, 1)));
         // A payload longer than its cell.
         sender.round.connections.get(ep).unwrap().sender.channel.first_word(2).fetch_or(100 << 8, Relaxed);
         assert_eq!(receiver.poll(&mut packets).count, 3);
-        assert_eq!((packets[1].found, packets[2].found), (Found::Message, Found::Closed));
+        assert_eq!((packets[1].found, packets[2].found), (Found::Short, Found::Closed));
         assert_eq!(packets[2].error.as_ref().map(rucx_ucs::Error::status), Some(Status::Io));
-        assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY));
+        assert!(sender.send_short(Bytes::EMPTY, 0, ep, 1));
         assert_eq!(receiver.poll(&mut packets), Polled::NOTHING);
     }
 
     #[test]
     fn a_record_that_missed_the_end_of_polling_still_wakes_the_worker() {
         let (mut sender, ep, mut receiver, poller) = connected();
-        let send = |sender: &mut ShmIface| assert!(sender.send_short(ep, 1, 0, Bytes::EMPTY));
+        let send = |sender: &mut ShmIface| assert!(sender.send_short(Bytes::EMPTY, 0, ep, 1));
         let mut packets = [Packet::default(), Packet::default()];
         (0..16).for_each(|_| send(&mut sender));
         while receiver.poll(&mut packets).count > 0 {}
@@ -348,7 +348,7 @@ mod tests {
         assert_eq!(poll(&mut [PollFd::new(&poller, PollFlags::IN)], Some(&patience)), Ok(1));
         poller.poll(&mut events);
         events.drain(..).for_each(|ready| receiver.on_ready(ready));
-        assert_eq!((receiver.poll(&mut packets).count, packets[0].found), (1, Found::Message));
+        assert_eq!((receiver.poll(&mut packets).count, packets[0].found), (1, Found::Short));
         poller.poll(&mut events);
         assert!(events.is_empty(), "it would never sleep again");
     }

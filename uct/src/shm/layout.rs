@@ -3,7 +3,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rucx_ucs::Result;
 use rucx_ucs::fork::Fd;
@@ -62,6 +62,12 @@ impl Cells for Channel {
     #[inline(always)]
     fn first_word(&self, cell: usize) -> &AtomicU64 {
         &self.cells[cell][0]
+    }
+
+    #[inline(always)]
+    fn clear_lines(&self, cells: std::ops::Range<usize>) {
+        let lines = self.cells.as_chunks::<2>().0.get(cells.start / 2..cells.end.div_ceil(2));
+        lines.unwrap_or_default().iter().for_each(|line| line[0][0].store(0, Ordering::Relaxed));
     }
 
     #[inline(always)]

@@ -121,10 +121,10 @@ impl Receiver {
         })
     }
 
-    /// Whether a run is open, and the ring empty.
+    /// True only if the ring is empty.
     #[inline(always)]
     pub fn has_caught_up(&self) -> bool {
-        self.consumer.peek_in_run(&*self.channel, Label::IN_CELL_BOUND) == Err(Miss::Empty)
+        self.consumer.has_caught_up(&*self.channel)
     }
 
     /// Takes records of any kind, and says how many. It stops once they hold much of the peer's pool, so that the

@@ -32,6 +32,11 @@ pub(super) trait Cells {
 
     fn first_word(&self, cell: usize) -> &AtomicU64;
 
+    /// Clears the first word of every other cell of `cells`, which lie in the ring.
+    fn clear_lines(&self, cells: std::ops::Range<usize>) {
+        cells.step_by(2).for_each(|cell| self.first_word(cell).store(0, Relaxed));
+    }
+
     /// Starts the trip of a cell's line to this core.
     fn prefetch_write(&self, _cell: usize) {}
 
@@ -221,8 +226,7 @@ impl Producer {
         let [first, end] = [start, self.claimed].map(|position| (position - self.head.lap_start) as usize);
         // After each long record, so many stores would hold up the next.
         if record <= WATCHED && end <= L::COUNT {
-            (first / 2..end.div_ceil(2).min(L::COUNT / 2))
-                .for_each(|line| ring.first_word(2 * line).store(0, Relaxed));
+            ring.clear_lines(first.min(end)..end);
         } else {
             claim_lines(ring, first..end, record > WATCHED);
         }
@@ -327,16 +331,17 @@ impl Consumer {
         self.run_end = 0;
     }
 
-    /// The next record, if a run is open and the record is one cell with a label below `bound`.
+    /// True only if no record comes next.
     #[inline(always)]
-    pub fn peek_in_run<L: Cells>(&self, ring: &L, bound: u32) -> Result<Record, Miss> {
-        look(ring, self.next, self.run_end, bound)
+    pub fn has_caught_up<L: Cells>(&self, ring: &L) -> bool {
+        let Cursor { cell, stamp, .. } = self.next;
+        cell < L::COUNT && (ring.first_word(cell).load(Acquire) ^ stamp) & (WRITTEN | LAP_MASK) != 0
     }
 
-    /// Takes that record.
+    /// Takes the next record, if a run is open and the record is one cell with a label below `bound`.
     #[inline(always)]
     pub fn take_in_run<L: Cells>(&mut self, ring: &L, bound: u32) -> Result<Record, Miss> {
-        self.peek_in_run(ring, bound).inspect(|record| self.next.cell = record.cell + 1)
+        look(ring, self.next, self.run_end, bound).inspect(|record| self.next.cell = record.cell + 1)
     }
 
     /// Takes such a record for each of `places` while there is one. Says how many, and why no more if there was room.

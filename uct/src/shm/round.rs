@@ -99,9 +99,10 @@ impl Round {
                         ONE
                     };
                 }
-                Ok(()) if connection.receiver.has_caught_up() && self.connections.member_count() == 1 => {
+                Ok(()) if connection.receiver.has_caught_up() => {
                     self.was_busy = true;
-                    return ONE;
+                    let is_only = self.connections.member_count() == 1;
+                    return if is_only { ONE } else { self.take_rest(out, index + 1, 1, false) };
                 }
                 Ok(()) => return self.take_followers(out, index),
             }
@@ -128,29 +129,23 @@ impl Round {
         mut count: usize,
         mut has_more: bool,
     ) -> Polled {
-        while let Some(connection) = self.connections.member(index) {
-            let Some([packet, room @ ..]) = out.get_mut(count..) else {
+        loop {
+            let (members, room) = (self.connections.members_from(index), &mut out[count..]);
+            let (looked_at, taken, stop) = take_lone(members, room);
+            (index, count) = (index + looked_at, count + taken);
+            let Some(connection) = self.connections.member(index) else { break };
+            if count == out.len() {
                 (self.first, self.was_busy) = (index, true);
                 return Polled { count, has_more: true };
-            };
-            match connection.receiver.take_short(packet) {
-                Err(Miss::Empty) => {}
-                Ok(()) if connection.is_dialogue() => {
-                    connection.expect_answer(0);
-                    count += 1;
-                }
-                Ok(()) if connection.receiver.has_caught_up() => count += 1,
-                Ok(()) => {
-                    let (taken, miss) = connection.receiver.take_shorts(room);
-                    (count, has_more) = (count + 1 + taken, has_more | (miss == Some(Miss::OutOfRun)));
-                }
-                Err(Miss::OutOfRun) => {
-                    let (polled, next) = self.take_any(&mut out[count..], index);
-                    (index, count, has_more) = (next, count + polled.count, has_more | polled.has_more);
-                    continue;
-                }
             }
-            index += 1;
+            if stop == Stop::Followed {
+                let (taken, miss) = connection.receiver.take_shorts(&mut out[count..]);
+                (index, count, has_more) =
+                    (index + 1, count + taken, has_more | (miss == Some(Miss::OutOfRun)));
+            } else {
+                let (polled, next) = self.take_any(&mut out[count..], index);
+                (index, count, has_more) = (next, count + polled.count, has_more | polled.has_more);
+            }
         }
         if count == 0 {
             return if self.was_busy { self.catch_up(out) } else { Polled::NOTHING };
@@ -362,4 +357,38 @@ impl Round {
         (self.first, self.owes_hanging_back) = (0, false);
         index == 0
     }
+}
+
+/// Why [`take_lone`] has stopped at a member.
+#[derive(PartialEq)]
+enum Stop {
+    /// It has given a message, and has more.
+    Followed,
+    Other,
+}
+
+/// Goes through `members` for as long as each has nothing, or one short message. Says how many it has done with, and
+/// how many packets it has filled.
+#[inline(never)]
+fn take_lone(members: &mut [Box<Connection>], out: &mut [Packet]) -> (usize, usize, Stop) {
+    let (total, room) = (members.len(), out.len());
+    let (mut members, mut out) = (members, out);
+    let stop = loop {
+        let ([connection, ..], [packet, ..]) = (&mut *members, &mut *out) else { break Stop::Other };
+        let connection = &mut **connection;
+        match connection.receiver.take_short(packet) {
+            Err(Miss::Empty) => {}
+            Err(Miss::OutOfRun) => break Stop::Other,
+            Ok(()) => {
+                out = &mut out[1..];
+                if connection.is_dialogue() {
+                    connection.expect_answer(0);
+                } else if !connection.receiver.has_caught_up() {
+                    break Stop::Followed;
+                }
+            }
+        }
+        members = &mut members[1..];
+    };
+    (total - members.len(), room - out.len(), stop)
 }

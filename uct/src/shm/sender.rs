@@ -80,12 +80,12 @@ impl Sender {
 
     /// See `Am::send_short`. For a word or two of payload, it saves no register and makes only tail calls.
     #[inline(always)]
-    pub fn send_short(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    pub fn send_short(&mut self, data: Bytes<'_>, word: u64, kind: u8) -> bool {
         let (channel, label) = (&*self.channel, Label::inline(kind, 1, data.len()));
         let fill = |cell| _ = BytesMut::of_words(write_words(channel.body(cell, 1), &[word])).copy_from(data);
         if !((8..=MAX_IN_CELL).contains(&data.len()) && self.producer.publish_in_run(channel, label.0, fill))
         {
-            return self.send_any_short(kind, word, data);
+            return self.send_any_short(data, word, kind);
         }
         is_polled(channel) || self.announce_short()
     }
@@ -98,13 +98,13 @@ impl Sender {
     }
 
     #[inline(never)]
-    fn send_any_short(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_any_short(&mut self, data: Bytes<'_>, word: u64, kind: u8) -> bool {
         if data.len() > MAX_IN_CELL {
-            return data.len() <= MAX_INLINE && self.send_cells(kind, word, data);
+            return data.len() <= MAX_INLINE && self.send_cells(data, word, kind);
         }
         let (channel, label) = (&*self.channel, Label::inline(kind, 1, data.len()));
         let fill = |cell| _ = BytesMut::of_words(write_words(channel.body(cell, 1), &[word])).copy_from(data);
-        if self.producer.publish_in_run(channel, label.0, fill) {
+        if data.len() < 8 && self.producer.publish_in_run(channel, label.0, fill) {
             return is_polled(channel) || self.announce_short();
         }
         let Some(cell) = self.producer.reserve(channel, 1).filter(|_| !self.is_stopped) else { return false };
@@ -116,7 +116,7 @@ impl Sender {
 
     /// Sends a short message that needs several cells.
     #[inline(never)]
-    fn send_cells(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_cells(&mut self, data: Bytes<'_>, word: u64, kind: u8) -> bool {
         let (channel, cells) = (&*self.channel, self.producer.length_of(16 + data.len()));
         let Some(cell) = self.producer.reserve(channel, cells).filter(|_| !self.is_stopped) else {
             return false;

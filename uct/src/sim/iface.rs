@@ -231,7 +231,7 @@ impl Iface for SimIface {
 }
 
 impl Am for SimIface {
-    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_short(&mut self, data: Bytes<'_>, word: u64, ep: Endpoint, kind: u8) -> bool {
         let send = |end: &mut End, now| {
             end.room(true).filter(|room| data.len() <= MAX_SHORT.min(*room) && !end.conditions.buffers)?;
             end.counters.short.note(data.len());

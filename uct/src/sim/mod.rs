@@ -55,7 +55,7 @@
 //! a.connect(to_b, of_b, None)?;
 //!
 //! network.lanes()[0].set(|conditions| conditions.delay = Duration::from_millis(5));
-//! assert!(a.send_short(to_b, 1, 7, Bytes::of(b"hello")));
+//! assert!(a.send_short(Bytes::of(b"hello"), 7, to_b, 1));
 //! let mut packets = [Packet::default()];
 //! assert_eq!(b.poll(&mut packets).count, 0);
 //! network.advance(Duration::from_millis(5));

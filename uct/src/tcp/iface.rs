@@ -336,7 +336,7 @@ impl Iface for TcpIface {
 }
 
 impl Am for TcpIface {
-    fn send_short(&mut self, _: Endpoint, _: u8, _: u64, _: Bytes<'_>) -> bool {
+    fn send_short(&mut self, _: Bytes<'_>, _: u64, _: Endpoint, _: u8) -> bool {
         false
     }
 

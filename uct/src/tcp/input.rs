@@ -84,7 +84,9 @@ impl Input {
         let count = stream.deframer.take(&mut unread, peer, out)?;
         self.start = self.end - unread.len();
         match out[..count].last() {
-            Some(last) if last.found == Found::Message => stream.bulky = last.total >= 2 * DIRECT,
+            Some(last) if matches!(last.found, Found::Message | Found::Short) => {
+                stream.bulky = last.total >= 2 * DIRECT
+            }
             Some(_) => {}
             None => {
                 stream.stub[..unread.len()].copy_from_slice(unread);

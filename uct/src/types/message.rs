@@ -40,6 +40,12 @@ impl Header {
         self.kind
     }
 
+    /// The first word, if it has any.
+    #[inline(always)]
+    pub fn first_word(&self) -> u64 {
+        self.words[0]
+    }
+
     /// The words.
     #[inline(always)]
     pub fn words(&self) -> &[u64] {
@@ -110,7 +116,7 @@ impl Packet {
     /// Makes this a whole message whose header has one word.
     #[inline(always)]
     pub(crate) fn set_short(&mut self, peer: PeerToken, kind: u8, word: u64, data: Span) {
-        (self.found, self.peer, self.total, self.part) = (Found::Message, peer, data.len(), data);
+        (self.found, self.peer, self.total, self.part) = (Found::Short, peer, data.len(), data);
         (self.header.kind, self.header.count, self.header.words[0]) = (kind, 1, word);
     }
 
@@ -126,6 +132,8 @@ pub enum Found {
     /// A new message, with the first part of its payload.
     #[default]
     Message,
+    /// The same, known to be whole and to have a header of one word. Such a message may also be a plain `Message`.
+    Short,
     /// The next part of the peer's unfinished message.
     More,
     /// More of the peer's unfinished message may be waiting: offer `recv_into` a place for it. It ends its batch.

@@ -128,7 +128,7 @@ impl Iface for VerbsIface {
 }
 
 impl Am for VerbsIface {
-    fn send_short(&mut self, ep: Endpoint, kind: u8, word: u64, data: Bytes<'_>) -> bool {
+    fn send_short(&mut self, data: Bytes<'_>, word: u64, ep: Endpoint, kind: u8) -> bool {
         self.traffic().is_some_and(|traffic| traffic.write_short(ep, kind, word, data))
     }
 

@@ -220,7 +220,8 @@ fn every_busy_peer_is_heard_in_its_own_order_and_none_starves() {
             let count = hub.poll(&mut out).count;
             for packet in &out[..count] {
                 let heard = &mut heard[packet.peer.0 as usize];
-                assert_eq!((packet.found, packet.header), (Found::Message, Header::new(3, [*heard])));
+                assert!(matches!(packet.found, Found::Message | Found::Short));
+                assert_eq!(packet.header, Header::new(3, [*heard]));
                 *heard += 1;
             }
             assert!(heard.iter().all(|count| *count < 20 * EACH), "{heard:?}");

@@ -146,7 +146,7 @@ impl End {
                 assert!(packet.error.is_some());
                 return self.closings += 1;
             }
-            Found::Message => self.inbox.push((packet.header, packet.total, Vec::new())),
+            Found::Message | Found::Short => self.inbox.push((packet.header, packet.total, Vec::new())),
             Found::More | Found::Readable => {}
         }
         let (mut message, ep) = (self.inbox.pop().unwrap(), self.ep);
@@ -165,7 +165,7 @@ impl End {
 
     pub fn send_short(&mut self, kind: u8, word: u64, data: &[u8]) -> bool {
         let ep = self.ep;
-        self.am().send_short(ep, kind, word, Bytes::of(data))
+        self.am().send_short(Bytes::of(data), word, ep, kind)
     }
 
     /// Offers a whole message once.

@@ -75,7 +75,7 @@ impl Node {
                         assert!(self.closed.insert(packet.peer.0, packet.error.take().unwrap()).is_none());
                         continue;
                     }
-                    Found::Message => inbox.push_back((packet.total, Vec::new())),
+                    Found::Message | Found::Short => inbox.push_back((packet.total, Vec::new())),
                     Found::More | Found::Readable => {}
                 }
                 // SAFETY: the part is valid until the next `poll`.

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 
-use rucx_ucp::raw::{self, Began, Data, EndpointId, Span, Started, UserData};
+use rucx_ucp::raw::{self, Data, EndpointId, RequestId, Span, Started, UserData};
 use rucx_ucs::{Result, Status};
 
 use super::failure::{refused, settle};
@@ -88,19 +88,13 @@ pub unsafe fn first_step(
     else {
         return false;
     };
-    let data = match params.has_any([
-        UCP_OP_ATTR_FIELD_DATATYPE,
-        UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        UCP_OP_ATTR_FIELD_REQUEST,
-        UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-    ]) {
-        false => Span::new(buffer.cast_mut().cast(), count),
-        true => {
-            let Some(data) =
-                params.plain(buffer, count).filter(|_| !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
-            else {
-                return false;
-            };
+    const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
+    let data = params.plain(
+        buffer,
+        count,
+        UNUSUAL,
+        #[inline(always)]
+        |data| {
             // Beforehand, so that nothing need be kept for it. If the step is not all, the request is opened anew.
             if let Some(Some(own)) = params.request() {
                 own.end_at_once(
@@ -109,9 +103,10 @@ pub unsafe fn first_step(
                     ucp_tag_recv_info_t { sender_tag: 0, length: data.len() },
                 );
             }
-            data
-        }
-    };
+            !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        },
+    );
+    let Some(data) = data else { return false };
     endpoint.worker.enter_alone().is_some_and(
         #[inline(always)]
         |worker| step(&worker.raw, endpoint.id, data, params),
@@ -212,34 +207,25 @@ impl Call {
         )
     }
 
-    /// The first step of [`Call::receive`]. `None` if nothing came of it.
+    /// The first step of [`Call::receive`], which is only to post it. `None` if nothing came of it.
     #[inline(always)]
-    pub fn try_receive(
+    pub fn try_post(
         self,
-        calls_back_inside: impl FnOnce() -> bool,
-        step: impl FnOnce(&raw::Entered<'_>, UserData) -> Option<Began>,
+        step: impl FnOnce(&raw::Entered<'_>, UserData) -> Option<RequestId>,
     ) -> Option<ucs_status_ptr_t> {
-        let worker = self.worker.enter_alone().filter(|_| !self.params.is_forced())?;
-        let (request, owner) = match self.params.request() {
-            Some(request) => (request?, Owner::Caller),
-            None => (self.worker.requests.take_free()?, Owner::Program),
+        let (worker, pool) = (self.worker.enter_alone()?, &self.worker.requests);
+        let request = match self.params.request() {
+            Some(request) => self.open(request?, Owner::Caller),
+            None => self.open(pool.take_free()?, Owner::Program),
         };
-        request.open(owner, self.operation, self.params.callback(), self.worker.handle(), self.endpoint());
-        match step(&worker.raw, request.user_data()) {
-            Some(Began::Posted(id)) => {
-                request.set_id(id);
-                Some(request.handle())
+        let Some(id) = step(&worker.raw, request.user_data()) else {
+            if request.owner() == Owner::Program {
+                pool.put(request);
             }
-            Some(began) => {
-                Some(self.calling_back_inside(calls_back_inside()).finish(Some(request), Ok(began.into())))
-            }
-            None => {
-                if request.owner() == Owner::Program {
-                    self.worker.requests.put(request);
-                }
-                None
-            }
-        }
+            return None;
+        };
+        request.set_id(id);
+        Some(request.handle())
     }
 
     /// What cannot leave within the call leaves later, as a copy.
@@ -276,12 +262,19 @@ impl Call {
     /// Filled in before the operation starts, so that the parameters need no registers afterwards.
     #[inline(always)]
     fn open_request(self) -> Result<Request> {
-        let (request, owner) = match self.params.request() {
-            Some(request) => (request.ok_or_else(|| null("the caller's request"))?, Owner::Caller),
-            None => (self.worker.take_request()?, Owner::Program),
-        };
-        request.open(owner, self.operation, self.params.callback(), self.worker.handle(), self.endpoint());
-        Ok(request)
+        Ok(match self.params.request() {
+            Some(request) => self.open(request.ok_or_else(|| null("the caller's request"))?, Owner::Caller),
+            None => self.open(self.worker.take_request()?, Owner::Program),
+        })
+    }
+
+    #[inline(always)]
+    fn open(self, request: Request, owner: Owner) -> Request {
+        request.open(owner, self.operation, self.worker.handle(), self.endpoint());
+        if let Some(callback) = self.params.callback() {
+            request.set_callback(callback);
+        }
+        request
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use rucx_ucp::raw::{Data, Span};
+use rucx_ucs::rare::seldom;
 use rucx_ucs::{Result, Status};
 
 use crate::abi::*;
@@ -59,25 +60,34 @@ impl Params {
     }
 
     #[inline(always)]
-    pub fn has_any<const N: usize>(self, bits: [ucp_op_attr; N]) -> bool {
-        self.mask & bits.into_iter().fold(0, |all, bit| all | bit as u32) != 0
-    }
-
-    #[inline(always)]
     pub fn with_request_always(self) -> Params {
         Params { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, ..self }
     }
 
-    /// The data, if it is contiguous and its kind of memory needs no second look.
+    /// The data, if it is contiguous and its kind of memory needs no second look. If a bit of `unusual` is set,
+    /// `admits` must agree too.
     #[inline(always)]
-    pub fn plain(self, buffer: *const c_void, count: usize) -> Option<Span> {
-        let is_host = |kind| kind == UCS_MEMORY_TYPE_HOST as u32 || is_host_accessible(kind);
-        self.memory_type().is_none_or(is_host).then_some(())?;
+    pub fn plain(
+        self,
+        buffer: *const c_void,
+        count: usize,
+        unusual: u32,
+        admits: impl FnOnce(Span) -> bool,
+    ) -> Option<Span> {
+        if self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST as u32) {
+            seldom();
+            // Read again, so that the first look can be a single comparison.
+            std::hint::black_box(self).memory_type().filter(|kind| is_host_accessible(*kind))?;
+        }
+        if self.mask & (UCP_OP_ATTR_FIELD_DATATYPE as u32 | unusual) == 0 {
+            return Some(Span::new(buffer.cast_mut().cast(), count));
+        }
         let length = match field!(self, UCP_OP_ATTR_FIELD_DATATYPE, |it| Datatype((*it).datatype)) {
             None | Some(BYTES) => count,
             Some(datatype) => count.checked_mul(datatype.element()?)?,
         };
-        Some(Span::new(buffer.cast_mut().cast(), length))
+        let data = Span::new(buffer.cast_mut().cast(), length);
+        admits(data).then_some(data)
     }
 
     #[inline(always)]

@@ -3,11 +3,11 @@
 
 use std::mem::MaybeUninit;
 
-use rucx_ucp::raw::Event;
+use rucx_ucp::raw::{Event, Next};
 
 use super::connections::{client_arrived, endpoint_failed};
 use super::messages::{deliver, deliver_short};
-use super::requests::{complete, run_deferred, succeed};
+use super::requests::{complete, run_deferred, succeed, succeed_silently};
 use crate::abi::*;
 use crate::handles::request::Request;
 use crate::handles::worker::{Entered, Worker};
@@ -55,17 +55,26 @@ fn idle(worker: &'static Worker) -> usize {
 
 #[inline(always)]
 fn take_events(worker: &Entered) {
-    take_successes(worker);
-    if worker.raw.waiting_events() != 0 {
+    if take_successes(worker) {
         take_other_events(worker.worker);
     }
 }
 
+/// True if another kind of event comes next.
 #[inline(always)]
-fn take_successes(worker: &Entered) {
-    while let Some(success) = worker.raw.next_success() {
-        // SAFETY: the raw layer gives each completion once.
-        unsafe { succeed(worker.worker, success) };
+fn take_successes(worker: &Entered) -> bool {
+    loop {
+        // SAFETY: the raw layer gives each completion once, and the closure runs no callback.
+        unsafe {
+            match worker.raw.next_success(
+                #[inline(always)]
+                |success| succeed_silently(success),
+            ) {
+                Next::Success(success) => succeed(worker.worker, success),
+                Next::Other => return true,
+                Next::Nothing => return false,
+            }
+        }
     }
 }
 
@@ -92,7 +101,9 @@ fn take_other_events(worker: &'static Worker) {
             Event::EndpointFailed(id, error) => endpoint_failed(worker, id, error),
             Event::ConnectionRequest(id, request) => client_arrived(worker, id, request),
         }
-        take_successes(worker);
+        if !take_successes(worker) {
+            return;
+        }
     }
 }
 

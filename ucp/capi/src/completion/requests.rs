@@ -108,6 +108,18 @@ pub unsafe fn succeed(worker: &Worker, Success { user_data, tag, length, .. }: S
     request.complete(ucs_status_t::OK, ucp_tag_recv_info_t { sender_tag: tag.0, length }, &worker.requests);
 }
 
+/// The same, if that only takes marking a request that the program is watching.
+///
+/// # Safety
+/// As for [`drop_copy`].
+#[inline(always)]
+pub unsafe fn succeed_silently(&Success { user_data, tag, length, .. }: &Success) -> bool {
+    // SAFETY: even user data is a request's.
+    user_data.0 & DETACHED.0 == 0
+        && unsafe { Request::of_user_data(user_data) }
+            .succeed_silently(ucp_tag_recv_info_t { sender_tag: tag.0, length })
+}
+
 /// Leaves a request's callback to the next progress.
 #[inline(never)]
 pub fn defer(worker: &'static Worker, request: Request, status: ucs_status_t, info: ucp_tag_recv_info_t) {

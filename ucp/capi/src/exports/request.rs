@@ -14,9 +14,10 @@ use crate::completion::requests::{complete, release};
 use crate::handles::request::{MAX_DESCRIPTION, Operation, Request};
 use crate::handles::worker::Worker;
 
+/// By its ABI it never unwinds, so its caller needs no frame.
 #[cold]
 #[inline(never)]
-fn report_null() {
+extern "C" fn report_null() {
     report(null("the request"));
 }
 

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use rucx_ucp::raw::{MessageId, SendMode, Tag, TagMask};
+use rucx_ucs::rare::seldom;
 
 use crate::abi::*;
 use crate::boundary::{Object, Out, guard, invalid, non_null};
@@ -29,6 +30,15 @@ fn older_receive(datatype: ucp_datatype_t, cb: ucp_tag_recv_callback_t) -> ucp_r
         .with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
 }
 
+/// Those of a send. They wait in memory for its later steps, so that the first need save no registers for them.
+struct Arguments {
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+}
+
 /// Inlined into the older calls too, whose parameters then cost nothing.
 #[inline(always)]
 unsafe fn send(
@@ -38,6 +48,7 @@ unsafe fn send(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let arguments = Arguments { ep, buffer, count, tag, param };
     // SAFETY: the caller's contract.
     unsafe {
         match first_step(
@@ -49,19 +60,16 @@ unsafe fn send(
             |raw, ep, data, _| raw.try_tag_send(ep, Tag(tag), data),
         ) {
             true => ptr::null_mut(),
-            false => send_any(ep, buffer, count, tag, param),
+            false => {
+                seldom();
+                send_any(&arguments)
+            }
         }
     }
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_any(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    tag: ucp_tag_t,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
+unsafe extern "C" fn send_any(&Arguments { ep, buffer, count, tag, param }: &Arguments) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.
     let call = unsafe { Call::on_endpoint(ep, Operation::TagSend, param) };
     run(
@@ -98,12 +106,11 @@ unsafe fn receive(
     // SAFETY: the caller's contract.
     unsafe {
         if let (Some(worker), Some(params)) = (Worker::optional(worker), Params::optional(param))
-            && let Some(into) = params.plain(buffer, count)
-            && let call = Call::new(worker, Operation::TagReceive, params)
-            && let Some(returned) = call.try_receive(
-                || !leaves_a_field_open(mask),
+            && let Some(into) =
+                params.plain(buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32, |_| !params.is_forced())
+            && let Some(returned) = Call::new(worker, Operation::TagReceive, params).try_post(
                 #[inline(always)]
-                |raw, user_data| raw.try_tag_recv(Tag(tag), TagMask(mask), into, user_data),
+                |raw, user_data| raw.try_post(Tag(tag), TagMask(mask), into, user_data),
             )
         {
             return returned;

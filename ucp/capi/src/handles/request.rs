@@ -137,29 +137,22 @@ impl Request {
         UserData(self.0.as_ptr().expose_provenance())
     }
 
-    /// Makes it pending.
+    /// Makes it pending, with no callback.
     #[inline(always)]
-    pub fn open(
-        self,
-        owner: Owner,
-        operation: Operation,
-        callback: Option<Callback>,
-        worker: ucp_worker_h,
-        endpoint: EndpointId,
-    ) {
+    pub fn open(self, owner: Owner, operation: Operation, worker: ucp_worker_h, endpoint: EndpointId) {
         state!(self.status = AtomicI8::new(ucs_status_t::IN_PROGRESS.0));
         state!(self.owner = owner);
         state!(self.operation = operation);
         state!(self.is_seen = AtomicBool::new(false));
         state!(self.worker = worker);
         state!(self.endpoint = endpoint);
-        match callback {
-            Some(Callback(callback, user_data)) => {
-                state!(self.callback = callback);
-                state!(self.user_data = user_data);
-            }
-            None => self.silence(),
-        }
+        self.silence();
+    }
+
+    #[inline(always)]
+    pub fn set_callback(self, Callback(callback, user_data): Callback) {
+        state!(self.callback = callback);
+        state!(self.user_data = user_data);
     }
 
     /// Fills in a caller's own request, whose operation has ended within its call. No callback runs.
@@ -177,10 +170,11 @@ impl Request {
     /// caller's request as soon as the status shows. So everything is read first.
     #[inline(always)]
     pub fn complete(self, status: ucs_status_t, info: ucp_tag_recv_info_t, pool: &Pool) {
-        tsan::release(self.0.as_ptr());
         let owner = self.owner();
         state!(self.info = info);
+        tsan::release(self.0.as_ptr());
         if self.has_callback() {
+            let info = self.info();
             let (operation, callback, user_data) =
                 (self.operation(), state!(self.callback), state!(self.user_data));
             self.atomics().0.store(status.0, Release);
@@ -203,6 +197,17 @@ impl Request {
         if owner == Owner::Operation {
             pool.put(self);
         }
+    }
+
+    /// [`Request::complete`] with success, unless it has a callback or has to go back to its pool.
+    #[inline(always)]
+    pub fn succeed_silently(self, info: ucp_tag_recv_info_t) -> bool {
+        let is_silent = !self.has_callback() && self.owner() != Owner::Operation && !tsan::is_present();
+        if is_silent {
+            state!(self.info = info);
+            self.atomics().0.store(ucs_status_t::OK.0, Release);
+        }
+        is_silent
     }
 
     #[inline(always)]
@@ -272,6 +277,7 @@ impl Request {
         state!(self.operation)
     }
 
+    #[inline(always)]
     pub fn info(self) -> ucp_tag_recv_info_t {
         state!(self.info)
     }
