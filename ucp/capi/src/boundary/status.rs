@@ -87,18 +87,6 @@ pub fn made_here(epoch: Epoch) -> Result<()> {
     if epoch.is_current() { Ok(()) } else { Err(inherited()) }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_panic_leaves_an_export_as_a_status() {
-        assert_eq!(status(|| panic!("a fault of ours")).failure(), Some(Status::Io));
-        let request: ucs_status_ptr_t = guard(|| panic!("a fault of ours"));
-        assert_eq!(ucs_status_t::of_pointer(request).failure(), Some(Status::Io));
-    }
-}
-
 #[cold]
 #[inline(never)]
 pub fn null(what: &str) -> Error {
@@ -109,4 +97,16 @@ pub fn null(what: &str) -> Error {
 #[inline(always)]
 pub fn non_null<T>(pointer: *const T, what: &str) -> Result<()> {
     if pointer.is_null() { Err(null(what)) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_leaves_an_export_as_a_status() {
+        assert_eq!(status(|| panic!("a fault of ours")).failure(), Some(Status::Io));
+        let request: ucs_status_ptr_t = guard(|| panic!("a fault of ours"));
+        assert_eq!(ucs_status_t::of_pointer(request).failure(), Some(Status::Io));
+    }
 }
