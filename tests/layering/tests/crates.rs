@@ -108,6 +108,7 @@ fn ucp() {
             "raw",
             "api",
             "fuzz",
+            "simulation",
         ],
         transports: &[],
         protocols: Some("proto"),
