@@ -1,6 +1,7 @@
 # `make test`, `make test-full` and their parts. docs/testing.md describes them.
 .PHONY: test test-full lint peers test-build test-prefix test-doc test-quick test-quick-user test-quick-rdma \
-    test-slow test-slow-user test-release test-installs test-rdma test-libfabric test-mpi4py test-simulation
+    test-slow test-slow-user test-release test-installs test-rdma test-libfabric test-mpi4py test-simulation \
+    test-instructions
 
 PEERS = $(shell tests/bin/peers --where)
 DEBUG_PREFIX := $(CURDIR)/target/debug/prefix
@@ -24,7 +25,7 @@ QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 test: lint test-doc test-quick test-quick-user test-quick-rdma
 
 test-full: test test-slow test-slow-user test-release test-installs test-large test-timed test-gmem-long test-rdma \
-    test-simulation test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
+    test-simulation test-instructions test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
 
 peers:
 	tests/bin/peers
@@ -33,11 +34,15 @@ peers:
 PYTHON = $(shell grep -rlE '^\#!.*python' --exclude-dir=target --exclude-dir=.git . ; \
     find . -name target -prune -o -name '*.py' -print)
 
+# A macro declares these modules, so `cargo fmt` does not find them.
+PROTOCOLS := $(wildcard ucp/src/proto/*.rs)
+
 lint: peers
 	$(PEERS)/linters/bin/ruff check $(sort $(PYTHON))
 	$(PEERS)/linters/bin/ruff format --check $(sort $(PYTHON))
 	$(PEERS)/linters/bin/mypy --strict --scripts-are-modules --cache-dir target/mypy $(sort $(PYTHON))
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check $(PROTOCOLS)
 	cargo clippy $(EVERYTHING) --all-targets -- -D warnings
 
 # The one debug build. CARGO=true keeps `make install` from making a second, with the features of fewer crates.
@@ -75,6 +80,9 @@ test-simulation: test-build
 test-release: test-build test-prefix
 	tests/bin/consumers ucc
 	$(call nextest,$(TEST_PREFIX),lo,$(ON_RELEASE) | binary(c_api))
+
+test-instructions: peers test-prefix
+	bench/instructions $(TEST_PREFIX)/lib/rucx/lib
 
 # Their builds need the crate registry. They confine what they then run.
 test-installs: test-build

@@ -108,7 +108,6 @@ fn ucp() {
             "raw",
             "api",
             "fuzz",
-            "simulation",
         ],
         transports: &[],
         protocols: Some("proto"),

@@ -34,9 +34,12 @@ int main(int argc, char **argv) {
     if (is_spawned) {
         Dl_info ucx;
         CHECK(dladdr(dlsym(RTLD_DEFAULT, "ucp_init_version"), &ucx));
-        printf("%s", ucx.dli_fname);
-        for (int i = 0; i < argc; i++) printf("|%s", argv[i]);
-        puts(""), fflush(stdout);
+        // In one write, since the children share an output that is not buffered.
+        char line[4096];
+        int length = snprintf(line, sizeof line, "%s", ucx.dli_fname);
+        for (int i = 0; i < argc; i++) length += snprintf(line + length, sizeof line - length, "|%s", argv[i]);
+        line[length++] = '\n';
+        CHECK(fwrite(line, length, 1, stdout) == 1 && fflush(stdout) == 0);
     } else if (argc > 1) {
         const char *commands[] = {"./app", "./app", "app"}, *two[] = {"--help", "two", NULL}, *one[] = {"one", NULL};
         const char **arguments[] = {NULL, two, one};

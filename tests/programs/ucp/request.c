@@ -86,6 +86,10 @@ OWN_CASE(forced_completion_succeeds_at_once_or_does_nothing) {
     int value;
     EXPECT(UCS_PTR_STATUS(ucp_tag_recv_nbx(b.worker, &value, sizeof value, 0, 0, &forced)), UCS_ERR_NO_RESOURCE);
     EXPECT(UCS_PTR_STATUS(ucp_tag_send_nbx(a.ep, zeroed(LARGE), LARGE, 0, &forced)), UCS_ERR_NO_RESOURCE);
+    ucp_request_param_t own = {.op_attr_mask = forced.op_attr_mask | UCP_OP_ATTR_FIELD_REQUEST,
+                               .request = (char *)zeroed(2048) + 1024};
+    EXPECT(UCS_PTR_STATUS(ucp_tag_send_nbx(a.ep, zeroed(LARGE), LARGE, 0, &own)), UCS_ERR_NO_RESOURCE);
+    EXPECT(ucp_request_check_status(own.request), UCS_ERR_NO_RESOURCE);
     int sent = 0;
     for (void *send; sent < 5000 && (value = sent, send = ucp_tag_send_nbx(a.ep, &value, 4, 0, &forced), true);
          sent++) {

@@ -168,7 +168,8 @@ fn send_queued(cx: &mut Cx, id: ConnId, control: Control) -> Option<()> {
     Some(())
 }
 
-/// Starts a message that carries the request's next `len` bytes. False if there is no room.
+/// Starts a message that carries the request's next `len` bytes. What the transport does not take now follows by
+/// itself, and the request ends once its last byte has left. False if there is no room, and nothing has left.
 pub(crate) fn emit(cx: &mut Cx, id: RequestId, message: Message, len: usize, method: Method) -> bool {
     let Some(request) = cx.requests.get(id) else { return false };
     let (conn, end, cuts_stream) =
@@ -307,7 +308,7 @@ pub(crate) fn queue_up(cx: &mut Cx, conn: ConnId, id: RequestId) {
 /// Puts an open request behind its connection's others.
 pub(crate) fn take_turn(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
     let Some(conn) = cx.conns.get_mut(conn_id).filter(|conn| conn.error.is_none()) else {
-        // It has not begun, so the connection has not lost it.
+        // It never joined the queue, so the connection has not lost it.
         ledger::move_to(cx, id, Place::Nowhere);
         return ending::abort(cx, id, cx.error_of(conn_id));
     };

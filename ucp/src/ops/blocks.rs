@@ -98,8 +98,10 @@ fn start_block(
         Ok(())
     };
     let start = if place.access == Access::REMOTE_WRITE { rma::put } else { rma::get };
-    start(state, ep, target, buffer, user_data).and_then(|started| adopt(&mut state.cx, started))?;
-    if key.is_counted() && place.len > 0 {
+    let started = start(state, ep, target, buffer, user_data)?;
+    let has_failed = matches!(started, Started::Pending(id) if state.cx.requests.any_mut(id).is_some_and(|part| part.error.is_some()));
+    adopt(&mut state.cx, started)?;
+    if key.is_counted() && place.len > 0 && !has_failed {
         let notice = Notice { length: place.len, access: place.access, data: None };
         rma::notify(state, ep, target, notice, &mut Buffer::default(), user_data)
             .and_then(|started| adopt(&mut state.cx, started))?;

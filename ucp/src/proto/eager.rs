@@ -36,7 +36,8 @@ impl Proto for Eager {
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
         let Some(request) = cx.requests.get(id) else { return Step::Moved };
-        let (conn, ep, class, mut len) = (request.conn, request.endpoint, request.op.class(), request.end - request.done);
+        let (conn, ep, class, mut len) =
+            (request.conn, request.endpoint, request.op.class(), request.end - request.done);
         let channel = cx.endpoints.get(ep).map(|endpoint| endpoint.channel).unwrap_or_default();
         let message = match request.op {
             Op::AmSend { label, .. } => Message::Active { label: rts::renumbered(cx, ep, label) },
@@ -51,7 +52,9 @@ impl Proto for Eager {
             Verdict::Granted => {}
             Verdict::Pending => return Step::Wait(Reason::Credit),
             // Its data can wait here, and later tags then still get through.
-            Verdict::Refused if class == Class::Tagged => return Step::Reselect(SelectKey { delivery: Delivery::Rendezvous, ..key }),
+            Verdict::Refused if class == Class::Tagged => {
+                return Step::Reselect(SelectKey { delivery: Delivery::Rendezvous, ..key });
+            }
             Verdict::Refused => return Step::Wait(Reason::Refused(class)),
         }
         let has_left = send::emit(cx, id, message, len, plan.method.unwrap_or(Method::Copy));

@@ -28,33 +28,52 @@ impl Proto for Messages {
         // Behind other messages, the target's processor is needed either way.
         let yields_to = (burst == Burst::No).then_some("a way that needs nothing of the peer's processor");
         match op {
-            Operation::PutGet | Operation::Atomic if remote != Remote::DeviceAtomics => query.messages().map(|row| Estimate { yields_to, ..row }).into(),
+            Operation::PutGet | Operation::Atomic if remote != Remote::DeviceAtomics => {
+                query.messages().map(|row| Estimate { yields_to, ..row }).into()
+            }
             _ => Vec::new(),
         }
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, _: SelectKey, plan: Plan) -> Step {
         let Some(&Request { endpoint, done, end, .. }) = cx.requests.get(id) else { return Step::Moved };
-        if end - done <= PUT_PIECE && let Some(wait) = one_sided::await_credit(cx, id) { return wait; }
+        if end - done <= PUT_PIECE
+            && let Some(wait) = one_sided::await_credit(cx, id)
+        {
+            return wait;
+        }
         let Some((conn, len)) = send_next(cx, id) else { return Step::moved_if(false) };
-        if let Some(request) = cx.requests.get_mut(id) { request.plan = Some(plan); }
-        if let Some((protocol, _)) = cx.link(conn).map(|link| link.in_message(len)) { cx.count_sent(endpoint, protocol, len); }
+        if let Some(request) = cx.requests.get_mut(id) {
+            request.plan = Some(plan);
+        }
+        if let Some((protocol, _)) = cx.link(conn).map(|link| link.in_message(len)) {
+            cx.count_sent(endpoint, protocol, len);
+        }
         Step::Moved
     }
 
     #[inline]
-    fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
+    fn on_message(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        message: Message,
+        payload: Payload<'_>,
+    ) -> Result<Taken> {
         match message {
             Message::Reply { failure, value } => return on_reply(cx, conn, failure, value, payload),
             Message::Put { region, at, .. } | Message::PutAndFlush { region, at, .. } => {
                 cx.has_served = true;
                 let Some(data) = payload.whole() else { return Ok(Taken::Into(Sink::Region(region, at))) };
-                let sink = cx.memory.regions.write(region, at, data).map_or_else(Sink::Refused, |()| Sink::Nowhere);
+                let sink =
+                    cx.memory.regions.write(region, at, data).map_or_else(Sink::Refused, |()| Sink::Nowhere);
                 self.on_landed(cx, conn, message, &sink)?;
             }
             // Its payload is the end of what it covers.
             Message::Notice { region, at, length, form, .. } => {
-                if payload.total > length || (payload.total > 0 || form.has_data) && form.access != Access::REMOTE_WRITE {
+                if payload.total > length
+                    || (payload.total > 0 || form.has_data) && form.access != Access::REMOTE_WRITE
+                {
                     return Err(violation("a notice does not cover its payload"));
                 }
                 cx.has_served = true;
@@ -66,13 +85,24 @@ impl Proto for Messages {
                     Err(_) => Taken::Yes,
                 });
             }
-            Message::Array { array, .. } if payload.total != array.inputs_length() => return Err(violation("an atomic's inputs do not suit its array")),
+            Message::Array { array, .. } if payload.total != array.inputs_length() => {
+                return Err(violation("an atomic's inputs do not suit its array"));
+            }
             Message::Array { .. } => match payload.whole() {
                 Some(inputs) => serve_array(cx, conn, message, inputs)?,
-                None => return Ok(Taken::Into(Sink::Heap(HeapBuf::unfilled(payload.total)?, HeapBuf::default()))),
+                None => {
+                    return Ok(Taken::Into(Sink::Heap(HeapBuf::unfilled(payload.total)?, HeapBuf::default())));
+                }
             },
-            Message::Get { length, .. } if length > MAX_REPLY => return Err(violation("it asked for too much at once")),
-            Message::Get { region, at, length } => cx.memory.clone().regions.read(region, at, length, |data| reply(cx, conn, data.map(|data| (0, data))))?,
+            Message::Get { length, .. } if length > MAX_REPLY => {
+                return Err(violation("it asked for too much at once"));
+            }
+            Message::Get { region, at, length } => {
+                cx.memory
+                    .clone()
+                    .regions
+                    .read(region, at, length, |data| reply(cx, conn, data.map(|data| (0, data))))?
+            }
             Message::Atomic { region, at, form, operand, expected, .. } => {
                 cx.has_served = true;
                 match cx.memory.regions.atomic(region, at, form.with(operand, expected)) {
@@ -94,28 +124,47 @@ impl Proto for Messages {
             (Message::Array { .. }, Sink::Heap(inputs, _)) => serve_array(cx, conn, message, inputs.bytes())?,
             (Message::Notice { region, at, length, form, data, .. }, _) => {
                 if let Ok(offset) = cx.memory.regions.admit(region, at, length, form.access) {
-                    let access = RemoteAccess { region, offset, length, access: form.access, data: form.has_data.then_some(data) };
+                    let access = RemoteAccess {
+                        region,
+                        offset,
+                        length,
+                        access: form.access,
+                        data: form.has_data.then_some(data),
+                    };
                     try_push(&mut cx.events, QueuedEvent::Notice(conn, access))?;
                     flow::hold(cx, conn, 0, Class::OneSided)?;
                 }
             }
             _ => {}
         }
-        if let Message::PutAndFlush { .. } = message { reply(cx, conn, Ok((0, Bytes::EMPTY))) } else { Ok(()) }
+        if let Message::PutAndFlush { .. } = message {
+            reply(cx, conn, Ok((0, Bytes::EMPTY)))
+        } else {
+            Ok(())
+        }
     }
 }
 
 /// Sends a request's next message, and says how many bytes that is for. `None` if there is no room.
 fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
     let request = cx.requests.get(id)?;
-    let &Request { op: Op::Rma { ref key, at, ref kind }, conn, endpoint, done, end, .. } = request else { return None };
+    let &Request { op: Op::Rma { ref key, at, ref kind }, conn, endpoint, done, end, .. } = request else {
+        return None;
+    };
     let (region, from, fetches) = (key.region(), replies::origin(cx, endpoint), end > 0);
     let (message, len, reply_len) = match *kind {
         Rma::Put | Rma::Notice(_) => {
             let len = PUT_PIECE.min(end - done);
             let notice = one_sided::notice(cx, request).filter(|_| done + len == end);
             let (_, method) = cx.link(conn)?.in_message(len);
-            send::emit(cx, id, notice.unwrap_or(Message::Put { region, at: at.offset(done), from }), len, method).then_some(())?;
+            send::emit(
+                cx,
+                id,
+                notice.unwrap_or(Message::Put { region, at: at.offset(done), from }),
+                len,
+                method,
+            )
+            .then_some(())?;
             notice.inspect(|_| flow::spend(cx, conn, 0));
             replies::note_unconfirmed(cx, conn, endpoint);
             cx.await_peer(conn);
@@ -127,24 +176,44 @@ fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
         }
         Rma::Atomic(atomic) => {
             let (form, expected) = AtomicForm::of(atomic, fetches);
-            (Message::Atomic { region, at, form, operand: atomic.operand, expected, from }, atomic.width.bytes(), 0)
+            (
+                Message::Atomic { region, at, form, operand: atomic.operand, expected, from },
+                atomic.width.bytes(),
+                0,
+            )
         }
         Rma::Array(array, _) => (Message::Array { region, at, array, fetches, from }, array.length, end),
     };
-    if fetches { replies::expect(cx, conn, id, reply_len).then_some(())? } else { replies::note_unconfirmed(cx, conn, endpoint) }
+    if fetches {
+        replies::expect(cx, conn, id, reply_len).then_some(())?
+    } else {
+        replies::note_unconfirmed(cx, conn, endpoint)
+    }
     let request = cx.requests.get_mut(id)?;
     let (inputs, is_last) = match &mut request.op {
-        Op::Rma { kind: Rma::Get { asked }, .. } => (HeapBuf::default(), mem::replace(asked, *asked + len) + len == end),
+        Op::Rma { kind: Rma::Get { asked }, .. } => {
+            (HeapBuf::default(), mem::replace(asked, *asked + len) + len == end)
+        }
         Op::Rma { kind: Rma::Array(_, inputs), .. } => (mem::take(inputs), true),
         _ => (HeapBuf::default(), true),
     };
-    if is_last { request.stage = Stage::Asked; }
+    if is_last {
+        request.stage = Stage::Asked;
+    }
     send::post_with(cx, conn, message, inputs.bytes());
-    if !fetches { send::complete_after_post(cx, conn, id); }
+    if !fetches {
+        send::complete_after_post(cx, conn, id);
+    }
     Some((conn, len))
 }
 
-fn on_reply(cx: &mut Cx, conn: ConnId, failure: Option<Status>, value: u64, payload: Payload<'_>) -> Result<Taken> {
+fn on_reply(
+    cx: &mut Cx,
+    conn: ConnId,
+    failure: Option<Status>,
+    value: u64,
+    payload: Payload<'_>,
+) -> Result<Taken> {
     let total = payload.total;
     let pending = cx.conns.get(conn).and_then(|conn| conn.one_sided.next_reply());
     let pending = pending.filter(|pending| total == if failure.is_none() { pending.length } else { 0 });
@@ -170,12 +239,17 @@ fn on_reply(cx: &mut Cx, conn: ConnId, failure: Option<Status>, value: u64, payl
 }
 
 fn end_reply(cx: &mut Cx, conn: ConnId) {
-    if let Some(id) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) { rts::complete_if_whole(cx, id); }
+    if let Some(id) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) {
+        rts::complete_if_whole(cx, id);
+    }
 }
 
 #[cold]
 pub(crate) fn refusal(cx: &Cx, conn: ConnId, status: Status) -> Error {
-    status.because(format!("{} refused a one-sided operation: the key is stale, or does not allow it", cx.name_of(conn)))
+    status.because(format!(
+        "{} refused a one-sided operation: the key is stale, or does not allow it",
+        cx.name_of(conn)
+    ))
 }
 
 fn serve_array(cx: &mut Cx, conn: ConnId, message: Message, inputs: Bytes<'_>) -> Result<()> {
@@ -190,10 +264,15 @@ fn serve_array(cx: &mut Cx, conn: ConnId, message: Message, inputs: Bytes<'_>) -
 
 fn reply(cx: &mut Cx, id: ConnId, result: Result<(u64, Bytes<'_>)>) -> Result<()> {
     let conn = cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
-    if conn.queue.reply_bytes() > REPLY_WINDOW { return Err(violation("it keeps asking without reading the replies")); }
-    if !conn.faulted.is_empty() { conn.faulted = Default::default(); }
+    if conn.queue.reply_bytes() > REPLY_WINDOW {
+        return Err(violation("it keeps asking without reading the replies"));
+    }
+    if !conn.faulted.is_empty() {
+        conn.faulted = Default::default();
+    }
     cx.has_served = true;
-    let (failure, (value, data)) = (result.as_ref().err().map(Error::status), result.unwrap_or((0, Bytes::EMPTY)));
+    let (failure, (value, data)) =
+        (result.as_ref().err().map(Error::status), result.unwrap_or((0, Bytes::EMPTY)));
     send::post_with(cx, id, Message::Reply { failure, value }, data);
     Ok(())
 }
@@ -202,11 +281,20 @@ fn reply(cx: &mut Cx, id: ConnId, result: Result<(u64, Bytes<'_>)>) -> Result<()
 #[cold]
 fn report_fault(cx: &mut Cx, id: ConnId, message: Message, error: &Error) {
     use Message::{Array, Atomic, Notice, Put, PutAndFlush};
-    let (Put { region, at, from } | PutAndFlush { region, at, from } | Notice { region, at, from, .. } | Atomic { region, at, from, .. } | Array { region, at, from, .. }) = message else { return };
+    let (Put { region, at, from }
+    | PutAndFlush { region, at, from }
+    | Notice { region, at, from, .. }
+    | Atomic { region, at, from, .. }
+    | Array { region, at, from, .. }) = message
+    else {
+        return;
+    };
     let Some(conn) = cx.conns.get_mut(id) else { return };
     rucx_ucs::debug!("refused a one-sided operation of {conn}: {error}");
     // That flush needs a reply first, so one report between two replies is enough.
     let is_told = conn.faulted.remove(from);
     conn.faulted.insert(from..from.next());
-    if !is_told { send::post(cx, id, Message::Fault { failure: Some(error.status()), region, at, of: from }); }
+    if !is_told {
+        send::post(cx, id, Message::Fault { failure: Some(error.status()), region, at, of: from });
+    }
 }

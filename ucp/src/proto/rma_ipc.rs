@@ -31,7 +31,8 @@ impl Proto for Ipc {
         match lanes.ipc() {
             _ if (key.op, key.remote) != (Operation::PutGet, Remote::Gpu) => Vec::new(),
             Ok(lane) => {
-                let cost = Cost::fixed(lane.attr.latency) + Cost::new(lane.attr.overhead, lane.attr.bandwidth);
+                let cost =
+                    Cost::fixed(lane.attr.latency) + Cost::new(lane.attr.overhead, lane.attr.bandwidth);
                 vec![Estimate::new(IPC, &lane.name, cost, Registers::on(lane))]
             }
             Err(reason) => vec![Estimate::impossible(IPC, reason)],
@@ -39,7 +40,9 @@ impl Proto for Ipc {
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, selected: SelectKey, _: Plan) -> Step {
-        let Some(Request { op: Op::Rma { key, .. }, conn, buffer, .. }) = cx.requests.get(id) else { return Step::Moved };
+        let Some(Request { op: Op::Rma { key, .. }, conn, buffer, .. }) = cx.requests.get(id) else {
+            return Step::Moved;
+        };
         let import = match import(cx, *conn, key, buffer.gpu_to_copy()) {
             Ok(Some(import)) => import,
             Ok(None) => return Step::by_messages(selected),
@@ -49,9 +52,14 @@ impl Proto for Ipc {
             }
         };
         one_sided::directly(cx, id, |cx| {
-            let Some(Request { op: Op::Rma { key, at, kind }, buffer, endpoint, .. }) = cx.requests.get(id) else { return Err(Status::NoElem.into()) };
+            let Some(Request { op: Op::Rma { key, at, kind }, buffer, endpoint, .. }) = cx.requests.get(id)
+            else {
+                return Err(Status::NoElem.into());
+            };
             let is_get = matches!(kind, Rma::Get { .. });
-            key.within_gate(&import, *at, buffer.len(), |there| if is_get { buffer.copy_in(0, there) } else { buffer.copy_out(0, there) })?;
+            key.within_gate(&import, *at, buffer.len(), |there| {
+                if is_get { buffer.copy_in(0, there) } else { buffer.copy_out(0, there) }
+            })?;
             cx.count_sent(*endpoint, IPC, buffer.len());
             Ok(())
         })

@@ -38,7 +38,8 @@ pub(crate) struct Ipc {
 /// A request's device buffer, and what lets a peer map it.
 fn export(cx: &Cx, id: RequestId) -> Option<(RemoteAddress, Export)> {
     let memory = cx.requests.get(id)?.buffer.on_gpu()?;
-    let export = Export::of(memory).inspect_err(|error| rucx_ucs::debug!("staging {} bytes: {error}", memory.len()));
+    let export =
+        Export::of(memory).inspect_err(|error| rucx_ucs::debug!("staging {} bytes: {error}", memory.len()));
     Some((memory.address(), export.ok()?))
 }
 
@@ -51,17 +52,28 @@ impl Ipc {
         let (_, export) = offered.filter(|(owner, _)| *owner == claim).ok_or(Status::NoElem)?;
         let import = export.import(buffer.gpu_to_copy().ok_or(Status::NoDevice)?, cx.memory.remind)?;
         let there = imported(&import, remote.offset(range.start), range.len())?;
-        if we == Copier::Receiver { buffer.copy_in(range.start, there) } else { buffer.copy_out(range.start, there) }
+        if we == Copier::Receiver {
+            buffer.copy_in(range.start, there)
+        } else {
+            buffer.copy_out(range.start, there)
+        }
     }
 }
 
 impl Proto for Ipc {
     fn estimate(Query { key, lanes, tuning }: Query<'_>) -> Vec<Estimate<'_>> {
-        let is_mappable = if key.op == Operation::Fetch { matches!(key.remote, Remote::Gpu | Remote::Pinned) } else { key.local == Local::Gpu };
-        if !(key.may_wait() && is_mappable) { return Vec::new(); }
+        let is_mappable = if key.op == Operation::Fetch {
+            matches!(key.remote, Remote::Gpu | Remote::Pinned)
+        } else {
+            key.local == Local::Gpu
+        };
+        if !(key.may_wait() && is_mappable) {
+            return Vec::new();
+        }
         let row = match lanes.ipc() {
             Ok(lane) => {
-                let copy = Cost::fixed(lane.attr.latency) + Cost::new(lane.attr.overhead, lane.attr.bandwidth);
+                let copy =
+                    Cost::fixed(lane.attr.latency) + Cost::new(lane.attr.overhead, lane.attr.bandwidth);
                 Estimate::new(IPC, &lane.name, lanes.trip() * 2.0 + copy, Registers::on(lane)).rendezvous()
             }
             Err(reason) => Estimate::impossible(IPC, reason),
@@ -70,7 +82,8 @@ impl Proto for Ipc {
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
-        let offering = export(cx, id).map_or(Offering::Nothing, |(address, export)| Offering::Gpu(address, export));
+        let offering =
+            export(cx, id).map_or(Offering::Nothing, |(address, export)| Offering::Gpu(address, export));
         rts::send(cx, id, key, plan, offering)
     }
 
@@ -78,17 +91,29 @@ impl Proto for Ipc {
         let mut start = || {
             let (claim, &Request { conn, end: length, .. }) = (rts.claim()?, cx.requests.get(id)?);
             let sink = if claim.gpu == GpuUse::Write { Some(export(cx, id)?) } else { None };
-            if let Some((_, export)) = &sink { rts::send_export(cx, conn, claim, End::Sink, export); }
+            if let Some((_, export)) = &sink {
+                rts::send_export(cx, conn, claim, End::Sink, export);
+            }
             let chunks = Chunks { length, alone: true, by_gpu: true };
-            self.transfers.receive(cx, (id, conn), (rts, claim), chunks, sink.map(|(address, _)| address)).ok()
+            self.transfers
+                .receive(cx, (id, conn), (rts, claim), chunks, sink.map(|(address, _)| address))
+                .ok()
         };
         start().map_or(Step::by_messages(key), |()| Step::Moved)
     }
 
     #[inline]
-    fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
+    fn on_message(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        message: Message,
+        payload: Payload<'_>,
+    ) -> Result<Taken> {
         match message {
-            Message::Export { claim: Some(claim), .. } if claim.index < MAX_WORDS && payload.total == Export::SIZE => {
+            Message::Export { claim: Some(claim), .. }
+                if claim.index < MAX_WORDS && payload.total == Export::SIZE =>
+            {
                 Ok(Taken::Into(Sink::Heap(HeapBuf::unfilled(payload.total)?, HeapBuf::default())))
             }
             Message::Export { .. } => Err(violation("its offer of a GPU's memory is malformed")),
@@ -97,8 +122,11 @@ impl Proto for Ipc {
     }
 
     fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> {
-        let (Message::Export { claim: Some(claim), end }, Sink::Heap(bytes, _)) = (message, sink) else { return Ok(()) };
-        let export = Export::from_bytes(bytes).filter(|_| cx.link(conn).is_some_and(|link| link.model().ipc().is_ok()));
+        let (Message::Export { claim: Some(claim), end }, Sink::Heap(bytes, _)) = (message, sink) else {
+            return Ok(());
+        };
+        let export = Export::from_bytes(bytes)
+            .filter(|_| cx.link(conn).is_some_and(|link| link.model().ipc().is_ok()));
         let export = export.ok_or_else(|| violation("it offered a GPU's memory out of turn"))?;
         self.exports.try_reserve(1)?;
         let exports = self.exports.entry(conn).or_default();
@@ -108,7 +136,9 @@ impl Proto for Ipc {
     }
 
     #[inline(always)]
-    fn is_busy(&self) -> bool { self.transfers.is_busy() }
+    fn is_busy(&self) -> bool {
+        self.transfers.is_busy()
+    }
 
     fn progress(&mut self, cx: &mut Cx) -> usize {
         let Some(chunk) = self.transfers.claim_first(cx) else { return 0 };
@@ -120,12 +150,18 @@ impl Proto for Ipc {
     fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release {
         match request.claim.filter(|claim| claim.gpu == GpuUse::Read) {
             // Unlike the kernel, a GPU's driver does not survive reading memory that has been freed.
-            Some(claim) if claims::stop(cx, request.conn, claim, Copier::Sender) == Release::InUse => Release::InUse,
+            Some(claim) if claims::stop(cx, request.conn, claim, Copier::Sender) == Release::InUse => {
+                Release::InUse
+            }
             _ => self.transfers.abort(cx, id),
         }
     }
 
-    fn stage(&self, id: RequestId) -> Option<&'static str> { self.transfers.has(id).then_some("copying") }
+    fn stage(&self, id: RequestId) -> Option<&'static str> {
+        self.transfers.has(id).then_some("copying")
+    }
 
-    fn forget(&mut self, conn: ConnId) { self.exports.remove(&conn); }
+    fn forget(&mut self, conn: ConnId) {
+        self.exports.remove(&conn);
+    }
 }

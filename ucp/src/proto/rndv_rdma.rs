@@ -17,7 +17,9 @@ use super::rts::{self, Offering};
 use crate::conn::{Cx, Payload, RdmaOp, ending, rdma, send};
 use crate::memory::{DeviceWork, Pin};
 use crate::request::{Request, Stage};
-use crate::select::{Estimate, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey};
+use crate::select::{
+    Estimate, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
+};
 use crate::tuning::Scheme;
 use crate::types::{ConnId, Protocol, RequestId};
 use crate::wire::{MAX_RAILS, Message, Offer, RailKeys, Rts};
@@ -29,11 +31,18 @@ const STRIPE_UNIT: usize = 4096;
 type Pins = ArrayVec<Pin, MAX_RAILS>;
 
 #[derive(Default)]
-pub(crate) struct Rdma { exposed: FxHashMap<RequestId, Exposed>, reads: FxHashMap<RequestId, Read> }
+pub(crate) struct Rdma {
+    exposed: FxHashMap<RequestId, Exposed>,
+    reads: FxHashMap<RequestId, Read>,
+}
 
 /// A send that the peer may read. It stays registered until the peer says that it will not, even once it has been
 /// aborted, since a refused read would end the whole connection.
-struct Exposed { conn: ConnId, _pins: Pins, revoked_at: Option<Instant> }
+struct Exposed {
+    conn: ConnId,
+    _pins: Pins,
+    revoked_at: Option<Instant>,
+}
 
 struct Read {
     conn: ConnId,
@@ -54,8 +63,12 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
     }
     let names: Vec<_> = rails.iter().map(|rail| rail.name.as_str()).collect();
     // By the time that the receiver chooses, the sender has paid.
-    let registers = if key.op == Operation::Fetch { Registers::Here(rails) } else { Registers::BothEnds(rails) };
-    Some(Estimate::new(RDMA, &names.join("+"), Cost { per_byte: Seconds(1.0 / speed), ..cost }, registers).rendezvous())
+    let registers =
+        if key.op == Operation::Fetch { Registers::Here(rails) } else { Registers::BothEnds(rails) };
+    Some(
+        Estimate::new(RDMA, &names.join("+"), Cost { per_byte: Seconds(1.0 / speed), ..cost }, registers)
+            .rendezvous(),
+    )
 }
 
 /// Cuts `len` bytes in proportion to `speeds`.
@@ -70,13 +83,16 @@ fn stripes(len: usize, speeds: [f64; MAX_RAILS]) -> [Range<usize>; MAX_RAILS] {
     std::array::from_fn(|slot| edge(slot)..edge(slot + 1))
 }
 
-
 impl Rdma {
     fn expose(&mut self, cx: &Cx, id: RequestId, plan: Plan) -> Option<RailKeys> {
         let Request { conn, buffer, .. } = cx.requests.get(id).filter(|send| send.buffer.len() > 0)?;
         let (mut keys, mut pins) = (RailKeys::default(), Pins::new());
         for (slot, rail) in cx.link(*conn)?.rails.as_ref()?.each().filter(|(slot, _)| plan.uses_rail(*slot)) {
-            let Some((piece, pin)) = cx.registrations.pin(rail.lane.iface, buffer, buffer.len(), Access::REMOTE_READ) else { break };
+            let Some((piece, pin)) =
+                cx.registrations.pin(rail.lane.iface, buffer, buffer.len(), Access::REMOTE_READ)
+            else {
+                break;
+            };
             keys.set(slot, piece.keys.remote);
             pins.push(pin);
         }
@@ -87,14 +103,28 @@ impl Rdma {
 
     /// `None` if nothing was started.
     fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, plan: Plan) -> Option<()> {
-        let (Some(Offer::Keys(keys)), &Request { conn, end: len, ref buffer, .. }) = (rts.offer, cx.requests.get(id)?) else { return None };
+        let (Some(Offer::Keys(keys)), &Request { conn, end: len, ref buffer, .. }) =
+            (rts.offer, cx.requests.get(id)?)
+        else {
+            return None;
+        };
         let (rails, mut speeds) = (cx.link(conn)?.rails.as_ref()?, [0.0; MAX_RAILS]);
-        for (slot, rail) in rails.each().filter(|(slot, _)| keys.get(*slot).is_some()) { speeds[slot] = rail.model.attr.bandwidth.0; }
-        let (stripes, mut readers, mut pins) = (stripes(len, speeds), ArrayVec::<_, MAX_RAILS>::new(), Pins::new());
-        for (slot, rail) in rails.each().filter(|(slot, _)| speeds[*slot] > 0.0 && !stripes[*slot].is_empty()) {
+        for (slot, rail) in rails.each().filter(|(slot, _)| keys.get(*slot).is_some()) {
+            speeds[slot] = rail.model.attr.bandwidth.0;
+        }
+        let (stripes, mut readers, mut pins) =
+            (stripes(len, speeds), ArrayVec::<_, MAX_RAILS>::new(), Pins::new());
+        for (slot, rail) in rails.each().filter(|(slot, _)| speeds[*slot] > 0.0 && !stripes[*slot].is_empty())
+        {
             // The whole buffer, so that another cut of it is a hit too.
             let (whole, pin) = cx.registrations.pin(rail.lane.iface, buffer, len, Access::READ)?;
-            readers.push((rail.lane, whole, keys.get(slot)?, stripes[slot].clone(), rail.model.attr.transfers?.pinned.max.max(1)));
+            readers.push((
+                rail.lane,
+                whole,
+                keys.get(slot)?,
+                stripes[slot].clone(),
+                rail.model.attr.transfers?.pinned.max.max(1),
+            ));
             pins.push(pin);
         }
         self.reads.try_reserve(1).ok().filter(|()| !readers.is_empty())?;
@@ -103,9 +133,14 @@ impl Rdma {
         cx.requests.get_mut(id)?.stage = Stage::Running;
         for (lane, whole, key, stripe, longest) in readers {
             for start in stripe.clone().step_by(longest) {
-                let work = DeviceWork::Read(Piece { span: whole.span.take(stripe.end).skip(start).take(longest), ..whole });
+                let work = DeviceWork::Read(Piece {
+                    span: whole.span.take(stripe.end).skip(start).take(longest),
+                    ..whole
+                });
                 let at = Target { address: rts.address.offset(start), key };
-                if let Err(error) = rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: None, lane, work, at, request: id }) {
+                if let Err(error) =
+                    rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: None, lane, work, at, request: id })
+                {
                     send::post(cx, conn, Message::Ack { send: rts.send, failure: Some(error.status()) });
                     ending::abort(cx, id, error);
                     return Some(());
@@ -123,10 +158,17 @@ impl Rdma {
             send::post(cx, *conn, Message::Revoke { send: id });
             cx.clock.now()
         });
-        let (lane, is_sent) = (cx.link(*conn)?.messages, cx.conns.get(*conn).is_some_and(|it| it.is_open() && it.queue.takes_control()));
+        let (lane, is_sent) = (
+            cx.link(*conn)?.messages,
+            cx.conns.get(*conn).is_some_and(|it| it.is_open() && it.queue.takes_control()),
+        );
         cx.ifaces.push(lane.iface);
-        if is_sent && cx.ifaces.rma(lane.iface)?.is_idle(lane.ep) { return None; }
-        if !rdma::is_hopeless(cx, *conn, since) { return Some(Release::InUse); }
+        if is_sent && cx.ifaces.rma(lane.iface)?.is_idle(lane.ep) {
+            return None;
+        }
+        if !rdma::is_hopeless(cx, *conn, since) {
+            return Some(Release::InUse);
+        }
         let lanes: ArrayVec<_, { MAX_RAILS + 1 }> = cx.link(*conn)?.rails.as_ref()?.lanes().collect();
         lanes.into_iter().for_each(|lane| rdma::cancel(cx, *conn, lane));
         None
@@ -142,14 +184,18 @@ impl Proto for Rdma {
             _ if !key.may_wait() || rails.is_empty() => return Vec::new(),
             (Local::Pieces, _) => return vec![Estimate::impossible(RDMA, "the data is in pieces")],
             (Local::Gpu, _) => return vec![Estimate::impossible(RDMA, "no device registers a GPU's memory")],
-            (_, Remote::Messages) => return vec![Estimate::impossible(RDMA, "the sender's buffer is not on offer")],
+            (_, Remote::Messages) => {
+                return vec![Estimate::impossible(RDMA, "the sender's buffer is not on offer")];
+            }
             _ => {}
         }
         let sets = rails.chunks(1).chain((2..=rails.len()).map(|count| &rails[..count]));
-        let allowed = sets.filter_map(|rails| row(query, rails)).map(|row| match (tuning.scheme, tuning.zero_copy_from.given()) {
-            (Scheme::Pipeline, _) => row.ruled_out("UCX_RNDV_SCHEME"),
-            (Scheme::Auto, Some(size)) => row.from(size.bytes(), "UCX_ZCOPY_THRESH"),
-            _ => row,
+        let allowed = sets.filter_map(|rails| row(query, rails)).map(|row| {
+            match (tuning.scheme, tuning.zero_copy_from.given()) {
+                (Scheme::Pipeline, _) => row.ruled_out("UCX_RNDV_SCHEME"),
+                (Scheme::Auto, Some(size)) => row.from(size.bytes(), "UCX_ZCOPY_THRESH"),
+                _ => row,
+            }
         });
         allowed.collect()
     }
@@ -169,14 +215,19 @@ impl Proto for Rdma {
     fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, _: Payload<'_>) -> Result<Taken> {
         match message {
             Message::Ack { send, .. } | Message::RtrAm { send, .. } | Message::Unshared { send }
-                if self.exposed.get(&send).is_some_and(|exposed| exposed.conn == conn) => _ = self.exposed.remove(&send),
-            Message::Revoke { send } => match self.reads.iter_mut().find(|(_, read)| (read.conn, read.send) == (conn, send)) {
-                Some((id, read)) => {
-                    read.is_revoked = true;
-                    ending::abort(cx, *id, rts::withdrawn(cx, conn));
+                if self.exposed.get(&send).is_some_and(|exposed| exposed.conn == conn) =>
+            {
+                _ = self.exposed.remove(&send)
+            }
+            Message::Revoke { send } => {
+                match self.reads.iter_mut().find(|(_, read)| (read.conn, read.send) == (conn, send)) {
+                    Some((id, read)) => {
+                        read.is_revoked = true;
+                        ending::abort(cx, *id, rts::withdrawn(cx, conn));
+                    }
+                    None => send::post(cx, conn, Message::Ack { send, failure: Some(Status::Canceled) }),
                 }
-                None => send::post(cx, conn, Message::Ack { send, failure: Some(Status::Canceled) }),
-            },
+            }
             _ => {}
         }
         Ok(Taken::No)
@@ -185,7 +236,11 @@ impl Proto for Rdma {
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
         // If the lane for messages has failed, the peer is about to be reported as lost.
         let is_lost = result.is_err() && cx.link(op.conn).is_none_or(|link| link.messages == op.lane);
-        let (Some(read), Some(receive), false) = (self.reads.get_mut(&op.request), cx.requests.get_mut(op.request), is_lost) else { return };
+        let (Some(read), Some(receive), false) =
+            (self.reads.get_mut(&op.request), cx.requests.get_mut(op.request), is_lost)
+        else {
+            return;
+        };
         (read.left, read.has_failed) = (read.left - 1, read.has_failed || result.is_err());
         receive.done = if read.has_failed { 0 } else { receive.done + op.work.len() };
         match (read.left == 0).then(|| self.reads.remove(&op.request)).flatten() {
@@ -205,9 +260,13 @@ impl Proto for Rdma {
         self.revoke(cx, id).unwrap_or(Release::Free)
     }
 
-    fn stage(&self, id: RequestId) -> Option<&'static str> { self.reads.contains_key(&id).then_some("awaiting-data") }
+    fn stage(&self, id: RequestId) -> Option<&'static str> {
+        self.reads.contains_key(&id).then_some("awaiting-data")
+    }
 
-    fn forget(&mut self, conn: ConnId) { self.exposed.retain(|_, exposed| exposed.conn != conn); }
+    fn forget(&mut self, conn: ConnId) {
+        self.exposed.retain(|_, exposed| exposed.conn != conn);
+    }
 }
 
 #[cfg(test)]
@@ -224,18 +283,41 @@ mod tests {
     /// It reads a byte in a nanosecond, and its messages take two.
     fn rail(name: &str, reg_nanos: f64) -> LaneModel {
         let path = |gigabytes| Path::unlimited(Cost::new(Seconds(0.0), Bandwidth::gigabytes(gigabytes)));
-        let transfers = Some(TransferAttr { pinned: path(1.0), copied: path(1.0), max_pieces: 8, atomics: None });
+        let transfers =
+            Some(TransferAttr { pinned: path(1.0), copied: path(1.0), max_pieces: 8, atomics: None });
         let bare = IfaceAttr::new(Reach::Fabric, Seconds(0.0), Seconds(0.0), Bandwidth::gigabytes(1.0));
         let attr = IfaceAttr { transfers, copy: Some(path(0.5)), ..bare };
-        LaneModel { name: name.into(), attr, reg_cost: Cost::fixed(Seconds::nanos(reg_nanos)), is_cached: false, rail: None }
+        LaneModel {
+            name: name.into(),
+            attr,
+            reg_cost: Cost::fixed(Seconds::nanos(reg_nanos)),
+            is_cached: false,
+            rail: None,
+        }
     }
 
     /// Where each choice begins, to the nearest hundred bytes.
     fn choices(rails: Vec<LaneModel>) -> Vec<String> {
-        let selector = Selector::new("", Tuning::new(&Config::defaults(&crate::settings::schema())), Protocols::estimate);
-        let lanes = LaneSet { messages: rail("copy", 0.0), copier: Err(String::new()), rails, gpu: None, same_host: false };
-        let table = selector.tables(lanes).get(SelectKey { delivery: Delivery::Rendezvous, ..SelectKey::of(Operation::Tag) });
-        table.ranges.iter().map(|range| format!("{} {}", (range.first + 50) / 100 * 100, range.transport)).collect()
+        let selector = Selector::new(
+            "",
+            Tuning::new(&Config::defaults(&crate::settings::schema())),
+            Protocols::estimate,
+        );
+        let lanes = LaneSet {
+            messages: rail("copy", 0.0),
+            copier: Err(String::new()),
+            rails,
+            gpu: None,
+            same_host: false,
+        };
+        let table = selector
+            .tables(lanes)
+            .get(SelectKey { delivery: Delivery::Rendezvous, ..SelectKey::of(Operation::Tag) });
+        table
+            .ranges
+            .iter()
+            .map(|range| format!("{} {}", (range.first + 50) / 100 * 100, range.transport))
+            .collect()
     }
 
     #[test]

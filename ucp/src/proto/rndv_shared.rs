@@ -36,8 +36,12 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
     let lane = match (&lanes.copier, key.remote) {
         (Err(reason), _) => return Estimate::impossible(protocol, reason),
         _ if key.local == Local::Pieces => return Estimate::impossible(protocol, "the data is in pieces"),
-        (_, Remote::Messages) => return Estimate::impossible(protocol, "the sender's buffer is not on offer"),
-        (_, Remote::Unaided) if protocol != GET => return Estimate::impossible(protocol, "the sender cannot copy"),
+        (_, Remote::Messages) => {
+            return Estimate::impossible(protocol, "the sender's buffer is not on offer");
+        }
+        (_, Remote::Unaided) if protocol != GET => {
+            return Estimate::impossible(protocol, "the sender cannot copy");
+        }
         (Ok(lane), _) => lane,
     };
     let (trip, least) = (lanes.trip(), Cost::fixed(lane.attr.overhead));
@@ -46,13 +50,20 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
         // Several messages share a system call, so each pays only the least that one costs.
         (_, Some(read), _) if query.weighs_processors() => {
             let cost = Cost { per_byte: read.cost.per_byte, ..trip * 2.0 + least };
-            let helped = Cost { per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)), ..cost + trip + least };
+            let helped = Cost {
+                per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)),
+                ..cost + trip + least
+            };
             if (protocol, key.burst) == (BOTH, Burst::Exchange) { helped } else { cost }
         }
         (GET, Some(read), _) => trip * 2.0 + read.cost,
         (PUT, _, Some(write)) => trip * 3.0 + write.cost,
         (BOTH, Some(Path { cost: read, .. }), Some(Path { cost: write, .. })) => {
-            trip * 3.0 + Cost { per_byte: Seconds(1.0 / (1.0 / read.per_byte.0 + 1.0 / write.per_byte.0)), ..read + write }
+            trip * 3.0
+                + Cost {
+                    per_byte: Seconds(1.0 / (1.0 / read.per_byte.0 + 1.0 / write.per_byte.0)),
+                    ..read + write
+                }
         }
         _ => return Estimate::impossible(protocol, format!("{} cannot copy in that direction", lane.name)),
     };
@@ -62,7 +73,10 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
 impl Proto for Shared {
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
         let Query { key, lanes, tuning } = query;
-        if !key.may_wait() || !lanes.rails.is_empty() || key.local == Local::Gpu || key.remote == Remote::Gpu { return Vec::new(); }
+        if !key.may_wait() || !lanes.rails.is_empty() || key.local == Local::Gpu || key.remote == Remote::Gpu
+        {
+            return Vec::new();
+        }
         let schemes: &[_] = match key.burst {
             Burst::Yes if query.weighs_processors() => &[(BOTH, Scheme::Both)],
             Burst::Exchange if query.weighs_processors() => &[(GET, Scheme::Get), (BOTH, Scheme::Both)],
@@ -75,7 +89,9 @@ impl Proto for Shared {
         schemes.iter().map(allowed).collect()
     }
 
-    fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step { rts::send(cx, id, key, plan, Offering::Claim) }
+    fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
+        rts::send(cx, id, key, plan, Offering::Claim)
+    }
 
     fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
         let mut start = || {
@@ -89,35 +105,49 @@ impl Proto for Shared {
 
     #[inline]
     fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, _: Payload<'_>) -> Result<Taken> {
-        self.0.on_message(cx, conn, message, |chunks| (!chunks.by_gpu).then_some(if chunks.alone { PUT } else { BOTH }))
+        self.0.on_message(cx, conn, message, |chunks| {
+            (!chunks.by_gpu).then_some(if chunks.alone { PUT } else { BOTH })
+        })
     }
 
     #[inline(always)]
-    fn is_busy(&self) -> bool { self.0.is_busy() }
+    fn is_busy(&self) -> bool {
+        self.0.is_busy()
+    }
 
     /// Copies one chunk, with the short transfers of a burst that can go along.
     fn progress(&mut self, cx: &mut Cx) -> usize {
         let Some(first) = self.0.claim_first(cx) else { return 0 };
         let (Transfer { conn, we, claim, .. }, mut bytes) = (first.transfer, first.range.len());
         let fits = |next: &Transfer| {
-            let fits = (next.conn, next.we) == (conn, we) && next.claim.in_burst && bytes + next.chunks.length <= BYTES_AT_ONCE;
+            let fits = (next.conn, next.we) == (conn, we)
+                && next.claim.in_burst
+                && bytes + next.chunks.length <= BYTES_AT_ONCE;
             bytes += if fits { next.chunks.length } else { 0 };
             fits
         };
-        let following = self.0.claim_following(cx, if claim.in_burst { 2 * MESSAGES_AT_ONCE } else { 0 }, fits);
-        let chunks: ArrayVec<_, MESSAGES_AT_ONCE> = [first].into_iter().chain(following).take(MESSAGES_AT_ONCE).collect();
+        let following =
+            self.0.claim_following(cx, if claim.in_burst { 2 * MESSAGES_AT_ONCE } else { 0 }, fits);
+        let chunks: ArrayVec<_, MESSAGES_AT_ONCE> =
+            [first].into_iter().chain(following).take(MESSAGES_AT_ONCE).collect();
         // If they fail together, each finds out whether the fault is its own.
         let are_copied = chunks.len() > 1 && copy(cx, &chunks).is_ok();
         for chunk in chunks.chunks(1) {
             let copied = if are_copied { Ok(()) } else { copy(cx, chunk) };
-            if let (true, Err(error)) = (self.0.release(cx, &chunk[0], copied.is_ok()), copied) { failure::drop_copier(cx, conn, &error); }
+            if let (true, Err(error)) = (self.0.release(cx, &chunk[0], copied.is_ok()), copied) {
+                failure::drop_copier(cx, conn, &error);
+            }
         }
         1
     }
 
-    fn abort(&mut self, cx: &mut Cx, id: RequestId, _: &mut Request) -> Release { self.0.abort(cx, id) }
+    fn abort(&mut self, cx: &mut Cx, id: RequestId, _: &mut Request) -> Release {
+        self.0.abort(cx, id)
+    }
 
-    fn stage(&self, id: RequestId) -> Option<&'static str> { self.0.has(id).then_some("copying") }
+    fn stage(&self, id: RequestId) -> Option<&'static str> {
+        self.0.has(id).then_some("copying")
+    }
 }
 
 /// The chunks must go the same way.
@@ -126,12 +156,22 @@ fn copy(cx: &mut Cx, chunks: &[Chunk]) -> Result<()> {
     let lane = cx.link(conn).and_then(|link| link.copier).ok_or(Status::Unsupported)?;
     let mut pieces = ArrayVec::<_, MESSAGES_AT_ONCE>::new();
     for Chunk { id, transfer, range } in chunks {
-        let memory = cx.requests.get(*id).and_then(|request| request.buffer.contiguous()).ok_or(Status::Unsupported)?;
+        let memory = cx
+            .requests
+            .get(*id)
+            .and_then(|request| request.buffer.contiguous())
+            .ok_or(Status::Unsupported)?;
         pieces.push((memory.skip(range.start).take(range.len()), transfer.remote.offset(range.start)));
     }
     let cma = cx.ifaces.get_mut(lane.iface).cma().ok_or(Status::Unsupported)?;
     match we {
         Copier::Receiver => cma.read(lane.ep, &pieces),
-        Copier::Sender => cma.write(lane.ep, &pieces.iter().map(|(here, there)| (here.bytes(), *there)).collect::<ArrayVec<_, MESSAGES_AT_ONCE>>()),
+        Copier::Sender => cma.write(
+            lane.ep,
+            &pieces
+                .iter()
+                .map(|(here, there)| (here.bytes(), *there))
+                .collect::<ArrayVec<_, MESSAGES_AT_ONCE>>(),
+        ),
     }
 }

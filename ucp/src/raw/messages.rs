@@ -133,7 +133,7 @@ impl Entered<'_> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(span) = into.span()
+            if let Data::Bytes(span) = into
                 && let Some(began) = self.first_step(
                     span,
                     #[inline(always)]
@@ -272,5 +272,37 @@ impl Entered<'_> {
     /// An endpoint on whose stream bytes have come since it was last given.
     pub fn stream_ready(&self) -> Option<EndpointId> {
         self.with_state(|driver| driver.state.streams.next_ready())?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rucx_ucs::config::Config;
+
+    use super::*;
+    use crate::datatype::Memh;
+    use crate::raw::{Context, Worker};
+
+    #[test]
+    fn a_posted_receive_keeps_its_memory_handle() {
+        let mut config = Config::defaults(&crate::settings::schema());
+        config.set("TLS", "self").unwrap();
+        let (context, mut room) = (Context::new(config, None).unwrap(), [0; 8]);
+        // SAFETY: only this thread uses it.
+        let worker = unsafe { Worker::new(&context, ThreadMode::Single, None) }.unwrap();
+        let (span, entered) = (Span::of_mut(&mut room), worker.enter());
+        let memh = Memh::new(span);
+        // The first has to make room for itself, which the second then finds.
+        for _ in 0..2 {
+            // SAFETY: `room` outlives the worker.
+            let started =
+                unsafe { entered.tag_recv(Tag(1), TagMask::ALL, Data::Registered(span, &memh), UserData(0)) };
+            let Ok(Started::Pending(id)) = started else { panic!("{started:?}") };
+            let has_memh = entered.with_state(|driver| {
+                driver.state.with_open(id).requests.get(id).is_some_and(|it| it.buffer.memh().is_some())
+            });
+            assert_eq!(has_memh, Some(true));
+            assert!(entered.cancel(id).is_some());
+        }
     }
 }

@@ -152,7 +152,12 @@ impl Table {
             let is_it = |r: &Range| r.protocol == candidate.protocol && r.transport == candidate.transport;
             if !ranges.iter().any(is_it) {
                 let rivals = ranges.iter().filter(|r| r.first <= candidate.last && r.last >= candidate.first);
-                let names: Vec<_> = rivals.map(|range| range.protocol.name()).collect();
+                let mut names = Vec::new();
+                for name in rivals.map(|range| range.protocol.name()) {
+                    if !names.contains(&name) {
+                        names.push(name);
+                    }
+                }
                 candidate.lost = Some(format!("at no size quicker than {}", names.join(" or ")));
             }
         }

@@ -33,6 +33,8 @@ const OWN_HEADROOM: usize = 4;
 const LISTENER_HEADROOM: usize = 16;
 /// How many callers are let in before other work has its turn.
 const BATCH: usize = 64;
+/// With more callers than this that have not said who they are, the one that has been silent the longest is dropped.
+pub(super) const MAX_UNIDENTIFIED: usize = 256;
 
 struct Listening {
     socket: Fd<Socket>,
@@ -195,7 +197,8 @@ impl Acceptor {
             return;
         };
         let headroom = if is_public { LISTENER_HEADROOM } else { OWN_HEADROOM };
-        let room = descriptors::count_free(headroom + BATCH).saturating_sub(headroom);
+        let wanted = MAX_UNIDENTIFIED.saturating_sub(handshakes.unidentified().len()).clamp(1, BATCH);
+        let room = descriptors::count_free(headroom + wanted).saturating_sub(headroom);
         if room == 0 {
             return self.keep_waiting(cx, handshakes, id, Errno::MFILE.into());
         }

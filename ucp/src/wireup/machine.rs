@@ -9,7 +9,7 @@ use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Interest, Poller, Ready, Source, Token};
 
-use super::acceptor::{self, Acceptor};
+use super::acceptor::{self, Acceptor, MAX_UNIDENTIFIED};
 use super::dial::{self, Connector};
 use super::frame::{self, Frame};
 use super::handshakes::{Handshake, HandshakeId, Handshakes, Step};
@@ -25,8 +25,6 @@ use crate::wire::Address;
 const ACCEPTOR: Source = Source(253);
 const HANDSHAKES: Source = Source(254);
 const TIMER: Source = Source(255);
-/// With more callers than this that have not said who they are, the one that has been silent the longest is dropped.
-const MAX_UNIDENTIFIED: usize = 256;
 
 pub(crate) struct Wireup {
     pub(super) connector: Connector,

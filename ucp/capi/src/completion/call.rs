@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 
 use rucx_ucp::raw::{self, Data, EndpointId, RequestId, Span, Started, UserData};
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use super::failure::{refused, settle};
 use super::params::Params;
@@ -60,15 +60,30 @@ pub fn run(
     call: Result<Call>,
     body: impl FnOnce(Call, &Entered) -> Result<ucs_status_ptr_t>,
 ) -> ucs_status_ptr_t {
-    let returned = call.and_then(
+    let call = match call {
+        Ok(call) => call,
+        Err(error) => return report(error).pointer(),
+    };
+    let returned = call.worker.enter().and_then(
         #[inline(always)]
-        |call| {
-            let worker = call.worker.enter()?;
-            call.params.check()?;
-            body(call, &worker)
+        |worker| {
+            call.params.check().and_then(
+                #[inline(always)]
+                |()| body(call, &worker),
+            )
         },
     );
-    returned.unwrap_or_else(|error| report(error).pointer())
+    returned.unwrap_or_else(|error| refuse(call.params, call.operation, error))
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(params: Params, operation: Operation, error: Error) -> ucs_status_ptr_t {
+    let status = report(error);
+    if let Some(Some(own)) = params.request() {
+        own.end_at_once(operation, status, NO_INFO);
+    }
+    status.pointer()
 }
 
 /// Takes an operation's first step, which for most is the only one. False if nothing came of it, or anything is amiss.
@@ -95,7 +110,7 @@ pub unsafe fn first_step(
         UNUSUAL,
         #[inline(always)]
         |data| {
-            // Beforehand, so that nothing need be kept for it. If the step is not all, the request is opened anew.
+            // Beforehand, so that nothing need be kept for it. If the step is not all, the next sets the request anew.
             if let Some(Some(own)) = params.request() {
                 own.end_at_once(
                     operation,

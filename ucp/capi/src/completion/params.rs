@@ -56,7 +56,12 @@ impl Params {
 
     #[inline(always)]
     pub fn has(self, bit: ucp_op_attr) -> bool {
-        self.mask & bit as u32 != 0
+        self.has_any(bit as u32)
+    }
+
+    #[inline(always)]
+    pub fn has_any(self, bits: u32) -> bool {
+        self.mask & bits != 0
     }
 
     #[inline(always)]
@@ -79,7 +84,7 @@ impl Params {
             // Read again, so that the first look can be a single comparison.
             std::hint::black_box(self).memory_type().filter(|kind| is_host_accessible(*kind))?;
         }
-        if self.mask & (UCP_OP_ATTR_FIELD_DATATYPE as u32 | unusual) == 0 {
+        if !self.has_any(UCP_OP_ATTR_FIELD_DATATYPE as u32 | unusual) {
             return Some(Span::new(buffer.cast_mut().cast(), count));
         }
         let length = match field!(self, UCP_OP_ATTR_FIELD_DATATYPE, |it| Datatype((*it).datatype)) {

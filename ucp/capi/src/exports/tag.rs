@@ -16,6 +16,9 @@ use crate::handles::worker::Worker;
 /// What a probe returns for a message that it found and left. No claimed message has these bits.
 const UNCLAIMED: ucp_tag_message_h = ptr::without_provenance_mut(1);
 
+/// With one of these, a receive has more to it than its buffer.
+const NOT_ONLY_POSTED: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32 | UCP_OP_ATTR_FIELD_MEMH as u32;
+
 /// Whether `mask` has the shape of `MPI_ANY_SOURCE`. MPICH 5 ties such a receive to its shared-memory twin only
 /// after the call, and waits for ever if the callback has run by then.
 #[inline(always)]
@@ -107,7 +110,7 @@ unsafe fn receive(
     unsafe {
         if let (Some(worker), Some(params)) = (Worker::optional(worker), Params::optional(param))
             && let Some(into) =
-                params.plain(buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32, |_| !params.is_forced())
+                params.plain(buffer, count, NOT_ONLY_POSTED, |_| !params.has_any(NOT_ONLY_POSTED))
             && let Some(returned) = Call::new(worker, Operation::TagReceive, params).try_post(
                 #[inline(always)]
                 |raw, user_data| raw.try_post(Tag(tag), TagMask(mask), into, user_data),
