@@ -11,7 +11,7 @@ use super::failure::{refused, settle};
 use super::params::Params;
 use super::requests::{defer, drop_copy, info_of, keep_copy, without_waiting};
 use crate::abi::*;
-use crate::boundary::{Object, end_process, null, report};
+use crate::boundary::{Object, null, report};
 use crate::handles::datatype::gather;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::request::{Operation, Owner, Request};
@@ -183,7 +183,7 @@ impl Call {
     #[inline(always)]
     pub fn start(self, start: impl FnOnce(UserData) -> Result<Started>) -> Result<ucs_status_ptr_t> {
         let request = self.open_request()?;
-        Ok(self.finish(Some(request), start(request.user_data())))
+        Ok(self.finish(request, start(request.user_data())))
     }
 
     /// [`Call::start`] for an operation that reads `data`, and is complete once that may be reused.
@@ -222,23 +222,20 @@ impl Call {
         )
     }
 
-    /// The first step of [`Call::receive`], which is only to post it. `None` if nothing came of it.
+    /// The first step of [`Call::receive`], which is only to post it. If nothing comes of that, `rest` must
+    /// [finish](Call::finish) the request. `None` if there is no request to be had at once.
     #[inline(always)]
     pub fn try_post(
         self,
         step: impl FnOnce(&raw::Entered<'_>, UserData) -> Option<RequestId>,
+        rest: impl FnOnce(Request) -> ucs_status_ptr_t,
     ) -> Option<ucs_status_ptr_t> {
-        let (worker, pool) = (self.worker.enter_alone()?, &self.worker.requests);
+        let worker = self.worker.enter_alone()?;
         let request = match self.params.request() {
             Some(request) => self.open(request?, Owner::Caller),
-            None => self.open(pool.take_free()?, Owner::Program),
+            None => self.open(self.worker.requests.take_free()?, Owner::Program),
         };
-        let Some(id) = step(&worker.raw, request.user_data()) else {
-            if request.owner() == Owner::Program {
-                pool.put(request);
-            }
-            return None;
-        };
+        let Some(id) = step(&worker.raw, request.user_data()) else { return Some(rest(request)) };
         request.set_id(id);
         Some(request.handle())
     }
@@ -292,24 +289,20 @@ impl Call {
         request
     }
 
+    /// What the call returns, once the raw layer has answered.
     #[inline(always)]
-    fn finish(self, request: Option<Request>, started: Result<Started>) -> ucs_status_ptr_t {
+    pub fn finish(self, request: Request, started: Result<Started>) -> ucs_status_ptr_t {
         match started {
             Ok(Started::Pending(id)) => {
-                let Some(request) = request else {
-                    end_process("internal error: a pending operation has no request")
-                };
                 request.set_id(id);
                 request.handle()
             }
             Ok(Started::Done(outcome)) => {
                 let info = info_of(&outcome);
                 let status = settle(self.worker, self.operation, outcome);
-                match request {
-                    Some(request) if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                        self.complete_with_request(request, status, info)
-                    }
-                    _ => self.complete_at_once(request, status, info),
+                match self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+                    true => self.complete_with_request(request, status, info),
+                    false => self.complete_at_once(request, status, info),
                 }
             }
             Err(error) => self.complete_at_once(
@@ -323,15 +316,14 @@ impl Call {
     #[inline(always)]
     fn complete_at_once(
         self,
-        request: Option<Request>,
+        request: Request,
         status: ucs_status_t,
         info: ucp_tag_recv_info_t,
     ) -> ucs_status_ptr_t {
-        match (self.params.request(), request) {
+        match self.params.has(UCP_OP_ATTR_FIELD_REQUEST) {
             // Open MPI ignores what the call returns and polls its own request.
-            (Some(Some(own)), _) => own.end_at_once(self.operation, status, info),
-            (None, Some(request)) => self.worker.requests.put(request),
-            _ => {}
+            true => request.end_at_once(self.operation, status, info),
+            false => self.worker.requests.put(request),
         }
         if self.operation == Operation::TagReceive
             && let Some(place) = self.params.tag_info()

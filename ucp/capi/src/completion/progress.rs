@@ -82,29 +82,30 @@ fn take_successes(worker: &Entered) -> bool {
 fn take_other_events(worker: &'static Worker) {
     let worker = &worker.reenter();
     loop {
-        if worker.handlers.are_in_use() {
-            deliver_short(worker);
-            if worker.raw.waiting_events() == 0 {
-                return;
-            }
+        if worker.handlers.are_in_use() && deliver_short(worker) {
+            return;
         }
-        let Some((event, charge)) = worker.raw.next_event() else { return };
-        if !charge.is_none() {
-            worker.raw.discharge(charge);
-        }
-        match event {
-            // SAFETY: the raw layer gives each completion once.
-            Event::Completed(user_data, outcome) => unsafe { complete(worker, user_data, outcome) },
-            Event::Message(message) => deliver(worker, message),
-            // UCX's API has no way to tell of it.
-            Event::Accessed(_) => {}
-            Event::EndpointFailed(id, error) => endpoint_failed(worker, id, error),
-            Event::ConnectionRequest(id, request) => client_arrived(worker, id, request),
-        }
-        if !take_successes(worker) {
+        if !(take_event(worker) && take_successes(worker)) {
             return;
         }
     }
+}
+
+/// False if there is none.
+#[inline(never)]
+fn take_event(worker: &Entered) -> bool {
+    let Some((event, charge)) = worker.raw.next_event() else { return false };
+    worker.raw.discharge(charge);
+    match event {
+        // SAFETY: the raw layer gives each completion once.
+        Event::Completed(user_data, outcome) => unsafe { complete(worker, user_data, outcome) },
+        Event::Message(message) => deliver(worker, message),
+        // UCX's API has no way to tell of it.
+        Event::Accessed(_) => {}
+        Event::EndpointFailed(id, error) => endpoint_failed(worker, id, error),
+        Event::ConnectionRequest(id, request) => client_arrived(worker, id, request),
+    }
+    true
 }
 
 /// Turns a non-blocking call into a blocking one, with a request on the stack.

@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{MessageId, SendMode, Tag, TagMask};
+use rucx_ucp::raw::{Data, MessageId, SendMode, Span, Tag, TagMask};
 use rucx_ucs::rare::seldom;
 
 use crate::abi::*;
-use crate::boundary::{Object, Out, guard, invalid, non_null};
+use crate::boundary::{Object, Out, end_process, guard, invalid, non_null};
 use crate::completion::call::{Call, first_step, run};
 use crate::completion::params::Params;
-use crate::handles::request::Operation;
+use crate::handles::request::{Operation, Request};
 use crate::handles::worker::Worker;
 
 /// What a probe returns for a message that it found and left. No claimed message has these bits.
@@ -23,7 +23,7 @@ const NOT_ONLY_POSTED: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32 | UCP_OP_ATT
 /// after the call, and waits for ever if the callback has run by then.
 #[inline(always)]
 fn leaves_a_field_open(mask: ucp_tag_t) -> bool {
-    (u8::BITS..ucp_tag_t::BITS).contains(&mask.count_zeros())
+    mask != ucp_tag_t::MAX && (u8::BITS..ucp_tag_t::BITS).contains(&mask.count_zeros())
 }
 
 #[inline(always)]
@@ -114,11 +114,38 @@ unsafe fn receive(
             && let Some(returned) = Call::new(worker, Operation::TagReceive, params).try_post(
                 #[inline(always)]
                 |raw, user_data| raw.try_post(Tag(tag), TagMask(mask), into, user_data),
+                #[inline(always)]
+                |request| receive_unposted(request, into, tag, mask, param),
             )
         {
             return returned;
         }
         receive_any(worker, buffer, count, tag, mask, param)
+    }
+}
+
+/// Goes on with a receive that its first step has not posted, mostly since a message is waiting.
+#[inline(never)]
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+unsafe extern "C" fn receive_unposted(
+    request: Request,
+    into: Span,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let worker = Worker::of_request(request);
+    // SAFETY: the first step has seen the parameters, and the buffer is writable until the request completes.
+    unsafe {
+        let Some((params, entered)) = Params::optional(param).zip(worker.enter_alone()) else {
+            end_process("internal error: a receive's first step was taken without cause")
+        };
+        let call =
+            Call::new(worker, Operation::TagReceive, params).calling_back_inside(!leaves_a_field_open(mask));
+        call.finish(
+            request,
+            entered.raw.tag_recv(Tag(tag), TagMask(mask), Data::Bytes(into), request.user_data()),
+        )
     }
 }
 

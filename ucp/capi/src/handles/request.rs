@@ -174,7 +174,6 @@ impl Request {
         state!(self.info = info);
         tsan::release(self.0.as_ptr());
         if self.has_callback() {
-            let info = self.info();
             let (operation, callback, user_data) =
                 (self.operation(), state!(self.callback), state!(self.user_data));
             self.atomics().0.store(status.0, Release);
