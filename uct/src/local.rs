@@ -172,6 +172,8 @@ impl Am for LocalIface {
         0
     }
 
+    fn expect_reply(&mut self) {}
+
     fn push(&mut self) {}
 
     fn flushed(&self, _: Endpoint) -> Seq {

@@ -23,6 +23,8 @@ pub(crate) struct Ifaces {
     helpers: [Option<Box<dyn Iface>>; IDS],
     /// Those that carry some peer's messages, or have a rail to one.
     polled: Vec<IfaceId>,
+    /// The one that has brought a lone message, until the program has been given that.
+    pub lone: Option<IfaceId>,
 }
 
 impl Ifaces {
@@ -33,8 +35,12 @@ impl Ifaces {
                 .open_iface(registrar(Source(iface.0)))
                 .map_err(|error| error.context(format_args!("cannot open {}", domain.name())))
         };
-        let mut ifaces =
-            Ifaces { ams: [const { None }; IDS], helpers: [const { None }; IDS], polled: Vec::new() };
+        let mut ifaces = Ifaces {
+            ams: [const { None }; IDS],
+            helpers: [const { None }; IDS],
+            polled: Vec::new(),
+            lone: None,
+        };
         for id in memory.ifaces() {
             match open(id)? {
                 Transport::Am(am) => ifaces.ams[id.index()] = Some(am),
@@ -74,6 +80,15 @@ impl Ifaces {
     pub fn push(&mut self, id: IfaceId) {
         if let Some(am) = self.am(id) {
             am.push();
+        }
+    }
+
+    /// Notes that the program has been given all that has come.
+    #[inline(always)]
+    pub fn expect_reply(&mut self) {
+        if let Some(id) = self.lone {
+            self.lone = None;
+            self.am(id).into_iter().for_each(Am::expect_reply);
         }
     }
 

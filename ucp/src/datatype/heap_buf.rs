@@ -99,7 +99,8 @@ impl<const N: usize> InlineBytes<N> {
     /// Takes as many of `source` as fit.
     #[inline(always)]
     pub fn fill(&mut self, source: Bytes<'_>) {
-        self.len = BytesMut::of(&mut self.bytes).copy_from(source) as u8;
+        self.len = source.len().min(N) as u8;
+        BytesMut::of(&mut self.bytes).copy_from(source);
     }
 
     #[inline(always)]

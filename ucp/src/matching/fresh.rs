@@ -1,7 +1,6 @@
 //! The newest of the messages that wait, for as long as they are short and are taken in the order in which they came.
 
 use rucx_ucs::clock::Stamp;
-use rucx_uct::Bytes;
 
 use super::message::INLINE;
 use crate::datatype::InlineBytes;
@@ -10,6 +9,7 @@ use crate::types::{ConnId, Ordinal, Tag};
 /// More than one progress call brings, so that a receiver who keeps up has none indexed.
 const MOST: usize = 512;
 
+#[derive(Clone, Copy)]
 pub(crate) struct FreshMessage {
     pub tag: Tag,
     pub ordinal: Ordinal,
@@ -20,57 +20,45 @@ pub(crate) struct FreshMessage {
 
 #[derive(Default)]
 pub(super) struct Fresh {
-    /// Those before `first` have gone.
+    /// Those from `first` to `end` wait.
     all: Vec<FreshMessage>,
     first: usize,
+    end: usize,
 }
 
 impl Fresh {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.end == 0
     }
 
     #[inline(always)]
     pub fn first(&self) -> Option<&FreshMessage> {
-        self.all.get(self.first)
+        self.all.get(self.first).filter(|_| !self.is_empty())
     }
 
     #[inline(always)]
     pub fn drop_first(&mut self) {
         self.first += 1;
-        if self.first == self.all.len() {
-            self.first = 0;
-            self.all.clear();
+        if self.first == self.end {
+            (self.first, self.end) = (0, 0);
         }
     }
 
-    /// False if there is no room.
+    /// The place of the newest message, if there is room. It is filled there: moving a value just written stalls.
     #[inline(always)]
-    pub fn add(
-        &mut self,
-        tag: Tag,
-        conn: ConnId,
-        data: Bytes<'_>,
-        ordinal: impl FnOnce() -> Ordinal,
-    ) -> bool {
-        if self.all.len() == self.all.capacity() && !self.grow() {
-            return false;
-        }
-        self.all.push(FreshMessage {
-            tag,
-            ordinal: ordinal(),
-            conn,
-            since: Stamp::now(),
-            data: InlineBytes::NONE,
-        });
-        // Filled in place: moving a value that has just been written stalls.
-        self.all.last_mut().map(|message| message.data.fill(data)).is_some()
+    pub fn add(&mut self) -> Option<&mut FreshMessage> {
+        self.all.get_mut(self.end).inspect(|_| self.end += 1)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn grow(&mut self) -> bool {
-        self.all.len() < MOST && self.all.try_reserve(1).is_ok()
+    /// Makes room for the next, unless it has grown enough.
+    pub fn reserve(&mut self) {
+        let (len, (tag, ordinal, conn, since)) = (self.all.len(), Default::default());
+        if self.end == len && len < MOST && self.all.try_reserve_exact(len.max(1)).is_ok() {
+            self.all.resize(
+                len + len.max(1),
+                FreshMessage { tag, ordinal, conn, since, data: InlineBytes::NONE },
+            );
+        }
     }
 }

@@ -140,6 +140,12 @@ impl Posted {
         self.entries[from..self.end].iter_mut().for_each(|entry| _ = entry.open(requests));
     }
 
+    /// Whether no receive waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first == self.end && self.hashed.is_empty()
+    }
+
     /// Whether there is a first receive, and none that is older.
     #[inline(always)]
     pub fn is_first_oldest(&self) -> bool {

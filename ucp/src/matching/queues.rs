@@ -1,5 +1,6 @@
 //! A worker's receives and messages that wait for each other, tagged or not.
 
+use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 use rucx_uct::Bytes;
 
@@ -8,7 +9,7 @@ use super::message::{Arrived, Body, INLINE};
 use super::posted::Posted;
 use super::unexpected::{Unexpected, Waiting};
 use crate::collections::mix;
-use crate::datatype::Buffer;
+use crate::datatype::{Buffer, InlineBytes};
 use crate::request::Requests;
 use crate::types::{ConnId, MessageId, Ordinal, RequestId, Tag, TagMask, UserData};
 
@@ -132,10 +133,17 @@ impl Matching {
         Some(taken)
     }
 
-    /// Keeps the newest message if it is short. False if it needs [`Matching::keep`].
+    /// Keeps the newest message, of `len` bytes, if it is short and there is room. The caller must give it its bytes.
     #[inline(always)]
-    pub fn keep_fresh(&mut self, tag: Tag, conn: ConnId, data: Bytes<'_>) -> bool {
-        data.len() <= INLINE && self.fresh.add(tag, conn, data, || self.unexpected.next_ordinal())
+    pub fn keep_fresh(&mut self, tag: Tag, conn: ConnId, len: usize) -> Option<&mut InlineBytes<INLINE>> {
+        let message = if len <= INLINE { self.fresh.add()? } else { return None };
+        (message.tag, message.conn, message.ordinal) = (tag, conn, self.unexpected.next_ordinal());
+        message.since = Stamp::now();
+        Some(&mut message.data)
+    }
+
+    pub fn reserve_fresh(&mut self) {
+        self.fresh.reserve();
     }
 
     /// Gives the fresh messages their places among [`Matching::messages`].

@@ -64,6 +64,8 @@ pub struct ShortMessage {
     pub header_len: usize,
     /// The bytes of its data.
     pub data_len: usize,
+    /// Whether no event was waiting behind it.
+    pub is_last: bool,
 }
 
 /// Whether a message of `total` bytes needs neither an allocation nor an endpoint to reply on.
@@ -131,7 +133,7 @@ pub(crate) fn take_short(
     let data_len = BytesMut::of(data).copy_from(bytes.bytes().skip(at.into()));
     std::mem::forget(cx.events.pop_front());
     flow::release(cx, conn, header_len + data_len, Class::Active);
-    Some(ShortMessage { id, header_len, data_len })
+    Some(ShortMessage { id, header_len, data_len, is_last: cx.events.is_empty() })
 }
 
 /// What the owner gets of a short message.

@@ -252,11 +252,20 @@ fn unpack_whole(state: &mut State, id: RequestId, conn: ConnId, tag: Tag, data: 
     }
 }
 
+/// Keeps a whole message that no receive fits, if it is short and that takes no allocation.
 #[inline(always)]
+pub(crate) fn keep_fresh(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) -> bool {
+    let Some(bytes) = state.matching.keep_fresh(tag, conn, data.len()) else { return false };
+    _ = flow::hold(&mut state.cx, conn, data.len(), Class::Tagged);
+    bytes.fill(data);
+    true
+}
+
+#[inline(never)]
 fn keep_whole(state: &mut State, conn: ConnId, tag: Tag, data: Bytes<'_>) {
-    match state.matching.keep_fresh(tag, conn, data) {
-        true => _ = flow::hold(&mut state.cx, conn, data.len(), Class::Tagged),
-        false => keep_indexed(state, conn, tag, data),
+    state.matching.reserve_fresh();
+    if !keep_fresh(state, conn, tag, data) {
+        keep_indexed(state, conn, tag, data);
     }
 }
 

@@ -205,7 +205,11 @@ impl<'a> Entered<'a> {
                         return Next::Success(success);
                     }
                 }
-                if state.waiting_events() == 0 { Next::Nothing } else { Next::Other }
+                if state.waiting_events() != 0 {
+                    return Next::Other;
+                }
+                state.cx.ifaces.expect_reply();
+                Next::Nothing
             },
         );
         next.unwrap_or(Next::Nothing)

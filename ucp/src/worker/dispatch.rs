@@ -25,7 +25,10 @@ pub(super) fn on_whole(state: &mut State, packet: Arrival<'_>) -> Option<()> {
             let is_low = admit(&mut state.cx, packet.conn(), packet.part().len())?;
             if is_low || !tag::deliver(state, Tag(header.first_word()), packet.part(), false) {
                 seldom();
-                on_undelivered(state, packet, is_low);
+                match !is_low && state.matching.posted(true).is_empty() {
+                    true => on_unexpected(state, packet),
+                    false => on_undelivered(state, packet, is_low),
+                }
             }
         }
         Message::Active { label } if am::is_short(label, packet.part().len()) => {
@@ -38,6 +41,14 @@ pub(super) fn on_whole(state: &mut State, packet: Arrival<'_>) -> Option<()> {
         _ => return None,
     }
     Some(())
+}
+
+/// It is apart because it needs hardly a register, and a receiver that lags behind takes every message this way.
+#[inline(never)]
+fn on_unexpected(state: &mut State, packet: Arrival<'_>) {
+    if !tag::keep_fresh(state, packet.conn(), Tag(packet.0.header.first_word()), packet.part()) {
+        on_undelivered(state, packet, false);
+    }
 }
 
 #[inline(never)]

@@ -42,6 +42,7 @@ pub(crate) struct Driver {
 pub struct Progress {
     work: usize,
     is_idle: bool,
+    has_arrivals: bool,
 }
 
 impl Progress {
@@ -49,6 +50,12 @@ impl Progress {
     #[inline(always)]
     pub fn work(self) -> usize {
         self.work
+    }
+
+    /// Whether an event other than a completion is waiting, such as an active message.
+    #[inline(always)]
+    pub fn has_arrivals(self) -> bool {
+        self.has_arrivals
     }
 
     /// Whether the caller should leave the worker, and call `Worker::idle`.
@@ -120,7 +127,11 @@ impl Driver {
         if work != 0 {
             self.note_work();
         }
-        Progress { work, is_idle: work == 0 && self.idle.note_nothing() }
+        Progress {
+            work,
+            is_idle: work == 0 && self.idle.note_nothing(),
+            has_arrivals: !self.state.cx.events.is_empty(),
+        }
     }
 
     #[inline(always)]

@@ -64,6 +64,9 @@ fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled:
             }
         }
         if !polled.has_more {
+            if work == 1 {
+                state.cx.ifaces.lone = Some(iface);
+            }
             return work;
         }
         if work.max(polls) >= TURN {

@@ -109,6 +109,10 @@ pub trait Am: Iface {
     /// the message's total, and says how many came.
     fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize;
 
+    /// Says that the program has just been given the lone message of the last poll, and may well reply at once. It is
+    /// only a hint.
+    fn expect_reply(&mut self);
+
     /// Lets all that is buffered leave, as far as there is room. `poll` does so too.
     fn push(&mut self);
 

@@ -6,7 +6,6 @@ use super::heap::PeerHeap;
 use super::hints::Streak;
 use super::layout::PairSegment;
 use super::receiver::Receiver;
-use super::record::MAX_IN_CELL;
 use super::sender::Sender;
 use crate::types::{Endpoint, PeerToken};
 
@@ -60,14 +59,10 @@ impl Connection {
         self.streak.is_dialogue(self.sender.next_cell())
     }
 
-    /// Notes that the message just taken, of `len` bytes, answered ours, and is likely to be answered in kind.
+    /// Notes that the message just taken answered ours.
     #[inline(always)]
-    pub fn expect_answer(&mut self, len: usize) {
+    pub fn note_answer(&mut self) {
         self.streak.restart(self.sender.next_cell(), self.receiver.count());
-        // A longer answer takes so long to write that the peer would have the line back first.
-        if len <= MAX_IN_CELL {
-            self.sender.prefetch_next();
-        }
     }
 }
 

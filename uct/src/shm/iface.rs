@@ -220,6 +220,10 @@ impl Am for ShmIface {
         0
     }
 
+    fn expect_reply(&mut self) {
+        self.round.expect_reply();
+    }
+
     fn push(&mut self) {}
 
     fn flushed(&self, _: Endpoint) -> Seq {

@@ -12,6 +12,7 @@ use super::connection::{Attention, Connection, Connections};
 use super::doorbell;
 use super::hints::hang_back;
 use super::layout::WorkerSegment;
+use super::record::MAX_IN_CELL;
 use super::ring::Miss;
 use super::second_look::SecondLook;
 use super::staging::Pool;
@@ -44,6 +45,8 @@ pub(super) struct Round {
     /// Whether the last poll gave a packet.
     was_busy: bool,
     owes_hanging_back: bool,
+    /// The member that has last sent a short answer, until a reply to that has been prepared for.
+    answered: Option<usize>,
     /// How many members are [`Attention::Polled`].
     polled: usize,
     second_look: SecondLook,
@@ -62,6 +65,7 @@ impl Round {
             tendings: 0,
             was_busy: false,
             owes_hanging_back: false,
+            answered: None,
             polled: 0,
             second_look: SecondLook::new(&events)?,
             events,
@@ -90,7 +94,8 @@ impl Round {
                 Err(Miss::Empty) => index += 1,
                 Err(Miss::OutOfRun) => return self.take_rest(out, index, 0, false),
                 Ok(()) if connection.is_dialogue() => {
-                    connection.expect_answer(0);
+                    connection.note_answer();
+                    self.answered = Some(index);
                     // If the last poll found nothing, the other rings were empty a moment ago.
                     let was_busy = std::mem::replace(&mut self.was_busy, true);
                     return if was_busy && self.connections.member_count() > 1 {
@@ -178,7 +183,9 @@ impl Round {
         let has_more = count > 0
             && (receiver.is_owed() || !is_alone && (receiver.is_release_due() || !is_polled && count > 1));
         if count > 0 && is_alone {
-            connection.expect_answer(out[0].total);
+            connection.note_answer();
+            // A longer reply takes so long to write that the peer would have the line back first.
+            self.answered = (out[0].total <= MAX_IN_CELL).then_some(index);
         }
         if !is_polled {
             self.start_polling(ep);
@@ -287,6 +294,15 @@ impl Round {
         connection.attention == Attention::Closed
     }
 
+    /// Starts taking back the line of the reply. Any sooner, and the peer, which is watching that, would have it again
+    /// before the reply is written.
+    #[inline(always)]
+    pub fn expect_reply(&mut self) {
+        if let Some(connection) = self.answered.take().and_then(|index| self.connections.member(index)) {
+            connection.sender.prefetch_next();
+        }
+    }
+
     /// Has the next poll do its chores.
     #[inline(always)]
     pub fn stir(&mut self) {
@@ -382,7 +398,7 @@ fn take_lone(members: &mut [Box<Connection>], out: &mut [Packet]) -> (usize, usi
             Ok(()) => {
                 out = &mut out[1..];
                 if connection.is_dialogue() {
-                    connection.expect_answer(0);
+                    connection.note_answer();
                 } else if !connection.receiver.has_caught_up() {
                     break Stop::Followed;
                 }

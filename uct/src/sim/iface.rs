@@ -290,6 +290,8 @@ impl Am for SimIface {
         self.with(ep, read).flatten().unwrap_or(0)
     }
 
+    fn expect_reply(&mut self) {}
+
     fn push(&mut self) {
         let state = &mut *self.state.lock();
         self.slots.values().for_each(|slot| state.ends[slot.id.0].push(state.now));

@@ -364,6 +364,8 @@ impl Am for TcpIface {
     }
 
     #[inline]
+    fn expect_reply(&mut self) {}
+
     fn push(&mut self) {
         if self.buffering.is_empty() {
             return;

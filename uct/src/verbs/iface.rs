@@ -155,6 +155,8 @@ impl Am for VerbsIface {
         0
     }
 
+    fn expect_reply(&mut self) {}
+
     fn push(&mut self) {
         if let Some(pairs) = self.pairs() {
             pairs.ring();

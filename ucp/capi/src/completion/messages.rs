@@ -12,7 +12,7 @@ use crate::boundary::{Object, report};
 use crate::handles::am_data::Item;
 use crate::handles::am_handlers::Handler;
 use crate::handles::endpoint::Endpoint;
-use crate::handles::worker::Entered;
+use crate::handles::worker::{Entered, Worker};
 
 #[inline(never)]
 pub fn deliver(worker: &Entered, message: ActiveMessage) {
@@ -25,13 +25,12 @@ pub fn deliver(worker: &Entered, message: ActiveMessage) {
     run_handler(worker, id, reply_ep, &header, item, length);
 }
 
-/// Delivers the short messages that are the next events, all in one buffer until a handler keeps that. True if no
-/// event is left.
-#[inline(always)]
-pub fn deliver_short(worker: &Entered) -> bool {
+/// Delivers the short messages that are the next events, all in one buffer until a handler keeps that.
+#[inline(never)]
+pub fn deliver_short(worker: &'static Worker) {
     #[repr(align(16))]
     struct Header([u8; SHORT_MESSAGE]);
-    let (mut header, spare) = (Header([0; SHORT_MESSAGE]), &worker.handlers.spare);
+    let (worker, mut header, spare) = (&worker.reenter(), Header([0; SHORT_MESSAGE]), &worker.handlers.spare);
     while worker.am_alignment <= align_of::<Header>()
         && let Some(mut buffer) = spare.take().or_else(|| HeapBuf::new(SHORT_MESSAGE).ok())
     {
@@ -39,17 +38,15 @@ pub fn deliver_short(worker: &Entered) -> bool {
             #[inline(always)]
             |data| worker.raw.next_short_message(&mut header.0, data),
         );
-        let Some(ShortMessage { id, header_len, data_len, .. }) = message else {
-            spare.set(Some(buffer));
-            break;
+        let Some(ShortMessage { id, header_len, data_len, is_last, .. }) = message else {
+            return spare.set(Some(buffer));
         };
         let (header, item) = (&header.0[..header_len], Item::Bytes(buffer, 0..data_len));
         spare.set(run_handler(worker, id, ptr::null_mut(), header, item, data_len));
-        if worker.raw.waiting_events() == 0 {
-            return true;
+        if is_last {
+            return;
         }
     }
-    false
 }
 
 /// Gives back the data's buffer if the handler has no more use for it.

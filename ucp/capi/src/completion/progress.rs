@@ -33,6 +33,9 @@ fn round(worker: &Entered) -> Option<usize> {
     let progress = worker.raw.progress();
     let mut work = progress.work();
     if work != 0 {
+        if progress.has_arrivals() {
+            deliver_short(worker.worker);
+        }
         take_events(worker);
     }
     if worker.has_deferred() {
@@ -81,18 +84,18 @@ fn take_successes(worker: &Entered) -> bool {
 #[inline(never)]
 fn take_other_events(worker: &'static Worker) {
     let worker = &worker.reenter();
-    loop {
-        if worker.handlers.are_in_use() && deliver_short(worker) {
-            return;
+    while take_event(worker) {
+        if worker.handlers.are_in_use() {
+            deliver_short(worker.worker);
         }
-        if !(take_event(worker) && take_successes(worker)) {
+        if !take_successes(worker) {
             return;
         }
     }
 }
 
 /// False if there is none.
-#[inline(never)]
+#[inline(always)]
 fn take_event(worker: &Entered) -> bool {
     let Some((event, charge)) = worker.raw.next_event() else { return false };
     worker.raw.discharge(charge);
