@@ -81,10 +81,13 @@ pub(crate) fn at_once<T>(
 ) -> Option<T> {
     let window = key.window()?;
     let endpoint = cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none())?;
-    let conn = cx.conns.get(endpoint.conn)?;
+    let conn = cx.conns.known_mut(endpoint.conn)?;
     let is_free =
         len < conn.gate().mapped_below && conn.gate().context == key.owner() && conn.one_sided.is_settled();
-    let value = apply(is_free.then_some(window)?).ok().filter(|_| key.is_still_mapped())?;
+    let value = apply(is_free.then_some(window)?).ok()?;
+    if !key.is_still_mapped() {
+        return None;
+    }
     endpoint.sent.mapped.add(len);
     Some(value)
 }

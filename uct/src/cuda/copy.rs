@@ -8,6 +8,7 @@ use rucx_ucs::tree::Dir;
 use rucx_ucs::{Result, memcheck};
 
 use super::context::Gpu;
+use super::loader::may_be_loaded;
 use super::memory::locate;
 use super::pinning::pin_for_copy;
 use super::queue::Queue;
@@ -22,8 +23,20 @@ static STAGED: AtomicU64 = AtomicU64::new(0);
 ///
 /// # Safety
 /// `to` must be writable and `from` readable. They may overlap only if both are the host's.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy(to: Span, from: Span) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if may_be_loaded() {
+            return locate_and_copy(to, from);
+        }
+        to.copy_from(from);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+unsafe fn locate_and_copy(to: Span, from: Span) -> Result<()> {
     let (to, from) = (to.take(from.len()), from.take(to.len()));
     // SAFETY: the caller's promise; and the processor touches only what is the host's.
     unsafe {

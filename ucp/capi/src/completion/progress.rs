@@ -12,6 +12,10 @@ use crate::abi::*;
 use crate::handles::request::Request;
 use crate::handles::worker::{Entered, Worker};
 
+/// Over TCP a poll is a system call, which would cost more than the receive whose callback was deferred. But a program
+/// that always has such a callback must still hear from its peers.
+const CALLS_PER_POLL: u8 = 16;
+
 /// Moves data and runs the callbacks that are due. Non-zero if anything happened.
 #[inline(always)]
 pub fn progress(worker: &'static Worker) -> usize {
@@ -30,18 +34,32 @@ fn round_in_turn(worker: &'static Worker) -> Option<usize> {
 /// `None` if the worker is idle.
 #[inline(always)]
 fn round(worker: &Entered) -> Option<usize> {
+    if worker.has_deferred()
+        && let work @ 1.. = only_call_back(worker.worker)
+    {
+        return Some(work);
+    }
     let progress = worker.raw.progress();
-    let mut work = progress.work();
+    let work = progress.work();
     if work != 0 {
         if progress.has_arrivals() {
             deliver_short(worker.worker);
         }
         take_events(worker);
     }
-    if worker.has_deferred() {
-        work += run_deferred(worker.worker);
-    }
     (work != 0 || !progress.is_idle()).then_some(work)
+}
+
+/// Runs the deferred callbacks, which are likely all that the program is waiting for. Now and then it polls too.
+#[inline(never)]
+fn only_call_back(worker: &'static Worker) -> usize {
+    let (mut work, worker) = (run_deferred(worker), worker.reenter());
+    worker.unpolled_calls.set((worker.unpolled_calls.get() + 1) % CALLS_PER_POLL);
+    if worker.unpolled_calls.get() == 0 {
+        work += worker.raw.progress().work();
+        take_events(&worker);
+    }
+    work
 }
 
 /// It may yield or nap, so the worker has been left.

@@ -47,6 +47,7 @@ fn create(context: &Context, params: Fields<ucp_worker_params_t>) -> Result<Work
         epoch: Epoch::now(),
         requests: Pool::new(context.requests),
         deferred: RefCell::default(),
+        unpolled_calls: Cell::new(0),
         has_slept: Cell::new(false),
         forced_copies: Cell::new(0),
         handlers: Handlers::default(),

@@ -29,6 +29,8 @@ pub struct Worker {
     pub epoch: Epoch,
     pub requests: Pool,
     pub deferred: RefCell<VecDeque<Deferred>>,
+    /// The progress calls that have only run those, since the last of them that also polled.
+    pub unpolled_calls: Cell<u8>,
     /// Whether the program has ever armed it or waited. Others need not look for a sleeper.
     pub has_slept: Cell<bool>,
     pub forced_copies: Cell<usize>,
