@@ -305,7 +305,7 @@ impl Cx {
     }
 
     /// Has progress send what waits for a peer, and end the sends that the transport lets go of.
-    #[inline]
+    #[inline(always)]
     pub fn keep_sending(&mut self, id: ConnId, urgency: Urgency) {
         let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.link.is_some()) else { return };
         conn.queue.idle_turns = 0;

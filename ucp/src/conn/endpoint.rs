@@ -34,7 +34,7 @@ impl Sent {
         Some(&mut self.others[at].1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, protocol: Protocol, bytes: usize) {
         // Comparing the names themselves takes longer.
         match self.others.iter_mut().find(|(other, _)| std::ptr::eq(other.name(), protocol.name())) {

@@ -274,7 +274,10 @@ impl Buffer {
     /// Returns once no GPU is using the memory, and all that was written is there.
     #[inline(always)]
     pub fn settle(&self) -> Result<()> {
-        self.staged().map_or(Ok(()), |mut staged| staged.settle())
+        match self.staged() {
+            Some(mut staged) => staged.settle(),
+            None => Ok(()),
+        }
     }
 
     /// Readies a sink for `len` bytes. It must precede any write.

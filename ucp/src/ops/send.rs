@@ -96,7 +96,13 @@ pub(super) fn follow_up(
     };
     let conn = cx.endpoint(ep)?.conn;
     // Half a message cannot be taken back.
-    let op = op().inspect_err(|error| cx.fail(conn, error.clone()))?;
+    let op = match op() {
+        Ok(op) => op,
+        Err(error) => {
+            cx.fail(conn, error.clone());
+            return Err(error);
+        }
+    };
     let (id, request) = cx.requests.add(user_data, op, buffer, (conn, ep))?;
     request.stage = Stage::Sending;
     send::note_sent(cx, id, sent, total, method);

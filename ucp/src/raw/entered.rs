@@ -90,22 +90,34 @@ impl<'a> Entered<'a> {
         mut buffer: Buffer,
         call: impl FnOnce(&mut State, &mut Buffer) -> Result<Started>,
     ) -> Result<Started> {
-        let started = self.with_state(
+        // Only an id comes out by value: moving an outcome that has just been written stalls.
+        let mut ended = None;
+        let pending = self.with_state(
             #[inline(always)]
             |driver| {
-                let mut started = call(&mut driver.state, &mut buffer);
+                let mut pending = None;
+                match call(&mut driver.state, &mut buffer) {
+                    Ok(Started::Pending(id)) => pending = Some(id),
+                    started => ended = Some(started),
+                }
                 driver.settle();
-                if let Ok(Started::Pending(id)) = started
-                    && driver.state.cx.requests.completed() > 0
-                    && let Some((_, outcome, used)) = driver.state.cx.requests.take(id)
+                if driver.state.cx.requests.completed() > 0
+                    && let Some((_, outcome, used)) = pending.and_then(|id| driver.state.cx.requests.take(id))
                 {
-                    (started, buffer) = (Ok(Started::Done(outcome)), used);
+                    (pending, ended, buffer) = (None, Some(Ok(Started::Done(outcome))), used);
                 }
                 driver.wakeup.wake_if_armed();
-                started
+                pending
             },
         );
-        let mut started = started.unwrap_or_else(|| Err(inherited()));
+        if let Some(id) = pending.flatten() {
+            // Dropping these would be calls that find nothing to free.
+            if buffer.is_plain() {
+                std::mem::forget((buffer, ended));
+            }
+            return Ok(Started::Pending(id));
+        }
+        let mut started = ended.unwrap_or_else(|| Err(inherited()));
         if let Ok(Started::Done(outcome)) = &mut started {
             buffer.finish(outcome);
         }

@@ -121,17 +121,15 @@ unsafe extern "C" fn send_any(
         call,
         #[inline(always)]
         move |call, worker| {
-            let (id, options) = (am_id(id)?, options(call.params)?);
+            let (ep, id, options) = (call.endpoint(), am_id(id)?, options(call.params)?);
             // SAFETY: the header is readable during the call, and the buffer until the request completes.
             unsafe {
                 let header = slice(header.cast::<u8>(), header_length, "the header")?;
                 call.send(
                     call.params.source(buffer, count)?,
                     #[inline(always)]
-                    |data, user_data| {
-                        worker
-                            .raw
-                            .am_send(call.endpoint(), id, header, data, options, move || user_data.get())
+                    move |data, user_data| {
+                        worker.raw.am_send(ep, id, header, data, options, move || user_data.get())
                     },
                 )
             }

@@ -84,13 +84,14 @@ unsafe extern "C" fn send_any(&Arguments { ep, buffer, count, tag, param }: &Arg
             } else {
                 SendMode::Standard
             };
+            let ep = call.endpoint();
             // SAFETY: the buffer is readable until the request completes.
             unsafe {
                 call.send(
                     call.params.source(buffer, count)?,
                     #[inline(always)]
-                    |data, user_data| {
-                        worker.raw.tag_send(call.endpoint(), Tag(tag), data, mode, move || user_data.get())
+                    move |data, user_data| {
+                        worker.raw.tag_send(ep, Tag(tag), data, mode, move || user_data.get())
                     },
                 )
             }
