@@ -182,6 +182,30 @@ fn peers_that_dial_each_other_connect_when_no_descriptor_can_be_passed() {
     });
 }
 
+/// Each loan holds a descriptor until its handshake ends.
+#[test]
+fn loans_leave_room_for_as_many_peers_as_there_are_descriptors() {
+    const PEERS: usize = 8;
+    for theirs in [LOW_LIMIT, USUAL_LIMIT] {
+        alone(|| {
+            become_ordinary_user();
+            let _in_flight = congest();
+            let acceptors = Peer::start(|line| {
+                limit(Resource::Nofile, theirs);
+                let workers = [(); PEERS].map(|()| worker(Transport::Shm));
+                workers.iter().for_each(|worker| line.tell(&worker.address().to_bytes()));
+                await_death();
+            });
+            let dialer = worker(Transport::Shm);
+            let addresses = [(); PEERS].map(|()| Address::from_bytes(&acceptors.line.hear()).unwrap());
+            let _taken = use_up_descriptors(PEERS + 5);
+            let endpoints = addresses.map(|address| dialer.connect(&address).unwrap());
+            let sends = endpoints.each_ref().map(|endpoint| endpoint.send(Tag(1), "first"));
+            sends.into_iter().for_each(|send| _ = finish(send).unwrap());
+        });
+    }
+}
+
 fn check_waits(endpoint: &Endpoint, release: impl FnOnce()) {
     let mut send = endpoint.send(Tag(1), "patience");
     assert!(!send.ready_by(Instant::now() + A_WHILE), "{:?}", status(finish(send)));

@@ -244,11 +244,17 @@ impl Inside<'_> {
         self.driver.wake(Topic::ActiveMessage(id));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn deliver_events(&self) {
+        let is_unawaited = self.driver.wakers.get().is_none();
         loop {
-            // SAFETY: the closure does nothing.
-            match unsafe { self.raw.next_success(|_| false) } {
+            // SAFETY: the closure only writes to a slot.
+            match unsafe {
+                self.raw.next_success(
+                    #[inline(always)]
+                    |success| is_unawaited && self.slots().succeed(success),
+                )
+            } {
                 Next::Success(success) => self.end(success.user_data, success.into()),
                 Next::Other => break self.deliver_other_events(),
                 Next::Nothing => break,
@@ -293,7 +299,7 @@ impl Inside<'_> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn end(&self, user_data: UserData, outcome: Outcome) {
         let orphan = self.slots().end(user_data, outcome);
         // First, since the scope that lent an orphan's memory may end from now on.

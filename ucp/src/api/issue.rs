@@ -13,7 +13,9 @@ use super::mode::Mode;
 use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
 use super::place::Place;
 use super::request::{Request, StartOptions};
+use super::slots::Ending;
 use super::unread::{Origin, Undo};
+use super::wakers::Topic;
 use super::word::Word;
 use crate::raw::{
     Access, AmId, AmOptions, Announced, Array, ArrayOp, Atomic, Data, Direction, EndpointId, HeapBuf, Label,
@@ -202,10 +204,55 @@ pub fn receive_without_undo<B: Sink, O: Filling<B>, M: Mode>(
         if let Incoming::Get(from, _) | Incoming::Array(from, ..) = call { Some(from) } else { None };
     let options = StartOptions { is_receive: true, loan: buffer.loan(), endpoint };
     Request::start(driver, O::new(buffer), options, |inside, operation, slot| {
-        let (raw, user_data) = (&inside.raw, slot.reserve()?);
         // SAFETY: the request leaves the buffer alone until the operation ends, even if it is dropped.
-        unsafe {
-            operation.buffer().write_with(|mut data| match call {
+        unsafe { start_receive(inside, call, operation.buffer(), slot.reserve()?) }
+    })
+}
+
+/// Receives and waits. Nobody else can see the operation, so it needs no [`Request`].
+///
+/// # Safety
+/// The caller must not unwind before it has returned.
+#[inline(always)]
+pub unsafe fn receive_and_wait(driver: &Driver, call: Incoming<'_>, buffer: &mut impl Sink) -> Ending {
+    let inside = driver.enter();
+    let user_data = match inside.slots().reserve(true, None) {
+        Ok(user_data) => user_data,
+        Err(error) => return error.into(),
+    };
+    // SAFETY: the buffer is borrowed until the operation has ended.
+    let started = unsafe { start_receive(&inside, call, buffer, user_data) };
+    driver.note_use();
+    match started {
+        Ok(Started::Pending(request)) => inside.slots().set_request(user_data, request),
+        Ok(Started::Done(outcome)) => return inside.slots().end_at_once(user_data, outcome.into()),
+        Err(error) => return inside.slots().end_at_once(user_data, error.into()),
+    }
+    drop(inside);
+    driver.block(
+        Topic::Request(user_data.0),
+        None,
+        #[inline(always)]
+        |inside| inside.slots().has_ended(user_data).then_some(()),
+    );
+    driver.enter().slots().take(user_data).expect("it has ended")
+}
+
+/// # Safety
+/// `buffer` must be left alone until the operation has ended.
+#[inline(always)]
+unsafe fn start_receive(
+    inside: &Inside<'_>,
+    call: Incoming<'_>,
+    buffer: &mut impl Sink,
+    user_data: UserData,
+) -> Result<Started> {
+    let raw = &inside.raw;
+    // SAFETY: the caller's promise.
+    unsafe {
+        buffer.write_with(
+            #[inline(always)]
+            |mut data| match call {
                 Incoming::Tagged(Selector { tag, mask }) => raw.tag_recv(tag, mask, data, user_data),
                 Incoming::Claimed(message) => raw.tag_recv_claimed(message, data, user_data),
                 Incoming::Announced(body) => raw.am_fetch(body, data, user_data),
@@ -222,9 +269,9 @@ pub fn receive_without_undo<B: Sink, O: Filling<B>, M: Mode>(
                 Incoming::Array(from, place, inputs) => {
                     start_array(inside, from, place, inputs(capacity(&mut data))?, data, user_data)
                 }
-            })
-        }
-    })
+            },
+        )
+    }
 }
 
 /// Discards a claimed message. A receive with no room releases its sender.

@@ -263,6 +263,12 @@ pub fn send_blocking<M: Mode>(
     call: Outgoing<'_>,
     data: &[u8],
 ) -> Result<()> {
+    issue::send_without_request(driver, to, call, data)
+        .unwrap_or_else(|| send_and_wait::<M>(driver, to, call, data))
+}
+
+#[inline(never)]
+fn send_and_wait<M: Mode>(driver: &M::Handle, to: EndpointId, call: Outgoing<'_>, data: &[u8]) -> Result<()> {
     without_unwinding(|| issue::send::<_, M>(driver, to, call, Waited(Span::of(data))).wait())?;
     Ok(())
 }
@@ -273,7 +279,11 @@ pub fn receive_blocking<O: Filling<Waited>, M: Mode>(
     call: Incoming<'_>,
     into: &mut [u8],
 ) -> O::Output {
-    without_unwinding(|| {
-        issue::receive_without_undo::<_, O, M>(driver, call, Waited(Span::of_mut(into))).wait()
-    })
+    let mut operation = O::new(Waited(Span::of_mut(into)));
+    // SAFETY: it does not unwind.
+    let ending = without_unwinding(
+        #[inline(always)]
+        || unsafe { issue::receive_and_wait(driver, call, operation.buffer()) },
+    );
+    operation.finish(ending)
 }

@@ -9,7 +9,7 @@ use slotmap::SlotMap;
 
 use super::envelope::Envelope;
 use super::observers::{Observers, Subscribers};
-use crate::raw::{Entered, Ordinal, Outcome, RequestId, UserData};
+use crate::raw::{Entered, Ordinal, Outcome, RequestId, Success, UserData};
 
 slotmap::new_key_type! {
     pub struct ScopeId;
@@ -54,6 +54,8 @@ enum State {
     Running,
     /// Running, with something to do at its end. The outer option is set once its request has been dropped.
     Observed(Subscribers, Option<Option<Orphan>>),
+    /// The commonest end, which is kept apart since moving a whole outcome takes longer than a short message.
+    Succeeded(Success),
     Ended(Outcome),
 }
 
@@ -136,6 +138,17 @@ impl Slots {
         self.recycle(user_data, ending)
     }
 
+    /// Records a success, unless something more is to be done at its end.
+    #[inline(always)]
+    pub fn succeed(&mut self, success: &Success) -> bool {
+        let slot = &mut self.all[success.user_data.0];
+        let is_all = matches!(slot.state, State::Running) && slot.borrower.is_none();
+        if is_all {
+            mem::forget(mem::replace(&mut slot.state, State::Succeeded(*success)));
+        }
+        is_all
+    }
+
     /// Records an outcome, or gives it with the orphan for the caller to end, since that may run user code.
     #[inline]
     pub fn end(&mut self, user_data: UserData, outcome: Outcome) -> Option<(Orphan, Outcome)> {
@@ -164,20 +177,35 @@ impl Slots {
     /// Has `subscribers` told when the operation ends, or now if it has.
     pub fn subscribe(&mut self, user_data: UserData, subscribers: Subscribers) {
         match &mut self.all[user_data.0].state {
+            State::Succeeded(_) => self.observers.tell(subscribers, None),
             State::Ended(outcome) => self.observers.tell(subscribers, outcome.error.as_ref()),
             State::Observed(earlier, _) => *earlier = subscribers.or(mem::take(earlier)),
             state => *state = State::Observed(subscribers, None),
         }
     }
 
+    #[inline(always)]
+    pub fn has_ended(&self, user_data: UserData) -> bool {
+        matches!(self.all[user_data.0].state, State::Succeeded(_) | State::Ended(_))
+    }
+
     /// Frees the slot if its operation has ended.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, user_data: UserData) -> Option<Ending> {
         let state = &mut self.all[user_data.0].state;
-        if !matches!(state, State::Ended(..)) {
-            return None;
+        match *state {
+            State::Succeeded(success) => {
+                mem::forget(mem::take(state));
+                Some(self.recycle(user_data, Outcome::from(success).into()))
+            }
+            State::Ended(_) => self.take_outcome(user_data),
+            _ => None,
         }
-        let State::Ended(outcome) = mem::take(state) else { return None };
+    }
+
+    #[inline(never)]
+    fn take_outcome(&mut self, user_data: UserData) -> Option<Ending> {
+        let State::Ended(outcome) = mem::take(&mut self.all[user_data.0].state) else { return None };
         Some(self.recycle(user_data, outcome.into()))
     }
 
@@ -189,7 +217,7 @@ impl Slots {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, user_data: UserData, ending: Ending) -> Ending {
         self.free.push(user_data);
         let word = self.all[user_data.0].word.as_ref().map_or(0, |word| word.load(Ordering::Relaxed));

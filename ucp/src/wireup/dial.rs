@@ -233,6 +233,9 @@ impl Connector {
     }
 
     fn send_offers(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: &Control) -> Result<Step> {
+        if route.lends {
+            self.handshakes.admit_loan()?;
+        }
         let dial = self.dials.get(&id).ok_or(Status::NotConnected)?;
         let (to, secret, link) =
             (dial.address.worker_id(), dial.address.contents().secret, dial.call.as_ref().map(|c| c.0));
@@ -245,7 +248,7 @@ impl Connector {
             Frame::Hello(Hello { to, secret, link, from, offers, rejected, loans }).send(control, &passed)
         });
         sent.inspect_err(|_| cx.ifaces.close(offered.iter().copied()))?;
-        Ok(Step::Greeted { peer: id, route, offered, _lent: lent })
+        Ok(Step::Greeted { peer: id, route, offered, lent })
     }
 
     pub(crate) fn on_welcome(

@@ -181,6 +181,10 @@ impl Reader {
         Ok(message.bytes)
     }
 
+    pub fn has_descriptors(&self) -> bool {
+        !self.descriptors.is_empty()
+    }
+
     /// Opens what the peer has lent, as if it had been passed.
     pub fn borrow(&mut self, control: &Control, loans: &[Loan]) -> Result<()> {
         descriptors::borrow(control, loans).map(|borrowed| self.descriptors = borrowed)

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use rucx_ucs::fork::Fd;
 use rucx_ucs::timer::Timer;
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Control, Interest, Registrar, Token};
 
+use super::descriptors::{MAX_DESCRIPTORS, count_free};
 use super::frame::{Frame, LinkId, NamedOffer, PackedOffer, Reader};
 use super::routes::Route;
 use crate::collections::{Slab, ids};
@@ -36,7 +37,7 @@ pub(crate) enum Step {
     /// The answer to `Knock`.
     Knocked { peer: ConnId, route: Route },
     /// The answer to `Hello`. What it has lent stays open until then.
-    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, _lent: Vec<Arc<Fd>> },
+    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>> },
     /// To be connected to a listener, and then say `Request`.
     Calling { peer: ConnId, client_id: Option<u64> },
     /// The listener's verdict.
@@ -86,8 +87,16 @@ pub(crate) struct Handshake {
     pub control: Arc<Control>,
     pub reader: Reader,
     pub step: Step,
+    has_borrowed: bool,
     /// There is none while we wait on a peer that has been reached: a stopped one is not dead.
     pub deadline: Option<Instant>,
+}
+
+impl Handshake {
+    /// Whether it keeps descriptors open, which it has lent or borrowed, until it is answered.
+    fn has_loans(&self) -> bool {
+        matches!(&self.step, Step::Greeted { lent, .. } if !lent.is_empty() || self.has_borrowed)
+    }
 }
 
 pub(crate) struct Handshakes {
@@ -97,6 +106,8 @@ pub(crate) struct Handshakes {
     /// The oldest first.
     unidentified: BTreeSet<(Option<Instant>, HandshakeId)>,
     invitations: BTreeMap<LinkId, ConnId>,
+    /// How many [have loans](Handshake::has_loans).
+    with_loans: usize,
     events: Registrar,
     /// Those to look at without waiting for their sockets, and those that have failed.
     pub begun: VecDeque<HandshakeId>,
@@ -115,6 +126,7 @@ impl Handshakes {
             by_deadline: BTreeSet::new(),
             unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
+            with_loans: 0,
             events,
             timer,
             begun: VecDeque::new(),
@@ -126,6 +138,14 @@ impl Handshakes {
 
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
+    }
+
+    /// Refuses another loan for now if those that are open would then leave no descriptors for their answers.
+    pub fn admit_loan(&self) -> Result<()> {
+        if self.with_loans > 0 && count_free(MAX_DESCRIPTORS) < MAX_DESCRIPTORS {
+            return Err(Status::NoResource.because("the last descriptors are on loan in other handshakes"));
+        }
+        Ok(())
     }
 
     /// Has the timer fire by then.
@@ -146,7 +166,7 @@ impl Handshakes {
             self.schedule(deadline);
         }
         let id = self
-            .insert(Handshake { control, reader: Reader::default(), step, deadline })
+            .insert(Handshake { control, reader: Reader::default(), step, has_borrowed: false, deadline })
             .map_err(|failed| failed.1)?;
         self.begun.push_back(id);
         Ok(())
@@ -154,7 +174,8 @@ impl Handshakes {
 
     /// Waits, for as long as it takes, on a peer that has been reached.
     pub fn await_frame(&mut self, control: Arc<Control>, reader: Reader, step: Step) {
-        if let Err(failed) = self.insert(Handshake { control, reader, step, deadline: None }) {
+        let has_borrowed = reader.has_descriptors();
+        if let Err(failed) = self.insert(Handshake { control, reader, step, has_borrowed, deadline: None }) {
             self.failed.push_back(*failed);
         }
     }
@@ -193,12 +214,14 @@ impl Handshakes {
             Step::Invited { peer, link } => _ = self.invitations.insert(link, peer),
             _ => {}
         }
+        self.with_loans += usize::from(handshake.has_loans());
         Ok(self.all.insert(handshake))
     }
 
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
+        self.with_loans -= usize::from(handshake.has_loans());
         if let Some(peer) = handshake.step.peer() {
             self.by_peer.remove(&(peer, id));
         }

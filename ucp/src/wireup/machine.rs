@@ -230,7 +230,9 @@ impl Wireup {
         match (step, frame) {
             (Step::Knocked { peer, route }, Frame::Proceed) => connector.say_hello(cx, peer, route, control),
             (step @ Step::Greeted { .. }, Frame::Lent { loans }) => {
-                match reader.borrow(&control, &loans).and_then(|()| Frame::Borrowed.send(&control, &[])) {
+                let borrowed =
+                    connector.handshakes.admit_loan().and_then(|()| reader.borrow(&control, &loans));
+                match borrowed.and_then(|()| Frame::Borrowed.send(&control, &[])) {
                     Ok(()) => connector.handshakes.await_frame(control, reader, step),
                     Err(error) => self.on_failure(cx, step, error),
                 }
