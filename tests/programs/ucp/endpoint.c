@@ -71,6 +71,25 @@ CASE(a_forced_close_cancels_what_is_pending) {
     CHECK(a.failure.calls == 0);
 }
 
+static int cancelled_before_close = -1;
+
+static void count_cancelled(void *request, ucs_status_t status, void *seen) {
+    CHECK(request && status == UCS_OK);
+    cancelled_before_close = ((seen_t *)seen)->calls;
+}
+
+OWN_CASE(a_forced_close_calls_back_after_what_it_has_cancelled) {
+    connect_pair();
+    exchange(&a, &b, 8);
+    seen_t sent = {0};
+    ucp_request_param_t noting = noting_send(&sent), force = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_send_sync_nbx(a.ep, "unmatched", 9, 77, &noting)));
+    force.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    force.cb.send = count_cancelled, force.user_data = &sent;
+    DONE(ucp_ep_close_nbx(a.ep, &force));
+    CHECK(cancelled_before_close == 1 && sent.status == UCS_ERR_CANCELED);
+}
+
 static ucp_conn_request_h client;
 
 static void hold_client(ucp_conn_request_h request, void *arg) {

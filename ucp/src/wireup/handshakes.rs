@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rucx_ucs::fork::Fd;
 use rucx_ucs::timer::Timer;
@@ -87,16 +87,10 @@ pub(crate) struct Handshake {
     pub control: Arc<Control>,
     pub reader: Reader,
     pub step: Step,
-    has_borrowed: bool,
+    /// Since when it has kept descriptors open, which it has lent or borrowed, until it is answered.
+    loans_since: Option<Instant>,
     /// There is none while we wait on a peer that has been reached: a stopped one is not dead.
     pub deadline: Option<Instant>,
-}
-
-impl Handshake {
-    /// Whether it keeps descriptors open, which it has lent or borrowed, until it is answered.
-    fn has_loans(&self) -> bool {
-        matches!(&self.step, Step::Greeted { lent, .. } if !lent.is_empty() || self.has_borrowed)
-    }
 }
 
 pub(crate) struct Handshakes {
@@ -106,8 +100,7 @@ pub(crate) struct Handshakes {
     /// The oldest first.
     unidentified: BTreeSet<(Option<Instant>, HandshakeId)>,
     invitations: BTreeMap<LinkId, ConnId>,
-    /// How many [have loans](Handshake::has_loans).
-    with_loans: usize,
+    by_loans: BTreeSet<(Instant, HandshakeId)>,
     events: Registrar,
     /// Those to look at without waiting for their sockets, and those that have failed.
     pub begun: VecDeque<HandshakeId>,
@@ -126,7 +119,7 @@ impl Handshakes {
             by_deadline: BTreeSet::new(),
             unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
-            with_loans: 0,
+            by_loans: BTreeSet::new(),
             events,
             timer,
             begun: VecDeque::new(),
@@ -142,7 +135,11 @@ impl Handshakes {
 
     /// Refuses another loan for now if those that are open would then leave no descriptors for their answers.
     pub fn admit_loan(&self) -> Result<()> {
-        if self.with_loans > 0 && count_free(MAX_DESCRIPTORS) < MAX_DESCRIPTORS {
+        /// A peer that has not answered by then may be stopped, and is no reason for others to wait.
+        const ANSWERED_WITHIN: Duration = Duration::from_secs(1);
+        let is_one_due_back =
+            self.by_loans.last().is_some_and(|(since, _)| since.elapsed() < ANSWERED_WITHIN);
+        if is_one_due_back && count_free(MAX_DESCRIPTORS) < MAX_DESCRIPTORS {
             return Err(Status::NoResource.because("the last descriptors are on loan in other handshakes"));
         }
         Ok(())
@@ -166,7 +163,7 @@ impl Handshakes {
             self.schedule(deadline);
         }
         let id = self
-            .insert(Handshake { control, reader: Reader::default(), step, has_borrowed: false, deadline })
+            .insert(Handshake { control, reader: Reader::default(), step, loans_since: None, deadline })
             .map_err(|failed| failed.1)?;
         self.begun.push_back(id);
         Ok(())
@@ -174,8 +171,10 @@ impl Handshakes {
 
     /// Waits, for as long as it takes, on a peer that has been reached.
     pub fn await_frame(&mut self, control: Arc<Control>, reader: Reader, step: Step) {
-        let has_borrowed = reader.has_descriptors();
-        if let Err(failed) = self.insert(Handshake { control, reader, step, has_borrowed, deadline: None }) {
+        let has_loans =
+            matches!(&step, Step::Greeted { lent, .. } if !lent.is_empty() || reader.has_descriptors());
+        let loans_since = has_loans.then(Instant::now);
+        if let Err(failed) = self.insert(Handshake { control, reader, step, loans_since, deadline: None }) {
             self.failed.push_back(*failed);
         }
     }
@@ -214,14 +213,16 @@ impl Handshakes {
             Step::Invited { peer, link } => _ = self.invitations.insert(link, peer),
             _ => {}
         }
-        self.with_loans += usize::from(handshake.has_loans());
+        self.by_loans.extend(handshake.loans_since.map(|since| (since, id)));
         Ok(self.all.insert(handshake))
     }
 
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
-        self.with_loans -= usize::from(handshake.has_loans());
+        if let Some(since) = handshake.loans_since {
+            self.by_loans.remove(&(since, id));
+        }
         if let Some(peer) = handshake.step.peer() {
             self.by_peer.remove(&(peer, id));
         }

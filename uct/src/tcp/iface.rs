@@ -363,9 +363,9 @@ impl Am for TcpIface {
         self.write(ep, None, parts, method)
     }
 
-    #[inline]
     fn expect_reply(&mut self) {}
 
+    #[inline]
     fn push(&mut self) {
         if self.buffering.is_empty() {
             return;

@@ -53,7 +53,13 @@ fn round(worker: &Entered) -> Option<usize> {
 /// Runs the deferred callbacks, which are likely all that the program is waiting for. Now and then it polls too.
 #[inline(never)]
 fn only_call_back(worker: &'static Worker) -> usize {
-    let (mut work, worker) = (run_deferred(worker), worker.reenter());
+    let worker = worker.reenter();
+    // First what has ended before them, such as the sends that a forced close has cancelled.
+    let mut work = worker.raw.waiting_events();
+    if work != 0 {
+        take_events(&worker);
+    }
+    work += run_deferred(worker.worker);
     worker.unpolled_calls.set((worker.unpolled_calls.get() + 1) % CALLS_PER_POLL);
     if worker.unpolled_calls.get() == 0 {
         work += worker.raw.progress().work();
