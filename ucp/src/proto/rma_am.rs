@@ -91,7 +91,10 @@ impl Proto for Messages {
             Message::Array { .. } => match payload.whole() {
                 Some(inputs) => serve_array(cx, conn, message, inputs)?,
                 None => {
-                    return Ok(Taken::Into(Sink::Heap(HeapBuf::unfilled(payload.total)?, HeapBuf::default())));
+                    return Ok(Taken::Into(Sink::Heap(
+                        HeapBuf::unfilled(payload.total)?,
+                        HeapBuf::default(),
+                    )));
                 }
             },
             Message::Get { length, .. } if length > MAX_REPLY => {
