@@ -89,7 +89,10 @@ fn info_shows_the_domains_and_the_choices() {
         "{domains}"
     );
     let tables = rucx_with("info -e -u tr -m 1M,cuda");
-    assert!(tables.contains("from a GPU's memory") && tables.contains("cuda_ipc/cuda"), "{tables}");
+    assert!(
+        tables.contains("tagged send, with a GPU's memory") && tables.contains("cuda_ipc/cuda"),
+        "{tables}"
+    );
     let mut staged = rucx();
     with_driver(&mut staged).env("UCX_TLS", "sm").args(["info", "-e"]);
     let staged = Process::spawn(&mut staged, Duration::from_secs(60)).succeed().stdout;

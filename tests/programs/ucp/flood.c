@@ -70,7 +70,7 @@ OWN_CASE(a_flood_stays_within_the_budget_and_later_tags_get_through) {
     CHECK(open >= MESSAGES - BUDGET / MESSAGE - 64 && open < MESSAGES);
     CHECK(grown > BUDGET / 2 && grown <= BUDGET + PER_OPEN_SEND * open + SLACK);
     drain();
-    UNTIL(memory("RssAnon:") < before + SLACK);
+    UNTIL(memory("RssAnon:") < before + SLACK / 2);
     await_peer(peer);
 }
 

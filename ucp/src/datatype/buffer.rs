@@ -108,7 +108,7 @@ impl Plain {
 impl From<Plain> for Buffer {
     #[inline(always)]
     fn from(Plain(whole): Plain) -> Buffer {
-        Buffer { whole, extra: None }
+        Buffer { whole, more: More::Nothing }
     }
 }
 
@@ -118,7 +118,16 @@ pub(crate) struct Buffer {
     /// Its length, and its place unless it is in pieces.
     whole: Span,
     /// Dropping this may run the caller's code.
-    extra: Option<Box<Extra>>,
+    more: More,
+}
+
+#[derive(Default)]
+enum More {
+    #[default]
+    Nothing,
+    /// Its memory. It needs no box, of which a flood would leave thousands behind in the program's heap.
+    Owned(HeapBuf),
+    Extra(Box<Extra>),
 }
 
 /// What a plain buffer does not need.
@@ -161,7 +170,7 @@ impl Buffer {
     #[inline(always)]
     unsafe fn new(data: Data<'_>, of_generic: fn(Box<dyn Generic>) -> Result<Buffer>) -> Result<Buffer> {
         match data {
-            Data::Bytes(whole) if !gpu::may_be_loaded() => Ok(Buffer { whole, extra: None }),
+            Data::Bytes(whole) if !gpu::may_be_loaded() => Ok(Buffer { whole, more: More::Nothing }),
             // SAFETY: the caller's promise.
             data => unsafe { Buffer::examine(data, of_generic) },
         }
@@ -188,7 +197,7 @@ impl Buffer {
             (Some(located), _) => Some(RefCell::new(unsafe { Staged::new(located.gpu, pieces) }?)),
             (None, &[whole]) => {
                 let extra = memh.map(|memh| Box::new(Extra { memh: Some(memh.clone()), ..Extra::default() }));
-                return Ok(Buffer { whole, extra });
+                return Ok(Buffer { whole, more: extra.map_or(More::Nothing, More::Extra) });
             }
             (None, _) => {
                 list.try_reserve_exact(pieces.len())?;
@@ -200,16 +209,21 @@ impl Buffer {
     }
 
     fn apart(len: usize, extra: Extra) -> Buffer {
-        Buffer { whole: Span::new(ptr::null_mut(), len), extra: Some(Box::new(extra)) }
+        Buffer { whole: Span::new(ptr::null_mut(), len), more: More::Extra(Box::new(extra)) }
     }
 
     pub fn owning(owned: HeapBuf) -> Buffer {
-        Buffer { whole: owned.span(), extra: Some(Box::new(Extra { owned, ..Extra::default() })) }
+        Buffer { whole: owned.span(), more: More::Owned(owned) }
     }
 
     /// What [`Buffer::owning`] was given.
     pub fn into_owned(self) -> HeapBuf {
-        self.extra.map(|extra| extra.owned).unwrap_or_default()
+        if let More::Owned(owned) = self.more { owned } else { HeapBuf::default() }
+    }
+
+    #[inline(always)]
+    fn extra(&self) -> Option<&Extra> {
+        if let More::Extra(extra) = &self.more { Some(extra) } else { None }
     }
 
     #[inline(always)]
@@ -220,7 +234,7 @@ impl Buffer {
     /// Whether it is one piece of the caller's own, with nothing to free or to unpack.
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        self.extra.is_none()
+        matches!(self.more, More::Nothing)
     }
 
     #[inline(always)]
@@ -230,24 +244,24 @@ impl Buffer {
 
     #[inline(always)]
     pub fn is_on_gpu(&self) -> bool {
-        self.extra.as_ref().is_some_and(|extra| extra.staged.is_some())
+        self.extra().is_some_and(|extra| extra.staged.is_some())
     }
 
     pub fn memh(&self) -> Option<&Memh> {
-        self.extra.as_ref()?.memh.as_ref()
+        self.extra()?.memh.as_ref()
     }
 
     /// The memory, if it is the host's and all in one place.
     #[inline(always)]
     pub fn contiguous(&self) -> Option<BytesMut<'_>> {
-        let is_whole = self.extra.as_ref().is_none_or(|extra| extra.pieces.is_none());
+        let is_whole = self.extra().is_none_or(|extra| extra.pieces.is_none());
         // SAFETY: the promise with which it was made.
         is_whole.then(|| unsafe { BytesMut::new(self.whole) })
     }
 
     #[inline(always)]
     fn staged(&self) -> Option<RefMut<'_, Staged>> {
-        self.extra.as_ref()?.staged.as_ref()?.try_borrow_mut().ok()
+        self.extra()?.staged.as_ref()?.try_borrow_mut().ok()
     }
 
     /// Its addresses, if it is one piece of a GPU's memory.
@@ -283,7 +297,9 @@ impl Buffer {
     /// Readies a sink for `len` bytes. It must precede any write.
     #[inline]
     pub fn prepare(&mut self, len: usize) -> Result<()> {
-        if let Some(extra) = self.extra.as_mut().filter(|extra| extra.unpacker.is_some()) {
+        if let More::Extra(extra) = &mut self.more
+            && extra.unpacker.is_some()
+        {
             // Until then there is no memory behind the length.
             let wanted = mem::replace(&mut self.whole, Span::EMPTY).len().min(len);
             extra.owned = HeapBuf::new(wanted)?;
@@ -295,7 +311,7 @@ impl Buffer {
     /// Shows `each` the host's pieces of the `len` bytes at `offset`, for as long as it says true.
     #[inline(always)]
     fn walk(&self, offset: usize, mut len: usize, mut each: impl FnMut(Span) -> bool) {
-        let Some((extra, pieces)) = self.extra.as_ref().and_then(|e| Some((e, e.pieces.as_ref()?))) else {
+        let Some((extra, pieces)) = self.extra().and_then(|e| Some((e, e.pieces.as_ref()?))) else {
             let part = self.whole.skip(offset).take(len);
             _ = !part.is_empty() && each(part);
             return;
@@ -420,7 +436,7 @@ impl Buffer {
     /// Hands what was received to the GPU or the generic datatype, if there is one. Never call it under the lock.
     #[inline(always)]
     pub fn finish(self, outcome: &mut Outcome) {
-        if let Some(extra) = self.extra {
+        if let More::Extra(extra) = self.more {
             extra.finish(outcome);
         }
     }
