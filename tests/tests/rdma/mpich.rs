@@ -61,7 +61,8 @@ fn watch_ring(guest: &Host, ring: &Path, settings: &[(&str, &str)]) -> Seen {
     let rank = children(mount.root()).find(|process| process.join("rank").exists()).unwrap();
     let [used, unused] =
         ["rxe0", "rxe1"].map(|name| rank.join("uct/component/verbs/memory_domain").join(name));
-    assert_eq!(read(unused.join("reg_cost_source")), "estimated");
+    // Measuring is too slow for the worker's lock, so it is not left to a device's first use.
+    assert_eq!(read(unused.join("reg_cost_source")), "measured");
     let workers = children(&rank.join("ucp/context")).flat_map(|context| children(&context.join("worker")));
     let mut endpoints = workers.flat_map(|worker| children(&worker.join("ep")));
     let endpoint = endpoints

@@ -26,10 +26,11 @@ impl Sent {
         if protocol == MAPPED {
             return Some(&mut self.mapped);
         }
-        let at = self.others.iter().position(|(other, _)| *other == protocol).unwrap_or(self.others.len());
-        if at == self.others.len() {
+        // By name, so that what is shown does not depend on which was used first.
+        let at = self.others.partition_point(|(other, _)| other.name() < protocol.name());
+        if self.others.get(at).is_none_or(|(other, _)| *other != protocol) {
             self.others.try_reserve(1).ok()?;
-            self.others.push((protocol, Count::default()));
+            self.others.insert(at, (protocol, Count::default()));
         }
         Some(&mut self.others[at].1)
     }

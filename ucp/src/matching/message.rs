@@ -4,7 +4,7 @@ use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 
 use crate::datatype::{HeapBuf, InlineBytes};
-use crate::types::{ConnId, RemoteData, RequestId};
+use crate::types::{ConnId, RequestId};
 use crate::wire::Rts;
 
 /// The most bytes of a message that wait in its entry. With their length, they take no more room than an RTS.
@@ -14,7 +14,8 @@ pub(crate) struct Arrived {
     /// The default, for one that was put back.
     pub conn: ConnId,
     pub since: Stamp,
-    pub data: Option<RemoteData>,
+    /// Whether it has remote data, which is kept apart since it would make every entry of a flood longer.
+    pub has_data: bool,
     pub body: Body,
 }
 

@@ -8,10 +8,10 @@ use super::fresh::{Fresh, FreshMessage};
 use super::message::{Arrived, Body, INLINE};
 use super::posted::Posted;
 use super::unexpected::{Unexpected, Waiting};
-use crate::collections::mix;
+use crate::collections::{Map, mix, no_memory};
 use crate::datatype::{Buffer, InlineBytes};
 use crate::request::Requests;
-use crate::types::{ConnId, MessageId, Ordinal, RequestId, Tag, TagMask, UserData};
+use crate::types::{ConnId, Label, MessageId, Ordinal, RemoteData, RequestId, Tag, TagMask, UserData};
 
 /// What a receive takes: tags that equal this one in the bits of the mask, or with `None`, no tag.
 pub(crate) type Wanted = Option<(Tag, TagMask)>;
@@ -25,6 +25,7 @@ pub(crate) struct Matching {
     unexpected: Unexpected<Arrived>,
     /// Newer than any of those.
     fresh: Fresh,
+    remote_data: Map<MessageId, RemoteData>,
 }
 
 fn send_key(conn: ConnId, send: RequestId) -> u64 {
@@ -154,7 +155,7 @@ impl Matching {
                 ordinal,
                 tag,
                 None,
-                Arrived { conn, since, data: None, body: Body::Inline(data) },
+                Arrived { conn, since, has_data: false, body: Body::Inline(data) },
             )?;
             self.fresh.drop_first();
         }
@@ -165,10 +166,15 @@ impl Matching {
     #[inline(always)]
     pub fn keep(
         &mut self,
-        tag: Option<Tag>,
+        Label { tag, data }: Label,
         ordinal: Option<Ordinal>,
-        message: Arrived,
+        conn: ConnId,
+        body: Body,
     ) -> Result<MessageId> {
+        let message = Arrived { conn, since: Stamp::now(), has_data: data.is_some(), body };
+        if message.has_data {
+            self.remote_data.try_reserve(1).map_err(no_memory)?;
+        }
         if !self.fresh.is_empty() {
             self.index_fresh()?;
         }
@@ -182,6 +188,9 @@ impl Matching {
         }?;
         if tag.is_none() {
             self.unexpected.make_untagged(id);
+        }
+        if let Some(data) = data {
+            self.remote_data.insert(id, data);
         }
         Ok(id)
     }
@@ -217,13 +226,23 @@ impl Matching {
 
     #[inline(always)]
     pub fn remove(&mut self, id: MessageId) -> Option<Waiting<Arrived>> {
-        self.unexpected.remove(id)
+        let waiting = self.unexpected.remove(id)?;
+        if waiting.message.has_data {
+            self.remote_data.remove(&id);
+        }
+        Some(waiting)
+    }
+
+    /// What the sender of a waiting message put in its label.
+    pub fn remote_data(&self, id: MessageId) -> Option<RemoteData> {
+        self.remote_data.get(&id).copied()
     }
 
     /// Frees what a flood has left behind, and if it `has_ended`, all that is not in use.
     pub fn trim(&mut self, has_ended: bool, requests: &mut Requests) {
         if has_ended {
             self.unexpected.trim_fully();
+            self.remote_data.shrink_to_fit();
         }
         self.unexpected.trim();
         let are_gone = requests.trim(has_ended, self.has_receives());

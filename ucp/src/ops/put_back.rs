@@ -4,7 +4,6 @@
 //! place in the order at once, and a receive that matches it waits for the copy. It is charged to no peer: its sender
 //! has had its credit back, and may have gone.
 
-use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 
 use super::state::{Heir, State};
@@ -53,11 +52,7 @@ pub(crate) fn put_back(
         tag::receive_body(state, id, ConnId::default(), MessageId::default(), body);
         return Ok(MessageId::default());
     }
-    let message = state.matching.keep(
-        label.tag,
-        Some(ordinal),
-        Arrived { conn: ConnId::default(), since: Stamp::now(), data: label.data, body },
-    )?;
+    let message = state.matching.keep(label, Some(ordinal), ConnId::default(), body)?;
     if matches!(home, Home::Aside) {
         state.matching.claim(message);
     }

@@ -1,6 +1,5 @@
 //! Messages that receives match, at their receiver.
 
-use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut};
 
@@ -95,7 +94,7 @@ pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> 
     Some(Probed {
         tag: waiting.tag,
         length: waiting.message.body.length(),
-        data: waiting.message.data,
+        data: state.matching.remote_data(id),
         message: claim.then_some(id),
     })
 }
@@ -108,7 +107,7 @@ fn take_whole(
     into: BytesMut<'_>,
     user_data: UserData,
 ) -> Option<Success> {
-    let waiting = state.matching.messages().get(message).filter(|waiting| waiting.message.data.is_none())?;
+    let waiting = state.matching.messages().get(message).filter(|waiting| !waiting.message.has_data)?;
     let (tag, ordinal, conn) = (waiting.tag, waiting.ordinal, waiting.message.conn);
     let bytes = match &waiting.message.body {
         Body::Inline(bytes) => bytes.bytes(),
@@ -133,8 +132,9 @@ pub(crate) fn receive_waiting(
     }
     state.cx.requests.reserve()?;
     let unknown = || Status::NoElem.because("the message has been received already, or is another worker's");
+    let data = state.matching.remote_data(message);
     let waiting = state.matching.remove(message).ok_or_else(unknown)?;
-    let Arrived { conn, data, body, .. } = waiting.message;
+    let Arrived { conn, body, .. } = waiting.message;
     let (id, receive) =
         state.cx.requests.add(user_data, Op::TagReceive { mask: TagMask::ALL }, into, Default::default())?;
     receive.set_label(Label { tag: (!waiting.is_untagged).then_some(waiting.tag), data });
@@ -295,9 +295,9 @@ fn room_for(cx: &mut Cx, length: usize, synchronous: Option<RequestId>) -> Body 
 }
 
 #[inline(always)]
-fn keep(state: &mut State, conn: ConnId, Label { tag, data }: Label, body: Body) -> Result<MessageId> {
+fn keep(state: &mut State, conn: ConnId, label: Label, body: Body) -> Result<MessageId> {
     let buffered = body.buffered();
-    let message = state.matching.keep(tag, None, Arrived { conn, since: Stamp::now(), data, body })?;
+    let message = state.matching.keep(label, None, conn, body)?;
     flow::hold(&mut state.cx, conn, buffered, Class::Tagged).map(|()| message)
 }
 
