@@ -113,8 +113,8 @@ unsafe fn start_send(
                 raw.am_send(to, id, header, data, options, user_data)
             }
             Outgoing::Stream => raw.stream_send(to, data, user_data),
-            Outgoing::Labelled(label) => raw.labelled_send(to, label, data, user_data),
-            Outgoing::Injected(label) => raw.eager_send(to, label, data, user_data),
+            Outgoing::Labelled(label) => raw.labelled_send(to, label, data, SendMode::Standard, user_data),
+            Outgoing::Injected(label) => raw.labelled_send(to, label, data, SendMode::Buffered, user_data),
             Outgoing::Put(place) => {
                 let extent = (capacity(&mut data), Access::REMOTE_WRITE);
                 place.start(inside, to, extent, |at| raw.put(to, data, at, place.key, user_data))

@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use bitflags::bitflags;
 use rucx_ucs::{Error, Status};
-use rucx_uct::MAX_SHORT;
 
 use super::channels::Channels;
 use super::ifaces::Lane;
@@ -183,13 +182,11 @@ impl Connection {
     pub fn review_gate(&mut self) {
         match (&self.link, &self.profile) {
             (Some(link), Some(profile)) if self.queue.is_empty() && self.error.is_none() => {
-                let (inline_below, mapped_below) =
-                    (link.inline_below().min(MAX_SHORT + 1), link.mapped_below());
                 self.gate = Gate {
                     is_clear: true,
                     lane: link.messages,
-                    inline_below,
-                    mapped_below,
+                    inline_below: link.inline_below(),
+                    mapped_below: link.mapped_below(),
                     context: profile.context,
                 };
             }

@@ -49,37 +49,12 @@ impl Entered<'_> {
         user_data: impl FnOnce() -> Result<UserData>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        unsafe { self.send_message(ep, tag.into(), data, mode, user_data) }
+        unsafe { self.labelled_send(ep, tag.into(), data, mode, user_data) }
     }
 
     /// Sends a message that may lack a tag, and may carry remote data.
     #[inline(always)]
     pub unsafe fn labelled_send(
-        &self,
-        ep: EndpointId,
-        label: Label,
-        data: Data<'_>,
-        user_data: impl FnOnce() -> Result<UserData>,
-    ) -> Result<Started> {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_message(ep, label, data, SendMode::Standard, user_data) }
-    }
-
-    /// The same, as [`SendMode::Buffered`].
-    #[inline(always)]
-    pub unsafe fn eager_send(
-        &self,
-        ep: EndpointId,
-        label: Label,
-        data: Data<'_>,
-        user_data: impl FnOnce() -> Result<UserData>,
-    ) -> Result<Started> {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_message(ep, label, data, SendMode::Buffered, user_data) }
-    }
-
-    #[inline(always)]
-    unsafe fn send_message(
         &self,
         ep: EndpointId,
         label: Label,
