@@ -168,6 +168,10 @@ impl Am for LocalIface {
         if self.has_input { self.deliver(out) } else { Polled::NOTHING }
     }
 
+    fn can_leave_rest(&self) -> bool {
+        false
+    }
+
     fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
         0
     }

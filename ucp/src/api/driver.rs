@@ -256,6 +256,7 @@ impl Inside<'_> {
                 )
             } {
                 Next::Success(success) => self.end(success.user_data, success.into()),
+                Next::Last(success) => break self.end(success.user_data, success.into()),
                 Next::Other => break self.deliver_other_events(),
                 Next::Nothing => break,
             }

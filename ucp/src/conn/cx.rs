@@ -409,6 +409,8 @@ impl Cx {
     }
 
     /// Frees a failed connection once no endpoint and no waiting message names it.
+    #[cold]
+    #[inline(never)]
     pub fn forget_if_unused(&mut self, id: ConnId) {
         if self
             .conns

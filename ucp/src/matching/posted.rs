@@ -146,6 +146,12 @@ impl Posted {
         self.first == self.end && self.hashed.is_empty()
     }
 
+    /// How many receives wait, but for those that have been passed by far.
+    #[inline(always)]
+    pub fn queued(&self) -> usize {
+        self.end - self.first
+    }
+
     /// Whether there is a first receive, and none that is older.
     #[inline(always)]
     pub fn is_first_oldest(&self) -> bool {

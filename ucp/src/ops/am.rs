@@ -133,7 +133,11 @@ pub(crate) fn take_short(
     let data_len = BytesMut::of(data).copy_from(bytes.bytes().skip(at.into()));
     std::mem::forget(cx.events.pop_front());
     flow::release(cx, conn, header_len + data_len, Class::Active);
-    Some(ShortMessage { id, header_len, data_len, is_last: cx.events.is_empty() })
+    let is_last = cx.events.is_empty();
+    if is_last {
+        cx.ifaces.expect_reply();
+    }
+    Some(ShortMessage { id, header_len, data_len, is_last })
 }
 
 /// What the owner gets of a short message.

@@ -212,16 +212,12 @@ impl<'a> Entered<'a> {
         let next = self.with_state(
             #[inline(always)]
             |Driver { state, .. }| {
-                while let Some(success) = state.take_success() {
-                    if !absorb(&success) {
-                        return Next::Success(success);
-                    }
-                }
+                let kept = std::iter::from_fn(|| state.take_success()).find(|success| !absorb(success));
                 if state.waiting_events() != 0 {
-                    return Next::Other;
+                    return kept.map_or(Next::Other, Next::Success);
                 }
                 state.cx.ifaces.expect_reply();
-                Next::Nothing
+                kept.map_or(Next::Nothing, Next::Last)
             },
         );
         next.unwrap_or(Next::Nothing)
@@ -239,7 +235,11 @@ impl<'a> Entered<'a> {
             #[inline(always)]
             |driver| {
                 let message = am::take_short(&mut driver.state, header, data);
-                driver.settle();
+                if driver.state.cx.lists.is_due {
+                    // That may bring more events.
+                    driver.settle();
+                    return message.map(|message| ShortMessage { is_last: false, ..message });
+                }
                 message
             },
         )?

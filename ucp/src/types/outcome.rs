@@ -60,6 +60,8 @@ pub struct Success {
 pub enum Next {
     /// A success, which has been taken.
     Success(Success),
+    /// The same, with no event behind it.
+    Last(Success),
     /// Another event, which has not.
     Other,
     /// No event.

@@ -13,7 +13,7 @@ use crate::ops::{State, am, list, rendezvous, tag, watch};
 use crate::proto::{Taken, rts};
 use crate::request::Requests;
 use crate::types::{ConnId, RequestId, Tag};
-use crate::wire::{Message, Offer, RailKeys, violation};
+use crate::wire::{AmLabel, Message, Offer, RailKeys, violation};
 
 /// A message that has come whole and has a header of one word, if it is of the two kinds that most traffic consists
 /// of. They need no place to land.
@@ -32,15 +32,21 @@ pub(super) fn on_whole(state: &mut State, packet: Arrival<'_>) -> Option<()> {
             }
         }
         Message::Active { label } if am::is_short(label, packet.part().len()) => {
-            let conn = packet.conn();
-            let is_low = admit(&mut state.cx, conn, packet.part().len())?;
-            am::on_short(&mut state.cx, conn, label, packet.part())
-                .unwrap_or_else(|error| state.cx.fail(conn, error));
-            follow_up(state, conn, is_low);
+            return on_active(state, packet, label).then_some(());
         }
         _ => return None,
     }
     Some(())
+}
+
+#[inline(never)]
+fn on_active(state: &mut State, packet: Arrival<'_>, label: AmLabel) -> bool {
+    let conn = packet.conn();
+    let Some(is_low) = admit(&mut state.cx, conn, packet.part().len()) else { return false };
+    am::on_short(&mut state.cx, conn, label, packet.part())
+        .unwrap_or_else(|error| state.cx.fail(conn, error));
+    follow_up(state, conn, is_low);
+    true
 }
 
 /// It is apart because it needs hardly a register, and a receiver that lags behind takes every message this way.

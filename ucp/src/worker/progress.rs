@@ -1,5 +1,6 @@
 //! One round of a worker's work: taking what has arrived, and moving what can move. It asks no descriptor.
 
+use rucx_ucs::rare::seldom;
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Found, Packet, Polled};
 
@@ -7,6 +8,7 @@ use super::arrival::Arrival;
 use super::dispatch;
 use crate::conn::{Payload, rdma};
 use crate::datatype::HeapBuf;
+use crate::matching::INLINE;
 use crate::ops::State;
 use crate::ops::sending::{Whom, progress_sends};
 use crate::ops::settle::{end_device_work, settle};
@@ -17,6 +19,7 @@ use crate::types::{ConnId, IfaceId};
 const BATCH: usize = 16;
 /// The most packets taken from one interface in one round.
 const TURN: usize = 256;
+/// One read of a socket takes this much, so that its system call is a small part of the cost.
 const SCRATCH: usize = 128 << 10;
 
 /// What the transports fill.
@@ -25,6 +28,8 @@ pub(crate) struct Inbound {
     packets: [Packet; BATCH],
     /// Takes the payloads that have no place of their own.
     scratch: HeapBuf,
+    /// Whether the last batch began with a message that would have been costly to keep. A poll then takes no more than there are receives for.
+    is_sparing: bool,
 }
 
 /// Non-zero if anything happened.
@@ -46,37 +51,70 @@ pub(crate) fn advance(state: &mut State, inbound: &mut Inbound) -> usize {
 
 #[inline(always)]
 fn poll(state: &mut State, inbound: &mut Inbound, iface: IfaceId) -> Polled {
-    state.cx.ifaces.am(iface).map_or(Polled { count: 0, has_more: false }, |am| am.poll(&mut inbound.packets))
+    let mut room = &mut inbound.packets[..];
+    if inbound.is_sparing {
+        seldom();
+        room = &mut room[..=state.matching.posted(true).queued().wrapping_sub(1).min(BATCH - 1)];
+    }
+    state.cx.ifaces.am(iface).map_or(Polled::NOTHING, |am| am.poll(room))
 }
 
 /// Acts on a batch, and on those that follow it.
+#[inline(always)]
+fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, polled: Polled) -> usize {
+    let (work, has_more) = dispatch_all(state, inbound, polled);
+    if has_more {
+        return receive_more(state, inbound, iface, work);
+    }
+    state.cx.ifaces.lone = (work == 1).then_some(iface);
+    work
+}
+
 #[inline(never)]
-fn receive(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut polled: Polled) -> usize {
-    let mut work = 0;
+fn receive_more(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut work: usize) -> usize {
     for polls in 1.. {
-        work += polled.count;
-        for packet in &mut inbound.packets[..polled.count.min(BATCH)] {
-            if packet.found != Found::Short || dispatch::on_whole(state, Arrival(packet)).is_none() {
-                work -= usize::from(!on_other(state, packet, &mut inbound.scratch));
-                // A copy takes long, so all that has come is looked at first. The peer can then copy meanwhile.
-                polled.has_more |= state.is_copying();
-                settle(state);
-            }
-        }
-        if !polled.has_more {
-            if work == 1 {
-                state.cx.ifaces.lone = Some(iface);
-            }
+        if is_owner_due(state, iface) {
             return work;
         }
         if work.max(polls) >= TURN {
             break;
         }
-        polled = poll(state, inbound, iface);
+        let polled = poll(state, inbound, iface);
+        let (done, has_more) = dispatch_all(state, inbound, polled);
+        work += done;
+        if !has_more {
+            return work;
+        }
     }
     // The rest may have left its descriptor already, and would wake nobody.
     state.cx.signals.arm_timer(Urgency::Later);
     work
+}
+
+/// Whether the program should first hear of what has ended. It is likely to post the next receives then, and a message
+/// that was taken before them would have to be kept and copied twice. A receiver that did so would never catch up.
+#[inline(always)]
+fn is_owner_due(state: &mut State, iface: IfaceId) -> bool {
+    state.completed() > 0
+        && state.matching.posted(true).queued() == 0
+        && !state.is_copying()
+        && state.cx.ifaces.am(iface).is_some_and(|am| am.can_leave_rest())
+}
+
+/// Says how many of the packets came to something, and whether to poll again.
+#[inline(always)]
+fn dispatch_all(state: &mut State, inbound: &mut Inbound, mut polled: Polled) -> (usize, bool) {
+    let mut work = polled.count;
+    inbound.is_sparing = inbound.packets[0].total > INLINE;
+    for packet in &mut inbound.packets[..polled.count.min(BATCH)] {
+        if packet.found != Found::Short || dispatch::on_whole(state, Arrival(packet)).is_none() {
+            work -= usize::from(!on_other(state, packet, &mut inbound.scratch));
+            // A copy takes long, so all that has come is looked at first. The peer can then copy meanwhile.
+            polled.has_more |= state.is_copying();
+            settle(state);
+        }
+    }
+    (work, polled.has_more)
 }
 
 /// False if nothing came of it.
@@ -140,7 +178,7 @@ fn drive_devices(state: &mut State, inbound: &mut Inbound) -> usize {
                 device.catch_up();
             }
             while let polled @ Polled { count: 1.., .. } = poll(state, inbound, iface) {
-                receive(state, inbound, iface, polled);
+                dispatch_all(state, inbound, polled);
             }
         }
         end_device_work(state, op, result);

@@ -105,6 +105,9 @@ pub trait Am: Iface {
     /// Fills the front of `out` with what has arrived from any peers, and releases the parts that the last call gave.
     fn poll(&mut self, out: &mut [Packet]) -> Polled;
 
+    /// Whether what `poll` has not given may be left for later. It must then be no worse off than what has yet to arrive.
+    fn can_leave_rest(&self) -> bool;
+
     /// Answers [`Found::Readable`](crate::Found::Readable): reads the next bytes into `parts`, which must not pass
     /// the message's total, and says how many came.
     fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize;

@@ -14,6 +14,17 @@ pub(super) fn prefetch_write(line: *const u8) {
     }
 }
 
+/// The same for a line that this core is about to read.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn prefetch_read(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+}
+
 /// Copying past the processor's caches, with the widest stores that it has.
 #[cfg(target_arch = "x86_64")]
 pub(super) mod streaming {

@@ -216,6 +216,10 @@ impl Am for ShmIface {
         self.round.poll(out)
     }
 
+    fn can_leave_rest(&self) -> bool {
+        true
+    }
+
     fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
         0
     }

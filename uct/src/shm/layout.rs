@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rucx_ucs::Result;
 use rucx_ucs::fork::Fd;
 
-use super::cache::prefetch_write;
+use super::cache::{prefetch_read, prefetch_write};
 use super::doorbell::{self, Doorbell};
 use super::ring::{CELL, Cells};
 use super::staging::{BLOCK, BLOCKS};
@@ -73,6 +73,11 @@ impl Cells for Channel {
     #[inline(always)]
     fn prefetch_write(&self, cell: usize) {
         prefetch_write(self.cells.as_ptr().wrapping_add(cell).cast());
+    }
+
+    #[inline(always)]
+    fn prefetch_read(&self, cell: usize) {
+        prefetch_read(self.cells.as_ptr().wrapping_add(cell).cast());
     }
 
     #[inline(always)]

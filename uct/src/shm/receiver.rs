@@ -130,7 +130,8 @@ impl Receiver {
     /// Takes records of any kind, and says how many. It stops once they hold much of the peer's pool, so that the
     /// peer can fill one block while we empty another. It leaves no run open.
     #[inline(always)]
-    pub fn take_any(&mut self, out: &mut [Packet]) -> usize {
+    pub fn take_any(&mut self, out: &mut [Packet], is_stream: bool) -> usize {
+        let before = self.consumer.unreleased();
         self.open_run();
         let (mut count, _) = self.take_shorts(out);
         self.end_run();
@@ -148,6 +149,11 @@ impl Receiver {
             if self.release_after == 0 {
                 break;
             }
+        }
+        // A peer that had so much ready is well ahead, and no longer wants those lines.
+        if is_stream && count == out.len() {
+            self.consumer
+                .fetch_ahead(&*self.channel, (self.consumer.unreleased() - before).min(RELEASE_BATCH));
         }
         count
     }

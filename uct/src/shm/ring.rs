@@ -40,6 +40,9 @@ pub(super) trait Cells {
     /// Starts the trip of a cell's line to this core.
     fn prefetch_write(&self, _cell: usize) {}
 
+    /// The same, but the other core may keep its copy.
+    fn prefetch_read(&self, _cell: usize) {}
+
     /// Where the consumer says how far it has read.
     fn tail(&self) -> &AtomicU64;
 }
@@ -262,16 +265,20 @@ impl Producer {
     }
 }
 
-/// `cells` may reach into the next lap.
 #[inline(never)]
 fn claim_lines<L: Cells>(ring: &L, cells: std::ops::Range<usize>, only_prefetches: bool) {
+    each_line::<L>(cells, |cell| match only_prefetches {
+        true => ring.prefetch_write(cell),
+        false => ring.first_word(cell).store(0, Relaxed),
+    });
+}
+
+/// Gives `visit` a cell of each line. `cells` may reach into the next lap.
+#[inline(always)]
+fn each_line<L: Cells>(cells: std::ops::Range<usize>, visit: impl Fn(usize)) {
     let mut cell = cells.start % L::COUNT;
     for _ in 0..cells.len().div_ceil(2) {
-        if only_prefetches {
-            ring.prefetch_write(cell)
-        } else {
-            ring.first_word(cell).store(0, Relaxed)
-        }
+        visit(cell);
         cell = if cell + 2 >= L::COUNT { 0 } else { cell + 2 };
     }
 }
@@ -387,10 +394,18 @@ impl Consumer {
             self.next.cell += cells;
             self.extra_cells += (cells - usize::from(!wraps)) as u64;
             if !wraps {
+                // Its other lines then travel together, and while it is being matched.
+                ((cell | 1) + 1..cell + cells).step_by(2).for_each(|cell| ring.prefetch_read(cell));
                 return Ok(Some(Record { cell, cells, label: word as u32 }));
             }
         }
         Ok(None)
+    }
+
+    /// Starts the trips of the next `cells`. Otherwise each record's would start only once the last had shown its length.
+    #[inline(always)]
+    pub fn fetch_ahead<L: Cells>(&self, ring: &L, cells: usize) {
+        each_line::<L>(self.next.cell..self.next.cell + cells, |cell| ring.prefetch_read(cell));
     }
 
     /// How many cells have been taken but not released.

@@ -28,6 +28,8 @@ const TEND_POLLS: u32 = 64;
 /// Every so many of those times, rings that have gone quiet stop being polled.
 const SWEEP_TENDINGS: u32 = (1 << 18) / TEND_POLLS;
 
+/// Stands for the member to look at next when the poll is over.
+const LAST: usize = usize::MAX;
 const ONE: Polled = Polled { count: 1, has_more: false };
 
 /// The rings that each poll looks at.
@@ -92,7 +94,7 @@ impl Round {
         while let (Some(connection), Some(packet)) = (self.connections.member(index), out.first_mut()) {
             match connection.receiver.take_short(packet) {
                 Err(Miss::Empty) => index += 1,
-                Err(Miss::OutOfRun) => return self.take_rest(out, index, 0, false),
+                Err(Miss::OutOfRun) => return self.take_other(out, index),
                 Ok(()) if connection.is_dialogue() => {
                     connection.note_answer();
                     self.answered = Some(index);
@@ -123,6 +125,18 @@ impl Round {
         };
         let (taken, miss) = connection.receiver.take_shorts(room);
         self.take_rest(out, index + 1, 1 + taken, miss == Some(Miss::OutOfRun))
+    }
+
+    /// Goes on with a poll that has no packet yet, and has found no short message at `index`.
+    #[inline(never)]
+    fn take_other(&mut self, out: &mut [Packet], index: usize) -> Polled {
+        match self.take_any(out, index) {
+            (polled, LAST) => {
+                self.was_busy = true;
+                polled
+            }
+            (polled, next) => self.take_rest(out, next, polled.count, polled.has_more),
+        }
     }
 
     /// Goes on with a poll that has `count` packets, from the member at `index`.
@@ -161,7 +175,7 @@ impl Round {
 
     /// Takes whatever the member at `index` has, which has given nothing in this poll. `out` is not empty. Also says
     /// which member to look at next.
-    #[inline(never)]
+    #[inline(always)]
     fn take_any(&mut self, out: &mut [Packet], index: usize) -> (Polled, usize) {
         let Some(connection) = self.connections.member(index) else { return (Polled::NOTHING, index) };
         let (ep, is_alone, is_polled) =
@@ -170,7 +184,7 @@ impl Round {
         if receiver.is_release_due() {
             receiver.release();
         }
-        let count = if receiver.has_record() { receiver.take_any(room) } else { 0 };
+        let count = if receiver.has_record() { receiver.take_any(room, !is_alone) } else { 0 };
         if receiver.is_corrupt() || count == 0 && !is_polled {
             // A corrupt record has left its place free.
             let count = count + usize::from(self.end_visit(ep, &mut out[count]));
@@ -191,7 +205,7 @@ impl Round {
             self.start_polling(ep);
         }
         let is_last = count > 0 && is_alone && !has_more && !self.was_busy;
-        (Polled { count, has_more }, if is_last { usize::MAX } else { index + 1 })
+        (Polled { count, has_more }, if is_last { LAST } else { index + 1 })
     }
 
     /// Ends the first poll that has found nothing.

@@ -274,6 +274,10 @@ impl Am for SimIface {
         Polled { count, has_more: count == out.len() }
     }
 
+    fn can_leave_rest(&self) -> bool {
+        true
+    }
+
     fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize {
         let read = |state: &mut State, id: EndId| {
             let other = state.ends[id.0].other?;

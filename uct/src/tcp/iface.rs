@@ -410,6 +410,10 @@ impl Am for TcpIface {
         if self.connected.is_empty() || out.is_empty() { Polled::NOTHING } else { self.receive(out) }
     }
 
+    fn can_leave_rest(&self) -> bool {
+        false
+    }
+
     fn recv_into(&mut self, ep: Endpoint, parts: &[BytesMut<'_>]) -> usize {
         let due = self.readable.front() == Some(&ep) && self.input.is_empty() && self.reads_left > 0;
         let Some(connection) = self.endpoints.connection(ep).filter(|_| due) else { return 0 };

@@ -151,6 +151,10 @@ impl Am for VerbsIface {
         self.traffic().map_or(Polled::NOTHING, |traffic| traffic.receive(out))
     }
 
+    fn can_leave_rest(&self) -> bool {
+        false
+    }
+
     fn recv_into(&mut self, _: Endpoint, _: &[BytesMut<'_>]) -> usize {
         0
     }

@@ -25,9 +25,10 @@ pub fn deliver(worker: &Entered, message: ActiveMessage) {
     run_handler(worker, id, reply_ep, &header, item, length);
 }
 
-/// Delivers the short messages that are the next events, all in one buffer until a handler keeps that.
+/// Delivers the short messages that are the next events, all in one buffer until a handler keeps that. True if no
+/// event was behind the last.
 #[inline(never)]
-pub fn deliver_short(worker: &'static Worker) {
+pub fn deliver_short(worker: &'static Worker) -> bool {
     #[repr(align(16))]
     struct Header([u8; SHORT_MESSAGE]);
     let (worker, mut header, spare) = (&worker.reenter(), Header([0; SHORT_MESSAGE]), &worker.handlers.spare);
@@ -39,14 +40,16 @@ pub fn deliver_short(worker: &'static Worker) {
             |data| worker.raw.next_short_message(&mut header.0, data),
         );
         let Some(ShortMessage { id, header_len, data_len, is_last, .. }) = message else {
-            return spare.set(Some(buffer));
+            spare.set(Some(buffer));
+            break;
         };
         let (header, item) = (&header.0[..header_len], Item::Bytes(buffer, 0..data_len));
         spare.set(run_handler(worker, id, ptr::null_mut(), header, item, data_len));
         if is_last {
-            return;
+            return true;
         }
     }
+    false
 }
 
 /// Gives back the data's buffer if the handler has no more use for it.

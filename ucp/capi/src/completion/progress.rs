@@ -41,10 +41,7 @@ fn round(worker: &Entered) -> Option<usize> {
     }
     let progress = worker.raw.progress();
     let work = progress.work();
-    if work != 0 {
-        if progress.has_arrivals() {
-            deliver_short(worker.worker);
-        }
+    if work != 0 && !(progress.has_arrivals() && deliver_short(worker.worker)) {
         take_events(worker);
     }
     (work != 0 || !progress.is_idle()).then_some(work)
@@ -98,6 +95,10 @@ fn take_successes(worker: &Entered) -> bool {
                 |success| succeed_silently(success),
             ) {
                 Next::Success(success) => succeed(worker.worker, success),
+                Next::Last(success) => {
+                    succeed(worker.worker, success);
+                    return false;
+                }
                 Next::Other => return true,
                 Next::Nothing => return false,
             }
@@ -109,10 +110,7 @@ fn take_successes(worker: &Entered) -> bool {
 fn take_other_events(worker: &'static Worker) {
     let worker = &worker.reenter();
     while take_event(worker) {
-        if worker.handlers.are_in_use() {
-            deliver_short(worker.worker);
-        }
-        if !take_successes(worker) {
+        if worker.handlers.are_in_use() && deliver_short(worker.worker) || !take_successes(worker) {
             return;
         }
     }
