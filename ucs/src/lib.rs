@@ -18,6 +18,7 @@ pub mod sync;
 pub mod timer;
 pub mod tree;
 pub mod tsan;
+pub mod turns;
 
 /// Taking events from an epoll set.
 pub mod epoll {

@@ -13,9 +13,10 @@ pub type Mutex<T> = lock_api::Mutex<AnnotatedMutex, T>;
 /// A hold on a [`Mutex`].
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, AnnotatedMutex, T>;
 /// A mutex that its holder may lock again.
-pub type ReentrantMutex<T> = lock_api::ReentrantMutex<AnnotatedMutex, RawThreadId, T>;
+pub(crate) type ReentrantMutex<T> = lock_api::ReentrantMutex<AnnotatedMutex, RawThreadId, T>;
 /// A hold on a [`ReentrantMutex`].
-pub type ReentrantMutexGuard<'a, T> = lock_api::ReentrantMutexGuard<'a, AnnotatedMutex, RawThreadId, T>;
+pub(crate) type ReentrantMutexGuard<'a, T> =
+    lock_api::ReentrantMutexGuard<'a, AnnotatedMutex, RawThreadId, T>;
 
 /// The raw mutex under those.
 pub struct AnnotatedMutex(parking_lot::RawMutex);

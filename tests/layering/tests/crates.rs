@@ -32,6 +32,7 @@ fn ucs() {
         "fatal",
         "barrier",
         "lock",
+        "turns",
         "service",
         "clock",
         "rcache",

@@ -87,7 +87,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Connects it, if it has not connected yet, and blocks until it has. Operations need none of this.
     pub fn wait_connected(&self) -> Result<()> {
-        let connected = self.worker.driver.enter().raw.await_connection(self.id);
+        let connected = self.worker.driver.raw.await_connection(self.id);
         self.worker.driver.note_use();
         connected
     }

@@ -303,7 +303,7 @@ impl<M: Mode> Endpoint<M> {
         if key.memory_type() == MemoryType::Cuda {
             return Err(Status::Unreachable.because("the processor cannot reach a GPU's memory"));
         }
-        let start = self.worker.driver.enter().raw.key_pointer(self.id, key, key.address());
+        let start = self.worker.driver.raw.key_pointer(self.id, key, key.address());
         self.worker.driver.note_use();
         Ok(Mapping {
             memory: SharedMemory { span: Span::new(start?, key.len()) },

@@ -1,9 +1,8 @@
 //! Making, asking about and closing endpoints and listeners.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::Result;
 
 use super::entered::Entered;
 use crate::conn::endpoints;
@@ -14,7 +13,7 @@ use crate::select::Table;
 use crate::types::*;
 use crate::wire::Address;
 use crate::wireup::ConnectionRequest;
-use crate::worker::{Driver, sleep_on};
+use crate::worker::Driver;
 
 impl Entered<'_> {
     /// Makes an endpoint. It can be used at once, and connects when it first is.
@@ -88,24 +87,5 @@ impl Entered<'_> {
         self.dial(ep, |driver, id| driver.state.cx.conns.get(id).is_some_and(|conn| conn.is_self))?;
         self.change(|driver| driver.wireup.forecast(&driver.state.cx, ep))
             .map(|(lanes, tables)| (lanes, tables.all()))
-    }
-
-    /// Connects an endpoint, and waits for that for up to `UCX_CONNECT_TIMEOUT`.
-    pub fn await_connection(&self, ep: EndpointId) -> Result<()> {
-        self.await_if(ep, |_, _| true)
-    }
-
-    pub(super) fn await_if(&self, ep: EndpointId, wanted: impl Fn(&Driver, ConnId) -> bool) -> Result<()> {
-        let mut deadline = None;
-        while !self.dial(ep, &wanted)? {
-            let now = Instant::now();
-            if now > *deadline.get_or_insert(now + self.worker.context.selector.tuning.connect_timeout) {
-                return Err(Status::TimedOut.because("the peer has not answered within UCX_CONNECT_TIMEOUT"));
-            }
-            if self.with_state(|driver| driver.slow_progress() + driver.advance()) == Some(0) {
-                sleep_on(&[&self.worker.poller], Some(Duration::from_millis(1)));
-            }
-        }
-        Ok(())
     }
 }

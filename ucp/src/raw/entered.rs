@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::Result;
-use rucx_ucs::sync::ReentrantMutexGuard;
+use rucx_ucs::turns::Turn;
 use rucx_uct::gpu::{self};
 use rucx_uct::{BytesMut, Span};
 
@@ -29,7 +29,7 @@ use crate::worker::{self, Charge, Driver, Event, Progress, Queued, Shared};
 /// instructions. For most operations that step is the only one. If it gives `false` or `None`, nothing has happened.
 pub struct Entered<'a> {
     pub(super) worker: &'a Shared,
-    _turn: Option<ReentrantMutexGuard<'a, ()>>,
+    _turn: Option<Turn<'a>>,
 }
 
 /// A thread that the worker counts as asleep.
@@ -45,7 +45,7 @@ impl<'a> Entered<'a> {
     /// # Safety
     /// No other thread may have one until this is dropped.
     #[inline(always)]
-    pub(super) unsafe fn new(worker: &'a Shared, turn: Option<ReentrantMutexGuard<'a, ()>>) -> Entered<'a> {
+    pub(super) unsafe fn new(worker: &'a Shared, turn: Option<Turn<'a>>) -> Entered<'a> {
         Entered { worker, _turn: turn }
     }
 

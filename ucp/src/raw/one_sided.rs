@@ -225,13 +225,6 @@ impl Entered<'_> {
         self.start(Buffer::default(), |state, _| blocks::start(state, ep, direction, &mut checked, user_data))
     }
 
-    /// Where a peer's address lies in this process, for as long as `key` exists. To map it, an endpoint to this host
-    /// first connects. For a region of device memory it is a device's address.
-    pub fn key_pointer(&self, ep: EndpointId, key: &RemoteKey, at: RemoteAddress) -> Result<*mut u8> {
-        self.await_if(ep, |driver, id| driver.wireup.is_near(&driver.state.cx, id))?;
-        self.change(|driver| rma::pointer(&driver.state.cx, ep, (at, key)))
-    }
-
     /// Whether an operation through `key` would end within its call. The endpoint starts to connect if it has not.
     pub fn is_mapped(&self, ep: EndpointId, key: &RemoteKey) -> Result<bool> {
         self.dial(ep, |_, _| true)?;

@@ -5,22 +5,24 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::Result;
-use rucx_ucs::sync::ReentrantMutex;
+use rucx_ucs::turns::{Turn, Turns};
+use rucx_ucs::{Result, Status};
+use rucx_uct::RemoteAddress;
 
 use super::context::Context;
 use super::entered::{Entered, Sleeper};
-use crate::memory::inherited;
+use crate::memory::{RemoteKey, inherited};
+use crate::ops::rma;
 use crate::report::WorkerReport;
-use crate::types::{Armed, ThreadMode};
+use crate::types::{Armed, ConnId, EndpointId, ThreadMode};
 use crate::wire::{self, Address};
-use crate::worker::{self, AsyncProgress, NAP, Shared, WakeupFd, sleep_on};
+use crate::worker::{self, AsyncProgress, Driver, NAP, Shared, WakeupFd, sleep_on};
 
 /// Sends and receives. Dropping it shuts it down.
 pub struct Worker {
     shared: Arc<Shared>,
     /// Orders the threads in multi-threaded mode. It is held across callbacks, to keep their order too.
-    turn: Option<ReentrantMutex<()>>,
+    turns: Option<Box<Turns>>,
     context: Context,
     event_fd: OnceLock<WakeupFd>,
     _async_progress: AsyncProgress,
@@ -40,11 +42,11 @@ impl Worker {
         let shared = Shared::new(&context.0, mode, name)?;
         let _async_progress = AsyncProgress::start(&shared)?;
         worker::enlist(&shared);
-        let (turn, _report) =
-            ((mode == ThreadMode::Multi).then(ReentrantMutex::default), WorkerReport::publish(&shared));
+        let (turns, _report) =
+            ((mode == ThreadMode::Multi).then(Box::default), WorkerReport::publish(&shared));
         Ok(Worker {
             shared,
-            turn,
+            turns,
             context: context.clone(),
             event_fd: OnceLock::new(),
             _async_progress,
@@ -75,16 +77,24 @@ impl Worker {
     /// Whether entering it takes a mutex.
     #[inline(always)]
     pub fn takes_turns(&self) -> bool {
-        self.turn.is_some()
+        self.turns.is_some()
     }
 
     /// The right to use it. In multi-threaded mode this waits for other threads; it may be nested.
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
-        // In a forked child, a thread that no longer exists may hold the mutex.
-        let turn = self.turn.as_ref().filter(|_| !self.shared.is_inherited()).map(ReentrantMutex::lock);
+        let turn = self.turns.as_deref().and_then(
+            #[inline(always)]
+            |turns| turns.take_if_favoured().or_else(|| self.await_turn(turns)),
+        );
         // SAFETY: threads take turns, by the mutex or by the promise made to `new`.
         unsafe { Entered::new(&self.shared, turn) }
+    }
+
+    #[inline(never)]
+    fn await_turn<'a>(&self, turns: &'a Turns) -> Option<Turn<'a>> {
+        // In a forked child, a thread that no longer exists may have its turn.
+        (!self.shared.is_inherited()).then(|| turns.take())
     }
 
     /// What a progress call that [is idle](crate::raw::Progress::is_idle) leaves for this thread to do outside the
@@ -107,6 +117,33 @@ impl Worker {
             if action.naps || action.is_slow_due { driver.resume(action.naps) } else { 0 }
         });
         work.unwrap_or(0)
+    }
+
+    /// Connects an endpoint, and waits for that for up to `UCX_CONNECT_TIMEOUT`.
+    pub fn await_connection(&self, ep: EndpointId) -> Result<()> {
+        self.await_if(ep, |_, _| true)
+    }
+
+    /// Where a peer's address lies in this process, for as long as `key` exists. To map it, an endpoint to this host
+    /// first connects. For a region of device memory it is a device's address.
+    pub fn key_pointer(&self, ep: EndpointId, key: &RemoteKey, at: RemoteAddress) -> Result<*mut u8> {
+        self.await_if(ep, |driver, id| driver.wireup.is_near(&driver.state.cx, id))?;
+        self.enter().change(|driver| rma::pointer(&driver.state.cx, ep, (at, key)))
+    }
+
+    /// Other threads have their turns while it sleeps.
+    fn await_if(&self, ep: EndpointId, wanted: impl Fn(&Driver, ConnId) -> bool) -> Result<()> {
+        let mut deadline = None;
+        while !self.enter().dial(ep, &wanted)? {
+            let now = Instant::now();
+            if now > *deadline.get_or_insert(now + self.shared.context.selector.tuning.connect_timeout) {
+                return Err(Status::TimedOut.because("the peer has not answered within UCX_CONNECT_TIMEOUT"));
+            }
+            if self.enter().with_state(|driver| driver.slow_progress() + driver.advance()) == Some(0) {
+                sleep_on(&[&self.shared.poller], Some(Duration::from_millis(1)));
+            }
+        }
+        Ok(())
     }
 
     /// Wakes whoever sleeps on it, now or next. Any thread may call this.

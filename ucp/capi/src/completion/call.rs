@@ -15,7 +15,7 @@ use crate::boundary::{Object, null, report};
 use crate::handles::datatype::gather;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::request::{Operation, Owner, Request};
-use crate::handles::worker::{Entered, Worker};
+use crate::handles::worker::{Entered, Threads, Worker};
 
 /// `FORCE_IMM_CMPL` is met by sending a copy: one of up to this size, while fewer than so many wait.
 const MAX_FORCED_BYTES: usize = 8 << 10;
@@ -91,7 +91,7 @@ fn refuse(params: Params, operation: Operation, error: Error) -> ucs_status_ptr_
 /// # Safety
 /// As for [`Call::on_endpoint`].
 #[inline(always)]
-pub unsafe fn first_step(
+pub unsafe fn first_step<T: Threads>(
     ep: ucp_ep_h,
     operation: Operation,
     (buffer, count): (*const c_void, usize),
@@ -122,7 +122,7 @@ pub unsafe fn first_step(
         },
     );
     let Some(data) = data else { return false };
-    endpoint.worker.enter_alone().is_some_and(
+    T::enter(endpoint.worker).is_some_and(
         #[inline(always)]
         |worker| step(&worker.raw, endpoint.id, data, params),
     )
@@ -225,12 +225,12 @@ impl Call {
     /// The first step of [`Call::receive`], which is only to post it. If nothing comes of that, `rest` must
     /// [finish](Call::finish) the request. `None` if there is no request to be had at once.
     #[inline(always)]
-    pub fn try_post(
+    pub fn try_post<T: Threads>(
         self,
         step: impl FnOnce(&raw::Entered<'_>, UserData) -> Option<RequestId>,
         rest: impl FnOnce(Request) -> ucs_status_ptr_t,
     ) -> Option<ucs_status_ptr_t> {
-        let worker = self.worker.enter_alone()?;
+        let worker = T::enter(self.worker)?;
         let request = match self.params.request() {
             Some(request) => self.open(request?, Owner::Caller),
             None => self.open(self.worker.requests.take_free()?, Owner::Program),

@@ -10,7 +10,7 @@ use super::messages::{deliver, deliver_short};
 use super::requests::{complete, run_deferred, succeed, succeed_silently};
 use crate::abi::*;
 use crate::handles::request::Request;
-use crate::handles::worker::{Entered, Worker};
+use crate::handles::worker::{Alone, Entered, Threads, Worker};
 
 /// Over TCP a poll is a system call, which would cost more than the receive whose callback was deferred. But a program
 /// that always has such a callback must still hear from its peers.
@@ -19,7 +19,7 @@ const CALLS_PER_POLL: u8 = 16;
 /// Moves data and runs the callbacks that are due. Non-zero if anything happened.
 #[inline(always)]
 pub fn progress(worker: &'static Worker) -> usize {
-    let work = match worker.enter_alone() {
+    let work = match Alone::enter(worker) {
         Some(worker) => round(&worker),
         None => round_in_turn(worker),
     };

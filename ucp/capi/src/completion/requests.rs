@@ -10,7 +10,7 @@ use super::failure::{failed, refused, settle};
 use crate::abi::*;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::request::{Operation, Owner, Request};
-use crate::handles::worker::{Deferred, Entered, Worker};
+use crate::handles::worker::{Alone, Deferred, Entered, InTurn, Threads, Worker};
 
 /// The user data of an operation that has no request. Any other odd one carries a copy of its operation's data.
 pub(crate) const DETACHED: UserData = UserData(1);
@@ -147,13 +147,17 @@ pub fn run_deferred(worker: &Worker) -> usize {
 /// The program has no more use for `request`. With `silence`, a callback that has yet to run never does.
 #[inline(always)]
 pub fn release(request: Request, silence: bool) {
-    if request.owner() == Owner::Program
-        && request.status() == ucs_status_t::OK
-        && let Some(worker) = Worker::of_request(request).enter_alone()
-    {
-        return worker.requests.put(request);
+    if !recycle::<Alone>(request) {
+        release_any(request, silence);
     }
-    release_any(request, silence);
+}
+
+/// Returns a request to its pool, if it has succeeded.
+#[inline(always)]
+fn recycle<T: Threads>(request: Request) -> bool {
+    request.owner() == Owner::Program
+        && request.status() == ucs_status_t::OK
+        && T::enter(Worker::of_request(request)).map(|worker| worker.requests.put(request)).is_some()
 }
 
 /// By its ABI it never unwinds, so its caller needs no frame.
@@ -161,7 +165,7 @@ pub fn release(request: Request, silence: bool) {
 #[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
 extern "C" fn release_any(request: Request, silence: bool) {
     // One that ended at once was never told its worker.
-    if request.owner() == Owner::Caller && request.is_completed() {
+    if recycle::<InTurn>(request) || request.owner() == Owner::Caller && request.is_completed() {
         return;
     }
     let Some(worker) = Worker::of_request(request).enter_if_ours() else { return };

@@ -15,7 +15,7 @@ use crate::handles::am_data::Item;
 use crate::handles::am_handlers::Handler;
 use crate::handles::datatype::{packed_size, scatter};
 use crate::handles::request::Operation;
-use crate::handles::worker::Worker;
+use crate::handles::worker::{Alone, Worker};
 
 #[inline(always)]
 fn am_id(id: c_uint) -> Result<AmId> {
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: the caller's contract.
     unsafe {
         let is_done = header_length == 0
-            && first_step(
+            && first_step::<Alone>(
                 ep,
                 Operation::AmSend,
                 (buffer, count),

@@ -15,6 +15,7 @@ use crate::handles::datatype::Datatype;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::memory::RemoteKey;
 use crate::handles::request::Operation;
+use crate::handles::worker::Alone;
 
 // The older fetching call numbers its operations as the newest does.
 const _: () = assert!(UCP_ATOMIC_FETCH_OP_FXOR as u32 == UCP_ATOMIC_OP_XOR as u32);
@@ -105,7 +106,7 @@ unsafe fn start(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.
     unsafe {
-        let is_done = first_step(
+        let is_done = first_step::<Alone>(
             ep,
             Operation::Atomic,
             (std::ptr::null(), 1),

@@ -257,7 +257,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
         if key.raw.memory_type() == MemoryType::Cuda {
             return Ok(Status::Unreachable.into());
         }
-        match key.worker.enter()?.raw.key_pointer(key.endpoint, &key.raw, RemoteAddress(raddr)) {
+        match key.worker.ours()?.shared.key_pointer(key.endpoint, &key.raw, RemoteAddress(raddr)) {
             Ok(pointer) => addr_p.set(pointer.cast()),
             // Programs ask in order to find out, so this answer is not worth a line in the log.
             Err(error) if error.status() == Status::Unreachable => return Ok(Status::Unreachable.into()),

@@ -14,7 +14,7 @@ use crate::handles::datatype::BYTES;
 use crate::handles::endpoint::Endpoint;
 use crate::handles::memory::RemoteKey;
 use crate::handles::request::Operation;
-use crate::handles::worker::Worker;
+use crate::handles::worker::{Alone, Worker};
 
 fn bytes() -> ucp_request_param_t {
     ucp_request_param_t::of(BYTES.0, 0)
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.
     unsafe {
-        let is_done = first_step(
+        let is_done = first_step::<Alone>(
             ep,
             Operation::Put,
             (buffer, count),
@@ -174,7 +174,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.
     unsafe {
-        let is_done = first_step(
+        let is_done = first_step::<Alone>(
             ep,
             Operation::Get,
             (buffer, count),

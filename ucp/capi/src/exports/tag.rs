@@ -11,7 +11,7 @@ use crate::boundary::{Object, Out, end_process, guard, invalid, non_null};
 use crate::completion::call::{Call, first_step, run};
 use crate::completion::params::Params;
 use crate::handles::request::{Operation, Request};
-use crate::handles::worker::Worker;
+use crate::handles::worker::{Alone, InTurn, Threads, Worker};
 
 /// What a probe returns for a message that it found and left. No claimed message has these bits.
 const UNCLAIMED: ucp_tag_message_h = ptr::without_provenance_mut(1);
@@ -53,8 +53,17 @@ unsafe fn send(
 ) -> ucs_status_ptr_t {
     let arguments = Arguments { ep, buffer, count, tag, param };
     // SAFETY: the caller's contract.
+    unsafe { send_as::<Alone>(&arguments, send_in_turn) }
+}
+
+#[inline(always)]
+unsafe fn send_as<T: Threads>(
+    arguments @ &Arguments { ep, buffer, count, tag, param }: &Arguments,
+    otherwise: unsafe extern "C" fn(&Arguments) -> ucs_status_ptr_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
     unsafe {
-        match first_step(
+        match first_step::<T>(
             ep,
             Operation::TagSend,
             (buffer, count),
@@ -65,10 +74,16 @@ unsafe fn send(
             true => ptr::null_mut(),
             false => {
                 seldom();
-                send_any(&arguments)
+                otherwise(arguments)
             }
         }
     }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_in_turn(arguments: &Arguments) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe { send_as::<InTurn>(arguments, send_any) }
 }
 
 #[inline(never)]
@@ -99,20 +114,55 @@ unsafe extern "C" fn send_any(&Arguments { ep, buffer, count, tag, param }: &Arg
     )
 }
 
+type Receive = unsafe extern "C" fn(
+    ucp_worker_h,
+    *mut c_void,
+    usize,
+    ucp_tag_t,
+    ucp_tag_t,
+    *const ucp_request_param_t,
+) -> ucs_status_ptr_t;
+
 #[inline(always)]
 unsafe fn receive(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
+    wanted: (ucp_tag_t, ucp_tag_t),
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe { receive_as::<Alone>(worker, buffer, count, wanted, param, receive_in_turn) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive_in_turn(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the caller's contract.
+    unsafe { receive_as::<InTurn>(worker, buffer, count, (tag, mask), param, receive_any) }
+}
+
+#[inline(always)]
+unsafe fn receive_as<T: Threads>(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
     (tag, mask): (ucp_tag_t, ucp_tag_t),
     param: *const ucp_request_param_t,
+    otherwise: Receive,
 ) -> ucs_status_ptr_t {
     // SAFETY: the caller's contract.
     unsafe {
         if let (Some(worker), Some(params)) = (Worker::optional(worker), Params::optional(param))
             && let Some(into) =
                 params.plain(buffer, count, NOT_ONLY_POSTED, |_| !params.has_any(NOT_ONLY_POSTED))
-            && let Some(returned) = Call::new(worker, Operation::TagReceive, params).try_post(
+            && let Some(returned) = Call::new(worker, Operation::TagReceive, params).try_post::<T>(
                 #[inline(always)]
                 |raw, user_data| raw.try_post(Tag(tag), TagMask(mask), into, user_data),
                 #[inline(always)]
@@ -121,7 +171,7 @@ unsafe fn receive(
         {
             return returned;
         }
-        receive_any(worker, buffer, count, tag, mask, param)
+        otherwise(worker, buffer, count, tag, mask, param)
     }
 }
 
@@ -138,7 +188,7 @@ unsafe extern "C" fn receive_unposted(
     let worker = Worker::of_request(request);
     // SAFETY: the first step has seen the parameters, and the buffer is writable until the request completes.
     unsafe {
-        let Some((params, entered)) = Params::optional(param).zip(worker.enter_alone()) else {
+        let (Some(params), entered) = (Params::optional(param), worker.reenter()) else {
             end_process("internal error: a receive's first step was taken without cause")
         };
         let call =

@@ -49,7 +49,7 @@ pub struct Worker {
 
 object!(Worker, ucp_worker, "the worker");
 
-/// A worker that this thread may use. In multi-threaded mode it holds the worker's recursive mutex.
+/// A worker that this thread may use. In multi-threaded mode it holds this thread's turn.
 pub struct Entered {
     pub worker: &'static Worker,
     pub raw: raw::Entered<'static>,
@@ -61,6 +61,41 @@ impl Deref for Entered {
     #[inline(always)]
     fn deref(&self) -> &Worker {
         self.worker
+    }
+}
+
+/// How a worker's threads share it. A first step is compiled once for each way, so that one thread pays for no turns.
+pub trait Threads: Sized + Deref<Target = Entered> {
+    /// `None` if the worker is shared in the other way.
+    fn enter(worker: &'static Worker) -> Option<Self>;
+}
+
+/// A worker that one thread uses at a time. There is nothing to drop. In a forked child the raw layer refuses it.
+pub type Alone = ManuallyDrop<Entered>;
+
+/// A multi-threaded worker.
+pub struct InTurn(Entered);
+
+impl Threads for Alone {
+    #[inline(always)]
+    fn enter(worker: &'static Worker) -> Option<Alone> {
+        if worker.shared.takes_turns() { None } else { Some(ManuallyDrop::new(worker.reenter())) }
+    }
+}
+
+impl Threads for InTurn {
+    #[inline(always)]
+    fn enter(worker: &'static Worker) -> Option<InTurn> {
+        if worker.shared.takes_turns() { worker.enter_if_ours().map(InTurn) } else { None }
+    }
+}
+
+impl Deref for InTurn {
+    type Target = Entered;
+
+    #[inline(always)]
+    fn deref(&self) -> &Entered {
+        &self.0
     }
 }
 
@@ -93,12 +128,6 @@ impl Worker {
     #[inline(always)]
     pub fn reenter(&'static self) -> Entered {
         Entered { worker: self, raw: self.shared.enter() }
-    }
-
-    /// Enters a worker that needs no mutex, and so has nothing to drop. In a forked child the raw layer refuses it.
-    #[inline(always)]
-    pub fn enter_alone(&'static self) -> Option<ManuallyDrop<Entered>> {
-        if self.shared.takes_turns() { None } else { Some(ManuallyDrop::new(self.reenter())) }
     }
 
     #[inline(always)]

@@ -205,7 +205,7 @@ impl Member {
 
 fn mapped(peer: &Peer, key: &RemoteKey) -> Result<Option<Span>> {
     let (endpoint, _) = peer.connect()?;
-    match peer.worker.raw.enter().key_pointer(endpoint, key, key.address()) {
+    match peer.worker.raw.key_pointer(endpoint, key, key.address()) {
         Ok(start) => Ok(Some(Span::new(start, key.len()))),
         Err(error) if error.status() == Status::Unreachable => Ok(None),
         Err(error) => Err(error),
