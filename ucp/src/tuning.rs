@@ -155,4 +155,11 @@ impl Tuning {
             },
         }
     }
+
+    /// Whether a setting says that a message of `len` bytes does not wait for its receiver, at least for some peers.
+    pub fn keeps_eager(&self, len: usize, is_buffered: bool) -> bool {
+        let ByLocality { intra, inter } = self.rendezvous_from;
+        is_buffered && len < self.buffered_below
+            || [intra, inter].into_iter().filter_map(Auto::given).any(|size| (len as u64) < size.bytes())
+    }
 }

@@ -8,6 +8,7 @@ use std::slice;
 use std::sync::Arc;
 
 use rucx_ucs::{Result, Status};
+use rucx_uct::Bytes;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::loan::Loan;
@@ -251,7 +252,8 @@ pub trait Unpack: Send + 'static {
 
 /// Sends a [`Pack`], or receives into an [`Unpack`].
 ///
-/// The value is packed whole as the send starts, and unpacked whole as the receive ends, on the caller's thread.
+/// A short value is packed as its send starts, and unpacked as its receive ends. A long one is converted a piece at a
+/// time while the other pieces travel, by whichever thread makes the worker's progress.
 ///
 /// ```
 /// use rucx_ucp::{Context, Pack, Packed, Result, Tag};
@@ -281,14 +283,20 @@ pub struct Packed<T>(Box<Unpacked<T>>);
 #[derive(Debug)]
 struct Unpacked<T> {
     value: T,
-    /// What the value was made from, for a dropped receive to put back.
-    bytes: HeapBuf,
+    /// What the value was made from, for a dropped receive to put back. `None` if that is not kept.
+    bytes: Option<Vec<u8>>,
 }
 
 impl<T> Packed<T> {
-    /// Wraps `value`.
+    /// Wraps `value`. A receive into it keeps a copy of the message, which it puts back if it is dropped.
     pub fn new(value: T) -> Packed<T> {
-        Packed(Box::new(Unpacked { value, bytes: HeapBuf::default() }))
+        Packed(Box::new(Unpacked { value, bytes: Some(Vec::new()) }))
+    }
+
+    /// The same, but a receive keeps no copy. If it is dropped once it has matched, the next receive of that message
+    /// fails.
+    pub fn without_copy(value: T) -> Packed<T> {
+        Packed(Box::new(Unpacked { value, bytes: None }))
     }
 
     /// Gives the value back.
@@ -312,14 +320,15 @@ impl<T: Pack> Readable for Packed<T> {
 impl<T: Unpack> Writable for Packed<T> {
     unsafe fn write_with<R>(&mut self, start: impl FnOnce(Data<'_>) -> R) -> R {
         let Unpacked { value, bytes } = &mut *self.0;
-        *bytes = HeapBuf::default();
+        *bytes = bytes.as_ref().map(|_| Vec::new());
         let size = value.capacity();
         let convert = Convert::Unpack(NonNull::from(value), NonNull::from(bytes));
         start(Data::Generic(Box::new(Converter { size, convert })))
     }
 
     fn take_copy(&mut self) -> Option<HeapBuf> {
-        Some(mem::take(&mut self.0.bytes))
+        let bytes = self.0.bytes.as_mut().map(mem::take).unwrap_or_default();
+        Some(HeapBuf::copy_of(Bytes::of(&bytes)).unwrap_or_default())
     }
 
     fn loan(&self) -> Option<Loan> {
@@ -335,7 +344,7 @@ struct Converter {
 
 enum Convert {
     Pack(NonNull<dyn Pack>),
-    Unpack(NonNull<dyn Unpack>, NonNull<HeapBuf>),
+    Unpack(NonNull<dyn Unpack>, NonNull<Option<Vec<u8>>>),
 }
 
 // SAFETY: it stands for a `&mut` to a value that is `Send`.
@@ -371,9 +380,11 @@ impl raw::Generic for Converter {
         // SAFETY: the request leaves both alone.
         let (value, bytes) = unsafe { (value.as_mut(), bytes.as_mut()) };
         // With no memory for the copy, only putting it back fails.
-        *bytes = HeapBuf::new(from.len()).unwrap_or_default();
-        if bytes.len() == from.len() {
-            bytes.copy_from_slice(from);
+        if let Some(bytes) = bytes
+            && bytes.len() == offset
+            && bytes.try_reserve(from.len()).is_ok()
+        {
+            bytes.extend_from_slice(from);
         }
         contain("unpack", || value.unpack(offset, from))
     }

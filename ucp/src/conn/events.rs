@@ -22,6 +22,8 @@ pub(crate) enum QueuedEvent {
         waiting: Option<(RequestId, usize)>,
     },
     Notice(ConnId, RemoteAccess),
+    /// A request has a piece to pack or unpack.
+    Convert(RequestId),
     EndpointFailed(EndpointId, Error),
     /// The next client that wire-up holds.
     Client,

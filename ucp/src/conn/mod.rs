@@ -15,6 +15,7 @@ mod one_sided;
 mod rdma_op;
 mod send_queue;
 
+pub(crate) mod convert;
 pub(crate) mod disconnect;
 pub(crate) mod ending;
 pub(crate) mod endpoints;

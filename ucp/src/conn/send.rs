@@ -362,6 +362,16 @@ pub(crate) fn queue_granted(cx: &mut Cx, conn_id: ConnId, id: RequestId) -> Resu
     Ok(())
 }
 
+/// Queues such a send again, if it has paused.
+pub(crate) fn unpause(cx: &mut Cx, id: RequestId) {
+    if let Some(request) = cx.requests.get_mut(id)
+        && let (Stage::Paused { receive }, conn) = (request.stage, request.conn)
+    {
+        request.stage = Stage::Granted { receive };
+        queue_granted(cx, conn, id).unwrap_or_else(|error| cx.fail(conn, error));
+    }
+}
+
 /// Queues a flush or a close that has only the connection left to wait for.
 pub(crate) fn queue_confirmation(cx: &mut Cx, conn_id: ConnId, id: RequestId) {
     let Some(conn) = cx.conns.get_mut(conn_id) else { return };

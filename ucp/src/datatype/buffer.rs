@@ -1,8 +1,8 @@
 //! The caller's data, in whatever layout. Making a [`Buffer`] is where its memory is promised; using one is safe.
 //!
-//! A generic datatype is user code, which never runs under the worker's lock. It is packed whole before a send
-//! starts, and unpacked whole as a receive is handed back. A GPU's memory is never shown as it is: its windows are
-//! staging buffers.
+//! A generic datatype is user code, which never runs under the worker's lock. It is packed before a send starts and
+//! unpacked as a receive is handed back, or else a piece at a time by a [`Conversion`]. A GPU's memory is never shown
+//! as it is: its windows are staging buffers.
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -14,6 +14,8 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::gpu::{self, Gpu, Staged};
 use rucx_uct::{Bytes, BytesMut, MAX_IOV, Span};
 
+use super::conversion::{Conversion, Direction};
+use super::generic::{Generic, pack};
 use super::heap_buf::HeapBuf;
 use super::memh::Memh;
 use crate::types::Outcome;
@@ -36,16 +38,6 @@ impl Data<'_> {
     pub(crate) fn span(&self) -> Option<Span> {
         if let Data::Bytes(span) | Data::Registered(span, _) = *self { Some(span) } else { None }
     }
-}
-
-/// A datatype that the caller converts to and from bytes.
-pub trait Generic: Send {
-    /// How many bytes it packs to, or has room for.
-    fn packed_size(&mut self) -> usize;
-    /// Writes some of the bytes from `offset` on, and says how many.
-    fn pack(&mut self, offset: usize, into: Span) -> Result<usize>;
-    /// Takes the bytes at `offset`.
-    fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()>;
 }
 
 /// As many pieces as a transport takes at once.
@@ -138,6 +130,10 @@ struct Extra {
     cursor: Cell<(usize, usize)>,
     owned: HeapBuf,
     unpacker: Option<Box<dyn Generic>>,
+    /// Whether the length that a failure reports is that of bytes which have arrived.
+    keeps_partial: bool,
+    /// There are then no pieces.
+    conversion: Option<Box<Conversion>>,
     /// A GPU's memory. There are then no pieces.
     staged: Option<RefCell<Staged>>,
     memh: Option<Memh>,
@@ -151,7 +147,25 @@ impl Buffer {
     #[inline(always)]
     pub unsafe fn source(data: Data<'_>) -> Result<Buffer> {
         // SAFETY: the caller's promise.
-        unsafe { Buffer::new(data, |generic| pack(generic).map(Buffer::owning)) }
+        unsafe { Buffer::new(data, |generic| Buffer::packing(generic, |_| false)) }
+    }
+
+    /// What a generic datatype packs. That is done now, unless it `is_piecewise` at its size.
+    pub fn packing(
+        mut generic: Box<dyn Generic>,
+        is_piecewise: impl FnOnce(usize) -> bool,
+    ) -> Result<Buffer> {
+        let total = generic.packed_size();
+        if is_piecewise(total) {
+            let conversion = Some(Box::new(Conversion::new(generic, Direction::Pack { total })));
+            return Ok(Buffer::apart(
+                total,
+                Extra { pieces: Some(Vec::new()), conversion, ..Extra::default() },
+            ));
+        }
+        let owned = HeapBuf::unfilled(total)?;
+        pack(&mut *generic, 0, owned.span(), total)?;
+        Ok(Buffer::owning(owned))
     }
 
     /// A place to receive into.
@@ -247,6 +261,21 @@ impl Buffer {
         self.extra().is_some_and(|extra| extra.staged.is_some())
     }
 
+    /// Its generic datatype, if that is converted a piece at a time.
+    #[inline(always)]
+    pub fn conversion(&self) -> Option<&Conversion> {
+        self.extra()?.conversion.as_deref()
+    }
+
+    pub fn conversion_mut(&mut self) -> Option<&mut Conversion> {
+        if let More::Extra(extra) = &mut self.more { extra.conversion.as_deref_mut() } else { None }
+    }
+
+    /// Whether the owner is in the middle of converting a piece.
+    pub fn is_converting(&self) -> bool {
+        self.conversion().is_some_and(Conversion::is_lent)
+    }
+
     pub fn memh(&self) -> Option<&Memh> {
         self.extra()?.memh.as_ref()
     }
@@ -302,10 +331,27 @@ impl Buffer {
         {
             // Until then there is no memory behind the length.
             let wanted = mem::replace(&mut self.whole, Span::EMPTY).len().min(len);
-            extra.owned = HeapBuf::new(wanted)?;
+            extra.owned = HeapBuf::unfilled(wanted)?;
             self.whole = extra.owned.span();
         }
         Ok(())
+    }
+
+    /// Has a generic sink unpack what it has even if its operation fails, as the read of a stream must.
+    pub fn keep_partial(&mut self) {
+        if let More::Extra(extra) = &mut self.more {
+            extra.keeps_partial = true;
+        }
+    }
+
+    /// Has a generic sink unpack a piece at a time, and so need no [`Buffer::prepare`].
+    pub fn unpack_piecewise(&mut self) {
+        if let More::Extra(extra) = &mut self.more
+            && let Some(generic) = extra.unpacker.take()
+        {
+            extra.pieces = Some(Vec::new());
+            extra.conversion = Some(Box::new(Conversion::new(generic, Direction::Unpack)));
+        }
     }
 
     /// Shows `each` the host's pieces of the `len` bytes at `offset`, for as long as it says true.
@@ -316,6 +362,9 @@ impl Buffer {
             _ = !part.is_empty() && each(part);
             return;
         };
+        if let Some(conversion) = &extra.conversion {
+            return conversion.walk(offset, len, each);
+        }
         let (mut index, mut start) = Some(extra.cursor.get()).filter(|at| at.1 <= offset).unwrap_or((0, 0));
         while let Some(piece) = pieces.get(index).filter(|piece| start + piece.len() <= offset) {
             (index, start) = (index + 1, start + piece.len());
@@ -449,26 +498,15 @@ impl Extra {
         if let Some(Err(error)) = self.staged.filter(|_| arrived).map(|staged| staged.into_inner().settle()) {
             outcome.error = Some(error);
         }
+        if let Some(Err(error)) = self.conversion.filter(|_| arrived).map(|conversion| conversion.finish()) {
+            outcome.error = Some(error);
+        }
         let bytes = &self.owned[..outcome.length.min(self.owned.len())];
-        if let Some(mut unpacker) = self.unpacker.filter(|_| arrived && !bytes.is_empty())
+        if let Some(mut unpacker) =
+            self.unpacker.filter(|_| (arrived || self.keeps_partial) && !bytes.is_empty())
             && let Err(error) = unpacker.unpack(0, bytes)
         {
             outcome.error = Some(error);
         }
     }
-}
-
-fn pack(mut generic: Box<dyn Generic>) -> Result<HeapBuf> {
-    let (all, mut done) = (HeapBuf::new(generic.packed_size())?, 0);
-    while done < all.len() {
-        let room = all.span().skip(done);
-        match generic.pack(done, room)? {
-            packed if (1..=room.len()).contains(&packed) => done += packed,
-            packed => {
-                let cause = format!("a generic datatype packed {packed} bytes when asked for {}", room.len());
-                return Err(Status::InvalidParam.because(cause));
-            }
-        }
-    }
-    Ok(all)
 }

@@ -172,9 +172,7 @@ pub(crate) fn fetch(
     let added = state.cx.requests.add(user_data, Op::AmFetch, into, Default::default()).map(|(id, _)| id);
     let id = added.inspect_err(|error| decline(state, body, Some(error.status())))?;
     let rts = state.intakes.note_decision(&mut state.cx, (conn, send)).unwrap_or(Rts::bare(send, length));
-    if rendezvous::tie(state, id, conn, rts.length, Some(send)) {
-        rendezvous::receive(state, id, conn, rts);
-    }
+    rendezvous::receive(state, id, conn, rts);
     Ok(Started::Pending(id))
 }
 

@@ -53,8 +53,9 @@ impl Handovers {
         }
     }
 
-    /// Has an unmatched send move to the receiver's worker soon.
+    /// Has an unmatched send move to the receiver's worker soon, and a paced one go on.
     pub(super) fn soon(&mut self, cx: &mut Cx, id: RequestId) {
+        send::unpause(cx, id);
         let Some(request) = cx.requests.get(id).filter(|request| request.stage == Stage::Unmatched) else {
             return;
         };

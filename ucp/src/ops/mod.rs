@@ -12,6 +12,7 @@ mod wind_up;
 pub(crate) mod am;
 pub(crate) mod blocks;
 pub(crate) mod close;
+pub(crate) mod convert;
 pub(crate) mod flush;
 pub(crate) mod list;
 pub(crate) mod put_back;

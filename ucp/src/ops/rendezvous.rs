@@ -6,7 +6,7 @@ use super::choose;
 use super::intake::Sender;
 use super::state::State;
 use crate::conn::{Cx, ending, ledger, send};
-use crate::datatype::Buffer;
+use crate::datatype::{Buffer, WHOLE};
 use crate::matching::Body;
 use crate::proto::{Protocols, rts};
 use crate::request::{Op, Owner, Place, Stage};
@@ -39,9 +39,19 @@ pub(super) fn tie(
     false
 }
 
-/// Gives the data of an RTS to a receive that has been tied to it.
+/// Ties a receive to an RTS, and gives it the data.
 pub(super) fn receive(state: &mut State, id: RequestId, conn: ConnId, rts: Rts) {
-    match state.intakes.has((conn, rts.send)) {
+    let is_taken_in = state.intakes.has((conn, rts.send));
+    if let Some(receive) = state.cx.requests.get_mut(id)
+        && rts.length.min(receive.buffer.len()) > WHOLE
+        && !is_taken_in
+    {
+        receive.buffer.unpack_piecewise();
+    }
+    if !tie(state, id, conn, rts.length, Some(rts.send)) {
+        return;
+    }
+    match is_taken_in {
         true => state.intakes.claim(&mut state.cx, (conn, rts.send), Some(id)),
         false => _ = fetch(&mut state.cx, &mut state.protocols, id, rts),
     }
@@ -65,6 +75,7 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
     };
     let key = choose::key(Operation::Fetch, &receive.buffer, link, &cx.registrations);
     let remote = match (rts.offer, key.local) {
+        _ if receive.buffer.conversion().is_some() => Remote::Messages,
         (Some(Offer::Claim(claim)), _) if claim.gpu == GpuUse::Read => Remote::Gpu,
         (Some(Offer::Claim(claim)), Local::Gpu) if claim.gpu == GpuUse::Write => Remote::Pinned,
         (Some(Offer::Claim(claim)), _) if !claim.helps => Remote::Unaided,

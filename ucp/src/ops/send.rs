@@ -24,17 +24,19 @@ fn tag_key(mode: SendMode, buffer: &Buffer, link: &Link, registrations: &Registr
     let key = choose::key(Operation::Tag, buffer, link, registrations);
     let burst =
         if buffer.len() > MAX_SHORT && key.local == Local::Contiguous { link.burst() } else { Burst::No };
-    SelectKey {
-        burst,
-        delivery: if mode == SendMode::Buffered { Delivery::Buffered } else { Delivery::ByCost },
-        ..key
-    }
+    let delivery = match mode {
+        _ if buffer.conversion().is_some() => Delivery::Rendezvous,
+        SendMode::Buffered => Delivery::Buffered,
+        _ => Delivery::ByCost,
+    };
+    SelectKey { burst, delivery, ..key }
 }
 
 #[inline(always)]
 fn am_key(delivery: AmDelivery, buffer: &Buffer, link: &Link, registrations: &Registrations) -> SelectKey {
     let delivery = match delivery {
         AmDelivery::Announced => Delivery::Rendezvous,
+        _ if buffer.conversion().is_some() => Delivery::Rendezvous,
         AmDelivery::ByCost if buffer.len() > 0 => Delivery::ByCost,
         _ => Delivery::Eager,
     };

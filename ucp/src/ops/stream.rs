@@ -169,6 +169,7 @@ impl Streams {
         let (conn, end) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
         cx.dial(conn);
         into.prepare(into.len())?;
+        into.keep_partial();
         let unread = self.of(ep)?.unread;
         let (id, reader) =
             cx.requests.add(user_data, Op::StreamReceive { granule: granule.max(1) }, into, (conn, ep))?;

@@ -152,7 +152,7 @@ pub(super) fn take_receive(state: &mut State, label: Label) -> Option<RequestId>
 }
 
 pub(super) fn receive_body(state: &mut State, id: RequestId, conn: ConnId, message: MessageId, body: Body) {
-    if !rendezvous::tie(state, id, conn, body.length(), body.send()) {
+    if !matches!(body, Body::Rts(_)) && !rendezvous::tie(state, id, conn, body.length(), body.send()) {
         return;
     }
     let cx = &mut state.cx;

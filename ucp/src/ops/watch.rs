@@ -134,7 +134,8 @@ fn let_flushes_pass(cx: &mut Cx, ep: EndpointId) -> Option<()> {
 /// Sets a send aside. If the program takes a flush to mean that its buffer is free, it goes on with a copy.
 fn pass(cx: &mut Cx, id: RequestId) -> Result<()> {
     let send = cx.requests.get_mut(id).ok_or(Status::NoElem)?;
-    if send.marks.owner == Owner::Nobody {
+    // A generic datatype packs its own as its request is given up.
+    if send.marks.owner == Owner::Nobody && send.buffer.conversion().is_none() {
         send.buffer = Buffer::owning(send.buffer.to_heap(send.buffer.len())?);
     }
     if matches!(send.marks.owner, Owner::Nobody | Owner::Library) {

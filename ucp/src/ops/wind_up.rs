@@ -88,7 +88,7 @@ fn release(
     }
     // Its RTS stays, so that the receive which matches that fails, and takes no later message.
     rts::close_claim(cx, request.conn, request.claim.take());
-    Release::Free
+    if request.buffer.is_converting() { Release::InUse } else { Release::Free }
 }
 
 /// Sees to it that somebody hears of a failure.

@@ -6,8 +6,9 @@ use rucx_uct::{Bytes, Method};
 
 use super::interface::{Proto, Reason, Step};
 use super::rts;
-use crate::conn::{Cx, flow, send};
+use crate::conn::{Cx, convert, flow, send};
 use crate::credit::Verdict;
+use crate::datatype::WHOLE;
 use crate::request::Op;
 use crate::select::{Delivery, Estimate, Operation, Plan, Query, SelectKey};
 use crate::types::{Class, EndpointId, RequestId};
@@ -19,6 +20,7 @@ const BUFFERING: Cost = Cost::new(Seconds(0.0), Bandwidth::gigabytes(16.0));
 const UNEXPECTED_SHARE: f64 = 1.0 / 16.0;
 /// The longest message of a stream, so that a long send never needs much credit at once.
 pub(crate) const STREAM_PIECE: usize = 256 << 10;
+const _: () = assert!(STREAM_PIECE <= WHOLE, "a send that leaves within its call must be packed by then");
 
 #[derive(Default)]
 pub(crate) struct Eager;
@@ -38,16 +40,20 @@ impl Proto for Eager {
         let Some(request) = cx.requests.get(id) else { return Step::Moved };
         let (conn, ep, class, mut len) =
             (request.conn, request.endpoint, request.op.class(), request.end - request.done);
+        let data = request.buffer.len();
         let channel = cx.endpoints.get(ep).map(|endpoint| endpoint.channel).unwrap_or_default();
         let message = match request.op {
             Op::AmSend { label, .. } => Message::Active { label: rts::renumbered(cx, ep, label) },
             Op::StreamSend => {
-                len = len.min(STREAM_PIECE);
+                let Some(sendable) = convert::sendable(cx, id, len.min(STREAM_PIECE)) else {
+                    return Step::Wait(Reason::Pack);
+                };
+                len = sendable;
                 Message::Stream { channel }
             }
             _ => Message::eager(request.label(), request.op.is_synchronous().then_some(id)),
         };
-        let data = request.buffer.len().min(len);
+        let data = data.min(len);
         match flow::ask_credit(cx, conn, len, class) {
             Verdict::Granted => {}
             Verdict::Pending => return Step::Wait(Reason::Credit),

@@ -33,6 +33,8 @@ impl Step {
 pub(crate) enum Reason {
     Room,
     Credit,
+    /// The owner, to pack the next piece.
+    Pack,
     /// The peer has no credit for this class, so the others may pass it.
     Refused(Class),
     /// Earlier one-sided operations, which it would overtake.

@@ -10,10 +10,11 @@ use rucx_uct::gpu::{self};
 use rucx_uct::{BytesMut, Span};
 
 use crate::conn::SHORT_MESSAGE;
-use crate::datatype::{Buffer, Data};
+use crate::datatype::{Buffer, Data, WHOLE};
 use crate::memory::inherited;
-use crate::ops::State;
 use crate::ops::am::{self, ShortMessage};
+use crate::ops::{State, convert};
+use crate::tuning::Tuning;
 use crate::types::*;
 use crate::worker::{self, Charge, Driver, Event, Progress, Queued, Shared};
 
@@ -160,6 +161,32 @@ impl<'a> Entered<'a> {
         )
     }
 
+    /// The same for a message. A generic datatype is packed a piece at a time, unless it is short, or the size is one
+    /// that `is_eager` says must not wait for its receiver.
+    #[inline(never)]
+    pub(super) unsafe fn send_piecewise(
+        &self,
+        data: Data<'_>,
+        is_eager: impl FnOnce(&Tuning, usize) -> bool,
+        user_data: impl FnOnce() -> Result<UserData>,
+        call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
+    ) -> Result<Started> {
+        let is_piecewise = |len| {
+            len > WHOLE && self.with_state(|driver| is_eager(driver.state.cx.tuning(), len)) == Some(false)
+        };
+        let buffer = match data {
+            Data::Generic(generic) => Buffer::packing(generic, is_piecewise)?,
+            // SAFETY: the caller's promise.
+            data => unsafe { Buffer::source(data) }?,
+        };
+        let user_data = user_data()?;
+        self.start(
+            buffer,
+            #[inline(always)]
+            |state, buffer| call(state, buffer, user_data),
+        )
+    }
+
     /// The same for an operation that receives.
     #[inline(never)]
     pub(super) unsafe fn receive(
@@ -198,8 +225,20 @@ impl<'a> Entered<'a> {
                     return Some((Event::Completed(user_data, outcome), Charge::default()));
                 }
                 Queued::Event(event, charge) => return Some((event, charge)),
+                Queued::Convert(request) => self.convert(request),
                 Queued::IdleMappings => gpu::close_idle_mappings(),
             }
+        }
+    }
+
+    /// Packs or unpacks all that a request has ready.
+    #[inline(never)]
+    pub(super) fn convert(&self, request: RequestId) {
+        let mut next = self.with_state(|driver| convert::lend(&mut driver.state, request)).flatten();
+        while let Some(mut job) = next {
+            job.run();
+            next =
+                self.change(|driver| Ok(convert::take_back(&mut driver.state, request, job))).ok().flatten();
         }
     }
 
@@ -271,6 +310,11 @@ impl<'a> Entered<'a> {
 
     /// Gives queued data a bounded time to leave, then cancels every operation and closes every connection.
     pub fn shut_down(&self) {
-        worker::shut_down(&self.worker.poller, |step| self.with_state(step));
+        worker::shut_down(&self.worker.poller, |step| {
+            while let Some(request) = self.with_state(|driver| convert::take_announced(&mut driver.state))? {
+                self.convert(request);
+            }
+            self.with_state(step)
+        });
     }
 }

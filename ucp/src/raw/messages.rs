@@ -66,8 +66,9 @@ impl Entered<'_> {
         unsafe {
             match (label.plain().filter(|_| mode != SendMode::Synchronous), data.span()) {
                 (Some(tag), Some(span)) if self.try_tag_send(ep, tag, span) => Ok(Started::done(span.len())),
-                _ => self.send(
+                _ => self.send_piecewise(
                     data,
+                    |tuning, len| tuning.keeps_eager(len, mode == SendMode::Buffered),
                     user_data,
                     #[inline(always)]
                     move |state, buffer, user_data| {
@@ -185,8 +186,12 @@ impl Entered<'_> {
                 .filter(|_| header.is_empty() && !options.reply && options.delivery != AmDelivery::Announced)
             {
                 Some(span) if self.try_am_send(ep, id, span) => Ok(Started::done(span.len())),
-                _ => self.send(
+                _ => self.send_piecewise(
                     data,
+                    |tuning, len| match options.delivery {
+                        AmDelivery::ByCost => tuning.keeps_eager(len.saturating_add(header.len()), false),
+                        delivery => delivery == AmDelivery::Whole,
+                    },
                     user_data,
                     #[inline(always)]
                     move |state, buffer, user_data| {
@@ -217,9 +222,12 @@ impl Entered<'_> {
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.send(data, user_data, |state, buffer, user_data| {
-                send::stream(&mut state.cx, ep, buffer, user_data)
-            })
+            self.send_piecewise(
+                data,
+                |_, _| false,
+                user_data,
+                |state, buffer, user_data| send::stream(&mut state.cx, ep, buffer, user_data),
+            )
         }
     }
 

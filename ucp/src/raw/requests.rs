@@ -27,17 +27,32 @@ impl Entered<'_> {
     /// Says that nobody will look at how a request ends. A flush that succeeds then leaves its buffer free, and its
     /// failure goes to its endpoint's next flush or close and to the worker's next flush. Its event still comes.
     pub fn disown(&self, request: RequestId) {
-        self.tell(|driver| list::disown(driver.state.with_open(request), request, Owner::Nobody));
+        self.give_up(request, Owner::Nobody);
     }
 
     /// The same, for a request whose buffer lasts until its event is taken even if the process exits. It is then still sent.
     pub fn disown_with_buffer(&self, request: RequestId) {
-        self.tell(|driver| list::disown(driver.state.with_open(request), request, Owner::Library));
+        self.give_up(request, Owner::Library);
     }
 
     /// The same, for one that the program is told has completed. Closing its endpoint does not cancel it.
     pub fn disown_as_sent(&self, request: RequestId) {
-        self.tell(|driver| list::disown(driver.state.with_open(request), request, Owner::Promised));
+        self.give_up(request, Owner::Promised);
+    }
+
+    fn give_up(&self, request: RequestId, to: Owner) {
+        let mut has_to_pack = false;
+        self.tell(|driver| {
+            let cx = driver.state.with_open(request);
+            list::disown(cx, request, to);
+            has_to_pack = cx
+                .requests
+                .get(request)
+                .is_some_and(|it| it.op.is_message() && it.buffer.conversion().is_some());
+        });
+        if has_to_pack {
+            self.convert(request);
+        }
     }
 
     /// Hands back the failure of an operation, on `ep` if it had one, that nobody has looked at.

@@ -108,13 +108,13 @@ fn stage(state: &State, id: RequestId, request: &Request) -> &'static str {
             Some(conn) if conn.credit.is_awaited() => "awaiting-credit",
             _ => "queued",
         },
-        Stage::Sending | Stage::Granted { .. } => "sending",
+        Stage::Sending | Stage::Granted { .. } | Stage::Paused { .. } => "sending",
         Stage::Buffered => "gathered",
         Stage::Unmatched => "awaiting-receive",
         Stage::Running => state.protocols.stage(id).unwrap_or("queued"),
         Stage::Asked => "awaiting-answer",
         Stage::Posted => "posted",
-        Stage::Arriving { .. } => "awaiting-data",
+        Stage::Arriving { .. } | Stage::Unpacking { .. } => "awaiting-data",
     }
 }
 

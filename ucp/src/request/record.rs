@@ -138,12 +138,16 @@ pub(crate) enum Stage {
     Running,
     /// Room to send the data that this receive has asked for in messages.
     Granted { receive: RequestId },
+    /// The same send's next piece to be packed, or the receive to unpack what it has.
+    Paused { receive: RequestId },
     /// The peer's reply.
     Asked,
     /// A message that matches.
     Posted,
     /// Data. `synchronous` is the send to be told when it is all here.
     Arriving { synchronous: Option<RequestId> },
+    /// Data that it unpacks as it comes, and that `send` holds back until it hears of that.
+    Unpacking { send: RequestId },
 }
 
 /// Who looks after a request.

@@ -39,7 +39,8 @@ pub enum Operation {
     Atomic,
 }
 
-/// The layout and kind of our side's memory. A generic datatype is packed into one buffer.
+/// The layout and kind of our side's memory. A generic datatype is one buffer if it is converted whole, and
+/// otherwise in pieces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Local {
     /// One buffer of the host's.

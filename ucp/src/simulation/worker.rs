@@ -18,7 +18,7 @@ use crate::datatype::Buffer;
 use crate::memory::Memory;
 use crate::ops::am::{self, ActiveMessage};
 use crate::ops::settle::settle;
-use crate::ops::{State, send, upkeep};
+use crate::ops::{State, convert, send, upkeep};
 use crate::request::{Op, Request};
 use crate::types::{Class, ConnId, EndpointId, Outcome, RequestId, Started, UserData, WorkerId};
 use crate::wire::{Address, Contents, Profile, Secret};
@@ -142,7 +142,8 @@ impl Worker {
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
-        if let Some((user_data, outcome, _)) = self.state.take_completed() {
+        if let Some((user_data, mut outcome, buffer)) = self.state.take_completed() {
+            buffer.finish(&mut outcome);
             return Some(Event::Completed(user_data, outcome));
         }
         let cx = &mut self.state.cx;
@@ -158,11 +159,24 @@ impl Worker {
             }
             QueuedEvent::Notice(conn, access) => (conn, 0, Class::OneSided, Event::Notice(conn, access)),
             QueuedEvent::EndpointFailed(ep, _) => return Some(Event::EndpointFailed(ep)),
+            QueuedEvent::Convert(id) => {
+                self.convert(id);
+                return self.next_event();
+            }
             QueuedEvent::Client | QueuedEvent::IdleMappings => panic!("there is no listener and no GPU"),
         };
         flow::release(cx, conn, charge, class);
         self.settle();
         Some(event)
+    }
+
+    pub fn convert(&mut self, id: RequestId) {
+        let mut next = convert::lend(&mut self.state, id);
+        while let Some(mut job) = next {
+            job.run();
+            next = convert::take_back(&mut self.state, id, job);
+            self.settle();
+        }
     }
 
     /// Once every operation but the reads of streams has ended, and every message has been received.

@@ -50,10 +50,12 @@ messages! {
     /// The next bytes of a stream.
     7 Stream { channel: Channel }
 
+    /// A paced receive has unpacked so many bytes.
+    9 Unpacked { send: RequestId, length: usize }
     /// Ready to receive: asks the sender to copy chunks, all or as many as it gets to first.
     10 Rtr { send: RequestId, receive: RequestId, address: RemoteAddress, length: usize, alone: bool, by_gpu: bool }
-    /// Asks for the data in `Data` messages.
-    11 RtrAm { send: RequestId, receive: RequestId, length: usize }
+    /// Asks for the data in `Data` messages. If it `is_paced`, each is unpacked by itself, and `Unpacked` lets more follow.
+    11 RtrAm { send: RequestId, receive: RequestId, length: usize, is_paced: bool }
     12 Data { receive: RequestId }
     /// The receiver has no more use for the sender's buffer.
     13 Ack { send: RequestId, failure: Option<Status> }

@@ -7,7 +7,7 @@ use crate::access::RemoteAccess;
 use crate::conn::{QueuedEvent, flow};
 use crate::datatype::Buffer;
 use crate::ops::am::{self, ActiveMessage};
-use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, UserData};
+use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, RequestId, UserData};
 use crate::wireup::ConnectionRequest;
 
 /// Something that the worker's owner must act on.
@@ -47,6 +47,8 @@ pub(crate) enum Queued {
     /// Its buffer is to be finished once the lock is released.
     Completed((UserData, Outcome, Buffer)),
     Event(Event, Charge),
+    /// This thread is to pack or unpack for a request, once the lock is released.
+    Convert(RequestId),
     /// This thread is to close its idle mappings of GPU memory, once the lock is released.
     IdleMappings,
 }
@@ -79,6 +81,7 @@ pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Q
                 Some((listener, request)) => (Event::ConnectionRequest(listener, request), None),
                 None => continue,
             },
+            QueuedEvent::Convert(id) => return Some(Queued::Convert(id)),
             QueuedEvent::IdleMappings => return Some(Queued::IdleMappings),
             QueuedEvent::EndpointFailed(..) => continue,
         };

@@ -81,6 +81,11 @@ pub(super) fn drop_programs_buffers(driver: &mut Driver) {
     driver.settle();
 }
 
+/// Whether a request whose buffer is in use waits for a peer or a device. A generic datatype may be what is exiting.
+fn is_with_peer(request: &Request) -> bool {
+    !request.op.is_barrier() && !request.buffer.is_converting()
+}
+
 fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
     let (now, linger) = (Instant::now(), driver.state.cx.tuning().linger);
     match phase {
@@ -135,7 +140,7 @@ fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
             end_all(driver, peers);
             *phase = Phase::Releasing;
         }
-        Phase::Releasing if driver.state.cx.requests.has_in_use() => {
+        Phase::Releasing if driver.state.cx.requests.in_use().any(|(_, request)| is_with_peer(request)) => {
             driver.advance();
             return Next::Sleep;
         }

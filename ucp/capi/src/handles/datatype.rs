@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use rucx_ucp::raw::{Data, Generic, HeapBuf, Span, gpu};
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Error, Result, Status};
 
 use crate::abi::*;
 use crate::boundary::{invalid, slice, value};
@@ -95,7 +95,7 @@ impl Datatype {
                 (Direction::Unpack, .., Some(start), Some(_)) => start(context, buffer, count),
                 _ => return Err(invalid("the generic datatype lacks the functions for this direction")),
             };
-            Ok(Data::Generic(Box::new(Conversion { ops, state })))
+            Ok(Data::Generic(Box::new(Conversion { ops, state, refused: None })))
         }
     }
 
@@ -122,6 +122,25 @@ struct GenericType {
 struct Conversion {
     ops: ucp_generic_dt_ops_t,
     state: *mut c_void,
+    /// The offset of a piece that `unpack` has refused, and all the bytes from there on.
+    refused: Option<(usize, Vec<u8>)>,
+}
+
+impl Conversion {
+    fn call_unpack(&self, offset: usize, from: &[u8]) -> Result<()> {
+        let unpack = self.ops.unpack.ok_or_else(|| invalid("the generic datatype cannot unpack"))?;
+        // SAFETY: `state` came from this type's start function, and is not finished yet.
+        match unsafe { unpack(self.state, offset, from.as_ptr().cast(), from.len()) }.failure() {
+            Some(status) => Err(status.because("a generic datatype failed to unpack")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Result<()> {
+    bytes.try_reserve(more.len())?;
+    bytes.extend_from_slice(more);
+    Ok(())
 }
 
 // SAFETY: UCP may run a datatype's functions on whichever thread is calling the worker.
@@ -143,12 +162,21 @@ impl Generic for Conversion {
     }
 
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()> {
-        let unpack = self.ops.unpack.ok_or_else(|| invalid("the generic datatype cannot unpack"))?;
-        // SAFETY: as in `packed_size`.
-        match unsafe { unpack(self.state, offset, from.as_ptr().cast(), from.len()) }.failure() {
-            Some(status) => Err(status.because("a generic datatype failed to unpack")),
-            None => Ok(()),
+        let Some((start, mut rest)) = self.refused.take() else { return self.call_unpack(offset, from) };
+        append(&mut rest, from)?;
+        self.call_unpack(start, &rest)
+    }
+
+    /// MPICH takes only whole elements, and calls a piece that ends within one truncated. Only a sender with no
+    /// datatype cuts its data there. The rest of the message is then collected, and unpacked at once.
+    fn unpack_piece(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        if self.refused.is_none() {
+            match self.call_unpack(offset, from) {
+                Err(error) if error.status() == Status::MessageTruncated => {}
+                result => return result,
+            }
         }
+        append(&mut self.refused.get_or_insert((offset, Vec::new())).1, from)
     }
 }
 
