@@ -1,5 +1,6 @@
 // Scattered and self-packing buffers.
 #include "harness.h"
+#include <sys/resource.h>
 
 CASE(pieces_need_not_line_up) {
     connect_pair();
@@ -103,6 +104,143 @@ OWN_CASE(every_conversion_is_finished_once) {
     CHECK(finished == started);
     ucp_dt_destroy(generic.datatype);
     exchange(&a, &b, LARGE);
+}
+
+// Records of RECORD bytes that are made up as they are packed, and checked as they are unpacked. They take no memory.
+// Like MPICH's types, they are converted only whole.
+enum { RECORD = 12 };
+#define LONG ((size_t)RECORD << 20)
+static size_t packed, unpacked;
+static void (*while_packing)(void);
+
+static char byte_at(size_t offset) { return offset / RECORD % 251; }
+
+static size_t pack_records(void *state, size_t offset, void *into, size_t room) {
+    size_t left = packed_size(state) - offset, length = left <= room ? left : room - room % RECORD;
+    for (size_t i = 0; i < length; i += RECORD) memset((char *)into + i, byte_at(offset + i), RECORD);
+    packed += length;
+    if (while_packing) while_packing();
+    return length;
+}
+
+static ucs_status_t unpack_records(void *state, size_t offset, const void *from, size_t length) {
+    if (length % RECORD) return UCS_ERR_MESSAGE_TRUNCATED;
+    CHECK(offset % RECORD == 0 && offset + length <= packed_size(state));
+    for (size_t i = 0; i < length; i += RECORD) CHECK(((const char *)from)[i] == byte_at(offset + i));
+    unpacked += length;
+    return UCS_OK;
+}
+
+static ucp_request_param_t records(void) {
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_records, unpack_records, finish_conversion};
+    ucp_datatype_t datatype;
+    OK(ucp_dt_create_generic(&ops, &started, &datatype));
+    return with_type(datatype);
+}
+
+static long peak_kib(void) {
+    struct rusage usage;
+    CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
+    return usage.ru_maxrss;
+}
+
+OWN_CASE(long_conversions_take_little_memory) {
+    enum { OPEN = 4, ALLOWED_KIB = 4 << 10 };
+    connect_pair();
+    exchange(&a, &b, 1);
+    ucp_request_param_t generic = records();
+    void *sends[OPEN], *receives[OPEN];
+    long before = peak_kib();
+    for (int i = 0; i < OPEN; i++) sends[i] = ucp_tag_send_nbx(a.ep, NULL, 2 * LONG, i, &generic);
+    for (int i = 0; i < OPEN; i++) receives[i] = ucp_tag_recv_nbx(b.worker, NULL, 2 * LONG, i, EXACT, &generic);
+    for (int i = 0; i < OPEN; i++) DONE(sends[i]), DONE(receives[i]);
+    CHECK(unpacked == OPEN * 2 * LONG && started == 2 * OPEN && finished == started);
+    CHECK(peak_kib() - before <= OPEN * ALLOWED_KIB);
+    ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(a_type_that_refuses_half_an_element_still_receives_plain_bytes) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    char *message = zeroed(LONG);
+    for (size_t i = 0; i < LONG; i += RECORD) message[i] = byte_at(i);
+    void *send = ucp_tag_send_nbx(a.ep, message, LONG, 0, &plain);
+    DONE(ucp_tag_recv_nbx(b.worker, NULL, LONG, 0, 0, &generic));
+    DONE(send);
+    CHECK(unpacked == LONG);
+    ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(a_truncated_conversion_is_finished_once) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    void *send = ucp_tag_send_nbx(a.ep, NULL, LONG, 0, &generic);
+    EXPECT(finish(ucp_tag_recv_nbx(b.worker, NULL, LONG / 4, 0, 0, &generic)), UCS_ERR_MESSAGE_TRUNCATED);
+    DONE(send);
+    CHECK(unpacked == LONG / 4 && packed < LONG && started == 2 && finished == 2);
+    ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(a_worker_that_is_destroyed_packs_its_open_sends) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    void *receive = ucp_tag_recv_nbx(b.worker, NULL, LONG, 0, 0, &generic);
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(a.ep, NULL, LONG, 0, &generic)));
+    a.ep = NULL;
+    close_peer(&a);
+    CHECK(packed == LONG && finished == 1);
+    DONE(receive);
+    CHECK(unpacked == LONG && finished == 2);
+    ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(conversions_are_finished_once_when_their_receiver_goes) {
+    handle_errors(&a);
+    connect_pair();
+    ucp_request_param_t generic = records();
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(b.worker, NULL, 100 * LONG, 0, 0, &generic)));
+    void *send = ucp_tag_send_nbx(a.ep, NULL, 100 * LONG, 0, &generic);
+    UNTIL(unpacked > 0);
+    b.ep = NULL;
+    close_peer(&b);
+    CHECK(finished == 1 && finish(send) != UCS_OK && finished == 2);
+    ucp_dt_destroy(generic.datatype);
+}
+
+static void *open_send, *closing;
+
+static void close_and_progress(void) {
+    if (packed < LONG / 2) return;
+    while_packing = NULL;
+    ucp_request_param_t forced = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
+    closing = ucp_ep_close_nbx(a.ep, &forced);
+    a.ep = NULL;
+    for (int i = 0; i < 100; i++) ucp_worker_progress(a.worker);
+    CHECK(ucp_request_check_status(open_send) == UCS_INPROGRESS && finished == 0);
+}
+
+OWN_CASE(a_send_does_not_end_while_it_is_packing) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    void *receive = ucp_tag_recv_nbx(b.worker, NULL, LONG, 0, 0, &generic);
+    open_send = ucp_tag_send_nbx(a.ep, NULL, LONG, 0, &generic);
+    while_packing = close_and_progress;
+    EXPECT(finish(open_send), UCS_ERR_CANCELED);
+    DONE(closing);
+    EXPECT(finish(receive), UCS_ERR_CONNECTION_RESET);
+    CHECK(started == 2 && finished == 2);
+    ucp_dt_destroy(generic.datatype);
+}
+
+static void leave(void) { exit(EXIT_SUCCESS); }
+
+OWN_CASE(a_process_can_exit_while_it_is_packing) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    void *receive = ucp_tag_recv_nbx(b.worker, NULL, LONG, 0, 0, &generic);
+    while_packing = leave;
+    finish(ucp_tag_send_nbx(a.ep, NULL, LONG, 0, &generic));
+    CHECK(!receive);
 }
 
 static size_t size_of(ucp_datatype_t datatype, const void *buffer, size_t count) {

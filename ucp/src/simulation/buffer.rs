@@ -3,9 +3,10 @@
 
 use std::sync::LazyLock;
 
-use rucx_uct::Bytes;
+use rucx_ucs::Result;
+use rucx_uct::{Bytes, BytesMut, Span};
 
-use crate::datatype::{Buffer, Data, HeapBuf, Memh};
+use crate::datatype::{Buffer, Data, Generic, HeapBuf, Memh, WHOLE};
 
 /// What a buffer holds once its operation has ended. No data has this byte.
 pub const POISON: u8 = 0xff;
@@ -34,6 +35,42 @@ pub enum Layout {
     Whole,
     Pieces,
     WithMemh,
+    Generic,
+}
+
+/// A generic datatype that packs in uneven steps, and insists on order.
+struct Steps {
+    memory: Span,
+    done: usize,
+}
+
+// SAFETY: a world has one thread.
+unsafe impl Send for Steps {}
+
+impl Steps {
+    fn advance(&mut self, offset: usize, len: usize) -> BytesMut<'_> {
+        assert_eq!(offset, self.done, "a generic datatype was converted out of order");
+        self.done += len;
+        // SAFETY: as in `lend`.
+        unsafe { BytesMut::new(self.memory.skip(offset).take(len)) }
+    }
+}
+
+impl Generic for Steps {
+    fn packed_size(&mut self) -> usize {
+        self.memory.len()
+    }
+
+    fn pack(&mut self, offset: usize, into: Span) -> Result<usize> {
+        let from = self.advance(offset, into.len().min(25 * PERIOD));
+        // SAFETY: it is lent for writing.
+        Ok(unsafe { BytesMut::new(into) }.copy_from(from.bytes()))
+    }
+
+    fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        assert_eq!(self.advance(offset, from.len()).copy_from(Bytes::of(from)), from.len());
+        Ok(())
+    }
 }
 
 #[derive(Default)]
@@ -52,13 +89,20 @@ impl TestBuffer {
         self.0.len()
     }
 
-    pub fn lend(&self, layout: Layout) -> Buffer {
+    pub fn lend(&self, layout: Layout, is_sent: bool) -> Buffer {
         let (whole, third) = (self.0.span(), self.0.len() / 3);
         let (pieces, memh) = ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole));
         let data = match layout {
             Layout::Whole => Data::Bytes(whole),
             Layout::Pieces => Data::Pieces(&pieces),
             Layout::WithMemh => Data::Registered(whole, &memh),
+            Layout::Generic => {
+                let generic = Box::new(Steps { memory: whole, done: 0 });
+                if is_sent {
+                    return Buffer::packing(generic, |len| len > WHOLE).unwrap();
+                }
+                Data::Generic(generic)
+            }
         };
         lend(data)
     }

@@ -2,6 +2,7 @@
 
 use rucx_uct::sim::{Count, Counters, Spec};
 
+use super::buffer::Layout;
 use super::model::Way;
 use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
 use super::world::{Fault, Form, World};
@@ -148,7 +149,7 @@ fn sweep(setup: Setup, len: usize, programs: &[Program], proof: Proof) {
             if is_narrow {
                 [OUT, BACK].into_iter().for_each(|way| world.set(way, |lane| narrow(lane, len)));
             }
-            world.area_len = 2 * len;
+            (world.area_len, world.layout) = (2 * len, setup.layout);
             match fault {
                 Some((0, fault)) => world.suffer(fault),
                 fault => world.faults.extend(fault),
@@ -219,6 +220,24 @@ fn rendezvous_pipeline() {
 fn rendezvous_pipeline_in_several_pieces() {
     let proof = by("rendezvous-pipeline", "shm", |all| all.copy);
     sweep(rendezvous([Spec::shm()], "auto"), 1_100_000, &[SYNCHRONOUS], proof);
+}
+
+#[test]
+fn rendezvous_pipeline_of_a_generic_datatype() {
+    let proof = by("rendezvous-pipeline", "shm", |all| all.copy);
+    sweep(Setup::new([Spec::shm(), Spec::cma()]).laid_out(Layout::Generic), 300_000, MESSAGES, proof);
+}
+
+#[test]
+fn rendezvous_pipeline_at_the_pace_of_its_receiver() {
+    let proof = by("rendezvous-pipeline", "tcp", |all| all.zero_copy);
+    sweep(Setup::new([Spec::tcp()]).laid_out(Layout::Generic), 1_400_000, &[SYNCHRONOUS], proof);
+}
+
+#[test]
+fn a_stream_of_a_generic_datatype() {
+    let setup = Setup::new([Spec::shm()]).laid_out(Layout::Generic);
+    sweep(setup, 300_000, &[STREAM], by("copy", "shm", |all| all.copy));
 }
 
 #[test]

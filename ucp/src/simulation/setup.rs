@@ -8,6 +8,7 @@ use rucx_ucs::config::Config;
 use rucx_ucs::cost::Cost;
 use rucx_uct::sim::{Conditions, Spec};
 
+use super::buffer::Layout;
 use crate::proto::Protocols;
 use crate::select::Selector;
 use crate::tuning::Tuning;
@@ -16,6 +17,8 @@ pub struct Setup {
     /// The first carries the messages.
     pub specs: Vec<Spec>,
     pub settings: Vec<(&'static str, &'static str)>,
+    /// Of the buffers in a sweep.
+    pub layout: Layout,
     /// Its worlds share their tables, which take longer to make than a world takes to run.
     selector: OnceCell<Arc<Selector>>,
 }
@@ -23,12 +26,21 @@ pub struct Setup {
 impl Setup {
     pub fn new(specs: impl Into<Vec<Spec>>) -> Setup {
         // Time passes in long strides, and no close is to give up for that.
-        Setup { specs: specs.into(), settings: vec![("LINGER", "1000s")], selector: OnceCell::new() }
+        Setup {
+            specs: specs.into(),
+            settings: vec![("LINGER", "1000s")],
+            layout: Layout::Whole,
+            selector: OnceCell::new(),
+        }
     }
 
     pub fn with(mut self, name: &'static str, value: &'static str) -> Setup {
         self.settings.push((name, value));
         self
+    }
+
+    pub fn laid_out(self, layout: Layout) -> Setup {
+        Setup { layout, ..self }
     }
 
     /// Whether a receiver may have no room for a message, so that a flush need not wait for that.

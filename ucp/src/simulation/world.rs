@@ -457,8 +457,10 @@ impl World {
         number: usize,
         call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) {
-        let Operation { way, buffer, request, .. } = &mut self.model.operations[number];
-        let (worker, buffer) = (way.0, buffer.lend(self.layout));
+        let Operation { way, kind, buffer, request, .. } = &mut self.model.operations[number];
+        let is_sent =
+            matches!(kind, Kind::Send(_) | Kind::AmSend | Kind::StreamSend | Kind::Put | Kind::PutWithData);
+        let (worker, buffer) = (way.0, buffer.lend(self.layout, is_sent));
         match self.workers[worker].start(buffer, |state, buffer| call(state, buffer, UserData(number))) {
             Started::Pending(id) => {
                 *request = Some(id);
@@ -720,6 +722,7 @@ impl World {
         self.note(Entry::Disowns(number));
         list::disown(&mut self.workers[worker].state.cx, id, Owner::Nobody);
         self.workers[worker].settle();
+        self.workers[worker].convert(id);
         self.take_events(worker);
     }
 

@@ -21,6 +21,7 @@ mod logging;
 mod mixed;
 mod one_sided;
 mod ownership;
+mod piecewise;
 mod processes;
 mod selection;
 mod streams;
