@@ -26,8 +26,8 @@ mod verbs;
 mod registry;
 
 pub use api::{
-    Allocation, Am, COMPONENTS_DIR, Cma, Component, Domain, DomainAttr, DomainFlags, GpuRole, Iface,
-    IfaceReport, Map, MemoryDomain, MemoryTypes, Rma, Transport,
+    Allocation, Am, COMPONENTS_DIR, Cma, Component, Domain, DomainAttr, DomainFlags, Gate, GpuRole, Iface,
+    IfaceReport, Map, MemoryDomain, MemoryTypes, Pass, Rma, Transport,
 };
 pub use cuda::gpu;
 pub use registry::{Domains, TLS, Unavailable, components, open_domains, settings, unknown_names};

@@ -2,6 +2,7 @@
 
 mod component;
 mod domain;
+mod gate;
 mod iface;
 mod memory_domain;
 mod report;
@@ -9,6 +10,7 @@ mod report;
 pub use component::{Component, GpuRole};
 pub use domain::{COMPONENTS_DIR, Domain};
 pub(crate) use domain::{REG_GROWTH, REG_OVERHEAD};
+pub use gate::{Gate, Pass};
 pub use iface::{Am, Cma, Iface, Map, Rma, Transport};
 pub use memory_domain::{Allocation, DomainAttr, DomainFlags, MemoryDomain, MemoryTypes};
 pub use report::IfaceReport;

@@ -7,7 +7,6 @@ mod context;
 mod copy;
 mod copy_domain;
 mod driver;
-mod gate;
 mod ipc;
 mod ipc_domain;
 mod loader;
@@ -25,10 +24,10 @@ pub(crate) use self::ipc_domain::CudaIpc;
 pub mod gpu {
     pub use super::context::Gpu;
     pub use super::copy::copy;
-    pub use super::gate::{Gate, Pass};
     pub use super::ipc::{Export, Import, close_idle_mappings};
     pub use super::loader::{is_loaded, may_be_loaded};
     pub use super::memory::{Located, Memory, locate};
     pub use super::pinning::{Pinnable, is_pinnable};
     pub use super::staged::Staged;
+    pub use crate::api::{Gate, Pass};
 }

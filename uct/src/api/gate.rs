@@ -1,17 +1,17 @@
-//! A shared page that says who is copying to or from a region of device memory, so that its owner can take it back.
+//! A shared page that says who is copying to or from a region, so that its owner can take it back.
 //!
 //! The first word is non-zero while the gate is open. A peer puts its name in another, and then reads the first;
 //! the owner clears the first, and then reads the others. So one always sees the other.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 use std::{fs, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::{Result, Status};
 
-use crate::api::Allocation;
+use super::memory_domain::Allocation;
 use crate::sys::Attachment;
 
 const FREE: u64 = 0;
@@ -56,6 +56,13 @@ impl Gate {
         let gate = Gate { page, epoch: Epoch::now() };
         gate.page.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
         Ok(gate)
+    }
+
+    /// Whether the gate whose `page` this is has stayed open until now. A peer that only reads may ask this after its
+    /// copy instead of entering, and the owner then never waits for it.
+    pub fn is_open(page: &Attachment) -> bool {
+        fence(SeqCst);
+        page.words().and_then(places).is_some_and(|(open, _)| open.load(SeqCst) != 0)
     }
 
     /// What a peer attaches.
