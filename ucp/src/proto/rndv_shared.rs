@@ -6,7 +6,7 @@
 use arrayvec::ArrayVec;
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::{Result, Status};
-use rucx_uct::{MAX_IOV, Path};
+use rucx_uct::{MAX_CMA_IOV, Path};
 
 use super::claims::{Chunk, Transfer, Transfers};
 use super::interface::{Proto, Release, Step, Taken};
@@ -24,7 +24,7 @@ const BOTH: Protocol = Protocol::named("rendezvous-both");
 /// The messages of a burst share a system call, up to so many and so much.
 const MESSAGES_AT_ONCE: usize = 8;
 const BYTES_AT_ONCE: usize = 256 << 10;
-const _: () = assert!(MESSAGES_AT_ONCE <= MAX_IOV);
+const _: () = assert!(MESSAGES_AT_ONCE <= MAX_CMA_IOV);
 /// In an exchange of bursts the sender has our messages to copy, so its help saves only this share of a message's time.
 const SAVED_IN_EXCHANGE: f64 = 1.0 / 32.0;
 

@@ -183,9 +183,9 @@ pub trait Map {
 
 /// Copies between two processes, on this processor. A peer is trusted for the addresses that it offers.
 pub trait Cma {
-    /// Fills each of at most [`MAX_IOV`](crate::MAX_IOV) pieces from its place in the peer's memory.
+    /// Fills each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces from its place in the peer's memory.
     fn read(&mut self, ep: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()>;
 
-    /// Copies each of at most [`MAX_IOV`](crate::MAX_IOV) pieces to its place in the peer's memory.
+    /// Copies each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces to its place in the peer's memory.
     fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()>;
 }

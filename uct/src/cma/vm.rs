@@ -7,7 +7,7 @@ use rucx_ucs::identity::Pid;
 use rucx_ucs::{Error, Result, Status};
 use zerocopy::IntoBytes;
 
-use crate::types::{Bytes, BytesMut, MAX_IOV, RemoteAddress, Span};
+use crate::types::{Bytes, BytesMut, MAX_CMA_IOV, RemoteAddress, Span};
 
 pub(super) fn read(pid: Pid, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()> {
     // SAFETY: the local pieces are writable.
@@ -36,10 +36,10 @@ unsafe fn copy(
     pieces: impl ExactSizeIterator<Item = (Span, RemoteAddress)>,
 ) -> Result<()> {
     let count = pieces.len();
-    if count > MAX_IOV {
-        return Err(Status::ExceedsLimit.because(format!("one copy takes at most {MAX_IOV} pieces")));
+    if count > MAX_CMA_IOV {
+        return Err(Status::ExceedsLimit.because(format!("one copy takes at most {MAX_CMA_IOV} pieces")));
     }
-    let (mut here, mut there) = ([Span::EMPTY; MAX_IOV], [Span::EMPTY; MAX_IOV]);
+    let (mut here, mut there) = ([Span::EMPTY; MAX_CMA_IOV], [Span::EMPTY; MAX_CMA_IOV]);
     let (here, there) = (&mut here[..count], &mut there[..count]);
     for (index, (local, remote)) in pieces.enumerate() {
         (here[index], there[index]) = (local, Span::new(remote.0 as *mut u8, local.len()));

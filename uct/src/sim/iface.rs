@@ -17,9 +17,9 @@ use crate::sys::{Attachment, Control, Ready};
 use crate::types::endpoints::Endpoints;
 use crate::types::span::{append, read_in_process, write_in_process};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_IOV, MAX_SHORT,
-    Method, Offer, Packet, PeerToken, Piece, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side, Span,
-    Target, TransferToken, Work,
+    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_CMA_IOV, MAX_IOV,
+    MAX_SHORT, Method, Offer, Packet, PeerToken, Piece, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side,
+    Span, Target, TransferToken, Work,
 };
 
 struct Slot {
@@ -96,8 +96,8 @@ impl SimIface {
         lengths: &[usize],
         count: fn(&mut Counters) -> &mut Count,
     ) -> Result<()> {
-        if lengths.len() > MAX_IOV {
-            return Err(Status::ExceedsLimit.because(format!("one copy takes at most {MAX_IOV} pieces")));
+        if lengths.len() > MAX_CMA_IOV {
+            return Err(Status::ExceedsLimit.because(format!("one copy takes at most {MAX_CMA_IOV} pieces")));
         }
         let note = |end: &mut End, _| {
             (!end.conditions.refuses_copies).then(|| count(&mut end.counters).note(lengths.iter().sum()))

@@ -7,6 +7,8 @@ use super::capabilities::{Capabilities, IfaceFlags, Limits};
 
 /// The most spans that one call of an interface takes.
 pub const MAX_IOV: usize = 16;
+/// The most pieces in one copy between processes.
+pub const MAX_CMA_IOV: usize = 128;
 
 /// Which peers an interface can reach, and so which control connection it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

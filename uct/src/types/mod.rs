@@ -11,7 +11,7 @@ mod memory_type;
 mod message;
 mod transfer;
 
-pub use attr::{Coherence, IfaceAttr, MAX_IOV, Path, Reach, TransferAttr};
+pub use attr::{Coherence, IfaceAttr, MAX_CMA_IOV, MAX_IOV, Path, Reach, TransferAttr};
 pub use link::{Endpoint, Link, Offer, Role, Side};
 pub use memory_type::MemoryType;
 pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};

@@ -20,7 +20,7 @@ fn cuts(count: usize) -> impl Iterator<Item = (usize, usize)> {
 fn reads_reach_the_peers_memory() {
     let theirs = pattern(LEN, 2);
     for mut pair in pairs(|attr| attr.read_peer.is_some()) {
-        for count in [1, MAX_IOV] {
+        for count in [1, MAX_CMA_IOV] {
             let (mut ours, (ep, cma)) = (vec![0; LEN], cma(pair.end(DIALER)));
             let (into, from) = (BytesMut::of(&mut ours), Bytes::of(&theirs).address());
             let pieces: Vec<_> =
@@ -37,7 +37,7 @@ fn writes_reach_the_peers_memory_until_it_has_gone() {
     let ours = pattern(LEN, 2);
     for mut pair in pairs(|attr| attr.write_peer.is_some()) {
         let mut target = vec![0; LEN];
-        for count in [1, MAX_IOV] {
+        for count in [1, MAX_CMA_IOV] {
             target.fill(0);
             let (to, (ep, cma)) = (BytesMut::of(&mut target).address(), cma(pair.end(DIALER)));
             let pieces: Vec<_> =
@@ -46,7 +46,7 @@ fn writes_reach_the_peers_memory_until_it_has_gone() {
             assert!(target == ours);
         }
         let (to, (ep, living)) = (BytesMut::of(&mut target).address(), cma(pair.end(DIALER)));
-        let too_many = living.write(ep, &[(Bytes::of(&[0xff]), to); MAX_IOV + 1]);
+        let too_many = living.write(ep, &[(Bytes::of(&[0xff]), to); MAX_CMA_IOV + 1]);
         assert_eq!(too_many.unwrap_err().status(), Status::ExceedsLimit);
         pair.ends.remove(ACCEPTOR);
         let (ep, cma) = cma(pair.end(DIALER));
