@@ -37,6 +37,12 @@ static ATOMIC_MODE: Setting<AtomicMode> = Setting::new(
     "Who runs the atomics on the regions that this process maps: processors, or its first RDMA device if it has one. \
      A region never mixes the two, so its peers need the same value.",
 );
+static RMA_RELAXED_ORDER: Setting<bool> = Setting::new(
+    "RMA_RELAXED_ORDER",
+    "n",
+    "Let consecutive puts, or consecutive gets, take effect in any order if they do not overlap and no fence is \
+     between them. Two processes on one host can then share the copying of many short ones.",
+);
 static MAX_RNDV_RAILS: Setting<usize> =
     Setting::new("MAX_RNDV_RAILS", "2", "The most RDMA devices that share one large message, from 1 to 4.");
 /// The size from which a message waits for its receiver.
@@ -102,6 +108,7 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
     &ZCOPY_THRESH,
     &MAX_RNDV_RAILS,
     &ATOMIC_MODE,
+    &RMA_RELAXED_ORDER,
     &UNEXPECTED_BUDGET,
     &TCP_PORT_RANGE,
     &CONNECT_TIMEOUT,
@@ -118,6 +125,7 @@ pub(crate) struct Tuning {
     pub zero_copy_from: Auto<Size>,
     pub max_rails: usize,
     pub atomics: AtomicMode,
+    pub is_order_relaxed: bool,
     pub budget: usize,
     pub is_budget_chosen: bool,
     pub ports: PortRange,
@@ -142,6 +150,7 @@ impl Tuning {
             zero_copy_from: config.get(&ZCOPY_THRESH),
             max_rails: config.get(&MAX_RNDV_RAILS),
             atomics: config.get(&ATOMIC_MODE),
+            is_order_relaxed: config.get(&RMA_RELAXED_ORDER),
             budget: config.get(&UNEXPECTED_BUDGET).bytes().min(1 << 60) as usize,
             is_budget_chosen: config.is_set(&UNEXPECTED_BUDGET),
             ports: config.get(&TCP_PORT_RANGE),

@@ -163,6 +163,20 @@ impl Operations {
         if let Turn::Of(next) = next? { Some(next) } else { None }
     }
 
+    /// Whether any operation waits behind another.
+    pub fn has_several(&self) -> bool {
+        self.queued.len() + self.stalled_count > 1
+    }
+
+    /// The operations behind `id`, up to the next fence, if that is the first of those that have not stepped aside.
+    pub fn behind(&self, id: RequestId) -> impl Iterator<Item = RequestId> {
+        let is_first = self.first() == Some(Turn::Of(id));
+        self.queued.iter().skip(1).map_while(move |turn| match turn {
+            Turn::Of(next) if is_first => Some(*next),
+            _ => None,
+        })
+    }
+
     pub(super) fn leave_gap(&mut self, id: RequestId, label: Label, length: usize) -> Result<()> {
         self.gaps.try_reserve(1)?;
         self.gaps.insert(id, (label, length));

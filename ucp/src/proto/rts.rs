@@ -51,7 +51,7 @@ pub(super) fn is_pinnable(cx: &Cx, request: &Request) -> bool {
     })
 }
 
-fn open_claim(cx: &mut Cx, id: ConnId, gpu: GpuUse, in_burst: bool) -> Option<ClaimWord> {
+pub(super) fn open_claim(cx: &mut Cx, id: ConnId, gpu: GpuUse, in_burst: bool) -> Option<ClaimWord> {
     let conn = cx.conns.get_mut(id)?;
     let in_front = if cx.worker < conn.profile.as_ref()?.worker { Copier::Sender } else { Copier::Receiver };
     let link = conn.link.as_mut()?;

@@ -108,7 +108,8 @@ impl Registration {
 pub enum Burst {
     /// Nothing that matters.
     No,
-    /// Other long sends; or for a put or get, one-sided messages that a device would have to wait for.
+    /// Other long sends; or for a put or get, one-sided messages that a device would have to wait for, or with no
+    /// device, others that may be copied together with it.
     Yes,
     /// Long sends in both directions.
     Exchange,
@@ -204,7 +205,7 @@ impl SelectKey {
         };
         let burst = match (self.op, self.burst) {
             (_, Burst::No) => None,
-            (PutGet, _) => Some(("behind-messages", "behind one-sided messages")),
+            (PutGet, _) => Some(("behind-messages", "behind other one-sided operations")),
             (_, Burst::Yes) => Some(("burst", "in a burst")),
             (_, Burst::Exchange) => Some(("exchange", "in an exchange of bursts")),
         };
