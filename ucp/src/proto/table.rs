@@ -20,7 +20,19 @@ macro_rules! protocols {
             enum File { $($file,)* }
 
             #[derive(Default)]
-            pub(crate) struct Protocols { $($file: super::$file::$state,)* }
+            pub(crate) struct Protocols {
+                $($file: super::$file::$state,)*
+                /// Whether any may have work for `progress`. Every progress call asks, so it is one word for them all.
+                is_busy: bool,
+            }
+
+            /// Gives one protocol a call that may leave it with work.
+            #[inline(always)]
+            fn call<P: Proto, T>(protocol: &mut P, is_busy: &mut bool, call: impl FnOnce(&mut P) -> T) -> T {
+                let outcome = call(protocol);
+                *is_busy |= protocol.is_busy();
+                outcome
+            }
 
             impl Protocols {
                 pub fn estimate(query: Query<'_>) -> Vec<(ProtoId, Estimate<'_>)> {
@@ -31,24 +43,24 @@ macro_rules! protocols {
 
                 pub fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
                     $(if plan.by.0 == File::$file as u8 {
-                        return self.$file.advance(cx, id, key, plan);
+                        return call(&mut self.$file, &mut self.is_busy, |it| it.advance(cx, id, key, plan));
                     })*
                     Step::Reselect(key)
                 }
 
                 pub fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
                     $(if plan.by.0 == File::$file as u8 {
-                        return self.$file.fetch(cx, id, rts, key, plan);
+                        return call(&mut self.$file, &mut self.is_busy, |it| it.fetch(cx, id, rts, key, plan));
                     })*
                     Step::Reselect(key)
                 }
 
                 pub fn resume(&mut self, cx: &mut Cx, id: RequestId) -> Option<Step> {
-                    None$(.or_else(|| self.$file.resume(cx, id)))*
+                    None$(.or_else(|| call(&mut self.$file, &mut self.is_busy, |it| it.resume(cx, id))))*
                 }
 
                 pub fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
-                    $(match self.$file.on_message(cx, conn, message, payload)? {
+                    $(match call(&mut self.$file, &mut self.is_busy, |it| it.on_message(cx, conn, message, payload))? {
                         Taken::No => {}
                         taken => return Ok(taken),
                     })*
@@ -56,28 +68,30 @@ macro_rules! protocols {
                 }
 
                 pub fn on_landed(&mut self, cx: &mut Cx, conn: ConnId, message: Message, sink: &Sink) -> Result<()> {
-                    $(self.$file.on_landed(cx, conn, message, sink)?;)*
+                    $(call(&mut self.$file, &mut self.is_busy, |it| it.on_landed(cx, conn, message, sink))?;)*
                     Ok(())
                 }
 
                 pub fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
                     $(if op.by.0 == File::$file as u8 {
-                        return self.$file.on_completion(cx, op, result);
+                        return call(&mut self.$file, &mut self.is_busy, |it| it.on_completion(cx, op, result));
                     })*
                 }
 
                 #[inline(always)]
                 pub fn is_busy(&self) -> bool {
-                    $(self.$file.is_busy())|*
+                    self.is_busy
                 }
 
                 #[inline(never)]
                 pub fn progress(&mut self, cx: &mut Cx) -> usize {
-                    0 $(+ self.$file.progress(cx))*
+                    let work = 0 $(+ self.$file.progress(cx))*;
+                    self.is_busy = $(self.$file.is_busy())|*;
+                    work
                 }
 
                 pub fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release {
-                    let is_in_use = $((self.$file.abort(cx, id, request) == Release::InUse))|*;
+                    let is_in_use = $((call(&mut self.$file, &mut self.is_busy, |it| it.abort(cx, id, request)) == Release::InUse))|*;
                     if is_in_use { Release::InUse } else { Release::Free }
                 }
 
