@@ -15,6 +15,8 @@ use crate::types::RequestId;
 pub(crate) const MAX_REPLY: usize = Array::MAX_LENGTH;
 /// The most that the replies which a target owes us can take of its memory.
 pub(crate) const REPLY_WINDOW: usize = 4 * (MAX_REPLY + OVERHEAD);
+/// After so many messages that are not known to have taken effect, more are likely to follow.
+const BURST: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct PendingReply {
@@ -26,12 +28,14 @@ pub(crate) struct PendingReply {
     is_read: bool,
 }
 
-/// The one-sided work that devices have under way.
+/// The one-sided work that devices, or the two processes, have under way.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Underway {
     pub all: u32,
     pub reads: u32,
     pub atomics: u32,
+    /// Whether puts or gets are being copied between the processes. Nothing may overtake those.
+    pub is_copying: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +50,10 @@ pub(crate) struct OneSided {
     puts: u8,
     flushes_each_put: bool,
     underway: Underway,
+    /// The messages up to this one count towards no burst.
+    burst_from: u64,
+    /// Set while the blocks of a list are being started.
+    pub is_in_list: bool,
 }
 
 impl OneSided {
@@ -118,7 +126,7 @@ impl OneSided {
     }
 
     pub(super) fn count_work(&mut self, work: DeviceWork, change: i32) {
-        let Underway { all, reads, atomics } = &mut self.underway;
+        let Underway { all, reads, atomics, .. } = &mut self.underway;
         *all = all.wrapping_add_signed(change);
         match work {
             DeviceWork::Read(_) | DeviceWork::ReadCopy(_) => *reads = reads.wrapping_add_signed(change),
@@ -127,6 +135,20 @@ impl OneSided {
             }
             DeviceWork::Write(_) | DeviceWork::WriteCopy(_) => {}
         }
+    }
+
+    pub fn note_copying(&mut self, is_copying: bool) {
+        let was_copying = mem::replace(&mut self.underway.is_copying, is_copying);
+        self.underway.all = self.underway.all + u32::from(is_copying) - u32::from(was_copying);
+    }
+
+    pub fn is_in_burst(&self) -> bool {
+        self.sent - self.confirmed.max(self.burst_from) >= BURST
+    }
+
+    /// Notes that waiting for more puts or gets has not paid.
+    pub fn end_burst(&mut self) {
+        self.burst_from = self.sent;
     }
 
     /// Whether a get or an atomic has yet to end.

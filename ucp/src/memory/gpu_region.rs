@@ -4,8 +4,8 @@
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{self, Export, Gate, Gpu, Located, Staged};
-use rucx_uct::{Bytes, Domain, MemoryType, Placement, Span};
+use rucx_uct::gpu::{self, Export, Gpu, Located, Staged};
+use rucx_uct::{Bytes, Domain, Gate, MemoryType, Placement, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::datatype::HeapBuf;

@@ -7,8 +7,8 @@ use std::sync::atomic::{self, fence};
 use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{Export, Gate, Gpu, Import, Pass, Pinnable};
-use rucx_uct::{Attachment, MemoryType, RemoteAddress};
+use rucx_uct::gpu::{Export, Gpu, Import, Pinnable};
+use rucx_uct::{Attachment, Gate, MemoryType, Pass, RemoteAddress};
 
 use super::domains::Memory;
 use super::gpu_region::GpuPart;
@@ -31,6 +31,15 @@ struct Key {
     attachment: OnceLock<Option<Attachment>>,
     /// Keeps our own context's memory mapped once a pointer to it has been given out.
     own: OnceLock<Arc<Backing>>,
+    /// The owner's answer, once it has been asked.
+    permit: OnceLock<Option<Permit>>,
+}
+
+/// An owner's leave to copy to and from its region with no message.
+pub(crate) struct Permit {
+    /// As the owner knows them, whatever the key says.
+    pub bounds: Bounds,
+    pub gate: Attachment,
 }
 
 /// The right to put, get and run atomics in a peer's region, until the peer unmaps it.
@@ -44,8 +53,8 @@ impl RemoteKey {
         let access = Access::from_bits_truncate(packed.access);
         let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len as usize, access };
         let gpu = packed.part_for(GpuPart::NAME).map(GpuKey::unpack).transpose()?;
-        let (pinnable, attachment, own) = Default::default();
-        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own })))
+        let (pinnable, attachment, own, permit) = Default::default();
+        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own, permit })))
     }
 
     /// Where the region starts, in its owner's memory.
@@ -102,6 +111,10 @@ impl RemoteKey {
 
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.0.gpu.is_some()
+    }
+
+    pub(crate) fn permit(&self) -> &OnceLock<Option<Permit>> {
+        &self.0.permit
     }
 
     /// Whether the region is mapped here. The first call tries that, through the `transport` that `attach`es.

@@ -11,7 +11,7 @@ mod table;
 pub(crate) use self::device::DeviceWork;
 pub(crate) use self::domains::{Memory, inherited};
 pub use self::key::RemoteKey;
-pub(crate) use self::key::imported;
+pub(crate) use self::key::{Permit, imported};
 pub use self::region::Region;
 pub(crate) use self::registrations::{Pin, Registrations};
 pub(crate) use self::table::Backing;

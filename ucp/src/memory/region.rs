@@ -1,7 +1,7 @@
 //! Memory that peers may reach.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Error, Result, Status, identity, memcheck};
@@ -17,7 +17,8 @@ use crate::datatype::{Memh, extent};
 use crate::types::{IfaceId, RegionId};
 use crate::wire::{KEY, PackedKey};
 
-/// Memory that peers may reach. Dropping it revokes its keys, and frees it if rucx allocated it.
+/// Memory that peers may reach. Dropping it revokes its keys, and frees it if rucx allocated it. That waits for a peer
+/// which is in the middle of copying a chunk into it.
 pub struct Region {
     context: Arc<Memory>,
     id: RegionId,
@@ -93,7 +94,8 @@ impl Region {
         };
         let (packed_key, is_allocated) = (KEY.close(&key)?, backing.is_some());
         let _pinnable = (is_allocated && located.is_none()).then(|| context.pinnable(memory)).flatten();
-        let entry = Entry { memory, bounds: Bounds { start, len, access }, gpu, _pinnable, backing };
+        let bounds = Bounds { start, len, access };
+        let entry = Entry { memory, bounds, gpu, gate: OnceLock::new(), _pinnable, backing };
         context.regions.insert(id, entry);
         let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
         Ok(Region {

@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
-use rucx_ucs::Result;
 use rucx_ucs::tsan::Checking;
+use rucx_ucs::{Result, Status, memcheck};
 use rucx_uct::gpu::{self, Pinnable};
-use rucx_uct::{Allocation, Bytes, BytesMut, Mapping, RemoteAddress, Span};
+use rucx_uct::{Allocation, Bytes, BytesMut, Domain, Gate, Mapping, Placement, RemoteAddress, Span};
 
 use super::gpu_region::GpuRegion;
 use crate::access::{Access, Array, Atomic, Bounds, Window, stale_key};
@@ -38,6 +38,9 @@ pub(super) struct Entry {
     pub bounds: Bounds,
     /// Set if the processor cannot touch the memory.
     pub gpu: Option<Box<GpuRegion>>,
+    /// Made when a peer first asks to copy the region by itself. Dropping it waits for the peers that are writing, so
+    /// an entry is dropped outside the table's lock.
+    pub gate: OnceLock<Gate>,
     pub _pinnable: Option<Pinnable>,
     /// Declared, and so dropped, last.
     pub backing: Option<Arc<Backing>>,
@@ -48,6 +51,10 @@ impl Entry {
     fn window(&self) -> Window<'_> {
         // SAFETY: a region's memory is valid for as long as its entry exists.
         unsafe { Window::new(self.memory, self.bounds) }
+    }
+
+    fn on_host(&self) -> Result<&Entry> {
+        if self.gpu.is_none() { Ok(self) } else { Err(Status::Unsupported.because("the region is a GPU's")) }
     }
 
     /// Lets `change` run atomics on the `len` bytes at `at`, which must have been admitted.
@@ -94,6 +101,28 @@ impl Regions {
     /// The offset of the `len` bytes at `at`, if a peer may do that to them.
     pub fn admit(&self, id: RegionId, at: RemoteAddress, len: usize, needs: Access) -> Result<usize> {
         self.with(id, |entry| entry?.bounds.admit(at, len, needs))
+    }
+
+    /// What a peer needs to copy to and from a region by itself: the bounds, and the key of the gate. `sharer`
+    /// allocates that.
+    pub fn gate(&self, id: RegionId, sharer: &Domain) -> Result<(Bounds, Vec<u8>)> {
+        self.with(id, |entry| {
+            let Entry { memory, bounds, gate, .. } = entry?.on_host()?;
+            if let Some(gate) = gate.get() {
+                return Ok((*bounds, gate.packed_key()));
+            }
+            let new = Gate::open(sharer.allocate(Gate::SIZE, Placement::ANYWHERE)?)?;
+            // Memcheck does not see what another process writes.
+            if bounds.access.contains(Access::REMOTE_WRITE) {
+                memcheck::mark_defined(memory.start(), memory.len());
+            }
+            Ok((*bounds, gate.get_or_init(|| new).packed_key()))
+        })
+    }
+
+    /// Lends `use_it` a region of the host's memory.
+    pub fn lend<T>(&self, id: RegionId, use_it: impl FnOnce(Window<'_>) -> Result<T>) -> Result<T> {
+        self.with(id, |entry| use_it(entry?.on_host()?.window()))
     }
 
     /// Lets `fill` write some of the `len` bytes at `at`, and say how many. They are there once they are all written.

@@ -13,7 +13,7 @@ use crate::conn::{Cx, ending, send};
 use crate::datatype::Buffer;
 use crate::memory::RemoteKey;
 use crate::request::{BlockList, Op, Owner};
-use crate::types::{EndpointId, RequestId, Started, UserData};
+use crate::types::{ConnId, EndpointId, RequestId, Started, UserData};
 
 /// One block of a list: memory of ours, and as many bytes of a peer's region.
 pub struct BlockTransfer<'a> {
@@ -61,6 +61,7 @@ pub(crate) fn start(
             Err(error) => ending::abort(cx, whole, error),
         }
     }
+    note_in_list(cx, conn, true);
     for (index, block) in blocks.iter_mut().enumerate() {
         // A block that finds the queue empty may need no request.
         settle(state);
@@ -73,12 +74,19 @@ pub(crate) fn start(
             list::fail(parts, |_| Some(index), error);
         }
     }
+    note_in_list(&mut state.cx, conn, false);
     // For the stores to mapped memory.
     fence(Ordering::SeqCst);
     if state.cx.requests.get(whole).is_some() {
         send::queue_up(&mut state.cx, conn, whole);
     }
     Ok(Started::Pending(whole))
+}
+
+fn note_in_list(cx: &mut Cx, conn: ConnId, is_in_list: bool) {
+    if let Some(conn) = cx.conns.get_mut(conn) {
+        conn.one_sided.is_in_list = is_in_list;
+    }
 }
 
 fn start_block(

@@ -39,11 +39,17 @@ fn reach(cx: &Cx, conn: ConnId, key: &RemoteKey, op: Operation) -> Option<Remote
     })
 }
 
-/// The key of the table for an operation, unless it would overtake a device's work.
+/// The key of the table for an operation, unless it would overtake a device's work or a copy between the processes.
 ///
 /// On a rail only a read or an atomic can be overtaken, so whatever changes memory waits for those.
-fn key_for(cx: &Cx, conn_id: ConnId, key: &RemoteKey, kind: &Rma, buffer: &Buffer) -> Option<SelectKey> {
-    let conn = cx.conns.get(conn_id)?;
+fn key_for(
+    cx: &Cx,
+    conn_id: ConnId,
+    (key, kind): (&RemoteKey, &Rma),
+    buffer: &Buffer,
+    is_part: bool,
+) -> Option<SelectKey> {
+    let conn = cx.conns.get(conn_id).filter(|conn| !conn.one_sided.underway().is_copying)?;
     let (link, underway) = (conn.link.as_ref()?, conn.one_sided.underway());
     let ahead = match kind {
         Rma::Get { .. } => underway.atomics,
@@ -54,19 +60,28 @@ fn key_for(cx: &Cx, conn_id: ConnId, key: &RemoteKey, kind: &Rma, buffer: &Buffe
         Rma::Atomic(_) | Rma::Array(..) => SelectKey::of(Operation::Atomic),
         _ => choose::key(Operation::PutGet, buffer, link, &cx.registrations),
     };
+    let remote = reach(cx, conn_id, key, ours.op)?;
+    let may_join_others = || {
+        let has_others = conn.one_sided.is_in_burst() || conn.queue.operations.has_several();
+        is_part || conn.one_sided.is_in_list || cx.tuning().is_order_relaxed && has_others
+    };
     let is_behind = ours.op == Operation::PutGet
-        && !link.model().rails.is_empty()
-        && !conn.one_sided.are_messages_settled();
-    let (remote, burst) = (reach(cx, conn_id, key, ours.op)?, if is_behind { Burst::Yes } else { Burst::No });
+        && match link.model().rails.is_empty() {
+            true => link.copier.is_some() && remote == Remote::Registered && may_join_others(),
+            false => !conn.one_sided.are_messages_settled(),
+        };
+    let burst = if is_behind { Burst::Yes } else { Burst::No };
     (ahead == 0).then_some(SelectKey { remote, burst, ..ours })
 }
 
 /// Takes one step with an operation whose turn it is.
 pub(super) fn advance(State { cx, protocols, .. }: &mut State, id: RequestId) -> Step {
-    let Some(Request { op: Op::Rma { key, kind, .. }, conn, buffer, .. }) = cx.requests.get(id) else {
+    let Some(Request { op: Op::Rma { key, kind, .. }, conn, buffer, marks, .. }) = cx.requests.get(id) else {
         return Step::Moved;
     };
-    let Some(key) = key_for(cx, *conn, key, kind, buffer) else { return Step::Wait(Reason::Order) };
+    let Some(key) = key_for(cx, *conn, (key, kind), buffer, marks.is_part) else {
+        return Step::Wait(Reason::Order);
+    };
     let len = match kind {
         Rma::Notice(_) if buffer.len() == 0 => return finish_directly(cx, id, |_| Ok(())),
         Rma::Atomic(atomic) => atomic.width.bytes(),
@@ -128,20 +143,24 @@ pub(crate) fn put(
     key.bounds().admit(at, len, Access::REMOTE_WRITE)?;
     let (conn, from) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.listed_as))?;
     cx.requests.reserve()?;
-    let begun = key_for(cx, conn, key, &Rma::Put, buffer).filter(|_| len <= PUT_PIECE).and_then(|chosen| {
-        let (region, peer) = (key.region(), cx.conns.get_mut(conn)?);
-        peer.link.as_mut()?.select(chosen, len)?.method?;
-        let asks = peer.one_sided.foresees_flush();
-        let message =
-            if asks { Message::PutAndFlush { region, at, from } } else { Message::Put { region, at, from } };
-        let begun = at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
-        replies::note_unconfirmed(cx, conn, ep);
-        if asks {
-            replies::expect(cx, conn, RequestId::default(), 0);
-        }
-        cx.await_peer(conn);
-        Some(begun)
-    });
+    let begun =
+        key_for(cx, conn, (key, &Rma::Put), buffer, false).filter(|_| len <= PUT_PIECE).and_then(|chosen| {
+            let (region, peer) = (key.region(), cx.conns.get_mut(conn)?);
+            peer.link.as_mut()?.select(chosen, len)?.method?;
+            let asks = peer.one_sided.foresees_flush();
+            let message = if asks {
+                Message::PutAndFlush { region, at, from }
+            } else {
+                Message::Put { region, at, from }
+            };
+            let begun = at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
+            replies::note_unconfirmed(cx, conn, ep);
+            if asks {
+                replies::expect(cx, conn, RequestId::default(), 0);
+            }
+            cx.await_peer(conn);
+            Some(begun)
+        });
     follow_up(cx, ep, (begun, len), buffer, user_data, || {
         Ok(Op::Rma { key: key.clone(), at, kind: Rma::Put })
     })

@@ -2,7 +2,9 @@
 //!
 //! To add one, write its file and give it a line in the table below. `docs/architecture.md` has an example.
 
+mod batch;
 mod claims;
+mod help;
 mod interface;
 mod one_sided;
 pub(crate) mod rts;
@@ -18,6 +20,7 @@ table::protocols! {
     rma_device::Device,
     eager::Eager,
     rma_am::Messages,
+    rma_cma::Cma,
     rndv_ipc::Ipc,
     rndv_shared::Shared,
     rndv_rdma::Rdma,

@@ -6,8 +6,14 @@ use super::interface::{Reason, Step};
 use crate::conn::{Cx, ending, flow, replies, send};
 use crate::credit::Verdict;
 use crate::request::{Op, Request, Rma};
+use crate::select::{Burst, SelectKey};
 use crate::types::{Class, RequestId};
 use crate::wire::{Message, NoticeForm};
+
+/// What the protocols that count on the target's processor yield to. Behind others, that is needed either way.
+pub(super) fn yields_to(key: SelectKey) -> Option<&'static str> {
+    (key.burst == Burst::No).then_some("a way that needs nothing of the peer's processor")
+}
 
 /// The message of a request that ends with a notice.
 pub(super) fn notice(cx: &Cx, request: &Request) -> Option<Message> {

@@ -12,7 +12,7 @@ use crate::collections::try_push;
 use crate::conn::{Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, ending, flow, replies, send};
 use crate::datatype::HeapBuf;
 use crate::request::{Op, Request, Rma, Stage};
-use crate::select::{Burst, Estimate, Operation, Plan, Query, Remote, SelectKey};
+use crate::select::{Estimate, Operation, Plan, Query, Remote, SelectKey};
 use crate::types::{Class, ConnId, RequestId};
 use crate::wire::{AtomicForm, Message, violation};
 
@@ -24,9 +24,7 @@ pub(crate) struct Messages;
 
 impl Proto for Messages {
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
-        let SelectKey { op, remote, burst, .. } = query.key;
-        // Behind other messages, the target's processor is needed either way.
-        let yields_to = (burst == Burst::No).then_some("a way that needs nothing of the peer's processor");
+        let (SelectKey { op, remote, .. }, yields_to) = (query.key, one_sided::yields_to(query.key));
         match op {
             Operation::PutGet | Operation::Atomic if remote != Remote::DeviceAtomics => {
                 query.messages().map(|row| Estimate { yields_to, ..row }).into()

@@ -5,7 +5,7 @@ use rucx_uct::{Header, RemoteAddress};
 
 use super::claim_word::ClaimWord;
 use super::word::{AmLabel, AtomicForm, End, LabelParts, NoticeForm, Word};
-use crate::access::Array;
+use crate::access::{Access, Array};
 use crate::types::{AmId, Channel, Class, Label, RegionId, RemoteData, RequestId, Tag};
 
 macro_rules! messages {
@@ -111,6 +111,15 @@ messages! {
     43 Stay { }
     /// The connection is about to end, on purpose. So many one-sided messages have taken effect.
     44 Goodbye { applied: u64 }
+
+    /// Asks for leave to copy to and from a region with no message. Answered by `Gate`.
+    50 AskGate { region: RegionId }
+    /// The region's true bounds and rights. The payload maps its gate, and there is none if the answer is no.
+    51 Gate { start: RemoteAddress, length: usize, access: Access }
+    /// Offers a share in copying the blocks in the payload, which `needs` to read the region or to write it.
+    52 Help { region: RegionId, needs: Access, claim: Option<ClaimWord> }
+    /// The helper was the last to stop copying. The claim word says how that went.
+    53 Helped { }
 }
 
 impl Message {
@@ -155,6 +164,8 @@ impl Message {
                 | Notice { .. }
                 | Array { .. }
                 | Reply { .. }
+                | Gate { .. }
+                | Help { .. }
         )
     }
 
@@ -164,6 +175,8 @@ impl Message {
         !matches!(
             self,
             Reply { .. }
+                | Gate { .. }
+                | Helped {}
                 | Ack { .. }
                 | Finished { .. }
                 | Stay {}

@@ -1,6 +1,7 @@
 //! All that passes between two workers once they are connected, and their addresses and keys. It has no state.
 
 mod address;
+mod blocks;
 mod claim_word;
 mod container;
 mod key;
@@ -10,6 +11,7 @@ mod word;
 
 pub use self::address::Address;
 pub(crate) use self::address::{ADDRESS, Contents, Profile, Secret};
+pub(crate) use self::blocks::{Blocks, Piece};
 pub(crate) use self::claim_word::{Chunks, ClaimWord, Copier, GpuUse, Standing};
 pub(crate) use self::container::{Container, HEAD};
 pub(crate) use self::key::{KEY, PackedKey};

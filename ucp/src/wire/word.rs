@@ -50,6 +50,7 @@ plain_words! {
     NoticeForm: value => u64::from(value.access.bits()) << 1 | u64::from(value.has_data),
         word => u8::try_from(word >> 1).ok().and_then(Access::from_bits).filter(|access| !access.is_empty())
             .map(|access| NoticeForm { access, has_data: word & 1 != 0 });
+    Access: value => value.bits().into(), word => u8::try_from(word).ok().and_then(Access::from_bits);
     RequestId: value => value.0, word => Some(RequestId(word));
     RegionId: value => value.0, word => Some(RegionId(word));
     RemoteAddress: value => value.0, word => Some(RemoteAddress(word));

@@ -101,7 +101,7 @@ fn each_atomic_does_what_it_says(transport: Transport) {
 fn a_fence_orders_puts_across_protocols(transport: Transport) {
     let pair = Pair::new(transport);
     let both = regions(&pair, &vec![0; 8 + LARGE], Access::all());
-    // On one host, one is reached by stores and the other by messages.
+    // On one host, one is reached by stores and the other by messages or by CMA.
     for [(region, key), (flags, flag_key)] in
         [[&both[0], &both[1]], [&both[1], &both[0]], [&both[1], &both[1]]]
     {

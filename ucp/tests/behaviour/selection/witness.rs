@@ -41,7 +41,8 @@ pub fn of_put(transport: Transport, make_region: impl Fn(&Context) -> Region + S
         let region = make_region(&pair.b.context());
         let (key, data) = (RemoteKey::unpack(&region.packed_key()).unwrap(), pattern(1, region.len()));
         let traces = Traces::watch(transport, pair);
-        let takeovers = || shown(&pair.b, "counters/takeovers");
+        let has_written_across = watch(libc::SYS_process_vm_writev, transport == Transport::Cma);
+        let takeovers = || [&pair.a, &pair.b].map(|worker| shown(worker, "counters/takeovers"));
         let before = takeovers();
         let _put = pair.to_b.put(&key, 0, data.clone());
         if region.to_vec().unwrap() == data {
@@ -49,7 +50,11 @@ pub fn of_put(transport: Transport, make_region: impl Fn(&Context) -> Region + S
             return (takeovers() == before).then_some("mapped");
         }
         pair.until(|| (region.to_vec().unwrap() == data).then_some(()));
-        Some(traces.protocol())
+        match has_written_across.load(SeqCst) {
+            true => Some("cma"),
+            // The service thread's calls are not watched.
+            false => (transport != Transport::Cma || takeovers() == before).then(|| traces.protocol()),
+        }
     };
     (0..100).find_map(|_| on_a_new_pair(transport, attempt)).expect("the service thread always interfered")
 }
@@ -74,7 +79,7 @@ struct Traces<'a> {
 
 impl Traces<'_> {
     fn watch(transport: Transport, pair: &Pair) -> Traces<'_> {
-        let has_called_sendmsg = if transport == Transport::Tcp { watch_sendmsg() } else { Arc::default() };
+        let has_called_sendmsg = watch(libc::SYS_sendmsg, transport == Transport::Tcp);
         Traces { transport, pair, held_before: held_by_shm(pair), has_called_sendmsg }
     }
 
@@ -109,11 +114,14 @@ fn text(dir: &Dir) -> String {
     dir.entries().map(of).collect()
 }
 
-/// A flag that this thread's `sendmsg` sets. Once the flag is dropped, that call fails.
-fn watch_sendmsg() -> Arc<AtomicBool> {
+/// A flag that this thread sets by making a system call, if that `is_wanted`. Once the flag is dropped, the call fails.
+fn watch(call: libc::c_long, is_wanted: bool) -> Arc<AtomicBool> {
+    if !is_wanted {
+        return Arc::default();
+    }
     let mut steps = [
         (BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        (BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_sendmsg as u32),
+        (BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32),
         (BPF_RET | BPF_K, 0, libc::SECCOMP_RET_USER_NOTIF),
         (BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ]
