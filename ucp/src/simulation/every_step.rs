@@ -4,7 +4,8 @@ use rucx_uct::sim::{Count, Counters, Spec};
 
 use super::model::Way;
 use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
-use super::world::{Fault, Form, World};
+use super::story::Fault;
+use super::world::{Form, World};
 use crate::access::AtomicOp;
 use crate::types::SendMode::{Standard, Synchronous};
 use crate::types::{AmDelivery, CloseMode};
@@ -290,6 +291,35 @@ fn one_sided_on_mapped_memory() {
     });
     let setup = Setup::new([Spec::mapped_shm()]).with("RNDV_THRESH", "inf");
     sweep(setup, 3000, &[QUEUED, LISTS, ATOMICS], by("mapped", "shm", |all| all.copy));
+}
+
+#[test]
+fn one_sided_by_cma() {
+    let proof = by("cma", "cma", |all| all.cma_read + all.cma_write);
+    sweep(Setup::with_cma_on_registered_memory(), 40_000, &[PUT_AND_GET, LISTS, ATOMICS], proof);
+}
+
+#[test]
+fn one_sided_by_cma_in_batches() {
+    /// No block is worth a copy by itself.
+    const SHORT_LISTS: Program = ("lists of short blocks", |world, len| {
+        world.put(OUT, 0, 2 * len, Form::List);
+        world.get(OUT, 1, 2 * len - 1, Form::List);
+        world.run();
+    });
+    /// The third put overlaps the two before it, and the fence parts the gets.
+    const SINGLES: Program = ("separate calls", |world, len| {
+        world.put(OUT, 0, 2 * len, Form::Single);
+        [len, 0, len / 2].into_iter().for_each(|offset| world.put(OUT, offset, len, Form::Single));
+        [0, len].into_iter().for_each(|offset| world.get(OUT, offset, len, Form::Single));
+        world.fence(0);
+        world.get(OUT, 1, len, Form::Single);
+        world.flush(OUT, false);
+        world.run();
+    });
+    let (setup, proof) = (Setup::with_cma_on_registered_memory, || by("cma", "cma", |all| all.cma_write));
+    sweep(setup(), 20_000, &[SHORT_LISTS], proof());
+    sweep(setup().with("RMA_RELAXED_ORDER", "y"), 20_000, &[SINGLES], proof());
 }
 
 #[test]

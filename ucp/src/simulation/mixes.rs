@@ -9,7 +9,8 @@ use rucx_uct::sim::Spec;
 use super::buffer::Layout;
 use super::model::Way;
 use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
-use super::world::{Fault, Form, World};
+use super::story::Fault;
+use super::world::{Form, World};
 use crate::access::AtomicOp;
 use crate::types::{AmDelivery, CloseMode, SendMode};
 
@@ -101,6 +102,13 @@ fn over_shared_memory() {
 #[test]
 fn over_shared_memory_where_the_sender_copies() {
     mix(Setup::new([Spec::shm(), Spec::cma()]).with("RNDV_SCHEME", "put"), &["rendezvous-put"]);
+}
+
+#[test]
+fn over_shared_memory_with_the_programs_own_regions() {
+    for is_relaxed in ["n", "y"] {
+        mix(Setup::with_cma_on_registered_memory().with("RMA_RELAXED_ORDER", is_relaxed), &["copy", "cma"]);
+    }
 }
 
 #[test]

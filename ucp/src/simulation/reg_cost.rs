@@ -3,6 +3,7 @@
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_uct::sim::{Counters, Spec};
 
+use super::area::Areas;
 use super::buffer::Layout;
 use super::model::Way;
 use super::setup::Setup;
@@ -45,7 +46,8 @@ impl Family {
             let last = specs.last_mut().unwrap();
             (last.reg_cost, last.caches) =
                 (Cost::fixed(Seconds::nanos(micros * 1000.0)), buffers != Buffers::Uncached);
-            let setup = Setup::new(specs).with("RNDV_THRESH", self.rendezvous_from);
+            let mut setup = Setup::new(specs).with("RNDV_THRESH", self.rendezvous_from);
+            setup.areas = Areas::Registered;
             let mut world = World::new(&setup, 2, format!("{buffers:?} at {micros} us"));
             (world.area_len, world.layout) =
                 (LEN, if buffers == Buffers::WithMemh { Layout::WithMemh } else { Layout::Whole });
@@ -107,6 +109,23 @@ fn rendezvous_by_cma() {
     // It has no cache, so only a handle spares a buffer the cost.
     family.registers_at(0.0, &ALL);
     family.registers_at(60.0, &[Buffers::WithMemh]);
+}
+
+#[test]
+fn put_and_get_by_cma() {
+    let transfers: [fn(&mut World); 2] =
+        [|world| world.put(OUT, 0, LEN, Form::Single), |world| world.get(OUT, 0, LEN, Form::Single)];
+    for transfer in transfers {
+        let family = Family {
+            specs: vec![Spec::mapped_shm(), Spec::cma()],
+            rendezvous_from: "auto",
+            transfer,
+            registered: |all| all.cma_read.bytes + all.cma_write.bytes,
+            copied: |all| all.copy.bytes,
+        };
+        family.registers_at(0.0, &ALL);
+        family.registers_at(60.0, &[Buffers::WithMemh]);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use rucx_ucs::config::Config;
 use rucx_ucs::cost::Cost;
 use rucx_uct::sim::{Conditions, Spec};
 
+use super::area::Areas;
 use crate::proto::Protocols;
 use crate::select::Selector;
 use crate::tuning::Tuning;
@@ -16,6 +17,7 @@ pub struct Setup {
     /// The first carries the messages.
     pub specs: Vec<Spec>,
     pub settings: Vec<(&'static str, &'static str)>,
+    pub areas: Areas,
     /// Its worlds share their tables, which take longer to make than a world takes to run.
     selector: OnceCell<Arc<Selector>>,
 }
@@ -23,7 +25,13 @@ pub struct Setup {
 impl Setup {
     pub fn new(specs: impl Into<Vec<Spec>>) -> Setup {
         // Time passes in long strides, and no close is to give up for that.
-        Setup { specs: specs.into(), settings: vec![("LINGER", "1000s")], selector: OnceCell::new() }
+        let settings = vec![("LINGER", "1000s")];
+        Setup { specs: specs.into(), settings, areas: Areas::Allocated, selector: OnceCell::new() }
+    }
+
+    /// Two processes of one host, whose regions are the programs' own memory.
+    pub fn with_cma_on_registered_memory() -> Setup {
+        Setup { areas: Areas::Registered, ..Setup::new([Spec::mapped_shm(), Spec::cma()]) }
     }
 
     pub fn with(mut self, name: &'static str, value: &'static str) -> Setup {

@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::sim::{self, Conditions, Network};
-use rucx_uct::{Bytes, Placement, RemoteAddress};
 
+use super::area::{Area, Areas, WORD};
 use super::buffer::{Layout, POISON, TestBuffer, data};
 use super::model::{Cancel, Kind, Model, NUMBER, Operation, Way};
 use super::setup::Setup;
+use super::story::{Entry, Fault, Story};
 use super::worker::{Event, Worker};
 use crate::access::{Access, Atomic, AtomicOp, AtomicWidth, Bounds, Notice, RemoteAccess};
 use crate::conn::{self, endpoints};
-use crate::datatype::{Buffer, HeapBuf};
-use crate::memory::{Region, RemoteKey};
+use crate::datatype::Buffer;
 use crate::ops::am::{self, AmBody, Announced};
 use crate::ops::blocks::{self, Direction};
 use crate::ops::{State, close, flush, list, rma, send, tag};
@@ -27,28 +27,6 @@ use crate::wire::{AmLabel, Message, Word};
 const PAUSE: Duration = Duration::from_millis(3);
 /// Twice this is longer than anything waits, but for `UCX_LINGER`.
 const LONG_PAUSE: Duration = Duration::from_millis(300);
-/// An area begins with the word for atomics.
-const WORD: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    /// These two last until nothing else can move.
-    Full(Way),
-    Stall(Way),
-    Delay(Way),
-    /// Of every lane, or of the last of several.
-    Cut(Way),
-    CutLastLane(Way),
-    RefuseCopies(Way),
-    RefusePins,
-    /// Of every open request.
-    Cancel(Way),
-    Close(Way, CloseMode),
-    /// The peer's host goes silent, and a forced close must end all the same. Then the lanes are cut.
-    Abandon(Way),
-    /// The program has more to send, even if it has just hung up.
-    SendMore(Way),
-}
 
 /// How a put or a get is started.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,24 +36,6 @@ pub enum Form {
     List,
     /// With remote data, if it is a put.
     WithData,
-}
-
-/// A region of the peer's that only one endpoint uses, and what that must hold once all has taken effect.
-struct Area {
-    region: Region,
-    key: RemoteKey,
-    expected: Vec<u8>,
-    /// The last operation that has changed it.
-    changed_by: usize,
-}
-
-impl Area {
-    fn contents(&self, owner: &Worker) -> Vec<u8> {
-        let (regions, len) = (&owner.state.cx.memory.regions, self.expected.len());
-        regions.read(self.region.id(), self.key.address(), len, |bytes| {
-            HeapBuf::copy_of(bytes.unwrap()).unwrap().to_vec()
-        })
-    }
 }
 
 /// One worker's end of a connection.
@@ -104,6 +64,7 @@ pub struct World {
     /// How the next operations are given their buffers, and how long the areas are that they make.
     pub layout: Layout,
     pub area_len: usize,
+    backing: Areas,
     /// What is to happen before which step.
     pub faults: Vec<(usize, Fault)>,
     pub steps: usize,
@@ -120,28 +81,6 @@ pub struct World {
     model: Model,
 }
 
-struct Story(String, Vec<(usize, Entry)>);
-
-#[derive(Debug)]
-#[expect(dead_code, reason = "they are printed")]
-enum Entry {
-    Starts(usize, Way, Kind, usize, Layout),
-    Ends(usize, Option<rucx_ucs::Error>),
-    Opens(Way),
-    Cancels(usize),
-    Disowns(usize),
-    Suffers(Fault),
-}
-
-impl Drop for Story {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("in {}:", self.0);
-            self.1.iter().for_each(|(step, entry)| eprintln!("  step {step}: {entry:?}"));
-        }
-    }
-}
-
 impl World {
     /// Each of `count` workers is connected to each other, and has an endpoint to it.
     pub fn new(setup: &Setup, count: usize, title: String) -> World {
@@ -155,6 +94,7 @@ impl World {
             network,
             layout: Layout::Whole,
             area_len: 0,
+            backing: setup.areas,
             faults: Vec::new(),
             steps: 0,
             start,
@@ -543,17 +483,9 @@ impl World {
     /// The open endpoint, and its area, which is made on first use.
     fn area(&mut self, way: Way) -> Option<(EndpointId, &mut Area)> {
         let (side, owner) = (&self.sides[&way], &self.workers[way.1].state.cx.memory);
-        let (ep, len) = (side.endpoint?, WORD + self.area_len);
+        let (ep, len) = (side.endpoint?, self.area_len);
         if let btree_map::Entry::Vacant(place) = self.areas.entry((way, side.closes)) {
-            // A device that runs the atomics may refuse it.
-            let region = Region::allocate(owner, len, Placement::ANYWHERE, Access::all()).ok()?;
-            let (key, expected) =
-                (RemoteKey::unpack(&region.packed_key()).unwrap(), data(1000, len).to_vec());
-            owner
-                .regions
-                .fill(region.id(), key.address(), len, |room| room[0].copy_from(Bytes::of(&expected)))
-                .unwrap();
-            place.insert(Area { region, key, expected, changed_by: 0 });
+            place.insert(Area::new(owner, len, self.backing)?);
         }
         Some((ep, self.areas.get_mut(&(way, side.closes))?))
     }
@@ -561,7 +493,7 @@ impl World {
     pub fn put(&mut self, way: Way, offset: usize, len: usize, form: Form) {
         let number = self.model.operations.len();
         let Some((ep, area)) = self.area(way) else { return };
-        let ((at, key), data) = (target(area, WORD + offset), data(number, len));
+        let ((at, key), data) = (area.target(WORD + offset), data(number, len));
         area.expected[WORD + offset..][..len].copy_from_slice(data);
         area.changed_by = number;
         self.add(
@@ -586,7 +518,7 @@ impl World {
     pub fn get(&mut self, way: Way, offset: usize, len: usize, form: Form) {
         let Some((ep, area)) = self.area(way) else { return };
         let (expected, (at, key)) =
-            (area.expected[WORD + offset..][..len].to_vec(), target(area, WORD + offset));
+            (area.expected[WORD + offset..][..len].to_vec(), area.target(WORD + offset));
         let number = self.add(way, Kind::Get, TestBuffer::blank(len), &expected);
         match form {
             Form::List => self.start_list(number, ep, Direction::Get, (at, &key)),
@@ -618,7 +550,7 @@ impl World {
         let new = if op == AtomicOp::Add { old.wrapping_add(atomic.operand) } else { old ^ atomic.operand };
         area.expected[..WORD].copy_from_slice(&new.to_ne_bytes());
         area.changed_by = number;
-        let (at, key) = target(area, 0);
+        let (at, key) = area.target(0);
         match fetches {
             true => self.add(way, Kind::Get, TestBuffer::blank(WORD), &old.to_ne_bytes()),
             false => self.add(way, Kind::Put, TestBuffer::default(), &[]),
@@ -800,10 +732,6 @@ impl World {
             self.workers.iter().flat_map(|worker| worker.state.cx.counters.sent_by_closed.traffic());
         traffic.map(|traffic| traffic.protocol.name()).collect()
     }
-}
-
-fn target(area: &Area, offset: usize) -> (RemoteAddress, RemoteKey) {
-    (area.key.address().offset(offset), area.key.clone())
 }
 
 /// Every other active message has one.

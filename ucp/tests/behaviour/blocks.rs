@@ -42,7 +42,7 @@ fn failure(pair: &Pair, way: Way, blocks: Blocks) -> Error {
     pair.finish(start(pair, way, blocks)).unwrap_err().error
 }
 
-fn ours(pair: &Pair, contents: Vec<u8>) -> Arc<Region> {
+pub fn ours(pair: &Pair, contents: Vec<u8>) -> Arc<Region> {
     Arc::new(pair.a.context().register(contents, Access::empty()).unwrap())
 }
 
@@ -51,7 +51,7 @@ fn keyed(region: Region) -> (Region, RemoteKey) {
     (region, key)
 }
 
-fn registered(pair: &Pair, contents: Vec<u8>) -> (Region, RemoteKey) {
+pub fn registered(pair: &Pair, contents: Vec<u8>) -> (Region, RemoteKey) {
     keyed(pair.b.context().register(contents, Access::all()).unwrap())
 }
 
@@ -69,7 +69,7 @@ fn one_in_each(ours: &Arc<impl rucx_ucp::Registered>, keys: &[&RemoteKey], len: 
 }
 
 /// Memory that rucx does not own, and its region, which holds one more reference to it.
-fn foreign(worker: &Worker, contents: Vec<u8>) -> (Arc<[AtomicU8]>, Arc<rucx_ucp::ForeignRegion>) {
+pub fn foreign(worker: &Worker, contents: Vec<u8>) -> (Arc<[AtomicU8]>, Arc<rucx_ucp::ForeignRegion>) {
     let tensor: Arc<[AtomicU8]> = contents.into_iter().map(AtomicU8::new).collect();
     let (start, len) = (tensor.as_ptr().cast_mut().cast(), tensor.len());
     #[allow(unsafe_code)]
@@ -78,7 +78,7 @@ fn foreign(worker: &Worker, contents: Vec<u8>) -> (Arc<[AtomicU8]>, Arc<rucx_ucp
     (tensor, Arc::new(region.unwrap()))
 }
 
-fn contents(tensor: &[AtomicU8]) -> Vec<u8> {
+pub fn contents(tensor: &[AtomicU8]) -> Vec<u8> {
     tensor.iter().map(|byte| byte.load(Acquire)).collect()
 }
 

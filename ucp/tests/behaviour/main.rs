@@ -9,6 +9,7 @@ mod blocks;
 mod bursts;
 mod cancel;
 mod completions;
+mod copies;
 mod datatypes;
 mod dropped;
 mod endpoints;
