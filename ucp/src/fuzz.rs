@@ -310,7 +310,7 @@ mod tests {
     }
 
     /// Kinds of message, with their counts of words.
-    const FORMS: [(u8, u8); 16] = [
+    const FORMS: [(u8, u8); 20] = [
         (2, 4),
         (3, 7),
         (10, 6),
@@ -327,6 +327,10 @@ mod tests {
         (41, 1),
         (42, 3),
         (44, 1),
+        (50, 1),
+        (51, 3),
+        (52, 3),
+        (53, 0),
     ];
 
     /// They have the right number of words, each of them small or one that `frames` knows to be an edge.
