@@ -4,7 +4,7 @@
 //! the owner clears the first, and then reads the others. So one always sees the other.
 
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -17,7 +17,12 @@ use crate::sys::Attachment;
 const FREE: u64 = 0;
 const PID_BITS: u32 = 22;
 
-static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| name_of(std::process::id().into()));
+static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
+    let pid = std::process::id();
+    // The `/proc` of another pid namespace shows a stranger under our pid.
+    let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == pid.to_string().as_str());
+    name_of(pid.into()).filter(|_| is_ours)
+});
 
 /// A running process's pid and its time of birth, which no later holder of that pid has.
 fn name_of(pid: u64) -> Option<u64> {
@@ -37,6 +42,8 @@ fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
 pub struct Gate {
     page: Box<dyn Allocation>,
     epoch: Epoch,
+    /// Set once it has been found shut and empty. A name that appears later is of a peer that is turning back.
+    is_vacated: AtomicBool,
 }
 
 impl Gate {
@@ -53,7 +60,7 @@ impl Gate {
         let no_proc =
             || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
         Gate::works_here().then_some(()).ok_or_else(no_proc)?;
-        let gate = Gate { page, epoch: Epoch::now() };
+        let gate = Gate { page, epoch: Epoch::now(), is_vacated: AtomicBool::new(false) };
         gate.page.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
         Ok(gate)
     }
@@ -77,7 +84,8 @@ impl Gate {
         };
         open.store(0, SeqCst);
         let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
-        !places.iter().any(|place| is_alive(place.load(SeqCst)))
+        let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst)));
+        self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
     }
 }
 
