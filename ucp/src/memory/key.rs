@@ -6,12 +6,14 @@ use std::fmt;
 use std::sync::atomic::{self, fence};
 use std::sync::{Arc, OnceLock};
 
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 use rucx_uct::gpu::{Export, Gpu, Import, Pinnable};
 use rucx_uct::{Attachment, Gate, MemoryType, Pass, RemoteAddress};
 
 use super::domains::Memory;
 use super::gpu_region::GpuPart;
+use super::guests::Answer;
 use super::table::Backing;
 use crate::access::{Access, Bounds, Window, stale_key};
 use crate::datatype::AnyBytes;
@@ -31,15 +33,7 @@ struct Key {
     attachment: OnceLock<Option<Attachment>>,
     /// Keeps our own context's memory mapped once a pointer to it has been given out.
     own: OnceLock<Arc<Backing>>,
-    /// The owner's answer, once it has been asked.
-    permit: OnceLock<Option<Permit>>,
-}
-
-/// An owner's leave to copy to and from its region with no message.
-pub(crate) struct Permit {
-    /// As the owner knows them, whatever the key says.
-    pub bounds: Bounds,
-    pub gate: Attachment,
+    answer: Mutex<Answer>,
 }
 
 /// The right to put, get and run atomics in a peer's region, until the peer unmaps it.
@@ -53,8 +47,8 @@ impl RemoteKey {
         let access = Access::from_bits_truncate(packed.access);
         let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len as usize, access };
         let gpu = packed.part_for(GpuPart::NAME).map(GpuKey::unpack).transpose()?;
-        let (pinnable, attachment, own, permit) = Default::default();
-        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own, permit })))
+        let (pinnable, attachment, own, answer) = Default::default();
+        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own, answer })))
     }
 
     /// Where the region starts, in its owner's memory.
@@ -113,8 +107,17 @@ impl RemoteKey {
         self.0.gpu.is_some()
     }
 
-    pub(crate) fn permit(&self) -> &OnceLock<Option<Permit>> {
-        &self.0.permit
+    /// Whether we may copy the region by ourselves.
+    pub(crate) fn answer(&self) -> Answer {
+        let mut answer = self.0.answer.lock();
+        if matches!(&*answer, Answer::Yes(permit) if !Gate::is_open(&permit.gate)) {
+            *answer = Answer::Unknown;
+        }
+        answer.clone()
+    }
+
+    pub(crate) fn set_answer(&self, answer: Answer) {
+        *self.0.answer.lock() = answer;
     }
 
     /// Whether the region is mapped here. The first call tries that, through the `transport` that `attach`es.

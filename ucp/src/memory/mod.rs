@@ -3,6 +3,7 @@
 mod device;
 mod domains;
 mod gpu_region;
+mod guests;
 mod key;
 mod region;
 mod registrations;
@@ -10,8 +11,9 @@ mod table;
 
 pub(crate) use self::device::DeviceWork;
 pub(crate) use self::domains::{Memory, inherited};
+pub(crate) use self::guests::{Answer, Permit};
 pub use self::key::RemoteKey;
-pub(crate) use self::key::{Permit, imported};
+pub(crate) use self::key::imported;
 pub use self::region::Region;
 pub(crate) use self::registrations::{Pin, Registrations};
 pub(crate) use self::table::Backing;

@@ -1,7 +1,7 @@
 //! Memory that peers may reach.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Error, Result, Status, identity, memcheck};
@@ -95,7 +95,7 @@ impl Region {
         let (packed_key, is_allocated) = (KEY.close(&key)?, backing.is_some());
         let _pinnable = (is_allocated && located.is_none()).then(|| context.pinnable(memory)).flatten();
         let bounds = Bounds { start, len, access };
-        let entry = Entry { memory, bounds, gpu, gate: OnceLock::new(), _pinnable, backing };
+        let entry = Entry { memory, bounds, gpu, guests: Default::default(), _pinnable, backing };
         context.regions.insert(id, entry);
         let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
         Ok(Region {

@@ -2,15 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::RwLock;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tsan::Checking;
 use rucx_ucs::{Result, Status, memcheck};
 use rucx_uct::gpu::{self, Pinnable};
-use rucx_uct::{Allocation, Bytes, BytesMut, Domain, Gate, Mapping, Placement, RemoteAddress, Span};
+use rucx_uct::{Allocation, Bytes, BytesMut, Domain, Mapping, RemoteAddress, Span};
 
 use super::gpu_region::GpuRegion;
+use super::guests::{Guest, Guests};
 use crate::access::{Access, Array, Atomic, Bounds, Window, stale_key};
 use crate::datatype::HeapBuf;
 use crate::types::RegionId;
@@ -38,9 +40,8 @@ pub(super) struct Entry {
     pub bounds: Bounds,
     /// Set if the processor cannot touch the memory.
     pub gpu: Option<Box<GpuRegion>>,
-    /// Made when a peer first asks to copy the region by itself. Dropping it waits for the peers that are writing, so
-    /// an entry is dropped outside the table's lock.
-    pub gate: OnceLock<Gate>,
+    /// Dropping them may wait for a peer, so an entry is dropped outside the table's lock.
+    pub guests: Mutex<Guests>,
     pub _pinnable: Option<Pinnable>,
     /// Declared, and so dropped, last.
     pub backing: Option<Arc<Backing>>,
@@ -105,19 +106,22 @@ impl Regions {
 
     /// What a peer needs to copy to and from a region by itself: the bounds, and the key of the gate. `sharer`
     /// allocates that.
-    pub fn gate(&self, id: RegionId, sharer: &Domain) -> Result<(Bounds, Vec<u8>)> {
+    pub fn admit_guest(&self, id: RegionId, guest: Guest, sharer: &Domain) -> Result<(Bounds, Vec<u8>)> {
         self.with(id, |entry| {
-            let Entry { memory, bounds, gate, .. } = entry?.on_host()?;
-            if let Some(gate) = gate.get() {
-                return Ok((*bounds, gate.packed_key()));
-            }
-            let new = Gate::open(sharer.allocate(Gate::SIZE, Placement::ANYWHERE)?)?;
+            let Entry { memory, bounds, guests, .. } = entry?.on_host()?;
+            let gate = guests.lock().admit(guest, sharer)?;
             // Memcheck does not see what another process writes.
             if bounds.access.contains(Access::REMOTE_WRITE) {
                 memcheck::mark_defined(memory.start(), memory.len());
             }
-            Ok((*bounds, gate.get_or_init(|| new).packed_key()))
+            Ok((*bounds, gate))
         })
+    }
+
+    /// Frees the gates that only `guest` needed.
+    pub fn dismiss_guest(&self, guest: Guest) {
+        let (entries, _checking) = (self.0.read(), Checking::off());
+        entries.values().for_each(|entry| entry.guests.lock().dismiss(guest));
     }
 
     /// Lends `use_it` a region of the host's memory.

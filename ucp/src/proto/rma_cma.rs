@@ -7,6 +7,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use rucx_ucs::cost::{Cost, Seconds};
@@ -18,14 +19,14 @@ use super::batch::{Batch, gather};
 use super::help::{Helper, Share};
 use super::interface::{Proto, Reason, Release, Step, Taken};
 use super::{claims, one_sided, rts};
-use crate::access::{Access, Bounds, stale_key};
+use crate::access::{Access, Bounds};
 use crate::collections::try_push;
 use crate::conn::{Connection, Cx, Payload, Sink, Wants, ending, failure, replies, send};
 use crate::datatype::HeapBuf;
-use crate::memory::{Permit, RemoteKey};
+use crate::memory::{Answer, Memory, Permit, RemoteKey};
 use crate::request::{Op, Request, Rma};
 use crate::select::{Burst, Estimate, Local, Operation, Plan, Query, Registers, Remote, SelectKey};
-use crate::types::{ConnId, Protocol, RegionId, RequestId};
+use crate::types::{ConnId, Protocol, RegionId, RequestId, WorkerId};
 use crate::wire::{Blocks, ClaimWord, Copier, GpuUse, Message, Piece, Standing, violation};
 
 const CMA: Protocol = Protocol::named("cma");
@@ -34,8 +35,8 @@ const CMA: Protocol = Protocol::named("cma");
 const INITIATOR: Copier = Copier::Sender;
 const TARGET: Copier = Copier::Receiver;
 
-/// What one more block adds to a batch. The kernel pins each by itself, which takes either process twice this.
-const BLOCK: Seconds = Seconds::nanos(250.0);
+/// What one more block adds to a batch: half of the time that the kernel takes to pin it, and its request.
+const BLOCK: Seconds = Seconds::nanos(300.0);
 
 /// What both sides know of a batch.
 struct Work {
@@ -54,7 +55,7 @@ enum Phase {
     Waiting,
     Copying {
         work: Work,
-        key: RemoteKey,
+        permit: Arc<Permit>,
         requests: Vec<RequestId>,
         plan: Plan,
         selected: SelectKey,
@@ -70,6 +71,8 @@ pub(crate) struct Cma {
     theirs: FxHashMap<ConnId, Work>,
     /// The keys whose owners have yet to answer.
     asked: FxHashMap<ConnId, RemoteKey>,
+    /// The peers that have asked for gates of ours, with where to give those up.
+    guests: FxHashMap<ConnId, (Arc<Memory>, WorkerId)>,
     /// Where progress has something to do, and in which role.
     due: VecDeque<(ConnId, Copier)>,
 }
@@ -107,7 +110,7 @@ impl Proto for Cma {
             // It has been copied, and its notice has had to wait for credit.
             return one_sided::finish_directly(cx, id, |_| Ok(()));
         }
-        if key.permit().get().is_some() && permit_of(key).is_none() {
+        if matches!(key.answer(), Answer::No) {
             return Step::by_messages(selected);
         }
         self.start(cx, (conn, id), selected, plan).unwrap_or_else(|_| {
@@ -125,7 +128,7 @@ impl Proto for Cma {
         payload: Payload<'_>,
     ) -> Result<Taken> {
         match message {
-            Message::AskGate { region } => give_gate(cx, conn, region),
+            Message::AskGate { region } => self.give_gate(cx, conn, region)?,
             Message::Gate { .. } | Message::Help { .. } if payload.total > Blocks::MAX_ENCODED => {
                 return Err(violation("it sent too long a list of blocks, or key of a gate"));
             }
@@ -199,6 +202,9 @@ impl Proto for Cma {
         self.helpers.remove(&conn);
         self.theirs.remove(&conn);
         self.asked.remove(&conn);
+        if let Some((memory, worker)) = self.guests.remove(&conn) {
+            memory.regions.dismiss_guest((worker, conn));
+        }
     }
 }
 
@@ -246,14 +252,13 @@ impl Cma {
                 gathered = Some(batch);
             }
         }
-        if !(self.has_answer(cx, conn, id)? && replies::settle_messages(cx, conn)) {
+        let Some(permit) = self.permit(cx, conn, id)?.filter(|_| replies::settle_messages(cx, conn)) else {
             self.ours.insert(conn, Phase::Waiting);
             return WAIT;
-        }
+        };
         let Batch { key, needs, requests, blocks } =
             gathered.map_or_else(|| gather(cx, id, selected, plan), Ok)?;
-        let bounds = permit_of(&key).ok_or_else(stale_key)?.bounds;
-        let is_admitted = |piece: Piece| bounds.admit(piece.at, piece.part.len(), needs).is_ok();
+        let is_admitted = |piece: Piece| permit.bounds.admit(piece.at, piece.part.len(), needs).is_ok();
         let is_allowed = blocks.pieces(0..blocks.length()).all(is_admitted);
         let Some(claim) = is_allowed.then(|| rts::open_claim(cx, conn, GpuUse::None, false)).flatten() else {
             self.ours.remove(&conn);
@@ -267,18 +272,20 @@ impl Cma {
         }
         let work = Work { region, needs, blocks, claim };
         self.ours
-            .insert(conn, Phase::Copying { work, key, requests, plan, selected, share: Share::default() });
+            .insert(conn, Phase::Copying { work, permit, requests, plan, selected, share: Share::default() });
         note_copying(cx, conn, true);
         self.make_due(conn, INITIATOR).and(WAIT)
     }
 
-    /// False until the owner of an operation's region has answered, which it is asked to.
-    fn has_answer(&mut self, cx: &mut Cx, conn: ConnId, id: RequestId) -> Result<bool> {
+    /// `None` until the owner of an operation's region has answered, which it is asked to.
+    fn permit(&mut self, cx: &mut Cx, conn: ConnId, id: RequestId) -> Result<Option<Arc<Permit>>> {
         let Some(Request { op: Op::Rma { key, .. }, .. }) = cx.requests.get(id) else {
             return Err(Status::NoElem.into());
         };
-        if key.permit().get().is_some() {
-            return Ok(true);
+        match key.answer() {
+            Answer::Yes(permit) => return Ok(Some(permit)),
+            Answer::No => return Err(Status::Unsupported.into()),
+            Answer::Unknown => {}
         }
         if !self.asked.contains_key(&conn) {
             let region = key.region();
@@ -286,7 +293,7 @@ impl Cma {
             self.asked.insert(conn, key.clone());
             send::post(cx, conn, Message::AskGate { region });
         }
-        Ok(false)
+        Ok(None)
     }
 
     fn take_gate(&mut self, cx: &mut Cx, conn: ConnId, bounds: Bounds, gate: &[u8]) -> Result<()> {
@@ -294,22 +301,21 @@ impl Cma {
             self.asked.remove(&conn).ok_or_else(|| violation("it gave a gate that was not asked for"))?;
         let attach = || {
             let lane = cx.link(conn).filter(|_| !gate.is_empty() && Gate::works_here())?.messages;
-            Some(Permit { bounds, gate: cx.ifaces.get(lane.iface).map()?.attach(lane.ep, gate).ok()? })
+            cx.ifaces.get(lane.iface).map()?.attach(lane.ep, gate).ok().filter(Gate::is_open)
         };
-        // Another worker may have been given one meanwhile.
-        let _ = key.permit().set(attach());
+        key.set_answer(attach().map_or(Answer::No, |gate| Answer::Yes(Arc::new(Permit { bounds, gate }))));
         cx.want(conn, Wants::SEND);
         Ok(())
     }
 
     /// Copies a chunk of our batch. `None` if none was left.
     fn copy_own(&mut self, cx: &mut Cx, conn: ConnId) -> Option<Standing> {
-        let Phase::Copying { work, key, requests, share, .. } = self.ours.get_mut(&conn)? else {
+        let Phase::Copying { work, permit, requests, share, .. } = self.ours.get_mut(&conn)? else {
             return None;
         };
         let chunk = work.claim_chunk(cx, conn, INITIATOR)?;
         let (len, began, mut refusal) = (chunk.len(), cx.clock.now(), None);
-        let is_copied = permit_of(key).is_some_and(|Permit { gate, .. }| {
+        let is_copied = Some(&permit.gate).filter(|gate| Gate::is_open(gate)).is_some_and(|gate| {
             // Nothing can take a write back, so the owner waits for that. A read is only void.
             let pass = if work.needs == Access::REMOTE_WRITE { Some(Pass::enter(gate)) } else { None };
             if matches!(pass, Some(Ok(None) | Err(_))) {
@@ -386,6 +392,26 @@ impl Cma {
 
 /// The target's part.
 impl Cma {
+    /// Answers a peer that wants to copy a region by itself.
+    fn give_gate(&mut self, cx: &mut Cx, conn: ConnId, region: RegionId) -> Result<()> {
+        self.guests.try_reserve(1)?;
+        self.guests.insert(conn, (cx.memory.clone(), cx.worker));
+        // The gate tells a dead peer by its pid, which is known to mean the same here only if we can reach that peer too.
+        let lane = cx.link(conn).filter(|link| link.copier.is_some()).map(|link| link.messages);
+        let gate = lane.ok_or(Status::Unsupported.into()).and_then(|lane| {
+            cx.memory.regions.admit_guest(region, (cx.worker, conn), cx.memory.domain(lane.iface))
+        });
+        let nothing = Bounds { start: RemoteAddress::default(), len: 0, access: Access::empty() };
+        let (Bounds { start, len, access }, gate) = gate
+            .inspect_err(|error| {
+                rucx_ucs::debug!("{} will reach a region by messages: {error}", cx.name_of(conn))
+            })
+            .unwrap_or((nothing, Vec::new()));
+        cx.has_served = true;
+        send::post_with(cx, conn, Message::Gate { start, length: len, access }, Bytes::of(&gate));
+        Ok(())
+    }
+
     /// Copies a chunk of a peer's batch, checking each piece as it would a message. `None` if none was left.
     fn help(&mut self, cx: &mut Cx, conn: ConnId) -> Option<Standing> {
         let work = self.theirs.get(&conn)?;
@@ -429,28 +455,6 @@ impl Work {
         let word = rts::word(cx, conn, self.claim, we);
         word.map_or(Standing::Revoked, |word| self.claim.release(word, we, self.blocks.chunks(), is_copied))
     }
-}
-
-/// Answers a peer that wants to copy a region by itself.
-fn give_gate(cx: &mut Cx, conn: ConnId, region: RegionId) {
-    // The gate tells a dead peer by its pid, which is known to mean the same here only if we can reach that peer too.
-    let lane = cx.link(conn).filter(|link| link.copier.is_some()).map(|link| link.messages);
-    let gate = lane
-        .ok_or(Status::Unsupported.into())
-        .and_then(|lane| cx.memory.regions.gate(region, cx.memory.domain(lane.iface)));
-    let nothing = Bounds { start: RemoteAddress::default(), len: 0, access: Access::empty() };
-    let (Bounds { start, len, access }, gate) = gate
-        .inspect_err(|error| {
-            rucx_ucs::debug!("{} will reach a region by messages: {error}", cx.name_of(conn))
-        })
-        .unwrap_or((nothing, Vec::new()));
-    cx.has_served = true;
-    send::post_with(cx, conn, Message::Gate { start, length: len, access }, Bytes::of(&gate));
-}
-
-/// The permit of a key whose region is still there.
-fn permit_of(key: &RemoteKey) -> Option<&Permit> {
-    key.permit().get()?.as_ref().filter(|permit| Gate::is_open(&permit.gate))
 }
 
 fn is_chosen(cx: &mut Cx, conn: ConnId, (key, len): (SelectKey, usize), plan: Plan) -> bool {

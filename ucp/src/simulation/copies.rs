@@ -2,11 +2,12 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Instant;
 
 use rucx_ucs::Status;
 use rucx_uct::sim::{Counters, Network};
-use rucx_uct::{Bytes, Placement, RemoteAddress, Side};
+use rucx_uct::{Bytes, Gate, Pass, Placement, RemoteAddress, Side};
 
 use super::area::{Area, Areas, WORD};
 use super::buffer::{Layout, TestBuffer, data, is_blank};
@@ -15,7 +16,7 @@ use super::worker::{Event, Worker};
 use crate::access::{Access, Bounds};
 use crate::conn::{endpoints, send};
 use crate::datatype::{Buffer, HeapBuf};
-use crate::memory::{Region, RemoteKey};
+use crate::memory::{Answer, Region, RemoteKey};
 use crate::ops::blocks::{self, Direction};
 use crate::ops::{close, flush, rma};
 use crate::types::{CloseMode, ConnId, EndpointId, Started, UserData};
@@ -187,6 +188,24 @@ fn nothing_is_copied_once_the_region_has_gone_even_midway() {
             assert_eq!(pair.copied() - before, LEN / 2 + LEN);
         }
     }
+}
+
+#[test]
+fn unmapping_waits_for_a_peer_that_is_writing_and_holds_no_lock_meanwhile() {
+    let mut pair = Pair::new();
+    let area = pair.used_area();
+    let (_, key) = area.target(0);
+    let Answer::Yes(permit) = key.answer() else { panic!("it has no permit") };
+    let gate = &permit.gate;
+    let pass = Pass::enter(gate).unwrap().unwrap();
+    let unmapping = thread::spawn(move || drop(area));
+    while Gate::is_open(gate) {
+        thread::yield_now();
+    }
+    pair.used_area();
+    assert!(Pass::enter(gate).unwrap().is_none() && !unmapping.is_finished());
+    drop(pass);
+    unmapping.join().unwrap();
 }
 
 #[test]

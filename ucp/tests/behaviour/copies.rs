@@ -47,6 +47,19 @@ fn a_stopped_target_is_not_needed_and_a_dead_one_fails_the_next_flush() {
 }
 
 #[test]
+fn a_key_is_still_copied_through_once_its_first_connection_has_gone() {
+    let (context, owner) = (Transport::Cma.context(), Transport::Cma.context());
+    let region = owner.register(vec![0; LARGE], Access::all()).unwrap();
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    for seed in 1..=2 {
+        let pair = Pair::between(context.worker().unwrap(), owner.worker().unwrap());
+        let data = pair.finish(pair.to_b.put(&key, 0, pattern(seed, LARGE))).unwrap();
+        assert_same(&region.to_vec().unwrap(), &data);
+        assert_eq!(by_cma(&pair), 1);
+    }
+}
+
+#[test]
 fn no_put_lands_once_the_unmapping_has_returned() {
     for _ in 0..10 {
         let pair = Pair::new(Transport::Cma);
