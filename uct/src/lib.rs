@@ -26,8 +26,8 @@ mod verbs;
 mod registry;
 
 pub use api::{
-    Allocation, Am, COMPONENTS_DIR, Cma, Component, Domain, DomainAttr, DomainFlags, GpuRole, Iface,
-    IfaceReport, Map, MemoryDomain, MemoryTypes, Rma, Transport,
+    Allocation, Am, COMPONENTS_DIR, Cma, Component, Domain, DomainAttr, DomainFlags, Gate, GpuRole, Iface,
+    IfaceReport, Map, MemoryDomain, MemoryTypes, Pass, Rma, Transport,
 };
 pub use cuda::gpu;
 pub use registry::{Domains, TLS, Unavailable, components, open_domains, settings, unknown_names};
@@ -37,7 +37,7 @@ pub use sys::{
     Registrar, Scope, Source, Token,
 };
 pub use types::{
-    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_IOV,
-    MAX_SHORT, MemoryType, Method, Offer, Packet, Path, PeerToken, Piece, Polled, Posted, Reach,
+    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_CMA_IOV,
+    MAX_IOV, MAX_SHORT, MemoryType, Method, Offer, Packet, Path, PeerToken, Piece, Polled, Posted, Reach,
     RemoteAddress, Role, Sent, Seq, Side, Span, Target, TransferAttr, TransferToken, Work,
 };

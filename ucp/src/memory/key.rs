@@ -6,12 +6,14 @@ use std::fmt;
 use std::sync::atomic::{self, fence};
 use std::sync::{Arc, OnceLock};
 
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{Export, Gate, Gpu, Import, Pass, Pinnable};
-use rucx_uct::{Attachment, MemoryType, RemoteAddress};
+use rucx_uct::gpu::{Export, Gpu, Import, Pinnable};
+use rucx_uct::{Attachment, Gate, MemoryType, Pass, RemoteAddress};
 
 use super::domains::Memory;
 use super::gpu_region::GpuPart;
+use super::guests::Answer;
 use super::table::Backing;
 use crate::access::{Access, Bounds, Window, stale_key};
 use crate::datatype::AnyBytes;
@@ -31,6 +33,7 @@ struct Key {
     attachment: OnceLock<Option<Attachment>>,
     /// Keeps our own context's memory mapped once a pointer to it has been given out.
     own: OnceLock<Arc<Backing>>,
+    answer: Mutex<Answer>,
 }
 
 /// The right to put, get and run atomics in a peer's region, until the peer unmaps it.
@@ -44,8 +47,8 @@ impl RemoteKey {
         let access = Access::from_bits_truncate(packed.access);
         let bounds = Bounds { start: RemoteAddress(packed.start), len: packed.len as usize, access };
         let gpu = packed.part_for(GpuPart::NAME).map(GpuKey::unpack).transpose()?;
-        let (pinnable, attachment, own) = Default::default();
-        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own })))
+        let (pinnable, attachment, own, answer) = Default::default();
+        Ok(RemoteKey(Arc::new(Key { bounds, packed, gpu, pinnable, attachment, own, answer })))
     }
 
     /// Where the region starts, in its owner's memory.
@@ -102,6 +105,19 @@ impl RemoteKey {
 
     pub(crate) fn is_on_gpu(&self) -> bool {
         self.0.gpu.is_some()
+    }
+
+    /// Whether we may copy the region by ourselves.
+    pub(crate) fn answer(&self) -> Answer {
+        let mut answer = self.0.answer.lock();
+        if matches!(&*answer, Answer::Yes(permit) if !Gate::is_open(&permit.gate)) {
+            *answer = Answer::Unknown;
+        }
+        answer.clone()
+    }
+
+    pub(crate) fn set_answer(&self, answer: Answer) {
+        *self.0.answer.lock() = answer;
     }
 
     /// Whether the region is mapped here. The first call tries that, through the `transport` that `attach`es.

@@ -3,6 +3,7 @@
 mod device;
 mod domains;
 mod gpu_region;
+mod guests;
 mod key;
 mod region;
 mod registrations;
@@ -10,6 +11,7 @@ mod table;
 
 pub(crate) use self::device::DeviceWork;
 pub(crate) use self::domains::{Memory, inherited};
+pub(crate) use self::guests::{Answer, Permit};
 pub use self::key::RemoteKey;
 pub(crate) use self::key::imported;
 pub use self::region::Region;

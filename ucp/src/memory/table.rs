@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use rucx_ucs::Result;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::tsan::Checking;
+use rucx_ucs::{Result, Status, memcheck};
 use rucx_uct::gpu::{self, Pinnable};
-use rucx_uct::{Allocation, Bytes, BytesMut, Mapping, RemoteAddress, Span};
+use rucx_uct::{Allocation, Bytes, BytesMut, Domain, Mapping, RemoteAddress, Span};
 
 use super::gpu_region::GpuRegion;
+use super::guests::{Guest, Guests};
 use crate::access::{Access, Array, Atomic, Bounds, Window, stale_key};
 use crate::datatype::HeapBuf;
 use crate::types::RegionId;
@@ -38,6 +40,8 @@ pub(super) struct Entry {
     pub bounds: Bounds,
     /// Set if the processor cannot touch the memory.
     pub gpu: Option<Box<GpuRegion>>,
+    /// Dropping them may wait for a peer, so an entry is dropped outside the table's lock.
+    pub guests: Mutex<Guests>,
     pub _pinnable: Option<Pinnable>,
     /// Declared, and so dropped, last.
     pub backing: Option<Arc<Backing>>,
@@ -48,6 +52,10 @@ impl Entry {
     fn window(&self) -> Window<'_> {
         // SAFETY: a region's memory is valid for as long as its entry exists.
         unsafe { Window::new(self.memory, self.bounds) }
+    }
+
+    fn on_host(&self) -> Result<&Entry> {
+        if self.gpu.is_none() { Ok(self) } else { Err(Status::Unsupported.because("the region is a GPU's")) }
     }
 
     /// Lets `change` run atomics on the `len` bytes at `at`, which must have been admitted.
@@ -94,6 +102,31 @@ impl Regions {
     /// The offset of the `len` bytes at `at`, if a peer may do that to them.
     pub fn admit(&self, id: RegionId, at: RemoteAddress, len: usize, needs: Access) -> Result<usize> {
         self.with(id, |entry| entry?.bounds.admit(at, len, needs))
+    }
+
+    /// What a peer needs to copy to and from a region by itself: the bounds, and the key of the gate. `sharer`
+    /// allocates that.
+    pub fn admit_guest(&self, id: RegionId, guest: Guest, sharer: &Domain) -> Result<(Bounds, Vec<u8>)> {
+        self.with(id, |entry| {
+            let Entry { memory, bounds, guests, .. } = entry?.on_host()?;
+            let gate = guests.lock().admit(guest, sharer)?;
+            // Memcheck does not see what another process writes.
+            if bounds.access.contains(Access::REMOTE_WRITE) {
+                memcheck::mark_defined(memory.start(), memory.len());
+            }
+            Ok((*bounds, gate))
+        })
+    }
+
+    /// Frees the gates that only `guest` needed.
+    pub fn dismiss_guest(&self, guest: Guest) {
+        let (entries, _checking) = (self.0.read(), Checking::off());
+        entries.values().for_each(|entry| entry.guests.lock().dismiss(guest));
+    }
+
+    /// Lends `use_it` a region of the host's memory.
+    pub fn lend<T>(&self, id: RegionId, use_it: impl FnOnce(Window<'_>) -> Result<T>) -> Result<T> {
+        self.with(id, |entry| use_it(entry?.on_host()?.window()))
     }
 
     /// Lets `fill` write some of the `len` bytes at `at`, and say how many. They are there once they are all written.

@@ -1,23 +1,28 @@
-//! A shared page that says who is copying to or from a region of device memory, so that its owner can take it back.
+//! A shared page that says who is copying to or from a region, so that its owner can take it back.
 //!
 //! The first word is non-zero while the gate is open. A peer puts its name in another, and then reads the first;
 //! the owner clears the first, and then reads the others. So one always sees the other.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 use std::{fs, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::{Result, Status};
 
-use crate::api::Allocation;
+use super::memory_domain::Allocation;
 use crate::sys::Attachment;
 
 const FREE: u64 = 0;
 const PID_BITS: u32 = 22;
 
-static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| name_of(std::process::id().into()));
+static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
+    let pid = std::process::id();
+    // The `/proc` of another pid namespace shows a stranger under our pid.
+    let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == pid.to_string().as_str());
+    name_of(pid.into()).filter(|_| is_ours)
+});
 
 /// A running process's pid and its time of birth, which no later holder of that pid has.
 fn name_of(pid: u64) -> Option<u64> {
@@ -37,6 +42,8 @@ fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
 pub struct Gate {
     page: Box<dyn Allocation>,
     epoch: Epoch,
+    /// Set once it has been found shut and empty. A name that appears later is of a peer that is turning back.
+    is_vacated: AtomicBool,
 }
 
 impl Gate {
@@ -53,9 +60,16 @@ impl Gate {
         let no_proc =
             || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
         Gate::works_here().then_some(()).ok_or_else(no_proc)?;
-        let gate = Gate { page, epoch: Epoch::now() };
+        let gate = Gate { page, epoch: Epoch::now(), is_vacated: AtomicBool::new(false) };
         gate.page.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
         Ok(gate)
+    }
+
+    /// Whether the gate whose `page` this is has stayed open until now. A peer that only reads may ask this after its
+    /// copy instead of entering, and the owner then never waits for it.
+    pub fn is_open(page: &Attachment) -> bool {
+        fence(SeqCst);
+        page.words().and_then(places).is_some_and(|(open, _)| open.load(SeqCst) != 0)
     }
 
     /// What a peer attaches.
@@ -70,7 +84,8 @@ impl Gate {
         };
         open.store(0, SeqCst);
         let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
-        !places.iter().any(|place| is_alive(place.load(SeqCst)))
+        let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst)));
+        self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
     }
 }
 
