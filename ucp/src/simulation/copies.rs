@@ -60,7 +60,7 @@ impl Pair {
 
     fn start(&mut self, direction: Direction, (at, key): &(RemoteAddress, RemoteKey), buffer: &TestBuffer) {
         let (call, ep) = (if direction == Direction::Put { rma::put } else { rma::get }, self.ep);
-        let started = self.workers[INITIATOR].start(buffer.lend(Layout::Whole), |state, buffer| {
+        let started = self.workers[INITIATOR].start(buffer.lend(Layout::Whole, false), |state, buffer| {
             call(state, ep, (*at, key), buffer, UserData(0))
         });
         assert!(matches!(started, Started::Pending(_)));
@@ -246,7 +246,7 @@ fn a_block_whose_get_fails_within_its_call_sends_no_notice() {
         assert!(rma::is_mapped(&pair.workers[INITIATOR].state.cx, ep, &key).unwrap());
         let _kept = (!is_revoked).then_some(mapped);
         let place = Bounds { start: key.address(), len: WORD, access: Access::REMOTE_READ };
-        let mut list = [(room.lend(Layout::Whole), place, &key)];
+        let mut list = [(room.lend(Layout::Whole, false), place, &key)];
         pair.workers[INITIATOR].start(Buffer::default(), |state, _| {
             blocks::start(state, ep, Direction::Get, &mut list, UserData(0))
         });

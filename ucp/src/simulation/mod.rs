@@ -12,5 +12,6 @@ mod model;
 mod reg_cost;
 mod setup;
 mod story;
+mod streaming;
 mod worker;
 mod world;

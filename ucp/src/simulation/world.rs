@@ -621,6 +621,11 @@ impl World {
             .collect()
     }
 
+    /// The memory that a worker's unreceived messages take.
+    pub fn buffered(&self, worker: usize) -> usize {
+        self.workers[worker].state.cx.budget.buffered
+    }
+
     pub fn cancel(&mut self, number: usize) {
         let operation = &mut self.model.operations[number];
         let (worker, Some(id), None) = (operation.way.0, operation.request, &operation.end) else { return };

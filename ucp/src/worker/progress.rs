@@ -54,7 +54,9 @@ fn poll(state: &mut State, inbound: &mut Inbound, iface: IfaceId) -> Polled {
     let mut room = &mut inbound.packets[..];
     if inbound.is_sparing {
         seldom();
-        room = &mut room[..=state.matching.posted(true).queued().wrapping_sub(1).min(BATCH - 1)];
+        if let queued @ 1..BATCH = state.matching.posted(true).queued() {
+            room = &mut room[..queued];
+        }
     }
     state.cx.ifaces.am(iface).map_or(Polled::NOTHING, |am| am.poll(room))
 }

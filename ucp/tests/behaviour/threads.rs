@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::Duration;
 
 use rucx_ucp::op::Receive;
 use rucx_ucp::{
@@ -53,6 +54,25 @@ fn threads_share_a_worker(transport: Transport) {
                 }
             });
         }
+    });
+}
+
+/// The listener's owner answers only after another thread has used the waiting thread's worker many times.
+#[test]
+fn waiting_for_a_connection_keeps_no_other_thread_out() {
+    let context = Transport::Tcp.context();
+    let [client, server] = ["client", "server"].map(|name| context.worker_with(Multi, name).unwrap());
+    let listener = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
+    let endpoint = client.dial(listener.local_address()).unwrap();
+    thread::scope(|threads| {
+        let waiting = threads.spawn(|| endpoint.wait_connected());
+        let request = listener.next_request().wait();
+        for _ in 0..20 {
+            assert!(client.probe(Tag(1)).now().is_none());
+            thread::sleep(Duration::from_millis(1));
+        }
+        let _accepted = server.accept(request).unwrap();
+        waiting.join().unwrap().unwrap();
     });
 }
 

@@ -156,3 +156,25 @@ impl WorkerSegment {
         BytesMut::of_words(&self.worker.pool)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mapping::create_segment;
+
+    /// The ring's own tests and models run on storage that keeps the trait's `clear_lines`.
+    #[test]
+    fn a_channel_clears_the_same_cells_as_any_ring() {
+        let segment = create_segment("rucx-pair", PairSegment::LEN as u64).unwrap();
+        let channel = PairSegment::map(&segment, Role::Dialer).unwrap().outgoing;
+        for start in [0, 2, RING_CELLS - 34, RING_CELLS] {
+            for end in start..=RING_CELLS.min(start + 35) {
+                (0..RING_CELLS).for_each(|cell| channel.first_word(cell).store(1, Ordering::Relaxed));
+                channel.clear_lines(start..end);
+                let cleared =
+                    (0..RING_CELLS).filter(|cell| channel.first_word(*cell).load(Ordering::Relaxed) == 0);
+                assert!(cleared.eq((start..end).step_by(2)), "{start}..{end}");
+            }
+        }
+    }
+}
