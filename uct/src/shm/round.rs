@@ -19,6 +19,8 @@ use super::staging::Pool;
 use crate::sys::Registrar;
 use crate::types::{Endpoint, Packet, Polled};
 
+/// An idle poll looks at each of these rings. So many take about as long as the one trip between the cores that the
+/// doorbell would cost a message.
 const MAX_POLLED: usize = 16;
 /// A ring is polled once it has had this many records since we last slept or swept.
 const BUSY_RECORDS: u64 = 8;
