@@ -18,6 +18,7 @@ mod containers;
 mod credit;
 mod deaths;
 mod floods;
+mod full_host;
 mod networks;
 mod pools;
 mod regions;

@@ -34,6 +34,8 @@ pub(super) struct Connection {
     pub swept_at: u64,
     /// Whether a send has found no room since we last slept.
     pub is_refused: bool,
+    /// Whether it is in the queue of those that hold some of the pool.
+    pub is_holder: bool,
     /// Why it will close once its ring is empty.
     pub ending: Option<Error>,
 }
@@ -50,6 +52,7 @@ impl Connection {
             tended_at: 0,
             swept_at: 0,
             is_refused: false,
+            is_holder: false,
             ending: None,
         }
     }

@@ -1,5 +1,6 @@
 //! The shm interface: connecting pairs of workers, and sharing one pool among their endpoints.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -26,16 +27,17 @@ use crate::types::{
     Role, Sent, Seq, Side,
 };
 
-/// While the pool is low, each staged send looks for blocks to take back from so many peers.
-const RECLAIM_STEP: u32 = 8;
+/// A search for room to take back ends at so many peers that still need theirs. A send adds at most one holder, so
+/// the search gains on them.
+const MOST_STILL_READING: usize = 2;
 
 pub(super) struct ShmIface {
     round: Round,
     slots: Endpoints<Slot>,
     /// The endpoints on which a send has found no room since the last `arm`.
     refused: Vec<Endpoint>,
-    /// The last endpoint that was looked at for blocks to take back.
-    reclaimed: Endpoint,
+    /// The endpoints that may hold some of the pool, in the order in which to ask for it back.
+    holders: VecDeque<Endpoint>,
     our_segment: Arc<Fd>,
     heap: Arc<Heap>,
     attr: IfaceAttr,
@@ -49,7 +51,7 @@ impl ShmIface {
             round: Round::new(WorkerSegment::map(&segment)?, Pool::new(stores), events.clone())?,
             slots: Endpoints::default(),
             refused: Vec::new(),
-            reclaimed: Endpoint::default(),
+            holders: VecDeque::new(),
             our_segment: Arc::new(segment),
             heap,
             attr,
@@ -61,16 +63,21 @@ impl ShmIface {
     fn stage(&mut self, ep: Endpoint, start: Option<(&Header, usize)>, parts: &[Bytes<'_>]) -> Option<Sent> {
         let round = &mut self.round;
         let connection = round.connections.get_mut(ep)?;
+        let available = Bytes::total(parts);
+        let needs_more = connection.sender.lease().is_short_of(available);
         let bytes = connection.sender.send_staged(start, parts, &mut round.pool, round.ours.pool());
+        if needs_more && !std::mem::replace(&mut connection.is_holder, true) {
+            self.holders.push_back(ep);
+        }
         if connection.sender.has_cold_lines() {
             round.stir();
         }
-        if bytes != Some(Bytes::total(parts)) {
+        if bytes != Some(available) {
             self.note_refusal(ep);
         }
         let bytes = bytes?;
-        if self.round.pool.is_low() {
-            self.reclaim_step();
+        if needs_more && self.round.pool.is_crowded() {
+            self.reclaim_from_holders();
         }
         Some(Sent { bytes, buffered: None })
     }
@@ -83,16 +90,25 @@ impl ShmIface {
         }
     }
 
-    /// A peer's blocks come back when it is next sent to, which may be never. So the peers are gone round in steps.
-    #[cold]
-    fn reclaim_step(&mut self) {
+    /// What a peer has read comes back when it is next sent to, which may be never. So the holders are gone round.
+    #[inline(never)]
+    fn reclaim_from_holders(&mut self) {
         let Round { connections, pool, .. } = &mut self.round;
-        for _ in 0..RECLAIM_STEP {
-            self.reclaimed = Endpoint((self.reclaimed.0 + 1) % self.slots.bound());
-            match (connections.get_mut(self.reclaimed), self.slots.get_mut(self.reclaimed)) {
-                (Some(connection), _) => connection.sender.reclaim_in_passing(pool),
-                (_, Some(Slot::Unread(sender))) => sender.reclaim_in_passing(pool),
-                _ => {}
+        let mut misses_left = MOST_STILL_READING.min(self.holders.len());
+        while misses_left > 0
+            && let Some(ep) = self.holders.pop_front()
+        {
+            let (sender, is_holder) = match (connections.get_mut(ep), self.slots.get_mut(ep)) {
+                (Some(connection), _) => (&mut connection.sender, Some(&mut connection.is_holder)),
+                (_, Some(Slot::Unread(sender))) => (&mut **sender, None),
+                _ => continue,
+            };
+            sender.reclaim_in_passing(pool);
+            if !sender.lease().is_empty() {
+                self.holders.push_back(ep);
+                misses_left -= 1;
+            } else if let Some(is_holder) = is_holder {
+                *is_holder = false;
             }
         }
     }
@@ -103,6 +119,7 @@ impl ShmIface {
         let Some(sender) = sender.into_unread(&mut self.round.pool) else { return };
         let control = sender.control.clone();
         let ep = self.slots.insert(Slot::Unread(Box::new(sender)));
+        self.holders.push_back(ep);
         if let Err(error) = self.events.add(&*control, Token(ep.0.into()), Interest::Read) {
             rucx_ucs::info!("a closed connection stays until the worker ends: {error}");
         }
@@ -162,6 +179,7 @@ impl Iface for ShmIface {
         self.slots.remove(ep);
         let Some(connection) = self.round.remove(ep) else { return };
         self.refused.retain(|other| *other != ep);
+        self.holders.retain(|other| *other != ep);
         // Only our half: the peer's hang-up will say when it has stopped reading the pool.
         let _ = connection.sender.control.socket().shutdown(std::net::Shutdown::Write);
         self.retire(connection.sender);
@@ -249,6 +267,7 @@ impl Am for ShmIface {
         if matches!(self.slots.get(ep), Some(Slot::Unread(sender)) if sender.control.clear_wakes().is_err())
             && let Some(Slot::Unread(sender)) = self.slots.remove(ep)
         {
+            self.holders.retain(|other| *other != ep);
             self.retire(*sender);
         }
     }

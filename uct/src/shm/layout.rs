@@ -16,6 +16,8 @@ use crate::sys::mapping::{Mapping, Placement};
 use crate::types::{BytesMut, Role};
 
 pub(super) const SHARED_WORDS: usize = 128;
+/// The fewest, in whole pages, that hold two records with a piece in each beside a batch that is yet to be released.
+/// Every pair on a host has two rings, so a longer one costs memory by the square of the ranks.
 const RING_CELLS: usize = 384;
 
 /// Processors fetch lines in pairs, so words with different writers lie two lines apart.

@@ -183,7 +183,7 @@ impl Receiver {
         (packet.found, packet.total) = (found, total);
         self.owed = expected.checked_sub(packet.part.len()).ok_or(Corrupt)?;
         self.pool_bytes += packet.part.len();
-        if self.pool_bytes >= BLOCK / 2 {
+        if self.pool_bytes >= BLOCK / 2 || label.is_urgent() && self.owed == 0 {
             self.release_after = 0;
         }
         Ok(())

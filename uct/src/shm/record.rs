@@ -28,7 +28,7 @@ const _: () = assert!(
     "a record with a piece must fit whatever the consumer has yet to release"
 );
 
-/// A record's label: the kind in 8 bits, an inline length in 12, the count of header words in 3, and two flags.
+/// A record's label: the kind in 8 bits, an inline length in 12, the count of header words in 3, and three flags.
 ///
 /// The count's lowest bit is inverted. So the labels of the commonest messages are the smallest, and one comparison
 /// recognises them.
@@ -40,6 +40,7 @@ impl Label {
     const COUNT_SHIFT: u32 = 20;
     const STAGED: u32 = 1 << 23;
     const CONTINUES: u32 = 1 << 24;
+    const URGENT: u32 = 1 << 25;
 
     /// Any label below this is that of a whole message in one cell, whose header has one word.
     pub const IN_CELL_BOUND: u32 = (MAX_IN_CELL as u32 + 1) << Label::LENGTH_SHIFT;
@@ -56,6 +57,17 @@ impl Label {
     #[inline(always)]
     pub fn staged(header: &Header) -> Label {
         Label(Label::inline(header.kind(), header.words().len(), 0).0 | Label::STAGED)
+    }
+
+    /// The same for a piece of a message that the sender wants released as soon as all of it has been read.
+    #[inline(always)]
+    pub fn urgent(self) -> Label {
+        Label(self.0 | Label::URGENT)
+    }
+
+    #[inline(always)]
+    pub fn is_urgent(self) -> bool {
+        self.0 & Label::URGENT != 0
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use super::hints::{Distance, Stores};
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE, SHORTEST_PIECE};
 use super::ring::{CELL, Cells, Position, Producer};
-use super::staging::{BLOCK, Lease, Pool};
+use super::staging::{BLOCK, Lease, Pool, Room, Unit};
 use crate::sys::Control;
 use crate::types::{Bytes, BytesMut, Header};
 
@@ -159,7 +159,7 @@ impl Sender {
         let warmed = self.cold.start;
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second.
-            self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, 32 << 10);
+            self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, BLOCK / 2);
             let is_cached = self.distance.resolve(pool.stores) == Stores::Cached;
             self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
         }
@@ -171,21 +171,23 @@ impl Sender {
                 Some((header, total)) => (header.words(), total, Label::staged(header)),
                 None => (&[][..], 0, Label::MORE),
             };
+            let mut room = self.lease.room_for(pool, len);
             // Blocks that came back now would be given out before those that are warm.
-            if self.lease.is_short_of(len.max(1)) && !(done < warmed && self.lease.may_grow(pool)) {
+            if room != Room::Held && !(done < warmed && room == Room::New(Unit::Block)) {
                 self.reclaim(pool);
+                room = self.lease.room_for(pool, len);
             }
-            let is_in_record = self.lease.is_shut_out(pool);
+            let is_in_record = room == Room::InRecord;
             let carried = if is_in_record { len.min(SHORTEST_PIECE) } else { 0 };
             let len = if is_in_record { carried } else { len };
-            let has_room = !self.lease.is_short_of(len.max(1)) || self.lease.may_grow(pool);
             let channel = &*self.channel;
             let cells = self.producer.length_of(8 * (3 + words.len()) + carried);
-            let Some(cell) = has_room.then(|| self.producer.reserve(channel, cells)).flatten() else {
+            let Some(cell) = (room != Room::Full).then(|| self.producer.reserve(channel, cells)).flatten()
+            else {
                 self.stalled_at = Some(self.producer.last_consumed());
                 return sent;
             };
-            let offset = self.lease.reserve(pool, len.max(1));
+            let offset = self.lease.reserve(pool, room, len);
             if let Some(offset) = offset {
                 self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
             }
@@ -194,7 +196,7 @@ impl Sender {
             if is_in_record {
                 BytesMut::of_words(rest).take(len).gather(parts, done);
             }
-            self.publish(cells, label);
+            self.publish(cells, if self.lease.is_urgent(pool, self.piece) { label.urgent() } else { label });
             self.lease.hold_until(self.producer.head());
             (start, sent) = (None, Some(done + len));
         }
@@ -252,6 +254,10 @@ impl Sender {
         if !self.lease.is_empty() {
             self.lease.reclaim(pool, self.producer.peek_consumed(&*self.channel));
         }
+    }
+
+    pub fn lease(&self) -> &Lease {
+        &self.lease
     }
 
     /// Gives up the connection. What the peer has not read stays leased for as long as it might.

@@ -1,93 +1,213 @@
-//! The worker's pool of blocks through which it sends what is too long for a ring.
+//! The worker's pool, through which it sends what is too long for a ring.
+//!
+//! The pool's memory comes into being as it is first written, and stays. A peer writes its way through the whole of
+//! a block however little is unread at a time, so only a few peers, and the busy ones, have blocks. The others have
+//! pages, which come back one by one.
 
 use std::collections::VecDeque;
 
 use super::cache::CACHE_LINE;
 use super::hints::Stores;
+use super::record::SHORTEST_PIECE;
 use super::ring::Position;
 
+/// Two of the longest pieces. The sender asks how far the peer has read once for each block, and that trip between
+/// the cores is then a few hundredths of the time to fill it.
 pub(super) const BLOCK: usize = 64 << 10;
+/// Half of them are a full share for 32 peers, and the rest are one each for a large host's other ranks.
 pub(super) const BLOCKS: usize = 512;
-
-/// The most blocks that one peer holds.
+/// The most blocks that one peer holds: enough to go on writing while it reads, and few enough to stay in cache.
 const SHARE: usize = 8;
+/// While fewer blocks are out, any peer gets one. It is two each for the six neighbours of a rank in a grid.
+const UNCROWDED: usize = 12;
 
+/// A message of up to four such pieces has none that is longer.
+const PAGE: usize = SHORTEST_PIECE;
+/// A peer that leaves so many pages unread is busy. It is two of the longest messages that take pages.
+const PAGE_SHARE: usize = 8;
+/// The most blocks that are cut into pages, for good. That is four pages for each of 256 peers.
+const MOST_CUT: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unit {
+    Page,
+    Block,
+}
+
+impl Unit {
+    fn len(self) -> usize {
+        match self {
+            Unit::Page => PAGE,
+            Unit::Block => BLOCK,
+        }
+    }
+}
+
+/// Where a page or a block starts in the pool.
 #[derive(Clone, Copy)]
-struct Block(u16);
+struct Offset(u32);
 
-/// The blocks that no peer holds. The one returned last is given out first, while it is in cache.
+impl Offset {
+    fn plus(self, bytes: usize) -> usize {
+        self.0 as usize + bytes
+    }
+}
+
+/// The blocks and pages that no peer holds. The one returned last is given out first, while it is in cache.
 pub(super) struct Pool {
-    free: Vec<Block>,
+    blocks: Vec<Offset>,
+    pages: Vec<Offset>,
+    /// How many blocks have been cut into pages.
+    cut: usize,
     pub stores: Stores,
 }
 
 impl Pool {
     pub fn new(stores: Stores) -> Pool {
-        Pool { free: (0..BLOCKS as u16).rev().map(Block).collect(), stores }
+        let blocks = (0..BLOCKS).rev().map(|index| Offset((index * BLOCK) as u32)).collect();
+        Pool { blocks, pages: Vec::new(), cut: 0, stores }
+    }
+
+    /// From here on only a busy peer gets a block, and what the others have read is taken back.
+    pub fn is_crowded(&self) -> bool {
+        BLOCKS - self.cut - self.blocks.len() >= UNCROWDED
     }
 
     /// From here on a peer gets one block only, so that it takes many who stop reading to use them up.
-    pub fn is_low(&self) -> bool {
-        self.free.len() <= BLOCKS / 2
+    fn is_low(&self) -> bool {
+        self.blocks.len() <= BLOCKS / 2
+    }
+
+    fn has(&self, unit: Unit) -> bool {
+        match unit {
+            Unit::Page => !self.pages.is_empty() || self.cut < MOST_CUT && self.has(Unit::Block),
+            Unit::Block => !self.blocks.is_empty(),
+        }
+    }
+
+    fn take(&mut self, unit: Unit) -> Option<Offset> {
+        if unit == Unit::Page && self.pages.is_empty() {
+            let block = self.blocks.pop()?;
+            self.pages.extend((0..BLOCK).step_by(PAGE).rev().map(|within| Offset(block.plus(within) as u32)));
+            self.cut += 1;
+        }
+        self.free(unit).pop()
+    }
+
+    fn free(&mut self, unit: Unit) -> &mut Vec<Offset> {
+        match unit {
+            Unit::Page => &mut self.pages,
+            Unit::Block => &mut self.blocks,
+        }
     }
 }
 
-/// The blocks that one peer has yet to read, oldest first. Pieces are laid end to end in the newest.
+/// Where a peer's next piece can go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Room {
+    /// After its last.
+    Held,
+    New(Unit),
+    /// It has no block and can get none, so its reading would make no room.
+    InRecord,
+    /// It has its share.
+    Full,
+}
+
+struct Held {
+    unit: Unit,
+    start: Offset,
+    /// The end of the last record that points into it.
+    until: Position,
+}
+
+/// The blocks and pages that one peer has yet to read, oldest first. Pieces are laid end to end in the newest.
 #[derive(Default)]
 pub(super) struct Lease {
-    /// Each with the end of the last record that points into it.
-    held: VecDeque<(Block, Position)>,
+    held: VecDeque<Held>,
+    /// How many of those are blocks.
+    blocks: usize,
     room: usize,
 }
 
 impl Lease {
-    /// Whether a piece of `len` bytes needs another block.
+    /// Whether a piece of `len` bytes needs more of the pool.
+    #[inline]
     pub fn is_short_of(&self, len: usize) -> bool {
-        self.room < len
+        self.room < len.max(1)
     }
 
-    /// Whether the peer can have another block.
-    pub fn may_grow(&self, pool: &Pool) -> bool {
-        self.held.len() < if pool.is_low() { 1 } else { SHARE }
+    #[inline]
+    pub fn room_for(&self, pool: &Pool, len: usize) -> Room {
+        if self.is_short_of(len) { self.new_room_for(pool, len) } else { Room::Held }
     }
 
-    /// Whether the peer neither has a block nor can get one, so that its reading would make no room.
-    pub fn is_shut_out(&self, pool: &Pool) -> bool {
-        pool.free.is_empty() && self.held.is_empty()
+    fn new_room_for(&self, pool: &Pool, len: usize) -> Room {
+        let is_busy = self.blocks > 0 || self.held.len() >= PAGE_SHARE || len > PAGE;
+        if !is_busy && pool.is_crowded() && pool.has(Unit::Page) {
+            Room::New(Unit::Page)
+        } else if self.blocks >= if pool.is_low() { 1 } else { SHARE } {
+            Room::Full
+        } else if pool.has(Unit::Block) {
+            Room::New(Unit::Block)
+        } else {
+            Room::InRecord
+        }
     }
 
-    /// Where in the pool the byte `ahead` of the next will lie, in pieces of `piece` bytes.
+    /// Where in the pool the byte `ahead` of the next will lie, in pieces of `piece` bytes. Pages are not foreseen.
     pub fn foresee(&self, pool: &Pool, ahead: usize, piece: usize) -> Option<usize> {
         let usable = self.room - self.room.checked_rem(piece)?;
-        let (block, within) = match ahead.checked_sub(usable) {
-            None => (self.held.back()?.0, BLOCK - self.room + ahead),
-            Some(beyond) => (*pool.free.iter().nth_back(beyond / BLOCK)?, beyond % BLOCK),
-        };
-        Some(usize::from(block.0) * BLOCK + within)
+        match ahead.checked_sub(usable) {
+            None => Some(self.next_offset()? + ahead),
+            Some(_) if self.new_room_for(pool, piece) == Room::New(Unit::Page) => None,
+            Some(beyond) => Some(pool.blocks.iter().nth_back(beyond / BLOCK)?.plus(beyond % BLOCK)),
+        }
     }
 
-    /// Finds room for `len` bytes (at most a block), and gives its offset in the pool. Ask `may_grow` first.
-    pub fn reserve(&mut self, pool: &mut Pool, len: usize) -> Option<usize> {
-        if self.is_short_of(len) {
-            self.held.push_back((pool.free.pop()?, Position::default()));
-            self.room = BLOCK;
+    fn next_offset(&self) -> Option<usize> {
+        self.held.back().map(|newest| newest.start.plus(newest.unit.len() - self.room))
+    }
+
+    /// Takes the `room` that has just been found for `len` bytes, and gives its offset if it is in the pool.
+    pub fn reserve(&mut self, pool: &mut Pool, room: Room, len: usize) -> Option<usize> {
+        match room {
+            Room::Held => {}
+            Room::New(unit) => {
+                self.held.push_back(Held { unit, start: pool.take(unit)?, until: Position::default() });
+                self.blocks += usize::from(unit == Unit::Block);
+                self.room = unit.len();
+            }
+            Room::InRecord | Room::Full => return None,
         }
-        let offset = usize::from(self.held.back()?.0.0) * BLOCK + (BLOCK - self.room);
-        self.room -= len.next_multiple_of(CACHE_LINE);
+        let offset = self.next_offset()?;
+        self.room -= len.max(1).next_multiple_of(CACHE_LINE);
         Some(offset)
+    }
+
+    /// Whether the peer should release the message just reserved, in pieces of `piece` bytes, without waiting for a
+    /// batch. It may not poll again for long. For a stream of short messages in blocks, that would cost too much.
+    #[inline]
+    pub fn is_urgent(&self, pool: &Pool, piece: usize) -> bool {
+        if piece > PAGE {
+            pool.is_crowded()
+        } else {
+            self.held.back().is_some_and(|it| it.unit == Unit::Page)
+        }
     }
 
     /// Notes that the piece just reserved is in use until the consumer reaches `position`.
     pub fn hold_until(&mut self, position: Position) {
-        if let Some((_, until)) = self.held.back_mut() {
-            *until = position;
+        if let Some(newest) = self.held.back_mut() {
+            newest.until = position;
         }
     }
 
-    /// Returns the blocks that the consumer is done with.
+    /// Returns what the consumer is done with.
     pub fn reclaim(&mut self, pool: &mut Pool, consumed: Position) {
-        while let Some(&(block, _)) = self.held.front().filter(|(_, until)| *until <= consumed) {
-            pool.free.push(block);
+        while let Some(oldest) = self.held.front().filter(|oldest| oldest.until <= consumed) {
+            pool.free(oldest.unit).push(oldest.start);
+            self.blocks -= usize::from(oldest.unit == Unit::Block);
             self.held.pop_front();
         }
         if self.held.is_empty() {

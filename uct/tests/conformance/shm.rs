@@ -59,6 +59,58 @@ fn an_empty_pool_is_gone_round_and_fills_again() {
     }
 }
 
+/// Connects the dialer to so many more peers, each of which it reaches by the endpoint beside it.
+fn crowd(pair: &mut Pair, count: usize) -> Vec<(Endpoint, End)> {
+    let (domain, sender) = (pair.domain.clone(), pair.end(DIALER));
+    let first = sender.ep;
+    let join = |_| {
+        let mut peer = End::new(&domain);
+        sender.join(&mut peer, None);
+        (std::mem::replace(&mut sender.ep, first), peer)
+    };
+    (0..count).map(join).collect()
+}
+
+fn send_to(sender: &mut End, ep: Endpoint, payload: &[u8]) {
+    let sent = sender.am().send(ep, &Header::new(1, [0]), &[Bytes::of(payload)], payload.len(), Method::Copy);
+    assert_eq!(sent.map(|sent| sent.bytes), Some(payload.len()));
+}
+
+/// Each peer is sent to in turn, and reads either at once or when all have been.
+#[test]
+fn many_peers_that_keep_up_take_little_of_the_pool() {
+    for (size, reads_at_once) in
+        [(1500, false), (4096, false), (10_000, false), (4096, true), (100_000, true)]
+    {
+        let mut pair = shm_pair();
+        let (mut peers, sender) = (crowd(&mut pair, 64), pair.end(DIALER));
+        let (before, bytes) = (sender.iface().bytes_held(), pattern(size + 100, 0));
+        for round in 0..(70_000 / size).max(2) {
+            let payload = |index: usize| &bytes[(round + index) % 100..][..size];
+            for (index, (ep, peer)) in peers.iter_mut().enumerate() {
+                send_to(sender, *ep, payload(index));
+                if reads_at_once {
+                    peer.progress();
+                }
+            }
+            for (index, (_, peer)) in peers.iter_mut().enumerate() {
+                peer.progress();
+                assert!(peer.inbox.drain(..).map(|(_, _, bytes)| bytes).eq([payload(index)]));
+            }
+        }
+        let growth = sender.iface().bytes_held() - before;
+        assert!(growth <= 3 << 19, "{growth} bytes for messages of {size}");
+    }
+}
+
+#[test]
+fn a_busy_peer_has_no_less_room_among_many_that_hold_some() {
+    let mut pair = shm_pair();
+    let (peers, alone) = (crowd(&mut pair, 64), room(&mut pair));
+    peers.iter().for_each(|(ep, _)| send_to(pair.end(DIALER), *ep, &PIECE));
+    assert!(room(&mut pair) >= alone);
+}
+
 #[test]
 fn a_closed_connection_is_freed_when_its_unread_peer_hangs_up() {
     let mut pair = shm_pair();
