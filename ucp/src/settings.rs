@@ -1,7 +1,7 @@
 //! Every setting of rucx, gathered from the modules that declare them.
 
 use rucx_ucs::config::{AnySetting, Config, Setting, keywords};
-use rucx_ucs::{Result, log, tree};
+use rucx_ucs::{Result, log, service, tree};
 
 pub use crate::tuning::RNDV_THRESH;
 
@@ -28,7 +28,7 @@ pub static UNHANDLED_ERRORS: Setting<UnhandledErrors> = Setting::new(
 
 /// Every setting.
 pub fn schema() -> Vec<&'static dyn AnySetting> {
-    let own: &[&'static dyn AnySetting] = &[&UNHANDLED_ERRORS, &tree::ENABLE];
+    let own: &[&'static dyn AnySetting] = &[&UNHANDLED_ERRORS, &service::CPU, &tree::ENABLE];
     [own, crate::tuning::SETTINGS, log::SETTINGS, &rucx_uct::settings()].concat()
 }
 

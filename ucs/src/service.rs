@@ -4,21 +4,64 @@ use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::{io, mem};
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::thread::{CpuSet, Pid, gettid, sched_setaffinity};
 
+use crate::config::{Auto, Config, Setting, Value};
 use crate::fork::{Fd, PerProcess};
 use crate::log::Deferral;
 use crate::sync::Mutex;
 use crate::sys::{Wait, take_events};
 pub use crate::thread::spawn;
 use crate::tsan::Checking;
-use crate::{Error, Result};
+use crate::{Error, Result, Status};
+
+/// Where [`pin`] puts the thread.
+pub static CPU: Setting<Auto<Cpu>> = Setting::new(
+    "SERVICE_THREAD_CPU",
+    "auto",
+    "The CPU to which the process's service thread is pinned, even one that the rest of the process is not bound to. \
+     With auto, it may run wherever the thread that started it could.",
+);
 
 /// A handler that panics so often in a row is called no more, since it would keep the thread spinning.
 const MOST_PANICS: u32 = 16;
+
+/// A logical processor, as the kernel numbers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cpu(usize);
+
+impl Value for Cpu {
+    fn parse(text: &str) -> Option<Cpu> {
+        text.parse().ok().filter(|number| *number < CpuSet::MAX_CPU).map(Cpu)
+    }
+
+    fn print(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn syntax() -> String {
+        format!("a CPU's number, below {}", CpuSet::MAX_CPU)
+    }
+}
+
+/// Pins the thread to the CPU that `config` names, if any, starting it if need be. The last one named holds.
+pub fn pin(config: &Config) -> Result<()> {
+    let Auto::Set(Cpu(number)) = config.get(&CPU) else { return Ok(()) };
+    let mut only = CpuSet::new();
+    only.set(number);
+    sched_setaffinity(Some(*Service::running()?.thread.wait()), &only).map_err(|error| match error {
+        Errno::INVAL => Status::InvalidParam.because(format!(
+            "UCX_SERVICE_THREAD_CPU={number} is not a CPU that this process may use; name one that is online and \
+             in its cpuset"
+        )),
+        error => Error::os(format_args!("pin the service thread to CPU {number}"), error),
+    })
+}
 
 /// Reacts to a readable descriptor, on the service thread.
 pub trait Handler: Send + Sync {
@@ -101,6 +144,8 @@ impl Handlers {
 struct Service {
     epoll: Fd,
     handlers: Mutex<Handlers>,
+    /// Set as soon as it runs.
+    thread: OnceLock<Pid>,
 }
 
 impl Service {
@@ -112,7 +157,8 @@ impl Service {
         }
         let epoll = epoll::create(CreateFlags::CLOEXEC)
             .map_err(|error| Error::os("create the service thread's epoll set", error))?;
-        let service = Arc::new(Service { epoll: Fd::new(epoll), handlers: Mutex::default() });
+        let service =
+            Arc::new(Service { epoll: Fd::new(epoll), handlers: Mutex::default(), thread: OnceLock::new() });
         let served = service.clone();
         spawn("rucx-service", move || served.run())
             .map_err(|error| Error::os("start the service thread", error))?;
@@ -120,6 +166,7 @@ impl Service {
     }
 
     fn run(&self) {
+        self.thread.get_or_init(gettid);
         // Outside a worker's lock, only reference counts order what it reads and frees.
         let _checking = Checking::off();
         let mut buffer = [MaybeUninit::<Event>::uninit(); 16];
