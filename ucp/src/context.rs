@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rucx_ucs::config::Config;
 use rucx_ucs::tree::{self, Dir, Published, Source, escape};
-use rucx_ucs::{Error, Result, Status, barrier, log};
+use rucx_ucs::{Error, Result, Status, barrier, log, service};
 use rucx_uct::{Domain, Network, Reach, TLS};
 
 use crate::memory::Memory;
@@ -31,6 +31,7 @@ impl Shared {
         Error::prepare();
         log::init(&config);
         barrier::prepare();
+        service::pin(&config)?;
         let tuning = Tuning::new(&config);
         let memory = Memory::new(rucx_uct::open_domains(&config), tuning.atomics, remind)?;
         check_transports(&config, &memory)?;

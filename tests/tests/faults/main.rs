@@ -20,6 +20,7 @@ mod deaths;
 mod floods;
 mod full_host;
 mod networks;
+mod pinning;
 mod pools;
 mod regions;
 mod storms;
