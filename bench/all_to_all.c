@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "libraries.h"
+
 enum { SHARE = 256, LATER = 10 };
 
 // The ranks share a host, and so this clock.
@@ -31,6 +33,7 @@ int main(int argc, char **argv) {
     double mine[3] = {-start, first, micros()}, all[3];
     MPI_Reduce(mine, all, 3, MPI_DOUBLE, MPI_MAX, 0, MPI_COMM_WORLD);
     if (!me) printf("first %d %f us\nlater %d %f us\n", ranks, all[1] + all[0], ranks, (all[2] - all[1]) / LATER);
+    if (!me) print_libraries();
     fflush(stdout);
     MPI_Finalize();
 }

@@ -1,7 +1,7 @@
 # The measurements of docs/performance.md. Each fails if a target is missed.
 .PHONY: bench bench-tree
 
-SUITES ?= mpich openmpi perftest alltoall limits model scale
+SUITES ?= apps nixl mpich openmpi perftest alltoall ranks hpc limits model scale
 IN_RUST := limits model scale
 RESULTS := target/bench
 SPEED := cargo bench --locked -p rucx-tests --bench speed
@@ -9,7 +9,7 @@ SPEED := cargo bench --locked -p rucx-tests --bench speed
 bench: SHELL := bash -o pipefail
 bench: peers test-prefix
 	tests/bin/peers --also gnuplot-nox
-	$(SPEED) --no-run
+	$(if $(filter $(IN_RUST),$(SUITES)),$(SPEED) --no-run)
 	mkdir -p $(RESULTS)
 	status=0; \
 	for suite in $(filter-out $(IN_RUST),$(SUITES)); do for tls in shm tcp; do \
