@@ -28,8 +28,14 @@ pub(crate) fn call_rarely<C: RareCall>(callee: &C) -> usize {
             std::arch::naked_asm!(
                 ".cfi_startproc",
                 $(concat!("push ", $saved), ".cfi_adjust_cfa_offset 8",)*
+                ".cfi_rel_offset rbx, 0",
+                "mov rbx, rsp",
+                ".cfi_def_cfa_register rbx",
+                "and rsp, -16",
                 "mov rdi, r11",
                 "call {}",
+                "mov rsp, rbx",
+                ".cfi_def_cfa_register rsp",
                 "mov r11, rax",
                 $(concat!("pop ", $restored), ".cfi_adjust_cfa_offset -8",)*
                 "ret",
@@ -38,7 +44,8 @@ pub(crate) fn call_rarely<C: RareCall>(callee: &C) -> usize {
             )
         };
     }
-    /// An odd number of pushes aligns the stack, which is all that `rbx` is there for.
+    /// It aligns the stack itself, keeping the old top in `rbx`: the compiler may put the call before its caller's
+    /// prologue.
     #[unsafe(naked)]
     unsafe extern "C" fn trampoline<C: RareCall>() {
         trampoline!(
