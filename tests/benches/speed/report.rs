@@ -19,7 +19,7 @@ impl Report {
         };
         self.missed += usize::from(!is_met);
         println!(
-            "{what:<58} {figure:8.2}  target {words} {bound}{}  ({detail})",
+            "{what:<72} {figure:8.2}  target {words} {bound}{}  ({detail})",
             if is_met { "" } else { "  SHORT" }
         );
     }
