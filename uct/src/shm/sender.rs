@@ -173,7 +173,8 @@ impl Sender {
             };
             let mut room = self.lease.room_for(pool, len);
             // Blocks that came back now would be given out before those that are warm.
-            if room != Room::Held && !(done < warmed && room == Room::New(Unit::Block)) {
+            let goes_on = room == Room::New(Unit::Block) && (done < warmed || pool.is_ample());
+            if room != Room::Held && !goes_on {
                 self.reclaim(pool);
                 room = self.lease.room_for(pool, len);
             }
@@ -189,7 +190,12 @@ impl Sender {
             };
             let offset = self.lease.reserve(pool, room, len);
             if let Some(offset) = offset {
-                self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
+                let stores = self.distance.resolve(pool.stores);
+                // A sender that has had no idle moment is likely to go on. The next lines can travel during this copy.
+                if stores == Stores::Cached && done + len > warmed {
+                    self.prefetch_staging(pool, staging, 0..len.min(SHORTEST_PIECE), len);
+                }
+                stores.gather(staging.skip(offset).take(len), parts, done);
             }
             let rest = write_words(channel.body(cell, cells), words);
             let rest = write_words(rest, &[total as u64, (offset.unwrap_or(IN_RECORD) << 32 | len) as u64]);
@@ -233,11 +239,16 @@ impl Sender {
             self.reclaim(pool);
         }
         let (step, piece) = (self.cold.len().min(WARMED_AT_ONCE), self.piece.min(self.cold.end));
-        if let Some(offset) = self.lease.foresee(pool, self.cold.start, piece) {
-            let lines = (offset..offset + step).step_by(CACHE_LINE);
+        self.prefetch_staging(pool, staging, self.cold.start..self.cold.start + step, piece);
+        self.cold.start += step;
+    }
+
+    /// Starts taking the lines of the bytes that are so far `ahead` of the next, in pieces of `piece` bytes.
+    fn prefetch_staging(&self, pool: &Pool, staging: BytesMut<'_>, ahead: Range<usize>, piece: usize) {
+        if let Some(offset) = self.lease.foresee(pool, ahead.start, piece) {
+            let lines = (offset..offset + ahead.len()).step_by(CACHE_LINE);
             lines.for_each(|at| prefetch_write(staging.skip(at).span().start()));
         }
-        self.cold.start += step;
     }
 
     /// Returns to the pool what the peer has read.

@@ -70,7 +70,17 @@ impl Pool {
 
     /// From here on only a busy peer gets a block, and what the others have read is taken back.
     pub fn is_crowded(&self) -> bool {
-        BLOCKS - self.cut - self.blocks.len() >= UNCROWDED
+        self.blocks_out() >= UNCROWDED
+    }
+
+    /// While so few are out, a stream goes on to another block without asking for its last. The lines that the peer
+    /// has just read are the slowest to take from its core.
+    pub fn is_ample(&self) -> bool {
+        self.blocks_out() < SHARE
+    }
+
+    fn blocks_out(&self) -> usize {
+        BLOCKS - self.cut - self.blocks.len()
     }
 
     /// From here on a peer gets one block only, so that it takes many who stop reading to use them up.
