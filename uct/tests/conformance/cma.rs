@@ -5,7 +5,8 @@ use rucx_uct::*;
 
 use crate::pair::{ACCEPTOR, DIALER, End, pairs, pattern};
 
-const LEN: usize = 100_000;
+/// Every count of pieces divides it.
+const LEN: usize = 781 * MAX_CMA_IOV;
 
 fn cma(end: &mut End) -> (Endpoint, &mut dyn Cma) {
     (end.ep, end.iface().cma().unwrap())
