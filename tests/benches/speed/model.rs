@@ -83,8 +83,11 @@ fn sweep(report: &mut Report, work: &Work, lane: &str, transport: Transport, pro
     for size in (0..=work.largest.ilog2()).map(|power| 1usize << power) {
         // Each protocol at this size, and last the model's choice at half of it.
         let turns = (0..protocols.len()).map(|which| (which, size)).chain([(0, size.div_ceil(2))]);
-        let turns: Vec<_> =
-            turns.map(|(which, size)| (which, size, steps(&mut duet, work, which, size))).collect();
+        // The length of a stream changes its pace, so only a protocol that is far behind gets fewer steps.
+        let usual = steps(&mut duet, work, 0, size);
+        let turns: Vec<_> = turns
+            .map(|(which, size)| (which, size, usual.min(2 * steps(&mut duet, work, which, size))))
+            .collect();
         let mut time = |&(which, size, count): &_| duet.time(which, work.pattern, size, count) * 1e6;
         let rounds: Vec<Vec<_>> = (0..ROUNDS).map(|_| turns.iter().map(&mut time).collect()).collect();
         let over = |one: usize, other: usize| median(rounds.iter().map(|round| round[one] / round[other]));
