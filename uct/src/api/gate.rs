@@ -6,10 +6,12 @@
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
 use rucx_ucs::{Result, Status};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 use super::memory_domain::Allocation;
 use crate::sys::Attachment;
@@ -21,17 +23,26 @@ static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
     let pid = std::process::id();
     // The `/proc` of another pid namespace shows a stranger under our pid.
     let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == pid.to_string().as_str());
-    name_of(pid.into()).filter(|_| is_ours)
+    name_of(pid.into()).ok().flatten().filter(|_| is_ours)
 });
 
 /// A running process's pid and its time of birth, which no later holder of that pid has.
-fn name_of(pid: u64) -> Option<u64> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
+fn name_of(pid: u64) -> io::Result<Option<u64>> {
+    Ok(name_in(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat"))?), pid))
+}
+
+fn name_in(stat: &str, pid: u64) -> Option<u64> {
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
     let (state, threads, birth) = (fields.next()?, fields.nth(16)?, fields.nth(1)?.parse::<u64>().ok()?);
     // The first thread is a zombie as soon as it ends, though others may still be copying.
     (!matches!(state, "Z" | "X") || threads != "1").then_some(birth << PID_BITS | pid)
+}
+
+fn is_alive(name: u64) -> bool {
+    let pid = name & ((1 << PID_BITS) - 1);
+    // Reading fails for want of a descriptor too. A signal needs none, though it cannot tell who has the pid now.
+    let exists = || Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
+    name != FREE && name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
 }
 
 fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
@@ -83,7 +94,6 @@ impl Gate {
             return true;
         };
         open.store(0, SeqCst);
-        let is_alive = |name| name != FREE && name_of(name & ((1 << PID_BITS) - 1)) == Some(name);
         let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst)));
         self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
     }
