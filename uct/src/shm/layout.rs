@@ -128,7 +128,9 @@ impl PairSegment {
 
 #[repr(C)]
 struct Worker {
-    doorbell: [AtomicU64; 512],
+    /// It takes a page and a half, so that pieces start in the middle of a page. A long buffer from `malloc` starts just
+    /// past the start of one, and AMD's `rep movsb` is several times slower to an address just past its source's.
+    doorbell: [AtomicU64; 768],
     pool: [AtomicU64; BLOCKS * BLOCK / 8],
 }
 

@@ -12,6 +12,8 @@ use super::sync::AtomicU64;
 pub(super) const CELL: usize = 32;
 /// The consumer is looking at these many from the head, and would take them straight back.
 const WATCHED: usize = 2;
+/// Three cache lines: see `claim_ahead`.
+const LONGEST_CLAIMED: usize = 6;
 
 // A record's first word: its user's label in 32 bits, the lap in 22, its length in cells in 8, and two flags.
 const LAP: u64 = 1 << 32;
@@ -210,9 +212,10 @@ impl Producer {
 
     /// Takes the next free cache lines away from the consumer's core, several at once, unless there are enough
     /// for another record of `cells`. Done one by one, as records are written, each would cost a whole trip.
+    /// The lines of a long record travel together anyway, and the next one's would only delay them.
     #[inline(always)]
     pub fn claim_ahead<L: Cells>(&mut self, ring: &L, cells: usize) {
-        if self.claimed < self.head.position() + (cells + WATCHED) as u64 {
+        if cells <= LONGEST_CLAIMED && self.claimed < self.head.position() + (cells + WATCHED) as u64 {
             self.claim_batch(ring, cells);
         }
     }
@@ -227,7 +230,7 @@ impl Producer {
         }
         self.claimed = end.min(self.tail + L::COUNT as u64).max(start);
         let [first, end] = [start, self.claimed].map(|position| (position - self.head.lap_start) as usize);
-        // After each long record, so many stores would hold up the next.
+        // After longer records, so many stores would hold up the next.
         if record <= WATCHED && end <= L::COUNT {
             ring.clear_lines(first.min(end)..end);
         } else {

@@ -11,7 +11,7 @@ use super::hints::{Distance, Stores};
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE, SHORTEST_PIECE};
 use super::ring::{CELL, Cells, Position, Producer};
-use super::staging::{BLOCK, Lease, Pool, Room, Unit};
+use super::staging::{BLOCK, Lease, Pool, Room};
 use crate::sys::Control;
 use crate::types::{Bytes, BytesMut, Header};
 
@@ -156,7 +156,6 @@ impl Sender {
         if self.is_stopped || self.stalled_at.is_some_and(|at| at == self.producer.consumed(&*self.channel)) {
             return None;
         }
-        let warmed = self.cold.start;
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second.
             self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, BLOCK / 2);
@@ -172,9 +171,7 @@ impl Sender {
                 None => (&[][..], 0, Label::MORE),
             };
             let mut room = self.lease.room_for(pool, len);
-            // Blocks that came back now would be given out before those that are warm.
-            let goes_on = room == Room::New(Unit::Block) && (done < warmed || pool.is_ample());
-            if room != Room::Held && !goes_on {
+            if room != Room::Held {
                 self.reclaim(pool);
                 room = self.lease.room_for(pool, len);
             }
@@ -190,12 +187,7 @@ impl Sender {
             };
             let offset = self.lease.reserve(pool, room, len);
             if let Some(offset) = offset {
-                let stores = self.distance.resolve(pool.stores);
-                // A sender that has had no idle moment is likely to go on. The next lines can travel during this copy.
-                if stores == Stores::Cached && done + len > warmed {
-                    self.prefetch_staging(pool, staging, 0..len.min(SHORTEST_PIECE), len);
-                }
-                stores.gather(staging.skip(offset).take(len), parts, done);
+                self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
             }
             let rest = write_words(channel.body(cell, cells), words);
             let rest = write_words(rest, &[total as u64, (offset.unwrap_or(IN_RECORD) << 32 | len) as u64]);
@@ -239,16 +231,11 @@ impl Sender {
             self.reclaim(pool);
         }
         let (step, piece) = (self.cold.len().min(WARMED_AT_ONCE), self.piece.min(self.cold.end));
-        self.prefetch_staging(pool, staging, self.cold.start..self.cold.start + step, piece);
-        self.cold.start += step;
-    }
-
-    /// Starts taking the lines of the bytes that are so far `ahead` of the next, in pieces of `piece` bytes.
-    fn prefetch_staging(&self, pool: &Pool, staging: BytesMut<'_>, ahead: Range<usize>, piece: usize) {
-        if let Some(offset) = self.lease.foresee(pool, ahead.start, piece) {
-            let lines = (offset..offset + ahead.len()).step_by(CACHE_LINE);
+        if let Some(offset) = self.lease.foresee(pool, self.cold.start, piece) {
+            let lines = (offset..offset + step).step_by(CACHE_LINE);
             lines.for_each(|at| prefetch_write(staging.skip(at).span().start()));
         }
+        self.cold.start += step;
     }
 
     /// Returns to the pool what the peer has read.

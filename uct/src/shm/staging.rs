@@ -18,6 +18,9 @@ pub(super) const BLOCK: usize = 64 << 10;
 pub(super) const BLOCKS: usize = 512;
 /// The most blocks that one peer holds: enough to go on writing while it reads, and few enough to stay in cache.
 const SHARE: usize = 8;
+/// Free blocks are used in turn, so many of them that each has left the cores' own caches by then. Lines that the
+/// peer's core still holds take twice as long to write.
+const ROTATION: usize = 24;
 /// While fewer blocks are out, any peer gets one. It is two each for the six neighbours of a rank in a grid.
 const UNCROWDED: usize = 12;
 
@@ -53,9 +56,12 @@ impl Offset {
     }
 }
 
-/// The blocks and pages that no peer holds. The one returned last is given out first, while it is in cache.
+/// The blocks and pages that no peer holds.
 pub(super) struct Pool {
-    blocks: Vec<Offset>,
+    /// The next to be used is first.
+    rotation: VecDeque<Offset>,
+    /// The other blocks. The one returned last is given out first, so that no more memory comes into being.
+    reserve: Vec<Offset>,
     pages: Vec<Offset>,
     /// How many blocks have been cut into pages.
     cut: usize,
@@ -64,50 +70,49 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new(stores: Stores) -> Pool {
-        let blocks = (0..BLOCKS).rev().map(|index| Offset((index * BLOCK) as u32)).collect();
-        Pool { blocks, pages: Vec::new(), cut: 0, stores }
+        let mut blocks = (0..BLOCKS).map(|index| Offset((index * BLOCK) as u32));
+        let rotation = blocks.by_ref().take(ROTATION).collect();
+        Pool { rotation, reserve: blocks.rev().collect(), pages: Vec::new(), cut: 0, stores }
     }
 
     /// From here on only a busy peer gets a block, and what the others have read is taken back.
     pub fn is_crowded(&self) -> bool {
-        self.blocks_out() >= UNCROWDED
+        BLOCKS - self.cut - self.free_blocks() >= UNCROWDED
     }
 
-    /// While so few are out, a stream goes on to another block without asking for its last. The lines that the peer
-    /// has just read are the slowest to take from its core.
-    pub fn is_ample(&self) -> bool {
-        self.blocks_out() < SHARE
-    }
-
-    fn blocks_out(&self) -> usize {
-        BLOCKS - self.cut - self.blocks.len()
+    fn free_blocks(&self) -> usize {
+        self.rotation.len() + self.reserve.len()
     }
 
     /// From here on a peer gets one block only, so that it takes many who stop reading to use them up.
     fn is_low(&self) -> bool {
-        self.blocks.len() <= BLOCKS / 2
+        self.free_blocks() <= BLOCKS / 2
     }
 
     fn has(&self, unit: Unit) -> bool {
         match unit {
             Unit::Page => !self.pages.is_empty() || self.cut < MOST_CUT && self.has(Unit::Block),
-            Unit::Block => !self.blocks.is_empty(),
+            Unit::Block => self.free_blocks() > 0,
         }
     }
 
     fn take(&mut self, unit: Unit) -> Option<Offset> {
-        if unit == Unit::Page && self.pages.is_empty() {
-            let block = self.blocks.pop()?;
+        if unit == Unit::Block {
+            return self.rotation.pop_front().or_else(|| self.reserve.pop());
+        }
+        if self.pages.is_empty() {
+            let block = self.take(Unit::Block)?;
             self.pages.extend((0..BLOCK).step_by(PAGE).rev().map(|within| Offset(block.plus(within) as u32)));
             self.cut += 1;
         }
-        self.free(unit).pop()
+        self.pages.pop()
     }
 
-    fn free(&mut self, unit: Unit) -> &mut Vec<Offset> {
+    fn give_back(&mut self, unit: Unit, start: Offset) {
         match unit {
-            Unit::Page => &mut self.pages,
-            Unit::Block => &mut self.blocks,
+            Unit::Page => self.pages.push(start),
+            Unit::Block if self.rotation.len() < ROTATION => self.rotation.push_back(start),
+            Unit::Block => self.reserve.push(start),
         }
     }
 }
@@ -171,7 +176,7 @@ impl Lease {
         match ahead.checked_sub(usable) {
             None => Some(self.next_offset()? + ahead),
             Some(_) if self.new_room_for(pool, piece) == Room::New(Unit::Page) => None,
-            Some(beyond) => Some(pool.blocks.iter().nth_back(beyond / BLOCK)?.plus(beyond % BLOCK)),
+            Some(beyond) => Some(pool.rotation.get(beyond / BLOCK)?.plus(beyond % BLOCK)),
         }
     }
 
@@ -216,7 +221,7 @@ impl Lease {
     /// Returns what the consumer is done with.
     pub fn reclaim(&mut self, pool: &mut Pool, consumed: Position) {
         while let Some(oldest) = self.held.front().filter(|oldest| oldest.until <= consumed) {
-            pool.free(oldest.unit).push(oldest.start);
+            pool.give_back(oldest.unit, oldest.start);
             self.blocks -= usize::from(oldest.unit == Unit::Block);
             self.held.pop_front();
         }
