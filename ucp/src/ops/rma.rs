@@ -128,6 +128,7 @@ pub(crate) fn put_mapped(cx: &mut Cx, ep: EndpointId, (at, key): Target<'_>, dat
         .is_some()
 }
 
+#[inline(always)]
 pub(crate) fn put(
     state: &mut State,
     ep: EndpointId,

@@ -10,7 +10,7 @@ use rucx_uct::gpu::{self};
 use rucx_uct::{BytesMut, Span};
 
 use crate::conn::SHORT_MESSAGE;
-use crate::datatype::{Buffer, Data, WHOLE};
+use crate::datatype::{Buffer, Data, Plain, WHOLE};
 use crate::memory::inherited;
 use crate::ops::am::{self, ShortMessage};
 use crate::ops::{State, convert};
@@ -36,6 +36,40 @@ pub struct Entered<'a> {
 /// A thread that the worker counts as asleep.
 #[must_use]
 pub struct Sleeper(());
+
+/// How starting an operation went, in two registers. To move a result in memory that has just been written, the
+/// processor first waits for all earlier stores, and those to shared memory take a trip between the cores.
+#[derive(Clone, Copy)]
+enum Brief {
+    Pending(RequestId),
+    /// It has ended, with nothing to tell but this length.
+    Done(usize),
+    /// The result has been stored. In a forked child there is none.
+    Wide,
+}
+
+impl Brief {
+    #[inline(always)]
+    fn store(wide: &mut Option<Result<Started>>, started: Result<Started>) -> Brief {
+        *wide = Some(started);
+        Brief::Wide
+    }
+
+    #[inline(always)]
+    fn widen(self, wide: Option<Result<Started>>) -> Result<Started> {
+        match self {
+            Brief::Pending(id) => Ok(Started::Pending(id)),
+            Brief::Done(length) => Ok(Started::done(length)),
+            Brief::Wide => wide.unwrap_or_else(|| Err(inherited())),
+        }
+    }
+}
+
+/// Keeps `call` out of its caller, whose first step then needs none of its registers.
+#[inline(never)]
+fn apart<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
 
 pub(super) fn finish((user_data, mut outcome, buffer): (UserData, Outcome, Buffer)) -> (UserData, Outcome) {
     buffer.finish(&mut outcome);
@@ -88,41 +122,45 @@ impl<'a> Entered<'a> {
     #[inline(always)]
     pub(super) fn start(
         &self,
-        mut buffer: Buffer,
+        buffer: Buffer,
         call: impl FnOnce(&mut State, &mut Buffer) -> Result<Started>,
     ) -> Result<Started> {
-        // Only an id comes out by value: moving an outcome that has just been written stalls.
-        let mut ended = None;
-        let pending = self.with_state(
+        let (mut buffer, mut wide) = (buffer, None);
+        self.start_briefly(&mut buffer, &mut wide, call).widen(wide)
+    }
+
+    #[inline(always)]
+    fn start_briefly(
+        &self,
+        buffer: &mut Buffer,
+        wide: &mut Option<Result<Started>>,
+        call: impl FnOnce(&mut State, &mut Buffer) -> Result<Started>,
+    ) -> Brief {
+        let brief = self.with_state(
             #[inline(always)]
             |driver| {
-                let mut pending = None;
-                match call(&mut driver.state, &mut buffer) {
-                    Ok(Started::Pending(id)) => pending = Some(id),
-                    started => ended = Some(started),
-                }
+                let mut brief = match call(&mut driver.state, buffer) {
+                    Ok(Started::Pending(id)) => Brief::Pending(id),
+                    Ok(Started::Done(ref outcome)) if outcome.is_only_length() && buffer.is_plain() => {
+                        Brief::Done(outcome.length)
+                    }
+                    started => Brief::store(wide, started),
+                };
                 driver.settle();
                 if driver.state.cx.requests.completed() > 0
-                    && let Some((_, outcome, used)) = pending.and_then(|id| driver.state.cx.requests.take(id))
+                    && let Brief::Pending(id) = brief
+                    && let Some((_, outcome, used)) = driver.state.cx.requests.take(id)
                 {
-                    (pending, ended, buffer) = (None, Some(Ok(Started::Done(outcome))), used);
+                    (brief, *buffer) = (Brief::store(wide, Ok(Started::Done(outcome))), used);
                 }
                 driver.wakeup.wake_if_armed();
-                pending
+                brief
             },
         );
-        if let Some(id) = pending.flatten() {
-            // Dropping these would be calls that find nothing to free.
-            if buffer.is_plain() {
-                std::mem::forget((buffer, ended));
-            }
-            return Ok(Started::Pending(id));
+        if let Some(Ok(Started::Done(outcome))) = wide {
+            std::mem::take(buffer).finish(outcome);
         }
-        let mut started = ended.unwrap_or_else(|| Err(inherited()));
-        if let Ok(Started::Done(outcome)) = &mut started {
-            buffer.finish(outcome);
-        }
-        started
+        brief.unwrap_or(Brief::Wide)
     }
 
     /// Takes an operation's first step, unless its memory may be a GPU's.
@@ -144,8 +182,35 @@ impl<'a> Entered<'a> {
         }
     }
 
-    /// Starts a send whose first step was not all.
-    #[inline(never)]
+    /// Starts an operation whose first step was not all. `examine` makes the buffer of any but plain data.
+    #[inline(always)]
+    unsafe fn start_on(
+        &self,
+        data: Data<'_>,
+        examine: impl FnOnce(Data<'_>) -> Result<Buffer>,
+        call: impl FnOnce(&mut State, &mut Buffer) -> Result<Started>,
+    ) -> Result<Started> {
+        let mut stored = None;
+        let wide = &mut stored;
+        apart(
+            #[inline(always)]
+            move || {
+                let mut buffer = match data {
+                    // SAFETY: the caller's promise.
+                    Data::Bytes(span) if !gpu::may_be_loaded() => unsafe { Plain::new(span) }.into(),
+                    data => match examine(data) {
+                        Ok(examined) => examined,
+                        Err(error) => return Brief::store(wide, Err(error)),
+                    },
+                };
+                self.start_briefly(&mut buffer, wide, call)
+            },
+        )
+        .widen(stored)
+    }
+
+    /// That, for a send.
+    #[inline(always)]
     pub(super) unsafe fn send(
         &self,
         data: Data<'_>,
@@ -153,17 +218,12 @@ impl<'a> Entered<'a> {
         call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        let (buffer, user_data) = (unsafe { Buffer::source(data) }?, user_data()?);
-        self.start(
-            buffer,
-            #[inline(always)]
-            |state, buffer| call(state, buffer, user_data),
-        )
+        unsafe { self.send_piecewise(data, |_, _| true, user_data, call) }
     }
 
     /// The same for a message. A generic datatype is packed a piece at a time, unless it is short, or the size is one
     /// that `is_eager` says must not wait for its receiver.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) unsafe fn send_piecewise(
         &self,
         data: Data<'_>,
@@ -171,31 +231,35 @@ impl<'a> Entered<'a> {
         user_data: impl FnOnce() -> Result<UserData>,
         call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
-        let is_piecewise = |len| {
+        let is_piecewise = move |len| {
             len > WHOLE && self.with_state(|driver| is_eager(driver.state.cx.tuning(), len)) == Some(false)
         };
-        let buffer = match data {
-            Data::Generic(generic) => Buffer::packing(generic, is_piecewise)?,
+        let examine = move |data: Data<'_>| match data {
+            Data::Generic(generic) => Buffer::packing(generic, is_piecewise),
             // SAFETY: the caller's promise.
-            data => unsafe { Buffer::source(data) }?,
+            data => unsafe { Buffer::source(data) },
         };
         let user_data = user_data()?;
-        self.start(
-            buffer,
-            #[inline(always)]
-            |state, buffer| call(state, buffer, user_data),
-        )
+        // SAFETY: as above.
+        unsafe {
+            self.start_on(
+                data,
+                examine,
+                #[inline(always)]
+                move |state, buffer| call(state, buffer, user_data),
+            )
+        }
     }
 
     /// The same for an operation that receives.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) unsafe fn receive(
         &self,
         into: Data<'_>,
         call: impl FnOnce(&mut State, &mut Buffer) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        self.start(unsafe { Buffer::sink(into) }?, call)
+        unsafe { self.start_on(into, |into| Buffer::sink(into), call) }
     }
 
     /// Moves what data it can.

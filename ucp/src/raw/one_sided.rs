@@ -100,9 +100,12 @@ impl Entered<'_> {
         unsafe {
             match data.span() {
                 Some(span) if self.try_put(ep, span, to, key) => Ok(Started::done(span.len())),
-                _ => self.send(data, user_data, move |state, buffer, user_data| {
-                    rma::put(state, ep, (to, key), buffer, user_data)
-                }),
+                _ => self.send(
+                    data,
+                    user_data,
+                    #[inline(always)]
+                    move |state, buffer, user_data| rma::put(state, ep, (to, key), buffer, user_data),
+                ),
             }
         }
     }

@@ -35,6 +35,15 @@ pub struct Outcome {
     pub ordinal: Ordinal,
 }
 
+impl Outcome {
+    /// Whether it tells of nothing but a length, as that of a send which has succeeded does.
+    #[inline(always)]
+    pub(crate) fn is_only_length(&self) -> bool {
+        let Outcome { error, tag, length: _, data, unhandled, ordinal } = self;
+        error.is_none() && data.is_none() && (*tag, *unhandled, *ordinal) == Default::default()
+    }
+}
+
 impl Started {
     #[inline(always)]
     pub(crate) fn done(length: usize) -> Started {

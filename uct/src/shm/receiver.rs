@@ -132,8 +132,11 @@ impl Receiver {
     #[inline(always)]
     pub fn take_any(&mut self, out: &mut [Packet], is_stream: bool) -> usize {
         let before = self.consumer.unreleased();
-        self.open_run();
-        let (mut count, _) = self.take_shorts(out);
+        let mut count = 0;
+        if is_stream {
+            self.open_run();
+            (count, _) = self.take_shorts(out);
+        }
         self.end_run();
         for packet in &mut out[count..] {
             let outcome = match self.consumer.next(&*self.channel) {
