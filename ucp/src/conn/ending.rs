@@ -17,9 +17,10 @@ pub(crate) fn complete(cx: &mut Cx, id: RequestId) {
         ledger::move_to(cx, id, Place::Nowhere);
     }
     // It may not pass one that has yet to be wound up.
-    let is_next = !cx.requests.has_ended();
+    let is_plain =
+        !cx.requests.has_ended() && cx.requests.get(id).is_some_and(|it| needs_no_winding_up(cx, it));
     match cx.requests.get_mut(id) {
-        Some(request) if is_next && needs_no_winding_up(request) => {
+        Some(request) if is_plain => {
             request.plan = None;
             request.drop_sent_label();
             cx.requests.complete(id);
@@ -30,7 +31,7 @@ pub(crate) fn complete(cx: &mut Cx, id: RequestId) {
 }
 
 #[inline(always)]
-fn needs_no_winding_up(request: &Request) -> bool {
+fn needs_no_winding_up(cx: &Cx, request: &Request) -> bool {
     let owns_nothing = match &request.op {
         Op::TagSend { .. }
         | Op::TagReceive { .. }
@@ -38,12 +39,25 @@ fn needs_no_winding_up(request: &Request) -> bool {
         | Op::StreamReceive { .. }
         | Op::AmFetch => true,
         Op::AmSend { header, .. } => header.is_empty(),
+        Op::Flush { whole: None } => {
+            request.marks.owner == Owner::Program && has_nothing_to_tell(cx, request)
+        }
         _ => false,
     };
     owns_nothing
         && request.buffer.is_plain()
         && request.length <= request.buffer.len()
         && request.claim.is_none()
+}
+
+/// Whether a flush has no failure to report, and no buffer to wait for.
+fn has_nothing_to_tell(cx: &Cx, flush: &Request) -> bool {
+    !cx.requests.has_in_use()
+        && cx.conns.get(flush.conn).is_some_and(|conn| conn.error.is_none())
+        && cx
+            .endpoints
+            .get(flush.endpoint)
+            .is_some_and(|endpoint| endpoint.fault.is_none() && !endpoint.has_lost)
 }
 
 fn end(cx: &mut Cx, id: RequestId) {

@@ -144,8 +144,9 @@ pub(crate) fn put(
     key.bounds().admit(at, len, Access::REMOTE_WRITE)?;
     let (conn, from) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.listed_as))?;
     cx.requests.reserve()?;
-    let begun =
-        key_for(cx, conn, (key, &Rma::Put), buffer, false).filter(|_| len <= PUT_PIECE).and_then(|chosen| {
+    let begun = key_for(cx, conn, (key, &Rma::Put), buffer, false).filter(|_| len <= PUT_PIECE).and_then(
+        #[inline(always)]
+        |chosen| {
             let (region, peer) = (key.region(), cx.conns.get_mut(conn)?);
             peer.link.as_mut()?.select(chosen, len)?.method?;
             let asks = peer.one_sided.foresees_flush();
@@ -161,7 +162,8 @@ pub(crate) fn put(
             }
             cx.await_peer(conn);
             Some(begun)
-        });
+        },
+    );
     follow_up(cx, ep, (begun, len), buffer, user_data, || {
         Ok(Op::Rma { key: key.clone(), at, kind: Rma::Put })
     })

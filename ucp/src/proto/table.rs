@@ -59,6 +59,7 @@ macro_rules! protocols {
                     None$(.or_else(|| call(&mut self.$file, &mut self.is_busy, |it| it.resume(cx, id))))*
                 }
 
+                #[inline(always)]
                 pub fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
                     $(match call(&mut self.$file, &mut self.is_busy, |it| it.on_message(cx, conn, message, payload))? {
                         Taken::No => {}

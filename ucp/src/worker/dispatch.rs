@@ -115,6 +115,7 @@ pub(super) fn on_message(state: &mut State, id: ConnId, header: &Header, payload
     Ok(())
 }
 
+#[inline(always)]
 fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) -> Result<Taken> {
     use Message::*;
     let cx = &mut state.cx;
