@@ -5,22 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from measuring import (
-    HERE,
-    LEVEL,
-    ON_UCP,
-    OPEN_MPI,
-    TESTS_BIN,
-    Command,
-    Library,
-    Row,
-    Run,
-    Setup,
-    Suite,
-    micros,
-    output,
-    preload,
-)
+from measuring import HERE, LEVEL, TESTS_BIN, Command, Library, Row, Run, Setup, Suite, micros, open_mpi_on, output
 
 # A row's size is its atoms, four to a cell. (cells along an edge, steps)
 LAMMPS: dict[Row, tuple[int, int]] = {
@@ -71,8 +56,7 @@ def hpc(setup: Setup) -> Suite:
     (setup.scratch / "hpccinf.txt").symlink_to(HERE / "hpccinf.txt")
 
     def measure(library: Library) -> Run:
-        launcher = [*OPEN_MPI, "-n", "2", "--bind-to", "core", *ON_UCP, *preload(setup.or_ucx(library))]
-        launcher += ["OMP_NUM_THREADS=1"]
+        launcher = open_mpi_on(setup.or_ucx(library), 2, "--bind-to", "core", "-x", "OMP_NUM_THREADS=1")
         runs = [*(lammps(launcher, row) for row in LAMMPS), hpcc(launcher, setup.scratch)]
         return Run(
             {row: time for run in runs for row, time in run.times.items()},

@@ -61,6 +61,11 @@ def preload(folder: Path) -> list[str]:
     return ["env", "LD_PRELOAD=" + ":".join(f"{folder}/libuc{c}.so.0" for c in "pstm")]
 
 
+def open_mpi_on(folder: Path, ranks: int, *options: str) -> list[str]:
+    """The launcher of a program whose ranks use the libucp in `folder`."""
+    return [*OPEN_MPI, "-n", str(ranks), *options, *ON_UCP, *preload(folder)]
+
+
 def output(command: Command, folder: Path | None = None) -> str:
     confined: Command = [TESTS_BIN / "lo", "timeout", "-k", "2", "60", *command]
     done = subprocess.run(confined, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=folder)

@@ -19,6 +19,7 @@ from measuring import (
     Run,
     Setup,
     Suite,
+    open_mpi_on,
     output,
     preload,
     read_rows,
@@ -92,7 +93,7 @@ def mpi_bench(launcher: list[str], bind: str, library: Path | None, program: Pat
 
 
 def oversubscribed(ranks: int, library: Path, command: Command) -> str:
-    return output([*OPEN_MPI, "--oversubscribe", "-n", str(ranks), *ON_UCP, *preload(library), *command])
+    return output([*open_mpi_on(library, ranks, "--oversubscribe"), *command])
 
 
 def mpich(setup: Setup) -> Suite:

@@ -51,7 +51,7 @@ const PUTS: Work = Work {
 const WORKS: [Work; 5] = [
     PING_PONG,
     Work { name: "stream", pattern: Pattern::Feed, largest: 4 << 20, fewest: 12, ..PING_PONG },
-    Work { name: "strided", pattern: Pattern::Strided, largest: 16 << 20, fewest: 2, ..PING_PONG },
+    Work { name: "strided", pattern: Pattern::Strided, largest: 4 << 20, fewest: 2, ..PING_PONG },
     PUTS,
     Work { name: "get", pattern: Pattern::Get, ..PUTS },
 ];

@@ -6,6 +6,7 @@
 
 use super::layout::Channel;
 use super::ring::{CELL, Cells};
+use super::staging::SHORTEST_PIECE;
 use crate::types::{Header, MAX_SHORT};
 
 /// The longest payload that fits in a record.
@@ -13,9 +14,6 @@ pub(super) const MAX_INLINE: usize = MAX_SHORT;
 
 /// The longest that, with a header of one word, fits in one cell.
 pub(super) const MAX_IN_CELL: usize = CELL - 16;
-
-/// A staged payload up to this long is one record.
-pub(super) const SHORTEST_PIECE: usize = 4 << 10;
 
 /// Stands for the offset in the pool of a piece that follows in its record.
 pub(super) const IN_RECORD: usize = 0xffff_ffff;

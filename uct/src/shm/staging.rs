@@ -8,8 +8,10 @@ use std::collections::VecDeque;
 
 use super::cache::CACHE_LINE;
 use super::hints::Stores;
-use super::record::SHORTEST_PIECE;
 use super::ring::Position;
+
+/// A staged payload up to this long is one record.
+pub(super) const SHORTEST_PIECE: usize = 4 << 10;
 
 /// Two of the longest pieces. The sender asks how far the peer has read once for each block, and that trip between
 /// the cores is then a few hundredths of the time to fill it.
