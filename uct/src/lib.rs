@@ -37,7 +37,7 @@ pub use sys::{
     Registrar, Scope, Source, Token,
 };
 pub use types::{
-    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_IOV,
+    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, Found, Header, IfaceAttr, Link, Loan, MAX_IOV,
     MAX_SHORT, MemoryType, Method, Offer, Packet, Path, PeerToken, Piece, Polled, Posted, Reach,
     RemoteAddress, Role, Sent, Seq, Side, Span, Target, TransferAttr, TransferToken, Work,
 };

@@ -8,7 +8,7 @@ use rucx_ucs::Result;
 
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
+    Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
     PeerToken, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side, Target, TransferToken, Work,
 };
 
@@ -102,8 +102,20 @@ pub trait Am: Iface {
     /// Continues the unfinished message with `parts`, which must not pass its total.
     fn send_more(&mut self, ep: Endpoint, parts: &[Bytes<'_>], method: Method) -> Option<Sent>;
 
+    /// Writable memory for a payload of `len` bytes, if the interface can send that to `ep` with no copy. Once any of
+    /// it has been sent it must not be written again, but the loan may be dropped.
+    fn lend_room(&mut self, _ep: Endpoint, _len: usize) -> Option<Loan> {
+        None
+    }
+
     /// Fills the front of `out` with what has arrived from any peers, and releases the parts that the last call gave.
     fn poll(&mut self, out: &mut [Packet]) -> Polled;
+
+    /// Keeps a `part` that the last `poll` gave for `ep` readable until the loan is dropped. `None` if it must be
+    /// copied instead. The peer may run out of room to send meanwhile.
+    fn lend(&mut self, _ep: Endpoint, _part: Bytes<'_>) -> Option<Loan> {
+        None
+    }
 
     /// Whether what `poll` has not given may be left for later. It must then be no worse off than what has yet to arrive.
     fn can_leave_rest(&self) -> bool;

@@ -8,6 +8,7 @@ use rucx_ucs::{Result, Status};
 use zerocopy::FromBytes;
 
 use super::connection::{Connection, Slot};
+use super::drafts::Drafts;
 use super::heap::{Heap, PeerHeap};
 use super::hints::Stores;
 use super::layout::{PairSegment, WorkerSegment};
@@ -22,8 +23,8 @@ use crate::sys::mapping::create_segment;
 use crate::sys::{Attachment, Control, Interest, Ready, Registrar, Token};
 use crate::types::endpoints::Endpoints;
 use crate::types::{
-    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet, PeerToken, Polled,
-    Role, Sent, Seq, Side,
+    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet, PeerToken,
+    Polled, Role, Sent, Seq, Side,
 };
 
 /// While the pool is low, each staged send looks for blocks to take back from so many peers.
@@ -31,6 +32,7 @@ const RECLAIM_STEP: u32 = 8;
 
 pub(super) struct ShmIface {
     round: Round,
+    drafts: Drafts,
     slots: Endpoints<Slot>,
     /// The endpoints on which a send has found no room since the last `arm`.
     refused: Vec<Endpoint>,
@@ -45,8 +47,10 @@ pub(super) struct ShmIface {
 impl ShmIface {
     pub fn new(attr: IfaceAttr, heap: Arc<Heap>, stores: Stores, events: Registrar) -> Result<ShmIface> {
         let segment = create_segment("rucx-worker", WorkerSegment::LEN as u64)?;
+        let ours = WorkerSegment::map(&segment)?;
         Ok(ShmIface {
-            round: Round::new(WorkerSegment::map(&segment)?, Pool::new(stores), events.clone())?,
+            drafts: Drafts::new(&ours),
+            round: Round::new(ours, Pool::new(stores), events.clone())?,
             slots: Endpoints::default(),
             refused: Vec::new(),
             reclaimed: Endpoint::default(),
@@ -61,7 +65,15 @@ impl ShmIface {
     fn stage(&mut self, ep: Endpoint, start: Option<(&Header, usize)>, parts: &[Bytes<'_>]) -> Option<Sent> {
         let round = &mut self.round;
         let connection = round.connections.get_mut(ep)?;
-        let bytes = connection.sender.send_staged(start, parts, &mut round.pool, round.ours.pool());
+        let (sender, staging) = (&mut connection.sender, round.ours.pool());
+        let bytes = if let &[part] = parts
+            && let Some(offset) = staging.span().offset_of(part.span()).filter(|_| !part.is_empty())
+            && let Some(draft) = self.drafts.find(part)
+        {
+            sender.send_drafted(start, offset..offset + part.len(), draft)
+        } else {
+            sender.send_staged(start, parts, &mut round.pool, staging)
+        };
         if connection.sender.has_cold_lines() {
             round.stir();
         }
@@ -162,8 +174,7 @@ impl Iface for ShmIface {
         self.slots.remove(ep);
         let Some(connection) = self.round.remove(ep) else { return };
         self.refused.retain(|other| *other != ep);
-        // Only our half: the peer's hang-up will say when it has stopped reading the pool.
-        let _ = connection.sender.control.socket().shutdown(std::net::Shutdown::Write);
+        connection.receiver.hang_up();
         self.retire(connection.sender);
     }
 
@@ -212,8 +223,17 @@ impl Am for ShmIface {
         self.stage(ep, None, parts)
     }
 
+    fn lend_room(&mut self, ep: Endpoint, len: usize) -> Option<Loan> {
+        let Round { connections, pool, .. } = &mut self.round;
+        connections.get_mut(ep)?.sender.prefers_draft(pool).then(|| self.drafts.lend(len))?
+    }
+
     fn poll(&mut self, out: &mut [Packet]) -> Polled {
         self.round.poll(out)
+    }
+
+    fn lend(&mut self, ep: Endpoint, part: Bytes<'_>) -> Option<Loan> {
+        self.round.connections.get_mut(ep)?.receiver.lend(part)
     }
 
     fn can_leave_rest(&self) -> bool {

@@ -87,6 +87,7 @@ impl Cells for Channel {
 }
 
 /// One channel of a pair's segment, which it keeps mapped.
+#[derive(Clone)]
 pub(super) struct MappedChannel {
     channel: &'static Channel,
     _mapping: Arc<Mapping>,
@@ -124,10 +125,15 @@ impl PairSegment {
     }
 }
 
+/// After the pool's blocks come so many drafts, of this length. As with the blocks, only what is written takes memory.
+pub(super) const FIRST_DRAFT: usize = BLOCKS * BLOCK;
+pub(super) const DRAFTS: usize = 8;
+pub(super) const DRAFT: usize = 256 << 10;
+
 #[repr(C)]
 struct Worker {
     doorbell: [AtomicU64; 512],
-    pool: [AtomicU64; BLOCKS * BLOCK / 8],
+    pool: [AtomicU64; (FIRST_DRAFT + DRAFTS * DRAFT) / 8],
 }
 
 /// The segment of one worker, which all its peers map: its doorbell, then its staging pool.

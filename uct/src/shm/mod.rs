@@ -3,9 +3,11 @@
 mod cache;
 mod connection;
 mod doorbell;
+mod drafts;
 mod extents;
 mod heap;
 mod hints;
+mod hold;
 mod iface;
 mod layout;
 mod receiver;

@@ -1,14 +1,16 @@
 //! The receiving half of a shm endpoint. The peer can change a record at any time, so each field is read once and checked.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
+use std::sync::{Arc, Weak};
 
+use super::hold::{self, Hold};
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, RELEASE_BATCH};
 use super::ring::{Consumer, Corrupt, Miss, Record};
 use super::staging::BLOCK;
 use crate::sys::Control;
-use crate::types::{BytesMut, Found, Packet, PeerToken, Span};
+use crate::types::{Bytes, BytesMut, Found, Loan, Packet, PeerToken, Span};
 
 pub(super) struct Receiver {
     pub channel: MappedChannel,
@@ -21,6 +23,10 @@ pub(super) struct Receiver {
     /// How many unreleased cells make a release due.
     release_after: usize,
     is_corrupt: bool,
+    /// Whether an earlier part of the current message has been lent.
+    has_lent: bool,
+    /// It lasts while any loan is out.
+    hold: Weak<Hold>,
     their_worker: WorkerSegment,
     control: Arc<Control>,
 }
@@ -40,6 +46,8 @@ impl Receiver {
             pool_bytes: 0,
             release_after: RELEASE_BATCH,
             is_corrupt: false,
+            has_lent: false,
+            hold: Weak::new(),
             their_worker,
             control,
         }
@@ -79,11 +87,36 @@ impl Receiver {
             return;
         }
         (self.pool_bytes, self.release_after) = (0, RELEASE_BATCH);
-        self.consumer.release(&*self.channel);
-        let wants_room = &self.channel.flags().wants_room;
-        if wants_room.load(SeqCst) != 0 && wants_room.swap(0, SeqCst) != 0 {
-            self.control.wake();
+        if let Some(hold) = self.hold() {
+            return hold.defer_release(self.consumer.let_go());
         }
+        self.consumer.release(&*self.channel);
+        hold::announce_room(&self.channel, &self.control);
+    }
+
+    /// Tells the peer that we have stopped reading its pool, as soon as that is so.
+    pub fn hang_up(&self) {
+        match self.hold() {
+            Some(hold) => hold.defer_hang_up(),
+            None => hold::hang_up(&self.control),
+        }
+    }
+
+    #[inline(always)]
+    fn hold(&self) -> Option<Arc<Hold>> {
+        let hold = self.hold.upgrade();
+        // Another thread may have read the last loan.
+        fence(Acquire);
+        hold
+    }
+
+    /// See `Am::lend`. Only a piece in the pool is lent.
+    pub fn lend(&mut self, part: Bytes<'_>) -> Option<Loan> {
+        let hold = self.hold().unwrap_or_else(|| {
+            Arc::new(Hold::new(self.channel.clone(), self.their_worker.clone(), self.control.clone()))
+        });
+        self.hold = Arc::downgrade(&hold);
+        Loan::new(hold, part).inspect(|_| self.has_lent = self.is_owed())
     }
 
     /// How many records have been taken.
@@ -189,6 +222,10 @@ impl Receiver {
         (packet.found, packet.total) = (found, total);
         self.owed = expected.checked_sub(packet.part.len()).ok_or(Corrupt)?;
         self.pool_bytes += packet.part.len();
+        // The batch ends with such a message, since the next would likely be copied for want of a receive.
+        if self.has_lent && self.owed == 0 {
+            (self.has_lent, self.release_after) = (false, 0);
+        }
         if self.pool_bytes >= BLOCK / 2 {
             self.release_after = 0;
         }

@@ -58,6 +58,12 @@ impl Label {
         Label(Label::inline(header.kind(), header.words().len(), 0).0 | Label::STAGED)
     }
 
+    /// The header's words, the total and the label of a piece. `start` is set if it is a message's first.
+    #[inline(always)]
+    pub fn of_piece(start: Option<(&Header, usize)>) -> (&[u64], usize, Label) {
+        start.map_or((&[], 0, Label::MORE), |(header, total)| (header.words(), total, Label::staged(header)))
+    }
+
     #[inline(always)]
     pub fn kind(self) -> u8 {
         self.0 as u8

@@ -416,9 +416,15 @@ impl Consumer {
 
     /// Gives the cells taken so far back to the producer.
     pub fn release<L: Cells>(&mut self, ring: &L) {
-        self.released = self.next.position();
         // Ordered before the caller's look at whether the producer sleeps.
-        ring.tail().store(self.released, SeqCst);
+        ring.tail().store(self.let_go(), SeqCst);
+    }
+
+    /// Counts them as released, and gives the tail that would tell the producer so.
+    #[inline(always)]
+    pub fn let_go(&mut self) -> u64 {
+        self.released = self.next.position();
+        self.released
     }
 }
 

@@ -1,5 +1,6 @@
 //! The sending half of a shm endpoint.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -7,6 +8,7 @@ use std::sync::atomic::{AtomicU64, compiler_fence};
 use std::time::{Duration, Instant};
 
 use super::cache::{CACHE_LINE, prefetch_write};
+use super::drafts::Draft;
 use super::hints::{Distance, Stores};
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE, SHORTEST_PIECE};
@@ -38,6 +40,8 @@ pub(super) struct Sender {
     /// The length of the pieces of our current message.
     piece: usize,
     lease: Lease,
+    /// The drafts that the peer has yet to read, each with the end of a record that points into it.
+    drafts: VecDeque<(Arc<Draft>, Position)>,
     /// How far the peer had read when a piece last found no room, until it reads on.
     stalled_at: Option<Position>,
     /// The part of what the next staged message may take whose lines have yet to be prefetched.
@@ -62,6 +66,7 @@ impl Sender {
             is_stopped: false,
             piece: 0,
             lease: Lease::default(),
+            drafts: VecDeque::new(),
             stalled_at: None,
             cold: 0..0,
             distance: Distance::default(),
@@ -143,6 +148,36 @@ impl Sender {
         true
     }
 
+    /// Whether a payload is better written straight into a draft. Only a copy can use streaming stores.
+    pub fn prefers_draft(&mut self, pool: &mut Pool) -> bool {
+        self.reclaim(pool);
+        !self.is_stopped && self.distance.resolve(pool.stores) == Stores::Cached
+    }
+
+    /// `send_staged` for the bytes at `range` of our pool, which lie in `draft`.
+    pub fn send_drafted(
+        &mut self,
+        mut start: Option<(&Header, usize)>,
+        range: Range<usize>,
+        draft: &Arc<Draft>,
+    ) -> Option<usize> {
+        let mut sent = None;
+        (self.piece, self.cold) = (BLOCK / 2, 0..0);
+        for offset in range.clone().step_by(self.piece) {
+            let (words, total, label) = Label::of_piece(start.take());
+            let (channel, len) = (&*self.channel, self.piece.min(range.end - offset));
+            let cells = self.producer.length_of(8 * (3 + words.len()));
+            let can_go = !self.is_stopped && self.drafts.try_reserve(1).is_ok();
+            let Some(cell) = self.producer.reserve(channel, cells).filter(|_| can_go) else { break };
+            let rest = write_words(channel.body(cell, cells), words);
+            write_words(rest, &[total as u64, (offset << 32 | len) as u64]);
+            self.publish(cells, label);
+            self.drafts.push_back((draft.clone(), self.producer.head()));
+            sent = Some(offset + len - range.start);
+        }
+        sent
+    }
+
     /// Copies `parts` into our pool, at `staging`, piece by piece, for as long as there is room.
     /// `start` has the header and total length if they begin a message. `None` if nothing was sent.
     pub fn send_staged(
@@ -167,10 +202,7 @@ impl Sender {
         while start.is_some() || sent.unwrap_or(0) < available {
             let done = sent.unwrap_or(0);
             let len = self.piece.min(available - done);
-            let (words, total, label) = match start {
-                Some((header, total)) => (header.words(), total, Label::staged(header)),
-                None => (&[][..], 0, Label::MORE),
-            };
+            let (words, total, label) = Label::of_piece(start);
             // Blocks that came back now would be given out before those that are warm.
             if self.lease.is_short_of(len.max(1)) && !(done < warmed && self.lease.may_grow(pool)) {
                 self.reclaim(pool);
@@ -240,10 +272,21 @@ impl Sender {
 
     /// Returns to the pool what the peer has read.
     pub fn reclaim(&mut self, pool: &mut Pool) {
-        if !self.lease.is_empty() {
+        if self.has_unread() {
             let before = self.producer.last_consumed();
             self.distance.time(pool.stores, || self.producer.consumed(&*self.channel) != before);
-            self.lease.reclaim(pool, self.producer.last_consumed());
+            self.reclaim_until(pool, self.producer.last_consumed());
+        }
+    }
+
+    fn has_unread(&self) -> bool {
+        !self.lease.is_empty() || !self.drafts.is_empty()
+    }
+
+    fn reclaim_until(&mut self, pool: &mut Pool, consumed: Position) {
+        self.lease.reclaim(pool, consumed);
+        while self.drafts.front().is_some_and(|(_, until)| *until <= consumed) {
+            self.drafts.pop_front();
         }
     }
 
@@ -258,9 +301,9 @@ impl Sender {
     pub fn into_unread(mut self, pool: &mut Pool) -> Option<Sender> {
         self.reclaim(pool);
         if !self.control.is_open() {
-            self.lease.reclaim(pool, self.producer.head());
+            self.reclaim_until(pool, self.producer.head());
         }
-        (!self.lease.is_empty()).then_some(self)
+        self.has_unread().then_some(self)
     }
 
     /// Asks to be woken when the peer makes room. False if it just has.

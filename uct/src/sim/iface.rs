@@ -17,9 +17,9 @@ use crate::sys::{Attachment, Control, Ready};
 use crate::types::endpoints::Endpoints;
 use crate::types::span::{append, read_in_process, write_in_process};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, IfaceAttr, Link, MAX_IOV, MAX_SHORT,
-    Method, Offer, Packet, PeerToken, Piece, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side, Span,
-    Target, TransferToken, Work,
+    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, IfaceAttr, Lender, Link, Loan, MAX_IOV,
+    MAX_SHORT, Method, Offer, Packet, PeerToken, Piece, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side,
+    Span, Target, TransferToken, Work,
 };
 
 struct Slot {
@@ -27,7 +27,7 @@ struct Slot {
     /// Ours and the peer's, once connected.
     words: Option<[Arc<[AtomicU64]>; 2]>,
     /// The parts that the last poll gave.
-    lent: Vec<Vec<u8>>,
+    lent: Vec<Arc<Vec<u8>>>,
     is_end_reported: bool,
 }
 
@@ -163,12 +163,18 @@ impl SimIface {
         if let Some((header, total)) = part.start {
             (packet.found, packet.header, packet.total) = (Found::Message, header, total);
         }
-        slot.lent.push(part.bytes);
+        slot.lent.push(Arc::new(part.bytes));
         Some(())
     }
 
     fn release_parts(&mut self) {
         self.slots.iter_mut().for_each(|(_, slot)| slot.lent.clear());
+    }
+}
+
+impl Lender for Vec<u8> {
+    fn memory(&self) -> Bytes<'_> {
+        Bytes::of(self)
     }
 }
 
@@ -272,6 +278,12 @@ impl Am for SimIface {
             }
         }
         Polled { count, has_more: count == out.len() }
+    }
+
+    fn lend(&mut self, ep: Endpoint, part: Bytes<'_>) -> Option<Loan> {
+        let parts = &self.slots.get(ep)?.lent;
+        let whole = parts.iter().find(|whole| Span::of(whole).covers(part.span()))?;
+        Loan::new(whole.clone(), part)
     }
 
     fn can_leave_rest(&self) -> bool {

@@ -7,12 +7,15 @@ pub(crate) mod span;
 mod attr;
 mod capabilities;
 mod link;
+mod loan;
 mod memory_type;
 mod message;
 mod transfer;
 
 pub use attr::{Coherence, IfaceAttr, MAX_IOV, Path, Reach, TransferAttr};
 pub use link::{Endpoint, Link, Offer, Role, Side};
+pub(crate) use loan::Lender;
+pub use loan::Loan;
 pub use memory_type::MemoryType;
 pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
 pub use span::{Bytes, BytesMut, RemoteAddress, Span};

@@ -86,7 +86,14 @@ impl Span {
     /// Whether all of `inner` lies inside.
     #[inline]
     pub fn covers(self, inner: Span) -> bool {
-        self.part(inner.start.addr().wrapping_sub(self.start.addr()), inner.len).is_some()
+        self.offset_of(inner).is_some()
+    }
+
+    /// Where `inner` starts, if so.
+    #[inline]
+    pub(crate) fn offset_of(self, inner: Span) -> Option<usize> {
+        let offset = inner.start.addr().wrapping_sub(self.start.addr());
+        self.part(offset, inner.len).map(|_| offset)
     }
 
     /// The bytes in all of `spans`.
