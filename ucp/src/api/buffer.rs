@@ -368,7 +368,7 @@ impl raw::Generic for Converter {
             (value.as_mut(), slice::from_raw_parts_mut(into.start(), room))
         };
         match contain("pack", || value.pack(offset, into))? {
-            written if (1..=room).contains(&written) => Ok(written),
+            written if written <= room => Ok(written),
             written => Err(Status::InvalidParam.because(format!("pack claims {written} of {room} bytes"))),
         }
     }

@@ -18,6 +18,15 @@ pub(crate) fn announce(cx: &mut Cx, id: RequestId) {
     }
 }
 
+/// Has a receive that unpacks a piece at a time make room for a message of `len` bytes.
+pub(crate) fn expect(cx: &mut Cx, id: RequestId, len: usize, is_even: bool) {
+    let conversion = cx.requests.get_mut(id).and_then(|receive| receive.buffer.conversion_mut());
+    if let Some(Err(error)) = conversion.filter(|_| len > 0).map(|conversion| conversion.expect(len, is_even))
+    {
+        ending::abort(cx, id, error);
+    }
+}
+
 /// How many of a send's next `len` bytes can leave in one message. `None` if the owner has yet to pack any.
 pub(crate) fn sendable(cx: &mut Cx, id: RequestId, len: usize) -> Option<usize> {
     let send = cx.requests.get(id)?;

@@ -12,10 +12,10 @@ use std::{mem, ptr, slice};
 use arrayvec::ArrayVec;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::gpu::{self, Gpu, Staged};
-use rucx_uct::{Bytes, BytesMut, MAX_IOV, Span};
+use rucx_uct::{Bytes, BytesMut, Loan, MAX_IOV, Span};
 
 use super::conversion::{Conversion, Direction};
-use super::generic::{Generic, pack};
+use super::generic::{GRAIN, Generic, pack, pack_evenly};
 use super::heap_buf::HeapBuf;
 use super::memh::Memh;
 use crate::types::Outcome;
@@ -129,6 +129,10 @@ struct Extra {
     /// A piece and the offset at which it starts, so that walking through long lists stays linear.
     cursor: Cell<(usize, usize)>,
     owned: HeapBuf,
+    /// Its memory, if that is a transport's.
+    _loan: Option<Loan>,
+    /// See [`Buffer::is_even`].
+    is_even: bool,
     unpacker: Option<Box<dyn Generic>>,
     /// Whether the length that a failure reports is that of bytes which have arrived.
     keeps_partial: bool,
@@ -147,13 +151,15 @@ impl Buffer {
     #[inline(always)]
     pub unsafe fn source(data: Data<'_>) -> Result<Buffer> {
         // SAFETY: the caller's promise.
-        unsafe { Buffer::new(data, |generic| Buffer::packing(generic, |_| false)) }
+        unsafe { Buffer::new(data, |generic| Buffer::packing(generic, |_| false, |_| None)) }
     }
 
-    /// What a generic datatype packs. That is done now, unless it `is_piecewise` at its size.
+    /// What a generic datatype packs. That is done now, unless it `is_piecewise` at its size, and in the
+    /// memory of a transport that will `lend_room`.
     pub fn packing(
         mut generic: Box<dyn Generic>,
         is_piecewise: impl FnOnce(usize) -> bool,
+        lend_room: impl FnOnce(usize) -> Option<Loan>,
     ) -> Result<Buffer> {
         let total = generic.packed_size();
         if is_piecewise(total) {
@@ -163,9 +169,17 @@ impl Buffer {
                 Extra { pieces: Some(Vec::new()), conversion, ..Extra::default() },
             ));
         }
-        let owned = HeapBuf::unfilled(total)?;
-        pack(&mut *generic, 0, owned.span(), total)?;
-        Ok(Buffer::owning(owned))
+        // Shared memory cuts a shorter payload into parts of less than a grain.
+        if total <= 2 * GRAIN {
+            let owned = HeapBuf::unfilled(total)?;
+            return pack(&mut *generic, 0, owned.span(), total).map(|_| Buffer::owning(owned));
+        }
+        let loan = generic.packs_shared().then(|| lend_room(total)).flatten();
+        let owned = HeapBuf::unfilled(if loan.is_some() { 0 } else { total })?;
+        let whole = loan.as_ref().map_or(owned.span(), |loan| loan.bytes().span());
+        let (_, is_even) = pack_evenly(&mut *generic, 0, whole, total)?;
+        let extra = Extra { owned, _loan: loan, is_even, ..Extra::default() };
+        Ok(Buffer { whole, more: More::Extra(Box::new(extra)) })
     }
 
     /// A place to receive into.
@@ -259,6 +273,12 @@ impl Buffer {
     #[inline(always)]
     pub fn is_on_gpu(&self) -> bool {
         self.extra().is_some_and(|extra| extra.staged.is_some())
+    }
+
+    /// Whether it is what a generic datatype has packed whole, and a receiver may unpack that [in parts](GRAIN).
+    #[inline(always)]
+    pub fn is_even(&self) -> bool {
+        self.extra().is_some_and(|extra| extra.is_even)
     }
 
     /// Its generic datatype, if that is converted a piece at a time.

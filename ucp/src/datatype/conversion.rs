@@ -7,9 +7,9 @@ use std::mem;
 use std::ops::Range;
 
 use rucx_ucs::{Error, Result};
-use rucx_uct::Span;
+use rucx_uct::{Loan, Span};
 
-use super::generic::{Generic, pack};
+use super::generic::{GRAIN, Generic, pack_evenly};
 use super::heap_buf::HeapBuf;
 
 /// Data up to this size is converted whole, since a message that short need not wait for its receiver.
@@ -17,10 +17,15 @@ pub(crate) const WHOLE: usize = 256 << 10;
 /// Short enough to stay in a core's cache between its conversion and its copy. As a power of two, it cuts no number.
 pub(crate) const PIECE: usize = 128 << 10;
 
+#[derive(Default)]
 struct Piece {
     offset: usize,
     len: usize,
     room: HeapBuf,
+    /// Its bytes, if they are still in the transport's memory. It then has no room.
+    loan: Option<Loan>,
+    /// See [`GRAIN`].
+    is_even: bool,
 }
 
 impl Piece {
@@ -28,8 +33,13 @@ impl Piece {
         self.offset + self.len
     }
 
-    fn bytes(&self) -> &[u8] {
-        &self.room[..self.len]
+    /// It ends its loan, so that the sender has its room back at once.
+    fn unpack(&mut self, generic: &mut dyn Generic, is_last: bool) -> Result<()> {
+        match self.loan.take() {
+            Some(loan) => generic.unpack_shared(self.offset, loan.bytes(), is_last),
+            None if is_last => generic.unpack(self.offset, &self.room[..self.len]),
+            None => generic.unpack_piece(self.offset, &self.room[..self.len]),
+        }
     }
 }
 
@@ -91,14 +101,43 @@ impl Conversion {
         self.pieces.get(index).map_or(0, |piece| piece.end() - offset)
     }
 
-    /// Makes room for the next `len` bytes that arrive, which will be unpacked together.
-    pub fn expect(&mut self, len: usize) -> Result<()> {
+    /// Whether the piece that was packed from `offset` on is even.
+    pub fn is_even_at(&self, offset: usize) -> bool {
+        let index = self.pieces.binary_search_by_key(&offset, |piece| piece.offset);
+        index.is_ok_and(|index| self.pieces[index].is_even)
+    }
+
+    /// Makes room for the next `len` bytes that arrive, which will be unpacked together unless they are even.
+    pub fn expect(&mut self, len: usize, is_even: bool) -> Result<()> {
         self.pieces.try_reserve(1)?;
         let spare = self.spare.pop().filter(|room| room.len() >= len);
         let room = spare.map_or_else(|| HeapBuf::unfilled(len), Ok)?;
-        self.pieces.push_back(Piece { offset: self.end, len, room });
+        self.pieces.push_back(Piece { offset: self.end, len, room, loan: None, is_even });
         self.end += len;
         Ok(())
+    }
+
+    /// Makes a piece of the `len` expected bytes at `offset`, if they can be unpacked by themselves and `lend` gives
+    /// them. Otherwise they must be copied, and so must the rest of their message.
+    pub fn borrow(&mut self, offset: usize, len: usize, lend: impl FnOnce() -> Option<Loan>) -> Option<()> {
+        self.pieces.try_reserve(1).ok()?;
+        let rest = self.pieces.back_mut().filter(|rest| rest.offset == offset)?;
+        let can_cut = rest.is_even && (1..rest.len).contains(&len) && len.is_multiple_of(GRAIN);
+        let loan = Some((can_cut || len == rest.len).then(lend)??);
+        (rest.offset, rest.len) = (offset + len, rest.len - len);
+        self.pieces.insert(self.pieces.len() - 1, Piece { offset, len, loan, ..Piece::default() });
+        if offset + len == self.end
+            && let Some(unused) = self.pieces.pop_back()
+        {
+            self.keep_spare(unused.room);
+        }
+        Some(())
+    }
+
+    fn keep_spare(&mut self, room: HeapBuf) {
+        if !room.is_empty() && self.spare.try_reserve(1).is_ok() {
+            self.spare.push(room);
+        }
     }
 
     /// The next job, given that `moved` bytes have left or arrived. A send has one only if it has nothing left to
@@ -108,7 +147,7 @@ impl Conversion {
             _ if self.is_lent => return None,
             Direction::Pack { total } if self.end < total && (all || self.end == moved) => {
                 let sent = self.take_piece(moved).map(|piece| piece.room);
-                Piece { offset: self.end, len: 0, room: sent.unwrap_or_default() }
+                Piece { offset: self.end, room: sent.unwrap_or_default(), ..Piece::default() }
             }
             Direction::Pack { .. } => return None,
             Direction::Unpack => self.take_piece(moved)?,
@@ -127,9 +166,7 @@ impl Conversion {
         (self.is_lent, self.generic) = (false, generic);
         if self.direction == Direction::Unpack {
             self.failure = self.failure.take().or(failure);
-            if self.spare.try_reserve(1).is_ok() {
-                self.spare.push(piece.room);
-            }
+            self.keep_spare(piece.room);
             return Ok(());
         }
         failure.map_or(Ok(()), Err)?;
@@ -144,10 +181,7 @@ impl Conversion {
         let Some(generic) = self.generic.as_mut().filter(|_| self.direction == Direction::Unpack) else {
             return self.failure.map_or(Ok(()), Err);
         };
-        self.pieces.iter().try_for_each(|piece| match piece.end() == self.end {
-            true => generic.unpack(piece.offset, piece.bytes()),
-            false => generic.unpack_piece(piece.offset, piece.bytes()),
-        })
+        self.pieces.iter_mut().try_for_each(|piece| piece.unpack(&mut **generic, piece.end() == self.end))
     }
 }
 
@@ -165,7 +199,7 @@ impl Job {
             Direction::Pack { total } => {
                 pack_piece(&mut *generic, piece, total).map(|()| piece.end() < total)
             }
-            Direction::Unpack => generic.unpack_piece(piece.offset, piece.bytes()).map(|()| true),
+            Direction::Unpack => piece.unpack(&mut *generic, false).map(|()| true),
         };
         match is_needed {
             Ok(is_needed) => self.generic = is_needed.then_some(generic),
@@ -180,6 +214,6 @@ fn pack_piece(generic: &mut dyn Generic, piece: &mut Piece, total: usize) -> Res
     piece.room = if spare.len() >= len { spare } else { HeapBuf::unfilled(len)? };
     // A datatype may pack only whole elements, so it is never offered a scrap of room while it has more.
     let least = if len == left { len } else { len / 2 };
-    piece.len = pack(generic, piece.offset, piece.room.span().take(len), least)?;
+    (piece.len, piece.is_even) = pack_evenly(generic, piece.offset, piece.room.span().take(len), least)?;
     Ok(())
 }

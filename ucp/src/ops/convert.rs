@@ -1,12 +1,14 @@
 //! Lending a request's generic datatype to the owner, and going on with the request once it is back.
 
-use super::state::State;
-use crate::conn::{QueuedEvent, ending, send};
+use rucx_uct::{Bytes, Loan};
+
+use super::state::{Borrowing, State};
+use crate::conn::{QueuedEvent, convert, ending, send};
 use crate::datatype::Job;
 use crate::proto::rndv_pipeline;
 use crate::request::Owner;
 use crate::signals::Urgency;
-use crate::types::RequestId;
+use crate::types::{EndpointId, RequestId};
 
 /// A request's next job, if it has one.
 ///
@@ -40,6 +42,24 @@ pub(crate) fn take_back(state: &mut State, id: RequestId, job: Job) -> Option<Jo
         Ok(()) => rndv_pipeline::on_unpacked(cx, id, bytes),
     }
     lend(state, id)
+}
+
+/// Leaves a receive's next `part` in the transport's memory for the owner to unpack, if that can be done.
+pub(crate) fn borrow(State { cx, borrowing, .. }: &mut State, id: RequestId, part: Bytes<'_>) -> Option<()> {
+    let receive = cx.requests.get_mut(id)?;
+    let conversion = receive.buffer.conversion_mut().filter(|_| *borrowing != Borrowing::Barred)?;
+    let lane = cx.conns.get(receive.conn)?.link.as_ref()?.messages;
+    conversion.borrow(receive.done, part.len(), || cx.ifaces.am(lane.iface)?.lend(lane.ep, part))?;
+    *borrowing = Borrowing::Begun;
+    convert::announce(cx, id);
+    Some(())
+}
+
+/// The transport's memory for a message to be packed in. One that has to queue would keep that from others.
+pub(crate) fn borrow_room(State { cx, .. }: &mut State, ep: EndpointId, len: usize) -> Option<Loan> {
+    let conn = cx.conns.get(cx.endpoints.get(ep)?.conn).filter(|conn| conn.gate().is_clear)?;
+    let lane = conn.link.as_ref()?.messages;
+    cx.ifaces.am(lane.iface)?.lend_room(lane.ep, len)
 }
 
 /// Takes the first event that announces a job, ahead of any others.

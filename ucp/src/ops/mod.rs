@@ -25,4 +25,4 @@ pub(crate) mod tag;
 pub(crate) mod upkeep;
 pub(crate) mod watch;
 
-pub(crate) use self::state::State;
+pub(crate) use self::state::{Borrowing, State};

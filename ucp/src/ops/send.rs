@@ -22,14 +22,14 @@ pub(super) type Begun = (Sent, Method);
 #[inline(always)]
 fn tag_key(mode: SendMode, buffer: &Buffer, link: &Link, registrations: &Registrations) -> SelectKey {
     let key = choose::key(Operation::Tag, buffer, link, registrations);
-    let burst =
-        if buffer.len() > MAX_SHORT && key.local == Local::Contiguous { link.burst() } else { Burst::No };
+    let local = if buffer.is_even() { Local::Packed } else { key.local };
+    let burst = if buffer.len() > MAX_SHORT && local == Local::Contiguous { link.burst() } else { Burst::No };
     let delivery = match mode {
         _ if buffer.conversion().is_some() => Delivery::Rendezvous,
         SendMode::Buffered => Delivery::Buffered,
         _ => Delivery::ByCost,
     };
-    SelectKey { burst, delivery, ..key }
+    SelectKey { local, burst, delivery, ..key }
 }
 
 #[inline(always)]
@@ -127,7 +127,7 @@ pub(crate) fn tagged(
         _ => at_once(
             cx,
             ep,
-            Message::eager(label, None),
+            Message::eager(label, None, buffer.is_even()),
             Bytes::EMPTY,
             buffer,
             #[inline(always)]

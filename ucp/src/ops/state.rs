@@ -20,6 +20,16 @@ pub(super) enum Heir {
     Receive(RequestId),
 }
 
+/// Whether what arrives for a generic datatype may stay in the transport's memory, for the owner to unpack it there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Borrowing {
+    Allowed,
+    /// The same, and some has, for which its sender will soon be waiting.
+    Begun,
+    /// Nobody is about to unpack it, and its sender would be kept waiting.
+    Barred,
+}
+
 pub(crate) struct State {
     pub cx: Cx,
     pub protocols: Protocols,
@@ -27,6 +37,7 @@ pub(crate) struct State {
     pub streams: Streams,
     pub handovers: Handovers,
     pub watches: Watches,
+    pub borrowing: Borrowing,
     pub(super) intakes: Intakes,
     pub(super) heirs: HashMap<Ordinal, Heir>,
     /// Counts the rounds of sending, of which a stopped peer gets only a few.
@@ -47,6 +58,7 @@ impl State {
             streams,
             handovers,
             watches,
+            borrowing: Borrowing::Allowed,
             intakes,
             heirs,
             rounds: 0,

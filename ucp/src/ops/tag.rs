@@ -5,11 +5,11 @@ use rucx_uct::{Bytes, BytesMut};
 
 use super::rendezvous::{self, ON_HEAP};
 use super::state::{Heir, State};
-use crate::conn::{Cx, Payload, Sink, ending, flow, send};
+use crate::conn::{Cx, Payload, Sink, convert, ending, flow, send};
 use crate::datatype::{Buffer, HeapBuf, InlineBytes, Plain};
 use crate::matching::{Arrived, Body, INLINE, Match, Wanted};
 use crate::proto::{Taken, rts};
-use crate::request::Op;
+use crate::request::{Op, Request};
 use crate::types::*;
 use crate::wire::{Message, Rts};
 
@@ -308,12 +308,19 @@ pub(crate) fn on_eager(
     label: Label,
     synchronous: Option<RequestId>,
     payload: Payload<'_>,
+    is_even: bool,
 ) -> Result<Taken> {
     let Some(id) = take_receive(state, label) else {
         let body = room_for(&mut state.cx, payload.total, synchronous);
         return keep(state, conn, label, body).map(|message| Taken::Into(Sink::Unexpected(message)));
     };
-    rendezvous::tie(state, id, conn, payload.total, synchronous);
+    let fits = |receive: &&mut Request| is_even && (1..=receive.buffer.len()).contains(&payload.total);
+    if let Some(receive) = state.cx.requests.get_mut(id).filter(fits) {
+        receive.buffer.unpack_piecewise();
+    }
+    if rendezvous::tie(state, id, conn, payload.total, synchronous) && is_even {
+        convert::expect(&mut state.cx, id, payload.total, is_even);
+    }
     Ok(Taken::Into(Sink::Request(id)))
 }
 

@@ -2,15 +2,15 @@
 
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::rare::seldom;
-use rucx_uct::{Bytes, Method};
+use rucx_uct::{Bytes, Method, Reach};
 
 use super::interface::{Proto, Reason, Step};
 use super::rts;
 use crate::conn::{Cx, convert, flow, send};
 use crate::credit::Verdict;
-use crate::datatype::WHOLE;
+use crate::datatype::{GRAIN, WHOLE};
 use crate::request::Op;
-use crate::select::{Delivery, Estimate, Operation, Plan, Query, SelectKey};
+use crate::select::{Delivery, Estimate, Local, Operation, Plan, Query, SelectKey};
 use crate::types::{Class, EndpointId, RequestId};
 use crate::wire::Message;
 
@@ -27,13 +27,16 @@ pub(crate) struct Eager;
 
 impl Proto for Eager {
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
-        let SelectKey { op, delivery, .. } = query.key;
+        let SelectKey { op, local, delivery, .. } = query.key;
         let (processors, buffering) = match op {
             Operation::Stream => (1.0, Cost::FREE),
             _ if !query.key.is_message() || delivery == Delivery::Rendezvous => return Vec::new(),
             _ => (if query.weighs_processors() { 2.0 } else { 1.0 }, BUFFERING * UNEXPECTED_SHARE),
         };
-        query.messages().map(|row| row.map(|cost| cost * processors + buffering)).into()
+        // In shared memory each part is unpacked where it lies, while the next is copied. A rendezvous copies all first.
+        let is_hidden = local == Local::Packed && query.lanes.messages.attr.reach == Reach::Machine;
+        let exposed = |cost: Cost| if is_hidden { Cost::fixed(cost.at(GRAIN as u64)) } else { cost };
+        query.messages().map(|row| row.map(|cost| exposed(cost) * processors + buffering)).into()
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
@@ -51,7 +54,11 @@ impl Proto for Eager {
                 len = sendable;
                 Message::Stream { channel }
             }
-            _ => Message::eager(request.label(), request.op.is_synchronous().then_some(id)),
+            _ => Message::eager(
+                request.label(),
+                request.op.is_synchronous().then_some(id),
+                request.buffer.is_even(),
+            ),
         };
         let data = data.min(len);
         match flow::ask_credit(cx, conn, len, class) {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, Offering};
-use crate::conn::{Cx, Payload, Sink, convert, ending, send};
+use crate::conn::{Cx, Payload, Sink, convert, send};
 use crate::datatype;
 use crate::request::{Request, Stage};
 use crate::select::{Estimate, Plan, Query, Remote, SelectKey};
@@ -102,7 +102,8 @@ impl Proto for Pipeline {
             return None;
         };
         let (_, method) = cx.link(conn)?.in_message(len);
-        let has_left = send::emit(cx, id, Message::Data { receive }, len, method);
+        let is_even = cx.requests.get(id)?.buffer.conversion().is_none_or(|it| it.is_even_at(done));
+        let has_left = send::emit(cx, id, Message::Data { receive, is_even }, len, method);
         if has_left && done + len == end {
             self.unpacked.remove(&id);
         }
@@ -133,11 +134,11 @@ impl Proto for Pipeline {
                 }
                 Ok(Taken::Yes)
             }
-            Message::Data { receive } => match rts::fetching(cx, conn, receive) {
+            Message::Data { receive, is_even } => match rts::fetching(cx, conn, receive) {
                 Some(Request {
                     stage: Stage::Arriving { .. } | Stage::Unpacking { .. }, done, end, ..
                 }) if payload.total <= end - done => {
-                    make_room(cx, receive, payload.total);
+                    convert::expect(cx, receive, payload.total, is_even);
                     Ok(Taken::Into(Sink::Request(receive)))
                 }
                 Some(_) => Err(violation("it sent data that was not asked for")),
@@ -148,7 +149,7 @@ impl Proto for Pipeline {
     }
 
     fn on_landed(&mut self, cx: &mut Cx, _: ConnId, message: Message, _: &Sink) -> Result<()> {
-        if let Message::Data { receive } = message {
+        if let Message::Data { receive, .. } = message {
             rts::complete_if_whole(cx, receive);
             convert::announce(cx, receive);
         }
@@ -169,13 +170,6 @@ impl Proto for Pipeline {
         }
         request.stage = Stage::Asked;
         Release::Free
-    }
-}
-
-fn make_room(cx: &mut Cx, id: RequestId, len: usize) {
-    let conversion = cx.requests.get_mut(id).and_then(|receive| receive.buffer.conversion_mut());
-    if let Some(Err(error)) = conversion.filter(|_| len > 0).map(|conversion| conversion.expect(len)) {
-        ending::abort(cx, id, error);
     }
 }
 

@@ -166,6 +166,7 @@ impl<'a> Entered<'a> {
     #[inline(never)]
     pub(super) unsafe fn send_piecewise(
         &self,
+        ep: EndpointId,
         data: Data<'_>,
         is_eager: impl FnOnce(&Tuning, usize) -> bool,
         user_data: impl FnOnce() -> Result<UserData>,
@@ -174,8 +175,9 @@ impl<'a> Entered<'a> {
         let is_piecewise = |len| {
             len > WHOLE && self.with_state(|driver| is_eager(driver.state.cx.tuning(), len)) == Some(false)
         };
+        let lend_room = |len| self.with_state(|driver| convert::borrow_room(&mut driver.state, ep, len))?;
         let buffer = match data {
-            Data::Generic(generic) => Buffer::packing(generic, is_piecewise)?,
+            Data::Generic(generic) => Buffer::packing(generic, is_piecewise, lend_room)?,
             // SAFETY: the caller's promise.
             data => unsafe { Buffer::source(data) }?,
         };

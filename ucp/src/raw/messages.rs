@@ -67,6 +67,7 @@ impl Entered<'_> {
             match (label.plain().filter(|_| mode != SendMode::Synchronous), data.span()) {
                 (Some(tag), Some(span)) if self.try_tag_send(ep, tag, span) => Ok(Started::done(span.len())),
                 _ => self.send_piecewise(
+                    ep,
                     data,
                     |tuning, len| tuning.keeps_eager(len, mode == SendMode::Buffered),
                     user_data,
@@ -187,6 +188,7 @@ impl Entered<'_> {
             {
                 Some(span) if self.try_am_send(ep, id, span) => Ok(Started::done(span.len())),
                 _ => self.send_piecewise(
+                    ep,
                     data,
                     |tuning, len| match options.delivery {
                         AmDelivery::ByCost => tuning.keeps_eager(len.saturating_add(header.len()), false),
@@ -223,6 +225,7 @@ impl Entered<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             self.send_piecewise(
+                ep,
                 data,
                 |_, _| false,
                 user_data,

@@ -11,7 +11,9 @@ mod one_sided;
 mod requests;
 mod worker;
 
-pub use rucx_uct::{Domain, MemoryType, RemoteAddress, Span, gpu, is_partitioned, keep_alive, registration};
+pub use rucx_uct::{
+    Bytes, BytesMut, Domain, MemoryType, RemoteAddress, Span, gpu, is_partitioned, keep_alive, registration,
+};
 
 pub use self::context::{Context, address_at, key_at};
 pub use self::entered::{Entered, Sleeper};

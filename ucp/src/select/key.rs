@@ -39,12 +39,13 @@ pub enum Operation {
     Atomic,
 }
 
-/// The layout and kind of our side's memory. A generic datatype is one buffer if it is converted whole, and
-/// otherwise in pieces.
+/// The layout and kind of our side's memory. A generic datatype is in pieces unless it is converted whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Local {
     /// One buffer of the host's.
     Contiguous,
+    /// The same, packed by a generic datatype so that the receiver can unpack each part as it comes.
+    Packed,
     /// Several.
     Pieces,
     /// A GPU's.
@@ -182,6 +183,7 @@ impl SelectKey {
         };
         let local = match self.local {
             Local::Contiguous => None,
+            Local::Packed => Some(("packed", "of a generic datatype")),
             Local::Pieces => Some(("pieces", "in pieces")),
             Local::Gpu => Some(("gpu", "with a GPU's memory")),
         };

@@ -38,7 +38,7 @@ pub enum Layout {
     Generic,
 }
 
-/// A generic datatype that packs in uneven steps, and insists on order.
+/// A generic datatype that stops packing at odd offsets, so that only some of its data is even. It insists on order.
 struct Steps {
     memory: Span,
     done: usize,
@@ -62,7 +62,7 @@ impl Generic for Steps {
     }
 
     fn pack(&mut self, offset: usize, into: Span) -> Result<usize> {
-        let from = self.advance(offset, into.len().min(25 * PERIOD));
+        let from = self.advance(offset, into.len().min(25 * PERIOD - offset % (25 * PERIOD)));
         // SAFETY: it is lent for writing.
         Ok(unsafe { BytesMut::new(into) }.copy_from(from.bytes()))
     }
@@ -99,7 +99,7 @@ impl TestBuffer {
             Layout::Generic => {
                 let generic = Box::new(Steps { memory: whole, done: 0 });
                 if is_sent {
-                    return Buffer::packing(generic, |len| len > WHOLE).unwrap();
+                    return Buffer::packing(generic, |len| len > WHOLE, |_| None).unwrap();
                 }
                 Data::Generic(generic)
             }

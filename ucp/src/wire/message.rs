@@ -37,8 +37,9 @@ macro_rules! messages {
 messages! {
     /// A tagged message, with its data.
     1 Eager { tag: Tag }
-    /// The same, if it has no tag, has remote data, or is a synchronous `send`, which an `Ack` must answer.
-    2 EagerFull { parts: LabelParts, tag: Tag, data: RemoteData, send: RequestId }
+    /// The same, if it has no tag, has remote data, or is a synchronous `send`, which an `Ack` must answer; or
+    /// if it `is_even`, which lets a generic datatype unpack it in parts that are whole grains.
+    2 EagerFull { parts: LabelParts, tag: Tag, data: RemoteData, send: RequestId, is_even: bool }
     /// Ready to send: a message whose data stays with the sender.
     3 Rts { parts: LabelParts, tag: Tag, data: RemoteData, send: RequestId, length: usize, address: RemoteAddress, claim: Option<ClaimWord> }
     /// Withdraws a message that no receive has matched. Answered by `Ack` if it was in time.
@@ -56,7 +57,7 @@ messages! {
     10 Rtr { send: RequestId, receive: RequestId, address: RemoteAddress, length: usize, alone: bool, by_gpu: bool }
     /// Asks for the data in `Data` messages. If it `is_paced`, each is unpacked by itself, and `Unpacked` lets more follow.
     11 RtrAm { send: RequestId, receive: RequestId, length: usize, is_paced: bool }
-    12 Data { receive: RequestId }
+    12 Data { receive: RequestId, is_even: bool }
     /// The receiver has no more use for the sender's buffer.
     13 Ack { send: RequestId, failure: Option<Status> }
     /// The sender has copied the last chunk, or has given up.
@@ -179,11 +180,11 @@ impl Message {
 
     /// The header of a message that comes with its data. `synchronous` is the send that waits for an `Ack`.
     #[inline(always)]
-    pub fn eager(label: Label, synchronous: Option<RequestId>) -> Message {
+    pub fn eager(label: Label, synchronous: Option<RequestId>, is_even: bool) -> Message {
         let (parts, tag, data) = LabelParts::of(label);
         match (label.plain(), synchronous) {
-            (Some(tag), None) => Message::Eager { tag },
-            (_, send) => Message::EagerFull { parts, tag, data, send: send.unwrap_or_default() },
+            (Some(tag), None) if !is_even => Message::Eager { tag },
+            (_, send) => Message::EagerFull { parts, tag, data, send: send.unwrap_or_default(), is_even },
         }
     }
 

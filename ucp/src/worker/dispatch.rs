@@ -9,7 +9,7 @@ use crate::conn::{Cx, Inflow, Payload, Sink, Tally, disconnect, ending, endpoint
 use crate::matching::{Body, Matching};
 use crate::memory::Memory;
 use crate::ops::settle::settle;
-use crate::ops::{State, am, list, rendezvous, tag, watch};
+use crate::ops::{State, am, convert, list, rendezvous, tag, watch};
 use crate::proto::{Taken, rts};
 use crate::request::Requests;
 use crate::types::{ConnId, RequestId, Tag};
@@ -123,14 +123,15 @@ fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) 
         crate::wire::Rts { send, length, address, offer: claim.map(Offer::Claim).or(keys.map(Offer::Keys)) }
     };
     match message {
-        Eager { tag } => return tag::on_eager(state, conn, tag.into(), None, payload),
-        EagerFull { parts, tag, data, send } => {
+        Eager { tag } => return tag::on_eager(state, conn, tag.into(), None, payload, false),
+        EagerFull { parts, tag, data, send, is_even } => {
             return tag::on_eager(
                 state,
                 conn,
                 parts.with(tag, data),
                 (send != RequestId::default()).then_some(send),
                 payload,
+                is_even,
             );
         }
         Active { label } => return am::on_message(state, conn, label, None, payload),
@@ -211,7 +212,7 @@ fn begin(
     payload: Payload<'_>,
 ) -> Result<()> {
     let mut inflow = Inflow { message, sink, landed: 0, left: payload.total };
-    let copied = copy(state, &mut inflow, payload.first);
+    let copied = land(state, &mut inflow, payload.first);
     keep_or_end(state, conn, inflow, copied)
 }
 
@@ -220,7 +221,7 @@ pub(super) fn on_more(state: &mut State, conn: ConnId, part: Bytes<'_>) -> Resul
     let Some(mut inflow) = state.cx.conns.get_mut(conn).and_then(|conn| conn.inflow.take()) else {
         return Ok(());
     };
-    let copied = copy(state, &mut inflow, part);
+    let copied = land(state, &mut inflow, part);
     keep_or_end(state, conn, inflow, copied)
 }
 
@@ -241,6 +242,19 @@ pub(super) fn on_readable(state: &mut State, id: ConnId, scratch: &mut [u8]) -> 
     };
     let has_moved = inflow.left < before;
     keep_or_end(state, id, inflow, read).map(|()| has_moved)
+}
+
+/// Gives the part of a packet to its sink, which may borrow it.
+#[inline]
+fn land(state: &mut State, inflow: &mut Inflow, part: Bytes<'_>) -> Result<()> {
+    if let Sink::Request(id) = inflow.sink
+        && part.len() <= inflow.left
+        && convert::borrow(state, id, part).is_some()
+    {
+        note_landed(&mut state.cx.requests, inflow, part.len());
+        return Ok(());
+    }
+    copy(state, inflow, part)
 }
 
 fn copy(

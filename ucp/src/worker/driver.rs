@@ -16,7 +16,7 @@ use crate::context;
 use crate::credit::Allowance;
 use crate::ops::sending::{Whom, progress_sends};
 use crate::ops::settle::settle;
-use crate::ops::{State, upkeep};
+use crate::ops::{Borrowing, State, upkeep};
 use crate::signals::{Signals, Urgency};
 use crate::types::{Armed, IfaceId};
 use crate::wireup::Wireup;
@@ -123,7 +123,7 @@ impl Driver {
         self.last_progress = Stamp::now();
         let attended =
             if self.is_watchful | self.state.cx.signals.wants_attention() { self.attend() } else { 0 };
-        let work = attended + self.advance() + self.state.waiting_events();
+        let work = attended + self.advance_for_owner() + self.state.waiting_events();
         if work != 0 {
             self.note_work();
         }
@@ -142,9 +142,16 @@ impl Driver {
         self.idle.note_work();
     }
 
-    /// Moves what data it can.
-    #[inline(always)]
+    /// Moves what data it can, for a caller that takes no events afterwards.
     pub fn advance(&mut self) -> usize {
+        self.state.borrowing = Borrowing::Barred;
+        let work = self.advance_for_owner();
+        self.state.borrowing = Borrowing::Allowed;
+        work
+    }
+
+    #[inline(always)]
+    fn advance_for_owner(&mut self) -> usize {
         let work = progress::advance(&mut self.state, &mut self.inbound);
         self.settle();
         work
@@ -171,7 +178,7 @@ impl Driver {
         if !has_napped {
             self.unwatch();
         }
-        let work = self.slow_progress() + self.advance() + self.state.waiting_events();
+        let work = self.slow_progress() + self.advance_for_owner() + self.state.waiting_events();
         if work != 0 {
             self.note_work();
         } else if self.idle.is_quiet() && self.wakeup.is_held() {

@@ -9,9 +9,9 @@ use super::dispatch;
 use crate::conn::{Payload, rdma};
 use crate::datatype::HeapBuf;
 use crate::matching::INLINE;
-use crate::ops::State;
 use crate::ops::sending::{Whom, progress_sends};
 use crate::ops::settle::{end_device_work, settle};
+use crate::ops::{Borrowing, State};
 use crate::signals::Urgency;
 use crate::types::{ConnId, IfaceId};
 
@@ -93,11 +93,17 @@ fn receive_more(state: &mut State, inbound: &mut Inbound, iface: IfaceId, mut wo
 
 /// Whether the program should first hear of what has ended. It is likely to post the next receives then, and a message
 /// that was taken before them would have to be kept and copied twice. A receiver that did so would never catch up.
+///
+/// It should also first unpack what has been borrowed, so that the sender can go on meanwhile.
 #[inline(always)]
 fn is_owner_due(state: &mut State, iface: IfaceId) -> bool {
-    state.completed() > 0
-        && state.matching.posted(true).queued() == 0
-        && !state.is_copying()
+    let has_borrowed = state.borrowing == Borrowing::Begun;
+    if has_borrowed {
+        seldom();
+        state.borrowing = Borrowing::Allowed;
+    }
+    (has_borrowed
+        || state.completed() > 0 && state.matching.posted(true).queued() == 0 && !state.is_copying())
         && state.cx.ifaces.am(iface).is_some_and(|am| am.can_leave_rest())
 }
 

@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::{Data, Generic, HeapBuf, Span, gpu};
+use rucx_ucp::raw::{Bytes, BytesMut, Data, Generic, HeapBuf, Span, gpu};
 use rucx_ucs::{Error, Result, Status};
 
 use crate::abi::*;
@@ -127,19 +127,21 @@ struct Conversion {
 }
 
 impl Conversion {
-    fn call_unpack(&self, offset: usize, from: &[u8]) -> Result<()> {
+    fn call_unpack(&self, offset: usize, from: Bytes<'_>) -> Result<()> {
         let unpack = self.ops.unpack.ok_or_else(|| invalid("the generic datatype cannot unpack"))?;
         // SAFETY: `state` came from this type's start function, and is not finished yet.
-        match unsafe { unpack(self.state, offset, from.as_ptr().cast(), from.len()) }.failure() {
+        match unsafe { unpack(self.state, offset, from.span().start().cast(), from.len()) }.failure() {
             Some(status) => Err(status.because("a generic datatype failed to unpack")),
             None => Ok(()),
         }
     }
 }
 
-fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Result<()> {
+fn append(bytes: &mut Vec<u8>, more: Bytes<'_>) -> Result<()> {
+    let start = bytes.len();
     bytes.try_reserve(more.len())?;
-    bytes.extend_from_slice(more);
+    bytes.resize(start + more.len(), 0);
+    BytesMut::of(&mut bytes[start..]).copy_from(more);
     Ok(())
 }
 
@@ -161,22 +163,30 @@ impl Generic for Conversion {
         }
     }
 
+    fn packs_shared(&self) -> bool {
+        true
+    }
+
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<()> {
-        let Some((start, mut rest)) = self.refused.take() else { return self.call_unpack(offset, from) };
-        append(&mut rest, from)?;
-        self.call_unpack(start, &rest)
+        self.unpack_shared(offset, Bytes::of(from), true)
+    }
+
+    fn unpack_piece(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        self.unpack_shared(offset, Bytes::of(from), false)
     }
 
     /// MPICH takes only whole elements, and calls a piece that ends within one truncated. Only a sender with no
     /// datatype cuts its data there. The rest of the message is then collected, and unpacked at once.
-    fn unpack_piece(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+    fn unpack_shared(&mut self, offset: usize, from: Bytes<'_>, is_last: bool) -> Result<()> {
         if self.refused.is_none() {
             match self.call_unpack(offset, from) {
-                Err(error) if error.status() == Status::MessageTruncated => {}
+                Err(error) if error.status() == Status::MessageTruncated && !is_last => {}
                 result => return result,
             }
         }
-        append(&mut self.refused.get_or_insert((offset, Vec::new())).1, from)
+        append(&mut self.refused.get_or_insert((offset, Vec::new())).1, from)?;
+        let collected = self.refused.take_if(|_| is_last);
+        collected.map_or(Ok(()), |(start, rest)| self.call_unpack(start, Bytes::of(&rest)))
     }
 }
 
