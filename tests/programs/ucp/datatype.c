@@ -110,7 +110,7 @@ OWN_CASE(every_conversion_is_finished_once) {
 // Like MPICH's types, they are converted only whole.
 enum { RECORD = 12 };
 #define LONG ((size_t)RECORD << 20)
-static size_t packed, unpacked;
+static size_t packed, unpacked, refusals;
 static void (*while_packing)(void);
 
 static char byte_at(size_t offset) { return offset / RECORD % 251; }
@@ -124,7 +124,7 @@ static size_t pack_records(void *state, size_t offset, void *into, size_t room) 
 }
 
 static ucs_status_t unpack_records(void *state, size_t offset, const void *from, size_t length) {
-    if (length % RECORD) return UCS_ERR_MESSAGE_TRUNCATED;
+    if (length % RECORD) return refusals++, UCS_ERR_MESSAGE_TRUNCATED;
     CHECK(offset % RECORD == 0 && offset + length <= packed_size(state));
     for (size_t i = 0; i < length; i += RECORD) CHECK(((const char *)from)[i] == byte_at(offset + i));
     unpacked += length;
@@ -169,6 +169,74 @@ OWN_CASE(a_type_that_refuses_half_an_element_still_receives_plain_bytes) {
     DONE(send);
     CHECK(unpacked == LONG);
     ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(data_is_cut_only_where_it_was_packed) {
+    connect_pair();
+    ucp_request_param_t generic = records();
+    for (size_t length = RECORD << 10; length <= LONG; length *= 2) {
+        void *receive = ucp_tag_recv_nbx(b.worker, NULL, length, 0, 0, &generic);
+        DONE(ucp_tag_send_nbx(a.ep, NULL, length, 0, &generic));
+        DONE(receive);
+    }
+    CHECK(unpacked == packed && refusals == 0);
+    ucp_dt_destroy(generic.datatype);
+}
+
+// Bytes that may be cut anywhere, so that shared memory has them unpacked where they arrive.
+static void (*while_unpacking)(void);
+
+static size_t pack_bytes(void *state, size_t offset, void *into, size_t room) {
+    memcpy(into, ((alternate_t *)state)->bytes + offset, room);
+    return room;
+}
+
+static ucs_status_t unpack_bytes(void *state, size_t offset, const void *from, size_t length) {
+    void (*once)(void) = while_unpacking;
+    while_unpacking = NULL;
+    if (once) once();
+    memcpy(((alternate_t *)state)->bytes + offset, from, length);
+    unpacked += length;
+    return UCS_OK;
+}
+
+enum { SOME = 100000 };
+
+static void send_more(void) {
+    for (int i = 0; i < 20; i++) {
+        void *send = ucp_tag_send_nbx(a.ep, filled(2, 9000), 9000, 1, &plain);
+        if (UCS_PTR_IS_PTR(send)) ucp_request_free(send);
+        settle();
+    }
+}
+
+static void lose_sender(void) {
+    ucp_request_param_t forced = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
+    void *close = ucp_ep_close_nbx(a.ep, &forced);
+    if (UCS_PTR_IS_PTR(close)) ucp_request_free(close);
+    a.ep = NULL;
+    settle();
+}
+
+OWN_CASE(bytes_stay_put_whatever_happens_while_they_are_unpacked) {
+    handle_errors(&b);
+    connect_pair();
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_bytes, unpack_bytes, finish_conversion};
+    ucp_datatype_t datatype;
+    OK(ucp_dt_create_generic(&ops, &started, &datatype));
+    ucp_request_param_t generic = with_type(datatype);
+    void (*const events[])(void) = {NULL, send_more, lose_sender};
+    for (size_t i = 0; i < COUNT(events); i++) {
+        char *message = filled(10 + i, SOME), *copy = zeroed(SOME);
+        unpacked = 0, while_unpacking = events[i];
+        void *receive = ucp_tag_recv_nbx(b.worker, copy, SOME, 0, EXACT, &generic);
+        void *send = ucp_tag_send_nbx(a.ep, message, SOME, 0, &generic);
+        ucs_status_t status = finish(receive);
+        finish(send);
+        CHECK(status == UCS_OK ? unpacked == SOME : events[i] == lose_sender);
+        CHECK(unpacked > 0 && memcmp(copy, message, unpacked) == 0 && finished == started);
+    }
+    ucp_dt_destroy(datatype);
 }
 
 OWN_CASE(a_truncated_conversion_is_finished_once) {

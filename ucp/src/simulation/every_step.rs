@@ -7,6 +7,7 @@ use super::model::Way;
 use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
 use super::world::{Fault, Form, World};
 use crate::access::AtomicOp;
+use crate::datatype::GRAIN;
 use crate::types::SendMode::{Standard, Synchronous};
 use crate::types::{AmDelivery, CloseMode};
 
@@ -232,6 +233,17 @@ fn rendezvous_pipeline_of_a_generic_datatype() {
 fn rendezvous_pipeline_at_the_pace_of_its_receiver() {
     let proof = by("rendezvous-pipeline", "tcp", |all| all.zero_copy);
     sweep(Setup::new([Spec::tcp()]).laid_out(Layout::Generic), 1_400_000, &[SYNCHRONOUS], proof);
+}
+
+#[test]
+fn eager_copy_of_a_generic_datatype_that_is_unpacked_as_it_comes() {
+    // After a part that is no multiple of a grain, the rest is copied.
+    for max_part in [GRAIN, GRAIN + 1] {
+        let mut shm = Spec::shm();
+        shm.conditions.max_part = max_part;
+        let setup = Setup::new([shm, Spec::cma()]).laid_out(Layout::Generic);
+        sweep(setup, 60_000, &[EXPECTED, UNEXPECTED, SYNCHRONOUS], by("copy", "shm", |all| all.copy));
+    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ over_each_transport! {
     a_dropped_receive_puts_back_what_it_has_unpacked,
     a_dropped_receive_that_kept_no_copy_fails_the_next,
     a_forced_close_fails_the_receive_half_way,
+    short_values_arrive_in_a_burst_whenever_their_receives_are_posted,
 }
 
 over_each_transport! {
@@ -26,6 +27,7 @@ over_each_transport! {
     a_dropped_send_needs_no_more_progress,
     waits_wake_for_each_piece,
     a_threshold_still_keeps_a_long_value_eager,
+    a_receiver_that_is_away_borrows_no_room_from_its_sender,
 }
 
 const LONG: usize = (12 << 20) + 77;
@@ -182,6 +184,35 @@ fn a_threshold_still_keeps_a_long_value_eager(transport: Transport) {
     let (pair, (from, into, _)) = (Pair::with(transport, &[("RNDV_THRESH", "inf")]), ends());
     pair.finish(pair.to_b.send(Tag(1), from)).unwrap();
     assert_arrived(finish_on(&[&pair.b], pair.b.recv(Tag(1), into)).unwrap().1);
+}
+
+const SHORT: usize = 70_001;
+
+fn short(bytes: Vec<u8>) -> Packed<Metered> {
+    Packed::new(metered(bytes, &Arc::default()))
+}
+
+fn short_values_arrive_in_a_burst_whenever_their_receives_are_posted(transport: Transport) {
+    let pair = Pair::new(transport);
+    let sends: Vec<_> = (0..30).map(|seed| pair.to_b.send(Tag(1), short(pattern(seed, SHORT)))).collect();
+    for seed in 0..29 {
+        if seed == 20 {
+            pair.settle();
+        }
+        let (_, into) = pair.finish(pair.b.recv(Tag(1), short(vec![0; SHORT]))).unwrap();
+        assert_same(&into.into_inner().bytes, &pattern(seed, SHORT));
+    }
+    assert_eq!(status(pair.finish(pair.b.recv(Tag(1), short(vec![0; SHORT - 1])))), Status::MessageTruncated);
+    sends.into_iter().for_each(|send| _ = pair.finish(send).unwrap());
+}
+
+fn a_receiver_that_is_away_borrows_no_room_from_its_sender(transport: Transport) {
+    let pair = Pair::new(transport);
+    let receives: Vec<_> = (0..30).map(|_| pair.b.recv(Tag(1), short(vec![0; SHORT]))).collect();
+    (0..30).for_each(|seed| _ = finish(pair.to_b.send_sync(Tag(1), short(pattern(seed, SHORT)))).unwrap());
+    for (seed, receive) in (0..).zip(receives) {
+        assert_same(&finish(receive).unwrap().1.into_inner().bytes, &pattern(seed, SHORT));
+    }
 }
 
 fn a_dropped_receive_puts_back_what_it_has_unpacked(transport: Transport) {

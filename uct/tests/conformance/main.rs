@@ -4,6 +4,7 @@
 mod am;
 mod cma;
 mod iface;
+mod loan;
 mod map;
 mod pair;
 mod rma;
