@@ -218,7 +218,15 @@ impl<'a> Entered<'a> {
         call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
-        unsafe { self.send_piecewise(data, |_, _| true, user_data, call) }
+        unsafe {
+            let user_data = user_data()?;
+            self.start_on(
+                data,
+                |data| Buffer::source(data),
+                #[inline(always)]
+                move |state, buffer| call(state, buffer, user_data),
+            )
+        }
     }
 
     /// The same for a message. A generic datatype is packed a piece at a time, unless it is short, or the size is one
@@ -226,6 +234,7 @@ impl<'a> Entered<'a> {
     #[inline(always)]
     pub(super) unsafe fn send_piecewise(
         &self,
+        ep: EndpointId,
         data: Data<'_>,
         is_eager: impl FnOnce(&Tuning, usize) -> bool,
         user_data: impl FnOnce() -> Result<UserData>,
@@ -234,8 +243,10 @@ impl<'a> Entered<'a> {
         let is_piecewise = move |len| {
             len > WHOLE && self.with_state(|driver| is_eager(driver.state.cx.tuning(), len)) == Some(false)
         };
+        let lend_room =
+            move |len| self.with_state(|driver| convert::borrow_room(&mut driver.state, ep, len))?;
         let examine = move |data: Data<'_>| match data {
-            Data::Generic(generic) => Buffer::packing(generic, is_piecewise),
+            Data::Generic(generic) => Buffer::packing(generic, is_piecewise, lend_room),
             // SAFETY: the caller's promise.
             data => unsafe { Buffer::source(data) },
         };

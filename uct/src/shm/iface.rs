@@ -9,6 +9,7 @@ use rucx_ucs::{Result, Status};
 use zerocopy::FromBytes;
 
 use super::connection::{Connection, Slot};
+use super::drafts::Drafts;
 use super::heap::{Heap, PeerHeap};
 use super::hints::Stores;
 use super::layout::{PairSegment, WorkerSegment};
@@ -23,8 +24,8 @@ use crate::sys::mapping::create_segment;
 use crate::sys::{Attachment, Control, Interest, Ready, Registrar, Token};
 use crate::types::endpoints::Endpoints;
 use crate::types::{
-    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet, PeerToken, Polled,
-    Role, Sent, Seq, Side,
+    Backlog, Bytes, BytesMut, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet, PeerToken,
+    Polled, Role, Sent, Seq, Side,
 };
 
 /// A search for room to take back ends at so many peers that still need theirs. A send adds at most one holder, so
@@ -33,6 +34,7 @@ const MOST_STILL_READING: usize = 2;
 
 pub(super) struct ShmIface {
     round: Round,
+    drafts: Drafts,
     slots: Endpoints<Slot>,
     /// The endpoints on which a send has found no room since the last `arm`.
     refused: Vec<Endpoint>,
@@ -47,8 +49,10 @@ pub(super) struct ShmIface {
 impl ShmIface {
     pub fn new(attr: IfaceAttr, heap: Arc<Heap>, stores: Stores, events: Registrar) -> Result<ShmIface> {
         let segment = create_segment("rucx-worker", WorkerSegment::LEN as u64)?;
+        let ours = WorkerSegment::map(&segment)?;
         Ok(ShmIface {
-            round: Round::new(WorkerSegment::map(&segment)?, Pool::new(stores), events.clone())?,
+            drafts: Drafts::new(&ours),
+            round: Round::new(ours, Pool::new(stores), events.clone())?,
             slots: Endpoints::default(),
             refused: Vec::new(),
             holders: VecDeque::new(),
@@ -63,12 +67,20 @@ impl ShmIface {
     fn stage(&mut self, ep: Endpoint, start: Option<(&Header, usize)>, parts: &[Bytes<'_>]) -> Option<Sent> {
         let round = &mut self.round;
         let connection = round.connections.get_mut(ep)?;
-        let available = Bytes::total(parts);
-        let needs_more = connection.sender.lease().is_short_of(available);
-        let bytes = connection.sender.send_staged(start, parts, &mut round.pool, round.ours.pool());
-        if needs_more && !std::mem::replace(&mut connection.is_holder, true) {
-            self.holders.push_back(ep);
-        }
+        let (available, staging) = (Bytes::total(parts), round.ours.pool());
+        let bytes = if let &[part] = parts
+            && let Some(offset) = staging.span().offset_of(part.span()).filter(|_| !part.is_empty())
+            && let Some(draft) = self.drafts.find(part)
+        {
+            connection.sender.send_drafted(start, offset..offset + part.len(), draft)
+        } else {
+            if connection.sender.lease().is_short_of(available)
+                && !std::mem::replace(&mut connection.is_holder, true)
+            {
+                self.holders.push_back(ep);
+            }
+            connection.sender.send_staged(start, parts, &mut round.pool, staging)
+        };
         if connection.sender.has_cold_lines() {
             round.stir();
         }
@@ -180,8 +192,7 @@ impl Iface for ShmIface {
         let Some(connection) = self.round.remove(ep) else { return };
         self.refused.retain(|other| *other != ep);
         self.holders.retain(|other| *other != ep);
-        // Only our half: the peer's hang-up will say when it has stopped reading the pool.
-        let _ = connection.sender.control.socket().shutdown(std::net::Shutdown::Write);
+        connection.receiver.hang_up();
         self.retire(connection.sender);
     }
 
@@ -230,8 +241,17 @@ impl Am for ShmIface {
         self.stage(ep, None, parts)
     }
 
+    fn lend_room(&mut self, ep: Endpoint, len: usize) -> Option<Loan> {
+        let Round { connections, pool, .. } = &mut self.round;
+        connections.get_mut(ep)?.sender.prefers_draft(pool).then(|| self.drafts.lend(len))?
+    }
+
     fn poll(&mut self, out: &mut [Packet]) -> Polled {
         self.round.poll(out)
+    }
+
+    fn lend(&mut self, ep: Endpoint, part: Bytes<'_>) -> Option<Loan> {
+        self.round.connections.get_mut(ep)?.receiver.lend(part)
     }
 
     fn can_leave_rest(&self) -> bool {
