@@ -211,6 +211,16 @@ impl<K: Id, T, H: Holder<T>> Slab<K, T, H> {
         Some(value)
     }
 
+    /// Drops an object where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, id: K) {
+        if let Some(slot) = self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word()) {
+            slot.value = H::default();
+            (slot.word, self.free) = (self.free.into(), id.slot());
+            self.len -= 1;
+        }
+    }
+
     pub fn trim_fully(&mut self) {
         self.trims_fully = true;
     }

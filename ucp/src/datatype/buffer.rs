@@ -351,7 +351,7 @@ impl Buffer {
         {
             // Until then there is no memory behind the length.
             let wanted = mem::replace(&mut self.whole, Span::EMPTY).len().min(len);
-            extra.owned = HeapBuf::unfilled(wanted)?;
+            extra.owned = HeapBuf::new(wanted)?;
             self.whole = extra.owned.span();
         }
         Ok(())

@@ -150,13 +150,13 @@ impl Matching {
     /// Gives the fresh messages their places among [`Matching::messages`].
     #[inline(never)]
     pub fn index_fresh(&mut self) -> Result<()> {
-        while let Some(&FreshMessage { tag, ordinal, conn, since, data }) = self.fresh.first() {
-            self.unexpected.add_as(
-                ordinal,
-                tag,
-                None,
-                Arrived { conn, since, has_data: false, body: Body::Inline(data) },
-            )?;
+        while let Some(&FreshMessage { tag, ordinal, conn, since, ref data }) = self.fresh.first() {
+            // Its bytes go straight to their place, for the same reason as in `Fresh::add`.
+            let empty = Arrived { conn, since, has_data: false, body: Body::Inline(InlineBytes::NONE) };
+            let id = self.unexpected.add_as(ordinal, tag, None, empty)?;
+            if let Some(Arrived { body: Body::Inline(bytes), .. }) = self.unexpected.get_mut(id) {
+                bytes.fill(data.bytes());
+            }
             self.fresh.drop_first();
         }
         Ok(())
@@ -231,6 +231,12 @@ impl Matching {
             self.remote_data.remove(&id);
         }
         Some(waiting)
+    }
+
+    /// The same for one that has no remote data, and is of no more use.
+    #[inline(always)]
+    pub fn discard(&mut self, id: MessageId) {
+        self.unexpected.discard(id);
     }
 
     /// What the sender of a waiting message put in its label.

@@ -213,15 +213,28 @@ impl<T> Unexpected<T> {
 
     #[inline]
     pub fn remove(&mut self, id: MessageId) -> Option<Waiting<T>> {
+        self.unlist(id)?;
+        self.messages.remove(id)
+    }
+
+    /// Drops it where it lies: moving it out would stall the processor.
+    #[inline]
+    pub fn discard(&mut self, id: MessageId) {
+        self.unlist(id);
+        self.messages.discard(id);
+    }
+
+    #[inline(always)]
+    fn unlist(&mut self, id: MessageId) -> Option<()> {
         self.claim(id);
-        let waiting = self.messages.remove(id)?;
+        let waiting = self.messages.get(id)?;
         if waiting.is_untagged {
             self.untagged.remove(id.slot());
         }
         if waiting.is_by_send {
             self.by_send.remove(id.slot());
         }
-        Some(waiting)
+        Some(())
     }
 
     /// The unclaimed messages, oldest first.

@@ -115,7 +115,7 @@ fn take_whole(
         _ => return None,
     };
     let length = (bytes.len() <= into.len()).then(|| into.copy_from(bytes))?;
-    state.matching.remove(message);
+    state.matching.discard(message);
     flow::release(&mut state.cx, conn, length, Class::Tagged);
     Some(Success { user_data, tag, length, ordinal })
 }
@@ -183,7 +183,11 @@ pub(super) fn receive_body(state: &mut State, id: RequestId, conn: ConnId, messa
 pub(super) fn receive_returned(cx: &mut Cx, id: RequestId, data: Result<HeapBuf>) {
     match data {
         Ok(data) => receive_whole(cx, id, data.bytes()),
-        Err(error) => ending::abort(cx, id, error),
+        Err(error) => {
+            // Nothing has come, though the error may be a truncation, after which a datatype unpacks what it has.
+            _ = cx.requests.get_mut(id).map(|receive| receive.buffer.prepare(0));
+            ending::abort(cx, id, error)
+        }
     }
 }
 

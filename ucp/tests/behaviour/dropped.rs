@@ -15,6 +15,7 @@ over_each_transport! {
     a_posted_receive_gets_what_another_puts_back,
     every_kind_of_buffer_puts_back,
     a_truncated_message_is_reported_by_the_next_receive,
+    a_truncated_message_gives_the_next_receive_nothing_to_unpack,
     a_queue_puts_back_what_it_has_not_given,
     a_counted_or_lent_receive_goes_back_unless_the_program_has_had_its_bytes,
     stream_bytes_go_back_in_their_order,
@@ -143,6 +144,28 @@ fn every_kind_of_buffer_puts_back(transport: Transport) {
         drop(ended(&pair, packed()));
         assert_next_is(&pair, &pair.finish(send).unwrap());
     }
+}
+
+fn a_truncated_message_gives_the_next_receive_nothing_to_unpack(transport: Transport) {
+    #[derive(Debug)]
+    struct Unpacked(usize);
+
+    impl Unpack for Unpacked {
+        fn capacity(&self) -> usize {
+            5000
+        }
+
+        fn unpack(&mut self, _: usize, from: &[u8]) -> Result<()> {
+            self.0 += from.len();
+            Ok(())
+        }
+    }
+
+    let pair = Pair::new(transport);
+    pair.finish(pair.to_b.send(TAG, pattern(1, 4000))).unwrap();
+    drop(ended(&pair, pair.b.recv(TAG, room(2000))));
+    let failed = pair.finish(pair.b.recv(TAG, Packed::new(Unpacked(0)))).unwrap_err();
+    assert_eq!((failed.error.status(), failed.buffer.into_inner().0), (Status::MessageTruncated, 0));
 }
 
 fn a_truncated_message_is_reported_by_the_next_receive(transport: Transport) {
