@@ -1,14 +1,16 @@
 //! Lending a request's generic datatype to the owner, and going on with the request once it is back.
 
+use rucx_ucs::Error;
 use rucx_uct::{Bytes, Loan};
 
 use super::state::{Borrowing, State};
-use crate::conn::{QueuedEvent, convert, ending, send};
+use crate::conn::{Cx, QueuedEvent, convert, ending, send};
 use crate::datatype::Job;
 use crate::proto::rndv_pipeline;
-use crate::request::Owner;
+use crate::request::{Op, Owner, Request};
 use crate::signals::Urgency;
 use crate::types::{EndpointId, RequestId};
+use crate::wire::Message;
 
 /// A request's next job, if it has one.
 ///
@@ -33,7 +35,7 @@ pub(crate) fn take_back(state: &mut State, id: RequestId, job: Job) -> Option<Jo
             cx.requests.retry_in_use();
             cx.lists.is_due = true;
         }
-        Err(error) => ending::abort(cx, id, error),
+        Err(error) => fail(cx, id, error),
         // The piece leaves in the next round, so that a long send cannot keep progress from returning.
         Ok(()) if is_send => {
             send::unpause(cx, id);
@@ -42,6 +44,21 @@ pub(crate) fn take_back(state: &mut State, id: RequestId, job: Job) -> Option<Jo
         Ok(()) => rndv_pipeline::on_unpacked(cx, id, bytes),
     }
     lend(state, id)
+}
+
+/// Ends a send whose datatype has failed. A stream is none the worse if nothing of it has left, and its program hears
+/// of that. Otherwise the stream ends here, and its reader must not wait for the rest.
+fn fail(cx: &mut Cx, id: RequestId, error: Error) {
+    let Some(&Request { op: Op::StreamSend, conn, endpoint, done, marks, .. }) = cx.requests.get(id) else {
+        return ending::abort(cx, id, error);
+    };
+    if done == 0 && marks.owner == Owner::Program {
+        return ending::retract(cx, id, error);
+    }
+    ending::abort(cx, id, error);
+    if let Some(channel) = cx.endpoints.get(endpoint).map(|it| it.channel).filter(|_| done > 0) {
+        send::post(cx, conn, Message::StreamCut { channel });
+    }
 }
 
 /// Leaves a receive's next `part` in the transport's memory for the owner to unpack, if that can be done.

@@ -12,6 +12,7 @@ over_each_transport! {
     put_and_get_in_every_pairing,
     scattered_and_packed_receives_are_truncated,
     a_faulty_datatype_fails_its_own_operation_only,
+    a_stream_outlasts_a_faulty_datatype_unless_bytes_have_left,
 }
 
 /// Packs in short, uneven steps, and insists on order.
@@ -242,4 +243,31 @@ fn a_faulty_datatype_fails_its_own_operation_only(transport: Transport) {
             pair.settle();
         }
     }
+}
+
+fn a_stream_outlasts_a_faulty_datatype_unless_bytes_have_left(transport: Transport) {
+    /// Long enough to be packed in pieces, and fails from this offset on.
+    #[derive(Debug)]
+    struct FailsAt(usize);
+
+    impl Pack for FailsAt {
+        fn packed_size(&self) -> usize {
+            LARGE
+        }
+
+        fn pack(&mut self, offset: usize, into: &mut [u8]) -> Result<usize> {
+            into.fill(1);
+            if offset < self.0 { Ok(into.len()) } else { Err(Status::Io.into()) }
+        }
+    }
+
+    let pair = Pair::new(transport);
+    let to_a = pair.to_a();
+    assert_eq!(status(pair.finish(pair.to_b.stream_send(Packed::new(FailsAt(0))))), Status::Io);
+    pair.finish(pair.to_b.stream_send("next")).unwrap();
+    assert_eq!(pair.finish(to_a.stream_recv_exact(vec![0u8; 4])).unwrap().1, b"next");
+
+    let read = to_a.stream_recv_exact(vec![0u8; LARGE]);
+    assert_eq!(status(pair.finish(pair.to_b.stream_send(Packed::new(FailsAt(LARGE / 2))))), Status::Io);
+    assert_eq!(status(pair.finish(read)), Status::ConnectionReset);
 }
