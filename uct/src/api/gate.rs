@@ -38,7 +38,7 @@ fn name_in(stat: &str, pid: u64) -> Option<u64> {
     (!matches!(state, "Z" | "X") || threads != "1").then_some(birth << PID_BITS | pid)
 }
 
-fn is_alive(name: u64) -> bool {
+fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool {
     let pid = name & ((1 << PID_BITS) - 1);
     // Reading fails for want of a descriptor too. A signal needs none, though it cannot tell who has the pid now.
     let exists = || Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
@@ -94,7 +94,7 @@ impl Gate {
             return true;
         };
         open.store(0, SeqCst);
-        let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst)));
+        let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst), name_of));
         self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
     }
 }
@@ -128,5 +128,24 @@ impl<'a> Pass<'a> {
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
         self.0.store(FREE, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_is_not_taken_for_dead_when_no_descriptor_is_left() {
+        let unreadable = |_| Err(Errno::MFILE.into());
+        let mut child = Command::new("sleep").arg("60").spawn().unwrap();
+        let name = name_of(child.id().into()).unwrap().unwrap();
+        let while_running = [is_alive(name, name_of), is_alive(name, unreadable)];
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(while_running, [true; 2]);
+        assert_eq!([is_alive(name, name_of), is_alive(name, unreadable)], [false; 2]);
     }
 }
