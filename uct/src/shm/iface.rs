@@ -68,15 +68,15 @@ impl ShmIface {
         let round = &mut self.round;
         let connection = round.connections.get_mut(ep)?;
         let (available, staging) = (Bytes::total(parts), round.ours.pool());
+        let mut needs_more = false;
         let bytes = if let &[part] = parts
             && let Some(offset) = staging.span().offset_of(part.span()).filter(|_| !part.is_empty())
             && let Some(draft) = self.drafts.find(part)
         {
             connection.sender.send_drafted(start, offset..offset + part.len(), draft)
         } else {
-            if connection.sender.lease().is_short_of(available)
-                && !std::mem::replace(&mut connection.is_holder, true)
-            {
+            needs_more = connection.sender.lease().is_short_of(available);
+            if needs_more && !std::mem::replace(&mut connection.is_holder, true) {
                 self.holders.push_back(ep);
             }
             connection.sender.send_staged(start, parts, &mut round.pool, staging)
