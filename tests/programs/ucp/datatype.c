@@ -218,12 +218,52 @@ static void lose_sender(void) {
     settle();
 }
 
-OWN_CASE(bytes_stay_put_whatever_happens_while_they_are_unpacked) {
-    handle_errors(&b);
-    connect_pair();
+static ucp_datatype_t any_bytes(void) {
     ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack_bytes, unpack_bytes, finish_conversion};
     ucp_datatype_t datatype;
     OK(ucp_dt_create_generic(&ops, &started, &datatype));
+    return datatype;
+}
+
+static void finish_on_a(void *request) {
+    CHECK(!UCS_PTR_IS_ERR(request));
+    if (!request) return;
+    while (ucp_request_check_status(request) == UCS_INPROGRESS) ucp_worker_progress(a.worker);
+    OK(ucp_request_check_status(request));
+    ucp_request_free(request);
+}
+
+static void await_flood(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *calls) {
+    for (int i = 0; i < 200; i++) finish_on_a(ucp_tag_send_nbx(a.ep, filled(2, 9000), 9000, 2, &plain));
+    finish_on_a(ucp_ep_flush_nbx(a.ep, &plain));
+    ++*(int *)calls;
+}
+
+OWN_CASE(a_callback_that_comes_before_unpacking_holds_no_sender_up) {
+    connect_pair();
+    int calls = 0;
+    ucp_request_param_t generic = with_type(any_bytes());
+    ucp_request_param_t waiting = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                                   .cb.recv = await_flood,
+                                   .user_data = &calls};
+    // The service thread may take a round's messages first, and it borrows nothing.
+    for (int round = 1; round <= 10; round++) {
+        char *message = filled(round, SOME), *copy = zeroed(SOME);
+        exchange(&a, &b, 8);
+        void *requests[] = {ucp_tag_recv_nbx(b.worker, zeroed(1), 1, 1, EXACT, &waiting),
+                            ucp_tag_recv_nbx(b.worker, copy, SOME, 3, EXACT, &generic),
+                            ucp_tag_send_nbx(a.ep, "", 1, 1, &plain),
+                            ucp_tag_send_nbx(a.ep, message, SOME, 3, &generic)};
+        for (size_t i = 0; i < COUNT(requests); i++) DONE(requests[i]);
+        CHECK(calls == round && memcmp(copy, message, SOME) == 0);
+    }
+    ucp_dt_destroy(generic.datatype);
+}
+
+OWN_CASE(bytes_stay_put_whatever_happens_while_they_are_unpacked) {
+    handle_errors(&b);
+    connect_pair();
+    ucp_datatype_t datatype = any_bytes();
     ucp_request_param_t generic = with_type(datatype);
     void (*const events[])(void) = {NULL, send_more, lose_sender};
     for (size_t i = 0; i < COUNT(events); i++) {

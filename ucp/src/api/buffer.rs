@@ -237,7 +237,9 @@ pub trait Pack: Send + 'static {
     /// How many bytes it packs into.
     fn packed_size(&self) -> usize;
 
-    /// Writes the bytes from `offset` on, and says how many: at least one. Offsets come in order.
+    /// Writes the bytes from `offset` on, and says how many. Offsets come in order.
+    ///
+    /// It may give zero if its next element does not fit in 16 KiB, and is then offered at least 64 KiB.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> Result<usize>;
 }
 
@@ -252,8 +254,8 @@ pub trait Unpack: Send + 'static {
 
 /// Sends a [`Pack`], or receives into an [`Unpack`].
 ///
-/// A short value is packed as its send starts, and unpacked as its receive ends. A long one is converted a piece at a
-/// time while the other pieces travel, by whichever thread makes the worker's progress.
+/// A short value is packed as its send starts, and unpacked as it arrives. A long one is converted a piece at a time
+/// while the other pieces travel, by whichever thread makes the worker's progress.
 ///
 /// ```
 /// use rucx_ucp::{Context, Pack, Packed, Result, Tag};

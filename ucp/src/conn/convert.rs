@@ -1,5 +1,7 @@
 //! Having the worker's owner pack or unpack a request's next piece, since only it may run a generic datatype.
 
+use rucx_ucs::Result;
+
 use super::cx::Cx;
 use super::ending;
 use super::events::QueuedEvent;
@@ -19,12 +21,9 @@ pub(crate) fn announce(cx: &mut Cx, id: RequestId) {
 }
 
 /// Has a receive that unpacks a piece at a time make room for a message of `len` bytes.
-pub(crate) fn expect(cx: &mut Cx, id: RequestId, len: usize, is_even: bool) {
+pub(crate) fn expect(cx: &mut Cx, id: RequestId, len: usize, is_even: bool) -> Result<()> {
     let conversion = cx.requests.get_mut(id).and_then(|receive| receive.buffer.conversion_mut());
-    if let Some(Err(error)) = conversion.filter(|_| len > 0).map(|conversion| conversion.expect(len, is_even))
-    {
-        ending::abort(cx, id, error);
-    }
+    conversion.filter(|_| len > 0).map_or(Ok(()), |conversion| conversion.expect(len, is_even))
 }
 
 /// How many of a send's next `len` bytes can leave in one message. `None` if the owner has yet to pack any.

@@ -134,6 +134,16 @@ impl Conversion {
         Some(())
     }
 
+    /// Copies what it has borrowed, and ends the loans.
+    pub fn return_loans(&mut self) -> Result<()> {
+        for piece in &mut self.pieces {
+            if let Some(loan) = &piece.loan {
+                (piece.room, piece.loan) = (HeapBuf::copy_of(loan.bytes())?, None);
+            }
+        }
+        Ok(())
+    }
+
     fn keep_spare(&mut self, room: HeapBuf) {
         if !room.is_empty() && self.spare.try_reserve(1).is_ok() {
             self.spare.push(room);

@@ -9,7 +9,7 @@ mod pool;
 
 pub use self::buffer::Data;
 pub(crate) use self::buffer::{AnyBytes, Buffer, Parts, Plain};
-pub(crate) use self::conversion::{Job, PIECE, WHOLE};
+pub(crate) use self::conversion::{Conversion, Job, PIECE, WHOLE};
 pub(crate) use self::generic::GRAIN;
 pub use self::generic::Generic;
 pub use self::heap_buf::HeapBuf;

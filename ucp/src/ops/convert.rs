@@ -5,7 +5,7 @@ use rucx_uct::{Bytes, Loan};
 
 use super::state::{Borrowing, State};
 use crate::conn::{Cx, QueuedEvent, convert, ending, send};
-use crate::datatype::Job;
+use crate::datatype::{Buffer, Conversion, Job};
 use crate::proto::rndv_pipeline;
 use crate::request::{Op, Owner, Request};
 use crate::signals::Urgency;
@@ -47,7 +47,8 @@ pub(crate) fn take_back(state: &mut State, id: RequestId, job: Job) -> Option<Jo
 }
 
 /// Ends a send whose datatype has failed. A stream is none the worse if nothing of it has left, and its program hears
-/// of that. Otherwise the stream ends here, and its reader must not wait for the rest.
+/// of that. Otherwise the stream ends here. A reader that has had a part is told at once, and any other at the close,
+/// since earlier sends may still be waiting to leave.
 fn fail(cx: &mut Cx, id: RequestId, error: Error) {
     let Some(&Request { op: Op::StreamSend, conn, endpoint, done, marks, .. }) = cx.requests.get(id) else {
         return ending::abort(cx, id, error);
@@ -62,14 +63,24 @@ fn fail(cx: &mut Cx, id: RequestId, error: Error) {
 }
 
 /// Leaves a receive's next `part` in the transport's memory for the owner to unpack, if that can be done.
-pub(crate) fn borrow(State { cx, borrowing, .. }: &mut State, id: RequestId, part: Bytes<'_>) -> Option<()> {
+pub(crate) fn borrow(state: &mut State, id: RequestId, part: Bytes<'_>) -> Option<()> {
+    let State { cx, borrowing, has_loans, .. } = state;
     let receive = cx.requests.get_mut(id)?;
     let conversion = receive.buffer.conversion_mut().filter(|_| *borrowing != Borrowing::Barred)?;
     let lane = cx.conns.get(receive.conn)?.link.as_ref()?.messages;
+    cx.events.try_reserve(1).ok()?;
     conversion.borrow(receive.done, part.len(), || cx.ifaces.am(lane.iface)?.lend(lane.ep, part))?;
-    *borrowing = Borrowing::Begun;
+    (*borrowing, *has_loans) = (Borrowing::Begun, true);
     convert::announce(cx, id);
     Some(())
+}
+
+/// Gives the peers their memory back. The owner has borrowed it, and has then been held up, as by a callback.
+pub(crate) fn return_loans(state: &mut State) {
+    if state.has_loans {
+        let mut conversions = state.cx.requests.buffers().filter_map(Buffer::conversion_mut);
+        state.has_loans = conversions.try_for_each(Conversion::return_loans).is_err();
+    }
 }
 
 /// The transport's memory for a message to be packed in. One that has to queue would keep that from others.

@@ -1,6 +1,6 @@
 //! Getting the data of an RTS, for a receive or for the worker itself.
 
-use rucx_ucs::Result;
+use rucx_ucs::{Error, Result};
 
 use super::choose;
 use super::intake::Sender;
@@ -31,12 +31,16 @@ pub(super) fn tie(
     }
     (receive.conn, receive.length, receive.end, receive.stage) =
         (conn, length, length, Stage::Arriving { synchronous: send });
-    let Err(error) = receive.buffer.prepare(length) else { return true };
+    receive.buffer.prepare(length).map_err(|error| refuse(state, id, conn, send, error)).is_ok()
+}
+
+/// Fails a receive that cannot take its message, and the `send` if that is open.
+#[cold]
+pub(super) fn refuse(state: &mut State, id: RequestId, conn: ConnId, send: Option<RequestId>, error: Error) {
     if let Some(send) = send {
         state.intakes.decline(&mut state.cx, (conn, send), Some(error.status()));
     }
     ending::abort(&mut state.cx, id, error);
-    false
 }
 
 /// Ties a receive to an RTS, and gives it the data.

@@ -38,6 +38,8 @@ pub(crate) struct State {
     pub handovers: Handovers,
     pub watches: Watches,
     pub borrowing: Borrowing,
+    /// Whether a receive may still have what it has borrowed.
+    pub(super) has_loans: bool,
     pub(super) intakes: Intakes,
     pub(super) heirs: HashMap<Ordinal, Heir>,
     /// Counts the rounds of sending, of which a stopped peer gets only a few.
@@ -59,6 +61,7 @@ impl State {
             handovers,
             watches,
             borrowing: Borrowing::Allowed,
+            has_loans: false,
             intakes,
             heirs,
             rounds: 0,

@@ -322,8 +322,11 @@ pub(crate) fn on_eager(
     if let Some(receive) = state.cx.requests.get_mut(id).filter(fits) {
         receive.buffer.unpack_piecewise();
     }
-    if rendezvous::tie(state, id, conn, payload.total, synchronous) && is_even {
-        convert::expect(&mut state.cx, id, payload.total, is_even);
+    if rendezvous::tie(state, id, conn, payload.total, synchronous)
+        && is_even
+        && let Err(error) = convert::expect(&mut state.cx, id, payload.total, is_even)
+    {
+        rendezvous::refuse(state, id, conn, synchronous, error);
     }
     Ok(Taken::Into(Sink::Request(id)))
 }

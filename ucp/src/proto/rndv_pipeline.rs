@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, Offering};
-use crate::conn::{Cx, Payload, Sink, convert, send};
+use crate::conn::{Cx, Payload, Sink, convert, ending, send};
 use crate::datatype;
 use crate::request::{Request, Stage};
 use crate::select::{Estimate, Plan, Query, Remote, SelectKey};
@@ -138,7 +138,9 @@ impl Proto for Pipeline {
                 Some(Request {
                     stage: Stage::Arriving { .. } | Stage::Unpacking { .. }, done, end, ..
                 }) if payload.total <= end - done => {
-                    convert::expect(cx, receive, payload.total, is_even);
+                    if let Err(error) = convert::expect(cx, receive, payload.total, is_even) {
+                        ending::abort(cx, receive, error);
+                    }
                     Ok(Taken::Into(Sink::Request(receive)))
                 }
                 Some(_) => Err(violation("it sent data that was not asked for")),

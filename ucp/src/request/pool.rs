@@ -408,6 +408,11 @@ impl Requests {
         self.iter_from(0)
     }
 
+    /// The buffers of all requests, whether or not they have ended.
+    pub fn buffers(&mut self) -> impl Iterator<Item = &mut Buffer> {
+        self.slots.0.iter_mut().map(|slot| &mut slot.request.buffer)
+    }
+
     fn iter_from(&self, start: u32) -> impl Iterator<Item = (RequestId, &Request)> {
         let rest = self.slots.0.get(start as usize..).unwrap_or_default();
         rest.iter().filter(|slot| slot.word & ENDED == 0).map(|slot| (RequestId(slot.word), &slot.request))

@@ -16,7 +16,7 @@ use crate::context;
 use crate::credit::Allowance;
 use crate::ops::sending::{Whom, progress_sends};
 use crate::ops::settle::settle;
-use crate::ops::{Borrowing, State, upkeep};
+use crate::ops::{Borrowing, State, convert, upkeep};
 use crate::signals::{Signals, Urgency};
 use crate::types::{Armed, IfaceId};
 use crate::wireup::Wireup;
@@ -144,6 +144,7 @@ impl Driver {
 
     /// Moves what data it can, for a caller that takes no events afterwards.
     pub fn advance(&mut self) -> usize {
+        convert::return_loans(&mut self.state);
         self.state.borrowing = Borrowing::Barred;
         let work = self.advance_for_owner();
         self.state.borrowing = Borrowing::Allowed;
