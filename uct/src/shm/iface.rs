@@ -68,19 +68,18 @@ impl ShmIface {
         let round = &mut self.round;
         let connection = round.connections.get_mut(ep)?;
         let (available, staging) = (Bytes::total(parts), round.ours.pool());
-        let mut needs_more = false;
-        let bytes = if let &[part] = parts
+        let (bytes, needs_more) = if let &[part] = parts
             && let Some(offset) = staging.span().offset_of(part.span()).filter(|_| !part.is_empty())
             && let Some(draft) = self.drafts.find(part)
         {
-            connection.sender.send_drafted(start, offset..offset + part.len(), draft)
+            (connection.sender.send_drafted(start, offset..offset + part.len(), draft), true)
         } else {
-            needs_more = connection.sender.lease().is_short_of(available);
-            if needs_more && !std::mem::replace(&mut connection.is_holder, true) {
-                self.holders.push_back(ep);
-            }
-            connection.sender.send_staged(start, parts, &mut round.pool, staging)
+            let needs_more = connection.sender.lease().is_short_of(available);
+            (connection.sender.send_staged(start, parts, &mut round.pool, staging), needs_more)
         };
+        if needs_more && !std::mem::replace(&mut connection.is_holder, true) {
+            self.holders.push_back(ep);
+        }
         if connection.sender.has_cold_lines() {
             round.stir();
         }
@@ -116,7 +115,7 @@ impl ShmIface {
                 _ => continue,
             };
             sender.reclaim_in_passing(pool);
-            if !sender.lease().is_empty() {
+            if sender.has_unread() {
                 self.holders.push_back(ep);
                 misses_left -= 1;
             } else if let Some(is_holder) = is_holder {
@@ -243,7 +242,11 @@ impl Am for ShmIface {
 
     fn lend_room(&mut self, ep: Endpoint, len: usize) -> Option<Loan> {
         let Round { connections, pool, .. } = &mut self.round;
-        connections.get_mut(ep)?.sender.prefers_draft(pool).then(|| self.drafts.lend(len))?
+        connections.get_mut(ep)?.sender.prefers_draft(pool).then_some(())?;
+        self.drafts.lend(len).or_else(|| {
+            self.reclaim_from_holders();
+            self.drafts.lend(len)
+        })
     }
 
     fn poll(&mut self, out: &mut [Packet]) -> Polled {

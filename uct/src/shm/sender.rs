@@ -279,7 +279,7 @@ impl Sender {
         }
     }
 
-    fn has_unread(&self) -> bool {
+    pub fn has_unread(&self) -> bool {
         !self.lease.is_empty() || !self.drafts.is_empty()
     }
 
@@ -292,8 +292,8 @@ impl Sender {
 
     /// The same while another peer is being sent to. It leaves `await_room` to find that room has been made.
     pub fn reclaim_in_passing(&mut self, pool: &mut Pool) {
-        if !self.lease.is_empty() {
-            self.lease.reclaim(pool, self.producer.peek_consumed(&*self.channel));
+        if self.has_unread() {
+            self.reclaim_until(pool, self.producer.peek_consumed(&*self.channel));
         }
     }
 

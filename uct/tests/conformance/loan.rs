@@ -34,8 +34,20 @@ fn assert_intact(loan: &Loan) {
 }
 
 #[test]
-fn a_loan_outlasts_later_messages_and_its_end_alone_makes_room() {
+fn a_loan_outlasts_later_messages() {
     for (mut pair, loan) in lending() {
+        for sent in 1..=20 {
+            pair.send(&Header::new(1, [0]), &OTHER, LEN, Method::Copy);
+            pair.run_until(|pair| pair.has_whole(sent));
+        }
+        assert_intact(&loan);
+    }
+}
+
+/// A simulated lane lends memory that is not its room.
+#[test]
+fn a_loan_keeps_its_room_and_its_end_alone_frees_that() {
+    for (mut pair, loan) in lending().into_iter().filter(|(pair, _)| !is_simulated(&pair.domain)) {
         let mut sent = 0;
         for _ in 0..20 {
             sent += pair.end(DIALER).fill(&OTHER);
@@ -44,9 +56,6 @@ fn a_loan_outlasts_later_messages_and_its_end_alone_makes_room() {
         }
         assert!(sent > 0 && pair.has_whole(sent));
         assert_intact(&loan);
-        if is_simulated(&pair.domain) {
-            continue;
-        }
         assert_eq!(pair.end(DIALER).fill(&OTHER), 0);
         pair.end(DIALER).progress();
         assert!(pair.end(DIALER).am().arm() && !pair.end(DIALER).is_woken(0));
@@ -136,5 +145,16 @@ fn room_that_a_closed_peer_may_yet_read_is_kept_until_it_hangs_up() {
     assert_sent_in_place(&mut first, count);
     drop(first);
     sender.progress();
+    assert_eq!((0..).map_while(|seed| send_in_place(sender, seed)).count(), count);
+}
+
+#[test]
+fn room_that_an_idle_peer_has_read_is_lent_for_another() {
+    let mut pair = lending_room();
+    let (mut next, mut first) = (End::new(&pair.domain), pair.ends.remove(ACCEPTOR));
+    let sender = pair.end(DIALER);
+    let count = (0..).map_while(|seed| send_in_place(sender, seed)).count();
+    assert_sent_in_place(&mut first, count);
+    sender.join(&mut next, None);
     assert_eq!((0..).map_while(|seed| send_in_place(sender, seed)).count(), count);
 }
