@@ -43,10 +43,12 @@ macro_rules! ids {
 pub(crate) use ids;
 
 /// How a slot holds its object.
-pub(crate) trait Holder<T>: Default + From<T> {
+pub(crate) trait Holder<T>: Default {
     fn get(&self) -> Option<&T>;
     fn get_mut(&mut self) -> Option<&mut T>;
     fn take(&mut self) -> Option<T>;
+    /// Fills a free slot.
+    fn fill(&mut self, make: impl FnOnce() -> T) -> &mut T;
 }
 
 impl<T> Holder<T> for Option<T> {
@@ -64,17 +66,16 @@ impl<T> Holder<T> for Option<T> {
     fn take(&mut self) -> Option<T> {
         Option::take(self)
     }
+
+    #[inline(always)]
+    fn fill(&mut self, make: impl FnOnce() -> T) -> &mut T {
+        self.get_or_insert_with(make)
+    }
 }
 
 /// Keeps a default object in a free slot, which spares each lookup a test.
 #[derive(Default)]
 pub(crate) struct Always<T>(T);
-
-impl<T> From<T> for Always<T> {
-    fn from(value: T) -> Always<T> {
-        Always(value)
-    }
-}
 
 impl<T: Default> Holder<T> for Always<T> {
     #[inline(always)]
@@ -89,6 +90,11 @@ impl<T: Default> Holder<T> for Always<T> {
 
     fn take(&mut self) -> Option<T> {
         Some(std::mem::take(&mut self.0))
+    }
+
+    fn fill(&mut self, make: impl FnOnce() -> T) -> &mut T {
+        self.0 = make();
+        &mut self.0
     }
 }
 
@@ -165,6 +171,12 @@ impl<K: Id, T, H: Holder<T>> Slab<K, T, H> {
     /// Call `reserve` first where running out of memory must be an error.
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> K {
+        self.insert_with(|| value).0
+    }
+
+    /// The same, but the object is made in its place: moving a value that has just been written stalls.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> (K, &mut T) {
         if self.free == NONE {
             self.free = self.slots.len() as u32;
             self.slots.push(Slot { word: NONE.into(), value: H::default() });
@@ -172,9 +184,9 @@ impl<K: Id, T, H: Holder<T>> Slab<K, T, H> {
         let id = self.next_id();
         let slot = &mut self.slots[self.free as usize];
         (self.free, self.generation) = (slot.word as u32, (id.word() >> 32) as u32);
-        *slot = Slot { word: id.word(), value: value.into() };
+        slot.word = id.word();
         self.len += 1;
-        id
+        (id, slot.value.fill(make))
     }
 
     #[inline(always)]
@@ -204,21 +216,24 @@ impl<K: Id, T, H: Holder<T>> Slab<K, T, H> {
 
     #[inline(always)]
     pub fn remove(&mut self, id: K) -> Option<T> {
-        let slot = self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word())?;
-        let value = slot.value.take()?;
-        (slot.word, self.free) = (self.free.into(), id.slot());
-        self.len -= 1;
-        Some(value)
+        self.vacate(id)?.take()
     }
 
     /// Drops an object where it lies.
     #[inline(always)]
     pub fn discard(&mut self, id: K) {
-        if let Some(slot) = self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word()) {
-            slot.value = H::default();
-            (slot.word, self.free) = (self.free.into(), id.slot());
-            self.len -= 1;
+        if let Some(value) = self.vacate(id) {
+            *value = H::default();
         }
+    }
+
+    /// Frees an object's slot, which the caller must then empty.
+    #[inline(always)]
+    fn vacate(&mut self, id: K) -> Option<&mut H> {
+        let slot = self.slots.get_mut(id.slot() as usize).filter(|slot| slot.word == id.word())?;
+        (slot.word, self.free) = (self.free.into(), id.slot());
+        self.len -= 1;
+        Some(&mut slot.value)
     }
 
     pub fn trim_fully(&mut self) {

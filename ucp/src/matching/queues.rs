@@ -152,9 +152,8 @@ impl Matching {
     pub fn index_fresh(&mut self) -> Result<()> {
         while let Some(&FreshMessage { tag, ordinal, conn, since, ref data }) = self.fresh.first() {
             // Its bytes go straight to their place, for the same reason as in `Fresh::add`.
-            let empty = Arrived { conn, since, has_data: false, body: Body::Inline(InlineBytes::NONE) };
-            let id = self.unexpected.add_as(ordinal, tag, None, empty)?;
-            if let Some(Arrived { body: Body::Inline(bytes), .. }) = self.unexpected.get_mut(id) {
+            let empty = || Arrived { conn, since, has_data: false, body: Body::Inline(InlineBytes::NONE) };
+            if let Body::Inline(bytes) = &mut self.unexpected.add_as(ordinal, tag, None, empty)?.1.body {
                 bytes.fill(data.bytes());
             }
             self.fresh.drop_first();

@@ -69,12 +69,18 @@ impl<T> Unexpected<T> {
     #[inline]
     pub fn add(&mut self, tag: Tag, send: Option<u64>, message: T) -> Result<MessageId> {
         let ordinal = self.next_ordinal();
-        self.add_as(ordinal, tag, send, message)
+        self.add_as(ordinal, tag, send, || message).map(|(id, _)| id)
     }
 
     /// The same for one that has been given its ordinal.
     #[inline(always)]
-    pub fn add_as(&mut self, ordinal: Ordinal, tag: Tag, send: Option<u64>, message: T) -> Result<MessageId> {
+    pub fn add_as(
+        &mut self,
+        ordinal: Ordinal,
+        tag: Tag,
+        send: Option<u64>,
+        make: impl FnOnce() -> T,
+    ) -> Result<(MessageId, &mut T)> {
         let slot = self.reserve()?;
         if let Some(key) = send {
             self.by_send.reserve(slot)?;
@@ -83,14 +89,11 @@ impl<T> Unexpected<T> {
         self.order.push(slot, 0);
         self.indexes.iter_mut().for_each(|index| index.chains.push(slot, tag.0 & index.mask.0));
         let is_by_send = send.is_some();
-        Ok(self.messages.insert(Waiting {
-            tag,
-            ordinal,
-            claimed: false,
-            is_untagged: false,
-            is_by_send,
-            message,
-        }))
+        let (id, waiting) = self.messages.insert_with(
+            #[inline(always)]
+            || Waiting { tag, ordinal, claimed: false, is_untagged: false, is_by_send, message: make() },
+        );
+        Ok((id, &mut waiting.message))
     }
 
     /// Adds a message that arrived earlier, in its place.
@@ -110,9 +113,9 @@ impl<T> Unexpected<T> {
         self.messages.reserve()?;
         let slot = self.messages.next_slot();
         self.order.reserve(slot)?;
-        // An index can be built again, so one that cannot grow is just dropped.
-        if !self.indexes.is_empty() {
-            self.indexes.retain_mut(|index| index.chains.reserve(slot).is_ok());
+        // An index can be built again, so they are just dropped if one cannot grow.
+        if !self.indexes.iter_mut().all(|index| index.chains.reserve(slot).is_ok()) {
+            self.indexes.clear();
         }
         Ok(slot)
     }
@@ -203,7 +206,7 @@ impl<T> Unexpected<T> {
         self.messages.get_mut(id).map(|waiting| &mut waiting.message)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, id: MessageId) {
         if self.messages.get_mut(id).is_some_and(|waiting| !std::mem::replace(&mut waiting.claimed, true)) {
             self.order.remove(id.slot());
