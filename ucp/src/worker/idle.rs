@@ -10,6 +10,8 @@ use rucx_ucs::crowding::{Usage, yield_and_count};
 
 /// The clock is read once in this many empty progress calls.
 const CALLS_PER_LOOK: u32 = 16;
+/// The same while nobody has wanted the core. A reading takes as long as three calls.
+const CALLS_PER_PATIENT_LOOK: u32 = 64;
 /// While naps are due, each call keeps a peer off the core, and over TCP each is a system call.
 const CALLS_PER_NAPPING_LOOK: u32 = 2;
 /// A caller who takes longer over a call has other things to do.
@@ -129,7 +131,11 @@ impl Idle {
         if self.empty_calls == self.calls_per_look {
             (self.since, self.quiet_since) = (now, now);
         }
-        self.calls_per_look = if now < self.naps_until { CALLS_PER_NAPPING_LOOK } else { CALLS_PER_LOOK };
+        self.calls_per_look = match (now < self.naps_until, self.patience < LONGEST_SPIN) {
+            (true, _) => CALLS_PER_NAPPING_LOOK,
+            (false, true) => CALLS_PER_LOOK,
+            (false, false) => CALLS_PER_PATIENT_LOOK,
+        };
         let waited = now - self.since;
         if now < self.naps_until && waited.min(now - self.spinning_since) >= SPIN_BEFORE_NAP {
             self.since = now;
