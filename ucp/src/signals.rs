@@ -50,9 +50,11 @@ impl Signals {
         self.progress.load(Relaxed)
     }
 
+    /// True if the owner is asked to look at its descriptors.
     #[inline(always)]
-    pub fn note_progress_call(&self) {
+    pub fn note_progress_call(&self) -> bool {
         self.progress.store(self.progress_calls() + 1, Relaxed);
+        self.wants_attention()
     }
 
     pub fn call_attention(&self) {
@@ -60,7 +62,7 @@ impl Signals {
     }
 
     #[inline(always)]
-    pub fn wants_attention(&self) -> bool {
+    fn wants_attention(&self) -> bool {
         self.attention.load(Relaxed)
     }
 

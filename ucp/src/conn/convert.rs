@@ -5,7 +5,6 @@ use rucx_ucs::Result;
 use super::cx::Cx;
 use super::ending;
 use super::events::QueuedEvent;
-use crate::collections::try_push;
 use crate::types::RequestId;
 
 /// Tells the owner that a request has a piece to convert.
@@ -14,7 +13,7 @@ pub(crate) fn announce(cx: &mut Cx, id: RequestId) {
         return;
     };
     if !std::mem::replace(&mut conversion.is_announced, true)
-        && let Err(error) = try_push(&mut cx.events, QueuedEvent::Convert(id))
+        && let Err(error) = cx.events.push(QueuedEvent::Convert(id))
     {
         ending::abort(cx, id, error);
     }

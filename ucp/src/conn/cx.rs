@@ -13,7 +13,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::channels::Leads;
 use super::connection::{Connection, Wants};
 use super::endpoint::{Endpoint, Sent};
-use super::events::QueuedEvent;
+use super::events::Events;
 use super::ifaces::Ifaces;
 use super::link::Link;
 use super::rdma_op::RdmaOps;
@@ -88,7 +88,7 @@ pub(crate) struct Cx {
     pub budget: Budget,
     /// Holds a flood of payloads that wait for the owner.
     pub pool: Pool,
-    pub events: VecDeque<QueuedEvent>,
+    pub events: Events,
     pub lists: Lists,
     /// A failure that no request has reported, until a flush of the worker does.
     pub lost: Option<Error>,
@@ -130,7 +130,7 @@ impl Cx {
             endpoints: Slab::default(),
             requests: Requests::default(),
             pool: Pool::default(),
-            events: VecDeque::new(),
+            events: Events::default(),
             lists: Lists::default(),
             lost: None,
             has_served: false,

@@ -114,7 +114,7 @@ pub(super) fn fail(cx: &mut Cx, ep: EndpointId, error: Error) {
     if cx.endpoint(ep).is_ok() {
         cx.counters.endpoints_failed += 1;
         end_stream(cx, ep, error.clone());
-        cx.events.push_back(QueuedEvent::EndpointFailed(ep, error));
+        cx.events.push_surely(QueuedEvent::EndpointFailed(ep, error));
     }
 }
 

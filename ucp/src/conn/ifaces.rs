@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 
+use arrayvec::ArrayVec;
 use rucx_ucs::Result;
 use rucx_uct::{Am, Iface, IfaceAttr, Registrar, Rma, Side, Source, Transport};
 
@@ -22,7 +23,7 @@ pub(crate) struct Ifaces {
     ams: [Option<Box<dyn Am>>; IDS],
     helpers: [Option<Box<dyn Iface>>; IDS],
     /// Those that carry some peer's messages, or have a rail to one.
-    polled: Vec<IfaceId>,
+    polled: ArrayVec<IfaceId, IDS>,
     /// The one that has brought a lone message, until the program has been given that.
     pub lone: Option<IfaceId>,
 }
@@ -38,7 +39,7 @@ impl Ifaces {
         let mut ifaces = Ifaces {
             ams: [const { None }; IDS],
             helpers: [const { None }; IDS],
-            polled: Vec::new(),
+            polled: ArrayVec::new(),
             lone: None,
         };
         for id in memory.ifaces() {

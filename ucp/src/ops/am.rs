@@ -5,9 +5,8 @@ use rucx_uct::{Bytes, BytesMut};
 
 use super::rendezvous;
 use super::state::State;
-use crate::collections::try_push;
-use crate::conn::{Cx, Payload, QueuedEvent, SHORT_MESSAGE, Sink, endpoints, flow};
-use crate::datatype::{Buffer, HeapBuf, InlineBytes};
+use crate::conn::{Cx, Payload, QueuedEvent, SHORT_MESSAGE, Short, Sink, endpoints, flow};
+use crate::datatype::{Buffer, HeapBuf};
 use crate::proto::Taken;
 use crate::request::Op;
 use crate::types::{AmId, Class, ConnId, EndpointId, RequestId, Started, UserData};
@@ -76,11 +75,16 @@ pub(crate) fn is_short(label: AmLabel, total: usize) -> bool {
 
 #[inline(always)]
 pub(crate) fn on_short(cx: &mut Cx, conn: ConnId, label: AmLabel, all: Bytes<'_>) -> Result<()> {
-    // Filled in place: moving a value that has just been written stalls.
-    try_push(&mut cx.events, const { QueuedEvent::Short(ConnId(0), AmId(0), 0, InlineBytes::NONE) })?;
-    if let Some(QueuedEvent::Short(from, id, header_len, bytes)) = cx.events.back_mut() {
-        (*from, *id, *header_len) = (conn, label.id, label.header_len as u8);
-        bytes.fill(all);
+    let fill = |short: &mut Short| {
+        (short.conn, short.id, short.header_len) = (conn, label.id, label.header_len as u8);
+        short.bytes.fill(all);
+    };
+    if let Some(short) = cx.events.add_first() {
+        fill(short);
+        return Ok(());
+    }
+    if let Some(short) = cx.events.add_short()? {
+        fill(short);
     }
     flow::hold(cx, conn, all.len(), Class::Active)
 }
@@ -114,7 +118,7 @@ pub(crate) fn on_landed(
         _ => return Ok(()),
     };
     let buffered = header.len() + data.len();
-    try_push(&mut cx.events, QueuedEvent::Active { conn, label, header, data, waiting })?;
+    cx.events.push(QueuedEvent::Active { conn, label, header, data, waiting })?;
     flow::hold(cx, conn, buffered, Class::Active)
 }
 
@@ -125,14 +129,18 @@ pub(crate) fn take_short(
     header: &mut [u8; SHORT_MESSAGE],
     data: &mut [u8; SHORT_MESSAGE],
 ) -> Option<ShortMessage> {
-    let (completed, cx) = (state.completed(), &mut state.cx);
-    let (&QueuedEvent::Short(conn, id, at, ref bytes), 0) = (cx.events.front()?, completed) else {
-        return None;
-    };
-    let header_len = BytesMut::of(header).copy_from(bytes.bytes().take(at.into()));
-    let data_len = BytesMut::of(data).copy_from(bytes.bytes().skip(at.into()));
-    std::mem::forget(cx.events.pop_front());
-    flow::release(cx, conn, header_len + data_len, Class::Active);
+    let (0, cx) = (state.completed(), &mut state.cx) else { return None };
+    let (creditor, id, header_len, data_len) = cx.events.take_short(
+        #[inline(always)]
+        |short| {
+            let (all, at) = (short.bytes.bytes(), short.header_len.into());
+            let header_len = BytesMut::of(header).copy_from(all.take(at));
+            (short.creditor(), short.id, header_len, BytesMut::of(data).copy_from(all.skip(at)))
+        },
+    )?;
+    if let Some(conn) = creditor {
+        flow::release(cx, conn, header_len + data_len, Class::Active);
+    }
     let is_last = cx.events.is_empty();
     if is_last {
         cx.ifaces.expect_reply();
@@ -141,7 +149,8 @@ pub(crate) fn take_short(
 }
 
 /// What the owner gets of a short message.
-pub(crate) fn from_short(id: AmId, header_len: u8, all: Bytes<'_>) -> Result<ActiveMessage> {
+pub(crate) fn from_short(Short { id, header_len, bytes, .. }: Short) -> Result<ActiveMessage> {
+    let all = bytes.bytes();
     let (header, data) =
         (HeapBuf::copy_of(all.take(header_len.into()))?, HeapBuf::copy_of(all.skip(header_len.into()))?);
     Ok(ActiveMessage { id, reply_to: None, header, body: AmBody::Arrived(data) })

@@ -68,7 +68,7 @@ pub(crate) fn borrow(state: &mut State, id: RequestId, part: Bytes<'_>) -> Optio
     let receive = cx.requests.get_mut(id)?;
     let conversion = receive.buffer.conversion_mut().filter(|_| *borrowing != Borrowing::Barred)?;
     let lane = cx.conns.get(receive.conn)?.link.as_ref()?.messages;
-    cx.events.try_reserve(1).ok()?;
+    cx.events.reserve().ok()?;
     conversion.borrow(receive.done, part.len(), || cx.ifaces.am(lane.iface)?.lend(lane.ep, part))?;
     (*borrowing, *has_loans) = (Borrowing::Begun, true);
     convert::announce(cx, id);
@@ -92,7 +92,6 @@ pub(crate) fn borrow_room(State { cx, .. }: &mut State, ep: EndpointId, len: usi
 
 /// Takes the first event that announces a job, ahead of any others.
 pub(crate) fn take_announced(state: &mut State) -> Option<RequestId> {
-    let events = &mut state.cx.events;
-    let index = events.iter().position(|event| matches!(event, QueuedEvent::Convert(_)))?;
-    if let QueuedEvent::Convert(id) = events.remove(index)? { Some(id) } else { None }
+    let event = state.cx.events.take_where(|event| matches!(event, QueuedEvent::Convert(_)))?;
+    if let QueuedEvent::Convert(id) = event { Some(id) } else { None }
 }

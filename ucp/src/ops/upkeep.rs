@@ -42,7 +42,7 @@ pub(crate) fn keep_up(State { cx, handovers, watches, tended_at, recalled_at, ..
 pub(crate) fn trim(State { cx, matching, .. }: &mut State) {
     let has_ended = cx.budget.should_trim(matching.has_messages());
     if has_ended {
-        cx.events.shrink_to_fit();
+        cx.events.trim();
         cx.pool.trim_fully();
     }
     cx.pool.trim();

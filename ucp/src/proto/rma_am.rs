@@ -8,7 +8,6 @@ use rucx_uct::Bytes;
 use super::interface::{Proto, Step, Taken};
 use super::{one_sided, rts};
 use crate::access::{Access, RemoteAccess};
-use crate::collections::try_push;
 use crate::conn::{Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, ending, flow, replies, send};
 use crate::datatype::HeapBuf;
 use crate::request::{Op, Request, Rma, Stage};
@@ -132,7 +131,7 @@ impl Proto for Messages {
                         access: form.access,
                         data: form.has_data.then_some(data),
                     };
-                    try_push(&mut cx.events, QueuedEvent::Notice(conn, access))?;
+                    cx.events.push(QueuedEvent::Notice(conn, access))?;
                     flow::hold(cx, conn, 0, Class::OneSided)?;
                 }
             }

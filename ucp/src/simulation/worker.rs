@@ -147,10 +147,13 @@ impl Worker {
             return Some(Event::Completed(user_data, outcome));
         }
         let cx = &mut self.state.cx;
-        let (conn, charge, class, event) = match cx.events.pop_front()? {
-            QueuedEvent::Short(conn, id, header_len, all) => {
-                let message = am::from_short(id, header_len, all.bytes()).unwrap();
-                (conn, all.bytes().len(), Class::Active, Event::Message(conn, message))
+        let (conn, charge, class, event) = match cx.events.pop()? {
+            QueuedEvent::Short(short) => {
+                let (conn, message) = (short.conn, am::from_short(short).unwrap());
+                if short.creditor().is_none() {
+                    return Some(Event::Message(conn, message));
+                }
+                (conn, short.bytes.bytes().len(), Class::Active, Event::Message(conn, message))
             }
             QueuedEvent::Active { conn, label, header, data, waiting } => {
                 let charge = header.len() + data.len();

@@ -263,7 +263,7 @@ impl Wireup {
                 match ConnectionRequest::new(&address, client_id, control) {
                     Ok(request) => {
                         self.clients.push_back((socket, request));
-                        cx.events.push_back(QueuedEvent::Client);
+                        cx.events.push_surely(QueuedEvent::Client);
                     }
                     Err(error) => connector.handshakes.note_stray(&error),
                 }

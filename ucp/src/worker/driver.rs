@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_ucs::clock::Stamp;
 use rucx_ucs::eventfd::EventFd;
+use rucx_ucs::rare::seldom;
 use rucx_uct::{Poller, Ready};
 
 use super::idle::Idle;
@@ -103,6 +104,7 @@ impl Driver {
     #[inline(always)]
     pub fn settle(&mut self) {
         if self.state.cx.lists.is_due {
+            seldom();
             self.settle_all();
         }
     }
@@ -119,10 +121,12 @@ impl Driver {
 
     #[inline(always)]
     pub fn progress(&mut self) -> Progress {
-        self.state.cx.signals.note_progress_call();
         self.last_progress = Stamp::now();
-        let attended =
-            if self.is_watchful | self.state.cx.signals.wants_attention() { self.attend() } else { 0 };
+        let mut attended = 0;
+        if self.state.cx.signals.note_progress_call() | self.is_watchful {
+            seldom();
+            attended = self.attend();
+        }
         let work = attended + self.advance_for_owner() + self.state.waiting_events();
         if work != 0 {
             self.note_work();

@@ -60,14 +60,17 @@ pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Q
     }
     let cx = &mut state.cx;
     loop {
-        let (event, charge) = match cx.events.pop_front()? {
-            QueuedEvent::Short(conn, id, header_len, bytes) => {
-                let Ok(message) = am::from_short(id, header_len, bytes.bytes()) else {
+        let (event, charge) = match cx.events.pop()? {
+            QueuedEvent::Short(short) => {
+                let Ok(message) = am::from_short(short) else {
                     // It waits until there is memory.
-                    cx.events.push_front(QueuedEvent::Short(conn, id, header_len, bytes));
+                    cx.events.put_back(short);
                     return None;
                 };
-                (Event::Message(message), Some((conn, bytes.bytes().len(), Class::Active)))
+                (
+                    Event::Message(message),
+                    short.creditor().map(|conn| (conn, short.bytes.bytes().len(), Class::Active)),
+                )
             }
             QueuedEvent::Active { conn, label, header, data, waiting } => {
                 let charge = (conn, header.len() + data.len(), Class::Active);

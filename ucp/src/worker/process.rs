@@ -58,10 +58,9 @@ pub(crate) fn remind_of_idle_mappings() {
         let Some(mut driver) = worker.lock_remote(PATIENCE_TO_REMIND) else { continue };
         let cx = &mut driver.state.cx;
         if !cx.is_shut_down
-            && !cx.events.iter().any(|event| matches!(event, QueuedEvent::IdleMappings))
-            && cx.events.try_reserve(1).is_ok()
+            && !cx.events.has(|event| matches!(event, QueuedEvent::IdleMappings))
+            && cx.events.push(QueuedEvent::IdleMappings).is_ok()
         {
-            cx.events.push_back(QueuedEvent::IdleMappings);
             driver.wakeup.wake_if_armed();
         }
     }

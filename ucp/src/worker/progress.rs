@@ -44,6 +44,7 @@ pub(crate) fn advance(state: &mut State, inbound: &mut Inbound) -> usize {
         index += 1;
     }
     if state.is_copying() | !state.cx.lists.sending.is_empty() {
+        seldom();
         work += move_data(state, inbound);
     }
     work

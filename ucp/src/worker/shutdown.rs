@@ -145,7 +145,7 @@ fn step(driver: &mut Driver, phase: &mut Phase) -> Next {
             return Next::Sleep;
         }
         Phase::Releasing => {
-            driver.state.cx.events.clear();
+            driver.state.cx.events = Default::default();
             for (lane, count) in &driver.state.cx.counters.sent_to_departed {
                 rucx_ucs::info!("sent {count} messages over {lane}");
             }

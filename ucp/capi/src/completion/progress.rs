@@ -4,6 +4,7 @@
 use std::mem::MaybeUninit;
 
 use rucx_ucp::raw::{Event, Next};
+use rucx_ucs::rare::seldom;
 
 use super::connections::{client_arrived, endpoint_failed};
 use super::messages::{deliver, deliver_short};
@@ -21,23 +22,27 @@ const CALLS_PER_POLL: u8 = 16;
 pub fn progress(worker: &'static Worker) -> usize {
     let work = match Alone::enter(worker) {
         Some(worker) => round(&worker),
-        None => round_in_turn(worker),
+        None => {
+            seldom();
+            return progress_in_turn(worker);
+        }
     };
     work.unwrap_or_else(|| idle(worker))
 }
 
 #[inline(never)]
-fn round_in_turn(worker: &'static Worker) -> Option<usize> {
-    worker.enter_if_ours().map_or(Some(0), |worker| round(&worker))
+fn progress_in_turn(worker: &'static Worker) -> usize {
+    worker.enter_if_ours().map_or(Some(0), |worker| round(&worker)).unwrap_or_else(|| idle(worker))
 }
 
 /// `None` if the worker is idle.
 #[inline(always)]
 fn round(worker: &Entered) -> Option<usize> {
-    if worker.has_deferred()
-        && let work @ 1.. = only_call_back(worker.worker)
-    {
-        return Some(work);
+    if worker.has_deferred() {
+        seldom();
+        if let work @ 1.. = only_call_back(worker.worker) {
+            return Some(work);
+        }
     }
     let progress = worker.raw.progress();
     let work = progress.work();
@@ -66,6 +71,7 @@ fn only_call_back(worker: &'static Worker) -> usize {
 }
 
 /// It may yield or nap, so the worker has been left.
+#[cold]
 #[inline(never)]
 fn idle(worker: &'static Worker) -> usize {
     let work = worker.shared.idle();
