@@ -22,6 +22,7 @@ pub(crate) mod endpoints;
 pub(crate) mod failure;
 pub(crate) mod flow;
 pub(crate) mod ledger;
+pub(crate) mod racing;
 pub(crate) mod rdma;
 pub(crate) mod replies;
 pub(crate) mod send;

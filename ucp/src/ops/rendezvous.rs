@@ -5,7 +5,7 @@ use rucx_ucs::{Error, Result};
 use super::choose;
 use super::intake::Sender;
 use super::state::State;
-use crate::conn::{Cx, ending, ledger, send};
+use crate::conn::{Cx, ending, ledger, racing, send};
 use crate::datatype::{Buffer, WHOLE};
 use crate::matching::Body;
 use crate::proto::{Protocols, rts};
@@ -91,9 +91,11 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
         Some(claim) if claim.in_burst => Burst::Yes,
         _ => Burst::No,
     };
-    choose::follow(cx, id, SelectKey { remote, burst, ..key }, length, |cx, key, plan| {
-        protocols.fetch(cx, id, rts, key, plan)
-    });
+    let mut key = SelectKey { remote, burst, ..key };
+    if matches!(remote, Remote::Registered | Remote::Unaided) {
+        key = racing::enter(cx, id, key);
+    }
+    choose::follow(cx, id, key, length, |cx, key, plan| protocols.fetch(cx, id, rts, key, plan));
     Some(())
 }
 

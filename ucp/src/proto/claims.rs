@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::interface::{Release, Taken};
 use super::rts;
 use crate::collections::try_push;
-use crate::conn::{Cx, ending, send};
+use crate::conn::{Cx, ending, racing, send};
 use crate::request::Stage;
 use crate::signals::Urgency;
 use crate::types::{ConnId, Protocol, RequestId};
@@ -252,6 +252,7 @@ fn complete_receive(cx: &mut Cx, id: RequestId) {
     {
         memcheck::mark_defined(filled.span().start(), filled.len());
     }
+    racing::finish(cx, id);
     ending::complete(cx, id);
 }
 

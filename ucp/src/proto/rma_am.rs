@@ -8,7 +8,9 @@ use rucx_uct::Bytes;
 use super::interface::{Proto, Step, Taken};
 use super::{one_sided, rts};
 use crate::access::{Access, RemoteAccess};
-use crate::conn::{Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, ending, flow, replies, send};
+use crate::conn::{
+    Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, ending, flow, racing, replies, send,
+};
 use crate::datatype::HeapBuf;
 use crate::request::{Op, Request, Rma, Stage};
 use crate::select::{Estimate, Operation, Plan, Query, Remote, SelectKey};
@@ -240,6 +242,7 @@ fn on_reply(
 
 fn end_reply(cx: &mut Cx, conn: ConnId) {
     if let Some(id) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) {
+        racing::finish_if_whole(cx, id);
         rts::complete_if_whole(cx, id);
     }
 }

@@ -21,7 +21,7 @@ use super::interface::{Proto, Reason, Release, Step, Taken};
 use super::{claims, one_sided, rts};
 use crate::access::{Access, Bounds};
 use crate::collections::try_push;
-use crate::conn::{Connection, Cx, Payload, Sink, Wants, ending, failure, replies, send};
+use crate::conn::{Connection, Cx, Payload, Sink, Wants, ending, failure, racing, replies, send};
 use crate::datatype::HeapBuf;
 use crate::memory::{Answer, Memory, Permit, RemoteKey};
 use crate::request::{Op, Request, Rma};
@@ -260,7 +260,11 @@ impl Cma {
             gathered.map_or_else(|| gather(cx, id, selected, plan), Ok)?;
         let is_admitted = |piece: Piece| permit.bounds.admit(piece.at, piece.part.len(), needs).is_ok();
         let is_allowed = blocks.pieces(0..blocks.length()).all(is_admitted);
-        let Some(claim) = is_allowed.then(|| rts::open_claim(cx, conn, GpuUse::None, false)).flatten() else {
+        // A put by messages ends before it has landed, so only a get can be timed.
+        let is_lone_get = (needs, selected.burst) == (Access::REMOTE_READ, Burst::No);
+        let raced = if is_lone_get { racing::enter(cx, id, selected) } else { selected };
+        let claim = (is_allowed && raced == selected).then(|| rts::open_claim(cx, conn, GpuUse::None, false));
+        let Some(claim) = claim.flatten() else {
             self.ours.remove(&conn);
             leave_to_messages(cx, conn, &requests, selected);
             return Ok(Step::Moved);
@@ -383,6 +387,7 @@ impl Cma {
             }
             // A notice leaves in its turn.
             if !matches!(request.op, Op::Rma { kind: Rma::Notice(_), .. }) {
+                racing::finish(cx, id);
                 ending::complete(cx, id);
             }
             cx.count_sent(ep, CMA, len);

@@ -39,6 +39,7 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
         (_, Remote::Messages) => {
             return Estimate::impossible(protocol, "the sender's buffer is not on offer");
         }
+        (_, Remote::Outpaced) => return Estimate::impossible(protocol, "messages have been quicker"),
         (_, Remote::Unaided) if protocol != GET => {
             return Estimate::impossible(protocol, "the sender cannot copy");
         }

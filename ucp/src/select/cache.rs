@@ -106,6 +106,13 @@ fn usual_keys(lanes: &LaneSet) -> impl Iterator<Item = SelectKey> {
     let by_registration = lanes.registers().then_some(by_registration).into_iter().flatten().flatten();
     always
         .into_iter()
+        .chain(
+            lanes
+                .races()
+                .then(|| [Fetch, PutGet].map(|op| remote(op, Remote::Outpaced)))
+                .into_iter()
+                .flatten(),
+        )
         .chain(by_registration)
         .chain(lanes.gpu.is_some().then_some(on_gpus).into_iter().flatten())
 }

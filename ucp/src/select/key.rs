@@ -61,6 +61,8 @@ pub enum Remote {
     Allocated,
     /// By our copies, but its sender cannot copy.
     Unaided,
+    /// By direct copies too, but messages have lately been quicker than those, or are being tried.
+    Outpaced,
     /// It is a GPU's, and can be mapped.
     Gpu,
     /// It is the host's, and its sender's GPU can copy from it.
@@ -190,6 +192,7 @@ impl SelectKey {
         };
         let remote = match (self.op, self.remote) {
             (_, Unaided) => Some(("unaided", "when the sender cannot copy")),
+            (_, Outpaced) => Some(("outpaced", "when messages have been quicker than direct copies")),
             (Fetch, Gpu) => Some(("from-gpu", "from a GPU's memory")),
             (_, Pinned) => Some(("from-pinned", "from pinned memory")),
             (_, DeviceAtomics) => Some(("by-device", "that a device runs")),

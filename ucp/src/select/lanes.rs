@@ -1,7 +1,7 @@
 //! What the cost model knows of the lanes to one peer.
 
 use rucx_ucs::cost::{Cost, Seconds};
-use rucx_uct::IfaceAttr;
+use rucx_uct::{IfaceAttr, Reach};
 
 use super::key::Registration;
 
@@ -63,6 +63,11 @@ impl LaneSet {
 
     pub fn ipc(&self) -> Result<&LaneModel, &str> {
         self.gpu.as_ref().ok_or("there is no CUDA driver")?.ipc.as_ref().map_err(String::as_str)
+    }
+
+    /// Whether long data can come both by direct copies and through shared memory.
+    pub fn races(&self) -> bool {
+        self.copier.is_ok() && self.rails.is_empty() && self.messages.attr.reach == Reach::Machine
     }
 
     /// Whether registering the host's memory costs anything on any of them.

@@ -7,12 +7,14 @@ mod cache;
 mod estimate;
 mod key;
 mod lanes;
+mod race;
 mod table;
 
 pub(crate) use self::cache::{Selector, Tables};
 pub(crate) use self::estimate::{Estimate, INLINE, MAPPED, Query, Registers};
 pub use self::key::{Burst, Delivery, Local, Operation, Registration, Remote, SelectKey};
 pub(crate) use self::lanes::{GpuModel, LaneModel, LaneSet};
+pub(crate) use self::race::{LengthClass, Race, Way};
 pub(crate) use self::table::Plan;
 pub use self::table::{Candidate, Range, Table};
 pub use crate::types::Protocol;

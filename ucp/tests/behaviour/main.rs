@@ -24,6 +24,7 @@ mod one_sided;
 mod ownership;
 mod piecewise;
 mod processes;
+mod racing;
 mod selection;
 mod streams;
 mod tags;
