@@ -1,6 +1,6 @@
 //! `cma`: puts and gets on a peer's registered memory, copied straight between the two processes by both at once.
 //!
-//! The initiator asks once for a region's true bounds and its gate, and from then on needs nothing of the target. It
+//! The initiator asks once for a region's true bounds and its gate, and can then copy with no help. It
 //! offers the target a share of each batch, whose chunks the two claim from a shared word. A batch stays at the head
 //! of its send queue until it has been copied, so nothing overtakes it. Whatever goes wrong with one, its operations
 //! then go in messages, and the target refuses those that it must.
@@ -266,7 +266,7 @@ impl Cma {
         let claim = (is_allowed && raced == selected).then(|| rts::open_claim(cx, conn, GpuUse::None, false));
         let Some(claim) = claim.flatten() else {
             self.ours.remove(&conn);
-            leave_to_messages(cx, conn, &requests, selected);
+            leave_to_messages(cx, conn, &requests, raced);
             return Ok(Step::Moved);
         };
         let region = key.region();
@@ -470,9 +470,10 @@ fn is_chosen(cx: &mut Cx, conn: ConnId, (key, len): (SelectKey, usize), plan: Pl
 fn leave_to_messages(cx: &mut Cx, conn: ConnId, requests: &[RequestId], selected: SelectKey) {
     let Some(peer) = cx.conns.get_mut(conn) else { return };
     peer.one_sided.end_burst();
+    let remote = if selected.remote == Remote::Outpaced { Remote::Outpaced } else { Remote::Messages };
     for &id in requests {
         if let Some((request, link)) = cx.requests.get_mut(id).zip(peer.link.as_mut()) {
-            request.plan = link.select(SelectKey { remote: Remote::Messages, ..selected }, request.end);
+            request.plan = link.select(SelectKey { remote, ..selected }, request.end);
         }
     }
 }

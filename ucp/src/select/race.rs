@@ -22,7 +22,7 @@ const LONGEST_REST: u64 = 1 << 32;
 const HOPELESS: f64 = 3.0;
 const SLOWED: f64 = 2.0;
 /// The programs pay again after a direct copy, as they take their buffers' lines back from each other's cores.
-const UNSEEN_SHARE: f64 = 0.2;
+const UNSEEN: Pace = Pace(0.03e-9);
 /// Longer data has left the cores' own caches by then.
 const CACHED: usize = 4 << 20;
 const MOST_ENTRANTS: usize = 256;
@@ -71,7 +71,7 @@ impl Lap {
 
     fn pace(&self, way: Way) -> Pace {
         let is_cached = way == Way::Direct && self.bytes < CACHED * self.transfers as usize;
-        Pace(self.took.as_secs_f64() / self.bytes as f64 * if is_cached { 1.0 + UNSEEN_SHARE } else { 1.0 })
+        Pace(self.took.as_secs_f64() / self.bytes as f64 + if is_cached { UNSEEN.0 } else { 0.0 })
     }
 }
 
@@ -252,6 +252,11 @@ mod tests {
     fn a_sender_that_is_computing_holds_up_one_transfer_in_hundreds() {
         let mean = Track::new().run(400, 1, taking(150, 2000));
         assert_eq!(mean, (399.0 * 150.0 + 2000.0) / 400.0);
+    }
+
+    #[test]
+    fn a_copy_that_overlaps_the_receivers_computing_keeps_its_lead() {
+        assert!(Track::new().run(4096, 1, taking(500, 570)) < 505.0);
     }
 
     #[test]
