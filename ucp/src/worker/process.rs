@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
+use rucx_ucs::tsan::Checking;
 
 use super::shared::Shared;
 use super::shutdown;
@@ -45,7 +46,8 @@ extern "C" fn at_exit() {
 
 /// Has `worker` linger if the process exits before it is destroyed.
 pub(crate) fn enlist(worker: &Arc<Shared>) {
-    let mut workers = WORKERS.get().lock();
+    // This frees what is left of other threads' workers, which only their reference counts order.
+    let (mut workers, _checking) = (WORKERS.get().lock(), Checking::off());
     workers.retain(|worker| worker.strong_count() > 0);
     workers.push(Arc::downgrade(worker));
     std::hint::black_box(&AT_EXIT);
