@@ -317,14 +317,13 @@ impl Cma {
         let Phase::Copying { work, permit, requests, share, .. } = self.ours.get_mut(&conn)? else {
             return None;
         };
+        // Nothing can take a write back, so the owner waits for that. A read is only void.
+        let pass = (work.needs == Access::REMOTE_WRITE).then(|| Pass::enter(&permit.gate));
         let chunk = work.claim_chunk(cx, conn, INITIATOR)?;
         let (len, began, mut refusal) = (chunk.len(), cx.clock.now(), None);
-        let is_copied = Some(&permit.gate).filter(|gate| Gate::is_open(gate)).is_some_and(|gate| {
-            // Nothing can take a write back, so the owner waits for that. A read is only void.
-            let pass = if work.needs == Access::REMOTE_WRITE { Some(Pass::enter(gate)) } else { None };
-            if matches!(pass, Some(Ok(None) | Err(_))) {
-                return false;
-            }
+        let may_copy =
+            pass.as_ref().map_or_else(|| Gate::is_open(&permit.gate), |it| matches!(it, Ok(Some(_))));
+        let is_copied = Some(&permit.gate).filter(|_| may_copy).is_some_and(|gate| {
             let (lane, pool) = (cx.link(conn).and_then(|link| link.copier), &cx.requests);
             let pieces = work.blocks.pieces(chunk).map(|Piece { block, part, at, .. }| {
                 let memory = pool.get(requests[block]).and_then(|request| request.buffer.contiguous());
@@ -347,6 +346,7 @@ impl Cma {
             refusal.take_if(|_| !is_open);
             copied.is_ok() && is_open
         });
+        drop(pass);
         share.add(len, began, cx.clock.now());
         if let Some(error) = refusal {
             failure::drop_copier(cx, conn, &error);
@@ -422,13 +422,12 @@ impl Cma {
         let work = self.theirs.get(&conn)?;
         let peer = cx.conns.get(conn).filter(|peer| !peer.is_deaf());
         let lane = peer.and_then(|peer| peer.link.as_ref()?.copier);
-        let Some((lane, chunk)) = lane.and_then(|lane| Some((lane, work.claim_chunk(cx, conn, TARGET)?)))
-        else {
-            self.theirs.remove(&conn);
-            return None;
-        };
-        let (pieces, mut refusal) = (work.blocks.pieces(chunk), None);
-        let copied = cx.memory.regions.lend(work.region, |window| {
+        let (mut is_claimed, mut refusal) = (false, None);
+        let copied = cx.memory.clone().regions.lend(work.region, |window| {
+            let claimed = lane.and_then(|lane| Some((lane, work.claim_chunk(cx, conn, TARGET)?)));
+            let (lane, chunk) = claimed.ok_or(Status::NoElem)?;
+            let pieces = work.blocks.pieces(chunk);
+            is_claimed = true;
             let cma = cx.ifaces.get_mut(lane.iface).cma().ok_or(Status::Unsupported)?;
             if work.needs == Access::REMOTE_WRITE {
                 let sinks = pieces.map(|piece| Ok((window.write(piece.at, piece.part.len())?, piece.buffer)));
@@ -439,6 +438,10 @@ impl Cma {
                 in_calls(sources, &mut refusal, |pieces| cma.write(lane.ep, pieces))
             }
         });
+        if !is_claimed {
+            self.theirs.remove(&conn);
+            return None;
+        }
         let standing = work.release_chunk(cx, conn, TARGET, copied.is_ok());
         if standing != Standing::Open {
             self.theirs.remove(&conn);
@@ -452,8 +455,12 @@ impl Cma {
 }
 
 impl Work {
+    /// A put's chunks are claimed in order, by a side that already holds the region. An unmapping then cuts the put
+    /// short as it does one in messages, and leaves no gap.
     fn claim_chunk(&self, cx: &Cx, conn: ConnId, we: Copier) -> Option<Range<usize>> {
-        self.claim.claim(rts::word(cx, conn, self.claim, we)?, we, self.blocks.chunks())
+        let claim =
+            if self.needs == Access::REMOTE_WRITE { ClaimWord::claim_in_order } else { ClaimWord::claim };
+        claim(self.claim, rts::word(cx, conn, self.claim, we)?, we, self.blocks.chunks())
     }
 
     fn release_chunk(&self, cx: &Cx, conn: ConnId, we: Copier, is_copied: bool) -> Standing {

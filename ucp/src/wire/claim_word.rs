@@ -143,10 +143,22 @@ impl ClaimWord {
 
     /// Takes the next chunk, unless there is none for `copier`.
     pub fn claim(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<Range<usize>> {
-        let next = |value| self.next_chunk(copier, chunks, value);
-        let open = |value| self.owns(value) && value & STOPPED == 0 && next(value).is_some();
+        self.next_chunk(copier, chunks, self.take(word, copier, chunks)?)
+    }
+
+    /// The same, but both sides start at the front. What has been claimed is then always the start of the data.
+    pub fn claim_in_order(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<Range<usize>> {
+        let (value, size) = (self.take(word, copier, chunks)?, chunks.size(self.in_burst));
+        let start = size * (Copier::Sender.claimed(value) + Copier::Receiver.claimed(value));
+        Some(start..start + size.min(chunks.length - start))
+    }
+
+    /// Counts one more chunk for `copier`, and gives the word as it was before.
+    fn take(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<u64> {
+        let has_next = |value| self.next_chunk(copier, chunks, value).is_some();
+        let open = |value| self.owns(value) && value & STOPPED == 0 && has_next(value);
         let take = |value| open(value).then(|| (value + (1 << copier.shift())) | copier.bit());
-        next(word.fetch_update(AcqRel, Acquire, take).ok()?)
+        word.fetch_update(AcqRel, Acquire, take).ok()
     }
 
     /// Ends the copy of a claimed chunk.
@@ -202,6 +214,18 @@ mod tests {
     use super::*;
 
     const TWO: Chunks = Chunks::new(10_000, false);
+
+    #[test]
+    fn chunks_that_are_claimed_in_order_leave_no_gap() {
+        let (word, chunks) = (AtomicU64::default(), Chunks::new(4 * LONGEST_CHUNK + 77, false));
+        let (claim, mut end) = (ClaimWord::open(&word, 0, true), 0);
+        for copier in [Receiver, Sender, Sender, Receiver, Sender] {
+            let chunk = claim.claim_in_order(&word, copier, chunks).unwrap();
+            assert_eq!(std::mem::replace(&mut end, chunk.end), chunk.start);
+            claim.release(&word, copier, chunks, true);
+        }
+        assert_eq!((end, claim.claim_in_order(&word, Sender, chunks)), (chunks.length, None));
+    }
 
     #[test]
     fn the_last_to_stop_copying_hears_that_it_is_complete() {
