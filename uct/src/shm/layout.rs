@@ -27,11 +27,19 @@ struct Apart<T>(T);
 /// All that belongs to one direction between two workers.
 #[repr(C)]
 pub(super) struct Channel {
-    tail: Apart<AtomicU64>,
+    read: Apart<Read>,
     flags: Apart<Flags>,
     /// Handed out by this direction's sender.
     pub shared_words: [AtomicU64; SHARED_WORDS],
     cells: [[AtomicU64; CELL / 8]; RING_CELLS],
+}
+
+/// How far the consumer has got.
+#[repr(C)]
+struct Read {
+    tail: AtomicU64,
+    /// See `hold`.
+    kept: AtomicU64,
 }
 
 /// Read with every message and seldom written.
@@ -49,6 +57,11 @@ impl Channel {
     #[inline(always)]
     pub fn flags(&self) -> &Flags {
         &self.flags.0
+    }
+
+    #[inline(always)]
+    pub fn kept(&self) -> &AtomicU64 {
+        &self.read.0.kept
     }
 
     /// The words of a record, less its first.
@@ -84,7 +97,7 @@ impl Cells for Channel {
 
     #[inline(always)]
     fn tail(&self) -> &AtomicU64 {
-        &self.tail.0
+        &self.read.0.tail
     }
 }
 

@@ -1,6 +1,6 @@
 //! The receiving half of a shm endpoint. The peer can change a record at any time, so each field is read once and checked.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
 
@@ -80,7 +80,7 @@ impl Receiver {
         self.consumer.unreleased() > 0
     }
 
-    /// Gives back the records taken so far, and the pieces of the pool that they point to.
+    /// Gives back the records taken so far, and the pieces of the pool that they point to unless any is on loan.
     #[inline(never)]
     pub fn release(&mut self) {
         if !self.has_unreleased() {
@@ -88,10 +88,13 @@ impl Receiver {
         }
         (self.pool_bytes, self.release_after) = (0, RELEASE_BATCH);
         if let Some(hold) = self.hold() {
-            return hold.defer_release(self.consumer.let_go());
+            hold.keep_after(self.consumer.released());
         }
         self.consumer.release(&*self.channel);
-        hold::announce_room(&self.channel, &self.control);
+        let wants_room = &self.channel.flags().wants_room;
+        if wants_room.load(SeqCst) != 0 && wants_room.swap(0, SeqCst) != 0 {
+            self.control.wake();
+        }
     }
 
     /// Tells the peer that we have stopped reading its pool, as soon as that is so.

@@ -1,8 +1,8 @@
 //! How a message lies in a ring's records.
 //!
 //! After its first word a record has the header's words, then either the payload, or the payload's
-//! total length and the place of its next piece in the sender's staging pool. When other peers hold all of the
-//! pool, the piece follows in the record instead.
+//! total length and the place of its next piece in the sender's staging pool. When the pool has no room that reading
+//! would free, the piece follows in the record instead.
 
 use super::layout::Channel;
 use super::ring::{CELL, Cells};

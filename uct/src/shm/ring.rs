@@ -25,7 +25,7 @@ const WRITTEN: u64 = 1 << 63;
 
 /// A count of cells since the ring was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Position(u64);
+pub(super) struct Position(pub u64);
 
 /// The memory of a ring, zeroed at first.
 pub(super) trait Cells {
@@ -419,15 +419,13 @@ impl Consumer {
 
     /// Gives the cells taken so far back to the producer.
     pub fn release<L: Cells>(&mut self, ring: &L) {
+        self.released = self.next.position();
         // Ordered before the caller's look at whether the producer sleeps.
-        ring.tail().store(self.let_go(), SeqCst);
+        ring.tail().store(self.released, SeqCst);
     }
 
-    /// Counts them as released, and gives the tail that would tell the producer so.
-    #[inline(always)]
-    pub fn let_go(&mut self) -> u64 {
-        self.released = self.next.position();
-        self.released
+    pub fn released(&self) -> Position {
+        Position(self.released)
     }
 }
 

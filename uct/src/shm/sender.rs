@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::cache::{CACHE_LINE, prefetch_write};
 use super::drafts::Draft;
 use super::hints::{Distance, Stores};
+use super::hold;
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE};
 use super::ring::{CELL, Cells, Position, Producer};
@@ -169,8 +170,7 @@ impl Sender {
             let cells = self.producer.length_of(8 * (3 + words.len()));
             let can_go = !self.is_stopped && self.drafts.try_reserve(1).is_ok();
             let Some(cell) = self.producer.reserve(channel, cells).filter(|_| can_go) else { break };
-            let rest = write_words(channel.body(cell, cells), words);
-            write_words(rest, &[total as u64, (offset << 32 | len) as u64]);
+            write_piece(channel.body(cell, cells), words, total, offset, len);
             self.publish(cells, label);
             self.drafts.push_back((draft.clone(), self.producer.head()));
             sent = Some(offset + len - range.start);
@@ -207,6 +207,10 @@ impl Sender {
                 self.reclaim(pool);
                 room = self.lease.room_for(pool, len);
             }
+            // The peer has all of its share on loan, and the borrower may be waiting for what we send.
+            if room == Room::Full && self.lease.is_read(self.producer.last_consumed()) {
+                room = Room::InRecord;
+            }
             let is_in_record = room == Room::InRecord;
             let carried = if is_in_record { len.min(SHORTEST_PIECE) } else { 0 };
             let len = if is_in_record { carried } else { len };
@@ -221,13 +225,14 @@ impl Sender {
             if let Some(offset) = offset {
                 self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
             }
-            let rest = write_words(channel.body(cell, cells), words);
-            let rest = write_words(rest, &[total as u64, (offset.unwrap_or(IN_RECORD) << 32 | len) as u64]);
+            let rest = write_piece(channel.body(cell, cells), words, total, offset.unwrap_or(IN_RECORD), len);
             if is_in_record {
                 BytesMut::of_words(rest).take(len).gather(parts, done);
             }
             self.publish(cells, if self.lease.is_urgent(pool, self.piece) { label.urgent() } else { label });
-            self.lease.hold_until(self.producer.head());
+            if !is_in_record {
+                self.lease.hold_until(self.producer.head());
+            }
             (start, sent) = (None, Some(done + len));
         }
         self.stalled_at = None;
@@ -275,7 +280,7 @@ impl Sender {
         if self.has_unread() {
             let before = self.producer.last_consumed();
             self.distance.time(pool.stores, || self.producer.consumed(&*self.channel) != before);
-            self.reclaim_until(pool, self.producer.last_consumed());
+            self.reclaim_until(pool, hold::given_back(&self.channel, self.producer.last_consumed()));
         }
     }
 
@@ -293,7 +298,8 @@ impl Sender {
     /// The same while another peer is being sent to. It leaves `await_room` to find that room has been made.
     pub fn reclaim_in_passing(&mut self, pool: &mut Pool) {
         if self.has_unread() {
-            self.reclaim_until(pool, self.producer.peek_consumed(&*self.channel));
+            let consumed = self.producer.peek_consumed(&*self.channel);
+            self.reclaim_until(pool, hold::given_back(&self.channel, consumed));
         }
     }
 
@@ -357,6 +363,18 @@ fn is_polled(channel: &Channel) -> bool {
     // The processor may still swap the two, which the consumer's second look makes up for.
     compiler_fence(SeqCst);
     channel.flags().polled.load(Relaxed) != 0
+}
+
+/// Writes the record of a piece that lies at `offset` of the pool, and gives the rest of its body.
+#[inline(always)]
+fn write_piece<'a>(
+    body: &'a [AtomicU64],
+    words: &[u64],
+    total: usize,
+    offset: usize,
+    len: usize,
+) -> &'a [AtomicU64] {
+    write_words(write_words(body, words), &[total as u64, (offset << 32 | len) as u64])
 }
 
 /// Writes `words` at the front of a record's body and gives the rest.

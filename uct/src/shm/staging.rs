@@ -125,7 +125,7 @@ pub(super) enum Room {
     /// After its last.
     Held,
     New(Unit),
-    /// It has no block and can get none, so its reading would make no room.
+    /// It can get no block, and its reading would make no room.
     InRecord,
     /// It has its share.
     Full,
@@ -218,6 +218,11 @@ impl Lease {
         if let Some(newest) = self.held.back_mut() {
             newest.until = position;
         }
+    }
+
+    /// Whether no unread record points into it.
+    pub fn is_read(&self, consumed: Position) -> bool {
+        self.held.back().is_none_or(|newest| newest.until <= consumed)
     }
 
     /// Returns what the consumer is done with.

@@ -33,10 +33,12 @@ fn assert_intact(loan: &Loan) {
     assert!(copy_of(loan.bytes().span()) == pattern(LEN, 1));
 }
 
+/// Its borrower may be waiting for them.
 #[test]
-fn a_loan_outlasts_later_messages() {
+fn a_loan_outlasts_any_number_of_later_messages() {
     for (mut pair, loan) in lending() {
-        for sent in 1..=20 {
+        // Several times what one peer may hold of shared memory's pool.
+        for sent in 1..=500 {
             pair.send(&Header::new(1, [0]), &OTHER, LEN, Method::Copy);
             pair.run_until(|pair| pair.has_whole(sent));
         }
@@ -48,19 +50,17 @@ fn a_loan_outlasts_later_messages() {
 #[test]
 fn a_loan_keeps_its_room_and_its_end_alone_frees_that() {
     for (mut pair, loan) in lending().into_iter().filter(|(pair, _)| !is_simulated(&pair.domain)) {
-        let mut sent = 0;
-        for _ in 0..20 {
-            sent += pair.end(DIALER).fill(&OTHER);
+        let fill_and_read = |pair: &mut Pair| {
+            let sent = pair.end(DIALER).fill(&OTHER);
             (0..200).for_each(|_| pair.end(ACCEPTOR).progress());
             pair.end(ACCEPTOR).am().arm();
-        }
-        assert!(sent > 0 && pair.has_whole(sent));
+            sent
+        };
+        let rounds = [(); 20].map(|()| fill_and_read(&mut pair));
+        assert!(pair.has_whole(rounds.iter().sum()));
         assert_intact(&loan);
-        assert_eq!(pair.end(DIALER).fill(&OTHER), 0);
-        pair.end(DIALER).progress();
-        assert!(pair.end(DIALER).am().arm() && !pair.end(DIALER).is_woken(0));
         std::thread::spawn(|| drop(loan)).join().unwrap();
-        assert!(pair.end(DIALER).is_woken(30_000) && pair.end(DIALER).fill(&OTHER) > 0);
+        assert!(rounds[19] > 0 && fill_and_read(&mut pair) > 10 * rounds[19], "{rounds:?}");
     }
 }
 
