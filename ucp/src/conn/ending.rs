@@ -157,12 +157,16 @@ fn leave_gap(cx: &mut Cx, id: RequestId) -> Option<()> {
             let error = queue.operations.leave_gap(id, request.label(), request.buffer.len()).err()?;
             cx.fail(request.conn, error);
         }
-        Op::StreamSend if request.done < request.end => {
-            let cut = &mut cx.endpoints.get_mut(request.endpoint)?.stream_cut;
-            *cut = Some(cut.map_or(id, |cut| cut.min(id)));
-        }
+        Op::StreamSend if request.done < request.end => cut_stream(cx, id)?,
         _ => {}
     }
+    Some(())
+}
+
+/// Lets no more of a stream leave, from this send on.
+pub(crate) fn cut_stream(cx: &mut Cx, id: RequestId) -> Option<()> {
+    let cut = &mut cx.endpoints.get_mut(cx.requests.get(id)?.endpoint)?.stream_cut;
+    *cut = Some(cut.map_or(id, |cut| cut.min(id)));
     Some(())
 }
 

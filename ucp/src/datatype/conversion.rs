@@ -155,7 +155,9 @@ impl Conversion {
     pub fn lend(&mut self, moved: usize, all: bool) -> Option<Job> {
         let piece = match self.direction {
             _ if self.is_lent => return None,
-            Direction::Pack { total } if self.end < total && (all || self.end == moved) => {
+            Direction::Pack { total }
+                if self.generic.is_some() && self.end < total && (all || self.end == moved) =>
+            {
                 let sent = self.take_piece(moved).map(|piece| piece.room);
                 Piece { offset: self.end, room: sent.unwrap_or_default(), ..Piece::default() }
             }

@@ -10,7 +10,6 @@ use crate::proto::rndv_pipeline;
 use crate::request::{Op, Owner, Request};
 use crate::signals::Urgency;
 use crate::types::{EndpointId, RequestId};
-use crate::wire::Message;
 
 /// A request's next job, if it has one.
 ///
@@ -47,18 +46,19 @@ pub(crate) fn take_back(state: &mut State, id: RequestId, job: Job) -> Option<Jo
 }
 
 /// Ends a send whose datatype has failed. A stream is none the worse if nothing of it has left, and its program hears
-/// of that. Otherwise the stream ends here. A reader that has had a part is told at once, and any other at the close,
-/// since earlier sends may still be waiting to leave.
+/// of that. Otherwise the stream ends here, once the earlier sends have left.
 fn fail(cx: &mut Cx, id: RequestId, error: Error) {
-    let Some(&Request { op: Op::StreamSend, conn, endpoint, done, marks, .. }) = cx.requests.get(id) else {
-        return ending::abort(cx, id, error);
-    };
-    if done == 0 && marks.owner == Owner::Program {
-        return ending::retract(cx, id, error);
-    }
-    ending::abort(cx, id, error);
-    if let Some(channel) = cx.endpoints.get(endpoint).map(|it| it.channel).filter(|_| done > 0) {
-        send::post(cx, conn, Message::StreamCut { channel });
+    match cx.requests.get_mut(id) {
+        Some(Request { op: Op::StreamSend, done: 0, marks, .. }) if marks.owner == Owner::Program => {
+            ending::retract(cx, id, error)
+        }
+        Some(send @ Request { op: Op::StreamSend, .. }) => {
+            send.error = Some(error);
+            let conn = send.conn;
+            ending::cut_stream(cx, id);
+            cx.keep_sending(conn, Urgency::Later);
+        }
+        _ => ending::abort(cx, id, error),
     }
 }
 

@@ -225,11 +225,7 @@ pub(super) fn advance(State { cx, protocols, handovers, .. }: &mut State, id: Re
             .get(request.endpoint)
             .is_none_or(|endpoint| endpoint.stream_cut.is_some_and(|cut| cut <= id)) =>
         {
-            ending::abort(
-                cx,
-                id,
-                Status::ConnectionReset.because("an earlier part of the stream was not sent"),
-            );
+            refuse_past_cut(cx, id);
             return Step::Moved;
         }
         _ => (choose::key(Operation::Stream, buffer, link, &cx.registrations), len.min(STREAM_PIECE), None),
@@ -246,6 +242,19 @@ pub(super) fn advance(State { cx, protocols, handovers, .. }: &mut State, id: Re
         }
         step
     })
+}
+
+/// Fails a send of a stream that has been cut. If its own failure cut that, the reader now has all that will come.
+#[cold]
+fn refuse_past_cut(cx: &mut Cx, id: RequestId) -> Option<()> {
+    let send = cx.requests.get_mut(id)?;
+    let (conn, ep, own) = (send.conn, send.endpoint, send.error.take());
+    if let Some(channel) = cx.endpoints.get(ep).map(|endpoint| endpoint.channel).filter(|_| own.is_some()) {
+        send::post(cx, conn, Message::StreamCut { channel });
+    }
+    let earlier = || Status::ConnectionReset.because("an earlier part of the stream was not sent");
+    ending::abort(cx, id, own.unwrap_or_else(earlier));
+    Some(())
 }
 
 /// An active message's RTS needs credit for its `header`. A tagged one needs none, unless the peer has called a halt.

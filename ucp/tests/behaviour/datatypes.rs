@@ -270,4 +270,13 @@ fn a_stream_outlasts_a_faulty_datatype_unless_bytes_have_left(transport: Transpo
     let read = to_a.stream_recv_exact(vec![0u8; LARGE]);
     assert_eq!(status(pair.finish(pair.to_b.stream_send(Packed::new(FailsAt(LARGE / 2))))), Status::Io);
     assert_eq!(status(pair.finish(read)), Status::ConnectionReset);
+
+    // Nobody hears that a dropped send has failed, so its stream ends, behind what was sent before.
+    let pair = Pair::new(transport);
+    let (to_a, earlier) = (pair.to_a(), pair.to_b.stream_send(pattern(1, LARGE)));
+    drop(pair.to_b.stream_send(Packed::new(FailsAt(0))));
+    assert_same(&pair.finish(to_a.stream_recv_exact(vec![0u8; LARGE])).unwrap().1, &pattern(1, LARGE));
+    assert_eq!(status(pair.finish(to_a.stream_recv_exact(vec![0u8; 1]))), Status::ConnectionReset);
+    pair.finish(earlier).unwrap();
+    assert_eq!(status(pair.finish(pair.to_b.flush())), Status::Io);
 }
