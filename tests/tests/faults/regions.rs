@@ -3,7 +3,9 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use rucx_ucp::{Access, Address, Atomic, Endpoint, Error, Region, RemoteKey, Status};
 use rustix::process::Resource;
@@ -359,5 +361,45 @@ fn past_the_limit_on_file_size_regions_are_reached_by_messages() {
         let mut put = [0; 3];
         region.read(0, &mut put).unwrap();
         assert_eq!((&put, status(pair.to_b.map(&key))), (b"far", Status::Unreachable));
+    });
+}
+
+#[test]
+fn unmapping_does_not_wait_for_a_peer_that_is_stopped_in_a_put() {
+    const LONG: usize = 4 << 20;
+    const ROUNDS: usize = 20;
+    alone(|| {
+        let ours = worker(Transport::Shm);
+        let (peer, _endpoint) = meet(&ours, Transport::Shm, |line, endpoint| {
+            let data = Arc::new(vec![1u8; LONG]);
+            for _ in 0..ROUNDS {
+                let key = hear_key(line);
+                let put = || {
+                    finish(endpoint.put(&key, 0, data.clone()))
+                        .map_err(Error::from)
+                        .and_then(|_| finish(endpoint.flush()))
+                };
+                put().unwrap();
+                line.tell(b"");
+                assert_eq!(
+                    std::iter::repeat_with(put).find_map(Result::err).unwrap().status(),
+                    Status::InvalidParam
+                );
+                line.tell(b"");
+            }
+        });
+        for round in 0..ROUNDS as u64 {
+            let region = ours.context().register(vec![0u8; LONG], Access::all()).unwrap();
+            peer.line.tell(&region.packed_key());
+            peer.line.hear();
+            std::thread::sleep(Duration::from_micros(100 * round));
+            peer.stop();
+            let mut bytes = region.into_vec().unwrap();
+            bytes.fill(0);
+            peer.resume();
+            peer.line.hear();
+            assert!(!bytes.contains(&1), "it wrote after the unmapping");
+        }
+        peer.succeeds();
     });
 }

@@ -11,7 +11,8 @@ use crate::types::{ConnId, WorkerId};
 /// One of our workers' connections.
 pub(crate) type Guest = (WorkerId, ConnId);
 
-/// The gate lasts from the first guest's coming until the last has gone. Dropping it waits for those that are writing.
+/// The gate lasts from the first guest's coming until the last has gone. Dropping it waits for those that are
+/// writing, unless they are stopped.
 #[derive(Default)]
 pub(super) struct Guests {
     gate: Option<Gate>,
@@ -43,6 +44,14 @@ impl Guests {
 
     fn free_if_unused(&mut self) {
         self.gate.take_if(|gate| self.guests.is_empty() && gate.shut());
+    }
+}
+
+impl Drop for Guests {
+    fn drop(&mut self) {
+        if let Some(gate) = self.gate.take() {
+            gate.bar();
+        }
     }
 }
 

@@ -318,37 +318,18 @@ impl Cma {
             return None;
         };
         // Nothing can take a write back, so the owner waits for that. A read is only void.
-        let pass = (work.needs == Access::REMOTE_WRITE).then(|| Pass::enter(&permit.gate));
+        let pass = match work.needs == Access::REMOTE_WRITE {
+            true => Pass::enter(&permit.gate).ok().flatten().map(Some),
+            false => Gate::is_open(&permit.gate).then_some(None),
+        };
         let chunk = work.claim_chunk(cx, conn, INITIATOR)?;
         let (len, began, mut refusal) = (chunk.len(), cx.clock.now(), None);
-        let may_copy =
-            pass.as_ref().map_or_else(|| Gate::is_open(&permit.gate), |it| matches!(it, Ok(Some(_))));
-        let is_copied = Some(&permit.gate).filter(|_| may_copy).is_some_and(|gate| {
-            let (lane, pool) = (cx.link(conn).and_then(|link| link.copier), &cx.requests);
-            let pieces = work.blocks.pieces(chunk).map(|Piece { block, part, at, .. }| {
-                let memory = pool.get(requests[block]).and_then(|request| request.buffer.contiguous());
-                Ok((memory.ok_or(Status::NoElem)?.skip(part.start).take(part.len()), at))
-            });
-            let Some((ep, cma)) = lane.and_then(|lane| Some((lane.ep, cx.ifaces.get_mut(lane.iface).cma()?)))
-            else {
-                return false;
-            };
-            let copied = match pass {
-                Some(_) => {
-                    let sources =
-                        pieces.map(|piece| piece.map(|(here, at): (BytesMut<'_>, _)| (here.bytes(), at)));
-                    in_calls(sources, &mut refusal, |pieces| cma.write(ep, pieces))
-                }
-                None => in_calls(pieces, &mut refusal, |pieces| cma.read(ep, pieces)),
-            };
-            // The kernel refuses memory that has gone with its region, and that says nothing of other copies.
-            let is_open = Gate::is_open(gate);
-            refusal.take_if(|_| !is_open);
-            copied.is_ok() && is_open
-        });
-        drop(pass);
+        let copied = pass.map(|pass| work.copy(cx, conn, (requests, chunk), pass, &mut refusal));
+        // The kernel refuses memory that has gone with its region, and that says nothing of other copies.
+        let is_open = Gate::is_open(&permit.gate);
+        let is_copied = is_open && matches!(copied, Some(Ok(())));
         share.add(len, began, cx.clock.now());
-        if let Some(error) = refusal {
+        if let Some(error) = refusal.filter(|_| is_open) {
             failure::drop_copier(cx, conn, &error);
         }
         self.review(cx, conn, is_copied)
@@ -435,7 +416,7 @@ impl Cma {
             } else {
                 let sources =
                     pieces.map(|piece| Ok((window.read(piece.at, piece.part.len())?, piece.buffer)));
-                in_calls(sources, &mut refusal, |pieces| cma.write(lane.ep, pieces))
+                in_calls(sources, &mut refusal, |pieces| cma.write(lane.ep, pieces, None))
             }
         });
         if !is_claimed {
@@ -461,6 +442,28 @@ impl Work {
         let claim =
             if self.needs == Access::REMOTE_WRITE { ClaimWord::claim_in_order } else { ClaimWord::claim };
         claim(self.claim, rts::word(cx, conn, self.claim, we)?, we, self.blocks.chunks())
+    }
+
+    /// Copies a chunk of our own `requests`: to the peer if we have a `pass`, and otherwise from it.
+    fn copy(
+        &self,
+        cx: &mut Cx,
+        conn: ConnId,
+        (requests, chunk): (&[RequestId], Range<usize>),
+        pass: Option<Pass<'_>>,
+        refusal: &mut Option<Error>,
+    ) -> Result<()> {
+        let lane = cx.link(conn).and_then(|link| link.copier).ok_or(Status::Unsupported)?;
+        let (cma, pool) = (cx.ifaces.get_mut(lane.iface).cma().ok_or(Status::Unsupported)?, &cx.requests);
+        let pieces = self.blocks.pieces(chunk).map(|Piece { block, part, at, .. }| {
+            let memory = pool.get(requests[block]).and_then(|request| request.buffer.contiguous());
+            Ok((memory.ok_or(Status::NoElem)?.skip(part.start).take(part.len()), at))
+        });
+        if pass.is_none() {
+            return in_calls(pieces, refusal, |pieces| cma.read(lane.ep, pieces));
+        }
+        let sources = pieces.map(|piece| piece.map(|(here, at): (BytesMut<'_>, _)| (here.bytes(), at)));
+        in_calls(sources, refusal, |pieces| cma.write(lane.ep, pieces, pass.as_ref()))
     }
 
     fn release_chunk(&self, cx: &Cx, conn: ConnId, we: Copier, is_copied: bool) -> Standing {

@@ -173,6 +173,7 @@ fn copy(cx: &mut Cx, chunks: &[Chunk]) -> Result<()> {
                 .iter()
                 .map(|(here, there)| (here.bytes(), *there))
                 .collect::<ArrayVec<_, MESSAGES_AT_ONCE>>(),
+            None,
         ),
     }
 }

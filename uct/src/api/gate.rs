@@ -1,23 +1,33 @@
 //! A shared page that says who is copying to or from a region, so that its owner can take it back.
 //!
-//! The first word is non-zero while the gate is open. A peer puts its name in another, and then reads the first;
-//! the owner clears the first, and then reads the others. So one always sees the other.
+//! The first word is non-zero while the gate is open. A peer puts its name in a place, and then reads the first word;
+//! the owner clears that word, and then reads the places. So one always sees the other.
+//!
+//! A peer may be stopped inside, and would copy whenever it went on. So each of its system calls first writes the second
+//! word, the *latch*, at the owner's address for it. The kernel ends a call at the first byte that it cannot write, and
+//! stops nobody in the middle of one. Once the owner has made the page read-only, it need not wait for a stopped peer.
 
+use std::sync::Once;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 use std::{fs, io, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::memory_domain::Allocation;
-use crate::sys::Attachment;
+use crate::sys::{Attachment, mapping};
+use crate::types::RemoteAddress;
 
 const FREE: u64 = 0;
+const PAUSE: Duration = Duration::from_micros(100);
 const PID_BITS: u32 = 22;
+/// Where the kernel keeps a thread that a cgroup has frozen: of version 2, with and without inlining, or of version 1.
+const FROZEN_IN: [&str; 3] = ["get_signal", "do_freezer_trap", "__refrigerator"];
 
 static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
     let pid = std::process::id();
@@ -25,6 +35,13 @@ static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
     let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == pid.to_string().as_str());
     name_of(pid.into()).ok().flatten().filter(|_| is_ours)
 });
+
+/// The barred gates that a stopped peer is still inside. Their addresses must not become writable again.
+static BARRED: PerProcess<Mutex<Vec<Gate>>> = PerProcess::new(Mutex::default);
+
+fn pid_in(name: u64) -> u64 {
+    name & ((1 << PID_BITS) - 1)
+}
 
 /// A running process's pid and its time of birth, which no later holder of that pid has.
 fn name_of(pid: u64) -> io::Result<Option<u64>> {
@@ -39,20 +56,38 @@ fn name_in(stat: &str, pid: u64) -> Option<u64> {
 }
 
 fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool {
-    let pid = name & ((1 << PID_BITS) - 1);
+    let pid = pid_in(name);
     // Reading fails for want of a descriptor too. A signal needs none, though it cannot tell who has the pid now.
     let exists = || Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
     name != FREE && name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
 }
 
+/// Whether each thread of a process is held between system calls: by a signal, a debugger or its cgroup's freezer.
+fn is_stopped(pid: u64) -> bool {
+    let is_held = |thread: io::Result<fs::DirEntry>| {
+        let thread = thread?.path();
+        let stat = fs::read(thread.join("stat"))?;
+        Ok::<_, io::Error>(match stat.rsplit(|byte| *byte == b')').next() {
+            Some([_, b'T' | b't' | b'Z', ..]) => true,
+            _ => FROZEN_IN.contains(&&*fs::read_to_string(thread.join("wchan"))?),
+        })
+    };
+    fs::read_dir(format!("/proc/{pid}/task"))
+        .is_ok_and(|mut threads| threads.all(|thread| is_held(thread).unwrap_or(false)))
+}
+
+/// The word that says whether the gate is open, and the places. The latch lies between them.
 fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
-    page[..page.len().min(Gate::SIZE / size_of::<u64>())].split_first()
+    let ([open, _latch], places) =
+        page[..page.len().min(Gate::SIZE / size_of::<u64>())].split_first_chunk()?;
+    Some((open, places))
 }
 
 /// The owner's side. Dropping it returns once every peer that is inside has left or died.
 pub struct Gate {
     page: Box<dyn Allocation>,
     epoch: Epoch,
+    shutting: Once,
     /// Set once it has been found shut and empty. A name that appears later is of a peer that is turning back.
     is_vacated: AtomicBool,
 }
@@ -71,8 +106,11 @@ impl Gate {
         let no_proc =
             || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
         Gate::works_here().then_some(()).ok_or_else(no_proc)?;
-        let gate = Gate { page, epoch: Epoch::now(), is_vacated: AtomicBool::new(false) };
-        gate.page.words().iter().take(1).for_each(|open| open.store(1, SeqCst));
+        BARRED.get().lock().retain(|gate| !gate.shut());
+        let gate =
+            Gate { page, epoch: Epoch::now(), shutting: Once::new(), is_vacated: AtomicBool::new(false) };
+        let latch = gate.page.span().address().offset(size_of::<u64>());
+        gate.page.words().iter().take(1).for_each(|open| open.store(latch.0, SeqCst));
         Ok(gate)
     }
 
@@ -90,25 +128,48 @@ impl Gate {
 
     /// Lets no more peers in. True once every peer that was inside has left or died, so that dropping it does not wait.
     pub fn shut(&self) -> bool {
-        let Some((open, places)) = places(self.page.words()).filter(|_| self.epoch.is_current()) else {
+        let Some((open, _)) = places(self.page.words()).filter(|_| self.epoch.is_current()) else {
             return true;
         };
-        open.store(0, SeqCst);
-        let is_empty = !places.iter().any(|place| is_alive(place.load(SeqCst), name_of));
+        self.shutting.call_once(|| open.store(0, SeqCst));
+        let is_empty = self.inside().next().is_none();
         self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
+    }
+
+    /// Drops a gate whose peers give their [`Pass`] to each write, and does not wait for those that are stopped.
+    pub fn bar(self) {
+        if self.shut() || mapping::forbid_writes(self.page.span()).is_err() {
+            return;
+        }
+        while !self.inside().all(is_stopped) {
+            thread::sleep(PAUSE);
+        }
+        let mut barred = BARRED.get().lock();
+        if !self.shut() && barred.try_reserve(1).is_ok() {
+            barred.push(self);
+        }
+    }
+
+    /// The pids of the living peers that are inside.
+    fn inside(&self) -> impl Iterator<Item = u64> {
+        let places = places(self.page.words()).map_or(&[][..], |(_, places)| places);
+        places.iter().map(|place| place.load(SeqCst)).filter(|name| is_alive(*name, name_of)).map(pid_in)
     }
 }
 
 impl Drop for Gate {
     fn drop(&mut self) {
         while !self.shut() {
-            thread::sleep(Duration::from_micros(100));
+            thread::sleep(PAUSE);
         }
     }
 }
 
 /// A peer's stay inside a gate.
-pub struct Pass<'a>(&'a AtomicU64);
+pub struct Pass<'a> {
+    place: &'a AtomicU64,
+    latch: RemoteAddress,
+}
 
 impl<'a> Pass<'a> {
     /// Enters the gate whose `page` this is. `None` if it has been shut.
@@ -120,14 +181,18 @@ impl<'a> Pass<'a> {
             |name| places.iter().find(|place| place.compare_exchange(FREE, name, SeqCst, SeqCst).is_ok());
         let full =
             || Status::NoResource.because(format!("{} peers are copying the region already", places.len()));
-        let pass = Pass(OUR_NAME.get().and_then(claim).ok_or_else(full)?);
-        Ok((open.load(SeqCst) != 0).then_some(pass))
+        let place = OUR_NAME.get().and_then(claim).ok_or_else(full)?;
+        Ok(Some(Pass { place, latch: RemoteAddress(open.load(SeqCst)) }).filter(|pass| pass.latch.0 != 0))
+    }
+
+    pub(crate) fn latch(&self) -> RemoteAddress {
+        self.latch
     }
 }
 
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
-        self.0.store(FREE, Release);
+        self.place.store(FREE, Release);
     }
 }
 

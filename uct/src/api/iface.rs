@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use rucx_ucs::Result;
 
+use super::gate::Pass;
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
     Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
@@ -112,7 +113,7 @@ pub trait Am: Iface {
     fn poll(&mut self, out: &mut [Packet]) -> Polled;
 
     /// Keeps a `part` that the last `poll` gave for `ep` readable until the loan is dropped. `None` if it must be
-    /// copied instead. The peer may run out of room to send meanwhile.
+    /// copied instead. The peer can go on sending meanwhile, though perhaps more slowly.
     fn lend(&mut self, _ep: Endpoint, _part: Bytes<'_>) -> Option<Loan> {
         None
     }
@@ -201,6 +202,12 @@ pub trait Cma {
     /// Fills each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces from its place in the peer's memory.
     fn read(&mut self, ep: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()>;
 
-    /// Copies each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces to its place in the peer's memory.
-    fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()>;
+    /// Copies each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces to its place in the peer's memory. With a
+    /// `pass`, it fails and copies nothing more once the peer has [barred](crate::Gate::bar) that gate.
+    fn write(
+        &mut self,
+        ep: Endpoint,
+        pieces: &[(Bytes<'_>, RemoteAddress)],
+        pass: Option<&Pass<'_>>,
+    ) -> Result<()>;
 }

@@ -15,7 +15,7 @@ use rucx_ucs::{Result, Status};
 use rustix::event::{Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::api::{Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Rma, Transport};
+use crate::api::{Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Pass, Rma, Transport};
 use crate::sys::control::peer_gone;
 use crate::sys::{Control, Registrar, calibration, processor};
 use crate::types::endpoints::Endpoints;
@@ -280,8 +280,13 @@ impl Cma for CmaIface {
         self.is_alive(ep).then_some(()).ok_or_else(peer_gone)
     }
 
-    fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()> {
+    fn write(
+        &mut self,
+        ep: Endpoint,
+        pieces: &[(Bytes<'_>, RemoteAddress)],
+        pass: Option<&Pass<'_>>,
+    ) -> Result<()> {
         let pid = self.confirmed_pid(ep)?;
-        if self.is_alive(ep) { vm::write(pid, pieces) } else { Err(peer_gone()) }
+        if self.is_alive(ep) { vm::write(pid, pieces, pass.map(Pass::latch)) } else { Err(peer_gone()) }
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::FromBytes;
 use super::device::Operation;
 use super::spec::{Count, Counters, Spec};
 use super::state::{End, EndId, IfaceId, Item, State};
-use crate::api::{Am, Cma, Iface, Map, Rma};
+use crate::api::{Am, Cma, Iface, Map, Pass, Rma};
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::endpoints::Endpoints;
 use crate::types::span::{append, read_in_process, write_in_process};
@@ -442,7 +442,12 @@ impl Cma for SimIface {
         self.admit_copy(ep, &lengths, |counters| &mut counters.cma_read).map(|()| read_in_process(pieces))
     }
 
-    fn write(&mut self, ep: Endpoint, pieces: &[(Bytes<'_>, RemoteAddress)]) -> Result<()> {
+    fn write(
+        &mut self,
+        ep: Endpoint,
+        pieces: &[(Bytes<'_>, RemoteAddress)],
+        _: Option<&Pass<'_>>,
+    ) -> Result<()> {
         let lengths: Vec<_> = pieces.iter().map(|(piece, _)| piece.len()).collect();
         self.admit_copy(ep, &lengths, |counters| &mut counters.cma_write).map(|()| write_in_process(pieces))
     }

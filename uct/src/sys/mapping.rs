@@ -12,7 +12,7 @@ use rucx_ucs::fork::Fd;
 use rucx_ucs::rcache::Extent;
 use rucx_ucs::{Error, Result, Status};
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::types::Span;
@@ -84,6 +84,12 @@ pub(crate) fn advise(pages: Extent, are_needed: bool) -> rustix::io::Result<()> 
     let hint = if are_needed { Advice::WillNeed } else { Advice::Normal };
     // SAFETY: neither hint changes what the pages hold, and the kernel checks that they are mapped.
     unsafe { mm::madvise(ptr::without_provenance_mut(pages.start), pages.len, hint) }
+}
+
+/// Makes a mapping read-only for this process, and for others that would write to it by cross-memory attach.
+pub(crate) fn forbid_writes(mapping: Span) -> rustix::io::Result<()> {
+    // SAFETY: no byte changes, and a later write of ours would end the process and corrupt nothing.
+    unsafe { mm::mprotect(mapping.start().cast(), mapping.len(), MprotectFlags::READ) }
 }
 
 /// How many children this process has forked. Each has the mappings of its time, for as long as it likes.
