@@ -92,7 +92,8 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
         _ => Burst::No,
     };
     let mut key = SelectKey { remote, burst, ..key };
-    if matches!(remote, Remote::Registered | Remote::Unaided) {
+    // A burst keeps both processors busy either way, so one copy beats two.
+    if burst == Burst::No && matches!(remote, Remote::Registered | Remote::Unaided) {
         key = racing::enter(cx, id, key);
     }
     choose::follow(cx, id, key, length, |cx, key, plan| protocols.fetch(cx, id, rts, key, plan));
