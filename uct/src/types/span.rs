@@ -118,7 +118,7 @@ impl Span {
                 self.start.cast::<u64>().write_unaligned(head);
                 self.start.add(len - 8).cast::<u64>().write_unaligned(tail);
             } else if len != 0 {
-                ptr::copy(source.start, self.start, len);
+                copy(source.start, self.start, len);
             }
         }
         len
@@ -137,6 +137,23 @@ impl Span {
             skip = skip.saturating_sub(source.len);
         }
         copied
+    }
+}
+
+/// As [`ptr::copy`].
+///
+/// Past 2 KiB, glibc uses the processor's string copy. On AMD's, that is up to twenty times slower to a place less than a
+/// line further into its page than the source is. One buffer that starts a page and one from `malloc` lie just so.
+#[inline(never)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    const PIECE: usize = 2 << 10;
+    let ahead = to.addr().wrapping_sub(from.addr());
+    // SAFETY: the caller's promise. Pieces are taken from the front only if `to` does not lie within the source.
+    unsafe {
+        if len <= PIECE || !(1..64).contains(&(ahead % 4096)) || ahead < len {
+            return ptr::copy(from, to, len);
+        }
+        (0..len).step_by(PIECE).for_each(|at| ptr::copy(from.add(at), to.add(at), PIECE.min(len - at)));
     }
 }
 
