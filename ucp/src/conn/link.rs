@@ -8,7 +8,7 @@ use rucx_uct::Method;
 use super::ifaces::Lane;
 use crate::collections::ids;
 use crate::select::{
-    Burst, INLINE, LaneModel, LaneSet, LengthClass, MAPPED, Operation, Plan, Race, Remote, SelectKey,
+    Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Races, Remote, SelectKey,
     Selector, Table, Tables,
 };
 use crate::types::Protocol;
@@ -67,7 +67,7 @@ pub(crate) struct Link {
     /// Maps the peer's device memory. A worker needs none to reach its own.
     pub gpu: Option<Lane>,
     choices: Choices,
-    pub(super) races: Vec<((Operation, LengthClass), Race)>,
+    pub(super) races: Races,
     /// A bit for each shared word of ours that a transfer is using.
     used_words: u128,
     /// How many more long sends count as part of a burst. The first of one finds no other open.
@@ -110,7 +110,7 @@ impl Link {
             rails: None,
             gpu: None,
             choices: Choices::new(tables),
-            races: Vec::new(),
+            races: Races::default(),
             used_words: 0,
             burst_left: 0,
         }

@@ -1,12 +1,12 @@
 //! Timing the long transfers that a peer's direct copies and its messages could both serve.
 
 use super::cx::Cx;
-use crate::request::Op;
-use crate::select::{LengthClass, Operation, Race, Remote, SelectKey, Way};
+use crate::request::{Op, Request, Rma};
+use crate::select::{Entrant, Remote, SelectKey, Transfer, Way};
 use crate::tuning::Scheme;
-use crate::types::RequestId;
+use crate::types::{ConnId, RequestId};
 
-/// Starts timing a receive or a get that `key` would have copied directly, and gives the key to use.
+/// Starts timing a receive, a put or a get that `key` would have copied directly, and gives the key to use.
 pub(crate) fn enter(cx: &mut Cx, id: RequestId, key: SelectKey) -> SelectKey {
     let outpaced = SelectKey { remote: Remote::Outpaced, ..key };
     if way_of(cx, id, [key, outpaced]) == Some(Way::Messages) { outpaced } else { key }
@@ -18,28 +18,30 @@ fn way_of(cx: &mut Cx, id: RequestId, [direct, outpaced]: [SelectKey; 2]) -> Opt
     if link.select(direct, request.end)?.protocol == link.select(outpaced, request.end)?.protocol {
         return None;
     }
-    let (kind, now) = ((direct.op, LengthClass::of(request.end)), cx.clock.now());
-    if !link.races.iter().any(|(of, _)| *of == kind) {
-        link.races.try_reserve_exact(1).ok()?;
-        link.races.push((kind, Race::new(now)));
-    }
-    let (_, race) = link.races.iter_mut().find(|(of, _)| *of == kind)?;
-    Some(race.enter(id, now, |entrant| cx.requests.get(entrant).is_some()))
+    let entrant = entrant(id, request)?;
+    link.races.enter(entrant, cx.clock.now(), |other| cx.requests.get(other).is_some())
 }
 
-/// Notes that all of a request's data has come.
+fn entrant(id: RequestId, request: &Request) -> Option<Entrant> {
+    let transfer = match request.op {
+        Op::Rma { kind: Rma::Put, .. } => Transfer::Put,
+        Op::Rma { kind: Rma::Get { .. }, .. } => Transfer::Get,
+        Op::Rma { .. } => return None,
+        _ => Transfer::Receive,
+    };
+    Some(Entrant { id, transfer, len: request.end })
+}
+
+/// Notes that all of a request's data has reached its place.
 pub(crate) fn finish(cx: &mut Cx, id: RequestId) -> Option<()> {
     let request = cx.requests.get(id)?;
-    let op = if matches!(request.op, Op::Rma { .. }) { Operation::PutGet } else { Operation::Fetch };
-    let races = &mut cx.conns.get_mut(request.conn)?.link.as_mut()?.races;
-    let (_, race) = races.iter_mut().find(|(of, _)| *of == (op, LengthClass::of(request.end)))?;
-    race.finish(id, request.end, || cx.clock.now());
-    Some(())
+    cx.conns.get_mut(request.conn)?.link.as_mut()?.races.finish(entrant(id, request)?, || cx.clock.now())
 }
 
-/// The same, if it has.
-pub(crate) fn finish_if_whole(cx: &mut Cx, id: RequestId) {
-    if cx.requests.get(id).is_some_and(|request| request.done == request.end) {
-        finish(cx, id);
-    }
+/// Notes a reply. A put by messages ends before it has landed, so only a reply after its end shows when it did.
+pub(crate) fn note_reply(cx: &mut Cx, conn: ConnId) -> Option<()> {
+    let peer = cx.conns.get_mut(conn).filter(|peer| peer.one_sided.are_messages_settled())?;
+    let races = &mut peer.link.as_mut()?.races;
+    let put = races.landing.take_if(|put| cx.requests.get(put.id).is_none())?;
+    races.finish(put, || cx.clock.now())
 }

@@ -242,7 +242,7 @@ fn on_reply(
 
 fn end_reply(cx: &mut Cx, conn: ConnId) {
     if let Some(id) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) {
-        racing::finish_if_whole(cx, id);
+        racing::note_reply(cx, conn);
         rts::complete_if_whole(cx, id);
     }
 }

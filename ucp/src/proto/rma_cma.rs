@@ -260,9 +260,7 @@ impl Cma {
             gathered.map_or_else(|| gather(cx, id, selected, plan), Ok)?;
         let is_admitted = |piece: Piece| permit.bounds.admit(piece.at, piece.part.len(), needs).is_ok();
         let is_allowed = blocks.pieces(0..blocks.length()).all(is_admitted);
-        // A put by messages ends before it has landed, so only a get can be timed.
-        let is_lone_get = (needs, selected.burst) == (Access::REMOTE_READ, Burst::No);
-        let raced = if is_lone_get { racing::enter(cx, id, selected) } else { selected };
+        let raced = if selected.burst == Burst::No { racing::enter(cx, id, selected) } else { selected };
         let claim = (is_allowed && raced == selected).then(|| rts::open_claim(cx, conn, GpuUse::None, false));
         let Some(claim) = claim.flatten() else {
             self.ours.remove(&conn);

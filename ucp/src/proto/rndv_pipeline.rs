@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, Offering};
-use crate::conn::{Cx, Payload, Sink, convert, ending, racing, send};
+use crate::conn::{Cx, Payload, Sink, convert, ending, send};
 use crate::datatype;
 use crate::request::{Request, Stage};
 use crate::select::{Estimate, Plan, Query, Remote, SelectKey};
@@ -152,7 +152,6 @@ impl Proto for Pipeline {
 
     fn on_landed(&mut self, cx: &mut Cx, _: ConnId, message: Message, _: &Sink) -> Result<()> {
         if let Message::Data { receive, .. } = message {
-            racing::finish_if_whole(cx, receive);
             rts::complete_if_whole(cx, receive);
             convert::announce(cx, receive);
         }

@@ -11,7 +11,7 @@ use rucx_uct::{Bytes, RemoteAddress, Side};
 
 use super::interface::Step;
 use crate::collections::try_push;
-use crate::conn::{Cx, ending, flow, send};
+use crate::conn::{Cx, ending, flow, racing, send};
 use crate::request::{Op, Request, Stage};
 use crate::select::{Burst, Plan, SelectKey};
 use crate::tuning::Scheme;
@@ -181,5 +181,6 @@ pub(crate) fn complete_if_whole(cx: &mut Cx, id: RequestId) {
     if let Stage::Arriving { synchronous: Some(send) } = request.stage {
         send::post(cx, request.conn, Message::Ack { send, failure: None });
     }
+    racing::finish(cx, id);
     ending::complete(cx, id);
 }

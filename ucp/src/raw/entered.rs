@@ -218,11 +218,22 @@ impl<'a> Entered<'a> {
         call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
     ) -> Result<Started> {
         // SAFETY: the caller's promise.
+        unsafe { self.send_examined(data, |data| Buffer::source(data), user_data()?, call) }
+    }
+
+    #[inline(always)]
+    unsafe fn send_examined(
+        &self,
+        data: Data<'_>,
+        examine: impl FnOnce(Data<'_>) -> Result<Buffer>,
+        user_data: UserData,
+        call: impl FnOnce(&mut State, &mut Buffer, UserData) -> Result<Started>,
+    ) -> Result<Started> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let user_data = user_data()?;
             self.start_on(
                 data,
-                |data| Buffer::source(data),
+                examine,
                 #[inline(always)]
                 move |state, buffer| call(state, buffer, user_data),
             )
@@ -250,16 +261,8 @@ impl<'a> Entered<'a> {
             // SAFETY: the caller's promise.
             data => unsafe { Buffer::source(data) },
         };
-        let user_data = user_data()?;
         // SAFETY: as above.
-        unsafe {
-            self.start_on(
-                data,
-                examine,
-                #[inline(always)]
-                move |state, buffer| call(state, buffer, user_data),
-            )
-        }
+        unsafe { self.send_examined(data, examine, user_data()?, call) }
     }
 
     /// The same for an operation that receives.

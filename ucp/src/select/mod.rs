@@ -14,7 +14,7 @@ pub(crate) use self::cache::{Selector, Tables};
 pub(crate) use self::estimate::{Estimate, INLINE, MAPPED, Query, Registers};
 pub use self::key::{Burst, Delivery, Local, Operation, Registration, Remote, SelectKey};
 pub(crate) use self::lanes::{GpuModel, LaneModel, LaneSet};
-pub(crate) use self::race::{LengthClass, Race, Way};
+pub(crate) use self::race::{Entrant, Races, Transfer, Way};
 pub(crate) use self::table::Plan;
 pub use self::table::{Candidate, Range, Table};
 pub use crate::types::Protocol;

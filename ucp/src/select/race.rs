@@ -1,4 +1,4 @@
-//! Finding out whether a peer's long data comes sooner by direct copies, or in messages.
+//! Finding out whether long data moves between us and a peer sooner by direct copies, or in messages.
 //!
 //! No estimate can tell. A direct copy of a buffer that neither program touches stays within the caches, and is twice as
 //! quick as messages. It is half as quick if the one has just written the data and the other will read it, or if the
@@ -41,10 +41,10 @@ impl Way {
 
 /// Lengths within a factor of four, whose times can be compared.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct LengthClass(u32);
+struct LengthClass(u32);
 
 impl LengthClass {
-    pub fn of(len: usize) -> LengthClass {
+    fn of(len: usize) -> LengthClass {
         LengthClass(len.max(1).ilog2() / 2)
     }
 }
@@ -105,8 +105,60 @@ enum Phase {
     Trial(Lap),
 }
 
-/// The transfers of one kind and class of length, from one peer.
-pub(crate) struct Race {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Transfer {
+    Receive,
+    Put,
+    Get,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Entrant {
+    pub id: RequestId,
+    pub transfer: Transfer,
+    pub len: usize,
+}
+
+impl Entrant {
+    fn kind(self) -> (Transfer, LengthClass) {
+        (self.transfer, LengthClass::of(self.len))
+    }
+}
+
+/// All the races with one peer.
+#[derive(Default)]
+pub(crate) struct Races {
+    all: Vec<((Transfer, LengthClass), Race)>,
+    /// The put that has last gone by messages, until it is known to have landed.
+    pub landing: Option<Entrant>,
+}
+
+impl Races {
+    /// Says which way a transfer is to take, and starts timing it.
+    pub fn enter(&mut self, entrant: Entrant, now: Instant, is_open: impl Fn(RequestId) -> bool) -> Option<Way> {
+        if self.of(entrant).is_none() {
+            self.all.try_reserve_exact(1).ok()?;
+            self.all.push((entrant.kind(), Race::new(now)));
+        }
+        let way = self.of(entrant)?.enter(entrant.id, now, is_open);
+        if (entrant.transfer, way) == (Transfer::Put, Way::Messages) {
+            self.landing = Some(entrant);
+        }
+        Some(way)
+    }
+
+    /// Notes that all of a transfer's bytes are in their place, if it is being timed.
+    pub fn finish(&mut self, entrant: Entrant, now: impl FnOnce() -> Instant) -> Option<()> {
+        self.of(entrant).map(|race| race.finish(entrant.id, entrant.len, now))
+    }
+
+    fn of(&mut self, entrant: Entrant) -> Option<&mut Race> {
+        self.all.iter_mut().find(|(kind, _)| *kind == entrant.kind()).map(|(_, race)| race)
+    }
+}
+
+/// The transfers of one kind and class of length.
+struct Race {
     way: Way,
     phase: Phase,
     count: u64,
@@ -121,14 +173,13 @@ pub(crate) struct Race {
 }
 
 impl Race {
-    pub fn new(now: Instant) -> Race {
+    fn new(now: Instant) -> Race {
         let phase = Phase::Leading { trial: Schedule::SOON, won_at: Pace::UNKNOWN, laps: 0 };
         let (entrants, paces) = (VecDeque::new(), [Pace::UNKNOWN; 2]);
         Race { way: Way::Direct, phase, count: 0, entrants, since: now, lap: None, paces }
     }
 
-    /// Says which way a transfer is to take, and starts timing it.
-    pub fn enter(&mut self, id: RequestId, now: Instant, is_open: impl Fn(RequestId) -> bool) -> Way {
+    fn enter(&mut self, id: RequestId, now: Instant, is_open: impl Fn(RequestId) -> bool) -> Way {
         while self.entrants.front().is_some_and(|&(first, _)| !is_open(first)) {
             self.entrants.pop_front();
         }
@@ -148,8 +199,7 @@ impl Race {
         self.way
     }
 
-    /// Notes that all the `bytes` of a transfer have come, if it is an entrant.
-    pub fn finish(&mut self, id: RequestId, bytes: usize, now: impl FnOnce() -> Instant) {
+    fn finish(&mut self, id: RequestId, bytes: usize, now: impl FnOnce() -> Instant) {
         let Some(place) = self.entrants.iter().position(|&(entrant, _)| entrant == id) else { return };
         let [oldest, its] = [0, place].map(|place| self.entrants[place].1);
         self.entrants.remove(place);

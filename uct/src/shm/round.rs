@@ -242,9 +242,11 @@ impl Round {
             self.tend();
         }
         self.until_tending -= 1;
+        // With something to take, the fetches would only be in its way.
+        let is_idle = !self.was_busy && !self.connections.members().any(|it| it.receiver.has_record());
         let mut is_warming = false;
         for connection in self.connections.members().filter(|it| it.sender.has_cold_lines()) {
-            if connection.attention == Attention::Polled && !connection.receiver.has_record() {
+            if is_idle && connection.attention == Attention::Polled {
                 connection.sender.warm(&mut self.pool, self.ours.pool());
             }
             is_warming = true;

@@ -21,6 +21,9 @@ const PAUSE: Duration = Duration::from_micros(20);
 /// After a burst of so many, with nothing heard since, a progress call is no sign that the sender has paused.
 const STREAM: u32 = 8;
 
+/// The most sends that leave at once for the sake of a caller who has been waiting for each.
+const MOST_UNBATCHED: u8 = 32;
+
 /// From this size on, a write is not worth holding back for the sake of its last segment.
 const UNCORKED: usize = 32 << 10;
 
@@ -67,6 +70,9 @@ pub(super) struct Output {
     /// The messages in the batch, and in the last that left if nothing has been heard since.
     batched: u32,
     last_batched: u32,
+    /// How many batches in a row have had to leave with one message, and how many sends are not to start the next.
+    lone_batches: u8,
+    unbatched: u8,
     /// The last write found the socket's buffer full.
     pub full: bool,
     /// A write failed. The cause is reported by the reading half, after what the peer had sent.
@@ -123,7 +129,7 @@ impl Output {
         let in_burst = self.flushed < self.taken
             || self.last_write.is_some_and(|(last, at)| {
                 (last == round || self.last_batched >= STREAM) && at.elapsed() < PAUSE
-            });
+            }) && self.may_start_batch();
         let before = self.batch.len();
         if let Some((header, total)) = start {
             match method {
@@ -150,6 +156,13 @@ impl Output {
         (start.is_some() || bytes > 0).then_some(Sent { bytes, buffered })
     }
 
+    /// A caller who waits for each send gains nothing by a batch, and pays a progress call for it.
+    fn may_start_batch(&mut self) -> bool {
+        let may_start = self.unbatched == 0;
+        self.unbatched = self.unbatched.saturating_sub(1);
+        may_start
+    }
+
     /// Adds a whole message, whose header has one word, to the batch, if there is one and it has room.
     #[inline(always)]
     pub fn join_batch(&mut self, kind: u8, word: u64, data: Bytes<'_>) -> Option<Seq> {
@@ -167,6 +180,9 @@ impl Output {
     /// Lets everything leave, as far as the socket has room.
     pub fn push(&mut self, socket: &Control, round: Round, spares: &mut Spares) {
         if !self.batch.is_empty() {
+            let is_lone = self.batched == 1 && !self.full;
+            self.lone_batches = if is_lone { MOST_UNBATCHED.min(self.lone_batches + 1) } else { 0 };
+            self.unbatched = self.lone_batches.saturating_sub(1);
             self.write(socket, &[], false, round);
         } else if std::mem::take(&mut self.corked) {
             // Setting the option again is Linux's way to say that nothing follows after all.
