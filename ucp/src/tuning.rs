@@ -62,7 +62,7 @@ static RNDV_SCHEME: Setting<Scheme> = Setting::new(
     "auto",
     "Who copies in a rendezvous: the receiver (get), the sender (put), both, or messages (pipeline). Where the \
      transports cannot do that, it is the pipeline. Over RDMA, the first three all mean a \
-     read by the receiver. With auto, long messages and gets on one host are timed both by direct copies and in \
+     read by the receiver. With auto, long messages, puts and gets on one host are timed both by direct copies and in \
      messages, and take the quicker way.",
 );
 static BCOPY_THRESH: Setting<Auto<Size>> = Setting::new(

@@ -7,7 +7,7 @@ use rucx_ucs::config::Config;
 use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::{Result, Status};
 
-use crate::api::{Am, Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Pass, Rma, Transport};
+use crate::api::{Am, Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Rma, Transport};
 use crate::sys::{Attachment, Control, Ready, Registrar};
 use crate::types::framing::{self, Deframer, MAX_PREAMBLE};
 use crate::types::span::{append, read_in_process, write_in_process};
@@ -231,7 +231,7 @@ impl Cma for LocalIface {
         &mut self,
         _: Endpoint,
         pieces: &[(Bytes<'_>, RemoteAddress)],
-        _: Option<&Pass<'_>>,
+        _: Option<RemoteAddress>,
     ) -> Result<()> {
         write_in_process(pieces);
         Ok(())

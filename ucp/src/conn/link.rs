@@ -8,8 +8,8 @@ use rucx_uct::Method;
 use super::ifaces::Lane;
 use crate::collections::ids;
 use crate::select::{
-    Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Races, Remote, SelectKey,
-    Selector, Table, Tables,
+    Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Races, Remote, SelectKey, Selector, Table,
+    Tables,
 };
 use crate::types::Protocol;
 use crate::wire::MAX_RAILS;

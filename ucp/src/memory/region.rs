@@ -18,7 +18,7 @@ use crate::types::{IfaceId, RegionId};
 use crate::wire::{KEY, PackedKey};
 
 /// Memory that peers may reach. Dropping it revokes its keys, and frees it if rucx allocated it. That waits for a peer
-/// which is in the middle of copying a chunk into it.
+/// which is in the middle of copying a chunk into it, unless that peer is stopped and the memory is the host's.
 pub struct Region {
     context: Arc<Memory>,
     id: RegionId,

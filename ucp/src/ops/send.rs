@@ -194,14 +194,16 @@ pub(crate) fn stream(
     buffer: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
-    let message = Message::Stream { channel: cx.endpoint(ep)?.channel };
+    let (channel, is_cut) =
+        cx.endpoint(ep).map(|endpoint| (endpoint.channel, endpoint.stream_cut.is_some()))?;
+    let message = Message::Stream { channel };
     cx.requests.reserve()?;
     let key = |link: &mut Link, registrations: &Registrations| {
         choose::key(Operation::Stream, buffer, link, registrations)
     };
     let begun = match buffer.len() {
         0 => return Ok(Started::done(0)),
-        1..=STREAM_PIECE => at_once(cx, ep, message, Bytes::EMPTY, buffer, key),
+        1..=STREAM_PIECE if !is_cut => at_once(cx, ep, message, Bytes::EMPTY, buffer, key),
         _ => None,
     };
     follow_up(cx, ep, (begun, buffer.len()), buffer, user_data, || Ok(Op::StreamSend))

@@ -1,9 +1,12 @@
 //! The protocols: one file each, with its cost, its state machine and its abort. None imports another.
 //!
-//! To add one, write its file and give it a line in the table below. `docs/architecture.md` has an example.
+//! To add one, copy `example.rs` and give the copy a line in the table below. `docs/architecture.md` has the steps.
 
 mod batch;
 mod claims;
+// It is only compiled, so that it stays true.
+#[cfg(test)]
+mod example;
 mod help;
 mod interface;
 mod one_sided;

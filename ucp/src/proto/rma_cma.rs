@@ -461,7 +461,7 @@ impl Work {
             return in_calls(pieces, refusal, |pieces| cma.read(lane.ep, pieces));
         }
         let sources = pieces.map(|piece| piece.map(|(here, at): (BytesMut<'_>, _)| (here.bytes(), at)));
-        in_calls(sources, refusal, |pieces| cma.write(lane.ep, pieces, pass.as_ref()))
+        in_calls(sources, refusal, |pieces| cma.write(lane.ep, pieces, pass.as_ref().map(Pass::latch)))
     }
 
     fn release_chunk(&self, cx: &Cx, conn: ConnId, we: Copier, is_copied: bool) -> Standing {

@@ -135,7 +135,12 @@ pub(crate) struct Races {
 
 impl Races {
     /// Says which way a transfer is to take, and starts timing it.
-    pub fn enter(&mut self, entrant: Entrant, now: Instant, is_open: impl Fn(RequestId) -> bool) -> Option<Way> {
+    pub fn enter(
+        &mut self,
+        entrant: Entrant,
+        now: Instant,
+        is_open: impl Fn(RequestId) -> bool,
+    ) -> Option<Way> {
         if self.of(entrant).is_none() {
             self.all.try_reserve_exact(1).ok()?;
             self.all.push((entrant.kind(), Race::new(now)));

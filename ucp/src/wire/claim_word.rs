@@ -3,8 +3,8 @@
 //! It holds a generation, how many chunks each side has claimed, and who is copying. The sender owns it, and
 //! revokes the transfer by moving to the next generation. Whoever stops copying last tells the other.
 //!
-//! One worker of a pair always starts at the front, and the other at the back. Each part of a buffer that is used
-//! again is then copied by the same core as before, and need not be taken from the other's cache.
+//! For a message or a get, one worker of a pair always starts at the front, and the other at the back. Each part of a
+//! buffer that is used again is then copied by the same core as before, and need not be taken from the other's cache.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;

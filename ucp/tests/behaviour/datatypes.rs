@@ -277,6 +277,7 @@ fn a_stream_outlasts_a_faulty_datatype_unless_bytes_have_left(transport: Transpo
     drop(pair.to_b.stream_send(Packed::new(FailsAt(0))));
     assert_same(&pair.finish(to_a.stream_recv_exact(vec![0u8; LARGE])).unwrap().1, &pattern(1, LARGE));
     assert_eq!(status(pair.finish(to_a.stream_recv_exact(vec![0u8; 1]))), Status::ConnectionReset);
+    assert_eq!(status(pair.finish(pair.to_b.stream_send("past the gap"))), Status::ConnectionReset);
     pair.finish(earlier).unwrap();
     assert_eq!(status(pair.finish(pair.to_b.flush())), Status::Io);
 }

@@ -24,16 +24,34 @@ fn send_in_bursts(pair: &Pair, window: u64) {
 }
 
 #[test]
-fn long_messages_try_both_ways_unless_a_scheme_is_set() {
-    for window in [1, 4] {
-        let pair = Pair::new(Transport::Cma);
+fn long_messages_try_both_ways_unless_they_come_in_bursts_or_a_scheme_is_set() {
+    let used = |window, settings| {
+        let pair = Pair::with(Transport::Cma, settings);
         send_in_bursts(&pair, window);
-        let used = protocols_used(&pair);
-        assert!(used.len() > 1 && used.contains(&"rendezvous-pipeline".into()), "{used:?}");
+        protocols_used(&pair)
+    };
+    let (lone, pipeline) = (used(1, &[]), "rendezvous-pipeline".to_owned());
+    assert!(lone.len() > 1 && lone.contains(&pipeline), "{lone:?}");
+    assert!(!used(4, &[]).contains(&pipeline));
+    assert_eq!(used(1, &[("RNDV_SCHEME", "both")]), ["rendezvous-both"]);
+}
 
-        let pair = Pair::with(Transport::Cma, &[("RNDV_SCHEME", "both")]);
-        send_in_bursts(&pair, window);
-        assert_eq!(protocols_used(&pair), ["rendezvous-both"]);
+/// Whichever way wins, the other is tried again, and only a trial that ends leads to that.
+#[test]
+fn long_puts_go_from_direct_copies_to_messages_and_back() {
+    let pair = Pair::new(Transport::Cma);
+    let region = pair.b.context().register(vec![0u8; LARGE], Access::all()).unwrap();
+    let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    let mut data = pattern(1, LARGE);
+    for way in ["cma", "copy", "cma"] {
+        let count = || traffic(&pair.to_b).get(way).copied();
+        let before = count();
+        while count() == before {
+            data[0] = data[0].wrapping_add(1);
+            data = pair.finish(pair.to_b.put(&key, 0, data)).unwrap();
+        }
+        pair.finish(pair.to_b.flush()).unwrap();
+        assert_same(&region.to_vec().unwrap(), &data);
     }
 }
 
@@ -42,11 +60,13 @@ fn long_gets_try_both_ways_and_each_sees_the_put_before_it() {
     let pair = Pair::new(Transport::Cma);
     let region = pair.b.context().register(vec![0u8; LARGE], Access::all()).unwrap();
     let key = RemoteKey::unpack(&region.packed_key()).unwrap();
+    // It shares the connection, and counts the puts apart.
+    let putter = pair.a.connect(pair.b.address()).unwrap();
     for seed in 0..TRANSFERS {
-        let put = pair.to_b.put(&key, 0, pattern(seed, LARGE));
+        let put = putter.put(&key, 0, pattern(seed, LARGE));
         assert_same(&pair.finish(pair.to_b.get(&key, 0, vec![0u8; LARGE])).unwrap(), &pattern(seed, LARGE));
         pair.finish(put).unwrap();
     }
     let sent = traffic(&pair.to_b);
-    assert!(sent["cma"] > TRANSFERS && sent["copy"] > 0, "{sent:?}");
+    assert!(sent["cma"] > 0 && sent["copy"] > 0, "{sent:?}");
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use rucx_ucs::fork::{Epoch, PerProcess};
-use rucx_ucs::sync::Mutex;
+use rucx_ucs::sync::{Mutex, MutexGuard};
 use rucx_ucs::{Result, Status};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
@@ -39,6 +39,13 @@ static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
 /// The barred gates that a stopped peer is still inside. Their addresses must not become writable again.
 static BARRED: PerProcess<Mutex<Vec<Gate>>> = PerProcess::new(Mutex::default);
 
+/// Frees those that are empty by now, and gives the rest.
+fn still_barred() -> MutexGuard<'static, Vec<Gate>> {
+    let mut barred = BARRED.get().lock();
+    barred.retain(|gate| !gate.shut());
+    barred
+}
+
 fn pid_in(name: u64) -> u64 {
     name & ((1 << PID_BITS) - 1)
 }
@@ -62,18 +69,24 @@ fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool
     name != FREE && name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
 }
 
-/// Whether each thread of a process is held between system calls: by a signal, a debugger or its cgroup's freezer.
+/// Whether another process has no thread that could be copying, or about to: each is held by a signal, a debugger or a
+/// cgroup's freezer, or sleeps in some other system call.
 fn is_stopped(pid: u64) -> bool {
     let is_held = |thread: io::Result<fs::DirEntry>| {
         let thread = thread?.path();
-        let stat = fs::read(thread.join("stat"))?;
-        Ok::<_, io::Error>(match stat.rsplit(|byte| *byte == b')').next() {
-            Some([_, b'T' | b't' | b'Z', ..]) => true,
-            _ => FROZEN_IN.contains(&&*fs::read_to_string(thread.join("wchan"))?),
-        })
+        let read = |name| fs::read(thread.join(name)).map(|text| String::from_utf8_lossy(&text).into_owned());
+        let is_other = |number: &str| {
+            number.parse().is_ok_and(|call: libc::c_long| call >= 0 && call != libc::SYS_process_vm_writev)
+        };
+        Ok::<_, io::Error>(
+            read("stat")?.rsplit_once(") ").is_some_and(|(_, state)| state.starts_with(['T', 't', 'Z']))
+                || FROZEN_IN.contains(&&*read("wchan")?)
+                || read("syscall")?.split(' ').next().is_some_and(is_other),
+        )
     };
-    fs::read_dir(format!("/proc/{pid}/task"))
-        .is_ok_and(|mut threads| threads.all(|thread| is_held(thread).unwrap_or(false)))
+    pid != u64::from(std::process::id())
+        && fs::read_dir(format!("/proc/{pid}/task"))
+            .is_ok_and(|mut threads| threads.all(|thread| is_held(thread).unwrap_or(false)))
 }
 
 /// The word that says whether the gate is open, and the places. The latch lies between them.
@@ -106,7 +119,7 @@ impl Gate {
         let no_proc =
             || Status::Unsupported.because("without /proc, a dead peer cannot be told from a slow one");
         Gate::works_here().then_some(()).ok_or_else(no_proc)?;
-        BARRED.get().lock().retain(|gate| !gate.shut());
+        drop(still_barred());
         let gate =
             Gate { page, epoch: Epoch::now(), shutting: Once::new(), is_vacated: AtomicBool::new(false) };
         let latch = gate.page.span().address().offset(size_of::<u64>());
@@ -136,16 +149,21 @@ impl Gate {
         self.is_vacated.fetch_or(is_empty, SeqCst) || is_empty
     }
 
-    /// Drops a gate whose peers give their [`Pass`] to each write, and does not wait for those that are stopped.
+    /// Drops a gate whose peers give its latch to each write, and does not wait for those that are stopped.
     pub fn bar(self) {
-        if self.shut() || mapping::forbid_writes(self.page.span()).is_err() {
-            return;
-        }
-        while !self.inside().all(is_stopped) {
-            thread::sleep(PAUSE);
-        }
-        let mut barred = BARRED.get().lock();
-        if !self.shut() && barred.try_reserve(1).is_ok() {
+        let is_left_to_stopped_peers = || {
+            while !self.shut() && !self.inside().all(is_stopped) {
+                thread::sleep(PAUSE);
+            }
+            !self.shut()
+        };
+        // A peer that runs may finish its chunk, since a later one may have been copied already. The second wait is for
+        // one that has gone on just then.
+        let is_barred = is_left_to_stopped_peers()
+            && mapping::forbid_writes(self.page.span()).is_ok()
+            && is_left_to_stopped_peers();
+        let mut barred = still_barred();
+        if is_barred && barred.try_reserve(1).is_ok() {
             barred.push(self);
         }
     }
@@ -185,7 +203,8 @@ impl<'a> Pass<'a> {
         Ok(Some(Pass { place, latch: RemoteAddress(open.load(SeqCst)) }).filter(|pass| pass.latch.0 != 0))
     }
 
-    pub(crate) fn latch(&self) -> RemoteAddress {
+    /// What to give each `Cma::write`.
+    pub fn latch(&self) -> RemoteAddress {
         self.latch
     }
 }
@@ -200,7 +219,23 @@ impl Drop for Pass<'_> {
 mod tests {
     use std::process::Command;
 
+    use rustix::process::{Signal, kill_process};
+
     use super::*;
+
+    #[test]
+    fn a_process_is_stopped_only_while_it_cannot_run() {
+        let mut child = Command::new("sh").args(["-c", "while :; do :; done"]).spawn().unwrap();
+        let (pid, id) = (Pid::from_child(&child), child.id().into());
+        let becomes = |signal, stopped| {
+            kill_process(pid, signal).unwrap();
+            (0..100_000).inspect(|_| thread::sleep(PAUSE)).any(|_| is_stopped(id) == stopped)
+        };
+        let changes = [becomes(Signal::STOP, true), becomes(Signal::CONT, false)];
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!((changes, is_stopped(std::process::id().into())), ([true; 2], false));
+    }
 
     #[test]
     fn a_peer_is_not_taken_for_dead_when_no_descriptor_is_left() {

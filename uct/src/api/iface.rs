@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 
 use rucx_ucs::Result;
 
-use super::gate::Pass;
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
     Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
@@ -202,12 +201,12 @@ pub trait Cma {
     /// Fills each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces from its place in the peer's memory.
     fn read(&mut self, ep: Endpoint, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result<()>;
 
-    /// Copies each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces to its place in the peer's memory. With a
-    /// `pass`, it fails and copies nothing more once the peer has [barred](crate::Gate::bar) that gate.
+    /// Copies each of at most [`MAX_CMA_IOV`](crate::MAX_CMA_IOV) pieces to its place in the peer's memory. With the
+    /// `latch` of a [`Pass`](crate::Pass), it fails and copies no more once the peer has barred that gate.
     fn write(
         &mut self,
         ep: Endpoint,
         pieces: &[(Bytes<'_>, RemoteAddress)],
-        pass: Option<&Pass<'_>>,
+        latch: Option<RemoteAddress>,
     ) -> Result<()>;
 }

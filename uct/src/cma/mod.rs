@@ -15,7 +15,7 @@ use rucx_ucs::{Result, Status};
 use rustix::event::{Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::api::{Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Pass, Rma, Transport};
+use crate::api::{Cma, Component, DomainAttr, Iface, Map, MemoryDomain, Rma, Transport};
 use crate::sys::control::peer_gone;
 use crate::sys::{Control, Registrar, calibration, processor};
 use crate::types::endpoints::Endpoints;
@@ -284,9 +284,9 @@ impl Cma for CmaIface {
         &mut self,
         ep: Endpoint,
         pieces: &[(Bytes<'_>, RemoteAddress)],
-        pass: Option<&Pass<'_>>,
+        latch: Option<RemoteAddress>,
     ) -> Result<()> {
         let pid = self.confirmed_pid(ep)?;
-        if self.is_alive(ep) { vm::write(pid, pieces, pass.map(Pass::latch)) } else { Err(peer_gone()) }
+        if self.is_alive(ep) { vm::write(pid, pieces, latch) } else { Err(peer_gone()) }
     }
 }

@@ -63,6 +63,12 @@ impl Connection {
     }
 
     /// Notes that the message just taken answered ours.
+    /// Whether an idle poll should fetch lines for its next message.
+    #[inline(always)]
+    pub fn is_worth_warming(&self) -> bool {
+        self.sender.has_cold_lines() && self.attention == Attention::Polled
+    }
+
     #[inline(always)]
     pub fn note_answer(&mut self) {
         self.streak.restart(self.sender.next_cell(), self.receiver.count());

@@ -217,11 +217,13 @@ impl Round {
             return self.take_rest(out, 0, 0, false);
         }
         self.was_busy = false;
+        let mut may_warm = false;
         for connection in self.connections.members() {
+            may_warm |= connection.is_worth_warming();
             self.owes_hanging_back |=
                 connection.streak.catch_up(connection.sender.next_cell(), connection.receiver.count());
         }
-        if self.owes_hanging_back {
+        if self.owes_hanging_back | may_warm {
             self.stir();
         }
         Polled::NOTHING
@@ -245,10 +247,8 @@ impl Round {
         // With something to take, the fetches would only be in its way.
         let is_idle = !self.was_busy && !self.connections.members().any(|it| it.receiver.has_record());
         let mut is_warming = false;
-        for connection in self.connections.members().filter(|it| it.sender.has_cold_lines()) {
-            if is_idle && connection.attention == Attention::Polled {
-                connection.sender.warm(&mut self.pool, self.ours.pool());
-            }
+        for connection in self.connections.members().filter(|it| is_idle && it.is_worth_warming()) {
+            connection.sender.warm(&mut self.pool, self.ours.pool());
             is_warming = true;
         }
         if !is_warming {

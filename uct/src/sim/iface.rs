@@ -12,7 +12,7 @@ use zerocopy::FromBytes;
 use super::device::Operation;
 use super::spec::{Count, Counters, Spec};
 use super::state::{End, EndId, IfaceId, Item, State};
-use crate::api::{Am, Cma, Iface, Map, Pass, Rma};
+use crate::api::{Am, Cma, Iface, Map, Rma};
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::endpoints::Endpoints;
 use crate::types::span::{append, read_in_process, write_in_process};
@@ -446,7 +446,7 @@ impl Cma for SimIface {
         &mut self,
         ep: Endpoint,
         pieces: &[(Bytes<'_>, RemoteAddress)],
-        _: Option<&Pass<'_>>,
+        _: Option<RemoteAddress>,
     ) -> Result<()> {
         let lengths: Vec<_> = pieces.iter().map(|(piece, _)| piece.len()).collect();
         self.admit_copy(ep, &lengths, |counters| &mut counters.cma_write).map(|()| write_in_process(pieces))

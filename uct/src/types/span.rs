@@ -341,3 +341,23 @@ impl RemoteAddress {
         RemoteAddress(self.0.wrapping_add(bytes as u64))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_copy_moves_the_same_bytes_wherever_its_ends_lie() {
+        let bytes: Vec<u8> = (0..40_000u32).map(|at| (at % 251) as u8).collect();
+        for len in [2048, 2049, 4096, 9001] {
+            // With and without overlap, in both directions.
+            for to in (0..=6).flat_map(|page| [0, 1, 16, 63, 64].map(|ahead| page * 4096 + ahead)) {
+                let (mut copied, mut expected, from) = (bytes.clone(), bytes.clone(), 3 * 4096);
+                let all = BytesMut::of(&mut copied);
+                all.skip(to).copy_from(all.bytes().skip(from).take(len));
+                expected.copy_within(from..from + len, to);
+                assert!(copied == expected, "{len} bytes to {to}");
+            }
+        }
+    }
+}

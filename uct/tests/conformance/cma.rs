@@ -74,7 +74,7 @@ fn a_write_copies_nothing_once_its_gate_is_barred() {
     let page = end.transport.iface().map().unwrap().attach(end.ep, &gate.packed_key()).unwrap();
     let pass = Pass::enter(&page).unwrap().unwrap();
     let (to, (ep, cma)) = (BytesMut::of(&mut target).address(), cma(copier.end(DIALER)));
-    let mut write = |byte| cma.write(ep, &[(Bytes::of(&[byte]), to)], Some(&pass));
+    let mut write = |byte| cma.write(ep, &[(Bytes::of(&[byte]), to)], Some(pass.latch()));
     write(1).unwrap();
     let barring = std::thread::spawn(|| gate.bar());
     while write(1).is_ok() {
