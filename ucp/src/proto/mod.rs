@@ -6,6 +6,7 @@ mod batch;
 mod claims;
 // It is only compiled, so that it stays true.
 #[cfg(test)]
+#[allow(dead_code)]
 mod example;
 mod help;
 mod interface;
