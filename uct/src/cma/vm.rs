@@ -78,3 +78,20 @@ unsafe fn copy(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mapping::{Mapping, Placement, forbid_writes};
+
+    #[test]
+    fn a_write_copies_nothing_once_its_latch_is_read_only() {
+        let (page, mut target) = (Mapping::private(1, Placement::ANYWHERE).unwrap(), [0]);
+        let (to, latch) = (BytesMut::of(&mut target).address(), Some(page.span().address()));
+        let put = |byte| write(Pid(std::process::id()), &[(Bytes::of(&[byte]), to)], latch);
+        put(1).unwrap();
+        forbid_writes(page.span()).unwrap();
+        assert!(put(2).is_err());
+        assert_eq!(std::hint::black_box(target), [1]);
+    }
+}

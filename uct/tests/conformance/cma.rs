@@ -62,25 +62,3 @@ fn writes_reach_the_peers_memory_until_it_has_gone() {
         assert!(target == ours);
     }
 }
-
-/// The other implementations copy within one process, which cannot find itself stopped.
-#[test]
-fn a_write_copies_nothing_once_its_gate_is_barred() {
-    let of =
-        |component| pairs(|_| true).into_iter().find(|pair| pair.domain.component() == component).unwrap();
-    let (mut shm, mut copier, mut target) = (of("shm"), of("cma"), [0]);
-    let gate = Gate::open(shm.domain.allocate(Gate::SIZE, Placement::ANYWHERE).unwrap()).unwrap();
-    let end = shm.end(DIALER);
-    let page = end.transport.iface().map().unwrap().attach(end.ep, &gate.packed_key()).unwrap();
-    let pass = Pass::enter(&page).unwrap().unwrap();
-    let (to, (ep, cma)) = (BytesMut::of(&mut target).address(), cma(copier.end(DIALER)));
-    let mut write = |byte| cma.write(ep, &[(Bytes::of(&[byte]), to)], Some(pass.latch()));
-    write(1).unwrap();
-    let barring = std::thread::spawn(|| gate.bar());
-    while write(1).is_ok() {
-        std::thread::yield_now();
-    }
-    assert!(write(2).is_err() && target == [1] && !barring.is_finished());
-    drop(pass);
-    barring.join().unwrap();
-}
