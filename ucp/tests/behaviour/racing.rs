@@ -13,10 +13,12 @@ fn protocols_used(pair: &Pair) -> Vec<String> {
 
 fn send_in_bursts(pair: &Pair, window: u64) {
     for first in (0..TRANSFERS).step_by(window as usize) {
-        let start = |seed| {
-            (seed, pair.b.recv(Tag(1), vec![0u8; LARGE]), pair.to_b.send(Tag(1), pattern(seed, LARGE)))
-        };
-        for (seed, receive, send) in (first..first + window).map(start).collect::<Vec<_>>() {
+        // No send can end before its receive has been posted, so they are all open together.
+        let sends: Vec<_> = (first..first + window)
+            .map(|seed| (seed, pair.to_b.send(Tag(1), pattern(seed, LARGE))))
+            .collect();
+        for (seed, send) in sends {
+            let receive = pair.b.recv(Tag(1), vec![0u8; LARGE]);
             assert_same(&pair.finish(receive).unwrap().1, &pattern(seed, LARGE));
             pair.finish(send).unwrap();
         }
