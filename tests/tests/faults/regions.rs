@@ -369,8 +369,8 @@ fn unmapping_does_not_wait_for_a_peer_that_is_stopped_in_a_put() {
     const LONG: usize = 4 << 20;
     const ROUNDS: usize = 20;
     alone(|| {
-        let ours = worker(Transport::Shm);
-        let (peer, _endpoint) = meet(&ours, Transport::Shm, |line, endpoint| {
+        let ours = worker(Transport::Cma);
+        let (peer, _endpoint) = meet(&ours, Transport::Cma, |line, endpoint| {
             let data = Arc::new(vec![1u8; LONG]);
             for _ in 0..ROUNDS {
                 let key = hear_key(line);
@@ -380,6 +380,7 @@ fn unmapping_does_not_wait_for_a_peer_that_is_stopped_in_a_put() {
                         .and_then(|_| finish(endpoint.flush()))
                 };
                 put().unwrap();
+                assert!(crate::support::traffic(&endpoint).contains_key("cma"));
                 line.tell(b"");
                 assert_eq!(
                     std::iter::repeat_with(put).find_map(Result::err).unwrap().status(),
