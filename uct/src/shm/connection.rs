@@ -62,13 +62,13 @@ impl Connection {
         self.streak.is_dialogue(self.sender.next_cell())
     }
 
-    /// Notes that the message just taken answered ours.
     /// Whether an idle poll should fetch lines for its next message.
     #[inline(always)]
     pub fn is_worth_warming(&self) -> bool {
         self.sender.has_cold_lines() && self.attention == Attention::Polled
     }
 
+    /// Notes that the message just taken answered ours.
     #[inline(always)]
     pub fn note_answer(&mut self) {
         self.streak.restart(self.sender.next_cell(), self.receiver.count());
