@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rucx_ucs::config::Config;
 use rucx_ucs::tree::{self, Dir, Published, Source, escape};
-use rucx_ucs::{Error, Result, Status, barrier, log, service};
+use rucx_ucs::{Result, Status, barrier, log, service};
 use rucx_uct::{Domain, Network, Reach, TLS};
 
 use crate::memory::Memory;
@@ -28,7 +28,6 @@ impl Shared {
     /// Opens the transports that `config` allows. `remind` is as in [`Memory`].
     pub fn new(config: Config, name: Option<&str>, remind: fn()) -> Result<Arc<Shared>> {
         static MADE: AtomicU32 = AtomicU32::new(0);
-        Error::prepare();
         log::init(&config);
         barrier::prepare();
         service::pin(&config)?;

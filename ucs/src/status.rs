@@ -1,6 +1,8 @@
 //! Why an operation failed: a status that programs match on, and a cause that people read.
+#![allow(unsafe_code)]
 
-use std::sync::{Arc, LazyLock};
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::{fmt, io};
 
 macro_rules! statuses {
@@ -21,6 +23,12 @@ macro_rules! statuses {
             pub const fn text(self) -> &'static str {
                 match self {
                     $(Status::$name => $text,)*
+                }
+            }
+
+            const fn without_cause(self) -> &'static Failure {
+                match self {
+                    $(Status::$name => &Failure { status: Status::$name, cause: None },)*
                 }
             }
         }
@@ -65,25 +73,28 @@ impl Status {
     /// An error of this kind that names its cause.
     #[cold]
     pub fn because(self, cause: impl Into<String>) -> Error {
-        Error(Arc::new(Failure { status: self, cause: Some(cause.into()) }))
+        let failure = Arc::into_raw(Arc::new(Failure { status: self, cause: Some(cause.into()) }));
+        // SAFETY: an `Arc` does not point to null.
+        Error(unsafe { NonNull::new_unchecked(failure.cast_mut()) })
     }
 }
 
 /// A failure. Cloning is cheap, since one lost peer fails many requests.
 // One word, so that results travel in registers: copying a wider one stalls behind a store to a peer's ring.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error(Arc<Failure>);
+// With a cause, it holds a count of an `Arc`. Without, it points to a constant: that needs no memory, and threads that
+// meet a full queue do not contend for a count.
+pub struct Error(NonNull<Failure>);
+
+// SAFETY: it is an `Arc<Failure>` or a `&'static Failure`.
+unsafe impl Send for Error {}
+// SAFETY: as above.
+unsafe impl Sync for Error {}
 
 #[derive(Debug, PartialEq, Eq)]
 struct Failure {
     status: Status,
     cause: Option<String>,
 }
-
-/// An error for each status, with no cause.
-static PLAIN: LazyLock<Vec<Error>> = LazyLock::new(|| {
-    Status::ALL.iter().map(|&status| Error(Arc::new(Failure { status, cause: None }))).collect()
-});
 
 /// The result of a rucx call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -92,12 +103,13 @@ impl Error {
     /// The kind of failure.
     #[inline]
     pub fn status(&self) -> Status {
-        self.0.status
+        self.failure().status
     }
 
-    /// Makes sure that turning a status into an error allocates nothing, as when memory has run out.
-    pub fn prepare() {
-        LazyLock::force(&PLAIN);
+    #[inline]
+    fn failure(&self) -> &Failure {
+        // SAFETY: it is a constant, or our count keeps it.
+        unsafe { self.0.as_ref() }
     }
 
     /// A failed system call. `action` completes "cannot ...".
@@ -123,10 +135,44 @@ impl Error {
     }
 }
 
+impl Clone for Error {
+    fn clone(&self) -> Error {
+        if self.failure().cause.is_some() {
+            // SAFETY: one with a cause came from `Arc::into_raw`, and we hold a count.
+            unsafe { Arc::increment_strong_count(self.0.as_ptr()) };
+        }
+        Error(self.0)
+    }
+}
+
+impl Drop for Error {
+    #[cold]
+    fn drop(&mut self) {
+        if self.failure().cause.is_some() {
+            // SAFETY: as for `clone`.
+            unsafe { Arc::decrement_strong_count(self.0.as_ptr()) };
+        }
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Error) -> bool {
+        self.failure() == other.failure()
+    }
+}
+
+impl Eq for Error {}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Error").field(self.failure()).finish()
+    }
+}
+
 impl From<Status> for Error {
     #[cold]
     fn from(status: Status) -> Error {
-        PLAIN[Status::ALL.iter().take_while(|other| **other != status).count()].clone()
+        Error(status.without_cause().into())
     }
 }
 
@@ -138,8 +184,26 @@ impl From<std::collections::TryReserveError> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.cause.as_deref().unwrap_or(self.status().text()))
+        f.write_str(self.failure().cause.as_deref().unwrap_or(self.status().text()))
     }
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clone_outlives_its_error_and_equals_only_its_like() {
+        let errors = || [Status::Busy.into(), Status::Io.into(), Status::Busy.because("it is taken")];
+        let clones: [Error; 3] = errors().clone();
+        assert_eq!(
+            clones.each_ref().map(Error::to_string),
+            ["Device is busy", "Input/output error", "it is taken"]
+        );
+        for (index, error) in errors().iter().enumerate() {
+            assert_eq!(clones.each_ref().map(|clone| clone == error), [0, 1, 2].map(|other| other == index));
+        }
+    }
+}

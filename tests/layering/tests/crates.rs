@@ -45,6 +45,7 @@ fn ucs() {
         "rare.rs",
         "rcache/userfault.rs",
         "sync.rs",
+        "status.rs",
         "sys.rs",
         "tsan.rs",
     ];

@@ -14,7 +14,7 @@ pub(crate) type Guest = (WorkerId, ConnId);
 /// The gate lasts from the first guest's coming until the last has gone. Dropping it waits for those that are
 /// writing, unless they are stopped.
 #[derive(Default)]
-pub(super) struct Guests {
+pub(crate) struct Guests {
     gate: Option<Gate>,
     guests: Vec<Guest>,
 }
@@ -40,6 +40,11 @@ impl Guests {
     pub fn dismiss(&mut self, guest: Guest) {
         self.guests.retain(|other| *other != guest);
         self.free_if_unused();
+    }
+
+    /// Whether a guest that is writing could still be stopped short of the end, and then be barred.
+    pub fn may_fall_short(&self) -> bool {
+        self.gate.as_ref().is_some_and(|gate| !gate.has_only_peers_that_finish())
     }
 
     fn free_if_unused(&mut self) {

@@ -124,9 +124,13 @@ impl Regions {
         entries.values().for_each(|entry| entry.guests.lock().dismiss(guest));
     }
 
-    /// Lends `use_it` a region of the host's memory.
-    pub fn lend<T>(&self, id: RegionId, use_it: impl FnOnce(Window<'_>) -> Result<T>) -> Result<T> {
-        self.with(id, |entry| use_it(entry?.on_host()?.window()))
+    /// Lends `use_it` a region of the host's memory, with its guests.
+    pub fn lend<T>(
+        &self,
+        id: RegionId,
+        use_it: impl FnOnce(Window<'_>, &Mutex<Guests>) -> Result<T>,
+    ) -> Result<T> {
+        self.with(id, |entry| entry?.on_host().and_then(|entry| use_it(entry.window(), &entry.guests)))
     }
 
     /// Lets `fill` write some of the `len` bytes at `at`, and say how many. They are there once they are all written.

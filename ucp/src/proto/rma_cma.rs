@@ -19,9 +19,9 @@ use super::batch::{Batch, gather};
 use super::help::{Helper, Share};
 use super::interface::{Proto, Reason, Release, Step, Taken};
 use super::{claims, one_sided, rts};
-use crate::access::{Access, Bounds};
+use crate::access::{Access, Bounds, Window};
 use crate::collections::try_push;
-use crate::conn::{Connection, Cx, Payload, Sink, Wants, ending, failure, racing, replies, send};
+use crate::conn::{Connection, Cx, Lane, Payload, Sink, Wants, ending, failure, racing, replies, send};
 use crate::datatype::HeapBuf;
 use crate::memory::{Answer, Memory, Permit, RemoteKey};
 use crate::request::{Op, Request, Rma};
@@ -67,8 +67,8 @@ enum Phase {
 pub(crate) struct Cma {
     ours: FxHashMap<ConnId, Phase>,
     helpers: FxHashMap<ConnId, Helper>,
-    /// The latest batch that each peer has offered a share of.
-    theirs: FxHashMap<ConnId, Work>,
+    /// The latest batch that each peer has offered a share of, and where our last chunk of it ended.
+    theirs: FxHashMap<ConnId, (Work, usize)>,
     /// The keys whose owners have yet to answer.
     asked: FxHashMap<ConnId, RemoteKey>,
     /// The peers that have asked for gates of ours, with where to give those up.
@@ -149,7 +149,7 @@ impl Proto for Cma {
             }
             (Message::Help { region, needs, claim: Some(claim) }, Sink::Heap(blocks, _)) => {
                 self.theirs.try_reserve(1)?;
-                self.theirs.insert(conn, Work { region, needs, blocks: Blocks::decode(blocks)?, claim });
+                self.theirs.insert(conn, (Work { region, needs, blocks: Blocks::decode(blocks)?, claim }, 0));
                 self.make_due(conn, TARGET)
             }
             _ => Ok(()),
@@ -396,25 +396,24 @@ impl Cma {
         Ok(())
     }
 
-    /// Copies a chunk of a peer's batch, checking each piece as it would a message. `None` if none was left.
+    /// Copies a chunk of a peer's batch. `None` if none was left.
     fn help(&mut self, cx: &mut Cx, conn: ConnId) -> Option<Standing> {
-        let work = self.theirs.get(&conn)?;
+        let (work, helped_to) = self.theirs.get_mut(&conn)?;
         let peer = cx.conns.get(conn).filter(|peer| !peer.is_deaf());
         let lane = peer.and_then(|peer| peer.link.as_ref()?.copier);
         let (mut is_claimed, mut refusal) = (false, None);
-        let copied = cx.memory.clone().regions.lend(work.region, |window| {
+        let copied = cx.memory.clone().regions.lend(work.region, |window, guests| {
             let claimed = lane.and_then(|lane| Some((lane, work.claim_chunk(cx, conn, TARGET)?)));
             let (lane, chunk) = claimed.ok_or(Status::NoElem)?;
-            let pieces = work.blocks.pieces(chunk);
             is_claimed = true;
-            let cma = cx.ifaces.get_mut(lane.iface).cma().ok_or(Status::Unsupported)?;
-            if work.needs == Access::REMOTE_WRITE {
-                let sinks = pieces.map(|piece| Ok((window.write(piece.at, piece.part.len())?, piece.buffer)));
-                in_calls(sinks, &mut refusal, |pieces| cma.read(lane.ep, pieces))
-            } else {
-                let sources =
-                    pieces.map(|piece| Ok((window.read(piece.at, piece.part.len())?, piece.buffer)));
-                in_calls(sources, &mut refusal, |pieces| cma.write(lane.ep, pieces, None))
+            work.copy_at_target(cx, lane, &window, chunk.clone(), &mut refusal)?;
+            // The initiator could be stopped before it writes the chunk before ours, and be barred by an unmapping.
+            let follows_theirs = std::mem::replace(helped_to, chunk.end) != chunk.start;
+            match work.unfinished_before(cx, conn, &chunk).filter(|_| follows_theirs) {
+                Some(gap) if guests.lock().may_fall_short() => {
+                    work.copy_at_target(cx, lane, &window, gap, &mut refusal)
+                }
+                _ => Ok(()),
             }
         });
         if !is_claimed {
@@ -442,6 +441,35 @@ impl Work {
         claim(self.claim, rts::word(cx, conn, self.claim, we)?, we, self.blocks.chunks())
     }
 
+    /// The start of the put that `ours` begins in, as far as it lies in a chunk that the initiator still holds.
+    fn unfinished_before(&self, cx: &Cx, conn: ConnId, ours: &Range<usize>) -> Option<Range<usize>> {
+        let (word, chunks) = (rts::word(cx, conn, self.claim, TARGET)?, self.blocks.chunks());
+        let is_held =
+            self.needs == Access::REMOTE_WRITE && self.claim.is_held_before(word, INITIATOR, chunks, ours);
+        let before = self.blocks.pieces(ours.clone()).next().filter(|_| is_held)?.part.start;
+        Some(self.claim.chunk_before(chunks, ours).start.max(ours.start - before)..ours.start)
+    }
+
+    /// Copies `part` of a peer's batch, checking each piece as a message would be.
+    fn copy_at_target(
+        &self,
+        cx: &mut Cx,
+        lane: Lane,
+        window: &Window<'_>,
+        part: Range<usize>,
+        refusal: &mut Option<Error>,
+    ) -> Result<()> {
+        let (cma, pieces) =
+            (cx.ifaces.get_mut(lane.iface).cma().ok_or(Status::Unsupported)?, self.blocks.pieces(part));
+        if self.needs == Access::REMOTE_WRITE {
+            let sinks = pieces.map(|piece| Ok((window.write(piece.at, piece.part.len())?, piece.buffer)));
+            in_calls(sinks, refusal, |pieces, _| cma.read(lane.ep, pieces))
+        } else {
+            let sources = pieces.map(|piece| Ok((window.read(piece.at, piece.part.len())?, piece.buffer)));
+            in_calls(sources, refusal, |pieces, _| cma.write(lane.ep, pieces, None))
+        }
+    }
+
     /// Copies a chunk of our own `requests`: to the peer if we have a `pass`, and otherwise from it.
     fn copy(
         &self,
@@ -458,10 +486,12 @@ impl Work {
             Ok((memory.ok_or(Status::NoElem)?.skip(part.start).take(part.len()), at))
         });
         if pass.is_none() {
-            return in_calls(pieces, refusal, |pieces| cma.read(lane.ep, pieces));
+            return in_calls(pieces, refusal, |pieces, _| cma.read(lane.ep, pieces));
         }
         let sources = pieces.map(|piece| piece.map(|(here, at): (BytesMut<'_>, _)| (here.bytes(), at)));
-        in_calls(sources, refusal, |pieces| cma.write(lane.ep, pieces, pass.as_ref().map(Pass::latch)))
+        in_calls(sources, refusal, |pieces, is_last| {
+            cma.write(lane.ep, pieces, pass.as_ref().map(|pass| pass.latch(is_last)))
+        })
     }
 
     fn release_chunk(&self, cx: &Cx, conn: ConnId, we: Copier, is_copied: bool) -> Standing {
@@ -495,17 +525,18 @@ fn note_copying(cx: &mut Cx, conn: ConnId, is_copying: bool) {
     }
 }
 
-/// Gives `call` the pieces, as many at a time as it takes. Its own failure is also kept as the `refusal`.
+/// Gives `call` the pieces, as many at a time as it takes, and says which are the last. Its own failure is also kept as the `refusal`.
 fn in_calls<T>(
     pieces: impl Iterator<Item = Result<(T, RemoteAddress)>>,
     refusal: &mut Option<Error>,
-    mut call: impl FnMut(&[(T, RemoteAddress)]) -> Result<()>,
+    mut call: impl FnMut(&[(T, RemoteAddress)], bool) -> Result<()>,
 ) -> Result<()> {
     let (mut pieces, mut some) = (pieces.peekable(), ArrayVec::<_, MAX_CMA_IOV>::new());
     while let Some(piece) = pieces.next() {
         some.push(piece?);
-        if some.is_full() || pieces.peek().is_none() {
-            call(&some).inspect_err(|error| *refusal = Some(error.clone()))?;
+        let is_last = pieces.peek().is_none();
+        if some.is_full() || is_last {
+            call(&some, is_last).inspect_err(|error| *refusal = Some(error.clone()))?;
             some.clear();
         }
     }

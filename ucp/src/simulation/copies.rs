@@ -209,6 +209,35 @@ fn unmapping_waits_for_a_peer_that_is_writing_and_holds_no_lock_meanwhile() {
 }
 
 #[test]
+fn a_target_leaves_no_gap_for_an_initiator_that_may_be_stopped_before_its_write() {
+    // Which of its system calls the initiator has begun, if any, and how much the target then copies.
+    for (begun_is_last, by_target) in [(None, LEN), (Some(false), LEN), (Some(true), LEN / 2)] {
+        let (mut pair, source) = (Pair::new(), TestBuffer::holding(data(1, LEN)));
+        let area = pair.used_area();
+        let (target, before) = (area.target(WORD), pair.copied());
+        let Answer::Yes(permit) = target.1.answer() else { panic!("it has no permit") };
+        // The test plays the initiator, with the claim that the word's next transfer will have.
+        let claim = ClaimWord::open(&AtomicU64::new(pair.word().load(Relaxed)), 0, true);
+        pair.start(Direction::Put, &target, &source);
+        let pass = Pass::enter(&permit.gate).unwrap().unwrap();
+        assert!(claim.claim_in_order(pair.word(), Copier::Sender, Chunks::new(LEN, false)).is_some());
+        if let Some(is_last) = begun_is_last {
+            let cx = &mut pair.workers[INITIATOR].state.cx;
+            let lane = cx.link(pair.conn).unwrap().copier.unwrap();
+            cx.ifaces
+                .get_mut(lane.iface)
+                .cma()
+                .unwrap()
+                .write(lane.ep, &[], Some(pass.latch(is_last)))
+                .unwrap();
+        }
+        pair.turn(TARGET);
+        assert_eq!(pair.copied() - before, by_target);
+        assert!(area.contents(&pair.workers[TARGET]).ends_with(&data(1, LEN)[LEN - by_target..]));
+    }
+}
+
+#[test]
 fn a_forced_close_waits_for_a_target_that_has_stopped_in_its_chunk_and_nothing_overtakes_that() {
     let (mut pair, source, short) = (Pair::new(), TestBuffer::blank(LEN), TestBuffer::holding(data(2, WORD)));
     let area = pair.used_area();

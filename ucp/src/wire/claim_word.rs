@@ -153,6 +153,24 @@ impl ClaimWord {
         Some(start..start + size.min(chunks.length - start))
     }
 
+    /// Whether `other` is still copying a chunk that it claimed, in order, before `ours`.
+    pub fn is_held_before(
+        self,
+        word: &AtomicU64,
+        other: Copier,
+        chunks: Chunks,
+        ours: &Range<usize>,
+    ) -> bool {
+        let value = word.load(Acquire);
+        let claimed = Copier::Sender.claimed(value) + Copier::Receiver.claimed(value);
+        self.owns(value) && value & other.bit() != 0 && claimed == ours.start / chunks.size(self.in_burst) + 1
+    }
+
+    /// The chunk before `chunk`. It is empty if that is the first.
+    pub fn chunk_before(self, chunks: Chunks, chunk: &Range<usize>) -> Range<usize> {
+        chunk.start.saturating_sub(chunks.size(self.in_burst))..chunk.start
+    }
+
     /// Counts one more chunk for `copier`, and gives the word as it was before.
     fn take(self, word: &AtomicU64, copier: Copier, chunks: Chunks) -> Option<u64> {
         let has_next = |value| self.next_chunk(copier, chunks, value).is_some();

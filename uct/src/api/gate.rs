@@ -3,9 +3,12 @@
 //! The first word is non-zero while the gate is open. A peer puts its name in a place, and then reads the first word;
 //! the owner clears that word, and then reads the places. So one always sees the other.
 //!
-//! A peer may be stopped inside, and would copy whenever it went on. So each of its system calls first writes the second
-//! word, the *latch*, at the owner's address for it. The kernel ends a call at the first byte that it cannot write, and
+//! A peer may be stopped inside, and would copy whenever it went on. So each of its system calls first writes a byte of
+//! the page, its *latch*, at the owner's address for it. The kernel ends a call at the first byte that it cannot write, and
 //! stops nobody in the middle of one. Once the owner has made the page read-only, it need not wait for a stopped peer.
+//!
+//! The latch of a peer's last call is the top byte of its place, and that of any other is in the second word. So the owner
+//! can tell a peer that will finish its copy from one that may yet be stopped short of that.
 
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Release, SeqCst};
@@ -26,6 +29,10 @@ use crate::types::RemoteAddress;
 const FREE: u64 = 0;
 const PAUSE: Duration = Duration::from_micros(100);
 const PID_BITS: u32 = 22;
+/// The bytes of a place that hold its name.
+const NAME_BYTES: usize = 7;
+const NAME: u64 = (1 << (8 * NAME_BYTES)) - 1;
+const WORD: usize = size_of::<u64>();
 /// Where the kernel keeps a thread that a cgroup has frozen: of version 2, with and without inlining, or of version 1.
 const FROZEN_IN: [&str; 3] = ["get_signal", "do_freezer_trap", "__refrigerator"];
 
@@ -59,14 +66,14 @@ fn name_in(stat: &str, pid: u64) -> Option<u64> {
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
     let (state, threads, birth) = (fields.next()?, fields.nth(16)?, fields.nth(1)?.parse::<u64>().ok()?);
     // The first thread is a zombie as soon as it ends, though others may still be copying.
-    (!matches!(state, "Z" | "X") || threads != "1").then_some(birth << PID_BITS | pid)
+    (!matches!(state, "Z" | "X") || threads != "1").then_some((birth << PID_BITS | pid) & NAME)
 }
 
 fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool {
     let pid = pid_in(name);
     // Reading fails for want of a descriptor too. A signal needs none, though it cannot tell who has the pid now.
     let exists = || Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
-    name != FREE && name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
+    name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
 }
 
 /// Whether another process has no thread that could be copying, or about to: each is held by a signal, a debugger or a
@@ -89,10 +96,9 @@ fn is_stopped(pid: u64) -> bool {
             .is_ok_and(|mut threads| threads.all(|thread| is_held(thread).unwrap_or(false)))
 }
 
-/// The word that says whether the gate is open, and the places. The latch lies between them.
+/// The word that says whether the gate is open, and the places. A word for latches lies between them.
 fn places(page: &[AtomicU64]) -> Option<(&AtomicU64, &[AtomicU64])> {
-    let ([open, _latch], places) =
-        page[..page.len().min(Gate::SIZE / size_of::<u64>())].split_first_chunk()?;
+    let ([open, _latch], places) = page[..page.len().min(Gate::SIZE / WORD)].split_first_chunk()?;
     Some((open, places))
 }
 
@@ -122,7 +128,7 @@ impl Gate {
         drop(still_barred());
         let gate =
             Gate { page, epoch: Epoch::now(), shutting: Once::new(), is_vacated: AtomicBool::new(false) };
-        let latch = gate.page.span().address().offset(size_of::<u64>());
+        let latch = gate.page.span().address().offset(WORD);
         gate.page.words().iter().take(1).for_each(|open| open.store(latch.0, SeqCst));
         Ok(gate)
     }
@@ -168,10 +174,19 @@ impl Gate {
         }
     }
 
+    /// Whether every peer that is inside has begun its last system call, and so will finish even if it is stopped.
+    pub fn has_only_peers_that_finish(&self) -> bool {
+        self.taken().all(|place| place & !NAME != 0)
+    }
+
+    fn taken(&self) -> impl Iterator<Item = u64> {
+        let places = places(self.page.words()).map_or(&[][..], |(_, places)| places);
+        places.iter().map(|place| place.load(SeqCst)).filter(|place| *place != FREE)
+    }
+
     /// The pids of the living peers that are inside.
     fn inside(&self) -> impl Iterator<Item = u64> {
-        let places = places(self.page.words()).map_or(&[][..], |(_, places)| places);
-        places.iter().map(|place| place.load(SeqCst)).filter(|name| is_alive(*name, name_of)).map(pid_in)
+        self.taken().map(|place| place & NAME).filter(|name| is_alive(*name, name_of)).map(pid_in)
     }
 }
 
@@ -186,6 +201,7 @@ impl Drop for Gate {
 /// A peer's stay inside a gate.
 pub struct Pass<'a> {
     place: &'a AtomicU64,
+    index: usize,
     latch: RemoteAddress,
 }
 
@@ -196,16 +212,17 @@ impl<'a> Pass<'a> {
             return Ok(None);
         };
         let claim =
-            |name| places.iter().find(|place| place.compare_exchange(FREE, name, SeqCst, SeqCst).is_ok());
+            |name| places.iter().position(|place| place.compare_exchange(FREE, name, SeqCst, SeqCst).is_ok());
         let full =
             || Status::NoResource.because(format!("{} peers are copying the region already", places.len()));
-        let place = OUR_NAME.get().and_then(claim).ok_or_else(full)?;
-        Ok(Some(Pass { place, latch: RemoteAddress(open.load(SeqCst)) }).filter(|pass| pass.latch.0 != 0))
+        let index = OUR_NAME.get().and_then(claim).ok_or_else(full)?;
+        let pass = Pass { place: &places[index], index, latch: RemoteAddress(open.load(SeqCst)) };
+        Ok(Some(pass).filter(|pass| pass.latch.0 != 0))
     }
 
-    /// What to give each `Cma::write`.
-    pub fn latch(&self) -> RemoteAddress {
-        self.latch
+    /// What to give a `Cma::write`, by whether it `is_last` of those that this pass is for.
+    pub fn latch(&self, is_last: bool) -> RemoteAddress {
+        self.latch.offset(if is_last { (1 + self.index) * WORD + NAME_BYTES } else { 0 })
     }
 }
 

@@ -16,13 +16,13 @@ pub(super) fn read(pid: Pid, pieces: &[(BytesMut<'_>, RemoteAddress)]) -> Result
     }
 }
 
-/// Each system call first writes a byte at the `latch`, and so does nothing if it cannot.
+/// Each system call first writes a 1 at the `latch`, and so does nothing if it cannot.
 pub(super) fn write(
     pid: Pid,
     pieces: &[(Bytes<'_>, RemoteAddress)],
     latch: Option<RemoteAddress>,
 ) -> Result<()> {
-    let first = latch.map(|latch| (Bytes::of(&[0]).span(), latch));
+    let first = latch.map(|latch| (Bytes::of(&[1]).span(), latch));
     // SAFETY: the local pieces are readable.
     unsafe {
         copy(libc::process_vm_writev, pid, first, pieces.iter().map(|(here, there)| (here.span(), *there)))

@@ -446,9 +446,12 @@ impl Cma for SimIface {
         &mut self,
         ep: Endpoint,
         pieces: &[(Bytes<'_>, RemoteAddress)],
-        _: Option<RemoteAddress>,
+        latch: Option<RemoteAddress>,
     ) -> Result<()> {
         let lengths: Vec<_> = pieces.iter().map(|(piece, _)| piece.len()).collect();
-        self.admit_copy(ep, &lengths, |counters| &mut counters.cma_write).map(|()| write_in_process(pieces))
+        self.admit_copy(ep, &lengths, |counters| &mut counters.cma_write)?;
+        write_in_process(latch.map(|latch| (Bytes::of(&[1]), latch)).as_slice());
+        write_in_process(pieces);
+        Ok(())
     }
 }
