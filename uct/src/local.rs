@@ -155,13 +155,13 @@ impl Am for LocalIface {
         }
         self.has_input = true;
         framing::push_preamble(&mut self.written, header, total);
-        Some(Sent { bytes: append(&mut self.written, parts), buffered: None })
+        Some(Sent { bytes: append(&mut self.written, parts), buffered: None, is_corked: false })
     }
 
     fn send_more(&mut self, _: Endpoint, parts: &[Bytes<'_>], _: Method) -> Option<Sent> {
         self.has_input = true;
         let bytes = append(&mut self.written, parts);
-        (bytes > 0).then_some(Sent { bytes, buffered: None })
+        (bytes > 0).then_some(Sent { bytes, buffered: None, is_corked: false })
     }
 
     fn poll(&mut self, out: &mut [Packet]) -> Polled {

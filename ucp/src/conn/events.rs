@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 
 use rucx_ucs::{Error, Result};
+use rucx_uct::{Bytes, BytesMut};
 
 use crate::access::RemoteAccess;
 use crate::collections::try_push;
-use crate::datatype::{HeapBuf, InlineBytes};
+use crate::datatype::HeapBuf;
 use crate::types::{AmId, ConnId, EndpointId, RequestId};
 use crate::wire::AmLabel;
 
@@ -19,15 +20,34 @@ pub const SHORT_MESSAGE: usize = 48;
 pub(crate) struct Short {
     pub conn: ConnId,
     /// The header, then the data.
-    pub bytes: InlineBytes<SHORT_MESSAGE>,
+    bytes: [u8; SHORT_MESSAGE],
+    /// It is read soon after it is written, and a byte would be read with its neighbours, which stalls.
+    len: u32,
     pub header_len: u8,
     holds_credit: bool,
     pub id: AmId,
 }
 
 impl Short {
-    const NONE: Short =
-        Short { conn: ConnId(0), bytes: InlineBytes::NONE, header_len: 0, holds_credit: true, id: AmId(0) };
+    const NONE: Short = Short {
+        conn: ConnId(0),
+        bytes: [0; SHORT_MESSAGE],
+        len: 0,
+        header_len: 0,
+        holds_credit: true,
+        id: AmId(0),
+    };
+
+    /// Takes as much of `source` as fits.
+    #[inline(always)]
+    pub fn fill(&mut self, source: Bytes<'_>) {
+        self.len = BytesMut::of(&mut self.bytes).copy_from(source) as u32;
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> Bytes<'_> {
+        Bytes::of(&self.bytes).take(self.len as usize)
+    }
 
     /// The connection whose credit it holds, if any.
     #[inline(always)]

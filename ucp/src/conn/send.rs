@@ -195,7 +195,7 @@ pub(crate) fn emit(cx: &mut Cx, id: RequestId, message: Message, len: usize, met
 }
 
 #[inline(always)]
-fn note_buffered(cx: &mut Cx, id: ConnId, sent: Sent) {
+pub(crate) fn note_buffered(cx: &mut Cx, id: ConnId, sent: Sent) {
     if let Some(conn) = cx.conns.get_mut(id).filter(|_| sent.buffered.is_some()) {
         conn.queue.last_buffered = sent.buffered;
         cx.keep_sending(id, Urgency::Soon);

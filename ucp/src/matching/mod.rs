@@ -9,4 +9,4 @@ mod unexpected;
 
 pub(crate) use self::message::{Arrived, Body, INLINE};
 pub(crate) use self::posted::Match;
-pub(crate) use self::queues::{Matching, Wanted};
+pub(crate) use self::queues::{Matching, Oldest, Wanted};

@@ -4,7 +4,7 @@ use rucx_ucs::clock::Stamp;
 use rucx_ucs::{Result, Status};
 use rucx_uct::Bytes;
 
-use super::fresh::{Fresh, FreshMessage};
+use super::fresh::{Fresh, FreshMessage, Sought};
 use super::message::{Arrived, Body, INLINE};
 use super::posted::Posted;
 use super::unexpected::{Unexpected, Waiting};
@@ -17,6 +17,13 @@ use crate::types::{ConnId, Label, MessageId, Ordinal, RemoteData, RequestId, Tag
 pub(crate) type Wanted = Option<(Tag, TagMask)>;
 
 const ANY: (Tag, TagMask) = (Tag(0), TagMask::NONE);
+
+/// The oldest message that fits a receive.
+pub(crate) enum Oldest<T> {
+    None,
+    Indexed(MessageId),
+    Taken(T),
+}
 
 #[derive(Default)]
 pub(crate) struct Matching {
@@ -117,28 +124,38 @@ impl Matching {
         Ok(self.unexpected.find(tag, mask))
     }
 
-    /// Lets `take` have that message, if it is the first of the fresh ones and has at most `room` bytes.
+    /// The same for a tagged receive. If it is a fresh one of at most `room` bytes, `take` has it instead.
     #[inline(always)]
-    pub fn take_fresh<T>(
+    pub fn find_or_take<T>(
         &mut self,
         (tag, mask): (Tag, TagMask),
         room: usize,
-        take: impl FnOnce(&FreshMessage) -> T,
-    ) -> Option<T> {
-        let first = self
-            .fresh
-            .first()
-            .filter(|first| (first.tag.0 ^ tag.0) & mask.0 == 0 && first.data.bytes().len() <= room)?;
-        let taken = if self.unexpected.find(tag, mask).is_none() { take(first) } else { return None };
-        self.fresh.drop_first();
-        Some(taken)
+        take: impl FnOnce(Tag, &FreshMessage) -> T,
+    ) -> Result<Oldest<T>> {
+        if let Some(id) = self.unexpected.find(tag, mask) {
+            return Ok(Oldest::Indexed(id));
+        }
+        match self.fresh.find((tag, mask)) {
+            Sought::Absent => return Ok(Oldest::None),
+            Sought::At(position) => {
+                if let Some((tag, message)) =
+                    self.fresh.get(position).filter(|(_, it)| it.data.bytes().len() <= room)
+                {
+                    let taken = take(tag, message);
+                    self.fresh.remove(position);
+                    return Ok(Oldest::Taken(taken));
+                }
+            }
+            Sought::TooFar => {}
+        }
+        Ok(self.find(Some((tag, mask)))?.map_or(Oldest::None, Oldest::Indexed))
     }
 
     /// Keeps the newest message, of `len` bytes, if it is short and there is room. The caller must give it its bytes.
     #[inline(always)]
     pub fn keep_fresh(&mut self, tag: Tag, conn: ConnId, len: usize) -> Option<&mut InlineBytes<INLINE>> {
-        let message = if len <= INLINE { self.fresh.add()? } else { return None };
-        (message.tag, message.conn, message.ordinal) = (tag, conn, self.unexpected.next_ordinal());
+        let message = if len <= INLINE { self.fresh.add(tag)? } else { return None };
+        (message.conn, message.ordinal) = (conn, self.unexpected.next_ordinal());
         message.since = Stamp::now();
         Some(&mut message.data)
     }
@@ -150,13 +167,15 @@ impl Matching {
     /// Gives the fresh messages their places among [`Matching::messages`].
     #[inline(never)]
     pub fn index_fresh(&mut self) -> Result<()> {
-        while let Some(&FreshMessage { tag, ordinal, conn, since, ref data }) = self.fresh.first() {
+        while let Some(first) = self.fresh.first()
+            && let Some((tag, &FreshMessage { ordinal, conn, since, ref data, .. })) = self.fresh.get(first)
+        {
             // Its bytes go straight to their place, for the same reason as in `Fresh::add`.
             let empty = || Arrived { conn, since, has_data: false, body: Body::Inline(InlineBytes::NONE) };
             if let Body::Inline(bytes) = &mut self.unexpected.add_as(ordinal, tag, None, empty)?.1.body {
                 bytes.fill(data.bytes());
             }
-            self.fresh.drop_first();
+            self.fresh.remove(first);
         }
         Ok(())
     }
@@ -248,6 +267,9 @@ impl Matching {
         if has_ended {
             self.unexpected.trim_fully();
             self.remote_data.shrink_to_fit();
+            if self.fresh.is_empty() {
+                self.fresh = Fresh::default();
+            }
         }
         self.unexpected.trim();
         let are_gone = requests.trim(has_ended, self.has_receives());

@@ -77,7 +77,7 @@ pub(crate) fn is_short(label: AmLabel, total: usize) -> bool {
 pub(crate) fn on_short(cx: &mut Cx, conn: ConnId, label: AmLabel, all: Bytes<'_>) -> Result<()> {
     let fill = |short: &mut Short| {
         (short.conn, short.id, short.header_len) = (conn, label.id, label.header_len as u8);
-        short.bytes.fill(all);
+        short.fill(all);
     };
     if let Some(short) = cx.events.add_first() {
         fill(short);
@@ -133,7 +133,10 @@ pub(crate) fn take_short(
     let (creditor, id, header_len, data_len) = cx.events.take_short(
         #[inline(always)]
         |short| {
-            let (all, at) = (short.bytes.bytes(), short.header_len.into());
+            let (all, at) = (short.bytes(), short.header_len.into());
+            if at == 0 {
+                return (short.creditor(), short.id, 0, BytesMut::of(data).copy_from(all));
+            }
             let header_len = BytesMut::of(header).copy_from(all.take(at));
             (short.creditor(), short.id, header_len, BytesMut::of(data).copy_from(all.skip(at)))
         },
@@ -149,8 +152,8 @@ pub(crate) fn take_short(
 }
 
 /// What the owner gets of a short message.
-pub(crate) fn from_short(Short { id, header_len, bytes, .. }: Short) -> Result<ActiveMessage> {
-    let all = bytes.bytes();
+pub(crate) fn from_short(short @ Short { id, header_len, .. }: Short) -> Result<ActiveMessage> {
+    let all = short.bytes();
     let (header, data) =
         (HeapBuf::copy_of(all.take(header_len.into()))?, HeapBuf::copy_of(all.skip(header_len.into()))?);
     Ok(ActiveMessage { id, reply_to: None, header, body: AmBody::Arrived(data) })

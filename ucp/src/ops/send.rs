@@ -90,7 +90,11 @@ pub(super) fn follow_up(
     op: impl FnOnce() -> Result<Op>,
 ) -> Result<Started> {
     let (sent, method) = match begun {
-        Some((Sent { bytes, buffered: None }, _)) if bytes == total => {
+        Some((Sent { bytes, buffered: None, .. }, _)) if bytes == total => {
+            return Ok(Started::done(buffer.len()));
+        }
+        Some((sent @ Sent { bytes, is_corked: true, .. }, _)) if bytes == total => {
+            send::note_buffered(cx, cx.endpoint(ep)?.conn, sent);
             return Ok(Started::done(buffer.len()));
         }
         Some(begun) => begun,

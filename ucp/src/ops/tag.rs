@@ -7,7 +7,7 @@ use super::rendezvous::{self, ON_HEAP};
 use super::state::{Heir, State};
 use crate::conn::{Cx, Payload, Sink, convert, ending, flow, send};
 use crate::datatype::{Buffer, HeapBuf, InlineBytes, Plain};
-use crate::matching::{Arrived, Body, INLINE, Match, Wanted};
+use crate::matching::{Arrived, Body, INLINE, Match, Oldest, Wanted};
 use crate::proto::{Taken, rts};
 use crate::request::{Op, Request};
 use crate::types::*;
@@ -54,35 +54,28 @@ pub(crate) fn begin(
     user_data: UserData,
 ) -> Option<Began> {
     if state.matching.has_messages() {
-        if let Some(success) = take_fresh(state, wanted, into.room(), user_data) {
-            return Some(Began::Received(success));
-        }
-        if let Some(message) = state.matching.find(Some(wanted)).ok()? {
-            return take_whole(state, message, into.room(), user_data).map(Began::Received);
+        let room = into.room();
+        let oldest = state.matching.find_or_take(
+            wanted,
+            room.len(),
+            #[inline(always)]
+            |tag, message| {
+                let length = room.copy_from(message.data.bytes());
+                (message.conn, Success { user_data, tag, length, ordinal: message.ordinal })
+            },
+        );
+        match oldest.ok()? {
+            Oldest::Taken((conn, success)) => {
+                flow::release(&mut state.cx, conn, success.length, Class::Tagged);
+                return Some(Began::Received(success));
+            }
+            Oldest::Indexed(message) => {
+                return take_whole(state, message, room, user_data).map(Began::Received);
+            }
+            Oldest::None => {}
         }
     }
     state.matching.posted(true).add(wanted, into, user_data, &mut state.cx.requests).map(Began::Posted)
-}
-
-/// Receives the first of the fresh messages, if that is the oldest which fits.
-#[inline(always)]
-fn take_fresh(
-    state: &mut State,
-    wanted: (Tag, TagMask),
-    room: BytesMut<'_>,
-    user_data: UserData,
-) -> Option<Success> {
-    let (conn, success) = state.matching.take_fresh(
-        wanted,
-        room.len(),
-        #[inline(always)]
-        |message| {
-            let length = room.copy_from(message.data.bytes());
-            (message.conn, Success { user_data, tag: message.tag, length, ordinal: message.ordinal })
-        },
-    )?;
-    flow::release(&mut state.cx, conn, success.length, Class::Tagged);
-    Some(success)
 }
 
 pub(crate) fn probe(state: &mut State, tag: Tag, mask: TagMask, claim: bool) -> Option<Probed> {

@@ -48,9 +48,9 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
     let (trip, least) = (lanes.trip(), Cost::fixed(lane.attr.overhead));
     // The RTS and the last word; and for the sender to copy, an RTR.
     let cost = match (protocol, lane.attr.read_peer, lane.attr.write_peer) {
-        // Several messages share a system call, so each pays only the least that one costs.
-        (_, Some(read), _) if query.weighs_processors() => {
-            let cost = Cost { per_byte: read.cost.per_byte, ..trip * 2.0 + least };
+        // Each byte is copied once, but both sides pay for starting to copy, since either may get the message.
+        (_, Some(read), write) if query.weighs_processors() => {
+            let cost = trip * 2.0 + read.cost + Cost::fixed(write.unwrap_or(read).cost.fixed);
             let helped = Cost {
                 per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)),
                 ..cost + trip + least

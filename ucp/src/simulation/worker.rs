@@ -153,7 +153,7 @@ impl Worker {
                 if short.creditor().is_none() {
                     return Some(Event::Message(conn, message));
                 }
-                (conn, short.bytes.bytes().len(), Class::Active, Event::Message(conn, message))
+                (conn, short.bytes().len(), Class::Active, Event::Message(conn, message))
             }
             QueuedEvent::Active { conn, label, header, data, waiting } => {
                 let charge = header.len() + data.len();

@@ -69,7 +69,7 @@ pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Q
                 };
                 (
                     Event::Message(message),
-                    short.creditor().map(|conn| (conn, short.bytes.bytes().len(), Class::Active)),
+                    short.creditor().map(|conn| (conn, short.bytes().len(), Class::Active)),
                 )
             }
             QueuedEvent::Active { conn, label, header, data, waiting } => {

@@ -65,34 +65,33 @@ fn short_active_messages_keep_their_place_among_long_ones(transport: Transport) 
 }
 
 #[test]
-fn a_burst_of_long_messages_is_copied_once_and_a_lone_one_leaves_at_once() {
-    const SIZE: usize = 40_001;
+fn a_burst_is_copied_once_from_a_shorter_length_than_a_lone_message_is() {
+    const BOTH: &str = "rendezvous-both";
     let pair = warm_pair(Transport::Cma);
     let tables = pair.to_b.protocols().unwrap();
-    let choice = |burst| {
-        tables
-            .iter()
-            .find(|table| table.key == SelectKey { burst, ..SelectKey::of(Operation::Tag) })
-            .unwrap()
-            .choice(SIZE as u64)
-            .unwrap()
-            .protocol
-            .name()
+    let copied_once_from = |burst| {
+        let table =
+            tables.iter().find(|table| table.key == SelectKey { burst, ..SelectKey::of(Operation::Tag) });
+        (1..)
+            .map(|pages| pages << 12)
+            .find(|size| table.unwrap().choice(*size).unwrap().protocol.name() == BOTH)
     };
-    assert_eq!([Burst::No, Burst::Yes].map(choice), ["copy", "rendezvous-both"]);
-    let copied_twice = |count: u64| {
-        let before = traffic(&pair.to_b).get("copy").copied().unwrap_or(0);
-        let receives: Vec<_> = (0..count).map(|tag| pair.b.recv(Tag(tag), vec![0u8; SIZE])).collect();
-        let sends: Vec<_> = (0..count).map(|tag| pair.to_b.send(Tag(tag), pattern(tag, SIZE))).collect();
+    let [lone, in_burst] = [Burst::No, Burst::Yes].map(|burst| copied_once_from(burst).unwrap() as usize);
+    assert!(in_burst < lone, "{in_burst} and {lone}");
+    let size = in_burst.midpoint(lone);
+    let copied_once = |count: u64| {
+        let before = traffic(&pair.to_b).get(BOTH).copied().unwrap_or(0);
+        let receives: Vec<_> = (0..count).map(|tag| pair.b.recv(Tag(tag), vec![0u8; size])).collect();
+        let sends: Vec<_> = (0..count).map(|tag| pair.to_b.send(Tag(tag), pattern(tag, size))).collect();
         for (send, receive) in sends.into_iter().zip(receives) {
             assert_same(&pair.finish(receive).unwrap().1, &pair.finish(send).unwrap());
         }
-        traffic(&pair.to_b).get("copy").copied().unwrap_or(0) - before
+        traffic(&pair.to_b).get(BOTH).copied().unwrap_or(0) - before
     };
-    assert_eq!(copied_twice(1), 1);
-    assert!(copied_twice(100) < 20);
-    copied_twice(1);
-    assert_eq!(copied_twice(1), 1);
+    assert_eq!(copied_once(1), 0);
+    assert!(copied_once(100) > 80);
+    copied_once(1);
+    assert_eq!(copied_once(1), 0);
 }
 
 fn each_flush_answers_for_its_own_put(transport: Transport) {

@@ -90,7 +90,7 @@ impl ShmIface {
         if needs_more && self.round.pool.is_crowded() {
             self.reclaim_from_holders();
         }
-        Some(Sent { bytes, buffered: None })
+        Some(Sent { bytes, buffered: None, is_corked: false })
     }
 
     #[cold]
@@ -230,7 +230,7 @@ impl Am for ShmIface {
             return self.stage(ep, Some((header, total)), parts);
         }
         if self.round.connections.get_mut(ep)?.sender.send_inline(header, parts, total) {
-            return Some(Sent { bytes: total, buffered: None });
+            return Some(Sent { bytes: total, buffered: None, is_corked: false });
         }
         self.note_refusal(ep);
         None

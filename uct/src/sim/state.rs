@@ -122,10 +122,10 @@ impl End {
         }
         self.taken.0 += 1;
         if self.conditions.buffers {
-            return Some(Sent { bytes: len, buffered: Some(self.taken) });
+            return Some(Sent { bytes: len, buffered: Some(self.taken), is_corked: false });
         }
         self.let_leave(now);
-        Some(Sent { bytes: len, buffered: None })
+        Some(Sent { bytes: len, buffered: None, is_corked: false })
     }
 
     pub fn push(&mut self, now: Duration) {

@@ -354,7 +354,7 @@ impl Am for TcpIface {
             && let Some(connection @ Connection { ending: None, .. }) = self.endpoints.connection(ep)
             && let Some(seq) = connection.output.join_batch(header.kind(), word, data)
         {
-            return Some(Sent { bytes: total, buffered: Some(seq) });
+            return Some(Sent { bytes: total, buffered: Some(seq), is_corked: false });
         }
         self.write(ep, Some((header, total)), parts, method)
     }

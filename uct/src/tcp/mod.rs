@@ -1,5 +1,6 @@
 //! The `tcp` component: messages over the control connection itself, IPv4 or IPv6.
 
+mod cork;
 mod iface;
 mod input;
 mod output;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
+use super::cork::Cork;
 use crate::sys::Control;
 use crate::sys::socket::send_vectored;
 use crate::types::framing::{self, MAX_PREAMBLE};
@@ -73,6 +74,7 @@ pub(super) struct Output {
     /// How many batches in a row have had to leave with one message, and how many sends are not to start the next.
     lone_batches: u8,
     unbatched: u8,
+    cork: Cork,
     /// The last write found the socket's buffer full.
     pub full: bool,
     /// A write failed. The cause is reported by the reading half, after what the peer had sent.
@@ -126,10 +128,9 @@ impl Output {
         if self.batch.capacity() == 0 {
             self.batch = spares.take()?;
         }
-        let in_burst = self.flushed < self.taken
-            || self.last_write.is_some_and(|(last, at)| {
-                (last == round || self.last_batched >= STREAM) && at.elapsed() < PAUSE
-            }) && self.may_start_batch();
+        let is_batching = !self.batch.is_empty() || self.corked && !self.cork.is_holding();
+        let follows = if is_batching { None } else { self.follows(round) };
+        let in_burst = is_batching || follows.is_some() && self.may_start_batch();
         let before = self.batch.len();
         if let Some((header, total)) = start {
             match method {
@@ -143,17 +144,26 @@ impl Output {
             bytes = append(&mut self.batch, parts);
         }
         self.taken += (self.batch.len() - before) as u64;
+        let mut is_corked = false;
         if method == Method::ZeroCopy {
             let parts = &parts[..parts.len().min(MAX_IOV)];
             bytes = self.write(socket, parts, in_burst && Bytes::total(parts) < UNCORKED, round);
         } else if !in_burst {
-            self.write(socket, &[], false, round);
+            let holds = self.cork.holds(follows);
+            self.write(socket, &[], holds, round);
+            is_corked = holds && self.batch.is_empty();
         }
         if self.batch.is_empty() {
             spares.give(std::mem::take(&mut self.batch));
         }
         let buffered = (self.flushed < self.taken).then_some(Seq(self.taken));
-        (start.is_some() || bytes > 0).then_some(Sent { bytes, buffered })
+        (start.is_some() || bytes > 0).then_some(Sent { bytes, buffered, is_corked })
+    }
+
+    /// The time, if a send would now belong to the burst of the last write.
+    fn follows(&self, round: Round) -> Option<Instant> {
+        let (_, at) = self.last_write.filter(|(last, _)| *last == round || self.last_batched >= STREAM)?;
+        Some(Instant::now()).filter(|now| *now - at < PAUSE)
     }
 
     /// A caller who waits for each send gains nothing by a batch, and pays a progress call for it.
@@ -185,6 +195,7 @@ impl Output {
             self.unbatched = self.lone_batches.saturating_sub(1);
             self.write(socket, &[], false, round);
         } else if std::mem::take(&mut self.corked) {
+            self.cork.release(Instant::now);
             // Setting the option again is Linux's way to say that nothing follows after all.
             let _ = socket.socket().set_tcp_nodelay(true);
             self.flushed = self.taken;
@@ -196,6 +207,9 @@ impl Output {
 
     /// Writes the batch and then `direct`, and says how much of `direct` the kernel took.
     fn write(&mut self, socket: &Control, direct: &[Bytes<'_>], more: bool, round: Round) -> usize {
+        if !more {
+            self.cork.release(Instant::now);
+        }
         let waiting = &self.batch[self.batch_written..];
         let more_flag = if more { SendFlags::MORE } else { SendFlags::empty() };
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT | more_flag;
@@ -223,8 +237,7 @@ impl Output {
         self.taken += (written - of_batch) as u64;
         self.batch_written += of_batch;
         if written > 0 {
-            self.corked = more;
-            self.last_write = Some((round, Instant::now()));
+            (self.corked, self.last_write) = (more, Some((round, Instant::now())));
             if !more {
                 self.flushed = self.taken - (self.batch.len() - self.batch_written) as u64;
             }

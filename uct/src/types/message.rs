@@ -88,6 +88,8 @@ pub struct Sent {
     pub bytes: usize,
     /// Set while those bytes could still be lost with this process: until `flushed` reaches it.
     pub buffered: Option<Seq>,
+    /// Whether the kernel has them, and only holds them back until the next `push`. The send need not wait for that.
+    pub is_corked: bool,
 }
 
 /// The protocol layer's name for the peer behind an endpoint.

@@ -54,10 +54,11 @@ impl Traffic {
             return Some(Sent {
                 bytes,
                 buffered: (connection.posted < connection.staged).then_some(connection.staged),
+                is_corked: false,
             });
         }
         self.pairs.ring();
-        Some(Sent { bytes, buffered: None })
+        Some(Sent { bytes, buffered: None, is_corked: false })
     }
 
     /// Only a call that gives no packet returns buffers to the device, so the last batch's parts stay intact.

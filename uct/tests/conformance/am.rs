@@ -104,6 +104,30 @@ fn what_is_flushed_arrives_before_the_senders_death_is_reported_once() {
 }
 
 #[test]
+fn what_is_corked_for_a_sender_that_waits_for_each_message_leaves_at_the_next_push() {
+    for mut pair in pairs(IfaceAttr::carries_messages) {
+        let (ep, may_cork) = (pair.end(DIALER).ep, pair.domain.component() == "tcp");
+        let (mut count, mut corked) = (0, None);
+        // Only sends that follow closely are corked, so a busy machine takes more of them.
+        while corked.is_none() && count < if may_cork { 1_000_000 } else { 10 } {
+            let sender = pair.end(DIALER);
+            let sent = sender.try_send(&Header::new(1, [count as u64]), &[], Method::Copy).unwrap();
+            corked = sent.buffered.filter(|_| sent.is_corked);
+            assert!(corked.is_none_or(|seq| sender.am().flushed(ep) < seq));
+            if sent.buffered.is_some() {
+                sender.am().push();
+            }
+            count += 1;
+            if count % 100 == 0 {
+                pair.end(ACCEPTOR).progress();
+            }
+        }
+        assert_eq!(corked.is_some_and(|seq| pair.end(DIALER).am().flushed(ep) >= seq), may_cork);
+        pair.run_until(|pair| pair.has_whole(count));
+    }
+}
+
+#[test]
 fn short_messages_keep_their_place_among_others_in_batches_of_any_length() {
     for mut pair in pairs(IfaceAttr::carries_messages) {
         let (mut sent, mut shorts, mut out) = (Vec::new(), 0, packets::<5>());

@@ -278,7 +278,14 @@ impl Request {
 
     #[inline(always)]
     pub fn info(self) -> ucp_tag_recv_info_t {
-        state!(self.info)
+        // SAFETY: a `Request` points to live state. Its words may just have been written, and one load of both would stall.
+        unsafe {
+            let info = &raw const (*self.0.as_ptr()).info;
+            ucp_tag_recv_info_t {
+                sender_tag: (&raw const (*info).sender_tag).read_volatile(),
+                length: (*info).length,
+            }
+        }
     }
 
     #[inline(always)]
