@@ -72,6 +72,9 @@ pub(crate) struct Link {
     used_words: u128,
     /// How many more long sends count as part of a burst. The first of one finds no other open.
     burst_left: u8,
+    /// The same for an exchange, and how many bytes had come from the peer by our last long send.
+    exchange_left: u8,
+    received: u64,
 }
 
 /// The tables that this connection has used, and the first threshold of the two that the shortest operations ask.
@@ -113,6 +116,8 @@ impl Link {
             races: Races::default(),
             used_words: 0,
             burst_left: 0,
+            exchange_left: 0,
+            received: 0,
         }
     }
 
@@ -189,15 +194,25 @@ impl Link {
         self.used_words != 0
     }
 
-    /// Notes a long send, which may have to queue.
-    pub fn note_long_send(&mut self, is_queued: bool) {
+    /// Notes a long send, which may have to queue, and how many bytes have been `received` from the peer so far.
+    pub fn note_long_send(&mut self, is_queued: bool, received: u64) {
+        /// More than the answers to a stream amount to.
+        const LONG: u64 = 16 << 10;
+        /// A program starts a whole window of sends before it takes what has come.
+        const WINDOW: u8 = 128;
         self.burst_left =
             if is_queued || self.has_open_offers() { 2 } else { self.burst_left.saturating_sub(1) };
+        let has_received = received.wrapping_sub(std::mem::replace(&mut self.received, received)) >= LONG;
+        self.exchange_left = if has_received { WINDOW } else { self.exchange_left.saturating_sub(1) };
     }
 
     #[inline(always)]
     pub fn burst(&self) -> Burst {
-        if self.burst_left > 0 { Burst::Yes } else { Burst::No }
+        match (self.burst_left, self.exchange_left) {
+            (0, _) => Burst::No,
+            (_, 0) => Burst::Yes,
+            _ => Burst::Exchange,
+        }
     }
 
     /// All of its lanes, each once.

@@ -27,7 +27,7 @@ pub(crate) mod rdma;
 pub(crate) mod replies;
 pub(crate) mod send;
 
-pub(crate) use self::connection::{Connection, Tally, Wants};
+pub(crate) use self::connection::{Connection, Count, Tally, Wants};
 pub(crate) use self::cx::Cx;
 pub(crate) use self::endpoint::{Closing, Endpoint};
 pub use self::events::SHORT_MESSAGE;

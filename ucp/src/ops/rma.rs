@@ -155,7 +155,7 @@ pub(crate) fn put(
             } else {
                 Message::Put { region, at, from }
             };
-            let begun = at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _| chosen)?;
+            let begun = at_once(cx, ep, message, Bytes::EMPTY, buffer, |_, _, _| chosen)?;
             replies::note_unconfirmed(cx, conn, ep);
             if asks {
                 replies::expect(cx, conn, RequestId::default(), 0);

@@ -5,7 +5,7 @@ use rucx_uct::{Bytes, MAX_SHORT, Method, Sent};
 
 use super::choose;
 use super::state::State;
-use crate::conn::{Cx, Link, ending, flow, send};
+use crate::conn::{Count, Cx, Link, ending, flow, send};
 use crate::credit::Verdict;
 use crate::datatype::{Buffer, HeapBuf, Parts};
 use crate::memory::Registrations;
@@ -43,7 +43,8 @@ fn am_key(delivery: AmDelivery, buffer: &Buffer, link: &Link, registrations: &Re
     SelectKey { delivery, ..choose::key(Operation::ActiveMessage, buffer, link, registrations) }
 }
 
-/// Gives the transport `prefix` and then the buffer in one message, if nothing waits and the table says so.
+/// Gives the transport `prefix` and then the buffer in one message, if nothing waits and the table says so. `key` is
+/// also told what has come from the peer.
 #[inline(always)]
 pub(super) fn at_once(
     cx: &mut Cx,
@@ -51,13 +52,13 @@ pub(super) fn at_once(
     message: Message,
     prefix: Bytes<'_>,
     buffer: &Buffer,
-    key: impl FnOnce(&mut Link, &Registrations) -> SelectKey,
+    key: impl FnOnce(&mut Link, &Registrations, Count) -> SelectKey,
 ) -> Option<Begun> {
     let endpoint =
         cx.endpoints.get_mut(ep).filter(|endpoint| endpoint.closing.is_none() && !buffer.is_on_gpu())?;
     let conn = cx.conns.get_mut(endpoint.conn).filter(|conn| conn.gate().is_clear)?;
     let (link, total) = (conn.link.as_mut()?, buffer.len().checked_add(prefix.len())?);
-    let key = key(link, &cx.registrations);
+    let key = key(link, &cx.registrations, conn.received);
     let (plan, price) = (link.select(key, total)?, message.paid_for(total));
     let method = plan.method.filter(|_| price.is_none_or(|price| conn.credit.covers(price)))?;
     let mut parts = Parts::new();
@@ -135,9 +136,9 @@ pub(crate) fn tagged(
             Bytes::EMPTY,
             buffer,
             #[inline(always)]
-            |link, registrations| {
+            |link, registrations, received| {
                 if std::mem::take(&mut is_unnoted) {
-                    link.note_long_send(false);
+                    link.note_long_send(false, received.bytes);
                 }
                 tag_key(mode, buffer, link, registrations)
             },
@@ -158,7 +159,7 @@ pub(crate) fn tagged(
 fn note_long_send(cx: &mut Cx, ep: EndpointId) -> Option<()> {
     let conn = cx.conns.get_mut(cx.endpoints.get(ep)?.conn)?;
     let is_queued = !conn.gate().is_clear;
-    conn.link.as_mut().map(|link| link.note_long_send(is_queued))
+    conn.link.as_mut().map(|link| link.note_long_send(is_queued, conn.received.bytes))
 }
 
 #[inline(always)]
@@ -186,7 +187,7 @@ pub(crate) fn active(
         header,
         buffer,
         #[inline(always)]
-        |link, registrations| am_key(delivery, buffer, link, registrations),
+        |link, registrations, _| am_key(delivery, buffer, link, registrations),
     );
     let op = || Ok(Op::AmSend { label, delivery, header: HeapBuf::copy_of(header)? });
     follow_up(cx, ep, (begun, buffer.len().saturating_add(header.len())), buffer, user_data, op)
@@ -202,7 +203,7 @@ pub(crate) fn stream(
         cx.endpoint(ep).map(|endpoint| (endpoint.channel, endpoint.stream_cut.is_some()))?;
     let message = Message::Stream { channel };
     cx.requests.reserve()?;
-    let key = |link: &mut Link, registrations: &Registrations| {
+    let key = |link: &mut Link, registrations: &Registrations, _| {
         choose::key(Operation::Stream, buffer, link, registrations)
     };
     let begun = match buffer.len() {

@@ -13,7 +13,7 @@ use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, GET, Offering};
 use crate::conn::{Cx, Payload, failure};
 use crate::request::Request;
-use crate::select::{Burst, Estimate, Local, Plan, Query, Registers, Remote, SelectKey};
+use crate::select::{Burst, Estimate, Local, Operation, Plan, Query, Registers, Remote, SelectKey};
 use crate::tuning::Scheme;
 use crate::types::{ConnId, Protocol, RequestId};
 use crate::wire::{Chunks, Copier, Message, Rts};
@@ -48,9 +48,16 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
     let (trip, least) = (lanes.trip(), Cost::fixed(lane.attr.overhead));
     // The RTS and the last word; and for the sender to copy, an RTR.
     let cost = match (protocol, lane.attr.read_peer, lane.attr.write_peer) {
-        // Each byte is copied once, but both sides pay for starting to copy, since either may get the message.
         (_, Some(read), write) if query.weighs_processors() => {
-            let cost = trip * 2.0 + read.cost + Cost::fixed(write.unwrap_or(read).cost.fixed);
+            // Several messages share a system call. But a stream one way keeps both sides in short calls, which the
+            // two copies through shared memory beat for as long as a message stays in a core's cache.
+            let is_one_way = (key.op, key.burst) == (Operation::Tag, Burst::Yes);
+            let start = if is_one_way {
+                Cost::fixed((read.cost + write.unwrap_or(read).cost).fixed)
+            } else {
+                least
+            };
+            let cost = Cost { per_byte: read.cost.per_byte, ..trip * 2.0 + start };
             let helped = Cost {
                 per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)),
                 ..cost + trip + least

@@ -89,6 +89,7 @@ fn usual_keys(lanes: &LaneSet) -> impl Iterator<Item = SelectKey> {
     let always = [
         SelectKey::of(Tag),
         SelectKey { burst: Burst::Yes, ..SelectKey::of(Tag) },
+        SelectKey { burst: Burst::Exchange, ..SelectKey::of(Tag) },
         local(Tag, Local::Pieces),
         SelectKey::of(ActiveMessage),
         local(ActiveMessage, Local::Pieces),

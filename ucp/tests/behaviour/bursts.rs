@@ -72,14 +72,13 @@ fn a_burst_is_copied_once_from_a_shorter_length_than_a_lone_message_is() {
     let copied_once_from = |burst| {
         let table =
             tables.iter().find(|table| table.key == SelectKey { burst, ..SelectKey::of(Operation::Tag) });
-        (1..)
-            .map(|pages| pages << 12)
-            .find(|size| table.unwrap().choice(*size).unwrap().protocol.name() == BOTH)
+        let protocol = |size| table.unwrap().choice(size).unwrap().protocol.name();
+        (1..).map(|pages| pages << 12).find(|size| [BOTH, "rendezvous-get"].contains(&protocol(*size)))
     };
-    let [lone, in_burst] = [Burst::No, Burst::Yes].map(|burst| copied_once_from(burst).unwrap() as usize);
-    assert!(in_burst < lone, "{in_burst} and {lone}");
-    let size = in_burst.midpoint(lone);
-    let copied_once = |count: u64| {
+    let [lone, in_burst, in_exchange] =
+        [Burst::No, Burst::Yes, Burst::Exchange].map(|burst| copied_once_from(burst).unwrap() as usize);
+    assert!(in_exchange < in_burst && in_burst < lone, "{in_exchange}, {in_burst} and {lone}");
+    let copied_once = |count: u64, size: usize| {
         let before = traffic(&pair.to_b).get(BOTH).copied().unwrap_or(0);
         let receives: Vec<_> = (0..count).map(|tag| pair.b.recv(Tag(tag), vec![0u8; size])).collect();
         let sends: Vec<_> = (0..count).map(|tag| pair.to_b.send(Tag(tag), pattern(tag, size))).collect();
@@ -88,10 +87,16 @@ fn a_burst_is_copied_once_from_a_shorter_length_than_a_lone_message_is() {
         }
         traffic(&pair.to_b).get(BOTH).copied().unwrap_or(0) - before
     };
-    assert_eq!(copied_once(1), 0);
-    assert!(copied_once(100) > 80);
-    copied_once(1);
-    assert_eq!(copied_once(1), 0);
+    let (short, long) = (in_exchange.midpoint(in_burst), in_burst.midpoint(lone));
+    assert_eq!([copied_once(1, long), copied_once(100, short)], [0, 0]);
+    assert!(copied_once(100, long) > 80);
+    copied_once(1, long);
+    assert_eq!(copied_once(1, long), 0);
+
+    let answer = pair.a.recv(Tag(0), vec![0u8; short]);
+    pair.finish(pair.to_a().send(Tag(0), pattern(0, short))).unwrap();
+    pair.finish(answer).unwrap();
+    assert!(copied_once(100, short) > 50);
 }
 
 fn each_flush_answers_for_its_own_put(transport: Transport) {
