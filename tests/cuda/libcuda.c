@@ -2,6 +2,8 @@
 //
 // It is as unforgiving as the driver's documentation allows. Device addresses fault when the processor touches
 // them, a copy happens only once somebody waits for it, and a freed address comes back at once.
+//
+// STAND_IN_GPU lists what its GPU has for RDMA devices, among `dma-buf`, `peer-memory`, `ordering` and `flush`.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -17,6 +19,7 @@
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEINITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201 };
 enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
 enum { NOT_READY = 600, NOT_SUPPORTED = 801, SYNC_MEMOPS = 0x80, GRANULE = 2 << 20 };
+enum { DESCRIPTOR = 1, FABRIC = 8 };
 enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
 static const size_t DEVICE_SIZE = (size_t)16 << 30;
 
@@ -24,6 +27,14 @@ typedef struct {
     uint64_t id;  // 0 once destroyed
     unsigned flags;
 } context_t;
+
+// What cuMemCreate makes. Each mapping of it holds a reference.
+typedef struct {
+    int fd, references;
+    size_t len;
+    uint64_t id, handle_types;
+    bool is_imported, is_for_rdma;
+} block_t;
 
 typedef enum { DEVICE, POOLED, RESERVED, MAPPED, IMPORTED, MANAGED, PINNED, REGISTERED_HOST } kind_t;
 typedef struct range {
@@ -35,7 +46,8 @@ typedef struct range {
     uint64_t id;
     int fd, opens;
     ino_t file;
-    bool is_synchronous;
+    bool is_synchronous, is_accessible;
+    block_t *block;  // a mapped range lies over its reservation, and comes before it in the list
 } range_t;
 
 typedef struct work {
@@ -53,7 +65,8 @@ typedef struct {
     int pid, fd;
     ino_t file;
     size_t len;
-    char unused[40];
+    ino_t pid_namespace;
+    char unused[32];
 } handle_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -64,7 +77,8 @@ static range_t *ranges;
 static context_t primary;
 static stream_t default_stream;
 static uint64_t last_id;
-static long copies_left = -1, waiting;
+static long copies_left = -1, waiting, blocks;
+static bool has_unflushed_writes;
 static __thread context_t *contexts[16];
 static __thread int depth, capture_mode;
 
@@ -98,20 +112,42 @@ static range_t *add(kind_t kind, char *start, char *bytes, size_t len, context_t
     return ranges = range;
 }
 
+static bool has(const char *feature) {
+    const char *features = getenv("STAND_IN_GPU");
+    return strstr(features ? features : "dma-buf peer-memory ordering flush", feature);
+}
+
+static ino_t pid_namespace(void) {
+    struct stat file;
+    return stat("/proc/self/ns/pid", &file) ? 0 : file.st_ino;
+}
+
+static void let_go(block_t *block) {
+    if (!--block->references) close(block->fd), free(block), blocks--;
+}
+
 static void discard(range_t *range) {
     range_t **link = &ranges;
     while (*link != range) link = &(*link)->next;
     *link = range->next;
-    if (range->kind != REGISTERED_HOST) munmap(range->bytes, range->len);
+    if (range->block) mmap(range->bytes, range->len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), let_go(range->block);
+    else if (range->kind != REGISTERED_HOST) munmap(range->bytes, range->len);
     if (range->fd >= 0) close(range->fd);
     free(range);
 }
 
+static char *lowest_free(size_t len, size_t alignment) {
+    char *start = device;
+    for (range_t *taken;; start = taken->start + taken->len) {
+        start += -(uintptr_t)start % alignment;
+        if (!(taken = overlapping(start, len))) return len <= DEVICE_SIZE && start + len <= device + DEVICE_SIZE ? start : NULL;
+    }
+}
+
 // Maps a file, and gives it the lowest device address that is free.
 static range_t *map_device(kind_t kind, int fd, size_t len, context_t *context) {
-    char *start = device;
-    for (range_t *taken; (taken = overlapping(start, len));) start = taken->start + (taken->len + PAGE - 1) / PAGE * PAGE;
-    if (len > DEVICE_SIZE - (size_t)(start - device)) return NULL;
+    char *start = lowest_free(len, PAGE);
+    if (!start) return NULL;
     struct stat file;
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (bytes == MAP_FAILED || fstat(fd, &file)) return NULL;
@@ -120,11 +156,19 @@ static range_t *map_device(kind_t kind, int fd, size_t len, context_t *context) 
     return range;
 }
 
+// The next of the mappings, side by side in one reservation, that hold the bytes before `end`.
+static range_t *following(range_t *range, char *end) {
+    range_t *next = range->start + range->len < end ? range_at(range->start + range->len) : NULL;
+    return next && range->block && next->block && next->id == range->id ? next : NULL;
+}
+
 // Null if the bytes are a device's that it does not have, or only partly pinned.
 static char *contents(char *address, size_t len) {
     range_t *range = range_at(address);
     if (!range) return (size_t)(address - device) < DEVICE_SIZE ? NULL : address;
-    return len <= range->len - (size_t)(address - range->start) ? range->bytes + (address - range->start) : NULL;
+    for (range_t *last = range; last && last->kind != RESERVED && (!last->block || last->is_accessible); last = following(last, address + len))
+        if (address + len <= last->start + last->len) return range->bytes + (address - range->start);
+    return NULL;
 }
 
 static int finish(stream_t *stream) {
@@ -134,6 +178,7 @@ static int finish(stream_t *stream) {
         char *to = contents(work->to, work->len);
         char *from = work->snapshot ? work->snapshot : work->from ? contents(work->from, work->len) : NULL;
         if (!to || (work->from && !from) || copies_left == 0) result = ILLEGAL_ADDRESS;
+        else if (from && has_unflushed_writes && (size_t)(work->from - device) < DEVICE_SIZE) memset(to, POISON, work->len);
         else if (from) memcpy(to, from, work->len);
         else memset(to, 0, work->len);
         copies_left -= copies_left > 0;
@@ -271,6 +316,11 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address) {
     STARTED;
     range_t *found = range_at(address), range = found ? *found : (range_t){0};
+    // For memory that is mapped by hand, the range and the id are the reservation's. A peer's is on the peer's device.
+    range_t *whole = range.block ? found->next : &range;
+    while (whole->id != range.id || whole->block) whole = whole->next;
+    block_t block = range.block ? *range.block : (block_t){.id = range.id};
+    if (range.kind == RESERVED) found = NULL, range = (range_t){0};
     for (unsigned i = 0; i < count; i++) {
         switch (attributes[i]) {
             case 1: *(context_t **)answers[i] = range.context; break;
@@ -278,9 +328,13 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
             case 6: *(unsigned *)answers[i] = range.is_synchronous; break;
             case 7: *(uint64_t *)answers[i] = range.id; break;
             case 8: *(unsigned *)answers[i] = found && range.kind == MANAGED; break;
-            case 9: *(int *)answers[i] = found ? 0 : -2; break;
-            case 11: *(char **)answers[i] = range.start; break;
-            case 12: *(size_t *)answers[i] = range.len; break;
+            case 9: *(int *)answers[i] = found ? block.is_imported : -2; break;
+            case 11: *(char **)answers[i] = whole->start; break;
+            case 12: *(size_t *)answers[i] = whole->len; break;
+            case 14: *(uint64_t *)answers[i] = block.handle_types; break;
+            case 18: *(size_t *)answers[i] = range.len; break;
+            case 19: *(char **)answers[i] = range.start; break;
+            case 20: *(uint64_t *)answers[i] = block.id; break;
             default: return INVALID_VALUE;
         }
     }
@@ -300,7 +354,7 @@ static int allocate(kind_t kind, char **start, size_t len, context_t *context) {
     if (!len) return INVALID_VALUE;
     if (len > DEVICE_SIZE) return OUT_OF_MEMORY;
     range_t *range = NULL;
-    if (kind <= RESERVED) {
+    if (kind <= POOLED) {
         int fd = memfd_create("stand-in", MFD_CLOEXEC);
         if (fd < 0 || ftruncate(fd, len) || !(range = map_device(kind, fd, len, context))) return close(fd), OUT_OF_MEMORY;
     } else {
@@ -331,28 +385,88 @@ int cuMemAllocAsync(char **start, size_t len, stream_t *stream) {
     return stream ? INVALID_VALUE : allocate(POOLED, start, len, NULL);
 }
 
-// Memory that is mapped by hand belongs to no context either. Here a reservation takes one mapping, of all of it.
+// Memory that is mapped by hand belongs to no context either.
 int cuMemAddressReserve(char **start, size_t len, size_t alignment, char *wanted, uint64_t flags) {
     STARTED;
-    return len % GRANULE || alignment || wanted || flags ? INVALID_VALUE : allocate(RESERVED, start, len, NULL);
+    if (!len || len % GRANULE || alignment || wanted || flags) return INVALID_VALUE;
+    if (!(*start = lowest_free(len, GRANULE))) return OUT_OF_MEMORY;
+    return add(RESERVED, *start, mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), len, NULL), OK;
 }
 
-int cuMemCreate(uint64_t *handle, size_t len, const int *properties, uint64_t flags) {
+int cuMemAddressFree(char *start, size_t len) {
     STARTED;
-    return *handle = len, len % GRANULE || properties[0] != 1 || properties[2] != 1 || flags ? INVALID_VALUE : OK;
+    range_t *range = overlapping(start, len);
+    return range && range->kind == RESERVED && range->len == len ? release(start, RESERVED, RESERVED) : INVALID_VALUE;
 }
 
-int cuMemMap(char *start, size_t len, size_t offset, uint64_t handle, uint64_t flags) {
+static int make_block(block_t **block, int fd, block_t shape) {
+    struct stat file;
+    if (fd < 0 || fstat(fd, &file)) return INVALID_VALUE;
+    shape.fd = fd, shape.len = file.st_size, shape.references = 1, shape.id = ++last_id, blocks++;
+    return *(*block = malloc(sizeof shape)) = shape, OK;
+}
+
+int cuMemCreate(block_t **block, size_t len, const unsigned *properties, uint64_t flags) {
+    STARTED;
+    if (!len || len % GRANULE || properties[0] != 1 || properties[2] != 1 || flags) return INVALID_VALUE;
+    int fd = memfd_create("stand-in", MFD_CLOEXEC);
+    if (fd < 0 || ftruncate(fd, len)) return OUT_OF_MEMORY;
+    return make_block(block, fd, (block_t){.handle_types = properties[1], .is_for_rdma = properties[6] >> 8 & 1});
+}
+
+int cuMemRelease(block_t *block) {
+    STARTED;
+    return let_go(block), OK;
+}
+
+int cuMemRetainAllocationHandle(block_t **block, char *address) {
+    STARTED;
+    range_t *range = range_at(address);
+    if (!range || !range->block) return INVALID_VALUE;
+    return (*block = range->block)->references++, OK;
+}
+
+int cuMemMap(char *start, size_t len, size_t offset, block_t *block, uint64_t flags) {
+    STARTED;
+    range_t *range = overlapping(start, len);
+    if (!range || range->kind != RESERVED || start < range->start || start + len > range->start + range->len) return INVALID_VALUE;
+    if ((uintptr_t)start % GRANULE || len != block->len || offset || flags) return INVALID_VALUE;
+    char *bytes = mmap(range->bytes + (start - range->start), len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, block->fd, 0);
+    if (bytes == MAP_FAILED) return OUT_OF_MEMORY;
+    range_t *mapped = add(MAPPED, start, bytes, len, NULL);
+    return mapped->id = range->id, mapped->block = block, block->references++, OK;
+}
+
+int cuMemUnmap(char *start, size_t len) {
     STARTED;
     range_t *range = range_at(start);
-    if (!range || range->kind != RESERVED || range->len != len || handle != len || offset || flags) return INVALID_VALUE;
-    return range->kind = MAPPED, OK;
+    return range && range->len == len ? release(start, MAPPED, MAPPED) : INVALID_VALUE;
 }
 
 int cuMemSetAccess(char *start, size_t len, const int *access, size_t count) {
     STARTED;
     range_t *range = range_at(start);
-    return range && range->kind == MAPPED && range->len == len && count == 1 && access[2] == 3 ? OK : INVALID_VALUE;
+    if (!range || !range->block || range->start != start || range->len != len) return INVALID_VALUE;
+    if (count != 1 || access[0] != 1 || access[1] || access[2] != 3) return INVALID_VALUE;
+    if (range->block->is_imported && getenv("STAND_IN_REFUSES_IPC")) return INVALID_DEVICE;
+    return range->is_accessible = true, OK;
+}
+
+// A descriptor means nothing in another process unless it is passed there.
+int cuMemExportToShareableHandle(void *shareable, block_t *block, int type, uint64_t flags) {
+    STARTED;
+    if (flags || (type != DESCRIPTOR && type != FABRIC) || !(block->handle_types & type)) return INVALID_VALUE;
+    if (type == FABRIC) return *(handle_t *)shareable = (handle_t){.pid = getpid(), .fd = block->fd}, OK;
+    return (*(int *)shareable = fcntl(block->fd, F_DUPFD_CLOEXEC, 0)) < 0 ? OUT_OF_MEMORY : OK;
+}
+
+int cuMemImportFromShareableHandle(block_t **block, handle_t *shareable, int type) {
+    STARTED;
+    char path[64];
+    if (type == DESCRIPTOR) snprintf(path, sizeof path, "/proc/self/fd/%d", (int)(uintptr_t)shareable);
+    else if (type == FABRIC) snprintf(path, sizeof path, "/proc/%d/fd/%d", shareable->pid, shareable->fd);
+    else return INVALID_VALUE;
+    return make_block(block, open(path, O_RDWR | O_CLOEXEC), (block_t){.is_imported = true});
 }
 
 int cuMemAllocManaged(char **start, size_t len, unsigned flags) {
@@ -455,13 +569,15 @@ int cuIpcGetMemHandle(handle_t *handle, char *start) {
     IN_CONTEXT;
     range_t *range = range_at(start);
     if (!range || range->kind != DEVICE || range->start != start) return INVALID_VALUE;
-    *handle = (handle_t){getpid(), range->fd, range->file, range->len, {0}};
+    *handle = (handle_t){getpid(), range->fd, range->file, range->len, pid_namespace(), {0}};
     return range->context == context ? OK : INVALID_CONTEXT;
 }
 
 int cuIpcOpenMemHandle_v2(char **start, handle_t handle, unsigned flags) {
     IN_CONTEXT;
     if (flags != 1) return INVALID_VALUE;
+    // The pid may be anyone's in another namespace.
+    if (handle.pid_namespace != pid_namespace()) abort();
     if (handle.pid == getpid()) return INVALID_CONTEXT;
     if (getenv("STAND_IN_REFUSES_IPC")) return MAP_FAILED_;
     range_t *range = ranges;
@@ -484,7 +600,70 @@ int cuIpcCloseMemHandle(char *start) {
     return release(start, IMPORTED, IMPORTED);
 }
 
+int cuDeviceGetAttribute(int *value, int attribute, int of) {
+    STARTED;
+    switch (attribute) {
+        case 116: *value = has("peer-memory"); break;
+        case 117: *value = has("flush"); break;
+        case 118: *value = has("ordering") ? 100 : 0; break;
+        case 124: *value = has("dma-buf"); break;
+        default: return INVALID_VALUE;
+    }
+    return of ? INVALID_DEVICE : OK;
+}
+
+// The pages of an allocation, or chunks that were made for RDMA devices. Nothing else may be pinned.
+static bool is_pinnable(char *start, size_t len) {
+    range_t *range = range_at(start);
+    if (!range || !len || (uintptr_t)start % PAGE || len % PAGE) return false;
+    if (range->kind == DEVICE) return start + len < range->start + range->len + PAGE;
+    for (; range && range->block && range->block->is_for_rdma; range = following(range, start + len))
+        if (start + len <= range->start + range->len) return true;
+    return false;
+}
+
+// The file says which pages it stands for.
+int cuMemGetHandleForAddressRange(int *fd, char *start, size_t len, int type, uint64_t flags) {
+    IN_CONTEXT;
+    if (!has("dma-buf")) return NOT_SUPPORTED;
+    if (type != 1 || flags || !is_pinnable(start, len)) return INVALID_VALUE;
+    if ((*fd = memfd_create("dma-buf", MFD_CLOEXEC)) < 0) return OUT_OF_MEMORY;
+    return write(*fd, (size_t[]){(size_t)start, len}, 2 * sizeof len) > 0 ? OK : OUT_OF_MEMORY;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    IN_CONTEXT;
+    if (!has("flush")) return NOT_SUPPORTED;
+    if (target || (scope != 100 && scope != 200)) return INVALID_VALUE;
+    return has_unflushed_writes = false, OK;
+}
+
 // What only the stand-in has.
+
+// For the stand-in for libibverbs: a mapping of the memory that is at these addresses now, which outlives a free.
+char *stand_in_pin(char *start, size_t len) {
+    LOCKED;
+    if (!is_pinnable(start, len)) return NULL;
+    char *view = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *end = start + len;
+    for (range_t *range = range_at(start); range; range = following(range, end)) {
+        char *from = range->start > start ? range->start : start, *to = following(range, end) ? range->start + range->len : end;
+        int fd = range->block ? range->block->fd : range->fd;
+        if (mmap(view + (from - start), to - from, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, from - range->start) == MAP_FAILED) abort();
+    }
+    return view;
+}
+
+// An RDMA device has written. Unless the GPU orders such writes, its memory reads wrongly until they are flushed.
+void stand_in_written(void) {
+    LOCKED;
+    has_unflushed_writes = !has("ordering");
+}
+
+// The handles of chunks that this process holds, itself or by a mapping.
+long stand_in_blocks(void) {
+    LOCKED;
+    return blocks;
+}
 
 // Every copy after the next `count` fails, as after a kernel's fault. With -1, none does.
 void stand_in_fail_after(long count) {

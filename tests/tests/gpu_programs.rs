@@ -38,7 +38,7 @@ fn an_unmodified_mpi_passes_device_buffers() {
         if let Some(path) = driver_path() {
             job = job.env("LD_LIBRARY_PATH", path);
         }
-        let job = job.env("UCX_TLS", format!("{},cuda", transport.tls()));
+        let job = job.env("UCX_TLS", if transport == Transport::Tcp { "tcp,cuda_copy" } else { "sm,cuda" });
         let finished = job.run([mpi.compile("gpu_ring", folder.path())]);
         assert!(finished.stdout.contains("gpu_ring: ok"), "{finished}");
     }

@@ -39,7 +39,8 @@ fn a_c_program_copies_device_memory() {
     compile(folder.path(), "cc -std=c11", "tests/tests/gmem/device.c");
     for (transport, is_mapped) in [(Transport::Shm, 1), (Transport::Tcp, 0)] {
         let mut command = loopback_only(folder.path().join("a.out"));
-        let said = run(with_driver(&mut command).env("UCX_TLS", format!("{},cuda", transport.tls())));
+        let gpus = if is_mapped == 1 { "cuda" } else { "cuda_copy" };
+        let said = run(with_driver(&mut command).env("UCX_TLS", format!("{},{gpus}", transport.tls())));
         assert_eq!(said, format!("device: ok, mapped {is_mapped}\n"));
     }
 }

@@ -123,8 +123,9 @@ impl Site {
 
     fn tls(self, cast: Cast) -> String {
         let also = |is_wanted, names| if is_wanted { names } else { "" };
-        [self.transport.tls(), also(cast.is_mixed, ",sm"), also(self.memory == Memory::Device, ",cuda")]
-            .concat()
+        // `cuda` would bring shared memory with it.
+        let maps_gpus = self.memory == Memory::Device && (cast.is_mixed || self.transport != Transport::Tcp);
+        [self.transport.tls(), also(cast.is_mixed, ",sm"), also(maps_gpus, ",cuda")].concat()
     }
 
     /// Asserts that what this rank has copied to `rank` went as the site says.

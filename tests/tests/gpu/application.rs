@@ -78,6 +78,17 @@ impl OwnContext {
     }
 }
 
+/// The least that `cuMemCreate` makes.
+pub const CHUNK: usize = 2 << 20;
+
+/// The kind of handle by which a chunk can be shared.
+#[derive(Clone, Copy)]
+pub enum Sharing {
+    None = 0,
+    Descriptor = 1,
+    Fabric = 8,
+}
+
 /// An address that the driver has given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pointer(usize);
@@ -96,17 +107,28 @@ impl Pointer {
 
     /// As PyTorch's expandable segments are made. It has no context, and cannot be made synchronous.
     pub fn mapped(len: usize) -> Pointer {
-        const PINNED_ON_FIRST_DEVICE: [u32; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
-        const FIRST_DEVICE_WRITES: [u32; 3] = [1, 0, 3];
-        let (len, properties, access) =
-            (len.next_multiple_of(2 << 20), PINNED_ON_FIRST_DEVICE, FIRST_DEVICE_WRITES);
-        let start = made(c"cuMemAddressReserve", len, 0);
-        succeed(
-            c"cuMemMap",
-            [start, len, 0, made(c"cuMemCreate", len, properties.as_ptr().expose_provenance())],
-        );
-        succeed(c"cuMemSetAccess", [start, len, access.as_ptr().expose_provenance(), 1]);
-        Pointer(start)
+        Pointer::chunked(len, Sharing::None)
+    }
+
+    /// The same, in chunks that other processes may import.
+    pub fn chunked(len: usize, sharing: Sharing) -> Pointer {
+        let start = Pointer(made(c"cuMemAddressReserve", len.next_multiple_of(CHUNK), 0));
+        (0..len).step_by(CHUNK).for_each(|offset| start.add(offset).map_chunk(sharing));
+        start
+    }
+
+    pub fn map_chunk(self, sharing: Sharing) {
+        const FOR_RDMA: u32 = 1 << 8;
+        let pinned_on_first_device: [u32; 8] = [1, sharing as u32, 1, 0, 0, 0, FOR_RDMA, 0];
+        let first_device_writes: [u32; 3] = [1, 0, 3];
+        let handle = made(c"cuMemCreate", CHUNK, pinned_on_first_device.as_ptr().expose_provenance());
+        succeed(c"cuMemMap", [self.0, CHUNK, 0, handle]);
+        succeed(c"cuMemRelease", [handle]);
+        succeed(c"cuMemSetAccess", [self.0, CHUNK, first_device_writes.as_ptr().expose_provenance(), 1]);
+    }
+
+    pub fn unmap_chunk(self) {
+        succeed(c"cuMemUnmap", [self.0, CHUNK]);
     }
 
     pub fn managed(len: usize) -> Pointer {
@@ -180,6 +202,11 @@ pub fn fail_copies_after(count: Option<usize>) {
 /// The stand-in's copies that have been started and not waited for.
 pub fn copies_under_way() -> usize {
     call(c"stand_in_waiting", [0; 3]) as usize
+}
+
+/// The stand-in's chunks that this process keeps on the device.
+pub fn chunks_held() -> usize {
+    call(c"stand_in_blocks", [0; 3]) as usize
 }
 
 /// Has the stand-in fail every call, as a driver does while its process exits.

@@ -9,6 +9,8 @@ mod application;
 mod route;
 
 mod blocks;
+mod chunks;
+mod containers;
 mod contexts;
 mod detection;
 mod dropped;

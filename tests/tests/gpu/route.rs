@@ -23,7 +23,7 @@ impl Route {
         let allowed = match self {
             Route::Ipc => "sm,cuda",
             Route::Shm => "sm",
-            Route::Tcp => "tcp,cuda",
+            Route::Tcp => "tcp",
         };
         Transport::Tcp.config(&[&[("TLS", allowed)], overrides].concat())
     }

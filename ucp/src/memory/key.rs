@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{Export, Gpu, Import, Pinnable};
-use rucx_uct::{Attachment, Gate, MemoryType, Pass, RemoteAddress};
+use rucx_uct::gpu::{Export, Import, Pinnable};
+use rucx_uct::{Attachment, Gate, MemoryType, RemoteAddress};
 
 use super::domains::Memory;
 use super::gpu_region::GpuPart;
@@ -165,8 +165,8 @@ impl RemoteKey {
         Ok(memory.ok_or_else(unmapped)?.skip(offset).start())
     }
 
-    /// The region mapped for `gpu`, if it is device memory that can be. `attach` maps its gate.
-    pub(crate) fn import(&self, memory: &Memory, gpu: Gpu, attach: Attach<'_>) -> Result<Option<Import>> {
+    /// What maps the region, if it is device memory that can be. `attach` maps its gate.
+    pub(crate) fn export(&self, attach: Attach<'_>) -> Result<Option<&Export>> {
         let shared = self
             .0
             .gpu
@@ -174,7 +174,7 @@ impl RemoteKey {
             .and_then(|key| Some((key, key.export.as_ref()?, &key.part.shared.as_ref()?.1)));
         let Some((key, export, gate_key)) = shared else { return Ok(None) };
         match key.gate.get_or_init(|| attach(gate_key).ok().filter(|_| Gate::works_here())) {
-            Some(gate) => gate.span().ok_or_else(stale_key).map(|_| export.import(gpu, memory.remind).ok()),
+            Some(gate) => gate.span().ok_or_else(stale_key).map(|_| Some(export)),
             None => Ok(None),
         }
     }
@@ -188,7 +188,7 @@ impl RemoteKey {
         copy: impl FnOnce(AnyBytes<'_>) -> Result<()>,
     ) -> Result<()> {
         let gate = self.0.gpu.as_ref().and_then(|key| key.gate.get()?.as_ref()).ok_or_else(stale_key)?;
-        let _inside = Pass::enter(gate)?.ok_or_else(stale_key)?;
+        let _inside = import.enter(gate)?.ok_or_else(stale_key)?;
         copy(imported(import, at, len)?)
     }
 

@@ -163,6 +163,15 @@ impl Transfers {
 
     /// Claims a chunk of the first transfer that has any left.
     pub fn claim_first(&mut self, cx: &mut Cx) -> Option<Chunk> {
+        self.claim_first_if(cx, |_, _, _| true)
+    }
+
+    /// The same, but it claims nothing until that transfer `is_ready`.
+    pub fn claim_first_if(
+        &mut self,
+        cx: &mut Cx,
+        mut is_ready: impl FnMut(&Cx, RequestId, Transfer) -> bool,
+    ) -> Option<Chunk> {
         // While there is always something required, the sends that their receivers have finished would pile up.
         while self.assisted.front().is_some_and(|id| !self.has(*id)) {
             self.assisted.pop_front();
@@ -170,6 +179,7 @@ impl Transfers {
         loop {
             let id = *self.next_up().front()?;
             if let Some(&transfer) = self.all.get(&id).filter(|_| cx.requests.get(id).is_some()) {
+                is_ready(cx, id, transfer).then_some(())?;
                 if let Some(chunk) = self.claim(cx, id, transfer) {
                     return Some(chunk);
                 }

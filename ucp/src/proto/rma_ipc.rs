@@ -1,10 +1,12 @@
 //! `ipc`: a GPU copies a put or a get through a mapping of the peer's device memory. Atomics always go to the owner.
 
+use std::task::Poll;
+
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{Gpu, Import};
+use rucx_uct::gpu::{Export, Gpu, Import};
 
-use super::interface::{Proto, Step};
+use super::interface::{Proto, Reason, Step};
 use super::one_sided;
 use crate::conn::{Cx, ending};
 use crate::memory::RemoteKey;
@@ -15,15 +17,24 @@ use crate::types::{ConnId, Protocol, RequestId};
 const IPC: Protocol = Protocol::named("ipc");
 
 #[derive(Default)]
-pub(crate) struct Ipc;
+pub(crate) struct Ipc {
+    /// Whether an operation has waited for its mapping since the last progress call. Nothing would wake a worker for that.
+    is_waiting: bool,
+}
 
-/// The peer's region mapped for `gpu`, if it can be.
-pub(crate) fn import(cx: &Cx, conn: ConnId, key: &RemoteKey, gpu: Option<Gpu>) -> Result<Option<Import>> {
+/// What maps the peer's region, if anything can.
+fn export<'a>(cx: &Cx, conn: ConnId, key: &'a RemoteKey) -> Result<Option<&'a Export>> {
     let lane = cx.link(conn).filter(|link| link.model().ipc().is_ok()).map(|link| link.messages);
-    match (gpu, lane.and_then(|lane| Some((lane.ep, cx.ifaces.get(lane.iface).map()?)))) {
-        (Some(gpu), Some((ep, map))) => key.import(&cx.memory, gpu, &|gate| map.attach(ep, gate)),
-        _ => Ok(None),
+    match lane.and_then(|lane| Some((lane.ep, cx.ifaces.get(lane.iface).map()?))) {
+        Some((ep, map)) => key.export(&|gate| map.attach(ep, gate)),
+        None => Ok(None),
     }
+}
+
+/// All of the peer's region mapped for `gpu`, if it can be.
+pub(crate) fn import(cx: &Cx, conn: ConnId, key: &RemoteKey, gpu: Option<Gpu>) -> Result<Option<Import>> {
+    let Some(gpu) = gpu else { return Ok(None) };
+    Ok(export(cx, conn, key)?.and_then(|export| export.import(gpu, cx.memory.remind).ok()))
 }
 
 impl Proto for Ipc {
@@ -40,12 +51,18 @@ impl Proto for Ipc {
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, selected: SelectKey, _: Plan) -> Step {
-        let Some(Request { op: Op::Rma { key, .. }, conn, buffer, .. }) = cx.requests.get(id) else {
+        let Some(Request { op: Op::Rma { key, at, .. }, conn, buffer, .. }) = cx.requests.get(id) else {
             return Step::Moved;
         };
-        let import = match import(cx, *conn, key, buffer.gpu_to_copy()) {
-            Ok(Some(import)) => import,
-            Ok(None) => return Step::by_messages(selected),
+        let Some(gpu) = buffer.gpu_to_copy() else { return Step::by_messages(selected) };
+        let poll = |export: &Export| export.poll_import(*at, buffer.len(), gpu, cx.memory.remind);
+        let import = match export(cx, *conn, key).map(|export| export.map(poll)) {
+            Ok(Some(Poll::Ready(Ok(import)))) => import,
+            Ok(Some(Poll::Pending)) => {
+                self.is_waiting = true;
+                return Step::Wait(Reason::Room);
+            }
+            Ok(_) => return Step::by_messages(selected),
             Err(error) => {
                 ending::abort(cx, id, error);
                 return Step::Moved;
@@ -63,5 +80,15 @@ impl Proto for Ipc {
             cx.count_sent(*endpoint, IPC, buffer.len());
             Ok(())
         })
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.is_waiting
+    }
+
+    fn progress(&mut self, _: &mut Cx) -> usize {
+        self.is_waiting = false;
+        0
     }
 }

@@ -4,11 +4,12 @@
 //! either cannot, the table chooses again.
 
 use std::collections::HashMap;
+use std::task::Poll;
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};
 use rucx_uct::RemoteAddress;
-use rucx_uct::gpu::Export;
+use rucx_uct::gpu::{Export, Import};
 
 use super::claims::{self, Chunk, Transfer, Transfers};
 use super::interface::{Proto, Release, Step, Taken};
@@ -43,20 +44,23 @@ fn export(cx: &Cx, id: RequestId) -> Option<(RemoteAddress, Export)> {
     Some((memory.address(), export.ok()?))
 }
 
-impl Ipc {
-    fn copy(&self, cx: &Cx, Chunk { id, transfer, range }: &Chunk) -> Result<()> {
-        let Transfer { conn, claim, we, remote, .. } = *transfer;
-        let buffer = &cx.requests.get(*id).ok_or(Status::NoElem)?.buffer;
-        let end = if we == Copier::Receiver { End::Source } else { End::Sink };
-        let offered = self.exports.get(&conn).and_then(|exports| exports.get(&(end, claim.index)));
-        let (_, export) = offered.filter(|(owner, _)| *owner == claim).ok_or(Status::NoElem)?;
-        let import = export.import(buffer.gpu_to_copy().ok_or(Status::NoDevice)?, cx.memory.remind)?;
-        let there = imported(&import, remote.offset(range.start), range.len())?;
-        if we == Copier::Receiver {
-            buffer.copy_in(range.start, there)
-        } else {
-            buffer.copy_out(range.start, there)
-        }
+/// Maps the peer's end of a transfer.
+fn import(exports: Option<&Exports>, cx: &Cx, id: RequestId, transfer: Transfer) -> Poll<Result<Import>> {
+    let Transfer { claim, we, remote, chunks, .. } = transfer;
+    let gpu = cx.requests.get(id).and_then(|request| request.buffer.gpu_to_copy()).ok_or(Status::NoDevice)?;
+    let end = if we == Copier::Receiver { End::Source } else { End::Sink };
+    let offered = exports.and_then(|exports| exports.get(&(end, claim.index)));
+    let (_, export) = offered.filter(|(owner, _)| *owner == claim).ok_or(Status::NoElem)?;
+    export.poll_import(remote, chunks.length, gpu, cx.memory.remind)
+}
+
+fn copy(cx: &Cx, import: &Import, Chunk { id, transfer, range }: &Chunk) -> Result<()> {
+    let buffer = &cx.requests.get(*id).ok_or(Status::NoElem)?.buffer;
+    let there = imported(import, transfer.remote.offset(range.start), range.len())?;
+    if transfer.we == Copier::Receiver {
+        buffer.copy_in(range.start, there)
+    } else {
+        buffer.copy_out(range.start, there)
     }
 }
 
@@ -141,8 +145,14 @@ impl Proto for Ipc {
     }
 
     fn progress(&mut self, cx: &mut Cx) -> usize {
-        let Some(chunk) = self.transfers.claim_first(cx) else { return 0 };
-        let is_copied = self.copy(cx, &chunk).is_ok();
+        let mut mapped = Poll::Pending;
+        // Before the claim, which would keep the peer from taking its buffer back meanwhile.
+        let chunk = self.transfers.claim_first_if(cx, |cx, id, transfer| {
+            mapped = import(self.exports.get(&transfer.conn), cx, id, transfer);
+            mapped.is_ready()
+        });
+        let (Some(chunk), Poll::Ready(mapped)) = (chunk, mapped) else { return 0 };
+        let is_copied = mapped.and_then(|import| copy(cx, &import, &chunk)).is_ok();
         self.transfers.release(cx, &chunk, is_copied);
         1
     }

@@ -184,7 +184,7 @@ pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distan
         joined.rail.is_some() || [Some(lane), copier, gpu_lane].contains(&Some(joined.lane))
     };
     cx.ifaces.close(joined.extract_if(.., |joined| !is_used(joined)).map(|spare| spare.lane));
-    let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
+    let unshared = || "it needs shm and cuda_ipc at both ends".to_owned();
     let gpu =
         gpu_model(cx, (gpu_lane.is_some() || attr.reach == Reach::Worker).then_some(()).ok_or_else(unshared));
     let (conn, messages) = (cx.conns.get_mut(id)?, joined.first()?);

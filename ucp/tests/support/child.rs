@@ -45,13 +45,18 @@ pub struct Child {
 impl Child {
     /// Runs `part` in a new process. It must be the first thing that the test does.
     pub fn spawn(part: impl FnOnce(&Line)) -> Child {
+        Child::spawn_by(Command::new(env::current_exe().unwrap()), part)
+    }
+
+    /// The same, by a `command` that ends in this program's path.
+    pub fn spawn_by(mut command: Command, part: impl FnOnce(&Line)) -> Child {
         if env::var_os(ROLE).is_some() {
             part(&Line(io::stdin().as_fd().try_clone_to_owned().unwrap().into()));
             process::exit(0);
         }
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        let process = Command::new(env::current_exe().unwrap())
+        let process = command
             .args(["--exact", thread::current().name().unwrap(), "--nocapture", "--include-ignored"])
             .env(ROLE, "1")
             .stdin(OwnedFd::from(theirs))

@@ -55,6 +55,11 @@ pub trait Component: Sync {
         false
     }
 
+    /// The component that it is useless without here, and that naming it in `UCX_TLS` therefore selects too.
+    fn needs(&self) -> Option<&'static str> {
+        None
+    }
+
     /// What it does with a GPU's memory. Such a component carries nothing else.
     fn gpu_role(&self) -> Option<GpuRole> {
         None

@@ -11,6 +11,7 @@ use rucx_ucs::tree::snapshot::{Cache, Snapshot};
 use rucx_ucs::tree::{self, Dir, Published, Source, escape, plain};
 
 use super::component::{Component, GpuRole};
+use super::gpu_pinner::GpuPinner;
 use super::iface::Transport;
 use super::memory_domain::{Allocation, DomainAttr, MemoryDomain};
 use crate::registration::Registry;
@@ -115,6 +116,11 @@ impl Domain {
     /// See [`MemoryDomain::allocate`].
     pub fn allocate(&self, len: usize, placement: Placement) -> Result<Box<dyn Allocation>> {
         self.inner.clone().allocate(len, placement)
+    }
+
+    /// See [`MemoryDomain::gpu_pinner`].
+    pub fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
+        self.inner.gpu_pinner()
     }
 
     /// See [`MemoryDomain::registry`].

@@ -16,12 +16,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::fork::{Epoch, Fd, PerProcess};
 use rucx_ucs::sync::{Mutex, MutexGuard};
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status, identity};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+use super::beacon;
 use super::memory_domain::Allocation;
 use crate::sys::{Attachment, mapping};
 use crate::types::RemoteAddress;
@@ -42,6 +43,9 @@ static OUR_NAME: PerProcess<Option<u64>> = PerProcess::new(|| {
     let is_ours = fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == pid.to_string().as_str());
     name_of(pid.into()).ok().flatten().filter(|_| is_ours)
 });
+
+/// Our name at the gates of other pid namespaces, and its beacon. It has no pid in it.
+static BEACON: PerProcess<Mutex<Option<(u64, Fd)>>> = PerProcess::new(Mutex::default);
 
 /// The barred gates that a stopped peer is still inside. Their addresses must not become writable again.
 static BARRED: PerProcess<Mutex<Vec<Gate>>> = PerProcess::new(Mutex::default);
@@ -71,6 +75,9 @@ fn name_in(stat: &str, pid: u64) -> Option<u64> {
 
 fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool {
     let pid = pid_in(name);
+    if pid == 0 {
+        return beacon::is_lit(name);
+    }
     // Reading fails for want of a descriptor too. A signal needs none, though it cannot tell who has the pid now.
     let exists = || Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
     name_of(pid).map_or_else(|_| exists(), |running| running == Some(name))
@@ -208,6 +215,22 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     /// Enters the gate whose `page` this is. `None` if it has been shut.
     pub fn enter(page: &'a Attachment) -> Result<Option<Pass<'a>>> {
+        Pass::enter_as(*OUR_NAME.get(), page)
+    }
+
+    /// The same, for an owner that cannot see our pid. The two must share a network namespace.
+    pub fn enter_from_another_namespace(page: &'a Attachment) -> Result<Option<Pass<'a>>> {
+        let mut ours = BEACON.get().lock();
+        if ours.is_none() {
+            let name = ((identity::random()? | 1) << PID_BITS) & NAME;
+            let lit = beacon::light(name)
+                .map_err(|error| Error::os("show a peer that this process lives", error))?;
+            *ours = Some((name, lit));
+        }
+        Pass::enter_as(ours.as_ref().map(|(name, _)| *name), page)
+    }
+
+    fn enter_as(name: Option<u64>, page: &'a Attachment) -> Result<Option<Pass<'a>>> {
         let Some((open, places)) = page.words().and_then(places) else {
             return Ok(None);
         };
@@ -215,7 +238,7 @@ impl<'a> Pass<'a> {
             |name| places.iter().position(|place| place.compare_exchange(FREE, name, SeqCst, SeqCst).is_ok());
         let full =
             || Status::NoResource.because(format!("{} peers are copying the region already", places.len()));
-        let index = OUR_NAME.get().and_then(claim).ok_or_else(full)?;
+        let index = name.and_then(claim).ok_or_else(full)?;
         let pass = Pass { place: &places[index], index, latch: RemoteAddress(open.load(SeqCst)) };
         Ok(Some(pass).filter(|pass| pass.latch.0 != 0))
     }
@@ -252,6 +275,16 @@ mod tests {
         child.kill().unwrap();
         child.wait().unwrap();
         assert_eq!((changes, is_stopped(std::process::id().into())), ([true; 2], false));
+    }
+
+    #[test]
+    fn a_peer_in_another_pid_namespace_lives_for_as_long_as_its_beacon() {
+        let name = ((identity::random().unwrap() | 1) << PID_BITS) & NAME;
+        let lit = beacon::light(name).unwrap();
+        assert!(is_alive(name, name_of));
+        drop(lit);
+        // Another test's child may hold a copy until it has started.
+        assert!((0..100_000).inspect(|_| thread::sleep(PAUSE)).any(|_| !is_alive(name, name_of)));
     }
 
     #[test]

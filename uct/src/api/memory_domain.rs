@@ -9,6 +9,7 @@ use rucx_ucs::cost::Cost;
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Result, Status};
 
+use super::gpu_pinner::GpuPinner;
 use super::iface::Transport;
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar, processor};
@@ -120,6 +121,11 @@ pub trait MemoryDomain: Send + Sync {
 
     /// Allocates zeroed memory that peers can map.
     fn allocate(self: Arc<Self>, len: usize, placement: Placement) -> Result<Box<dyn Allocation>> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// What lets its device reach a GPU's memory, or why nothing does.
+    fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
         Err(Status::Unsupported.into())
     }
 

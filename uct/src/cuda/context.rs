@@ -1,12 +1,17 @@
 //! The CUDA context in which work is done: the application's own wherever it has one.
 
 use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::os::fd::OwnedFd;
 
 use rucx_ucs::fork::{Epoch, PerProcess};
+use rucx_ucs::rcache::Extent;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
 
-use super::driver::{CaptureMode, Code, ContextHandle, ContextId, Device, Driver, Ordinal, StreamHandle};
+use super::driver::{
+    CaptureMode, Code, ContextHandle, ContextId, Device, DeviceAttribute, Driver, Ordinal, StreamHandle,
+};
 use super::loader;
 use crate::types::Span;
 
@@ -106,6 +111,39 @@ impl Gpu {
                 Code::SUCCESS => driver.query(StreamHandle::LEGACY),
                 _ => Code::NOT_READY,
             })
+    }
+
+    /// An attribute of its device, or 0 if the driver does not know it.
+    fn attribute(self, attribute: DeviceAttribute) -> c_int {
+        let (mut device, mut value) = (Device::default(), 0);
+        let code = self.code_of(|driver| {
+            driver.current_device(&mut device).then(|| driver.attribute(attribute, device, &mut value))
+        });
+        if code == Code::SUCCESS { value } else { 0 }
+    }
+
+    pub(super) fn require(self, attribute: DeviceAttribute, what: &str) -> Result<()> {
+        match self.attribute(attribute) {
+            0 => Err(Status::Unsupported.because(format!("the GPU or its driver does not support {what}"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether its kernels see what an RDMA device has written with no flush.
+    pub(super) fn orders_remote_writes(self) -> bool {
+        const FOR_OWNER: c_int = 100;
+        self.attribute(DeviceAttribute::WRITE_ORDERING) >= FOR_OWNER
+    }
+
+    pub(super) fn flushes_remote_writes(self) -> bool {
+        const BY_HOST: c_int = 1;
+        self.attribute(DeviceAttribute::FLUSH_OPTIONS) & BY_HOST != 0
+    }
+
+    pub(super) fn dma_buf(self, pages: Extent) -> Result<OwnedFd> {
+        let mut buffer = None;
+        self.run("make a dma-buf of a GPU's memory", |driver| driver.dma_buf(pages, &mut buffer))?;
+        buffer.ok_or_else(|| Status::Io.because("the driver gave no dma-buf"))
     }
 
     /// False in a forked child.

@@ -4,15 +4,23 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 
+use bitflags::bitflags;
 use libloading::os::unix::Library;
+use rucx_ucs::rcache::Extent;
 use rucx_ucs::{Error, Result, Status};
 
 use crate::types::Span;
 
 /// Pinned for every context, not only the current one.
 pub const PORTABLE: c_uint = 1;
+/// A `CUmemorytype`.
+pub const DEVICE_MEMORY: u64 = 2;
+
+const CURRENT_CONTEXT: c_int = 0;
+const TO_ALL_DEVICES: c_int = 200;
 
 /// A `CUresult`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +35,12 @@ impl Code {
     const STUB_LIBRARY: Code = Code(34);
     const NO_DEVICE: Code = Code(100);
     pub const NOT_READY: Code = Code(600);
-    const NOT_SUPPORTED: Code = Code(801);
+    pub const NOT_SUPPORTED: Code = Code(801);
+
+    /// Makes the `next` call if this one has succeeded.
+    pub fn then(self, next: impl FnOnce() -> Code) -> Code {
+        if self == Code::SUCCESS { next() } else { self }
+    }
 }
 
 macro_rules! handles {
@@ -54,6 +67,12 @@ handles! {
     Attribute(c_int);
     /// A `CUstreamCaptureMode`.
     CaptureMode(c_int);
+    /// A `CUdevice_attribute`.
+    DeviceAttribute(c_int);
+    /// A `CUmemGenericAllocationHandle`.
+    ChunkHandle(u64);
+    /// Tells the memory of a chunk from all other that the process has had.
+    BlockId(u64);
 }
 
 impl Attribute {
@@ -65,6 +84,50 @@ impl Attribute {
     pub const DEVICE_ORDINAL: Attribute = Attribute(9);
     pub const RANGE_START: Attribute = Attribute(11);
     pub const RANGE_SIZE: Attribute = Attribute(12);
+    pub const HANDLE_TYPES: Attribute = Attribute(14);
+    pub const MAPPING_SIZE: Attribute = Attribute(18);
+    pub const MAPPING_START: Attribute = Attribute(19);
+    pub const BLOCK_ID: Attribute = Attribute(20);
+}
+
+impl DeviceAttribute {
+    pub const PEER_MEMORY: DeviceAttribute = DeviceAttribute(116);
+    pub const FLUSH_OPTIONS: DeviceAttribute = DeviceAttribute(117);
+    pub const WRITE_ORDERING: DeviceAttribute = DeviceAttribute(118);
+    pub const DMA_BUF: DeviceAttribute = DeviceAttribute(124);
+}
+
+bitflags! {
+    /// A `CUmemAllocationHandleType`.
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    pub struct HandleTypes: c_uint {
+        const DESCRIPTOR = 1;
+        const FABRIC = 8;
+    }
+}
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+pub struct AccessRule {
+    kind_of_location: c_int,
+    device: Device,
+    flags: c_int,
+}
+
+impl AccessRule {
+    pub fn read_write(device: Device) -> AccessRule {
+        AccessRule { kind_of_location: 1, device, flags: 3 }
+    }
+}
+
+/// What one `cuMemMap` has mapped.
+pub struct Chunk {
+    pub extent: Extent,
+    pub buffer: BufferId,
+    pub block: BlockId,
+    pub ordinal: Ordinal,
+    pub handles: HandleTypes,
 }
 
 impl StreamHandle {
@@ -156,6 +219,18 @@ functions! {
     ipc_export = "cuIpcGetMemHandle"(*mut IpcHandle, *mut u8);
     ipc_open = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);
     ipc_close = "cuIpcCloseMemHandle"(*mut u8);
+    chunk_retain = "cuMemRetainAllocationHandle"(*mut ChunkHandle, usize);
+    chunk_release = "cuMemRelease"(ChunkHandle);
+    export_chunk = "cuMemExportToShareableHandle"(*mut c_void, ChunkHandle, HandleTypes, u64);
+    import_chunk = "cuMemImportFromShareableHandle"(*mut ChunkHandle, *const c_void, HandleTypes);
+    reserve = "cuMemAddressReserve"(*mut *mut u8, usize, usize, *mut u8, u64);
+    unreserve = "cuMemAddressFree"(*mut u8, usize);
+    map = "cuMemMap"(*mut u8, usize, usize, ChunkHandle, u64);
+    unmap = "cuMemUnmap"(*mut u8, usize);
+    set_access = "cuMemSetAccess"(*mut u8, usize, *const AccessRule, usize);
+    device_attribute = "cuDeviceGetAttribute"(*mut c_int, DeviceAttribute, Device);
+    range_handle = "cuMemGetHandleForAddressRange"(*mut c_int, usize, usize, c_int, u64);
+    flush_writes = "cuFlushGPUDirectRDMAWrites"(c_int, c_int);
 }
 
 /// Wraps functions that take only values, and those that also answer through their first or last argument.
@@ -191,12 +266,62 @@ impl Driver {
         /// Has the application's copies to the allocation at `address` finish before they return.
         fn make_synchronous(address: *mut u8) = set_attribute(ptr::from_ref::<c_uint>(&1).cast(), Attribute::SYNC_MEMOPS, address);
         fn export(allocation: Span) -> handle: IpcHandle = ipc_export(handle, allocation.start());
+        fn retain_chunk(address: usize) -> handle: ChunkHandle = chunk_retain(handle, address);
+        fn release_chunk(handle: ChunkHandle) = chunk_release(handle);
+        fn attribute(attribute: DeviceAttribute, device: Device) -> value: c_int = device_attribute(value, attribute, device);
+        /// Shows what RDMA devices have written in this context to the kernels of every device.
+        fn flush_remote_writes() = flush_writes(CURRENT_CONTEXT, TO_ALL_DEVICES);
+    }
+
+    /// A dma-buf of whole pages of device memory.
+    pub fn dma_buf(&self, pages: Extent, buffer: &mut Option<OwnedFd>) -> Code {
+        const DMA_BUF: c_int = 1;
+        let mut fd = -1;
+        // SAFETY: it writes only the descriptor, which is then ours.
+        unsafe {
+            let code = (self.range_handle)(&mut fd, pages.start, pages.len, DMA_BUF, 0);
+            *buffer = (code == Code::SUCCESS && fd >= 0).then(|| OwnedFd::from_raw_fd(fd));
+            code
+        }
     }
 
     /// False if the driver refuses, or is too old.
     pub fn set_current_flags(&self, flags: c_uint) -> bool {
         // SAFETY: it takes only a value.
         self.context_set_flags.is_some_and(|set| unsafe { set(flags) } == Code::SUCCESS)
+    }
+
+    #[inline(always)]
+    fn attributes<const N: usize>(&self, asked: &[Attribute; N], address: *mut u8) -> Result<[u64; N], Code> {
+        // The driver runs only on little-endian machines, where a narrower answer fills the low end of its word.
+        let mut words = [0u64; N];
+        let places = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
+        // SAFETY: no answer is wider than its word, and any address may be asked about.
+        let code = unsafe { (self.get_attributes)(N as c_uint, asked.as_ptr(), places.as_ptr(), address) };
+        if code == Code::SUCCESS { Ok(words) } else { Err(code) }
+    }
+
+    /// The chunk of a device's memory at an address that was mapped by hand.
+    pub fn chunk_at(&self, address: usize) -> Option<Chunk> {
+        use Attribute as A;
+        let asked = [
+            A::MEMORY_TYPE,
+            A::MAPPING_START,
+            A::MAPPING_SIZE,
+            A::BUFFER_ID,
+            A::BLOCK_ID,
+            A::DEVICE_ORDINAL,
+            A::HANDLE_TYPES,
+        ];
+        let [kind, start, len, buffer, block, ordinal, handles] =
+            self.attributes(&asked, ptr::without_provenance_mut(address)).ok()?;
+        (kind == DEVICE_MEMORY).then_some(Chunk {
+            extent: Extent::new(start as usize, len as usize),
+            buffer: BufferId(buffer),
+            block: BlockId(block),
+            ordinal: Ordinal(ordinal as c_int),
+            handles: HandleTypes::from_bits_truncate(handles as c_uint),
+        })
     }
 
     pub fn ask(&self, address: *mut u8) -> Result<Answers, Code> {
@@ -211,16 +336,8 @@ impl Driver {
             A::RANGE_START,
             A::RANGE_SIZE,
         ];
-        // The driver runs only on little-endian machines, where a narrower answer fills the low end of its word.
-        let mut words = [0u64; ASKED.len()];
-        let places = words.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
-        // SAFETY: no answer is wider than its word, and any address may be asked about.
-        let code =
-            unsafe { (self.get_attributes)(ASKED.len() as c_uint, ASKED.as_ptr(), places.as_ptr(), address) };
-        let [kind, is_managed, is_synchronous, context, ordinal, buffer, start, len] = words;
-        if code != Code::SUCCESS {
-            return Err(code);
-        }
+        let [kind, is_managed, is_synchronous, context, ordinal, buffer, start, len] =
+            self.attributes(&ASKED, address)?;
         Ok(Answers {
             kind,
             is_managed: is_managed != 0,

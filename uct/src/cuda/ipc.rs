@@ -5,83 +5,111 @@
 //! cannot be destroyed under us. In any other it is left to a thread of the program's that has the context current.
 
 use std::collections::VecDeque;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::Duration;
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::Extent;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::tree::Dir;
-use rucx_ucs::{Result, Status, identity, service};
+use rucx_ucs::{Result, Status, service};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
+use super::borrowed::Borrowed;
+use super::chunks::{Chunks, is_chunked};
 use super::context::Gpu;
 use super::driver::{BufferId, IpcHandle};
+use super::lender::{self, ProcessId};
 use super::memory::{Held, locate};
+use crate::api::Pass;
+use crate::sys::Attachment;
 use crate::types::{MemoryType, RemoteAddress, Span};
 
 const MAX_MAPPINGS: usize = 256;
 
-static PROCESS: PerProcess<Result<ProcessId>> = PerProcess::new(|| identity::random().map(ProcessId));
+static NAMESPACE: PerProcess<PidNamespace> =
+    PerProcess::new(|| PidNamespace(fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino())));
 static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new(Mutex::default);
 
-/// Tells a process from all others. Buffer ids are unique only within one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ProcessId(pub u64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct PidNamespace(u64);
 
-impl ProcessId {
-    pub fn ours() -> Result<ProcessId> {
-        PROCESS.get().clone()
-    }
-}
-
-/// What another process of this host needs to map an allocation.
+/// What another process of this host needs to map an allocation, or some chunks of memory that was mapped by hand.
 #[derive(Clone, Copy)]
 pub struct Export {
     process: ProcessId,
+    namespace: PidNamespace,
     buffer: BufferId,
     /// As its owner sees it.
     allocation: Extent,
-    handle: IpcHandle,
+    /// Chunks have none, and are asked for.
+    handle: Option<IpcHandle>,
 }
 
-type Packed = [u64; 12];
+type Packed = [u64; 14];
 
 impl Export {
     /// The length of [`Export::to_bytes`].
     pub const SIZE: usize = size_of::<Packed>();
 
-    /// For all of the allocation that `memory` is a part of, since a handle names no less.
+    /// For all of the allocation or the chunks that `memory` is a part of, since a handle names no less.
     pub fn of(memory: Span) -> Result<Export> {
-        let located =
-            locate(memory)?.filter(|it| it.kind == MemoryType::Cuda && it.allocation.covers(memory));
-        let located =
-            located.ok_or_else(|| Status::Unsupported.because("it is not within one device allocation"))?;
+        let apart = || Status::Unsupported.because("it is not within one device allocation");
+        let located = locate(memory)?.filter(|it| it.kind == MemoryType::Cuda).ok_or_else(apart)?;
+        let (process, namespace, driver) = (ProcessId::ours()?, *NAMESPACE.get(), located.gpu.driver);
+        if is_chunked(driver, memory.start().addr()) {
+            let chunks = Chunks::of(driver, Extent::new(memory.start().addr(), memory.len()))?;
+            if !chunks.are_shareable() {
+                return Err(
+                    Status::Unsupported.because("cuMemCreate was not asked for a handle that can be shared")
+                );
+            }
+            lender::start(driver)?;
+            return Ok(Export {
+                process,
+                namespace,
+                buffer: chunks.id(),
+                allocation: chunks.extent(),
+                handle: None,
+            });
+        }
         let (allocation, mut handle) = (located.allocation, IpcHandle([0; 64]));
+        allocation.covers(memory).then_some(()).ok_or_else(apart)?;
         located.gpu.run("share a GPU's memory", |driver| driver.export(allocation, &mut handle))?;
         let allocation = Extent::new(allocation.start().addr(), allocation.len());
-        Ok(Export { process: ProcessId::ours()?, buffer: located.buffer, allocation, handle })
+        Ok(Export { process, namespace, buffer: located.buffer, allocation, handle: Some(handle) })
     }
 
     /// As it travels.
     pub fn to_bytes(&self) -> [u8; Export::SIZE] {
-        let Extent { start, len } = self.allocation;
-        let mut words: Packed = [0; 12];
-        words[..4].copy_from_slice(&[self.process.0, self.buffer.0, start as u64, len as u64]);
-        words[4..].as_mut_bytes().copy_from_slice(&self.handle.0);
+        let (Extent { start, len }, has_handle) = (self.allocation, self.handle.is_some().into());
+        let mut words: Packed = [0; 14];
+        words[..6].copy_from_slice(&[
+            self.process.0,
+            self.namespace.0,
+            self.buffer.0,
+            start as u64,
+            len as u64,
+            has_handle,
+        ]);
+        words[6..].as_mut_bytes().copy_from_slice(&self.handle.map_or([0; 64], |handle| handle.0));
         transmute!(words)
     }
 
     /// Reads what [`Export::to_bytes`] gave.
     pub fn from_bytes(bytes: &[u8]) -> Option<Export> {
-        let [process, buffer, start, len, handle @ ..] = Packed::read_from_bytes(bytes).ok()?;
+        let [process, namespace, buffer, start, len, has_handle, handle @ ..] =
+            Packed::read_from_bytes(bytes).ok()?;
         start.checked_add(len)?;
         Some(Export {
             process: ProcessId(process),
+            namespace: PidNamespace(namespace),
             buffer: BufferId(buffer),
             allocation: Extent::new(start as usize, len as usize),
-            handle: IpcHandle(transmute!(handle)),
+            handle: (has_handle != 0).then_some(IpcHandle(transmute!(handle))),
         })
     }
 
@@ -94,48 +122,109 @@ impl Export {
         cache.retired.retain(is_other);
     }
 
-    /// Maps it for `gpu`, or finds it mapped. Another thread calls `remind` whenever [`close_idle_mappings`] is due.
+    /// Maps all of it for `gpu`, or finds it mapped. It fails for a peer's chunks, which cannot be had at once.
+    ///
+    /// Another thread calls `remind` whenever [`close_idle_mappings`] is due.
     pub fn import(&self, gpu: Gpu, remind: fn()) -> Result<Import> {
-        let theirs = self.allocation;
-        if self.process != ProcessId::ours()? {
-            let mapping = CACHE.get().lock().map(self, gpu, remind)?;
-            return Ok(Import { theirs, ours: mapping.0.span, _mapping: Some(mapping) });
+        let Extent { start, len } = self.allocation;
+        let is_at_hand = self.handle.is_some() || self.process == ProcessId::ours()?;
+        match is_at_hand.then(|| self.poll_import(RemoteAddress(start as u64), len, gpu, remind)) {
+            Some(Poll::Ready(import)) => import,
+            _ => Err(Status::Unsupported.because("memory that was mapped by hand is only copied")),
         }
-        // The driver opens no handle in the process that made it.
-        let start = Span::new(ptr::with_exposed_provenance_mut(theirs.start), 1);
-        let located = locate(start)?.filter(|it| it.buffer == self.buffer);
-        let located =
-            located.ok_or_else(|| Status::InvalidAddr.because("the GPU's memory has been freed"))?;
-        Ok(Import { theirs, ours: located.allocation, _mapping: None })
+    }
+
+    /// The same for the `len` bytes that the owner has at `at`. It is to be called again while their chunks are on
+    /// their way, which is for a few seconds at most.
+    pub fn poll_import(&self, at: RemoteAddress, len: usize, gpu: Gpu, remind: fn()) -> Poll<Result<Import>> {
+        let theirs = Extent::new(at.0 as usize, len);
+        self.allocation.covers(theirs).then_some(()).ok_or_else(outside)?;
+        let mapping = (self.process != ProcessId::ours()?)
+            .then(|| CACHE.get().lock().map(self, gpu, remind))
+            .transpose()?;
+        let whole = match mapping.as_deref() {
+            Some(Mapping::Whole(held)) => held.span,
+            Some(Mapping::Chunks(borrowed)) => ready!(borrowed.lock().poll(theirs))?,
+            None => self.own_memory()?,
+        };
+        let ours = whole.part(theirs.start - self.allocation.start, len).ok_or_else(outside)?;
+        Poll::Ready(Ok(Import { theirs, ours, is_foreign: self.is_foreign(), _mapping: mapping }))
+    }
+
+    /// The driver opens no handle in the process that made it.
+    fn own_memory(&self) -> Result<Span> {
+        let memory = Span::new(ptr::with_exposed_provenance_mut(self.allocation.start), self.allocation.len);
+        let is_same = locate(memory)?.is_some_and(|it| match self.handle {
+            Some(_) => it.buffer == self.buffer && it.allocation.covers(memory),
+            None => Chunks::of(it.gpu.driver, self.allocation).is_ok_and(|chunks| chunks.id() == self.buffer),
+        });
+        is_same
+            .then_some(memory)
+            .ok_or_else(|| Status::InvalidAddr.because("the GPU's memory has been freed"))
+    }
+
+    fn is_foreign(&self) -> bool {
+        self.namespace != *NAMESPACE.get()
+    }
+
+    /// Whether this being offered shows that `old` has been freed. One chunk may be in many exports.
+    fn replaces(&self, old: &Export) -> bool {
+        let is_same_place = match self.handle.or(old.handle) {
+            Some(_) => old.allocation.overlaps(self.allocation),
+            None => old.allocation == self.allocation,
+        };
+        old.process == self.process && old.buffer != self.buffer && is_same_place
     }
 }
 
-/// A peer's allocation, mapped for as long as this lives.
+fn outside() -> rucx_ucs::Error {
+    Status::OutOfRange.because("the bytes lie outside the peer's allocation")
+}
+
+/// A peer's memory, mapped for as long as this lives.
 pub struct Import {
     theirs: Extent,
     ours: Span,
+    /// Whether the owner is in another pid namespace.
+    is_foreign: bool,
     _mapping: Option<Arc<Mapping>>,
 }
 
 impl Import {
     /// Where the `len` bytes that the owner has at `at` lie here.
     pub fn part(&self, at: RemoteAddress, len: usize) -> Result<Span> {
-        let part = self.ours.part((at.0 as usize).wrapping_sub(self.theirs.start), len);
-        part.ok_or_else(|| Status::OutOfRange.because("the bytes lie outside the peer's allocation"))
+        self.ours.part((at.0 as usize).wrapping_sub(self.theirs.start), len).ok_or_else(outside)
+    }
+
+    /// Enters the gate of its region, under a name by which the owner can tell whether we live.
+    pub fn enter<'a>(&self, gate: &'a Attachment) -> Result<Option<Pass<'a>>> {
+        if self.is_foreign { Pass::enter_from_another_namespace(gate) } else { Pass::enter(gate) }
     }
 }
 
-struct Mapping(Held);
+enum Mapping {
+    Whole(Held),
+    Chunks(Mutex<Borrowed>),
+}
 
 impl Mapping {
     fn open(export: &Export, gpu: Gpu) -> Result<Arc<Mapping>> {
-        let mapping = Mapping(Held::map(gpu, export.handle, export.allocation.len)?);
-        let memory = mapping.0.span;
+        let Some(handle) = export.handle else {
+            let borrowed = Borrowed::new(gpu, export.process, export.buffer, export.allocation)?;
+            return Ok(Arc::new(Mapping::Chunks(Mutex::new(borrowed))));
+        };
+        // The driver finds the owner by its pid, which may be a stranger's here.
+        if export.is_foreign() {
+            return Err(Status::Unreachable.because(
+                "memory from cudaMalloc is mapped only within one pid namespace; share one, or allocate with cuMemCreate",
+            ));
+        }
+        let held = Held::map(gpu, handle, export.allocation.len)?;
         // The length is the peer's word.
-        if !locate(memory)?.is_some_and(|it| it.allocation.covers(memory)) {
+        if !locate(held.span)?.is_some_and(|it| it.allocation.covers(held.span)) {
             return Err(Status::OutOfRange.because("the mapping is shorter than its owner says"));
         }
-        Ok(Arc::new(mapping))
+        Ok(Arc::new(Mapping::Whole(held)))
     }
 }
 
@@ -160,7 +249,10 @@ struct Entry {
 impl Entry {
     /// Whether this thread of the program's can be rid of it now.
     fn can_close_here(&self) -> bool {
-        let exists = self.mapping.as_ref().is_ok_and(|mapping| mapping.0.exists());
+        let exists = self.mapping.as_ref().is_ok_and(|mapping| match &**mapping {
+            Mapping::Whole(held) => held.exists(),
+            Mapping::Chunks(_) => true,
+        });
         // Closing waits for the context's kernels, which may be waiting for this thread.
         !exists || self.gpu.is_current() && !self.gpu.is_busy()
     }
@@ -229,23 +321,28 @@ impl Cache {
         self.retired.clear();
         // A freed address comes back under another id.
         let before = self.entries.len();
-        self.entries.retain(|Entry { export: old, .. }| {
-            old.process != export.process
-                || old.buffer == export.buffer
-                || !old.allocation.overlaps(export.allocation)
-        });
+        self.entries.retain(|entry| !export.replaces(&entry.export));
         self.invalidations += (before - self.entries.len()) as u64;
         self.entries.truncate(MAX_MAPPINGS - 1);
         self.entries.try_reserve(1)?;
         // Small allocations share a block, which the driver will not map under two handles.
-        let mapping = Mapping::open(export, gpu).or_else(|_| {
+        let mapping = Mapping::open(export, gpu).or_else(|error| {
+            if export.is_foreign() {
+                return Err(error);
+            }
             self.entries.retain(|entry| entry.export.process != export.process || entry.mapping.is_err());
             Mapping::open(export, gpu)
         });
         if let Err(error) = &mapping {
             rucx_ucs::info!("reaching a peer's GPU memory by messages: {error}");
         }
-        Ok(Entry { export: *export, gpu, mapping, is_context_kept: gpu.keep(), age: Age::Fresh })
+        Ok(Entry {
+            export: *export,
+            gpu,
+            mapping,
+            is_context_kept: export.handle.is_none() || gpu.keep(),
+            age: Age::Fresh,
+        })
     }
 }
 

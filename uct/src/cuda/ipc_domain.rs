@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use rucx_ucs::config::{AnySetting, Config, Setting};
 use rucx_ucs::cost::{Bandwidth, Seconds};
-use rucx_ucs::identity::Pid;
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Result, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::copy_domain::COPY_OVERHEAD;
-use super::ipc::{self, Export, ProcessId};
+use super::ipc::{self, Export};
+use super::lender::ProcessId;
 use super::loader;
 use crate::api::{
     Cma, Component, DomainAttr, DomainFlags, GpuRole, Iface, Map, MemoryDomain, MemoryTypes, Rma, Transport,
@@ -51,6 +51,11 @@ impl Component for CudaIpc {
 
     fn gpu_role(&self) -> Option<GpuRole> {
         Some(GpuRole::Sharing)
+    }
+
+    /// Its transfers are revoked by shared words, and its regions by shared gates.
+    fn needs(&self) -> Option<&'static str> {
+        loader::look().ok().map(|_| "shm")
     }
 
     fn settings(&self) -> &'static [&'static dyn AnySetting] {
@@ -129,20 +134,14 @@ impl Iface for IpcIface {
     }
 
     fn offer(&mut self, _: Role, _: PeerToken, _: Option<&Control>) -> Result<(Endpoint, Offer)> {
-        let bytes = [ProcessId::ours()?.0, std::process::id().into()].as_bytes().to_vec();
+        let bytes = ProcessId::ours()?.0.as_bytes().to_vec();
         Ok((self.peers.insert(None), Offer { bytes, fds: Vec::new() }))
     }
 
-    fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
-        let (Ok([process, pid]), Some(control), Some(peer)) =
-            (<[u64; 2]>::read_from_bytes(&theirs.bytes), control, self.peers.get_mut(ep))
-        else {
+    fn connect(&mut self, ep: Endpoint, theirs: Offer, _: Option<&Arc<Control>>) -> Result<Link> {
+        let (Ok(process), Some(peer)) = (u64::read_from_bytes(&theirs.bytes), self.peers.get_mut(ep)) else {
             return Err(Status::InvalidParam.because("the peer's offer is malformed"));
         };
-        // A region's gate knows by their pids whether those inside are alive.
-        if control.credentials()?.pid != u32::try_from(pid).ok().map(Pid) {
-            return Err(Status::Unreachable.because("the peer is in another pid namespace"));
-        }
         *peer = Some(ProcessId(process));
         Ok(Link { device: "cuda".into(), attr: self.attr })
     }

@@ -9,13 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use rucx_ucs::Result;
 
 use super::context::Gpu;
-use super::driver::{BufferId, ContextHandle, Driver, IpcHandle, PORTABLE};
+use super::driver::{BufferId, ContextHandle, DEVICE_MEMORY, Driver, IpcHandle, PORTABLE};
 use super::queue::Queue;
-use super::{loader, ordering};
+use super::{loader, ordering, reservation};
 use crate::types::{MemoryType, Span};
 
 const HOST_MEMORY: u64 = 1;
-const DEVICE_MEMORY: u64 = 2;
 /// Managed memory that any stream may use.
 const ATTACH_GLOBAL: c_uint = 1;
 
@@ -54,12 +53,15 @@ fn look_up(memory: Span) -> Result<Option<Located>> {
     if !HAS_MET_ANY.load(Relaxed) {
         HAS_MET_ANY.store(true, Relaxed);
     }
-    // Memory from a pool, or mapped by hand, belongs to no context.
-    let gpu = match found.context == ContextHandle::default() {
-        true => Gpu::primary(driver, found.ordinal)?,
-        false => Gpu::of(driver, found.context)?,
+    let is_plain = found.is_synchronous && found.context != ContextHandle::default();
+    let borrower = if is_plain { None } else { reservation::user_of(memory.start().addr()) };
+    let gpu = match borrower {
+        Some(gpu) => gpu,
+        // Memory from a pool, or mapped by hand, belongs to no context.
+        None if found.context == ContextHandle::default() => Gpu::primary(driver, found.ordinal)?,
+        None => Gpu::of(driver, found.context)?,
     };
-    if !found.is_synchronous {
+    if !found.is_synchronous && borrower.is_none() {
         ordering::follow_copies(gpu, memory)?;
     }
     let kind = if found.is_managed { MemoryType::CudaManaged } else { MemoryType::Cuda };

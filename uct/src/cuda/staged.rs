@@ -23,6 +23,8 @@ pub struct Staged {
     near: Range<usize>,
     ahead: Range<usize>,
     is_written: bool,
+    /// Whether an RDMA device writes it, and kernels would not see that without a flush.
+    needs_flush: bool,
     failure: Option<Error>,
 }
 
@@ -46,6 +48,7 @@ impl Staged {
             near: 0..0,
             ahead: 0..0,
             is_written: false,
+            needs_flush: false,
             failure: None,
         })
     }
@@ -63,6 +66,12 @@ impl Staged {
     /// The parts of the bytes at `range`, each with its offset from the range's start.
     pub fn parts(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         parts(&self.pieces, range)
+    }
+
+    /// Has [`Staged::settle`] show kernels what an RDMA device has written by then. False if nothing could.
+    pub fn expect_remote_writes(&mut self) -> bool {
+        self.needs_flush = self.gpu.flushes_remote_writes();
+        self.needs_flush || self.gpu.orders_remote_writes()
     }
 
     /// Why the GPU could not copy. From then on nothing is read, and what is written is lost.
@@ -128,6 +137,10 @@ impl Staged {
         }
         if let Some((mut queue, _)) = self.queue.take() {
             self.failure = self.failure.take().or(queue.wait().err());
+        }
+        if self.needs_flush && self.failure.is_none() {
+            self.failure =
+                self.gpu.run("flush an RDMA device's writes", |driver| driver.flush_remote_writes()).err();
         }
         (self.near, self.ahead) = (0..0, 0..0);
         self.failure.clone().map_or(Ok(()), Err)

@@ -68,7 +68,13 @@ pub fn open_domains(config: &Config) -> Domains {
 /// The variable, with its value, that keeps `component` from being opened.
 fn excluding_setting(component: &dyn Component, config: &Config) -> Option<String> {
     let (transports, devices) = (config.get(&TLS), config.get(&SHM_DEVICES));
-    if !component.is_essential() && !component.is_in(&transports) {
+    // A list that excludes it by name is obeyed.
+    let is_needed = || {
+        let needs_it =
+            |other: &&dyn Component| other.is_in(&transports) && other.needs() == Some(component.name());
+        !transports.allows_others() && components().iter().any(needs_it)
+    };
+    if !component.is_essential() && !component.is_in(&transports) && !is_needed() {
         return Some(format!("UCX_TLS={transports}"));
     }
     let is_on_memory = ON_MEMORY_DEVICE.iter().any(|other| other.name() == component.name());
