@@ -77,7 +77,7 @@ static range_t *ranges;
 static context_t primary;
 static stream_t default_stream;
 static uint64_t last_id;
-static long copies_left = -1, waiting, blocks;
+static long copies_left = -1, waiting, blocks, queries, waits;
 static bool has_unflushed_writes;
 static __thread context_t *contexts[16];
 static __thread int depth, capture_mode;
@@ -527,9 +527,16 @@ int cuStreamIsCapturing(stream_t *stream, int *status) {
     return *status = 0, stream ? OK : INVALID_HANDLE;
 }
 
-int cuStreamQuery(stream_t *stream) {
+static int query_default_stream(void) {
     IN_CONTEXT;
-    return stream != (stream_t *)1 ? INVALID_HANDLE : default_stream.first ? NOT_READY : OK;
+    return default_stream.first ? NOT_READY : OK;
+}
+
+// A stream's copies end only once it has been asked about them a few times, and not always as many.
+int cuStreamQuery(stream_t *stream) {
+    if (stream == (stream_t *)1) return query_default_stream();
+    ON_OWN_STREAM;
+    return stream->first && ++queries % 5 ? NOT_READY : finish(stream);
 }
 
 static int finish_default_stream(void) {
@@ -540,6 +547,7 @@ static int finish_default_stream(void) {
 int cuStreamSynchronize(stream_t *stream) {
     if (stream == (stream_t *)1) return finish_default_stream();
     ON_OWN_STREAM;
+    waits += stream->first != NULL;
     // Another thread might be capturing a graph.
     return capture_mode == RELAXED ? finish(stream) : INVALID_VALUE;
 }
@@ -657,6 +665,12 @@ char *stand_in_pin(char *start, size_t len) {
 void stand_in_written(void) {
     LOCKED;
     has_unflushed_writes = !has("ordering");
+}
+
+// How often a thread has waited for a copy on a stream other than the default one.
+long stand_in_waits(void) {
+    LOCKED;
+    return waits;
 }
 
 // The handles of chunks that this process holds, itself or by a mapping.

@@ -28,7 +28,7 @@ mod watched;
 
 pub use consumers::{consumers_python, python_program, ucc_environment};
 pub use evidence::{Evidence, Transport};
-pub use gpu::{driver_path, is_real_gpu, on_gpu, with_driver};
+pub use gpu::{bundled, driver_path, is_real_gpu, on_gpu, on_gpu_with_rdma, with_driver};
 pub use job::{Job, RunningJob};
 pub use matrix::run_matrix;
 pub use mpi::Mpi;

@@ -1,10 +1,11 @@
 //! A GPU's memory in the installed commands, the C libraries and MPI, on the same driver as `tests/tests/gpu`.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use rucx_tests::{
-    Job, Mpi, Process, Transport, driver_path, prefix, repository, rucx, run, run_matrix, scratch,
+    Job, Mpi, Process, Transport, bundled, driver_path, prefix, repository, rucx, run, run_matrix, scratch,
     with_driver,
 };
 use serde_json::Value;
@@ -13,15 +14,21 @@ fn rucx_with(arguments: &str) -> String {
     run(with_driver(&mut rucx()).args(arguments.split(' ')))
 }
 
-#[test]
-fn the_c_cases_pass_on_each_route() {
-    let (folder, programs, ucx) = (scratch(), repository().join("tests/programs"), prefix().join("lib/rucx"));
-    let program = folder.path().join("cases");
+fn compile_cases(folder: &Path) -> PathBuf {
+    let (programs, ucx) = (repository().join("tests/programs"), prefix().join("lib/rucx"));
+    let program = folder.join("cases");
     let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lucp", "-lucs", "-Wall", "-Werror", "-o"];
     run(Command::new("cc")
         .args(["gpu/cases.c", "ucp/harness.c"].map(|source| programs.join(source)))
         .args(flags.map(|flag| flag.replace("{}", ucx.to_str().unwrap())))
         .arg(&program));
+    program
+}
+
+#[test]
+fn the_c_cases_pass_on_each_route() {
+    let folder = scratch();
+    let program = bundled("cases").unwrap_or_else(|| compile_cases(folder.path()));
     let list = run(&mut Command::new(&program));
     assert_eq!(list.lines().count(), 4, "{list}");
     for case in list.lines().filter_map(|line| line.split(' ').next()) {
@@ -68,7 +75,7 @@ fn perf_moves_the_memory_that_it_is_asked_to() {
 
 #[test]
 fn the_matrix_runs_in_device_memory() {
-    let file = repository().join("tests/matrix/core.test");
+    let file = bundled("core.test").unwrap_or_else(|| repository().join("tests/matrix/core.test"));
     for transport in ["shm", "tcp"] {
         let mut command = rucx();
         with_driver(&mut command).arg("matrix").args(["-D", "cuda"]);

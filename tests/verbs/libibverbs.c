@@ -92,7 +92,7 @@ static struct fabric {
     struct region {
         unsigned key, port, access;
         pid_t pid;
-        uint64_t start, len;
+        uint64_t start, len, shift; /* The processor finds its bytes `shift` further on. See gpudirect.c. */
     } mr[REGIONS];
 } *fabric;
 
@@ -269,6 +269,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         if (!(wr->send_flags & IBV_SEND_INLINE) &&
             !allows(near, piece.lkey, piece.addr, piece.length ?: 1U << 31, is_outward ? 0 : IBV_ACCESS_LOCAL_WRITE))
             return IBV_WC_LOC_PROT_ERR;
+        if (!(wr->send_flags & IBV_SEND_INLINE)) piece.addr += fabric->mr[piece.lkey % REGIONS].shift;
         local[index] = (struct iovec){(void *)piece.addr, piece.length}, remote.iov_len += piece.length;
     }
     if (!is_answered(near, far)) return IBV_WC_RETRY_EXC_ERR;
@@ -288,6 +289,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         unsigned right = is_outward ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
         if (!(far->access & right) || (remote.iov_len && !allows(far, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, remote.iov_len, right)))
             return refuse(far, IBV_WC_REM_ACCESS_ERR);
+        remote.iov_base += fabric->mr[wr->wr.rdma.rkey % REGIONS].shift;
     }
     __auto_type copy = is_outward ? process_vm_writev : process_vm_readv;
     if (remote.iov_len && copy(far->pid, local, wr->num_sge, &remote, 1, 0) != (ssize_t)remote.iov_len)

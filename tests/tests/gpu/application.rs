@@ -204,6 +204,11 @@ pub fn copies_under_way() -> usize {
     call(c"stand_in_waiting", [0; 3]) as usize
 }
 
+/// How often this process has waited for the stand-in's copies on a stream of rucx's.
+pub fn waits() -> usize {
+    call(c"stand_in_waits", [0; 3]) as usize
+}
+
 /// The stand-in's chunks that this process keeps on the device.
 pub fn chunks_held() -> usize {
     call(c"stand_in_blocks", [0; 3]) as usize

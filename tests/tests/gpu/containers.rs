@@ -1,16 +1,19 @@
 //! CUDA IPC where shared memory was not asked for, and between two pid namespaces.
 
-use std::env;
 use std::process::Command;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use rucx_tests::{is_real_gpu, on_gpu};
-use rucx_ucp::{Context, MemoryType, RemoteKey, Tag};
+use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::application::{OwnContext, Pointer, Sharing};
 use crate::chunks::{MANY, own_region};
 use crate::route::{Route, device_room, on_device, receive_into, sent_by, succeed};
 use crate::support::child::{Child, Line};
-use crate::support::{LARGE, assert_same, pattern};
+use crate::support::{LARGE, PATIENCE, assert_same, finish, pattern};
 
 /// How many of its one message were copied directly.
 fn copied_with(transports: &str) -> u64 {
@@ -91,5 +94,46 @@ fn gets_and_puts_reach_chunks_in_another_container() {
         assert_eq!(sent_by(&endpoint, "ipc"), 2);
         child.line.tell(b"");
         child.succeeds();
+    });
+}
+
+/// The writer's pid means another process to the owner.
+#[test]
+fn a_region_waits_for_a_writer_in_another_container_until_that_dies() {
+    on_gpu(|| {
+        let write = |line: &Line| {
+            let (endpoint, mut data) = (line.connect(&Route::Ipc.worker()), device_room(MANY));
+            loop {
+                let key = RemoteKey::unpack(&line.hear()).unwrap();
+                data = succeed(endpoint.put(&key, 0, data));
+                line.tell(b"putting");
+                data = loop {
+                    match finish(endpoint.put(&key, 0, data)) {
+                        Ok(again) => data = again,
+                        Err(failed) => break failed.buffer,
+                    }
+                };
+            }
+        };
+        let Some(child) = contained(write) else { return };
+        let (_own, context) = (OwnContext::new(), Route::Ipc.context());
+        let (_endpoint, memory) =
+            (child.line.connect(&context.worker().unwrap()), Pointer::chunked(MANY, Sharing::Descriptor));
+        let inside = fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap();
+        let pid = Pid::from_raw(inside.trim().parse().unwrap()).unwrap();
+        // It is inside for nearly all of its time, so one of these attempts stops it there.
+        let waiting = (0..50).find_map(|_| {
+            let region = context.register_gpu(memory.buffer(MANY), Access::all()).unwrap();
+            child.line.tell(&region.packed_key());
+            child.line.hear();
+            kill_process(pid, Signal::STOP).unwrap();
+            let (given, back) = mpsc::channel();
+            thread::spawn(move || given.send(region.into_buffer()));
+            let is_waiting = back.recv_timeout(Duration::from_millis(300)).is_err();
+            kill_process(pid, if is_waiting { Signal::KILL } else { Signal::CONT }).unwrap();
+            is_waiting.then_some(back)
+        });
+        let back = waiting.expect("the region was given back under a peer's copy");
+        back.recv_timeout(PATIENCE).expect("it waits for a peer that is dead");
     });
 }

@@ -21,4 +21,5 @@ mod matching;
 mod messages;
 mod one_sided;
 mod pinning;
+mod rdma;
 mod speed;

@@ -308,14 +308,20 @@ impl Buffer {
         is_whole.then(|| unsafe { BytesMut::new(self.whole) })
     }
 
+    /// Its memory, if that is a GPU's.
     #[inline(always)]
-    fn staged(&self) -> Option<RefMut<'_, Staged>> {
+    pub fn staged(&self) -> Option<RefMut<'_, Staged>> {
         self.extra()?.staged.as_ref()?.try_borrow_mut().ok()
     }
 
     /// Its addresses, if it is one piece of a GPU's memory.
     pub fn on_gpu(&self) -> Option<Span> {
         self.staged()?.whole()
+    }
+
+    /// Its addresses, if it is in one piece, for an RDMA device that has registered them.
+    pub fn in_one_piece(&self) -> Option<Span> {
+        self.contiguous().map(|memory| memory.span()).or_else(|| self.on_gpu())
     }
 
     /// The address of its first byte, if it is a GPU's.

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use rucx_ucs::fork::Epoch;
 use rucx_ucs::{Error, Result, Status, identity};
-use rucx_uct::gpu::Pinnable;
+use rucx_uct::gpu::{self, Pinnable};
 use rucx_uct::{Domain, DomainFlags, Domains, GpuRole, Span, Unavailable};
 
+use super::gpu_direct;
 use super::table::Regions;
 use crate::tuning::AtomicMode;
 use crate::types::{ContextId, IfaceId};
@@ -18,6 +19,7 @@ pub(crate) struct Memory {
     pub atomic_device: Option<IfaceId>,
     /// Brings the program's threads to close the idle mappings of GPU memory that only they may close.
     pub remind: fn(),
+    pub(super) gpu_registrations: gpu::Registrations,
     domains: Domains,
     epoch: Epoch,
 }
@@ -33,6 +35,7 @@ impl Memory {
             regions: Regions::default(),
             atomic_device: atomic_device.map(|index| IfaceId(index as u8)),
             remind,
+            gpu_registrations: Default::default(),
             domains,
             epoch: Epoch::now(),
         })
@@ -59,6 +62,13 @@ impl Memory {
 
     pub fn gpu_domain(&self, role: GpuRole) -> Option<&Arc<Domain>> {
         self.domains().iter().find(|domain| domain.gpu_role() == Some(role))
+    }
+
+    /// Why no RDMA device reaches a GPU's memory, if none does.
+    pub fn check_gpu_direct(&self) -> Result<()> {
+        gpu_direct::check_any(
+            self.domains().iter().map(Arc::as_ref).filter(|it| it.iface_attr().transfers.is_some()),
+        )
     }
 
     /// The domain that allocates what peers can map.

@@ -4,10 +4,13 @@
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{self, Export, Gpu, Located, Staged};
+use rucx_uct::gpu::{self, Export, Gpu, Located, Registration, Staged};
+use rucx_uct::registration::DeviceKeys;
 use rucx_uct::{Bytes, Domain, Gate, MemoryType, Placement, Span};
 use serde::{Deserialize, Serialize};
 
+use super::gpu_direct;
+use crate::access::Access;
 use crate::datatype::HeapBuf;
 
 /// With no kernel to run, an atomic is a copy out and a copy back. Regions may overlap, so they share one lock.
@@ -35,6 +38,7 @@ pub(crate) struct GpuRegion {
     /// Takes the puts that come in messages.
     incoming: Mutex<Staged>,
     _gate: Option<Gate>,
+    registrations: Vec<Registration>,
 }
 
 impl GpuRegion {
@@ -58,10 +62,15 @@ impl GpuRegion {
             shared.as_ref().ok().map(|(export, gate)| (export.to_bytes().into(), gate.packed_key()));
         // SAFETY: the caller's promise.
         let incoming = Mutex::new(unsafe { Staged::new(located.gpu, &[memory]) }?);
-        Ok((
-            Some(GpuRegion { gpu: located.gpu, memory, incoming, _gate: shared.ok().map(|(_, gate)| gate) }),
-            part,
-        ))
+        let _gate = shared.ok().map(|(_, gate)| gate);
+        Ok((Some(GpuRegion { gpu: located.gpu, memory, incoming, _gate, registrations: Vec::new() }), part))
+    }
+
+    /// Lets the peers of an RDMA device reach it with no message, if that device can.
+    pub fn pin(&mut self, device: &Domain, access: Access) -> Option<DeviceKeys> {
+        self.registrations.try_reserve(1).ok()?;
+        self.registrations.push(gpu_direct::pin_region(device, self.memory, access)?);
+        self.registrations.last().map(Registration::keys)
     }
 
     /// Lets `fill` write some of the `len` bytes at `offset`. `None` after a failure.

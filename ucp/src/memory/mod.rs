@@ -2,11 +2,13 @@
 
 mod device;
 mod domains;
+mod gpu_direct;
 mod gpu_region;
 mod guests;
 mod key;
 mod region;
 mod registrations;
+mod relay;
 mod table;
 
 pub(crate) use self::device::DeviceWork;
@@ -16,4 +18,5 @@ pub use self::key::RemoteKey;
 pub(crate) use self::key::imported;
 pub use self::region::Region;
 pub(crate) use self::registrations::{Pin, Registrations};
+pub(crate) use self::relay::Relay;
 pub(crate) use self::table::Backing;

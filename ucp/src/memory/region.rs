@@ -72,7 +72,13 @@ impl Region {
         if let Some(located) = located {
             let sharer = context.gpu_domain(GpuRole::Sharing).and(context.sharing_domain()).map(Arc::as_ref);
             // SAFETY: the entry holds it, and is dropped before the region's memory may go.
-            let (region, part) = unsafe { GpuRegion::new(sharer, located, memory, backing.is_some()) }?;
+            let (mut region, part) = unsafe { GpuRegion::new(sharer, located, memory, backing.is_some()) }?;
+            let keys = context.ifaces().filter_map(|iface| {
+                Some((region.as_mut()?.pin(context.domain(iface), access)?, context.label(iface)))
+            });
+            transports.extend(
+                keys.take(MAX_DEVICES).map(|(keys, label)| (label, keys.remote.to_le_bytes().into())),
+            );
             let part = postcard::to_allocvec(&part).map_err(|_| Status::NoMemory)?;
             transports.push((GpuPart::NAME.into(), part));
             gpu = region.map(Box::new);

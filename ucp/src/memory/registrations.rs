@@ -7,6 +7,7 @@ use rucx_uct::registration::{Access, Region, Registry};
 use rucx_uct::{Piece, Span};
 
 use super::domains::Memory;
+use super::gpu_direct;
 use crate::datatype::{Buffer, extent};
 use crate::types::IfaceId;
 
@@ -14,17 +15,18 @@ use crate::types::IfaceId;
 pub(crate) enum Pin {
     Cached(#[expect(dead_code, reason = "it is held")] Region),
     OfHandle(#[expect(dead_code, reason = "it is held")] Arc<Region>),
+    OnGpu(#[expect(dead_code, reason = "it is held")] rucx_uct::gpu::Registration),
 }
 
 /// By interface. They are the worker's own, so that a hit contends with no other worker.
-pub(crate) struct Registrations(Vec<Option<Registry>>);
+pub(crate) struct Registrations(Vec<Option<Registry>>, Arc<Memory>);
 
 impl Registrations {
-    pub fn new(memory: &Memory) -> Registrations {
+    pub fn new(memory: &Arc<Memory>) -> Registrations {
         let of_device = |domain: &Arc<rucx_uct::Domain>| {
             domain.registry().filter(|_| domain.gpu_role().is_none()).map(Registry::sibling)
         };
-        Registrations(memory.domains().iter().map(of_device).collect())
+        Registrations(memory.domains().iter().map(of_device).collect(), memory.clone())
     }
 
     pub fn of(&self, iface: IfaceId) -> Option<&Registry> {
@@ -34,6 +36,11 @@ impl Registrations {
     /// Registers the first `len` bytes of a buffer: by its handle, or through the cache. Whoever is refused copies
     /// instead, and the registry logs the remedy.
     pub fn pin(&self, iface: IfaceId, buffer: &Buffer, len: usize, access: Access) -> Option<(Piece, Pin)> {
+        if buffer.is_on_gpu() {
+            let (cache, device) = (&self.1.gpu_registrations, self.1.domain(iface));
+            return gpu_direct::pin(cache, device, buffer, len, access)
+                .map(|(piece, pin)| (piece, Pin::OnGpu(pin)));
+        }
         let (registry, span) = (self.of(iface)?, buffer.contiguous()?.take(len).span());
         let register = |extent| {
             registry

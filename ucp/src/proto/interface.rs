@@ -5,7 +5,7 @@ use rucx_ucs::Result;
 use crate::conn::{Cx, Payload, RdmaOp, Sink};
 use crate::request::Request;
 use crate::select::{Estimate, Plan, Query, Remote, SelectKey};
-use crate::types::{Class, ConnId, RequestId};
+use crate::types::{Class, ConnId, ProtoId, RequestId};
 use crate::wire::{Message, Rts};
 
 /// What came of a step.
@@ -63,6 +63,11 @@ pub(crate) enum Release {
 /// only starts operations needs just the first two methods.
 #[expect(unused_variables, reason = "the names document the arguments")]
 pub(crate) trait Proto: Default {
+    /// Its state as a worker starts. Work that it gives a device under `id` comes back to it.
+    fn new(id: ProtoId) -> Self {
+        Self::default()
+    }
+
     /// Its rows in the table for a query: none, if that is no business of its.
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>>;
 

@@ -27,6 +27,7 @@ table::protocols! {
     rma_cma::Cma,
     rndv_ipc::Ipc,
     rndv_shared::Shared,
+    rndv_staged::Staged,
     rndv_rdma::Rdma,
     rndv_pipeline::Pipeline,
 }

@@ -90,11 +90,11 @@ impl Device {
         });
         // A notice rides in the header of its put's last message.
         let (Some((lane, limits, key)), Some(memory), false) =
-            (way, request.buffer.contiguous(), matches!(kind, Rma::Notice(_)))
+            (way, request.buffer.in_one_piece(), matches!(kind, Rma::Notice(_)))
         else {
             return Ok(Step::by_messages(selected));
         };
-        let (rest, total, is_new) = (memory.span().skip(begun), memory.len(), request.plan.is_none());
+        let (rest, total, is_new) = (memory.skip(begun), memory.len(), request.plan.is_none());
         if is_new && !replies::settle_messages(cx, conn) {
             return Ok(Step::Wait(Reason::Order));
         }
@@ -190,12 +190,17 @@ impl Proto for Device {
             )];
         }
         let is_reached =
-            key.op == Operation::PutGet && matches!(key.remote, Remote::Registered | Remote::Allocated);
+            key.op == Operation::PutGet && matches!(key.remote, Remote::Registered | Remote::Allocated | Remote::Gpu);
         let Some((rail, limits)) =
             lanes.rails.first().filter(|_| is_reached).and_then(|rail| Some((rail, rail.attr.transfers?)))
         else {
             return Vec::new();
         };
+        if key.local == Local::Gpu {
+            let cost = Cost::fixed(rail.attr.latency) + lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
+            let row = || Estimate::new(ZERO_COPY, &rail.name, cost + limits.pinned.cost, Registers::on(rail));
+            return vec![lanes.gpu_direct().map_or_else(|reason| Estimate::impossible(ZERO_COPY, reason), |()| row())];
+        }
         if key.local != Local::Contiguous {
             return [COPY, ZERO_COPY]
                 .map(|it| Estimate::impossible(it, "the data is not in one buffer of the host's"))

@@ -180,11 +180,12 @@ impl Proto for Rdma {
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
         let Query { key, lanes, tuning } = query;
         let rails = &lanes.rails;
-        match (key.local, key.remote) {
+        let unreached = lanes.gpu_direct().err().filter(|_| key.local == Local::Gpu);
+        match (key.local, key.remote, unreached) {
             _ if !key.may_wait() || rails.is_empty() => return Vec::new(),
-            (Local::Pieces, _) => return vec![Estimate::impossible(RDMA, "the data is in pieces")],
-            (Local::Gpu, _) => return vec![Estimate::impossible(RDMA, "no device registers a GPU's memory")],
-            (_, Remote::Messages) => {
+            (Local::Pieces, ..) => return vec![Estimate::impossible(RDMA, "the data is in pieces")],
+            (.., Some(reason)) => return vec![Estimate::impossible(RDMA, reason)],
+            (_, Remote::Messages, _) => {
                 return vec![Estimate::impossible(RDMA, "the sender's buffer is not on offer")];
             }
             _ => {}
@@ -208,7 +209,11 @@ impl Proto for Rdma {
     }
 
     fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
-        self.read(cx, id, rts, plan).map_or(Step::by_messages(key), |()| Step::Moved)
+        let instead = match key.local {
+            Local::Gpu => Step::Reselect(SelectKey { registration: Registration::Refused, ..key }),
+            _ => Step::by_messages(key),
+        };
+        self.read(cx, id, rts, plan).map_or(instead, |()| Step::Moved)
     }
 
     #[inline]

@@ -85,8 +85,8 @@ pub(super) fn send(cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan, offer
     let (conn, ep, in_burst) = (request.conn, request.endpoint, key.burst != Burst::No);
     let mut rts = Rts::bare(id, request.buffer.len());
     let mut counted = plan;
-    match (offering, request.buffer.contiguous().map(|memory| memory.address())) {
-        (Offering::Claim, Some(address)) => {
+    match (offering, request.buffer.in_one_piece().map(|memory| memory.address())) {
+        (Offering::Claim, Some(address)) if !request.buffer.is_on_gpu() => {
             let gpu = if is_pinnable(cx, request) { GpuUse::Write } else { GpuUse::None };
             (rts.offer, rts.address) = (open_claim(cx, conn, gpu, in_burst).map(Offer::Claim), address);
             counted = plan.counted_as(GET);

@@ -19,11 +19,16 @@ macro_rules! protocols {
             #[expect(non_camel_case_types, reason = "they are the files' names")]
             enum File { $($file,)* }
 
-            #[derive(Default)]
             pub(crate) struct Protocols {
                 $($file: super::$file::$state,)*
                 /// Whether any may have work for `progress`. Every progress call asks, so it is one word for them all.
                 is_busy: bool,
+            }
+
+            impl Default for Protocols {
+                fn default() -> Protocols {
+                    Protocols { $($file: Proto::new(ProtoId(File::$file as u8)),)* is_busy: false }
+                }
             }
 
             /// Gives one protocol a call that may leave it with work.

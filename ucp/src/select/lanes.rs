@@ -39,6 +39,8 @@ pub(crate) struct GpuModel {
     pub staging: Cost,
     /// Copies through a mapping of the peer's memory, or why there are none.
     pub ipc: Result<LaneModel, String>,
+    /// Why no RDMA device of ours reaches a GPU's memory, if none does.
+    pub direct: Result<(), String>,
 }
 
 /// Peers with equal lanes share their tables.
@@ -63,6 +65,10 @@ impl LaneSet {
 
     pub fn ipc(&self) -> Result<&LaneModel, &str> {
         self.gpu.as_ref().ok_or("there is no CUDA driver")?.ipc.as_ref().map_err(String::as_str)
+    }
+
+    pub fn gpu_direct(&self) -> Result<(), &str> {
+        self.gpu.as_ref().ok_or("there is no CUDA driver")?.direct.as_ref().map_err(String::as_str).copied()
     }
 
     /// Whether long data can come both by direct copies and through shared memory.

@@ -53,7 +53,7 @@ impl IfaceId {
 }
 
 /// A file of `proto`, by its place in the table there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ProtoId(pub u8);
 
 /// The number that pairs endpoints: a worker's nth endpoint to a peer faces that peer's nth to it.

@@ -123,6 +123,11 @@ messages! {
     52 Help { region: RegionId, needs: Access, claim: Option<ClaimWord> }
     /// The helper was the last to stop copying. The claim word says how that went.
     53 Helped { }
+
+    /// Answers an `RtrAm`: these bytes of the data can be read at `address`, by the rail that carries the messages.
+    60 Staged { send: RequestId, receive: RequestId, offset: usize, length: usize, address: RemoteAddress, key: u64 }
+    /// Answers each `Staged`, once nothing is reading there.
+    61 Unstaged { address: RemoteAddress }
 }
 
 impl Message {

@@ -74,6 +74,7 @@ pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel>
     Some(GpuModel {
         staging: Cost::fixed(staging.latency) + Cost::new(staging.overhead, staging.bandwidth),
         ipc,
+        direct: cx.memory.check_gpu_direct().map_err(|error| format!("there is no GPUDirect: {error}")),
     })
 }
 

@@ -34,6 +34,6 @@ pub mod gpu {
     pub use super::loader::{is_loaded, may_be_loaded};
     pub use super::memory::{Located, Memory, locate};
     pub use super::pinning::{Pinnable, is_pinnable};
-    pub use super::staged::Staged;
+    pub use super::staged::{Copying, Direction, Staged};
     pub use crate::api::{Gate, GpuPinner, Pass, PeerAccess};
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_uint;
+use std::task::Poll;
 use std::{mem, ptr};
 
 use rucx_ucs::Result;
@@ -9,7 +10,7 @@ use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
 
 use super::context::Gpu;
-use super::driver::{ContextId, StreamHandle};
+use super::driver::{Code, ContextId, StreamHandle};
 use crate::types::Span;
 
 /// Long enough to hide the cost of starting a copy, and short enough to stay in the processor's cache.
@@ -87,6 +88,17 @@ impl Queue {
         self.gpu.run("clear a GPU's memory", |driver| unsafe {
             (driver.fill)(memory.start(), 0, memory.len(), stream)
         })
+    }
+
+    /// [`Queue::wait`], if that would return at once.
+    pub fn poll(&mut self) -> Poll<Result<()>> {
+        match self.gpu.code_of(|driver| driver.query(self.parts.stream)) {
+            Code::NOT_READY => Poll::Pending,
+            code => {
+                self.is_busy = code != Code::SUCCESS;
+                Poll::Ready(self.gpu.driver.check("copy a GPU's memory", code))
+            }
+        }
     }
 
     /// Returns once every copy has reached its destination, which the call that started it does not promise.

@@ -4,12 +4,33 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::task::Poll;
 
 use rucx_ucs::{Error, Result};
 
 use super::context::Gpu;
+use super::pinning::pin_for_copy;
 use super::queue::{Queue, STAGING_BUFFER};
 use crate::types::Span;
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// From a GPU's memory.
+    ToHost,
+    /// Into it.
+    ToDevice,
+}
+
+/// A copy that a GPU is making. Dropping it waits for that.
+pub struct Copying(Queue);
+
+impl Copying {
+    /// Its outcome, once all the bytes are there.
+    pub fn poll(&mut self) -> Poll<Result<()>> {
+        self.0.poll()
+    }
+}
 
 /// Bytes that are either read or written, mostly in order. Dropping it waits for the GPU.
 pub struct Staged {
@@ -66,6 +87,24 @@ impl Staged {
     /// The parts of the bytes at `range`, each with its offset from the range's start.
     pub fn parts(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         parts(&self.pieces, range)
+    }
+
+    /// Starts copying between all of `host` and the bytes from `offset` on, with no buffer between them.
+    ///
+    /// # Safety
+    /// Both must stay valid, and `host` as pinnable as it is, until the result has been dropped.
+    pub unsafe fn start_copy(&self, offset: usize, host: Span, direction: Direction) -> Result<Copying> {
+        // If it cannot be pinned, the driver stages it.
+        pin_for_copy(self.gpu, host);
+        let mut queue = Queue::take(self.gpu)?;
+        // SAFETY: the caller's promise.
+        self.parts(offset..offset + host.len()).try_for_each(|(at, part)| unsafe {
+            match direction {
+                Direction::ToHost => queue.copy(host.skip(at), part),
+                Direction::ToDevice => queue.copy(part, host.skip(at)),
+            }
+        })?;
+        Ok(Copying(queue))
     }
 
     /// Has [`Staged::settle`] show kernels what an RDMA device has written by then. False if nothing could.

@@ -10,12 +10,13 @@ use rucx_ucs::{Result, Status};
 
 use super::adapter::Adapter;
 use super::device::{self, Device, UserPinner};
+use super::gpu_direct::GpuDirect;
 use super::iface::VerbsIface;
 use super::library::Cm;
 use super::manager::Manager;
 use super::port::mtu_bytes;
 use super::settings::Tuning;
-use crate::api::{DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, Transport};
+use crate::api::{DomainAttr, DomainFlags, GpuPinner, MemoryDomain, MemoryTypes, Transport};
 use crate::registration::{Policy, Registry, measure_cost};
 use crate::sys::socket::PARTITION_TIMEOUT;
 use crate::sys::{NET_DEVICES, Registrar};
@@ -45,6 +46,7 @@ pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
 
 struct VerbsDomain {
     adapter: Arc<Adapter>,
+    gpu_direct: Arc<GpuDirect>,
     registry: Registry,
     measured: OnceLock<Result<Cost>>,
 }
@@ -54,8 +56,9 @@ impl VerbsDomain {
         let device = Arc::new(device);
         let registry = Registry::new(Arc::new(UserPinner(device.clone())));
         registry.set_policy(Policy::from_config(config)?)?;
+        let gpu_direct = GpuDirect::new(device.clone(), config);
         let adapter = Arc::new(Adapter::new(device, config.get(&PARTITION_TIMEOUT)));
-        Ok(VerbsDomain { adapter, registry, measured: OnceLock::new() })
+        Ok(VerbsDomain { adapter, gpu_direct, registry, measured: OnceLock::new() })
     }
 
     /// Marks the processors in the device's `local_cpulist`, such as `0-15,32-47`. A software device has none.
@@ -104,6 +107,10 @@ impl MemoryDomain for VerbsDomain {
         Ok(Transport::Am(Box::new(VerbsIface::new(self.adapter.clone(), events))))
     }
 
+    fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
+        self.gpu_direct.pinner()
+    }
+
     fn registry(&self) -> Option<&Registry> {
         Some(&self.registry)
     }
@@ -138,5 +145,6 @@ impl MemoryDomain for VerbsDomain {
         });
         dir.dir("counters", |dir| self.adapter.counters.describe(dir));
         self.adapter.events.describe(dir);
+        self.gpu_direct.describe(dir);
     }
 }

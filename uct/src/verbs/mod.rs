@@ -9,6 +9,7 @@ mod counters;
 mod device;
 mod domain;
 mod events;
+mod gpu_direct;
 mod iface;
 mod library;
 mod manager;
@@ -22,7 +23,7 @@ mod settings;
 mod traffic;
 mod wireup;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rucx_ucs::Result;
 use rucx_ucs::config::{AnySetting, Config};
@@ -49,7 +50,9 @@ impl Component for Verbs {
     }
 
     fn settings(&self) -> &'static [&'static dyn AnySetting] {
-        &settings::ALL
+        static ALL: LazyLock<Vec<&dyn AnySetting>> =
+            LazyLock::new(|| [&settings::ALL[..], &[&gpu_direct::ENABLE]].concat());
+        &ALL
     }
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {

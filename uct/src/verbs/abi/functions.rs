@@ -51,3 +51,9 @@ library! {
     fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
     fn rdma_establish(*mut rdma_cm_id) -> c_int;
 }
+
+// Apart, since rdma-core has had it only from version 34.
+library! {
+    DmaBuf, "libibverbs.so.1",
+    fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+}
