@@ -1,14 +1,35 @@
 # The GPU tests, on a real GPU. docs/testing.md describes them.
-.PHONY: gpu-tests test-gpu bench-gpu
+.PHONY: gpu-bundle test-gpu bench-gpu
 
-gpu-tests:
-	program=$$(cargo test --release --locked -p rucx-tests --test gpu --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p') && \
-	    install -s "$$program" target/gpu-tests
+GPU_BUNDLE = $(CURDIR)/target/gpu-bundle
+GPU_UCX = $(GPU_BUNDLE)/prefix/lib/rucx
+GPU_LINK = -Wall -Werror -I$(GPU_UCX)/include -L$(GPU_UCX)/lib -Wl,-rpath,'$$ORIGIN/prefix/lib/rucx/lib' -lucp -lucs
+# The folders are those in which tests/src/gpu.rs looks.
+GPU_CUDA = $(GPU_BUNDLE)/target/tmp/stand-in
+GPU_VERBS = $(GPU_BUNDLE)/target/tmp/stand-in-gpudirect
 
-test-gpu: peers test-prefix gpu-tests
-	RUCX_GPU=real tests/bin/lo target/gpu-tests --test-threads 1
-	cargo test --locked -p rucx-tests --test gpu_programs --no-run
-	RUCX_GPU=real RUCX_PREFIX=$(TEST_PREFIX) tests/bin/lo cargo test --locked -p rucx-tests --test gpu_programs -- --test-threads 1
+gpu-bundle:
+	rm -rf $(GPU_BUNDLE) && mkdir -p $(GPU_CUDA) $(GPU_VERBS)
+	$(MAKE) install PROFILE=$(PROFILE) PREFIX=$(GPU_BUNDLE)/prefix
+	for name in gpu gpu_programs; do \
+	    $(CARGO) test --profile $(PROFILE) --locked -p rucx-tests --test $$name --no-run --message-format json-render-diagnostics | \
+	        sed -n 's|.*"executable":"\([^"]*/deps/[^"]*\)".*|\1|p' | xargs -I{} install {} $(GPU_BUNDLE)/$$name && \
+	    test -x $(GPU_BUNDLE)/$$name || exit; \
+	done
+	$(CC) tests/programs/gpu/cases.c tests/programs/ucp/harness.c $(GPU_LINK) -o $(GPU_BUNDLE)/cases
+	$(CC) tests/tests/gmem/device.c $(GPU_LINK) -o $(GPU_BUNDLE)/gmem-device
+	$(CC) -shared -fPIC -O1 -pthread -Wl,-soname,libcuda.so.1 tests/cuda/libcuda.c -o $(GPU_CUDA)/libcuda.so.1
+	$(CC) -shared -fPIC -pthread -Wl,-soname,libibverbs.so.1 tests/verbs/gpudirect.c -o $(GPU_VERBS)/libibverbs.so.1
+	ln -s libibverbs.so.1 $(GPU_VERBS)/librdmacm.so.1
+	cp --parents tests/bin/lo tests/matrix/core.test $(GPU_BUNDLE)
+	install tests/cuda/run $(GPU_BUNDLE)
+	cd $(GPU_BUNDLE) && strip --strip-debug gpu gpu_programs prefix/bin/rucx prefix/lib/rucx/lib/libucp.so.0
+	tar -C target -czf target/gpu-bundle.tar.gz gpu-bundle
 
-bench-gpu: gpu-tests
-	RUCX_GPU=real tests/bin/lo target/gpu-tests --ignored --nocapture speed
+test-gpu: peers gpu-bundle
+	$(GPU_BUNDLE)/run tests
+	$(CARGO) test --locked -p rucx-tests --test gpu_programs --no-run
+	RUCX_GPU=real RUCX_PREFIX=$(GPU_BUNDLE)/prefix tests/bin/lo $(CARGO) test --locked -p rucx-tests --test gpu_programs an_unmodified_mpi
+
+bench-gpu: gpu-bundle
+	$(GPU_BUNDLE)/run benchmarks

@@ -22,11 +22,6 @@ pub fn is_real_gpu() -> bool {
     }
 }
 
-/// A file of the bundle that `make gpu-bundle` builds, if the tests are running from that, with no checkout or compiler.
-pub fn bundled(file: &str) -> Option<PathBuf> {
-    env::var_os("RUCX_GPU_BUNDLE").map(|bundle| PathBuf::from(bundle).join(file))
-}
-
 /// Where the loader must look for the driver, unless it is the machine's own.
 pub fn driver_path() -> Option<PathBuf> {
     (!is_real_gpu())
@@ -76,9 +71,6 @@ fn run_apart(libraries: impl FnOnce() -> Option<OsString>, body: impl FnOnce()) 
 
 /// The folder with a stand-in, built from the first of its `sources` if any is newer.
 fn build(folder: &str, name: &str, sources: &[&str], flags: &str) -> PathBuf {
-    if let Some(built) = bundled(folder) {
-        return built;
-    }
     let folder = repository().join("target/tmp").join(folder);
     let changed = |path| fs::metadata(path).and_then(|file| file.modified()).ok();
     if sources.iter().any(|source| changed(folder.join(name)) < changed(repository().join(source))) {

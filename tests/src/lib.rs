@@ -28,11 +28,11 @@ mod watched;
 
 pub use consumers::{consumers_python, python_program, ucc_environment};
 pub use evidence::{Evidence, Transport};
-pub use gpu::{bundled, driver_path, is_real_gpu, on_gpu, on_gpu_with_rdma, with_driver};
+pub use gpu::{driver_path, is_real_gpu, on_gpu, on_gpu_with_rdma, with_driver};
 pub use job::{Job, RunningJob};
 pub use matrix::run_matrix;
 pub use mpi::Mpi;
 pub use network::{Host, loopback_only};
 pub use process::{Finished, Process, run, wait_until};
-pub use setup::{conda_environment, peers, prefix, repository, rucx, scratch, skip};
+pub use setup::{bundle, conda_environment, peers, prefix, repository, rucx, scratch, skip};
 pub use watched::{Mount, Watched};

@@ -12,9 +12,16 @@ use tempfile::TempDir;
 
 use crate::process::{Process, run};
 
-/// The root of the checkout.
+/// The folder that `make gpu-bundle` made, if the tests are running from that, with no checkout or compiler.
+pub fn bundle() -> Option<&'static Path> {
+    static BUNDLE: LazyLock<Option<PathBuf>> =
+        LazyLock::new(|| env::var_os("RUCX_BUNDLE").map(PathBuf::from));
+    BUNDLE.as_deref()
+}
+
+/// The root of the checkout, or the bundle, which has what its tests need of that.
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate lies in the workspace")
+    bundle().or(Path::new(env!("CARGO_MANIFEST_DIR")).parent()).expect("the crate lies in the workspace")
 }
 
 /// A new folder outside the checkout, removed on drop.

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rucx_tests::{
-    Job, Mpi, Process, Transport, bundled, driver_path, prefix, repository, rucx, run, run_matrix, scratch,
+    Job, Mpi, Process, Transport, bundle, driver_path, prefix, repository, rucx, run, run_matrix, scratch,
     with_driver,
 };
 use serde_json::Value;
@@ -28,7 +28,7 @@ fn compile_cases(folder: &Path) -> PathBuf {
 #[test]
 fn the_c_cases_pass_on_each_route() {
     let folder = scratch();
-    let program = bundled("cases").unwrap_or_else(|| compile_cases(folder.path()));
+    let program = bundle().map_or_else(|| compile_cases(folder.path()), |bundle| bundle.join("cases"));
     let list = run(&mut Command::new(&program));
     assert_eq!(list.lines().count(), 4, "{list}");
     for case in list.lines().filter_map(|line| line.split(' ').next()) {
@@ -75,7 +75,7 @@ fn perf_moves_the_memory_that_it_is_asked_to() {
 
 #[test]
 fn the_matrix_runs_in_device_memory() {
-    let file = bundled("core.test").unwrap_or_else(|| repository().join("tests/matrix/core.test"));
+    let file = repository().join("tests/matrix/core.test");
     for transport in ["shm", "tcp"] {
         let mut command = rucx();
         with_driver(&mut command).arg("matrix").args(["-D", "cuda"]);
