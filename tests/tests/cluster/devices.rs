@@ -1,5 +1,8 @@
 //! What cards and fabrics ask of whoever uses them.
 
+use rucx_tests::wait_until;
+use rustix::process::Signal;
+
 use crate::rig::Cluster;
 
 #[test]
@@ -39,4 +42,87 @@ fn an_endpoint_that_is_not_used_has_no_queue_pair() {
     let cluster = Cluster::alike("mlx5_0");
     cluster.run_over_verbs("spare", 10);
     assert_eq!(cluster.logged("0 mlx5_0 pair").len(), 1);
+}
+
+#[test]
+fn a_partition_of_full_members_is_chosen_over_a_limited_one() {
+    Cluster::alike("mlx5_0,limited").run_over_verbs("talk", 1);
+}
+
+#[test]
+fn packets_have_a_routing_header_if_either_port_requires_it() {
+    for devices in [["mlx5_0,grh", "mlx5_0"], ["mlx5_0", "mlx5_0,grh"]] {
+        Cluster::of(devices).run_over_verbs("talk", 1);
+    }
+}
+
+#[test]
+fn a_device_that_refuses_much_inline_data_and_gives_no_cause_is_asked_for_less() {
+    Cluster::alike("bnxt_re0,roce,inline=96").run_over_verbs("talk", 1);
+}
+
+#[test]
+fn a_peer_pins_32_kib_on_two_rails() {
+    let cluster = Cluster::alike("mlx5_0 mlx5_1");
+    cluster.run_over_verbs("talk", 1);
+    assert_eq!(cluster.logged("0 mlx5_. pair"), [16 << 10; 2]);
+}
+
+#[test]
+fn forty_peers_fit_in_the_usual_limit_on_locked_memory() {
+    let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=8388608");
+    cluster.run_over_verbs("crowd", 40);
+}
+
+#[test]
+fn roce_takes_the_ports_traffic_class_or_else_ucxs() {
+    let cases = [
+        ("mlx5_0,roce", "auto", 106),
+        ("mlx5_0,roce,tclass=162", "auto", 162),
+        ("mlx5_0,roce,tclass=162", "0", 0),
+        ("mlx5_0", "auto", 0),
+    ];
+    for (device, setting, class) in cases {
+        let cluster = Cluster::alike(device).env("UCX_IB_TRAFFIC_CLASS", setting);
+        cluster.run_over_verbs("talk", 1);
+        assert_eq!(cluster.logged(". mlx5_0 traffic-class"), [class; 2], "{device}");
+    }
+}
+
+#[test]
+fn the_buffers_of_messages_have_relaxed_ordering_and_regions_do_not() {
+    let relaxed = |device, setting, mode| {
+        let cluster = Cluster::alike(device).env("UCX_IB_PCI_RELAXED_ORDERING", setting);
+        cluster.run_over_verbs(mode, 1);
+        assert_eq!(cluster.logged("1 mlx5_0 rdma").iter().sum::<usize>(), 4 << 20, "{device}");
+        cluster.logged(". mlx5_0 register-relaxed").len()
+    };
+    let cases = [("mlx5_0", "yes"), ("mlx5_0", "no"), ("mlx5_0,strict", "yes")];
+    assert_eq!(cases.map(|(device, setting)| relaxed(device, setting, "talk")), [2, 0, 0]);
+
+    let cluster = Cluster::alike("mlx5_0").env("UCX_IB_PCI_RELAXED_ORDERING", "yes");
+    cluster.run("memh", 0);
+    let regions = |how| cluster.logged(how).into_iter().filter(|len| *len == 4 << 20).count();
+    assert_eq!([". mlx5_0 register", ". mlx5_0 register-relaxed"].map(regions), [2, 0]);
+}
+
+#[test]
+fn the_library_is_made_ready_for_forks_before_anything_is_pinned() {
+    for (setting, calls) in [("try", 2), ("no", 0)] {
+        let cluster = Cluster::alike("mlx5_0").env("UCX_IB_FORK_INIT", setting);
+        cluster.run_over_verbs("talk", 1);
+        assert_eq!(cluster.logged(". - fork-init").len(), calls);
+    }
+}
+
+#[test]
+fn a_dead_peers_queue_pair_takes_no_receive_buffer_with_it() {
+    let cluster = Cluster::alike("mlx5_0");
+    let [mut survivor, mut victim] = cluster.start("mourn", 0);
+    survivor.wait_for_output("paused");
+    victim.signal(Signal::KILL);
+    survivor.wait_for_output("lost: Connection reset");
+    let lost = || cluster.logged("0 mlx5_0 destroy-losing");
+    wait_until("the queue pair is destroyed", || !lost().is_empty());
+    assert_eq!(lost(), [0]);
 }

@@ -2,4 +2,8 @@
 //! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
 
 mod devices;
+mod fallback;
+mod locality;
+mod outages;
+mod reach;
 mod rig;

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -27,19 +27,21 @@ impl Cluster {
     }
 
     pub fn of(devices: [&str; 2]) -> Cluster {
-        let (folder, ucx) = (scratch(), prefix().join("lib/rucx"));
-        let compiler = |source: &str, output: &str| {
-            let mut command = Command::new("cc");
-            command.args(["-Wall", "-Werror", "-pthread"]).arg(repository().join(source));
-            command.arg("-o").arg(folder.path().join(output));
-            command
-        };
-        run(compiler("tests/verbs/libibverbs.c", "libibverbs.so.1").args(["-shared", "-fPIC"]));
-        // It has none of rdma_cm's functions, and keeps the machine's own library out.
-        std::os::unix::fs::symlink("libibverbs.so.1", folder.path().join("librdmacm.so.1")).unwrap();
-        let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lucp", "-lucs"];
-        run(compiler("tests/programs/cluster/pair.c", "pair")
-            .args(flags.map(|flag| flag.replace("{}", ucx.to_str().unwrap()))));
+        let (folder, ucx) = (scratch(), prefix().join("lib/rucx").display().to_string());
+        let library = build("tests/verbs/libibverbs.c", &["-shared", "-fPIC"]);
+        let flags = [
+            &format!("-I{ucx}/include"),
+            &format!("-L{ucx}/lib"),
+            &format!("-Wl,-rpath,{ucx}/lib"),
+            "-lucp",
+            "-lucs",
+        ];
+        let program = build("tests/programs/cluster/pair.c", &flags);
+        // The stand-in has none of rdma_cm's functions, and keeps the machine's own library out.
+        for (file, name) in [(&library, "libibverbs.so.1"), (&library, "librdmacm.so.1"), (&program, "pair")]
+        {
+            std::os::unix::fs::symlink(file, folder.path().join(name)).unwrap();
+        }
         Cluster {
             hosts: Host::pair(),
             devices: devices.map(String::from),
@@ -58,6 +60,18 @@ impl Cluster {
     pub fn wrap(mut self, host: usize, wrapper: &str) -> Cluster {
         self.wrappers[host].extend(wrapper.split(' ').map(String::from));
         self
+    }
+
+    /// Gives a host NUMA nodes, each with its `cpulist` and its `distance`.
+    pub fn add_nodes(&self, host: usize, nodes: &[(String, &str)]) {
+        let folder = self.folder().join(format!("sys.{host}/devices/system/node"));
+        for (number, (processors, distances)) in nodes.iter().enumerate() {
+            let node = folder.join(format!("node{number}"));
+            fs::create_dir_all(&node).unwrap();
+            fs::write(node.join("cpulist"), processors).unwrap();
+            fs::write(node.join("distance"), distances).unwrap();
+        }
+        fs::write(folder.join("online"), format!("0-{}", nodes.len() - 1)).unwrap();
     }
 
     /// The folder that the ranks and the stand-in share.
@@ -97,6 +111,17 @@ impl Cluster {
         }
     }
 
+    /// The devices on which a host has sent messages.
+    pub fn senders(&self, host: usize) -> Vec<&str> {
+        let names = self.devices[host].split(' ').filter_map(|words| words.split(',').next());
+        names.filter(|name| !self.logged(&format!("{host} {name} send")).is_empty()).collect()
+    }
+
+    /// Makes an empty file that the ranks or the stand-in look for.
+    pub fn raise(&self, flag: &str) {
+        fs::write(self.folder().join(flag), "").unwrap();
+    }
+
     /// The amounts on those lines of the stand-in's log that begin with `pattern`, such as `0 mlx5_. send`.
     pub fn logged(&self, pattern: &str) -> Vec<usize> {
         let log = fs::read_to_string(self.folder().join("verbs.log")).unwrap();
@@ -105,7 +130,39 @@ impl Cluster {
     }
 }
 
+/// Compiles a file of the repository, unless an earlier test has compiled the same text in the same way.
+fn build(source: &str, flags: &[&str]) -> PathBuf {
+    let (source, folder) = (repository().join(source), Path::new(env!("CARGO_TARGET_TMPDIR")));
+    let recipe = [fs::read(&source).unwrap(), flags.join(" ").into_bytes()].concat();
+    let built = folder.join(format!("cluster-{:08x}", crc32fast::hash(&recipe)));
+    if !built.exists() {
+        let fresh = tempfile::NamedTempFile::new_in(folder).unwrap().into_temp_path();
+        run(Command::new("cc")
+            .args(["-Wall", "-Werror", "-pthread", "-o"])
+            .arg(&fresh)
+            .arg(source)
+            .args(flags));
+        fresh.persist(&built).unwrap();
+    }
+    built
+}
+
 /// All that a rank printed.
 pub fn said(rank: &Finished) -> String {
     format!("{}{}", rank.stdout, rank.stderr)
+}
+
+/// The one warning among what a rank said.
+#[track_caller]
+pub fn warning(said: &str) -> &str {
+    let warnings: Vec<_> = said.lines().filter(|line| line.contains("WARN")).collect();
+    assert_eq!(warnings.len(), 1, "{said}");
+    warnings[0]
+}
+
+#[track_caller]
+pub fn assert_has_all(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
 }

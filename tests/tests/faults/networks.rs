@@ -227,33 +227,27 @@ fn a_partition_fails_the_peer() {
     connected.into_iter().for_each(Peer::succeeds);
 }
 
-/// A queue pair with nothing to send never notices a lost host, so the socket beside it must: when idle, and when
-/// a send that the device has delivered waits for its match.
+/// Once the socket has timed out, the peer's device is asked. `tests/tests/cluster` cuts the devices off too.
 #[test]
 #[ignore = "runs in the RDMA guest"]
-fn a_partition_fails_the_peer_over_verbs() {
+fn a_partition_of_the_sockets_alone_loses_no_peer_over_verbs() {
     over_verbs(|verbs| {
-        let cases = [false, true].map(|is_sending| {
-            let case = Peer::start(|line| {
-                let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s")]);
-                let (_peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
-                ping(&endpoint, 8);
-                line.tell(b"");
-                line.hear();
-                if is_sending {
-                    assert_eq!(status(finish(endpoint.send_sync(Tag(1), "lost"))), Status::EndpointTimeout);
-                }
-                assert_eq!(failure(&endpoint).status(), Status::EndpointTimeout);
-            });
-            case.line.hear();
-            case
+        let case = Peer::start(|line| {
+            let worker = worker_with(verbs, &[("TCP_PARTITION_TIMEOUT", "1s")]);
+            let (_peer, endpoint) = admit(&worker, verbs, |endpoint| serve(&endpoint));
+            ping(&endpoint, 8);
+            line.tell(b"");
+            line.hear();
+            assert_eq!(endpoint.failure().wait_until(Instant::now() + Duration::from_secs(10)), None);
+            ping_each_protocol(&endpoint);
         });
+        case.line.hear();
         let cut = CutSockets::now();
-        cases.iter().for_each(|case| case.line.tell(b""));
+        case.line.tell(b"");
         // A panic here would not unwind, and would leave the later tests without TCP.
-        let endings = cases.map(Peer::has_succeeded);
+        let has_succeeded = case.has_succeeded();
         drop(cut);
-        assert_eq!(endings, [true; 2]);
+        assert!(has_succeeded);
     });
 }
 

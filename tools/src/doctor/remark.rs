@@ -21,6 +21,7 @@ pub enum Kind {
     Deadlock,
     GrowingQueue,
     LocalTcp,
+    RdmaUnused,
     ThrashingCache,
     // From here on they are notes.
     Pausing,

@@ -25,6 +25,7 @@ pub fn examine(job: &Job) -> Vec<Remark> {
         remarks.extend(thrashing_caches(before, now));
     }
     remarks.extend(local_tcp(job));
+    remarks.extend(rdma_unused(job));
     remarks.extend(cma_refused(job));
     remarks.extend(low_memlock(job));
     remarks.extend(oversubscribed(job));
@@ -126,6 +127,28 @@ fn local_tcp(job: &Job) -> Option<Remark> {
     let reasons = by_reason.keys().map(|reason| format!("shm was rejected: {reason}"));
     (!by_reason.is_empty())
         .then(|| Remark::new(Kind::LocalTcp, summary, processes()).details(reasons).remedy(remedy))
+}
+
+/// A process records a rejection of `rdma` only if it has a device, or was asked to use one, and is on TCP.
+fn rdma_unused(job: &Job) -> Option<Remark> {
+    let mut by_reason = BTreeMap::<&str, (Vec<&Identity>, Vec<&Identity>)>::new();
+    for snapshot in job.snapshots() {
+        for endpoint in snapshot.endpoints() {
+            if let Some(reason) = rejection(endpoint, "rdma") {
+                let (processes, peers) = by_reason.entry(reason).or_default();
+                processes.push(&snapshot.process);
+                peers.extend(&endpoint.peer);
+            }
+        }
+    }
+    let processes = || by_reason.values().flat_map(|(processes, _)| processes).copied();
+    let summary = format!("RDMA goes unused, and TCP carries traffic of {}", words::names(processes()));
+    let reasons = by_reason
+        .iter()
+        .map(|(reason, (_, peers))| format!("to {}: {reason}", words::names(peers.iter().copied())));
+    let remedy = "Check the ports with rucx info -d on both hosts, or set UCX_TLS=^rc if TCP is meant.";
+    (!by_reason.is_empty())
+        .then(|| Remark::new(Kind::RdmaUnused, summary, processes()).details(reasons).remedy(remedy))
 }
 
 fn cma_refused(job: &Job) -> Option<Remark> {

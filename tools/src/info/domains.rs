@@ -54,6 +54,12 @@ impl Domains {
                 Err(error) => failures.push((domain.component(), error.context(domain.name()))),
             }
         }
+        // Each of a component's domains lists the same devices.
+        for same in found.open.chunk_by(|one, other| one.component() == other.component()) {
+            let unused = same[0].unused_devices().iter();
+            failures
+                .extend(unused.map(|reason| (same[0].component(), Status::NoDevice.because(reason.clone()))));
+        }
         for (component, reason) in failures.into_iter().filter(|(component, _)| wanted.contains(component)) {
             domains.unavailable.push(Unavailable { component, reason: reason.to_string() });
         }
@@ -155,6 +161,13 @@ impl Display for Available {
         row(f, "reaches", reach)?;
         row(f, "bandwidth", format_args!("{:.0} MB/s", attr.bandwidth.0 / f64::from(1 << 20)))?;
         row(f, "latency", brief(attr.latency))?;
+        if let Some(distance) = attr.distance {
+            row(
+                f,
+                "distance",
+                format_args!("{} of that latency, from this thread's processors", brief(distance)),
+            )?;
+        }
         row(f, "overhead", brief(attr.overhead))?;
         for (name, path) in [
             ("send inline", attr.inline),

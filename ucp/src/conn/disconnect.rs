@@ -41,7 +41,7 @@ fn end(cx: &mut Cx, id: ConnId) {
 }
 
 /// Considers ending a connection, since an endpoint at one of its ends has been closed.
-pub(super) fn note_less_use(cx: &mut Cx, id: ConnId) {
+pub(crate) fn note_less_use(cx: &mut Cx, id: ConnId) {
     let Some(conn) = cx.conns.get_mut(id).filter(|conn| conn.channels.is_empty()) else { return };
     if conn.error.is_some() {
         cx.forget_if_unused(id);

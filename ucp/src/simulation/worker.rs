@@ -64,8 +64,15 @@ impl Worker {
 
     pub fn address(&self) -> Address {
         let (profile, secret) = (self.profile(), Secret(0));
-        Address::new(Contents { profile, secret, port: None, hosts: Vec::new(), handshake_hosts: Vec::new() })
-            .unwrap()
+        Address::new(Contents {
+            profile,
+            secret,
+            port: None,
+            hosts: Vec::new(),
+            handshake_hosts: Vec::new(),
+            ports: Default::default(),
+        })
+        .unwrap()
     }
 
     /// Whether it asks for a connection to `peer`, and that has none to it any more.

@@ -9,6 +9,7 @@ use rucx_ucs::identity::{Identity, Place};
 use serde::{Deserialize, Serialize};
 
 use super::container::Container;
+use super::ports::Ports;
 use crate::types::{ContextId, WorkerId};
 
 /// MPICH cannot pass on a longer one.
@@ -37,6 +38,7 @@ pub(crate) struct Contents {
     pub hosts: Vec<IpAddr>,
     /// Further addresses, which may carry a fabric's handshake but no data.
     pub handshake_hosts: Vec<IpAddr>,
+    pub ports: Ports,
 }
 
 /// How to reach a worker. Whoever has it can connect, so treat it as a secret.

@@ -6,6 +6,7 @@ mod claim_word;
 mod container;
 mod key;
 mod message;
+mod ports;
 mod rts;
 mod word;
 
@@ -16,5 +17,6 @@ pub(crate) use self::claim_word::{Chunks, ClaimWord, Copier, GpuUse, Standing};
 pub(crate) use self::container::{Container, HEAD};
 pub(crate) use self::key::{KEY, PackedKey};
 pub(crate) use self::message::{Message, violation};
+pub(crate) use self::ports::{Port, Ports};
 pub(crate) use self::rts::{MAX_RAILS, Offer, RailKeys, Rts};
 pub(crate) use self::word::{AmLabel, AtomicForm, End, MAX_AM_HEADER, NoticeForm, Word};

@@ -6,10 +6,11 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Control, Reach, Role};
 
 use super::dial::Connector;
-use super::frame::{self, Frame, Hello, Reader};
+use super::frame::{self, Frame, Hello, LinkId, Reader};
 use super::handshakes::{Answer, Step};
-use super::{descriptors, lanes};
-use crate::conn::Cx;
+use super::trial::Trial;
+use super::{descriptors, fallback, lanes};
+use crate::conn::{Cx, disconnect};
 use crate::types::{ConnId, Rejection, WorkerId};
 use crate::wire::Secret;
 
@@ -24,7 +25,7 @@ pub(crate) fn on_knock(connector: &mut Connector, to: WorkerId, secret: Secret, 
 pub(crate) fn on_hello(
     connector: &mut Connector,
     cx: &mut Cx,
-    hello: Hello,
+    mut hello: Hello,
     invited: Option<ConnId>,
     reader: Reader,
     control: Arc<Control>,
@@ -40,6 +41,10 @@ pub(crate) fn on_hello(
         let _ = Frame::Crossed.send(&control, &[]);
         return;
     }
+    note_rejections(connector, cx, id, &mut hello);
+    if !hello.rails.is_empty() {
+        return answer_rails(connector, cx, id, hello, control);
+    }
     let lends = !hello.loans.is_empty();
     let answered = match prepare_answer(connector, cx, id, hello, reader, &control) {
         Ok(answer) if lends => lend(connector, cx, answer, &control),
@@ -49,6 +54,82 @@ pub(crate) fn on_hello(
     let Err(error) = answered else { return };
     decline(&control, &error);
     if invited.is_some() { cx.fail(id, error) } else { forget_caller(connector, cx, id, error) }
+}
+
+/// Keeps why each transport is not used: our own reason, or else the dialer's.
+fn note_rejections(connector: &Connector, cx: &mut Cx, id: ConnId, hello: &mut Hello) {
+    let (_, mut rejected) = connector.site.survey(cx, &hello.from);
+    for Rejection { transport, reason } in std::mem::take(&mut hello.rejected) {
+        if rejected.iter().all(|known| known.transport != transport) {
+            let reason = format!("at the peer's end: {}", frame::printable(&reason));
+            rejected.push(Rejection { transport: transport.escape_debug().to_string(), reason });
+        }
+    }
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.rejected = rejected;
+    }
+}
+
+fn answer_rails(connector: &mut Connector, cx: &mut Cx, id: ConnId, hello: Hello, control: Arc<Control>) {
+    let mut trial = Trial::new(id);
+    let answers = trial.answer(cx, hello.rails, &control);
+    if let Some(conn) = cx.conns.get_mut(id) {
+        conn.is_dialling = true;
+    }
+    // The queue pairs must not wait for ever on a dialer whose host has gone.
+    control.watch_for_partition(&connector.site.context.config);
+    let step = Step::Answered { trial, dialer: hello.from.worker, link: hello.link };
+    connector.handshakes.send_and_await(control, &Frame::Rails { answers }, step);
+}
+
+pub(crate) fn on_proven(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    (mut trial, dialer, link): (Trial, WorkerId, Option<LinkId>),
+    passed: &[bool],
+    control: Arc<Control>,
+) {
+    let id = trial.peer;
+    let confirmed = match (trial.believe(cx, passed), link) {
+        (Ok(false), Some(link)) => {
+            return connector.handshakes.await_frame(
+                control,
+                Reader::default(),
+                Step::Invited { peer: id, link },
+            );
+        }
+        (Ok(false), None) => {
+            connector.handshakes.await_frame(control, Reader::default(), Step::Expected);
+            return dismiss(connector, cx, id);
+        }
+        (Ok(true), _) if keeps_own_connection(connector, cx, id, dialer) => {
+            let _ = Frame::Crossed.send(&control, &[]);
+            return cx.ifaces.close(trial.lanes());
+        }
+        (Ok(true), _) => trial.hand_over(cx, &control).and_then(|()| Frame::Confirmed.send(&control, &[])),
+        (Err(error), _) => Err(error),
+    };
+    match confirmed {
+        Ok(()) => trial.establish(cx, connector.site.distance_of(cx, id)),
+        Err(error) => {
+            decline(&control, &error);
+            cx.ifaces.close(trial.lanes());
+            end_trial(connector, cx, id, link, error);
+        }
+    }
+}
+
+/// Ends a handshake whose rails have been closed. A listener's client has no other way to come back.
+pub(crate) fn end_trial(connector: &Connector, cx: &mut Cx, id: ConnId, link: Option<LinkId>, error: Error) {
+    if link.is_some() { cx.fail(id, error) } else { dismiss(connector, cx, id) }
+}
+
+/// Drops a dialer that may come back by another way, unless the program has an endpoint to it.
+fn dismiss(connector: &Connector, cx: &mut Cx, id: ConnId) {
+    if let Some(conn) = cx.conns.get_mut(id).filter(|conn| conn.link.is_none()) {
+        conn.is_dialling = connector.is_dialling(id);
+        disconnect::note_less_use(cx, id);
+    }
 }
 
 /// Nothing is sent to a dialer until it has our segments, since it could not borrow them once we had exited.
@@ -140,26 +221,14 @@ fn prepare_answer(
         reader.borrow(control, &hello.loans)?;
     }
     let (theirs, is_unix) = (reader.attach_descriptors(hello.offers), control.addresses().is_none());
-    let (usable, mut rejected) = connector.site.survey(cx, &hello.from);
+    let (usable, _) = connector.site.survey(cx, &hello.from);
     let proposed = theirs.first().map_or("", |(name, _)| name);
-    let suitable = usable.into_iter().filter(|iface| {
+    let messages = usable.into_iter().find(|iface| {
         let attr = cx.ifaces.attr(*iface);
-        let suits = attr.reach == Reach::Fabric || (attr.reach == Reach::Machine) == is_unix;
+        let suits = !lanes::is_device(cx, *iface) && (attr.reach == Reach::Machine) == is_unix;
         attr.carries_messages() && suits && lanes::transport_of(proposed) == connector.site.transport(*iface)
     });
-    // Hosts that are built alike have the same device on the same fabric.
-    let messages = suitable.min_by_key(|iface| cx.memory.label(*iface) != proposed);
     let messages = messages.ok_or_else(|| Status::Unreachable.because("it cannot use that transport"))?;
-    for Rejection { transport, reason } in hello.rejected {
-        if rejected.iter().all(|known| known.transport != transport) {
-            let reason = format!("at the peer's end: {}", reason.escape_debug());
-            rejected.push(Rejection { transport: transport.escape_debug().to_string(), reason });
-        }
-    }
-    if let Some(conn) = cx.conns.get_mut(id) {
-        conn.rejected = rejected;
-    }
-
     let (lanes, offers) = lanes::make_offers(cx, &connector.site, id, messages, Role::Acceptor, control)?;
     let (offers, descriptors) = frame::pack(offers);
     Ok(Answer { peer: id, ours: lanes, dialer: hello.from.worker, theirs, offers, descriptors })
@@ -174,6 +243,7 @@ fn welcome(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc
         return Err(error);
     }
     lanes::establish(cx, answer.peer, joined, connector.site.distance_of(cx, answer.peer));
+    fallback::check_transport(&connector.site, cx, answer.peer);
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::handshakes::{Handshakes, Step};
 use super::routes::MAX_LINKS;
-use super::{descriptors, frame};
+use super::{descriptors, frame, ports};
 use crate::collections::{Id, Slab};
 use crate::conn::Cx;
 use crate::context::Shared as Context;
@@ -90,7 +90,15 @@ fn open_own(context: &Context, acceptor: &mut Acceptor) -> Result<Address> {
         acceptor.add(socket, false)?;
         (hosts, handshake_hosts) = hosts_to_publish(network.addresses(), network.all_addresses(), has);
     }
-    Address::new(Contents { profile, secret: Secret(identity::random()?), port, hosts, handshake_hosts })
+    let ports = ports::survey(&context.memory, context.selector.tuning.max_rails);
+    Address::new(Contents {
+        profile,
+        secret: Secret(identity::random()?),
+        port,
+        hosts,
+        handshake_hosts,
+        ports,
+    })
 }
 
 /// The addresses that may carry data, and the further ones that a fabric's handshake may take.

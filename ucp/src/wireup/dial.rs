@@ -9,10 +9,12 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Control, Role};
 use socket2::{SockAddr, Socket};
 
-use super::frame::{self, Frame, Hello, LinkId, NamedOffer, Reader};
+use super::frame::{self, Frame, Hello, LinkId, NamedOffer, RailOffer, Reader};
 use super::handshakes::{Handshakes, Step};
+use super::pairing::{History, Pairing};
 use super::routes::{Route, Site, Via};
-use super::{acceptor, descriptors, lanes};
+use super::trial::Trial;
+use super::{acceptor, descriptors, fallback, lanes, ports};
 use crate::conn::{Cx, Lane};
 use crate::types::{ConnId, IfaceId};
 use crate::wire::Address;
@@ -29,12 +31,17 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LAST_PAUSE: Duration = Duration::from_millis(320);
 /// The most failures kept for one peer, which may have hundreds of addresses.
 const MAX_REASONS: usize = 12;
+/// The pause between two looks at a proof doubles from the first to the last.
+pub(super) const FIRST_LOOK: Duration = Duration::from_micros(20);
+const LAST_LOOK: Duration = Duration::from_millis(50);
 
 struct Dial {
     address: Address,
     /// The connection that a listener has accepted, and the socket on which it did.
     call: Option<(LinkId, Arc<Control>)>,
     routes: VecDeque<Route>,
+    /// Made once a route for RDMA has reached the peer.
+    pairing: Option<Pairing>,
     /// How many are being tried, all for this interface.
     attempts: usize,
     iface: Option<IfaceId>,
@@ -74,13 +81,20 @@ pub(crate) struct Connector {
     pub site: Site,
     pub handshakes: Handshakes,
     dials: HashMap<ConnId, Dial>,
+    history: History,
     /// When each dial that is waiting goes on.
     resumptions: BTreeSet<(Instant, ConnId)>,
 }
 
 impl Connector {
     pub fn new(site: Site, handshakes: Handshakes) -> Connector {
-        Connector { site, handshakes, dials: HashMap::new(), resumptions: BTreeSet::new() }
+        Connector {
+            site,
+            handshakes,
+            dials: HashMap::new(),
+            history: History::default(),
+            resumptions: BTreeSet::new(),
+        }
     }
 
     pub fn is_dialling(&self, peer: ConnId) -> bool {
@@ -93,7 +107,7 @@ impl Connector {
         self.dials.remove(&peer);
         let first = |handshakes: &Handshakes| handshakes.with(peer).next().map(|(id, _)| id);
         while let Some(handshake) = first(&self.handshakes).and_then(|id| self.handshakes.remove(id)) {
-            cx.ifaces.close(handshake.step.offered().iter().copied());
+            cx.ifaces.close(handshake.step.offered());
         }
     }
 
@@ -139,12 +153,25 @@ impl Connector {
         address: Address,
         call: Option<(LinkId, Arc<Control>)>,
     ) {
-        let (routes, rejected) = self.site.routes(cx, address.contents(), call.is_some());
+        let (mut routes, rejected) = self.site.routes(cx, address.contents(), call.is_some());
+        // The routes of one RDMA device stand for those of all, since the pairing chooses the devices.
+        let device = routes.iter().map(|route| route.iface).find(|iface| lanes::is_device(cx, *iface));
+        routes.retain(|route| Some(route.iface) == device || !lanes::is_device(cx, route.iface));
         if let Some(conn) = cx.conns.get_mut(id) {
             conn.rejected = rejected;
         }
         let (pause, waited) = (FIRST_PAUSE, Duration::ZERO);
-        let dial = Dial { address, call, routes, attempts: 0, iface: None, resume_at: None, pause, waited };
+        let dial = Dial {
+            address,
+            call,
+            routes,
+            pairing: None,
+            attempts: 0,
+            iface: None,
+            resume_at: None,
+            pause,
+            waited,
+        };
         self.dials.insert(id, dial);
         self.try_next_route(cx, id);
     }
@@ -221,8 +248,13 @@ impl Connector {
     }
 
     pub(crate) fn say_hello(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
-        match self.send_offers(cx, id, route, &control) {
-            Ok(step) => {
+        let sent = match lanes::is_device(cx, route.iface) {
+            true => self.send_rails(cx, id, route, &control),
+            false => self.send_offers(cx, id, route, &control).map(Some),
+        };
+        match sent {
+            Ok(None) => self.give_up_rails(cx, id, route),
+            Ok(Some(step)) => {
                 if matches!(route.via, Via::Ip(_)) {
                     self.resume_in(id, SECOND_OPINION);
                 }
@@ -232,23 +264,145 @@ impl Connector {
         }
     }
 
+    /// A `Hello` that offers nothing yet.
+    fn hello(&self, cx: &Cx, id: ConnId) -> Result<Hello> {
+        let Dial { address, call, .. } = self.dials.get(&id).ok_or(Status::NotConnected)?;
+        Ok(Hello {
+            to: address.worker_id(),
+            secret: address.contents().secret,
+            link: call.as_ref().map(|(link, _)| *link),
+            from: self.site.address.contents().profile.clone(),
+            offers: Vec::new(),
+            rails: Vec::new(),
+            rejected: cx.conns.get(id).map(|peer| peer.rejected.clone()).unwrap_or_default(),
+            loans: Vec::new(),
+        })
+    }
+
     fn send_offers(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: &Control) -> Result<Step> {
         if route.lends {
             self.handshakes.admit_loan()?;
         }
-        let dial = self.dials.get(&id).ok_or(Status::NotConnected)?;
-        let (to, secret, link) =
-            (dial.address.worker_id(), dial.address.contents().secret, dial.call.as_ref().map(|c| c.0));
         let (offered, offers) = lanes::make_offers(cx, &self.site, id, route.iface, Role::Dialer, control)?;
         let (offers, ours) = frame::pack(offers);
         let (lent, passed) = if route.lends { (ours, Vec::new()) } else { (Vec::new(), ours) };
-        let from = self.site.address.contents().profile.clone();
-        let rejected = cx.conns.get(id).map(|peer| peer.rejected.clone()).unwrap_or_default();
         let sent = descriptors::lend(&lent).and_then(|loans| {
-            Frame::Hello(Hello { to, secret, link, from, offers, rejected, loans }).send(control, &passed)
+            Frame::Hello(Hello { offers, loans, ..self.hello(cx, id)? }).send(control, &passed)
         });
         sent.inspect_err(|_| cx.ifaces.close(offered.iter().copied()))?;
         Ok(Step::Greeted { peer: id, route, offered, lent })
+    }
+
+    /// Offers the next pairs of devices. `None` if there are no more.
+    fn send_rails(
+        &mut self,
+        cx: &mut Cx,
+        id: ConnId,
+        route: Route,
+        control: &Control,
+    ) -> Result<Option<Step>> {
+        let (hello, mut trial) = (self.hello(cx, id)?, Trial::new(id));
+        let rails = self.open_rails(cx, &mut trial, control)?;
+        if rails.is_empty() {
+            return Ok(None);
+        }
+        Frame::Hello(Hello { rails, ..hello })
+            .send(control, &[])
+            .inspect_err(|_| cx.ifaces.close(trial.lanes()))?;
+        Ok(Some(Step::Offered { trial, route }))
+    }
+
+    fn open_rails(&mut self, cx: &mut Cx, trial: &mut Trial, control: &Control) -> Result<Vec<RailOffer>> {
+        let Dial { address, call, pairing, .. } =
+            self.dials.get_mut(&trial.peer).ok_or(Status::NotConnected)?;
+        let pairing = pairing.get_or_insert_with(|| {
+            let mut ours = self.site.address.contents().ports.clone();
+            if let Some((local, _)) = call.as_ref().and_then(|(_, control)| control.addresses()) {
+                ours = ports::called_at(&cx.memory, ours, local.ip());
+            }
+            Pairing::new(ours, address.contents().ports.clone(), address.contents().profile.place)
+        });
+        let mut offers = Vec::new();
+        while offers.is_empty()
+            && let pairs @ [_, ..] = &pairing.next(&self.history)[..]
+        {
+            for pair in pairs {
+                match trial.offer(cx, pair, control) {
+                    Ok(offer) => offers.push(offer),
+                    // No other device would fare better.
+                    Err(error)
+                        if offers.is_empty()
+                            && matches!(error.status(), Status::ExceedsLimit | Status::NoResource) =>
+                    {
+                        return Err(error);
+                    }
+                    Err(error) => {
+                        self.history.note(pair, pairing.towards, false);
+                        pairing.failures.push((pair.clone(), error));
+                    }
+                }
+            }
+        }
+        Ok(offers)
+    }
+
+    /// Looks at the proofs, and tells the acceptor once all have ended.
+    pub(crate) fn prove(
+        &mut self,
+        cx: &mut Cx,
+        mut trial: Trial,
+        route: Route,
+        pause: Duration,
+        control: Arc<Control>,
+    ) {
+        let id = trial.peer;
+        // It is the peer that has answered, so its other addresses have nothing to add.
+        self.cancel_resumption(id);
+        let Some(passed) = trial.prove(cx) else {
+            let step = Step::Proving { trial, route, pause: (2 * pause).min(LAST_LOOK) };
+            return self.handshakes.await_time(control, step, pause);
+        };
+        if let Some(pairing) = self.dials.get_mut(&id).and_then(|dial| dial.pairing.as_mut()) {
+            for (pair, outcome) in trial.outcomes() {
+                self.history.note(pair, pairing.towards, outcome == Some(Ok(())));
+                pairing.failures.extend(outcome.and_then(Result::err).map(|error| (pair.clone(), error)));
+            }
+        }
+        let (has_rail, verdict) = (passed.contains(&true), Frame::Proven { passed });
+        if has_rail {
+            return self.handshakes.send_and_await(control, &verdict, Step::Proved { trial, route });
+        }
+        match verdict.send(&control, &[]) {
+            Ok(()) => self.say_hello(cx, id, route, control),
+            Err(error) => self.route_failed(cx, id, route, error),
+        }
+    }
+
+    pub(crate) fn on_confirmed(&mut self, cx: &mut Cx, trial: Trial, control: &Arc<Control>) {
+        let id = trial.peer;
+        if let Err(error) = trial.hand_over(cx, control) {
+            cx.ifaces.close(trial.lanes());
+            return cx.fail(id, error);
+        }
+        trial.establish(cx, self.site.distance_of(cx, id));
+        if let Some(pairing) = self.dials.get(&id).and_then(|dial| dial.pairing.as_ref()) {
+            fallback::check_rails(cx, id, pairing);
+        }
+    }
+
+    /// Goes on to the next transport, since no pair of devices reaches the peer.
+    fn give_up_rails(&mut self, cx: &mut Cx, id: ConnId, route: Route) {
+        let Some(Dial { pairing: Some(pairing), routes, attempts, .. }) = self.dials.get_mut(&id) else {
+            return;
+        };
+        *attempts -= 1;
+        routes.retain(|other| other.iface != route.iface);
+        let mut causes = pairing.describe_failures();
+        causes.extend(pairing.describe_mismatches());
+        causes.extend_from_slice(cx.memory.domain(route.iface).unused_devices());
+        let reason = format!("no device reaches the peer ({}); see UCX_NET_DEVICES", causes.join("; "));
+        lanes::reject(cx, id, route.iface, reason);
+        self.try_next_route(cx, id);
     }
 
     pub(crate) fn on_welcome(
@@ -261,7 +415,10 @@ impl Connector {
     ) {
         // The peer may have sent messages already, so no other route can take this one's place.
         match lanes::join(cx, id, ours, theirs, Some(control)) {
-            Ok(joined) => _ = lanes::establish(cx, id, joined, self.site.distance_of(cx, id)),
+            Ok(joined) => {
+                lanes::establish(cx, id, joined, self.site.distance_of(cx, id));
+                fallback::check_transport(&self.site, cx, id);
+            }
             Err(error) => cx.fail(id, error),
         }
     }

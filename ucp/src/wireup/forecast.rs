@@ -6,6 +6,7 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::Reach;
 
 use super::lanes::{self, describe};
+use super::ports;
 use super::routes::{Distance, Site};
 use crate::conn::Cx;
 use crate::select::{LaneModel, LaneSet, Tables};
@@ -26,6 +27,10 @@ pub(super) fn forecast(cx: &Cx, site: &Site, ep: EndpointId) -> Result<(Vec<Reso
     let ((usable, rejected), distance) = (site.survey(cx, profile), site.distance(profile));
     let messages = usable.iter().copied().find(|iface| cx.ifaces.attr(*iface).carries_messages());
     let messages = messages.ok_or_else(|| Status::Unreachable.because(describe(&rejected)))?;
+    let favourite =
+        site.address.contents().ports.placed().min_by_key(|(place, port)| (!port.is_needed, *place));
+    let favourite = favourite.and_then(|(_, port)| ports::find(&cx.memory, &port.label));
+    let messages = favourite.filter(|_| lanes::is_device(cx, messages)).unwrap_or(messages);
     let copier = usable.iter().copied().find(|iface| cx.ifaces.attr(*iface).read_peer.is_some());
     let shares = (cx.ifaces.attr(messages).reach == Reach::Machine).then_some(());
     let unshared = || format!("{} does not share memory with the peer", site.transport(messages));

@@ -37,6 +37,17 @@ pub(crate) struct PackedOffer {
 /// An offer, and the transport that made it.
 pub(crate) type NamedOffer = (String, Offer);
 
+/// The dialer's half of a rail, from one of its devices to one of the acceptor's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RailOffer {
+    pub from: String,
+    pub to: String,
+    pub bytes: Vec<u8>,
+}
+
+/// The acceptor's half, or why there is none.
+pub(crate) type RailAnswer = Result<Vec<u8>, String>;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub to: WorkerId,
@@ -44,6 +55,8 @@ pub(crate) struct Hello {
     pub link: Option<LinkId>,
     pub from: Profile,
     pub offers: Vec<PackedOffer>,
+    /// In place of `offers`, if a rail is to carry the messages.
+    pub rails: Vec<RailOffer>,
     /// What the dialer has tried already.
     pub rejected: Vec<Rejection>,
     /// The offers' descriptors, if they are not passed. The acceptor then lends its own too.
@@ -83,11 +96,25 @@ pub(crate) enum Frame {
     Borrowed,
     /// Descriptors cannot change hands in the way that the dialer has chosen.
     Congested,
+    Rails {
+        answers: Vec<RailAnswer>,
+    },
+    /// For each rail, whether a packet has crossed it both ways.
+    Proven {
+        passed: Vec<bool>,
+    },
+    /// The acceptor is ready for messages on the first that has.
+    Confirmed,
 }
 
 /// Tells the other end why it is turned away, if it is still there.
 pub(crate) fn refuse(control: &Control, error: &Error) {
     let _ = Frame::Refused { reason: error.to_string() }.send(control, &[]);
+}
+
+/// A peer's words, with no control characters. Unlike `escape_debug` alone, it leaves apostrophes as they are.
+pub(crate) fn printable(words: &str) -> String {
+    words.split('\'').map(|part| part.escape_debug().to_string()).collect::<Vec<_>>().join("'")
 }
 
 /// Descriptors in flight count against their sender's user, until their receivers take them.

@@ -12,6 +12,7 @@ use rucx_uct::{Control, Interest, Registrar, Token};
 use super::descriptors::{MAX_DESCRIPTORS, count_free};
 use super::frame::{Frame, LinkId, NamedOffer, PackedOffer, Reader};
 use super::routes::Route;
+use super::trial::Trial;
 use crate::collections::{Slab, ids};
 use crate::conn::Lane;
 use crate::types::{ConnId, ListenerId, WorkerId};
@@ -38,6 +39,12 @@ pub(crate) enum Step {
     Knocked { peer: ConnId, route: Route },
     /// The answer to `Hello`. What it has lent stays open until then.
     Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>> },
+    /// The answer to a `Hello` that offers rails.
+    Offered { trial: Trial, route: Route },
+    /// Its deadline, at which to ask after the rails again. The pause until then grows.
+    Proving { trial: Trial, route: Route, pause: Duration },
+    /// The answer to `Proven`.
+    Proved { trial: Trial, route: Route },
     /// To be connected to a listener, and then say `Request`.
     Calling { peer: ConnId, client_id: Option<u64> },
     /// The listener's verdict.
@@ -52,6 +59,8 @@ pub(crate) enum Step {
     Invited { peer: ConnId, link: LinkId },
     /// The dialer's word that it has opened what we have lent.
     Lending(Box<Answer>),
+    /// The dialer's word on the rails that we have answered. A listener's client has a `link`.
+    Answered { trial: Trial, dialer: WorkerId, link: Option<LinkId> },
 }
 
 impl Step {
@@ -65,17 +74,33 @@ impl Step {
             | Step::Admitted { peer }
             | Step::Invited { peer, .. } => Some(peer),
             Step::Lending(ref answer) => Some(answer.peer),
+            Step::Offered { ref trial, .. }
+            | Step::Proving { ref trial, .. }
+            | Step::Proved { ref trial, .. }
+            | Step::Answered { ref trial, .. } => Some(trial.peer),
             Step::Unidentified { .. } | Step::Expected => None,
         }
     }
 
     /// Our halves of the lanes that it has opened.
-    pub fn offered(&self) -> &[Lane] {
+    pub fn offered(&self) -> Vec<Lane> {
         match self {
-            Step::Greeted { offered, .. } => offered,
-            Step::Lending(answer) => &answer.ours,
-            _ => &[],
+            Step::Greeted { offered, .. } => offered.clone(),
+            Step::Lending(answer) => answer.ours.clone(),
+            Step::Offered { trial, .. }
+            | Step::Proving { trial, .. }
+            | Step::Proved { trial, .. }
+            | Step::Answered { trial, .. } => trial.lanes().collect(),
+            _ => Vec::new(),
         }
+    }
+
+    /// Whether it is ours, and has come as far as `Hello`.
+    pub fn has_greeted(&self) -> bool {
+        matches!(
+            self,
+            Step::Greeted { .. } | Step::Offered { .. } | Step::Proving { .. } | Step::Proved { .. }
+        )
     }
 
     pub fn is_connecting(&self) -> bool {
@@ -179,6 +204,17 @@ impl Handshakes {
         }
     }
 
+    /// Waits for a step's `pause`, unless the peer speaks or hangs up first.
+    pub fn await_time(&mut self, control: Arc<Control>, step: Step, pause: Duration) {
+        let at = Instant::now() + pause;
+        self.schedule(at);
+        let handshake =
+            Handshake { control, reader: Reader::default(), step, loans_since: None, deadline: Some(at) };
+        if let Err(failed) = self.insert(handshake) {
+            self.failed.push_back(*failed);
+        }
+    }
+
     pub fn send_and_await(&mut self, control: Arc<Control>, frame: &Frame, step: Step) {
         match frame.send(&control, &[]) {
             Ok(()) => self.await_frame(control, Reader::default(), step),
@@ -191,9 +227,9 @@ impl Handshakes {
         rucx_ucs::debug!("dropped a connection that is not from a peer: {error}");
     }
 
-    /// How many `Hello`s the peer has yet to answer.
+    /// How many of our `Hello`s to the peer may yet make a connection.
     pub fn greetings(&self, peer: ConnId) -> usize {
-        self.with(peer).filter(|(_, step)| matches!(step, Step::Greeted { .. })).count()
+        self.with(peer).filter(|(_, step)| step.has_greeted()).count()
     }
 
     /// Starts to watch a handshake's socket. If it cannot, it gives the step back.

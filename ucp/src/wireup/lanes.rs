@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Control, GpuRole, IfaceAttr, PeerToken, Reach, Role};
+use rucx_uct::{Control, GpuRole, IfaceAttr, Offer, PeerToken, Reach, Role};
 
 use super::frame::NamedOffer;
 use super::routes::{Distance, Site};
@@ -14,12 +14,19 @@ use crate::types::{ConnId, IfaceId, Rejection, Resource};
 use crate::wire::MAX_RAILS;
 
 /// A connected lane.
+#[derive(Clone)]
 pub(crate) struct Joined {
     pub lane: Lane,
     resource: Resource,
     model: LaneModel,
     /// Its number among the rails, if it is one, and the label of the peer's offer.
     rail: Option<(usize, String)>,
+}
+
+impl Joined {
+    pub(super) fn into_rail(self, slot: usize, theirs: String) -> Joined {
+        Joined { rail: Some((slot, theirs)), ..self }
+    }
 }
 
 /// The transport that a label names.
@@ -77,23 +84,6 @@ pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel>
     })
 }
 
-/// Of the `usable` interfaces, the one to carry messages in place of `proposed`, and the further rails.
-fn choose_rails(cx: &Cx, id: ConnId, proposed: IfaceId, usable: &[IfaceId]) -> (IfaceId, Vec<IfaceId>) {
-    let mut devices: Vec<_> = usable.iter().copied().filter(|iface| is_device(cx, *iface)).collect();
-    if !is_device(cx, proposed) {
-        // Such a peer needs a rail only to reach regions whose atomics are the device's.
-        devices.retain(|iface| Some(*iface) == cx.memory.atomic_device);
-        return (proposed, devices);
-    }
-    devices.retain(|iface| cx.memory.domain(*iface).component() == cx.memory.domain(proposed).component());
-    let called = cx.conns.get(id).and_then(|conn| conn.sockets).map(|(local, _)| local.ip());
-    let is_called = |iface: &&IfaceId| called.is_some_and(|ip| cx.memory.domain(**iface).has_address(ip));
-    let messages = devices.iter().find(is_called).copied().unwrap_or(proposed);
-    devices.retain(|iface| *iface != messages);
-    devices.truncate(cx.tuning().max_rails.clamp(1, MAX_RAILS) - 1);
-    (messages, devices)
-}
-
 /// Opens our half of a lane that carries messages, and of each that can help it on this kind of socket.
 pub(super) fn make_offers(
     cx: &mut Cx,
@@ -104,20 +94,19 @@ pub(super) fn make_offers(
     control: &Control,
 ) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
     let conn = cx.conns.get(id).ok_or(Status::NotConnected)?;
-    let (is_unix, is_called) = (control.addresses().is_none(), conn.is_private);
+    let is_unix = control.addresses().is_none();
     let (mut helpers, _) = site.survey(cx, conn.profile.as_ref().ok_or(Status::NotConnected)?);
-    let (messages, rails) = choose_rails(cx, id, messages, &helpers);
+    // Such a peer needs a rail only to reach regions whose atomics are the device's.
+    let has_failed =
+        |iface| conn.rejected.iter().any(|rejection| rejection.transport == site.transport(iface));
+    let rail = cx.memory.atomic_device.filter(|iface| helpers.contains(iface) && !has_failed(*iface));
     helpers.retain(|iface| {
         let attr = cx.ifaces.attr(*iface);
         !attr.carries_messages() && (is_unix || attr.reach != Reach::Machine)
     });
     let (mut lanes, mut offers) = (Vec::new(), Vec::new());
-    for iface in [messages].into_iter().chain(helpers).chain(rails) {
-        match cx.ifaces.get_mut(iface).offer(
-            role,
-            PeerToken(id.0),
-            (is_called && iface == messages).then_some(control),
-        ) {
+    for iface in [messages].into_iter().chain(helpers).chain(rail) {
+        match cx.ifaces.get_mut(iface).offer(role, PeerToken(id.0), None) {
             Ok((ep, offer)) => {
                 lanes.push(Lane { iface, ep });
                 offers.push((cx.memory.label(iface), offer));
@@ -134,6 +123,17 @@ pub(super) fn reject(cx: &mut Cx, id: ConnId, iface: IfaceId, reason: String) {
     if let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.rejected.contains(&rejection)) {
         conn.rejected.push(rejection);
     }
+}
+
+pub(super) fn connect(
+    cx: &mut Cx,
+    lane: Lane,
+    theirs: Offer,
+    control: Option<&Arc<Control>>,
+) -> Result<Joined> {
+    let link = cx.ifaces.get_mut(lane.iface).connect(lane.ep, theirs, control)?;
+    let (resource, model) = model(cx, lane.iface, link.device, link.attr)?;
+    Ok(Joined { lane, resource, model, rail: None })
 }
 
 /// Completes our lanes from the peer's offers. If the first fails, all are closed.
@@ -154,10 +154,8 @@ pub(crate) fn join(
         let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
         // Only one interface can read the socket.
         let control = control.filter(|_| joined.is_empty() || !is_device);
-        let link =
-            offer.and_then(|(_, offer)| cx.ifaces.get_mut(lane.iface).connect(lane.ep, offer, control));
-        match link.and_then(|link| model(cx, lane.iface, link.device, link.attr)) {
-            Ok((resource, model)) => joined.push(Joined { lane, resource, model, rail }),
+        match offer.and_then(|(_, offer)| connect(cx, lane, offer, control)) {
+            Ok(connected) => joined.push(Joined { rail, ..connected }),
             Err(error) if joined.is_empty() => {
                 cx.ifaces.close(ours.iter().copied());
                 return Err(error);

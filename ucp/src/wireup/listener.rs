@@ -13,10 +13,10 @@ use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::Control;
 use socket2::SockAddr;
 
-use super::acceptor;
 use super::dial::{self, Connector};
 use super::frame::{Frame, LinkId, Reader};
 use super::handshakes::Step;
+use super::{acceptor, ports};
 use crate::conn::{Connection, Cx, endpoints};
 use crate::types::{ConnId, EndpointId, EndpointOptions};
 use crate::wire::Address;
@@ -132,7 +132,9 @@ pub(super) fn accept(
     ))?;
     let ep = endpoints::claim(cx, id, options).inspect_err(|error| cx.fail(id, error.clone()))?;
     let invited = request.control.take().ok_or(Status::NotConnected.into()).and_then(|control| {
-        Frame::Accept { address: connector.site.address.to_bytes(), link }.send(&control, &[])?;
+        let mut ours = connector.site.address.contents().clone();
+        ours.ports = ports::called_at(&cx.memory, ours.ports, request.sockets.0.ip());
+        Frame::Accept { address: Address::new(ours)?.to_bytes(), link }.send(&control, &[])?;
         control.watch_for_partition(&connector.site.context.config);
         connector.handshakes.begin(control, Step::Invited { peer: id, link }, None)
     });

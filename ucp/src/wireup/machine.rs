@@ -172,8 +172,12 @@ impl Wireup {
     fn end_if_silent(&mut self, cx: &mut Cx, id: HandshakeId, error: Error) {
         // If this process was the one that stood still, the answer is waiting.
         self.advance(cx, id);
-        if let Some(silent) = self.connector.handshakes.remove(id) {
-            self.on_failure(cx, silent.step, error);
+        match self.connector.handshakes.remove(id) {
+            Some(Handshake { control, step: Step::Proving { trial, route, pause }, .. }) => {
+                self.connector.prove(cx, trial, route, pause, control)
+            }
+            Some(silent) => self.on_failure(cx, silent.step, error),
+            None => {}
         }
         self.settle(cx);
     }
@@ -240,11 +244,21 @@ impl Wireup {
             (Step::Greeted { peer, offered, .. }, Frame::Welcome { offers }) => {
                 connector.on_welcome(cx, peer, &offered, reader.attach_descriptors(offers), &control)
             }
-            (step @ Step::Greeted { .. }, Frame::Crossed) => {
+            (Step::Offered { mut trial, route }, Frame::Rails { answers }) => {
+                trial.connect(cx, answers);
+                connector.prove(cx, trial, route, dial::FIRST_LOOK, control)
+            }
+            (Step::Answered { trial, dialer, link }, Frame::Proven { passed }) => {
+                accept::on_proven(connector, cx, (trial, dialer, link), &passed, control)
+            }
+            (Step::Proved { trial, .. }, Frame::Confirmed) => connector.on_confirmed(cx, trial, &control),
+            (step, Frame::Crossed) if step.has_greeted() => {
                 self.on_failure(cx, step, Status::NoResource.because("it has another connection to us"))
             }
             (step @ Step::Greeted { .. }, Frame::Congested) => self.on_failure(cx, step, frame::congestion()),
-            (step @ (Step::Knocked { .. } | Step::Greeted { .. }), Frame::Refused { reason }) => {
+            (step, Frame::Refused { reason })
+                if step.has_greeted() || matches!(step, Step::Knocked { .. }) =>
+            {
                 self.on_failure(
                     cx,
                     step,
@@ -285,11 +299,17 @@ impl Wireup {
     }
 
     fn on_failure(&mut self, cx: &mut Cx, step: Step, error: Error) {
-        cx.ifaces.close(step.offered().iter().copied());
+        cx.ifaces.close(step.offered());
         match step {
             Step::Connecting { peer, route }
             | Step::Knocked { peer, route }
             | Step::Greeted { peer, route, .. } => self.connector.route_failed(cx, peer, route, error),
+            Step::Offered { trial, route }
+            | Step::Proving { trial, route, .. }
+            | Step::Proved { trial, route } => self.connector.route_failed(cx, trial.peer, route, error),
+            Step::Answered { trial, link, .. } => {
+                accept::end_trial(&self.connector, cx, trial.peer, link, error)
+            }
             Step::Calling { peer, .. } | Step::Requested { peer } | Step::Invited { peer, .. } => {
                 cx.fail(peer, error)
             }

@@ -30,6 +30,11 @@ pub trait Backend: Send + Sync + 'static {
     /// Pins whole pages.
     fn pin(&self, pages: Extent, class: Class) -> Result<Self::Pin>;
 
+    /// The same, for [`Cache::acquire_unshared`].
+    fn pin_unshared(&self, pages: Extent, class: Class) -> Result<Self::Pin> {
+        self.pin(pages, class)
+    }
+
     /// The keys of a pin.
     fn keys(pin: &Self::Pin) -> Self::Keys;
 }
@@ -83,14 +88,14 @@ impl<B: Backend> Cache<B> {
     /// Keeps the pages of `extent` pinned for as long as the lease lives.
     #[inline]
     pub fn acquire(&self, extent: Extent, class: Class) -> Result<Lease<B>, Refusal> {
-        self.lease(extent, class, |shared| {
+        self.lease(extent, class, B::pin, |shared| {
             shared.monitor.map_or(shared.config.unmaps == Unmaps::Reported, Monitor::settle)
         })
     }
 
     /// Pins `extent` for this lease alone, so that dropping the lease always unpins it.
     pub fn acquire_unshared(&self, extent: Extent, class: Class) -> Result<Lease<B>, Refusal> {
-        self.lease(extent, class, |_| false)
+        self.lease(extent, class, B::pin_unshared, |_| false)
     }
 
     #[inline]
@@ -98,6 +103,7 @@ impl<B: Backend> Cache<B> {
         &self,
         extent: Extent,
         class: Class,
+        pin: PinWith<B>,
         may_share: impl FnOnce(&Shared<B>) -> bool,
     ) -> Result<Lease<B>, Refusal> {
         let shared = &*self.0;
@@ -107,7 +113,7 @@ impl<B: Backend> Cache<B> {
         }
         let shares = may_share(shared);
         let mut state = shared.lock().ok_or(Refusal::Inherited)?;
-        let (set, outside) = (&mut state.sets[class as usize], &(shared, class));
+        let (set, outside) = (&mut state.sets[class as usize], &(shared, class, pin));
         let before = set.counters();
         let id = if shares { set.acquire(pages, outside) } else { set.acquire_private(pages, outside) }?;
         let lookup = match set.counters() {
@@ -185,13 +191,15 @@ impl<B: Backend> Shared<B> {
     }
 }
 
-impl<B: Backend> Pages<B::Pin> for (&Shared<B>, Class) {
+type PinWith<B> = fn(&B, Extent, Class) -> Result<<B as Backend>::Pin>;
+
+impl<B: Backend> Pages<B::Pin> for (&Shared<B>, Class, PinWith<B>) {
     fn watch(&self, extent: Extent) -> bool {
         self.0.monitor.is_none_or(|monitor| monitor.watch(extent))
     }
 
     fn pin(&self, extent: Extent) -> Result<B::Pin> {
-        self.0.backend.pin(extent, self.1)
+        self.2(&self.0.backend, extent, self.1)
     }
 }
 

@@ -65,6 +65,7 @@ pub trait Component: Sync {
         &[]
     }
 
-    /// Opens a domain for each of its devices, or says why there is none.
+    /// Opens a domain for each of its devices, or says why there is none. The status is `Unsupported` if the host has
+    /// such a device, which the settings allow, and it cannot be used.
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>>;
 }

@@ -15,7 +15,7 @@ use super::iface::Transport;
 use super::memory_domain::{Allocation, DomainAttr, MemoryDomain};
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar};
-use crate::types::IfaceAttr;
+use crate::types::{FabricPort, IfaceAttr};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -120,6 +120,16 @@ impl Domain {
     /// See [`MemoryDomain::registry`].
     pub fn registry(&self) -> Option<&Registry> {
         self.inner.registry()
+    }
+
+    /// See [`MemoryDomain::port`].
+    pub fn port(&self) -> Option<FabricPort> {
+        self.inner.port()
+    }
+
+    /// See [`MemoryDomain::unused_devices`].
+    pub fn unused_devices(&self) -> &[String] {
+        self.inner.unused_devices()
     }
 
     /// See [`MemoryDomain::has_address`].

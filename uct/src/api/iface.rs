@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Status};
 
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
@@ -185,6 +185,20 @@ pub trait Rma {
 
     /// Takes all that the device has delivered, so that `poll` gives it before it next finds nothing.
     fn catch_up(&mut self);
+
+    /// Whether a packet has been to `ep`'s peer and back. Ask until it has, or until an error says that none will.
+    fn prove(&mut self, _ep: Endpoint) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Has an endpoint that was connected with no socket carry messages after all, and take over reading `control`.
+    /// The acceptor does so before the dialer.
+    fn carry_messages(&mut self, _ep: Endpoint, _control: &Arc<Control>) -> Result<()> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Unpins the interface's own buffers if it has no endpoint, so that another device can have the room.
+    fn release_if_unused(&mut self) {}
 }
 
 /// Memory that both ends of an endpoint can load from and store to.

@@ -12,7 +12,7 @@ use rucx_ucs::{Result, Status};
 use super::iface::Transport;
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar, processor};
-use crate::types::{IfaceAttr, Span};
+use crate::types::{FabricPort, IfaceAttr, Span};
 
 bitflags! {
     /// What a domain supports. The bits are those of UCX's `UCT_MD_FLAG_*`.
@@ -126,6 +126,16 @@ pub trait MemoryDomain: Send + Sync {
     /// Its registrations, if it makes any.
     fn registry(&self) -> Option<&Registry> {
         None
+    }
+
+    /// Its port, if it is on a fabric.
+    fn port(&self) -> Option<FabricPort> {
+        None
+    }
+
+    /// The component's devices that have no domain, each with the reason.
+    fn unused_devices(&self) -> &[String] {
+        &[]
     }
 
     /// Whether `address` is on this device, so that `Iface::offer` can start from it.

@@ -42,6 +42,9 @@ impl Source for IfaceReport {
         );
         dir.file("transport", self.transport);
         dir.file("latency", attr.latency.print());
+        if let Some(distance) = attr.distance {
+            dir.file("distance", distance.print());
+        }
         dir.file("overhead", attr.overhead.print());
         dir.file("bandwidth", attr.bandwidth.print());
         dir.dir("capability", |dir| {

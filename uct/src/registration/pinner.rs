@@ -11,6 +11,11 @@ use crate::types::DeviceKeys;
 pub trait Pinner: Send + Sync + 'static {
     /// Pins whole pages. The status is `InvalidAddr` if some are not mapped, and `NoMemory` if unpinning others may help.
     fn pin(&self, pages: Extent, class: Class) -> Result<Pin>;
+
+    /// The same for the cache, whose users wait for completions. The device's accesses may then land in any order.
+    fn pin_unordered(&self, pages: Extent, class: Class) -> Result<Pin> {
+        self.pin(pages, class)
+    }
 }
 
 /// Pinned pages. Dropping it unpins them.
@@ -39,6 +44,10 @@ impl Backend for CacheBackend {
     type Keys = DeviceKeys;
 
     fn pin(&self, pages: Extent, class: Class) -> Result<Pin> {
+        self.0.pin_unordered(pages, class)
+    }
+
+    fn pin_unshared(&self, pages: Extent, class: Class) -> Result<Pin> {
         self.0.pin(pages, class)
     }
 

@@ -47,6 +47,9 @@ pub struct IfaceAttr {
     pub reach: Reach,
     /// From a message leaving to its arrival.
     pub latency: Seconds,
+    /// The part of that which is due to the way between a device and the processors of the thread that asked.
+    /// `None` if it has no place in the machine.
+    pub distance: Option<Seconds>,
     /// The processor time of the cheapest operation.
     pub overhead: Seconds,
     /// The speed of the fastest path.
@@ -75,6 +78,7 @@ impl IfaceAttr {
         IfaceAttr {
             reach,
             latency,
+            distance: None,
             overhead,
             bandwidth,
             inline: None,

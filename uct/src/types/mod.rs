@@ -10,6 +10,7 @@ mod link;
 mod loan;
 mod memory_type;
 mod message;
+mod port;
 mod transfer;
 
 pub use attr::{Coherence, IfaceAttr, MAX_CMA_IOV, MAX_IOV, Path, Reach, TransferAttr};
@@ -18,5 +19,6 @@ pub(crate) use loan::Lender;
 pub use loan::Loan;
 pub use memory_type::MemoryType;
 pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
+pub use port::{FabricPort, Partition};
 pub use span::{Bytes, BytesMut, RemoteAddress, Span};
 pub use transfer::{Completion, DeviceKeys, Piece, Posted, Target, TransferToken, Work};

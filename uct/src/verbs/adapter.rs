@@ -8,6 +8,8 @@ use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use super::counters::AllCounters;
 use super::device::Device;
 use super::events::Events;
+use super::locality::Locality;
+use crate::sys::processor;
 use crate::types::framing::MAX_PREAMBLE;
 use crate::types::{IfaceAttr, Path, Reach, TransferAttr};
 
@@ -21,7 +23,8 @@ pub struct Adapter {
     pub device: Arc<Device>,
     pub events: Arc<Events>,
     pub counters: AllCounters,
-    /// How long a control connection may go unanswered. An idle queue pair never notices a lost host.
+    pub locality: Option<Locality>,
+    /// How long a peer's host may leave us unanswered.
     pub partition_timeout: Seconds,
     reported: Once,
 }
@@ -29,6 +32,7 @@ pub struct Adapter {
 impl Adapter {
     pub fn new(device: Arc<Device>, partition_timeout: Seconds) -> Adapter {
         Adapter {
+            locality: Locality::read(&device.context.sysfs, processor::count()),
             device,
             events: Arc::default(),
             counters: AllCounters::default(),
@@ -37,8 +41,10 @@ impl Adapter {
         }
     }
 
+    /// As the calling thread sees it.
     pub fn typical_attr(&self) -> IfaceAttr {
-        self.attr(self.device.tuning.inline, self.device.port.bandwidth)
+        let distance = self.locality.as_ref().map(Locality::distance_from_thread);
+        self.attr(self.device.tuning.inline, self.device.port.bandwidth, distance)
     }
 
     /// Says once why a worker could not get its queues, since another transport may take over unnoticed.
@@ -47,8 +53,9 @@ impl Adapter {
     }
 
     /// The attributes of a connection whose work requests hold `inline` bytes.
-    pub fn attr(&self, inline: usize, bandwidth: Bandwidth) -> IfaceAttr {
+    pub fn attr(&self, inline: usize, bandwidth: Bandwidth, distance: Option<Seconds>) -> IfaceAttr {
         let device = &self.device;
+        let latency = Seconds(LATENCY.0 + distance.map_or(0.0, |distance| distance.0));
         let fetched = Cost::new(Seconds(OVERHEAD.0 + FETCH.0), bandwidth);
         let segments =
             Cost { fixed: Seconds(0.0), per_byte: Seconds(2.0 * OVERHEAD.0 / device.tuning.segment as f64) };
@@ -62,7 +69,8 @@ impl Adapter {
                 max_pieces: device.max_pieces,
                 atomics: device.atomics,
             }),
-            ..IfaceAttr::new(Reach::Fabric, LATENCY, OVERHEAD, bandwidth)
+            distance,
+            ..IfaceAttr::new(Reach::Fabric, latency, OVERHEAD, bandwidth)
         }
     }
 }

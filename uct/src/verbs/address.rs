@@ -1,7 +1,5 @@
 //! What the two ends of a connection tell each other.
 
-use std::net::Ipv6Addr;
-
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 use zerocopy::little_endian::{F64, U16, U32};
@@ -11,7 +9,7 @@ use super::abi::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
 use super::context::QpNumber;
 use super::device::Device;
 use super::settings::{MAX_WINDOW, MIN_SEGMENT};
-use crate::types::Endpoint;
+use crate::types::{Endpoint, FabricPort, Partition};
 
 /// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`].
 pub const MAX_ENDPOINTS: u32 = u32::MAX / (MAX_WINDOW + 1);
@@ -31,9 +29,11 @@ pub struct Address {
     pub lid: U16,
     /// The rdma_cm port that this end is bound to, or 0.
     pub managed_port: U16,
+    partition: U16,
     pub mtu: u8,
     pub reads: u8,
     is_roce: u8,
+    needs_header: u8,
 }
 
 impl Address {
@@ -50,9 +50,11 @@ impl Address {
             window: tuning.window.into(),
             lid: port.lid.into(),
             managed_port: 0.into(),
+            partition: port.partition.0.into(),
             mtu: port.mtu as u8,
             reads: tuning.reads,
             is_roce: port.is_roce.into(),
+            needs_header: port.needs_header.into(),
         }
     }
 
@@ -69,24 +71,24 @@ impl Address {
         let theirs = Address::read_from_bytes(bytes).ok().filter(is_sane);
         let theirs =
             theirs.ok_or_else(|| Status::InvalidParam.because("the peer's verbs address is malformed"))?;
-        if self.kind() != theirs.kind() {
-            let cause = format!("our port uses {} and the peer's {}", self.kind(), theirs.kind());
-            return Err(Status::Unreachable.because(cause + "; see UCX_NET_DEVICES and UCX_IB_GID_INDEX"));
-        }
-        Ok(theirs)
+        self.port().check_match(&theirs.port()).map(|()| theirs)
     }
 
-    fn kind(&self) -> &'static str {
-        match (self.is_roce, Ipv6Addr::from(self.gid).to_ipv4_mapped()) {
-            (0, _) => "InfiniBand",
-            (_, Some(_)) => "RoCE over IPv4",
-            (_, None) => "RoCE over IPv6",
+    fn port(&self) -> FabricPort {
+        FabricPort {
+            is_roce: self.is_roce != 0,
+            address: self.gid.into(),
+            subnet_bits: None,
+            partition: (self.managed_port.get() == 0).then_some(Partition(self.partition.get())),
+            bandwidth: self.bandwidth(),
         }
     }
 
     /// Whether packets between the two need a routing header.
     pub fn is_routed_to(&self, theirs: &Address) -> bool {
-        self.is_roce != 0 || self.gid[..8] != theirs.gid[..8] || theirs.lid.get() == 0
+        (self.needs_header | theirs.needs_header) != 0
+            || self.gid[..8] != theirs.gid[..8]
+            || theirs.lid.get() == 0
     }
 
     pub fn queue_pair(&self) -> QpNumber {

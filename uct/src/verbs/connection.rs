@@ -9,6 +9,7 @@ use rucx_ucs::{Error, Result};
 use super::address::Address;
 use super::context::QpNumber;
 use super::manager::Handshake;
+use super::probe::Probe;
 use super::queues::{QueuePair, Segment};
 use crate::sys::Control;
 use crate::types::framing::Deframer;
@@ -47,9 +48,13 @@ pub struct Connection {
     pub role: Role,
     pub phase: Phase,
     pub number: QpNumber,
-    /// Destroyed as soon as the connection fails, which is what makes the device let go of users' memory.
+    /// Given up as soon as the connection fails.
     pub pair: Option<QueuePair>,
     pub control: Option<Arc<Control>>,
+    /// Whether the socket has fallen silent, so that the peer's device is asked instead; and whether it has ended.
+    pub is_doubted: bool,
+    pub has_lost_socket: bool,
+    pub probe: Option<Probe>,
     pub handshake: Option<Handshake>,
     pub ours: Address,
     /// Our own, until `connect`.
@@ -59,6 +64,8 @@ pub struct Connection {
     pub refusal: Option<(Error, Instant)>,
     /// Whether a request has failed, after which completions retire nothing.
     pub has_erred: bool,
+    /// Whether the device has said that the queue pair holds no receive buffer, and will take none.
+    pub is_drained: bool,
 
     /// Oldest first, the staged ones included. Its length never passes the send queue's depth.
     pub requests: VecDeque<Request>,
@@ -98,12 +105,16 @@ impl Connection {
             number: pair.number,
             pair: Some(pair),
             control: None,
+            is_doubted: false,
+            has_lost_socket: false,
+            probe: None,
             handshake: None,
             ours,
             theirs: ours,
             error: None,
             refusal: None,
             has_erred: false,
+            is_drained: false,
             requests,
             staged: Seq(0),
             posted: Seq(0),
@@ -115,6 +126,18 @@ impl Connection {
             owed: 0,
             owing: false,
         })
+    }
+
+    /// How many of its requests are known to have ended.
+    pub fn retired(&self) -> Seq {
+        Seq(self.staged.0 - self.requests.len() as u64)
+    }
+
+    /// Whether the device may be reading or writing a user's memory for it.
+    pub fn has_zero_copy_requests(&self) -> bool {
+        self.requests
+            .iter()
+            .any(|request| request.segment.is_none() && matches!(request.waiter, Waiter::Done(_)))
     }
 
     /// Counts a message sent in `round`, and says how many that makes.

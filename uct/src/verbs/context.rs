@@ -5,7 +5,9 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
+use rucx_ucs::config::Ternary;
 use rucx_ucs::rcache::Extent;
 use rucx_ucs::{Error, Result, Status};
 
@@ -17,13 +19,15 @@ use crate::types::DeviceKeys;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpNumber(pub u32);
 
-/// What an event has broken. A queue is named by its address.
+/// What an event has ended. A queue is named by its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failed {
     Device,
     Completions(usize),
     Receives(usize),
     Connection(QpNumber),
+    /// A queue pair that has failed, or been stopped, takes no more receive buffers and has flushed its last.
+    Drained(QpNumber),
 }
 
 /// An open device with its protection domain. Fields drop in the order needed.
@@ -39,9 +43,10 @@ pub struct Context {
 
 impl Context {
     /// Opens each device, and gives it with its name.
-    pub fn open_all() -> Result<Vec<(String, Result<Context>)>> {
+    pub fn open_all(fork_init: Ternary) -> Result<Vec<(String, Result<Context>)>> {
         spare_descriptors()?;
         let (ibv, mut count) = (Ibv::get()?, 0);
+        Context::prepare_for_forks(ibv, fork_init)?;
         // SAFETY: the list is ours, and holds `count` devices until it is freed. Open devices outlive it.
         unsafe {
             let list = match Owned::new((ibv.ibv_get_device_list)(&mut count), ibv.ibv_free_device_list) {
@@ -53,6 +58,25 @@ impl Context {
                 |&device: &*mut ibv_device| (text((*device).name.as_ptr()), Context::open(ibv, device));
             Ok(std::slice::from_raw_parts(list.raw(), count as usize).iter().map(open).collect())
         }
+    }
+
+    /// Before Linux 5.12, a fork would leave the device with the child's pages. On a later kernel this does nothing.
+    fn prepare_for_forks(ibv: &Ibv, wanted: Ternary) -> Result<()> {
+        // Two threads must not be the first to call it.
+        static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
+        if wanted == Ternary::No {
+            return Ok(());
+        }
+        // SAFETY: it takes nothing. It fails if another user of the library has pinned memory already.
+        match OUTCOME.get_or_init(|| check(unsafe { (ibv.ibv_fork_init)() }, "prepare libibverbs for forks"))
+        {
+            Err(error) if wanted == Ternary::Yes => {
+                return Err(Status::Unsupported.because(format!("{error}; see UCX_IB_FORK_INIT")));
+            }
+            Err(error) => rucx_ucs::debug!("{error}"),
+            Ok(()) => {}
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -147,6 +171,9 @@ impl Context {
                 IBV_EVENT_SRQ_ERR => Some(Failed::Receives((*event).element.srq.addr())),
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
                     Some(Failed::Connection(QpNumber((*(*event).element.qp).qp_num)))
+                }
+                IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    Some(Failed::Drained(QpNumber((*(*event).element.qp).qp_num)))
                 }
                 _ => None,
             };

@@ -10,9 +10,9 @@ use rustix::process::{Resource, getrlimit};
 use super::abi::*;
 use super::context::Context;
 use super::port::Port;
-use super::settings::Tuning;
+use super::settings::{MAX_PIECES, Tuning};
 use crate::registration::{Class, Extent, Pin, Pinner};
-use crate::types::{Coherence, MAX_IOV};
+use crate::types::Coherence;
 
 /// A device with the one port in use.
 pub struct Device {
@@ -25,29 +25,37 @@ pub struct Device {
     pub context: Context,
 }
 
-/// Opens each device that `allowed` may name a port of. An error names the device.
+/// Opens each device that `allowed` may name a port of. An error names the device, and its status is `NoDevice` only
+/// if `allowed` excludes it.
 pub fn open_all(allowed: &NameList, tuning: Tuning) -> Result<Vec<Result<Device>>> {
     let open = |(name, context): (String, Result<Context>)| {
-        context
-            .and_then(|context| Device::new(context, &name, allowed, tuning))
-            .map_err(|error| error.context(name))
+        let ports = context.as_ref().map_or(1, |context| context.limits.phys_port_cnt);
+        if !(1..=ports).any(|port| is_allowed(allowed, &name, port)) {
+            return Err(Status::NoDevice.because(format!("{name}: excluded by UCX_NET_DEVICES={allowed}")));
+        }
+        let device = context.and_then(|context| Device::new(context, &name, allowed, tuning));
+        device.map_err(|error| Status::Unsupported.because(format!("{name}: {error}")))
     };
-    Ok(Context::open_all()?.into_iter().map(open).collect())
+    Ok(Context::open_all(tuning.fork_init)?.into_iter().map(open).collect())
+}
+
+pub fn is_allowed(allowed: &NameList, device: &str, port: u8) -> bool {
+    allowed.allows(&format!("{device}:{port}"), &[device])
 }
 
 impl Device {
     fn new(context: Context, name: &str, allowed: &NameList, tuning: Tuning) -> Result<Device> {
         let limits = &context.limits;
-        let mut port = Err(Status::NoDevice.because(format!("excluded by UCX_NET_DEVICES={allowed}")));
-        for number in (1..=limits.phys_port_cnt).filter(|n| allowed.allows(&format!("{name}:{n}"), &[name])) {
+        let mut port = Err(Status::NoDevice.into());
+        for number in (1..=limits.phys_port_cnt).filter(|port| is_allowed(allowed, name, *port)) {
             port = port.or_else(|_| Port::query(&context, number, &tuning));
         }
         Ok(Device {
             name: name.into(),
             port: port?,
             tuning: within_limits(tuning, limits),
-            max_pieces: MAX_IOV.min(limits.max_sge as usize).min(match limits.max_sge_rd {
-                0 => MAX_IOV,
+            max_pieces: MAX_PIECES.min(limits.max_sge as usize).min(match limits.max_sge_rd {
+                0 => MAX_PIECES,
                 for_reads => for_reads as usize,
             }),
             max_registration: limits.max_mr_size,
@@ -108,14 +116,30 @@ fn within_limits(asked: Tuning, limits: &ibv_device_attr) -> Tuning {
 /// Pins users' memory, which peers can then reach.
 pub struct UserPinner(pub Arc<Device>);
 
+impl UserPinner {
+    fn access(&self, class: Class) -> ibv_access_flags {
+        match class {
+            Class::ReadOnly => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            Class::ReadWrite => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | self.0.remote_access(),
+        }
+    }
+}
+
 impl Pinner for UserPinner {
     fn pin(&self, pages: Extent, class: Class) -> Result<Pin> {
-        self.0.pin(
-            pages,
-            match class {
-                Class::ReadOnly => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
-                Class::ReadWrite => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | self.0.remote_access(),
-            },
-        )
+        self.0.pin(pages, self.access(class))
+    }
+
+    fn pin_unordered(&self, pages: Extent, class: Class) -> Result<Pin> {
+        if !self.0.tuning.relaxes_order {
+            return self.pin(pages, class);
+        }
+        match self.0.pin(pages, self.access(class) | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING) {
+            // An old library passes the flag to a kernel that may not know it.
+            Err(error) if !matches!(error.status(), Status::NoMemory | Status::InvalidAddr) => {
+                self.pin(pages, class)
+            }
+            pinned => pinned,
+        }
     }
 }

@@ -3,15 +3,16 @@
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use rucx_ucs::config::Config;
+use rucx_ucs::config::{Config, NameList};
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::tree::Dir;
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use super::adapter::Adapter;
 use super::device::{self, Device, UserPinner};
 use super::iface::VerbsIface;
 use super::library::Cm;
+use super::locality::Locality;
 use super::manager::Manager;
 use super::port::mtu_bytes;
 use super::settings::Tuning;
@@ -19,27 +20,57 @@ use crate::api::{DomainAttr, DomainFlags, MemoryDomain, MemoryTypes, Transport};
 use crate::registration::{Policy, Registry, measure_cost};
 use crate::sys::socket::PARTITION_TIMEOUT;
 use crate::sys::{NET_DEVICES, Registrar};
-use crate::types::{Endpoint, IfaceAttr, Role};
+use crate::types::{Endpoint, FabricPort, IfaceAttr, Role};
 
 /// Stands until the device is first used. These are UCX's defaults.
 const ESTIMATED_REG_COST: Cost = Cost { fixed: Seconds::nanos(16_000.0), per_byte: Seconds::nanos(0.06) };
 
 pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-    let (mut domains, mut reasons) = (Vec::<Arc<dyn MemoryDomain>>::new(), Vec::new());
-    for device in device::open_all(&config.get(&NET_DEVICES), Tuning::read(config))? {
+    let allowed = config.get(&NET_DEVICES);
+    let found = device::open_all(&allowed, Tuning::read(config)).map_err(|error| unseen(&allowed, error))?;
+    let (mut devices, mut reasons, mut status) = (Vec::new(), Vec::new(), Status::NoDevice);
+    for device in found {
         match device {
-            Ok(device) => domains.push(Arc::new(VerbsDomain::new(device, config)?)),
+            Ok(device) => devices.push(device),
             Err(reason) => {
                 rucx_ucs::debug!("not using {reason}");
+                if reason.status() == Status::Unsupported {
+                    status = Status::Unsupported;
+                }
                 reasons.push(reason.to_string());
             }
         }
     }
-    domains.sort_by(|one, other| one.name().cmp(other.name()));
-    match (&domains[..], &reasons[..]) {
-        ([], []) => Err(Status::NoDevice.because("this host has no RDMA device")),
-        ([], _) => Err(Status::NoDevice.because(reasons.join("; "))),
-        _ => Ok(domains),
+    devices.sort_by(|one, other| one.name.cmp(&other.name));
+    match (&devices[..], &reasons[..]) {
+        ([], []) if hardware(&allowed).is_empty() => {
+            Err(Status::NoDevice.because("this host has no RDMA device"))
+        }
+        ([], []) => {
+            let cause = "libibverbs finds no device; it needs the card's provider, and /dev/infiniband";
+            Err(unseen(&allowed, Status::NoDevice.because(cause)))
+        }
+        ([], _) => Err(status.because(reasons.join("; "))),
+        _ => {
+            let unused: Arc<[String]> = reasons.into();
+            let open = |device| Ok(Arc::new(VerbsDomain::new(device, unused.clone(), config)?) as _);
+            devices.into_iter().map(open).collect()
+        }
+    }
+}
+
+/// The devices that the kernel has and `allowed` lets in.
+fn hardware(allowed: &NameList) -> Vec<String> {
+    let entries = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    names.filter(|name| device::is_allowed(allowed, name, 1)).collect()
+}
+
+/// The error if libibverbs shows no device. That is a fault only where the kernel has one, as in many containers.
+fn unseen(allowed: &NameList, error: Error) -> Error {
+    match &hardware(allowed)[..] {
+        [] => error,
+        names => Status::Unsupported.because(format!("the kernel has {}, but {error}", names.join(", "))),
     }
 }
 
@@ -47,27 +78,16 @@ struct VerbsDomain {
     adapter: Arc<Adapter>,
     registry: Registry,
     measured: OnceLock<Result<Cost>>,
+    unused_devices: Arc<[String]>,
 }
 
 impl VerbsDomain {
-    fn new(device: Device, config: &Config) -> Result<VerbsDomain> {
+    fn new(device: Device, unused_devices: Arc<[String]>, config: &Config) -> Result<VerbsDomain> {
         let device = Arc::new(device);
         let registry = Registry::new(Arc::new(UserPinner(device.clone())));
         registry.set_policy(Policy::from_config(config)?)?;
         let adapter = Arc::new(Adapter::new(device, config.get(&PARTITION_TIMEOUT)));
-        Ok(VerbsDomain { adapter, registry, measured: OnceLock::new() })
-    }
-
-    /// Marks the processors in the device's `local_cpulist`, such as `0-15,32-47`. A software device has none.
-    fn nearby(&self, processors: usize) -> Option<Vec<bool>> {
-        let list =
-            std::fs::read_to_string(self.adapter.device.context.sysfs.join("device/local_cpulist")).ok()?;
-        let mut nearby = vec![false; processors];
-        for range in list.trim().split(',') {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            nearby.get_mut(first.parse().ok()?..=last.parse().ok()?)?.fill(true);
-        }
-        Some(nearby)
+        Ok(VerbsDomain { adapter, registry, measured: OnceLock::new(), unused_devices })
     }
 }
 
@@ -87,7 +107,11 @@ impl MemoryDomain for VerbsDomain {
             reg_mem_types: MemoryTypes::HOST,
             rkey_packed_size: size_of::<u32>(),
             reg_cost: self.measured.get().and_then(|cost| cost.clone().ok()).unwrap_or(ESTIMATED_REG_COST),
-            local_cpus: self.nearby(host.local_cpus.len()).unwrap_or_else(|| host.local_cpus.clone()),
+            local_cpus: self
+                .adapter
+                .locality
+                .as_ref()
+                .map_or_else(|| host.local_cpus.clone(), Locality::nearby),
             ..host
         })
     }
@@ -106,6 +130,14 @@ impl MemoryDomain for VerbsDomain {
 
     fn registry(&self) -> Option<&Registry> {
         Some(&self.registry)
+    }
+
+    fn port(&self) -> Option<FabricPort> {
+        Some(self.adapter.device.port.on_fabric())
+    }
+
+    fn unused_devices(&self) -> &[String] {
+        &self.unused_devices
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
@@ -134,6 +166,8 @@ impl MemoryDomain for VerbsDomain {
             dir.file("lid", port.lid);
             dir.file("gid", port.gid);
             dir.file("gid_index", port.gid_index);
+            dir.file("partition", format_args!("{:#06x}", port.partition.0));
+            dir.file("traffic_class", self.adapter.device.tuning.traffic_class.unwrap_or(port.traffic_class));
             dir.file("mtu", mtu_bytes(port.mtu));
         });
         dir.dir("counters", |dir| self.adapter.counters.describe(dir));

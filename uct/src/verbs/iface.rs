@@ -4,16 +4,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rucx_ucs::config::Value;
 use rucx_ucs::{Result, Status};
 use zerocopy::IntoBytes;
 
 use super::adapter::Adapter;
 use super::connection::{Connection, Phase};
-use super::pairs::{COMPLETIONS, Pairs};
+use super::liveness::{Liveness, ended_in_outage};
+use super::pairs::{COMPLETIONS, Pairs, TICK};
+use super::probe::Probe;
 use super::traffic::Traffic;
 use super::wireup::{MAILBOX, MANAGER, Wireup};
 use crate::api::{Am, Cma, Iface, Map, Rma};
-use crate::sys::socket::keep_alive;
 use crate::sys::{Control, Ready, Registrar};
 use crate::types::{
     Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
@@ -27,13 +29,18 @@ const LINGER: Duration = Duration::from_secs(1);
 struct Live {
     traffic: Traffic,
     wireup: Wireup,
+    liveness: Liveness,
 }
 
 impl Live {
     fn new(adapter: &Adapter, events: &Registrar) -> Result<Live> {
         let pairs = Pairs::new(&adapter.device, adapter.counters.claim(), events.clone())?;
         let wireup = Wireup::new(adapter.events.subscribe(&adapter.device)?, events.clone())?;
-        Ok(Live { traffic: Traffic::new(pairs), wireup })
+        Ok(Live {
+            traffic: Traffic::new(pairs),
+            wireup,
+            liveness: Liveness::new(adapter.partition_timeout.duration()),
+        })
     }
 }
 
@@ -81,7 +88,7 @@ impl Iface for VerbsIface {
         peer: PeerToken,
         called_by: Option<&Control>,
     ) -> Result<(Endpoint, Offer)> {
-        let Live { traffic, wireup } = match &mut self.live {
+        let Live { traffic, wireup, .. } = match &mut self.live {
             Some(live) => live,
             none => none.insert(
                 Live::new(&self.adapter, &self.events)
@@ -93,24 +100,28 @@ impl Iface for VerbsIface {
     }
 
     fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
-        let Live { traffic, wireup } = self.live.as_mut().ok_or(Status::InvalidParam)?;
+        let Live { traffic, wireup, liveness } = self.live.as_mut().ok_or(Status::InvalidParam)?;
         let (inline, bandwidth) = wireup.connect(&mut traffic.pairs, ep, &theirs.bytes, control)?;
-        if let Some(control) = control.filter(|control| control.addresses().is_some()) {
-            keep_alive(control, self.adapter.partition_timeout.duration());
+        if let Some(control) = control {
+            liveness.watch(control);
         }
-        Ok(Link { device: self.adapter.device.port_name(), attr: self.adapter.attr(inline, bandwidth) })
+        let attr = self.adapter.attr(inline, bandwidth, self.attr.distance);
+        Ok(Link { device: self.adapter.device.port_name(), attr })
     }
 
     fn close(&mut self, ep: Endpoint) {
-        if let Some(pairs) = self.pairs() {
-            pairs.close(ep);
+        if let Some(Live { traffic, liveness, .. }) = &mut self.live {
+            traffic.pairs.close(ep);
+            liveness.forget(ep);
         }
     }
 
     fn is_alive(&self, ep: Endpoint) -> bool {
         self.connection(ep).is_some_and(|connection| {
-            connection.phase != Phase::Failed
-                && connection.control.as_ref().is_none_or(|control| control.is_open())
+            let may_live = |control: &Control| {
+                connection.has_lost_socket || control.is_open() || ended_in_outage(control)
+            };
+            connection.phase != Phase::Failed && connection.control.as_deref().is_none_or(may_live)
         })
     }
 
@@ -182,12 +193,16 @@ impl Am for VerbsIface {
     }
 
     fn on_ready(&mut self, ready: Ready) {
-        let Some(Live { traffic: Traffic { pairs, .. }, wireup }) = &mut self.live else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, wireup, liveness }) = &mut self.live else { return };
         match ready.token {
             COMPLETIONS => pairs.completions.clear_wakes(),
             MAILBOX => wireup.read_mailbox(pairs),
             MANAGER => wireup.advance_handshakes(pairs),
-            control => pairs.hear(Endpoint(control.0 as u32)),
+            TICK => {
+                pairs.tick();
+                liveness.tick(pairs);
+            }
+            control => liveness.hear(pairs, Endpoint(control.0 as u32)),
         }
     }
 
@@ -204,8 +219,7 @@ impl Am for VerbsIface {
     }
 
     fn wake_peer(&mut self, ep: Endpoint) -> bool {
-        let timeout = self.adapter.partition_timeout.duration();
-        self.traffic().is_some_and(|traffic| traffic.wake_peer(ep, timeout))
+        self.live.as_mut().is_some_and(|live| live.liveness.wake_peer(&mut live.traffic.pairs, ep))
     }
 }
 
@@ -254,6 +268,26 @@ impl Rma for VerbsIface {
             pairs.reap_failed();
         }
     }
+
+    fn prove(&mut self, ep: Endpoint) -> Result<bool> {
+        let patience = self.adapter.device.tuning.proof_timeout;
+        let pairs = self.pairs().ok_or(Status::NotConnected)?;
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+        let retired = connection.retired();
+        connection.probe.get_or_insert_with(|| Probe::new(retired, patience.duration()));
+        pairs.probe(ep, || {
+            Status::Unreachable.because(format!("no answer within UCX_RC_PROOF_TIMEOUT={}", patience.print()))
+        })
+    }
+
+    fn carry_messages(&mut self, ep: Endpoint, control: &Arc<Control>) -> Result<()> {
+        let Live { traffic, wireup, liveness } = self.live.as_mut().ok_or(Status::InvalidParam)?;
+        wireup.carry_messages(&mut traffic.pairs, ep, control).map(|()| liveness.watch(control))
+    }
+
+    fn release_if_unused(&mut self) {
+        self.live.take_if(|live| live.traffic.pairs.is_unused());
+    }
 }
 
 impl Drop for VerbsIface {
@@ -262,11 +296,11 @@ impl Drop for VerbsIface {
             // Its buffers are not mapped in a forked child, where something else may have their addresses.
             return std::mem::forget(self.live.take());
         }
-        let Some(pairs) = self.pairs() else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, liveness, .. }) = &mut self.live else { return };
         let deadline = Instant::now() + LINGER;
         for ep in pairs.endpoints() {
             while !pairs.finish(ep) && Instant::now() < deadline {
-                pairs.hear(ep);
+                liveness.hear(pairs, ep);
                 std::thread::yield_now();
             }
             pairs.close(ep);

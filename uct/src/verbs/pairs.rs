@@ -5,8 +5,9 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result, Status};
 
 use super::abi::ibv_wc;
@@ -16,6 +17,8 @@ use super::connection::{Connection, Phase};
 use super::context::QpNumber;
 use super::counters::Counters;
 use super::device::Device;
+use super::draining::{Draining, Stopped};
+use super::probe::Verdict;
 use super::queues::{BATCH, Completions, Segment};
 use super::receive_queue::ReceiveQueue;
 use super::refusal;
@@ -27,10 +30,14 @@ use crate::types::endpoints::Endpoints;
 
 /// The token of the completion queue. A control connection's is its endpoint.
 pub const COMPLETIONS: Token = Token(1 << 32);
+pub const TICK: Token = Token(4 << 32);
+/// The time between two looks at what only time can settle.
+const TICK_LENGTH: Duration = Duration::from_millis(100);
 
 /// Fields drop in the order needed.
 pub struct Pairs {
     pub connections: Endpoints<Connection>,
+    draining: Draining,
     pub receives: ReceiveQueue,
     pub sends: SendQueue,
     pub completions: Arc<Completions>,
@@ -44,6 +51,8 @@ pub struct Pairs {
     pub failing: Vec<(Endpoint, Error)>,
     /// Connections whose end is still to be reported.
     pub ending: VecDeque<Endpoint>,
+    timer: Timer,
+    is_ticking: bool,
     pub counters: Arc<Counters>,
     pub events: Registrar,
     pub device: Arc<Device>,
@@ -53,6 +62,7 @@ impl Pairs {
     pub fn new(device: &Arc<Device>, counters: Arc<Counters>, events: Registrar) -> Result<Pairs> {
         let pairs = Pairs {
             connections: Endpoints::default(),
+            draining: Draining::default(),
             receives: ReceiveQueue::new(device)?,
             sends: SendQueue::new(device, counters.clone())?,
             completions: Arc::new(Completions::new(device)?),
@@ -61,11 +71,14 @@ impl Pairs {
             refusing: Vec::new(),
             failing: Vec::new(),
             ending: VecDeque::new(),
+            timer: Timer::new()?,
+            is_ticking: false,
             counters,
             events,
             device: device.clone(),
         };
         pairs.events.add(&*pairs.completions, COMPLETIONS, Interest::Read)?;
+        pairs.events.add(&pairs.timer, TICK, Interest::Read)?;
         Ok(pairs)
     }
 
@@ -131,10 +144,9 @@ impl Pairs {
 
     #[inline(always)]
     fn on_request(&mut self, name: RequestName, completion: &ibv_wc) {
-        let Some(connection) = self.connections.get_mut(name.ep).filter(|connection| !connection.has_erred)
-        else {
-            return;
-        };
+        // A queue pair that is draining may have had this endpoint's number.
+        let is_open = |it: &&mut Connection| it.number.0 == completion.qp_num && !it.has_erred;
+        let Some(connection) = self.connections.get_mut(name.ep).filter(is_open) else { return };
         // A flush says nothing of the unsignalled requests before it.
         if completion.status != IBV_WC_WR_FLUSH_ERR {
             self.sends.retire(connection, name, completion.status == IBV_WC_SUCCESS);
@@ -146,7 +158,7 @@ impl Pairs {
             match self
                 .connections
                 .get_mut(name.ep)
-                .filter(|c| is_refusal && c.control.is_some() && c.pair.is_some())
+                .filter(|c| is_refusal && c.control.is_some() && !c.has_lost_socket && c.pair.is_some())
             {
                 Some(connection) => {
                     (connection.phase, connection.refusal) =
@@ -177,8 +189,11 @@ impl Pairs {
             return self.receives.recycle(segment);
         };
         connection.credits = connection.credits.saturating_add(envelope.credits);
-        if connection.phase == Phase::Connecting {
-            connection.phase = Phase::Open;
+        match connection.phase {
+            Phase::Open | Phase::Refused => {}
+            Phase::Connecting => connection.phase = Phase::Open,
+            // Its end may have been reported already.
+            Phase::Failed => return self.receives.recycle(segment),
         }
         match completion.byte_len as usize {
             0 => self.receives.recycle(segment),
@@ -192,10 +207,9 @@ impl Pairs {
     #[cold]
     fn failure(&self, completion: &ibv_wc) -> Error {
         let (status, meaning) = match completion.status {
-            IBV_WC_RETRY_EXC_ERR => (
-                Status::EndpointTimeout,
-                "; the peer is gone, or the fabric does not reach it (UCX_TLS=^rc avoids it)",
-            ),
+            IBV_WC_RETRY_EXC_ERR => {
+                (Status::EndpointTimeout, "; the peer is gone, or a link is down (see UCX_RC_TIMEOUT)")
+            }
             IBV_WC_REM_ACCESS_ERR => {
                 (Status::InvalidAddr, "; the key is wrong or stale, or does not cover the access")
             }
@@ -229,19 +243,77 @@ impl Pairs {
         }
     }
 
-    /// Reads `ep`'s control connection, which carries only wake-ups and the peer's end.
-    pub fn hear(&mut self, ep: Endpoint) {
-        // A completion that names the cause more exactly comes first.
-        if self.poll_all() {
-            self.reap_failed();
+    /// Takes `ep`'s probe one step further, and says whether it has been answered. If it never is, `ep` fails.
+    #[cold]
+    pub fn probe(&mut self, ep: Endpoint, silence: impl FnOnce() -> Error) -> Result<bool> {
+        // Read first, so that a pause of this process after the poll is not counted against the peer.
+        let now = Instant::now();
+        self.ring();
+        self.poll_all();
+        self.reap_failed();
+        let connection = self.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+        if let Some(error) = &connection.error {
+            return Err(error.clone());
         }
-        if self.refusing.contains(&ep) {
-            return self.resolve_refusals();
+        match connection.probe.as_ref().map(|probe| probe.verdict(connection.retired(), now)) {
+            Some(Verdict::Answered) => {
+                connection.probe = None;
+                return Ok(true);
+            }
+            Some(Verdict::Silent) => {
+                let error = silence();
+                self.fail(ep, error.clone());
+                return Err(error);
+            }
+            Some(Verdict::WriteAgain) => {
+                self.sends.write_marker(connection);
+                // With no room for a write, a request that will bring a completion serves as well.
+                let is_asked = connection.requests.len() > connection.unsignalled;
+                if let Some(probe) = connection.probe.as_mut().filter(|_| is_asked) {
+                    probe.note_write(Instant::now());
+                }
+                self.ring();
+            }
+            Some(Verdict::Waiting) | None => {}
         }
-        let control = self.connection(ep).and_then(|connection| connection.control.as_ref());
-        if let Some(Err(error)) = control.map(|control| control.clear_wakes()) {
-            self.fail(ep, error);
+        Ok(false)
+    }
+
+    /// Has the poller report a [`TICK`].
+    pub fn tick_soon(&mut self) {
+        if !std::mem::replace(&mut self.is_ticking, true) {
+            self.timer.start(TICK_LENGTH);
         }
+    }
+
+    pub fn tick(&mut self) {
+        self.timer.stop();
+        self.is_ticking = false;
+        for stopped in self.draining.tick() {
+            self.destroy(stopped);
+        }
+        self.reap_failed();
+        if !self.draining.is_empty() {
+            self.tick_soon();
+        }
+    }
+
+    /// Notes that a queue pair has flushed its last receive buffer.
+    pub fn on_drained(&mut self, number: QpNumber) {
+        if let Some(stopped) = self.draining.take(number) {
+            self.destroy(stopped);
+        } else if let Some((_, connection)) = self.connections.iter_mut().find(|(_, it)| it.number == number)
+        {
+            connection.is_drained = true;
+        }
+    }
+
+    fn destroy(&mut self, Stopped { pair, requests }: Stopped) {
+        // Some providers discard a destroyed queue pair's completions, and its receive buffers with them.
+        self.poll_all();
+        drop(pair);
+        self.poll_all();
+        self.sends.reclaim(requests);
     }
 
     /// Ends the connections whose peers, having refused a request, have since spoken, hung up, or stayed for long enough.
@@ -277,10 +349,7 @@ impl Pairs {
             else {
                 continue;
             };
-            // Some providers discard a destroyed queue pair's completions, and its receive buffers with them.
             pair.halt();
-            self.poll_all();
-            drop(pair);
             self.poll_all();
             self.failing.retain(|(other, _)| *other != ep);
             self.handshaking.retain(|other| *other != ep);
@@ -288,11 +357,27 @@ impl Pairs {
             let Some(connection) = self.connections.get_mut(ep) else { continue };
             // A refusal came first, and names the cause more exactly.
             let error = connection.refusal.take().map_or(error, |(refusal, _)| refusal);
-            self.sends.abandon(connection, &error);
+            // Only destroying it is sure to make the device let go of a user's memory, and that cannot wait.
+            let must_drain = connection.control.is_some()
+                && !connection.is_drained
+                && !connection.has_zero_copy_requests();
+            let stopped = Stopped { pair, requests: self.sends.abandon(connection, &error) };
+            connection.has_erred = true;
             connection.control.iter().for_each(|control| self.events.remove(&**control));
             (connection.phase, connection.error, connection.handshake) = (Phase::Failed, Some(error), None);
             self.ending.extend(connection.control.as_ref().map(|_| ep));
+            if must_drain && self.draining.reserve() {
+                self.draining.add(stopped);
+                self.tick_soon();
+            } else {
+                self.destroy(stopped);
+            }
         }
+    }
+
+    /// Whether nothing would be lost with it.
+    pub fn is_unused(&self) -> bool {
+        self.connections.values().next().is_none() && self.sends.completed.is_empty()
     }
 
     pub fn close(&mut self, ep: Endpoint) {
@@ -307,5 +392,6 @@ impl Pairs {
 impl Drop for Pairs {
     fn drop(&mut self) {
         self.events.remove(&*self.completions);
+        self.events.remove(&self.timer);
     }
 }

@@ -2,17 +2,22 @@
 
 use std::net::Ipv6Addr;
 
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::SockaddrStorage;
 use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 
 use super::abi::*;
 use super::context::Context;
 use super::settings::{Mtu, Tuning};
+use crate::types::{FabricPort, Partition};
 
 /// `IBV_LINK_LAYER_ETHERNET`, which is in an enum that has no name.
 const ETHERNET: u8 = 2;
-/// The bit of a partition key that marks a full member.
-const FULL_MEMBER: u16 = 0x8000;
+/// `IBV_QPF_GRH_REQUIRED`, which is in another.
+const NEEDS_HEADER: u8 = 1;
+/// UCX's traffic class on RoCE v2, which is DSCP 26 with ECN. Switches are often lossless for it alone.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
 
 pub struct Port {
     pub number: u8,
@@ -20,6 +25,11 @@ pub struct Port {
     pub lid: u16,
     pub gid: Ipv6Addr,
     pub gid_index: u8,
+    subnet_bits: Option<u8>,
+    /// Whether every packet must have a routing header, as on a virtual function.
+    pub needs_header: bool,
+    pub traffic_class: u8,
+    pub partition: Partition,
     pub pkey_index: u16,
     pub mtu: ibv_mtu::Type,
     pub max_transfer: usize,
@@ -35,29 +45,26 @@ impl Port {
         }
         let gid_at = |index: u8| context.gid(number, index).map(|gid| (index, gid));
         let is_roce = port.link_layer == ETHERNET;
+        let read = |file: String| std::fs::read_to_string(context.sysfs.join(file)).unwrap_or_default();
+        let is_v2 = |index| read(format!("ports/{number}/gid_attrs/types/{index}")).trim() == "RoCE v2";
         let (gid_index, gid) = match tuning.gid_index {
             Some(index) => {
                 gid_at(index).ok_or_else(|| unusable(&format!("has no address at UCX_IB_GID_INDEX={index}")))
             }
             None if is_roce => {
                 let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid_at);
-                let kind = |index| {
-                    std::fs::read_to_string(
-                        context.sysfs.join(format!("ports/{number}/gid_attrs/types/{index}")),
-                    )
-                };
-                best_gid(table, |index| kind(index).is_ok_and(|kind| kind.trim() == "RoCE v2"))
-                    .ok_or_else(|| unusable("has no address"))
+                best_gid(table, is_v2).ok_or_else(|| unusable("has no address"))
             }
             None => gid_at(0).ok_or_else(|| unusable("has no address")),
         }?;
-        let is_our_partition = |&index: &u16| {
-            let key = context.partition_key(number, index) & !FULL_MEMBER;
-            key != 0 && tuning.pkey.is_none_or(|asked| asked & !FULL_MEMBER == key)
-        };
-        let pkey_index = (0..port.pkey_tbl_len)
-            .find(is_our_partition)
+        let partitions =
+            (0..port.pkey_tbl_len).map(|index| (index, Partition(context.partition_key(number, index))));
+        let (pkey_index, partition) = best_partition(partitions, tuning.pkey.map(Partition))
             .ok_or_else(|| unusable("is in no partition that UCX_IB_PKEY allows"))?;
+        let traffic_class = match is_roce && is_v2(gid_index) {
+            true => global_class(&read(format!("tc/{number}/traffic_class"))).unwrap_or(ROCE_TRAFFIC_CLASS),
+            false => 0,
+        };
         let mtu =
             if tuning.mtu == Mtu::OfPort { port.active_mtu } else { port.active_mtu.min(tuning.mtu as u32) };
         Ok(Port {
@@ -66,12 +73,53 @@ impl Port {
             lid: port.lid,
             gid,
             gid_index,
+            subnet_bits: if is_roce { netmask_bits(gid) } else { Some(64) },
+            needs_header: is_roce || port.flags & NEEDS_HEADER != 0,
+            traffic_class,
+            partition,
             pkey_index,
             mtu,
             max_transfer: port.max_msg_sz as usize,
             bandwidth: payload_speed(port.active_width, port.active_speed, mtu_bytes(mtu), is_roce),
         })
     }
+
+    pub fn on_fabric(&self) -> FabricPort {
+        FabricPort {
+            is_roce: self.is_roce,
+            address: self.gid,
+            subnet_bits: self.subnet_bits,
+            partition: Some(self.partition),
+            bandwidth: self.bandwidth,
+        }
+    }
+}
+
+/// The first entry that makes the port a full member, or else the first. Two limited members cannot talk, and shared
+/// fabrics make every host one of the default partition.
+fn best_partition(
+    table: impl Iterator<Item = (u16, Partition)>,
+    asked: Option<Partition>,
+) -> Option<(u16, Partition)> {
+    let is_allowed = |key: Partition| key.number() != 0 && asked.is_none_or(|it| it.number() == key.number());
+    let mut allowed = table.filter(|(_, key)| is_allowed(*key)).peekable();
+    let first = allowed.peek().copied();
+    allowed.find(|(_, key)| key.is_full_member()).or(first)
+}
+
+/// The class in a port's `traffic_class` file, which only NVIDIA's own driver has.
+fn global_class(file: &str) -> Option<u8> {
+    file.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
+}
+
+/// How many bits of a RoCE address the network device that has it takes for its subnet.
+fn netmask_bits(gid: Ipv6Addr) -> Option<u8> {
+    let as_gid = |address: SockaddrStorage| match address.as_sockaddr_in() {
+        Some(v4) => Some(v4.ip().to_ipv6_mapped()),
+        None => Some(address.as_sockaddr_in6()?.ip()),
+    };
+    let interface = getifaddrs().ok()?.find(|interface| interface.address.and_then(as_gid) == Some(gid))?;
+    Some((u128::BITS - as_gid(interface.netmask?)?.to_bits().trailing_zeros()) as u8)
 }
 
 pub fn mtu_bytes(mtu: ibv_mtu::Type) -> usize {

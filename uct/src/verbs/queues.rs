@@ -21,6 +21,8 @@ use crate::types::{BytesMut, Span};
 
 /// The most work requests that one call posts or polls.
 pub const BATCH: usize = 16;
+/// Less than this holds no message.
+const MIN_INLINE: u32 = 32;
 /// 0.64 ms before a sender tries again when the receive queue was empty, and no limit on how often.
 const NOT_READY_DELAY: u8 = 12;
 pub const NOT_READY_FOR_EVER: u8 = 7;
@@ -199,7 +201,7 @@ impl QueuePair {
         receives: &SharedReceives,
     ) -> Result<QueuePair> {
         let (ibv, mut inline) = (device.context.ibv, device.tuning.inline as u32);
-        // A device does not say how much it takes inline, except by refusing more.
+        // A device does not say how much it takes inline, except by refusing more, and bnxt_re then sets no `errno`.
         let (queue, granted) = loop {
             let mut shape = ibv_qp_init_attr {
                 send_cq: completions.queue.raw(),
@@ -219,7 +221,7 @@ impl QueuePair {
                 )
             } {
                 Ok(queue) => break (queue, shape.cap.max_inline_data),
-                Err(error) if inline > 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
+                Err(_) if inline > 0 => inline = if inline > MIN_INLINE { inline * 3 / 4 } else { 0 },
                 Err(error) => return Err(device.refusal("create a queue pair", error)),
             }
         };
@@ -267,7 +269,9 @@ impl QueuePair {
             ..Blank::blank()
         };
         receiving.ah_attr.sl = tuning.service_level.unwrap_or(route.path.sl);
-        receiving.ah_attr.grh.traffic_class = tuning.traffic_class.unwrap_or(route.path.grh.traffic_class);
+        let found = Some(route.path.grh.traffic_class).filter(|class| *class != 0);
+        receiving.ah_attr.grh.traffic_class =
+            tuning.traffic_class.or(found).unwrap_or(device.port.traffic_class);
         let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         self.modify(receiving, path | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER)?;
         let sending = ibv_qp_attr {

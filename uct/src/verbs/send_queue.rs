@@ -377,14 +377,22 @@ impl SendQueue {
         }
     }
 
-    /// Fails every request of a connection whose queue pair has been destroyed.
-    pub fn abandon(&mut self, connection: &mut Connection, error: &Error) {
+    /// Fails every request of a connection that has given up its queue pair. They keep their room until [`Self::reclaim`].
+    pub fn abandon(&mut self, connection: &mut Connection, error: &Error) -> VecDeque<Request> {
         debug_assert!(connection.pair.is_none());
         if self.owner() == Some(connection.ep) {
             (self.staged, self.room, self.awaited) = (0, Span::EMPTY, false);
         }
-        for request in connection.requests.drain(..) {
-            self.release(request, Err(error.clone()));
+        for request in &mut connection.requests {
+            self.report(std::mem::replace(&mut request.waiter, Waiter::Nobody), Err(error.clone()));
+        }
+        std::mem::take(&mut connection.requests)
+    }
+
+    /// Frees the room of abandoned requests, whose queue pair has been destroyed.
+    pub fn reclaim(&mut self, requests: VecDeque<Request>) {
+        for request in requests {
+            self.release(request, Ok(0));
         }
     }
 
@@ -392,7 +400,12 @@ impl SendQueue {
     fn release(&mut self, request: Request, result: Result<u64>) {
         self.free.extend(request.segment);
         self.free_completions += 1;
-        if let Waiter::Done(token) | Waiter::Bytes(token, _) | Waiter::OldValue(token) = request.waiter {
+        self.report(request.waiter, result);
+    }
+
+    #[inline(always)]
+    fn report(&mut self, waiter: Waiter, result: Result<u64>) {
+        if let Waiter::Done(token) | Waiter::Bytes(token, _) | Waiter::OldValue(token) = waiter {
             self.completed.push_back(Completion { token, result });
         }
     }

@@ -1,7 +1,9 @@
 //! The variables that override what a device says of itself.
 
-use rucx_ucs::config::{AnySetting, Auto, Config, Setting, Size, Value, keywords};
+use rucx_ucs::config::{AnySetting, Auto, Config, Setting, Size, Ternary, Value, keywords};
 use rucx_ucs::cost::Seconds;
+
+use crate::sys::processor;
 
 /// A whole number, decimal or hexadecimal, that fits the field it is meant for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,20 +65,26 @@ keywords! {
 /// The most credits that fit beside an endpoint's number in a message's immediate data.
 pub const MAX_WINDOW: u32 = 0xfff;
 pub const MIN_SEGMENT: u32 = 256;
+/// The most pieces in one transfer.
+pub const MAX_PIECES: usize = 8;
 
 static GID_INDEX: Setting<Auto<Within<0, 255>>> = Setting::new(
     "IB_GID_INDEX",
     "auto",
     "Which of a port's addresses to use. On RoCE, auto prefers version 2 to 1, and IPv4 to IPv6.",
 );
-static PKEY: Setting<Auto<Within<1, 0xffff>>> =
-    Setting::new("IB_PKEY", "auto", "The partition to use; auto takes the first in the port's table.");
+static PKEY: Setting<Auto<Within<1, 0xffff>>> = Setting::new(
+    "IB_PKEY",
+    "auto",
+    "The partition to use; auto takes the first of which the port is a full member.",
+);
 static SERVICE_LEVEL: Setting<Auto<Within<0, 15>>> =
     Setting::new("IB_SL", "auto", "The service level; auto is 0, or what rdma_cm finds.");
 static TRAFFIC_CLASS: Setting<Auto<Within<0, 255>>> = Setting::new(
     "IB_TRAFFIC_CLASS",
     "auto",
-    "The traffic class, which is the IP type of service on RoCE; auto is 0, or what rdma_cm finds.",
+    "The traffic class, which is the IP type of service on RoCE; auto is what rdma_cm finds, or else on RoCE v2 the \
+     port's own or 106, and otherwise 0.",
 );
 static PATH_MTU: Setting<Mtu> =
     Setting::new("IB_PATH_MTU", "default", "A limit on the packet size, below that of the two ports.");
@@ -87,11 +95,13 @@ static SEGMENT: Setting<Clamped<MIN_SEGMENT, { 1 << 20 }>> = Setting::new(
 );
 static INLINE: Setting<Clamped<0, 4096>> = Setting::new(
     "IB_TX_MIN_INLINE",
-    "192",
+    "124",
     "How many bytes to ask the device to take inside a work request. It may grant more or fewer.",
 );
+/// mlx5 gives each request 192 bytes, and room for the inline bytes or the pieces. With these defaults and
+/// [`MAX_PIECES`], that is 320, and a send queue pins 16 KiB.
 static SEND_QUEUE: Setting<Clamped<4, 16384>> =
-    Setting::new("IB_TX_QUEUE_LEN", "256", "The most work requests under way on one connection.");
+    Setting::new("IB_TX_QUEUE_LEN", "48", "The most work requests under way on one connection.");
 static SEND_BUFFERS: Setting<Clamped<4, 65536>> = Setting::new(
     "IB_TX_MAX_BUFS",
     "256",
@@ -108,14 +118,15 @@ static COMPLETIONS: Setting<Clamped<4, { 1 << 20 }>> = Setting::new(
     "The most work requests under way on all of a worker's connections.",
 );
 static MODERATION: Setting<Clamped<1, 16384>> =
-    Setting::new("RC_TX_CQ_MODERATION", "32", "How many sends share one completion.");
+    Setting::new("RC_TX_CQ_MODERATION", "24", "How many sends share one completion.");
 static WINDOW: Setting<Clamped<2, MAX_WINDOW>> =
     Setting::new("RC_FC_WND_SIZE", "64", "How many of the receive buffers one peer may fill.");
 static READS: Setting<Auto<Clamped<1, 255>>> =
     Setting::new("RC_MAX_RD_ATOMIC", "auto", "A limit on the reads and atomics under way on one connection.");
+/// With the retries, it outlasts a link that is down for 25 s, and gives up after 30.
 static TIMEOUT: Setting<Seconds> = Setting::new(
     "RC_TIMEOUT",
-    "1s",
+    "4s",
     "How long the device waits for an acknowledgement before sending again.",
 );
 static RETRIES: Setting<Clamped<0, 7>> = Setting::new(
@@ -123,8 +134,25 @@ static RETRIES: Setting<Clamped<0, 7>> = Setting::new(
     "6",
     "How often the device sends again before the peer counts as lost. Soft-RoCE takes 7 for no limit.",
 );
+static PROOF_TIMEOUT: Setting<Seconds> = Setting::new(
+    "RC_PROOF_TIMEOUT",
+    "2s",
+    "How long a pair of devices has to carry its first packet before the next pair, or TCP, is tried.",
+);
+static RELAXED_ORDERING: Setting<Ternary> = Setting::new(
+    "IB_PCI_RELAXED_ORDERING",
+    "auto",
+    "Let the bus reorder a device's accesses to the buffers of messages, but not to regions. auto is yes on AMD's \
+     processors.",
+);
+static FORK_INIT: Setting<Ternary> = Setting::new(
+    "IB_FORK_INIT",
+    "try",
+    "Keep registered memory from a forked child, on a kernel that does not copy it. With yes, verbs is not used if \
+     that fails.",
+);
 
-pub static ALL: [&dyn AnySetting; 16] = [
+pub static ALL: [&dyn AnySetting; 19] = [
     &GID_INDEX,
     &PKEY,
     &SERVICE_LEVEL,
@@ -141,6 +169,9 @@ pub static ALL: [&dyn AnySetting; 16] = [
     &READS,
     &TIMEOUT,
     &RETRIES,
+    &PROOF_TIMEOUT,
+    &RELAXED_ORDERING,
+    &FORK_INIT,
 ];
 
 /// What the settings above ask for. A device lowers the sizes to its own limits.
@@ -162,6 +193,9 @@ pub struct Tuning {
     pub reads: u8,
     pub timeout: Seconds,
     pub retries: u8,
+    pub proof_timeout: Seconds,
+    pub relaxes_order: bool,
+    pub fork_init: Ternary,
 }
 
 impl Tuning {
@@ -183,6 +217,12 @@ impl Tuning {
             reads: config.get(&READS).given().map_or(u8::MAX, |reads| reads.0 as u8),
             timeout: config.get(&TIMEOUT),
             retries: config.get(&RETRIES).0 as u8,
+            proof_timeout: config.get(&PROOF_TIMEOUT),
+            relaxes_order: match config.get(&RELAXED_ORDERING) {
+                Ternary::Try => processor::is_amd(),
+                asked => asked == Ternary::Yes,
+            },
+            fork_init: config.get(&FORK_INIT),
         }
     }
 
@@ -203,7 +243,7 @@ mod tests {
     #[test]
     fn values_are_read_as_ucx_writes_them_and_refused_beyond_their_fields() {
         let mut config = Config::defaults(&ALL);
-        assert_eq!(Tuning::read(&config).timeout_code(), 18);
+        assert_eq!(Tuning::read(&config).timeout_code(), 20);
         for (name, value) in
             [("UCX_IB_PKEY", "0x8001"), ("UCX_IB_SEG_SIZE", "16k"), ("UCX_RC_TIMEOUT", "67ms")]
         {

@@ -1,12 +1,8 @@
 //! Messages over an interface's queue pairs, in rounds of receiving.
 
-use std::time::Duration;
-
 use rucx_ucs::Status;
 
-use super::connection::Phase;
 use super::pairs::Pairs;
-use crate::sys::socket::{is_partitioned, unacknowledged};
 use crate::types::{Bytes, Endpoint, Header, Packet, Polled, Sent};
 
 /// This many messages to one peer leave one by one between two rounds of receiving. The rest share segments.
@@ -126,21 +122,5 @@ impl Traffic {
             && self.pairs.ending.is_empty()
             // Nothing would wake us when a refusal's time is up.
             && self.pairs.refusing.is_empty()
-    }
-
-    /// Only credits tell that the peer has read, and they come late. So it is woken once for
-    /// whatever is new, and for as long as it holds all our credits.
-    pub fn wake_peer(&mut self, ep: Endpoint, partition_timeout: Duration) -> bool {
-        let Some(connection) = self.pairs.connections.get_mut(ep) else { return false };
-        // Unanswered wake-ups suspend the socket's keep-alive, and the queue pair may be idle.
-        if connection.control.as_ref().is_some_and(|control| is_partitioned(control, partition_timeout)) {
-            self.pairs.fail(ep, Status::EndpointTimeout.because("its host has stopped answering"));
-            return false;
-        }
-        let is_new = std::mem::replace(&mut connection.woken_at, connection.staged) != connection.staged;
-        let is_new = is_new || connection.credits == 0 && connection.phase == Phase::Open;
-        connection.control.iter().filter(|_| is_new).for_each(|control| control.wake());
-        // Only a later call can find that a wake-up stays unanswered.
-        is_new || connection.control.as_deref().is_some_and(|control| unacknowledged(control) > 0)
     }
 }

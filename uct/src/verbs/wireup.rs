@@ -97,8 +97,7 @@ impl Wireup {
             Some(_) => {}
         }
         if let Some(control) = control {
-            self.events.add(&**control, Token(ep.0.into()), Interest::Read)?;
-            connection.control = Some(control.clone());
+            self.take_over(connection, control)?;
         }
         match connection.handshake {
             None => self.connected(pairs, ep),
@@ -107,20 +106,32 @@ impl Wireup {
         Ok(link)
     }
 
-    /// The dialer's queue pair is the second to be ready, and tells the acceptor so with its credits.
+    fn take_over(&self, connection: &mut Connection, control: &Arc<Control>) -> Result<()> {
+        self.events.add(&**control, Token(connection.ep.0.into()), Interest::Read)?;
+        connection.control = Some(control.clone());
+        Ok(())
+    }
+
     fn connected(&mut self, pairs: &mut Pairs, ep: Endpoint) {
         pairs.counters.connections.add(1);
         let Some(connection) = pairs.connections.get_mut(ep) else { return };
         if connection.control.is_none() {
             // It only posts, so the device's own retries cover the wait, and its error a peer that never connects.
             connection.phase = Phase::Open;
-        } else if connection.role == Role::Dialer {
-            connection.phase = Phase::Open;
-            connection.credits = connection.theirs.window.get();
-            (connection.owed, connection.owing) = (connection.ours.window.get(), true);
-            pairs.owing.push(ep);
-            pairs.pay_credits();
+        } else {
+            greet(pairs, ep);
         }
+    }
+
+    /// Lets a connection that has only posted so far carry messages.
+    pub fn carry_messages(&mut self, pairs: &mut Pairs, ep: Endpoint, control: &Arc<Control>) -> Result<()> {
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::InvalidParam)?;
+        if connection.phase != Phase::Open || connection.control.is_some() {
+            return Err(connection.error.clone().unwrap_or_else(|| Status::NotConnected.into()));
+        }
+        self.take_over(connection, control)?;
+        greet(pairs, ep);
+        Ok(())
     }
 
     pub fn advance_handshakes(&mut self, pairs: &mut Pairs) {
@@ -149,21 +160,38 @@ impl Wireup {
             Failed::Completions(pairs.completions.queue.raw().addr()),
             Failed::Receives(pairs.receives.shared.queue.raw().addr()),
         ];
+        let (mut drained, mut reported) = (Vec::new(), Vec::new());
         for (failed, error) in self.mailbox.take() {
+            if let Failed::Drained(number) = failed {
+                drained.push(number);
+                continue;
+            }
             for (ep, connection) in pairs.connections.iter_mut() {
                 if shared.contains(&failed) || failed == Failed::Connection(connection.number) {
                     connection.control.iter().for_each(|control| refusal::report_alive(control));
-                    pairs.failing.push((ep, error.clone()));
+                    reported.push((ep, error.clone()));
                 }
             }
         }
+        for number in drained {
+            pairs.on_drained(number);
+        }
         // A completion that names the cause more exactly comes first.
-        let reported = std::mem::take(&mut pairs.failing);
         pairs.poll_all();
         // One that has been refused ends when its cause is known.
         pairs.failing.extend(reported.into_iter().filter(|(ep, _)| !pairs.refusing.contains(ep)));
         pairs.reap_failed();
     }
+}
+
+/// The dialer is the second to be ready for messages, and tells the acceptor so with its credits.
+fn greet(pairs: &mut Pairs, ep: Endpoint) {
+    let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.role == Role::Dialer) else { return };
+    connection.phase = Phase::Open;
+    connection.credits = connection.theirs.window.get();
+    (connection.owed, connection.owing) = (connection.ours.window.get(), true);
+    pairs.owing.push(ep);
+    pairs.pay_credits();
 }
 
 impl Drop for Wireup {

@@ -88,7 +88,8 @@ layout!(start struct ibv_port_attr {
     active_speed: u8,
     _physical_state = phys_state: u8,
     link_layer: u8,
-    _more_capabilities = flags..port_cap_flags2: [u8; 3],
+    flags: u8,
+    _more_capabilities = port_cap_flags2: u16,
 });
 
 layout!(whole union ibv_gid {
@@ -106,6 +107,7 @@ values!(ibv_event_type: u32 {
     IBV_EVENT_DEVICE_FATAL = 8,
     IBV_EVENT_PORT_ERR = 10,
     IBV_EVENT_SRQ_ERR = 14,
+    IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 });
 
 layout!(whole union EventObject = ibv_async_event_element_t {
@@ -126,6 +128,7 @@ flags!(ibv_access_flags {
     IBV_ACCESS_REMOTE_WRITE = 1 << 1,
     IBV_ACCESS_REMOTE_READ = 1 << 2,
     IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+    IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
 });
 
 layout!(start struct ibv_mr {

@@ -1,0 +1,144 @@
+//! Deciding whether a peer is still there.
+//!
+//! Its socket says so first, since an idle queue pair notices nothing. But the socket often crosses a management
+//! network, so one that only falls silent proves no death. The peer's device is then asked instead, again and again.
+
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Error, Status};
+
+use super::connection::Phase;
+use super::pairs::Pairs;
+use super::probe::Probe;
+use crate::sys::Control;
+use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged};
+use crate::types::Endpoint;
+
+/// The socket has all but one of this many parts of `UCX_TCP_PARTITION_TIMEOUT`, and the device the last.
+const PARTS: u32 = 6;
+
+pub struct Liveness {
+    /// How long the socket may be silent; also how long the device may be, once it has answered.
+    long: Duration,
+    /// How long the device has for its first answer; also the pause between two probes.
+    short: Duration,
+    /// The connections whose sockets are silent, and when each one's device last answered.
+    doubted: Vec<(Endpoint, Option<Instant>)>,
+}
+
+/// Whether a socket that has ended had been going unanswered. A peer's kernel that has given up on it during an
+/// outage resets it afterwards, just as it would if the peer had died.
+pub fn ended_in_outage(control: &Control) -> bool {
+    is_partitioned(control, Duration::ZERO)
+}
+
+impl Liveness {
+    pub fn new(partition_timeout: Duration) -> Liveness {
+        let short = partition_timeout / PARTS;
+        Liveness {
+            long: partition_timeout - short,
+            short: short.max(Duration::from_secs(1)),
+            doubted: Vec::new(),
+        }
+    }
+
+    pub fn watch(&self, control: &Control) {
+        if control.addresses().is_some() {
+            keep_alive(control, self.long);
+        }
+    }
+
+    /// Reads `ep`'s socket, which carries only wake-ups and the peer's end.
+    pub fn hear(&mut self, pairs: &mut Pairs, ep: Endpoint) {
+        // A completion that names the cause more exactly comes first.
+        if pairs.poll_all() {
+            pairs.reap_failed();
+        }
+        if pairs.refusing.contains(&ep) {
+            return pairs.resolve_refusals();
+        }
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.has_lost_socket) else { return };
+        let Some(control) = &connection.control else { return };
+        let Err(error) = control.clear_wakes() else { return };
+        let is_closed = error.status() == Status::ConnectionReset && !ended_in_outage(control);
+        if is_closed || connection.phase != Phase::Open {
+            return pairs.fail(ep, error);
+        }
+        pairs.events.remove(&**control);
+        connection.has_lost_socket = true;
+        rucx_ucs::info!("a peer's socket has timed out; {} now checks that it lives", pairs.device.name);
+        self.doubt(pairs, ep);
+    }
+
+    /// Only credits tell that the peer has read, and they come late. So it is woken once for
+    /// whatever is new, and for as long as it holds all our credits.
+    pub fn wake_peer(&mut self, pairs: &mut Pairs, ep: Endpoint) -> bool {
+        // A peer whose socket has gone is woken by its own ticks.
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.has_lost_socket) else {
+            return false;
+        };
+        let is_new = std::mem::replace(&mut connection.woken_at, connection.staged) != connection.staged;
+        let is_new = is_new || connection.credits == 0 && connection.phase == Phase::Open;
+        let Some(control) = &connection.control else { return is_new };
+        if is_new {
+            control.wake();
+        }
+        // Only a later call can find that a wake-up stays unanswered.
+        let is_unread = is_new || unacknowledged(&**control) > 0;
+        // Unanswered wake-ups suspend the socket's keep-alive.
+        if is_partitioned(&**control, self.long) {
+            self.doubt(pairs, ep);
+        }
+        is_unread
+    }
+
+    fn doubt(&mut self, pairs: &mut Pairs, ep: Endpoint) {
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.is_doubted) else { return };
+        connection.is_doubted = true;
+        self.doubted.push((ep, None));
+        pairs.tick_soon();
+    }
+
+    /// Forgets an endpoint that has been closed.
+    pub fn forget(&mut self, ep: Endpoint) {
+        self.doubted.retain(|(other, _)| *other != ep);
+    }
+
+    pub fn tick(&mut self, pairs: &mut Pairs) {
+        let mut doubted = std::mem::take(&mut self.doubted);
+        doubted.retain_mut(|(ep, answered_at)| self.ask(pairs, *ep, answered_at));
+        self.doubted = doubted;
+        if !self.doubted.is_empty() {
+            pairs.tick_soon();
+        }
+    }
+
+    /// False once there is no doubt any more, one way or the other.
+    fn ask(&self, pairs: &mut Pairs, ep: Endpoint, answered_at: &mut Option<Instant>) -> bool {
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.error.is_none()) else {
+            return false;
+        };
+        let is_silent = connection.control.as_deref().is_some_and(|it| is_partitioned(it, self.long));
+        if !connection.has_lost_socket && !is_silent {
+            (connection.is_doubted, connection.probe) = (false, None);
+            return false;
+        }
+        if connection.probe.is_none() {
+            let patience = match answered_at {
+                Some(at) if at.elapsed() < self.short => return true,
+                Some(_) => self.long.max(self.short),
+                None => self.short,
+            };
+            connection.probe = Some(Probe::new(connection.retired(), patience));
+        }
+        let is_answered = pairs.probe(ep, silence);
+        if is_answered == Ok(true) {
+            *answered_at = Some(Instant::now());
+        }
+        is_answered.is_ok()
+    }
+}
+
+fn silence() -> Error {
+    Status::EndpointTimeout.because("its host has stopped answering, on the socket and over RDMA")
+}
