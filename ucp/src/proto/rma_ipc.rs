@@ -18,7 +18,7 @@ const IPC: Protocol = Protocol::named("ipc");
 
 #[derive(Default)]
 pub(crate) struct Ipc {
-    /// Whether an operation has waited for its mapping since the last progress call. Nothing would wake a worker for that.
+    /// Whether an operation has waited for its mapping since the last progress call. Only a timer would wake a worker for that.
     is_waiting: bool,
 }
 
