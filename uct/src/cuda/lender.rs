@@ -150,11 +150,10 @@ fn export(driver: &'static Driver, chunk: &Chunk) -> Result<Shareable> {
             code
         })
     })?;
-    // SAFETY: the driver has just opened it for us.
-    Ok(if is_descriptor {
-        Shareable::Descriptor(unsafe { OwnedFd::from_raw_fd(fd) })
-    } else {
-        Shareable::Fabric(fabric)
+    Ok(match is_descriptor {
+        // SAFETY: the driver has just opened it for us.
+        true => Shareable::Descriptor(unsafe { OwnedFd::from_raw_fd(fd) }),
+        false => Shareable::Fabric(fabric),
     })
 }
 
