@@ -3,6 +3,7 @@
  * FAKE_VERBS_DIR names a directory that they share. It holds the queues, a sysfs for each process and a log.
  * FAKE_VERBS_HOST is a number below 8 that gives the process's ports their addresses.
  * FAKE_VERBS_HASTE makes the cards' clock, by which they send again, run that many times as fast.
+ * FAKE_VERBS_OLD_KERNEL, if set, says that a fork does not copy pinned pages.
  * FAKE_VERBS lists the process's devices, as "mlx5_0,fabric=1 mlx5_1,roce,cpus=0-3". A device's words:
  *
  *   fabric=N   Only devices on one fabric reach each other.
@@ -466,6 +467,10 @@ static void start_once(void) {
 static void start(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_once);
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+    return getenv("FAKE_VERBS_OLD_KERNEL") ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED;
 }
 
 int ibv_fork_init(void) {

@@ -74,6 +74,7 @@ fn uct() {
         "types/span.rs",
         "verbs/abi/mod.rs",
         "verbs/context.rs",
+        "verbs/forks.rs",
         "verbs/iface.rs",
         "verbs/library.rs",
         "verbs/manager.rs",

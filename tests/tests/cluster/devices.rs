@@ -107,11 +107,12 @@ fn the_buffers_of_messages_have_relaxed_ordering_and_regions_do_not() {
 }
 
 #[test]
-fn the_library_is_made_ready_for_forks_before_anything_is_pinned() {
-    for (setting, calls) in [("try", 2), ("no", 0)] {
+fn only_an_old_kernel_has_pinned_pages_left_out_of_a_fork() {
+    for (setting, calls) in [("try", [1, 0]), ("no", [0, 0])] {
         let cluster = Cluster::alike("mlx5_0").env("UCX_IB_FORK_INIT", setting);
+        let cluster = cluster.wrap(0, "env FAKE_VERBS_OLD_KERNEL=1");
         cluster.run_over_verbs("talk", 1);
-        assert_eq!(cluster.logged(". - fork-init").len(), calls);
+        assert_eq!(["0 - fork-init", "1 - fork-init"].map(|host| cluster.logged(host).len()), calls);
     }
 }
 

@@ -28,6 +28,16 @@ fn a_flap_of_20_seconds_on_the_only_link_loses_no_peer() {
 }
 
 #[test]
+fn a_peer_that_is_first_dialled_during_the_flap_is_waited_for_if_there_is_no_other_way() {
+    for mode in ["talk", "call"] {
+        let cluster = Cluster::of(["mlx5_0,cut=0,flap=20", "mlx5_0"]).env("FAKE_VERBS_HASTE", "40");
+        let cluster = cluster.env("UCX_TLS", "rc,self").env("UCX_RC_PROOF_TIMEOUT", "1us");
+        cluster.run_over_verbs(mode, 1);
+        assert!(!cluster.logged("0 mlx5_0 unanswered").is_empty());
+    }
+}
+
+#[test]
 fn a_link_that_stays_down_past_30_seconds_loses_the_peer() {
     let cluster = Cluster::alike("mlx5_0").env("FAKE_VERBS_HASTE", "40");
     let [mut sender, _receiver] = cluster.start("mourn", 1);

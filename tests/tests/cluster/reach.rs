@@ -82,6 +82,7 @@ fn hosts_on_separate_fabrics_use_tcp_and_both_say_why() {
 #[test]
 fn with_no_other_way_the_error_names_each_device_what_was_tried_and_the_settings() {
     let cluster = cluster(["mlx5_0,fabric=1 mlx5_1,down mlx5_2,roce", APART[1]]).env("UCX_TLS", "rc,self");
+    let cluster = cluster.env("UCX_CONNECT_TIMEOUT", "1s");
     let [dialer, _acceptor] = cluster.start("talk", 1);
     let failed = dialer.wait();
     assert!(!failed.status.success(), "{failed}");

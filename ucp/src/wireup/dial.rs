@@ -253,7 +253,7 @@ impl Connector {
             false => self.send_offers(cx, id, route, &control).map(Some),
         };
         match sent {
-            Ok(None) => self.give_up_rails(cx, id, route),
+            Ok(None) => self.on_rails_spent(cx, id, route, control),
             Ok(Some(step)) => {
                 if matches!(route.via, Via::Ip(_)) {
                     self.resume_in(id, SECOND_OPINION);
@@ -390,13 +390,16 @@ impl Connector {
         }
     }
 
-    /// Goes on to the next transport, since no pair of devices reaches the peer.
-    fn give_up_rails(&mut self, cx: &mut Cx, id: ConnId, route: Route) {
+    /// Goes on to the next transport. If there is none, it waits a while for a link to come back.
+    fn on_rails_spent(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
         let Some(Dial { pairing: Some(pairing), routes, attempts, .. }) = self.dials.get_mut(&id) else {
             return;
         };
-        *attempts -= 1;
         routes.retain(|other| other.iface != route.iface);
+        if routes.is_empty() && pairing.start_over(cx.tuning().connect_timeout) {
+            return self.handshakes.await_time(control, Step::Resting { peer: id, route }, LAST_PAUSE);
+        }
+        *attempts -= 1;
         let mut causes = pairing.describe_failures();
         causes.extend(pairing.describe_mismatches());
         causes.extend_from_slice(cx.memory.domain(route.iface).unused_devices());

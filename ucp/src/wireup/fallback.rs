@@ -57,8 +57,8 @@ pub(super) fn check_rails(cx: &Cx, id: ConnId, pairing: &Pairing) {
     rucx_ucs::debug!("passed over for {peer}: {causes}");
     WARNING.call_once(|| {
         rucx_ucs::warn!(
-            "some RDMA devices do not reach {peer}, and others are used: {causes}. Later peers draw no warning. \
-             Name the devices that are cabled together in UCX_NET_DEVICES"
+            "some RDMA devices cannot be used for {peer}, and others are: {causes}. Later peers draw no warning. \
+             UCX_NET_DEVICES names the devices to try"
         )
     });
 }

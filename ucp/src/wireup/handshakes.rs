@@ -45,6 +45,8 @@ pub(crate) enum Step {
     Proving { trial: Trial, route: Route, pause: Duration },
     /// The answer to `Proven`.
     Proved { trial: Trial, route: Route },
+    /// Its deadline, at which to say `Hello` again.
+    Resting { peer: ConnId, route: Route },
     /// To be connected to a listener, and then say `Request`.
     Calling { peer: ConnId, client_id: Option<u64> },
     /// The listener's verdict.
@@ -69,6 +71,7 @@ impl Step {
             Step::Connecting { peer, .. }
             | Step::Knocked { peer, .. }
             | Step::Greeted { peer, .. }
+            | Step::Resting { peer, .. }
             | Step::Calling { peer, .. }
             | Step::Requested { peer }
             | Step::Admitted { peer }

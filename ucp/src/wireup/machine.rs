@@ -176,6 +176,9 @@ impl Wireup {
             Some(Handshake { control, step: Step::Proving { trial, route, pause }, .. }) => {
                 self.connector.prove(cx, trial, route, pause, control)
             }
+            Some(Handshake { control, step: Step::Resting { peer, route }, .. }) => {
+                self.connector.say_hello(cx, peer, route, control)
+            }
             Some(silent) => self.on_failure(cx, silent.step, error),
             None => {}
         }
@@ -303,6 +306,7 @@ impl Wireup {
         match step {
             Step::Connecting { peer, route }
             | Step::Knocked { peer, route }
+            | Step::Resting { peer, route }
             | Step::Greeted { peer, route, .. } => self.connector.route_failed(cx, peer, route, error),
             Step::Offered { trial, route }
             | Step::Proving { trial, route, .. }

@@ -73,6 +73,7 @@ pub(crate) struct Pairing {
     theirs: Ports,
     pub towards: Place,
     pub failures: Vec<(Pair, Error)>,
+    began: Instant,
 }
 
 struct Candidate<'a> {
@@ -84,7 +85,16 @@ struct Candidate<'a> {
 
 impl Pairing {
     pub fn new(ours: Ports, theirs: Ports, towards: Place) -> Pairing {
-        Pairing { ours, theirs, towards, failures: Vec::new() }
+        Pairing { ours, theirs, towards, failures: Vec::new(), began: Instant::now() }
+    }
+
+    /// Makes the pairs that have failed worth another try, if there are any and `patience` has not run out.
+    pub fn start_over(&mut self, patience: Duration) -> bool {
+        let is_worthwhile = !self.failures.is_empty() && self.began.elapsed() < patience;
+        if is_worthwhile {
+            self.failures.clear();
+        }
+        is_worthwhile
     }
 
     /// The pairs to try next, side by side and best first. No two share a device.

@@ -5,7 +5,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use rucx_ucs::config::Ternary;
 use rucx_ucs::rcache::Extent;
@@ -13,6 +12,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::abi::ibv_event_type::*;
 use super::abi::*;
+use super::forks;
 use super::library::{Blank, Ibv, Lent, Owned, check, lend, spare_descriptors, text};
 use crate::types::DeviceKeys;
 
@@ -46,7 +46,7 @@ impl Context {
     pub fn open_all(fork_init: Ternary) -> Result<Vec<(String, Result<Context>)>> {
         spare_descriptors()?;
         let (ibv, mut count) = (Ibv::get()?, 0);
-        Context::prepare_for_forks(ibv, fork_init)?;
+        forks::prepare(ibv, fork_init)?;
         // SAFETY: the list is ours, and holds `count` devices until it is freed. Open devices outlive it.
         unsafe {
             let list = match Owned::new((ibv.ibv_get_device_list)(&mut count), ibv.ibv_free_device_list) {
@@ -58,25 +58,6 @@ impl Context {
                 |&device: &*mut ibv_device| (text((*device).name.as_ptr()), Context::open(ibv, device));
             Ok(std::slice::from_raw_parts(list.raw(), count as usize).iter().map(open).collect())
         }
-    }
-
-    /// Before Linux 5.12, a fork would leave the device with the child's pages. On a later kernel this does nothing.
-    fn prepare_for_forks(ibv: &Ibv, wanted: Ternary) -> Result<()> {
-        // Two threads must not be the first to call it.
-        static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
-        if wanted == Ternary::No {
-            return Ok(());
-        }
-        // SAFETY: it takes nothing. It fails if another user of the library has pinned memory already.
-        match OUTCOME.get_or_init(|| check(unsafe { (ibv.ibv_fork_init)() }, "prepare libibverbs for forks"))
-        {
-            Err(error) if wanted == Ternary::Yes => {
-                return Err(Status::Unsupported.because(format!("{error}; see UCX_IB_FORK_INIT")));
-            }
-            Err(error) => rucx_ucs::debug!("{error}"),
-            Ok(()) => {}
-        }
-        Ok(())
     }
 
     /// # Safety

@@ -10,6 +10,7 @@ mod device;
 mod domain;
 mod draining;
 mod events;
+mod forks;
 mod iface;
 mod library;
 mod liveness;

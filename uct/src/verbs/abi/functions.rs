@@ -32,6 +32,12 @@ library! {
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 
+// Apart, since rdma-core has had it only from version 35.
+library! {
+    Forks, "libibverbs.so.1",
+    fn ibv_is_fork_initialized() -> c_uint;
+}
+
 library! {
     Cm, "librdmacm.so.1",
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
