@@ -33,12 +33,26 @@ pub fn unshare(namespaces: c_int) {
 
 /// Covers `folder`, for this process alone, with an empty one of 64 KiB.
 pub fn mount_tiny(folder: &CStr) {
+    mount(c"tmpfs", folder, 0, c"size=64k");
+}
+
+/// In a new mount namespace. `source` is also the type, which a bind mount ignores.
+fn mount(source: &CStr, target: &CStr, flags: libc::c_ulong, options: &CStr) {
     unshare(libc::CLONE_NEWNS);
-    let (tmpfs, private) = (c"tmpfs".as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
+    let (source, private) = (source.as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
     // SAFETY: the strings are terminated.
     unsafe {
         check(libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), private, ptr::null()));
-        check(libc::mount(tmpfs, folder.as_ptr(), tmpfs, 0, c"size=64k".as_ptr().cast()));
+        check(libc::mount(source, target.as_ptr(), source, flags, options.as_ptr().cast()));
+    }
+}
+
+/// Takes away both ways to a userfaultfd, as a container does, from this thread and those that it starts.
+#[allow(dead_code, reason = "only the RDMA tests do")]
+pub fn refuse_userfaultfd() {
+    refuse(&[libc::SYS_userfaultfd]);
+    if fs::File::open("/dev/userfaultfd").is_ok() {
+        mount(c"/dev/null", c"/dev/userfaultfd", libc::MS_BIND, c"");
     }
 }
 
@@ -68,9 +82,14 @@ pub fn limit(resource: Resource, most: usize) {
     setrlimit(resource, Rlimit { current: Some(most as u64), maximum }).unwrap();
 }
 
+/// Lowers the hard limit too, since rucx would raise the soft one.
+pub fn cap_descriptors(most: usize) {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(most as u64), maximum: Some(most as u64) }).unwrap();
+}
+
 /// Takes every descriptor but `spare`, until the result is dropped.
 pub fn use_up_descriptors(spare: usize) -> Vec<fs::File> {
-    limit(Resource::Nofile, 256);
+    cap_descriptors(256);
     let mut taken: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
     taken.truncate(taken.len() - spare);
     taken

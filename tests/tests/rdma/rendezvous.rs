@@ -89,7 +89,7 @@ fn without_userfaultfd_nothing_is_cached_and_info_says_so() {
         let said = run(command.args(["--include-ignored", "without_userfaultfd"]).env(CONFINED, "y"));
         return assert!(said.contains("1 passed"), "{said}");
     }
-    crate::confine::refuse(&[libc::SYS_userfaultfd]);
+    crate::confine::refuse_userfaultfd();
     let (sender, receiver, endpoint) = Side::pair(&[]);
     assert!((0..3).all(|_| delivers(&endpoint, &receiver, LARGE)));
     assert_eq!(protocols(&endpoint), [("rendezvous-rdma", 3)]);

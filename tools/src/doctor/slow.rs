@@ -72,7 +72,7 @@ fn thrashing_caches(before: &Snapshot, now: &Snapshot) -> impl Iterator<Item = R
         let summary = format!("the registration cache of {} on {} is thrashing", now.process, cache.domain);
         let counts = format!("{misses} misses, {hits} hits, {evictions} evictions and {unmaps} unmaps between the samples");
         Some(Remark::new(Kind::ThrashingCache, summary, [&now.process]).details([counts]).remedy(if evictions >= unmaps {
-            "Raise UCX_RCACHE_MAX_STALE and UCX_RCACHE_MAX_REGIONS, or use fewer buffers."
+            "Raise UCX_RCACHE_MAX_SIZE, and UCX_RCACHE_MAX_STALE and UCX_RCACHE_MAX_REGIONS if they are set, or use fewer buffers."
         } else {
             "Reuse buffers, or keep malloc from unmapping them: raise MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_."
         }))

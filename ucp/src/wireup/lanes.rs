@@ -39,14 +39,9 @@ pub(super) fn model(
 ) -> Result<(Resource, LaneModel)> {
     let domain = cx.memory.domain(iface);
     let resource = Resource { transport: domain.component().into(), device, domain: iface.index() };
-    let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches().is_ok());
-    let model = LaneModel {
-        name: resource.to_string(),
-        attr,
-        reg_cost: domain.query()?.reg_cost,
-        is_cached,
-        rail: None,
-    };
+    let reg_cost = domain.query()?.reg_cost;
+    let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches_or_warns(reg_cost));
+    let model = LaneModel { name: resource.to_string(), attr, reg_cost, is_cached, rail: None };
     Ok((resource, model))
 }
 

@@ -36,7 +36,7 @@ pub trait Backend: Send + Sync + 'static {
 
 /// Whether [`Unmaps::Watched`] works in this process, or why not.
 pub fn can_watch_unmaps() -> Result<()> {
-    Monitor::probe().map(drop)
+    Monitor::probe()
 }
 
 /// A registration cache. It lives until its last [`Lease`] is dropped.
@@ -116,6 +116,12 @@ impl<B: Backend> Cache<B> {
             _ => Lookup::Hit,
         };
         Ok(Lease { keys: B::keys(set.pin_of(id)), cache: self.0.clone(), id, class, lookup })
+    }
+
+    /// Whether acquiring `extent` is likely to be a hit. It makes no system call, and so may overlook a recent unmap.
+    #[inline]
+    pub fn holds(&self, extent: Extent, class: Class) -> bool {
+        extent.len > 0 && self.0.lock().is_some_and(|state| state.sets[class as usize].covers(extent))
     }
 
     /// Forgets the pages behind `extent`. Entries in use serve their holders until released.
@@ -226,6 +232,15 @@ impl<B: Backend> Lease<B> {
     #[inline]
     pub fn keys(&self) -> B::Keys {
         self.keys
+    }
+
+    /// Whether other pages may have come to lie at its addresses. Of [uncached](Lookup::Uncached) ones that is not known.
+    pub fn is_outdated(&self) -> bool {
+        let is_intact = || {
+            self.cache.monitor.is_none_or(Monitor::settle)
+                && self.cache.lock().is_some_and(|state| state.sets[self.class as usize].is_found(self.id))
+        };
+        self.lookup != Lookup::Uncached && !(self.cache.epoch.is_current() && is_intact())
     }
 
     /// Releases the lease, and has its pin end with the last lease that shares it instead of being kept.

@@ -62,11 +62,21 @@ impl Monitor {
     }
 
     /// Whether [`Monitor::get`] can work, found out without starting a thread.
-    pub fn probe() -> Result<Userfault> {
+    pub fn probe() -> Result<()> {
+        // Only a success is kept, since a failure may be for want of a descriptor.
+        static WORKS: PerProcess<AtomicBool> = PerProcess::new(AtomicBool::default);
+        if !WORKS.get().load(Relaxed) {
+            Monitor::open()?;
+            WORKS.get().store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn open() -> Result<Userfault> {
         Userfault::open().map_err(|error| {
             Status::Unsupported.because(format!(
-                "cannot watch for unmapped memory with userfaultfd: {error}; \
-                 it takes Linux 5.11 and a seccomp profile that allows the call"
+                "cannot watch for unmapped memory with userfaultfd: {error}; it takes Linux 5.11 (6.10 on \
+                 arm64), and a seccomp profile that allows the call or else access to /dev/userfaultfd"
             ))
         })
     }
@@ -79,7 +89,7 @@ impl Monitor {
         HANDLER.call_once(|| userfault::after_fork(count_fork));
 
         let monitor = Arc::new(Monitor {
-            userfault: Monitor::probe()?,
+            userfault: Monitor::open()?,
             reading: AtomicBool::new(true),
             published: AtomicU64::new(0),
             ring: [const { [const { AtomicUsize::new(0) }; 2] }; RING],

@@ -44,7 +44,10 @@ pub(super) trait Pages<P> {
 impl<P> Set<P> {
     pub fn new(config: Config) -> Set<P> {
         Set {
-            config,
+            config: Config {
+                soft_limit: config.soft_limit.min(config.hard_limit.unwrap_or(usize::MAX)),
+                ..config
+            },
             entries: SlotMap::with_key(),
             in_use: ExtentIndex::default(),
             stale: ExtentIndex::default(),
@@ -65,6 +68,20 @@ impl<P> Set<P> {
 
     pub fn holds(&self, id: EntryId) -> bool {
         self.entries.contains_key(id)
+    }
+
+    /// Whether an entry that lookups find covers `extent`.
+    pub fn covers(&self, extent: Extent) -> bool {
+        let found = self.in_use.first_overlap(extent).or_else(|| self.stale.first_overlap(extent));
+        found.is_some_and(|(found, _)| found.covers(extent))
+    }
+
+    /// Whether lookups still find a referenced entry, or the one that it was merged into.
+    pub fn is_found(&self, mut id: EntryId) -> bool {
+        while let Some(union) = self.entries[id].merged_into {
+            id = union;
+        }
+        self.entries[id].state == EntryState::InUse
     }
 
     pub fn list(&self) -> impl Iterator<Item = (Extent, EntryState, u32)> {
@@ -120,7 +137,7 @@ impl<P> Set<P> {
         if !pages.watch(needed) {
             return self.acquire_private(needed, pages);
         }
-        self.make_room()?;
+        self.make_room(needed)?;
         let union = self.in_use.overlaps(wanted).fold(wanted, |union, (found, _)| union.hull(found));
         let (extent, pin) = match pages.pin(union) {
             Ok(pin) => (union, pin),
@@ -152,7 +169,7 @@ impl<P> Set<P> {
     /// An entry of the caller's own, which no lookup finds and which is unpinned on release.
     #[cold]
     pub fn acquire_private(&mut self, extent: Extent, pages: &impl Pages<P>) -> Result<EntryId, Refusal> {
-        self.make_room()?;
+        self.make_room(extent)?;
         let pin = self.pin(extent, pages)?;
         self.counters.uncached += 1;
         Ok(self.add(extent, EntryState::Private, pin))
@@ -169,17 +186,23 @@ impl<P> Set<P> {
         }
     }
 
-    /// Sheds stale entries so that one more entry fits.
-    fn make_room(&mut self) -> Result<(), Refusal> {
+    /// Sheds stale entries so that one more entry, of `extent`, fits.
+    fn make_room(&mut self, extent: Extent) -> Result<(), Refusal> {
         self.check_hard_limit()?;
-        self.shed(self.config.soft_limit.saturating_sub(1));
+        self.shed(
+            self.config.soft_limit.saturating_sub(1),
+            self.config.byte_limit.saturating_sub(extent.len),
+        );
         Ok(())
     }
 
-    /// Evicts the oldest stale entries while there are too many of them, or more than `most` entries in all.
+    /// Evicts the oldest stale entries while there are too many of them, or more than `entries` or `bytes` in all.
     #[inline]
-    fn shed(&mut self, most: usize) {
-        while self.counters.stale > self.config.stale_limit || self.entries.len() > most {
+    fn shed(&mut self, entries: usize, bytes: usize) {
+        while self.counters.stale > self.config.stale_limit
+            || self.entries.len() > entries
+            || self.counters.pinned_bytes > bytes
+        {
             let Some(oldest) = self.oldest else { break };
             self.unpin_stale(oldest);
             self.counters.evictions += 1;
@@ -234,7 +257,8 @@ impl<P> Set<P> {
             }
             rest = Extent::between(found.end(), extent.end());
         }
-        if outdone {
+        // One that is too large to keep must not push all the others out first.
+        if outdone || extent.len > self.config.byte_limit {
             return self.unpin(id);
         }
         let older = self.newest.replace(id);
@@ -246,7 +270,7 @@ impl<P> Set<P> {
         }
         self.stale.insert(extent, id);
         self.counters.stale += 1;
-        self.shed(self.config.soft_limit);
+        self.shed(self.config.soft_limit, self.config.byte_limit);
     }
 
     fn leave_stale(&mut self, id: EntryId) {

@@ -39,15 +39,26 @@ pub struct Config {
     pub lazy: bool,
     /// Refuse to hold more entries than this.
     pub hard_limit: Option<usize>,
-    /// Above this many entries, shed stale ones.
+    /// Above this many entries, shed stale ones. With `usize::MAX`, the hard limit stands in for it.
     pub soft_limit: usize,
     /// Keep at most this many stale entries.
     pub stale_limit: usize,
+    /// Above this many pinned bytes, shed stale entries.
+    pub byte_limit: usize,
 }
 
 impl Default for Config {
+    /// It keeps up to half of the host's memory. Those pages are mapped anyway, since an unmap drops their entries.
     fn default() -> Config {
-        Config { unmaps: Unmaps::Watched, lazy: true, hard_limit: None, soft_limit: 4096, stale_limit: 128 }
+        let host = rustix::system::sysinfo();
+        Config {
+            unmaps: Unmaps::Watched,
+            lazy: true,
+            hard_limit: None,
+            soft_limit: usize::MAX,
+            stale_limit: usize::MAX,
+            byte_limit: (host.totalram as usize / 2).saturating_mul(host.mem_unit as usize),
+        }
     }
 }
 
@@ -55,10 +66,12 @@ impl Config {
     /// Refuses limits that contradict each other.
     pub fn validate(&self) -> Result<()> {
         match self.hard_limit {
-            Some(hard) if hard < self.soft_limit => Err(Status::InvalidParam.because(format!(
-                "the registration cache's hard limit ({hard}) is below its soft limit ({})",
-                self.soft_limit
-            ))),
+            Some(hard) if (hard.saturating_add(1)..usize::MAX).contains(&self.soft_limit) => {
+                Err(Status::InvalidParam.because(format!(
+                    "the registration cache's hard limit ({hard}) is below its soft limit ({})",
+                    self.soft_limit
+                )))
+            }
             _ => Ok(()),
         }
     }

@@ -1,11 +1,13 @@
 //! The few userfaultfd calls that the monitor needs.
 #![allow(unsafe_code)]
 
-use std::io;
+use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::{io, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::Extent;
 use crate::fork::Fd;
@@ -21,8 +23,11 @@ const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
 const NUMBER_REGISTER: u32 = 0x00;
+const NUMBER_UNREGISTER: u32 = 0x01;
 const NUMBER_WRITE_PROTECT: u32 = 0x06;
 const NUMBER_API: u32 = 0x3f;
+/// The one request of `/dev/userfaultfd`.
+const NUMBER_NEW: u32 = 0x00;
 
 /// Pages that are no longer the ones behind their addresses.
 #[derive(Clone, Copy)]
@@ -35,18 +40,30 @@ pub(super) struct Change {
 pub(super) struct Userfault(Fd);
 
 impl Userfault {
+    /// One that has been seen to watch a page.
     pub fn open() -> io::Result<Userfault> {
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
-        // SAFETY: the call takes only flags.
-        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let this = Userfault(Fd::new(unsafe { OwnedFd::from_raw_fd(fd as libc::c_int) }));
+        let fd = by_system_call(flags).or_else(|refusal| by_device(flags).map_err(|_| refusal))?;
+        let this = Userfault(Fd::new(fd));
         let features = FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP | FEATURE_WRITE_PROTECT;
         this.control(NUMBER_API, [API, features, 0])?;
-        Ok(this)
+        this.try_on_a_page().map(|()| this)
+    }
+
+    /// Some kernels that lack write protection accept the feature all the same, and refuse each watch.
+    fn try_on_a_page(&self) -> io::Result<()> {
+        let (len, protection) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel chooses free addresses.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }?;
+        let page = Extent::new(start.addr(), len);
+        let watched = self.watch(page);
+        if watched.is_ok() {
+            // Unmapping a watched page would wait for a reader of the event, and there is none yet.
+            self.ask(libc::_IOR::<[u64; 2]>(API as u32, NUMBER_UNREGISTER), [page.start as u64, len as u64])?;
+        }
+        // SAFETY: nothing refers to the page.
+        unsafe { munmap(start, len) }?;
+        watched
     }
 
     /// Asks for events about `mappings`. Nothing is protected, so no access ever faults; in missing mode one would.
@@ -88,14 +105,36 @@ impl Userfault {
         }
     }
 
-    fn control<const WORDS: usize>(&self, number: u32, mut argument: [u64; WORDS]) -> io::Result<()> {
-        let request = libc::_IOWR::<[u64; WORDS]>(API as u32, number);
+    fn control<const WORDS: usize>(&self, number: u32, argument: [u64; WORDS]) -> io::Result<()> {
+        self.ask(libc::_IOWR::<[u64; WORDS]>(API as u32, number), argument)
+    }
+
+    fn ask<const WORDS: usize>(&self, request: libc::Ioctl, mut argument: [u64; WORDS]) -> io::Result<()> {
         // SAFETY: the request encodes the size of `argument`, and the kernel refuses one that does not match.
         match unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument.as_mut_ptr()) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }
+}
+
+fn by_system_call(flags: libc::c_int) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes only flags, and nothing else owns the descriptor that it makes.
+    unsafe { own(libc::syscall(libc::SYS_userfaultfd, flags) as libc::c_int) }
+}
+
+/// From Linux 6.1, an administrator can grant this device to a container whose filter refuses the call.
+fn by_device(flags: libc::c_int) -> io::Result<OwnedFd> {
+    let device = File::options().read(true).write(true).open("/dev/userfaultfd")?;
+    // SAFETY: as in `by_system_call`.
+    unsafe { own(libc::ioctl(device.as_raw_fd(), libc::_IO(API as u32, NUMBER_NEW), flags as libc::c_ulong)) }
+}
+
+/// # Safety
+/// `returned` must be a new descriptor, or the negative result of the last call.
+unsafe fn own(returned: libc::c_int) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(returned) }) }
 }
 
 /// Has `handler` run in the parent after every `fork`.

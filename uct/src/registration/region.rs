@@ -68,6 +68,11 @@ impl Region {
         }
     }
 
+    /// Whether the cache has reason to think that other pages now lie behind it, as after an unmap.
+    pub fn is_outdated(&self) -> bool {
+        matches!(&self.backing, Backing::Leased(lease) if lease.is_outdated())
+    }
+
     /// Pins the pages that are now behind each of `parts`. The key stays; the device's keys for those parts change.
     ///
     /// If any part fails, nothing changes.

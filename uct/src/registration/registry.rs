@@ -144,6 +144,12 @@ impl Registry {
         })
     }
 
+    /// Whether registering `extent` with these rights is likely to be a hit. It makes no system call.
+    #[inline]
+    pub fn holds(&self, extent: Extent, access: Access) -> bool {
+        self.active.get().is_some_and(|(_, cache)| cache.holds(extent, access.class()))
+    }
+
     /// The recent share of this registry's own registrations that missed the cache. It starts at 1/16, and goes
     /// back there within seconds of the last registration.
     pub fn miss_rate(&self) -> f64 {
@@ -177,8 +183,9 @@ impl Registry {
                 (self.policy().cache, Class::ALL.map(|class| self.counters(class)));
             let all = read_only + read_write;
             dir.file_with("mode", || self.family.members.lock().policy.deregistration());
-            dir.file("limits/soft", config.soft_limit);
-            dir.file("limits/stale", config.stale_limit);
+            dir.file("limits/soft", config.soft_limit.print());
+            dir.file("limits/stale", config.stale_limit.print());
+            dir.file("limits/bytes", config.byte_limit.print());
             dir.file("limits/hard", config.hard_limit.unwrap_or(usize::MAX).print());
             for (name, counters) in [("read_only", read_only), ("read_write", read_write)] {
                 dir.file(&format!("{name}/in_use"), counters.in_use);

@@ -80,6 +80,8 @@ impl Fixture {
         TURN.with(|_| {});
 
         let mut policy = Policy::default();
+        // The scenarios count on these limits.
+        (policy.cache.soft_limit, policy.cache.stale_limit) = (4096, 128);
         adjust(&mut policy);
         let checks_memory = policy.cache.unmaps != Unmaps::Reported;
         let backend = Arc::new(Counting {

@@ -35,6 +35,39 @@ fn the_soft_limit_sheds_only_stale_entries() {
     assert_eq!(cache.counts(), (3, 1));
 }
 
+fn configured(settings: &[(&str, &str)]) -> Fixture {
+    let mut config = Config::defaults(&SETTINGS);
+    settings.iter().for_each(|(name, value)| config.set(name, value).unwrap());
+    Fixture::with(|policy| *policy = Policy::from_config(&config).unwrap())
+}
+
+#[test]
+fn by_default_no_count_of_buffers_defeats_the_cache() {
+    const BUFFERS: usize = 5000;
+    let (cache, memory) = (configured(&[]), Memory::new(BUFFERS * 4 * PAGE));
+    (0..3).flat_map(|_| memory.spaced(0..BUFFERS)).for_each(|buffer| drop(cache.open(buffer)));
+    assert_eq!(cache.pins(), BUFFERS);
+}
+
+#[test]
+fn the_limit_in_bytes_sheds_the_oldest_and_spares_what_is_in_use() {
+    let (cache, memory) = (configured(&[("UCX_RCACHE_MAX_SIZE", "16K")]), Memory::new(64 * PAGE));
+    memory.spaced(0..6).for_each(|buffer| drop(cache.open(buffer)));
+    let held: Vec<_> = memory.spaced(0..6).map(|buffer| cache.holds(buffer, RW)).collect();
+    assert_eq!(held, [false, false, true, true, true, true]);
+    let large = cache.open(memory.pages(32..40));
+    assert_eq!((cache.counts(), cache.backend.live_bytes()), ((1, 0), 8 * PAGE));
+    drop(large);
+    assert_eq!(cache.backend.live_bytes(), 0);
+}
+
+#[test]
+fn a_hard_limit_alone_bounds_the_stale_entries_too() {
+    let (cache, memory) = (configured(&[("UCX_RCACHE_HARD_LIMIT", "3")]), Memory::new(32 * PAGE));
+    memory.spaced(0..8).for_each(|buffer| drop(cache.open(buffer)));
+    assert_eq!(cache.counts(), (0, 3));
+}
+
 #[test]
 fn settings_reach_the_policy_unless_they_contradict() {
     let mut config = Config::defaults(&SETTINGS);
@@ -45,8 +78,10 @@ fn settings_reach_the_policy_unless_they_contradict() {
     assert_eq!((policy.cache.stale_limit, &*policy.deregistration()), (7, "eager: the cache is turned off"));
 
     config.set("UCX_RCACHE_HARD_LIMIT", "10").unwrap();
+    assert_eq!(Policy::from_config(&config).unwrap().cache.hard_limit, Some(10));
+    config.set("UCX_RCACHE_MAX_REGIONS", "11").unwrap();
     assert!(Policy::from_config(&config).unwrap_err().to_string().contains("hard limit (10) is below"));
-    policy.cache.hard_limit = Some(10);
+    (policy.cache.hard_limit, policy.cache.soft_limit) = (Some(10), 11);
     assert!(matches!(Fixture::new().set_policy(policy), Err(BadSettings(_))));
 }
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod arguments;
+mod confined;
 mod fixture;
 mod limits;
 mod model;

@@ -40,9 +40,13 @@ impl Model {
         self.entries.iter().position(|entry| entry.state == state && test(entry.extent))
     }
 
-    fn shed(&mut self, coming: usize) {
+    fn shed(&mut self, coming: Option<Extent>) {
+        let bytes = |entries: &[Entry]| {
+            entries.iter().map(|it| it.extent).chain(coming).map(|it| it.len).sum::<usize>()
+        };
         while self.count(true) > self.limits.stale_limit
-            || self.entries.len() + coming > self.limits.soft_limit
+            || self.entries.len() + coming.iter().count() > self.limits.soft_limit
+            || bytes(&self.entries) > self.limits.byte_limit
         {
             let Some(oldest) = self.find(Stale, |_| true) else { return };
             self.entries.remove(oldest);
@@ -62,7 +66,7 @@ impl Model {
             return None;
         }
         let wanted = stale.map_or(extent, |index| self.entries.remove(index).extent);
-        self.shed(1);
+        self.shed(Some(extent));
         self.pins += 1;
         let mut union =
             Entry { serial: self.pins, extent: wanted, state: InUse, references: 1, merged_into: None };
@@ -90,9 +94,11 @@ impl Model {
             let outdone =
                 |other: Extent| other.overlaps(extent) && (extent.covers(other) || extent.len > other.len);
             self.entries.retain(|other| other.state != Stale || !outdone(other.extent));
-            if self.find(Stale, |other| other.overlaps(extent)).is_none() {
+            if self.find(Stale, |other| other.overlaps(extent)).is_none()
+                && extent.len <= self.limits.byte_limit
+            {
                 self.entries.push(Entry { state: Stale, ..entry });
-                self.shed(0);
+                self.shed(None);
             }
         }
     }
@@ -121,11 +127,13 @@ proptest! {
     #[test]
     fn the_cache_agrees_with_the_model(
         (soft, stale, above_soft) in (1..16_usize, 0..8_usize, prop::option::of(0..3_usize)),
+        pages in prop::option::of(1..30_usize),
         lazy in prop::bool::weighted(0.9),
         steps in prop::collection::vec(step(), 1..200),
     ) {
         let cache = Fixture::with(|Policy { cache, .. }| {
             (cache.unmaps, cache.lazy, cache.stale_limit) = (Unmaps::Reported, lazy, stale);
+            cache.byte_limit = pages.map_or(usize::MAX, |pages| pages * PAGE);
             (cache.soft_limit, cache.hard_limit) = (soft, above_soft.map(|more| soft + more));
         });
         let mut model = Model { entries: Vec::new(), pins: 0, limits: cache.policy().cache };
