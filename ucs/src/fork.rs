@@ -15,8 +15,10 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// A bit for each descriptor up to Linux's default ceiling. The child's handler may take no lock.
-static HELD: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; (1 << 20) / 64];
+/// Linux's default ceiling. A child would not close a descriptor with a higher number.
+pub(crate) const MAX_DESCRIPTORS: usize = 1 << 20;
+/// A bit for each descriptor. The child's handler may take no lock.
+static HELD: [AtomicU64; MAX_DESCRIPTORS / 64] = [const { AtomicU64::new(0) }; MAX_DESCRIPTORS / 64];
 static HELD_WORDS: AtomicUsize = AtomicUsize::new(0);
 
 /// The stretch of a process's life between two forks.

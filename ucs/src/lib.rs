@@ -5,6 +5,7 @@ pub mod clock;
 pub mod config;
 pub mod cost;
 pub mod crowding;
+pub mod descriptors;
 pub mod eventfd;
 pub mod fork;
 pub mod identity;

@@ -19,6 +19,7 @@ fn ucs() {
         "sync",
         "thread",
         "fork",
+        "descriptors",
         "dekker",
         "lock_list",
         "status",

@@ -128,7 +128,8 @@ OWN_CASE(running_out_of_descriptors_is_an_error) {
         exit(0);
     }
     handle_errors(&b);
-    limit(RLIMIT_NOFILE, 128);
+    // The hard limit too, since the soft one would be raised.
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}) == 0);
     int taken[128], count = 0;
     while ((taken[count] = dup(STDERR_FILENO)) >= 0) count++;
     for (; start_and_send(spare) != UCS_OK; spare++) CHECK(count > 0 && close(taken[--count]) == 0);

@@ -17,6 +17,7 @@ mod closing;
 mod containers;
 mod credit;
 mod deaths;
+mod descriptors;
 mod floods;
 mod full_host;
 mod networks;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rucx_tests::Host;
 use rucx_ucp::{Address, AmDelivery, AmId, AmOptions, Endpoint, Status, Tag, Worker};
 
-use crate::confine::move_to;
+use crate::confine::{mount_tiny, move_to};
 use crate::guest::{CutSockets, over_verbs};
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, assert_same, deadline, finish, pattern, status};
@@ -72,6 +72,30 @@ fn unroutable_interfaces_and_the_same_address_on_both_hosts() {
     let theirs = [("bridge", "172.17.0.1/16"), ("silent", "192.0.2.3/24"), ("unrouted", "203.0.113.1/24")];
     configure(&hosts[1], theirs.into_iter().flat_map(|(name, address)| dead_end(name, address)));
     check_connects(&hosts);
+}
+
+#[test]
+fn the_fastest_link_carries_the_data_however_alike_the_addresses_are() {
+    let hosts = Host::pair();
+    // A second device on the same cable, whose two addresses have less in common than the first's.
+    for (host, number) in hosts.iter().zip([1, 200]) {
+        host.ip(&format!("link add second link {} type macvlan mode bridge", Host::DEVICE));
+        host.ip(&format!("address add 192.0.2.{number}/24 dev second"));
+        host.ip("link set second up");
+    }
+    for (megabits, wanted) in [("100000", "second"), ("1000", Host::DEVICE), ("-1", Host::DEVICE)] {
+        alone(|| {
+            mount_tiny(c"/sys/class/net");
+            for (device, speed) in [(Host::DEVICE, "1000"), ("second", megabits)] {
+                std::fs::create_dir(format!("/sys/class/net/{device}")).unwrap();
+                std::fs::write(format!("/sys/class/net/{device}/speed"), speed).unwrap();
+            }
+            across(&hosts, default_worker, |_, endpoint| {
+                ping(&endpoint, 8);
+                assert_eq!(endpoint.info().unwrap().lanes[0].device, wanted, "at {megabits} Mb/s");
+            });
+        });
+    }
 }
 
 #[test]

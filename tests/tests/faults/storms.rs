@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use rustix::process::{DumpableBehavior, Resource, set_dumpable_behavior};
 
-use crate::confine::{become_ordinary_user, limit, use_up_descriptors};
+use crate::confine::{become_ordinary_user, cap_descriptors, limit, use_up_descriptors};
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, deadline, finish, status};
 use crate::talk::{echo, failure, lanes, listen, meet, ping, ping_each_protocol, worker, worker_with};
@@ -29,7 +29,7 @@ fn storm(transport: Transport) -> usize {
     const CROWDS: usize = 4;
     const EACH: usize = 275;
     let server = Peer::start(|line| {
-        limit(Resource::Nofile, USUAL_LIMIT);
+        cap_descriptors(USUAL_LIMIT);
         let worker = worker_with(transport, &[("CONNECT_TIMEOUT", "2s")]);
         let (_bystander, healthy) = meet(&worker, transport, |_, endpoint| echo(&endpoint));
         ping(&healthy, 8);
@@ -45,7 +45,7 @@ fn storm(transport: Transport) -> usize {
     let door = String::from_utf8(server.line.hear()).unwrap().parse().unwrap();
     let crowds = [(); CROWDS].map(|()| {
         Peer::start(|line| {
-            limit(Resource::Nofile, USUAL_LIMIT);
+            cap_descriptors(USUAL_LIMIT);
             let worker = worker(transport);
             let clients: Vec<_> = (0..EACH).map(|_| worker.dial(door).unwrap()).collect();
             let sends: Vec<_> = clients.iter().map(|client| client.send(Tag(1), "hello")).collect();
@@ -132,7 +132,7 @@ fn stopped_workers(count: usize) -> (Peer, Vec<Address>) {
 fn no_descriptor_is_passed_to_a_stopped_peer() {
     alone(|| {
         become_ordinary_user();
-        limit(Resource::Nofile, USUAL_LIMIT);
+        cap_descriptors(USUAL_LIMIT);
         let (stopped, addresses) = stopped_workers(16);
         let dialers = [(); 24].map(|()| worker_with(Transport::Shm, &IMPATIENT));
         let dial_all =
@@ -155,13 +155,13 @@ fn peers_connect_when_no_descriptor_can_be_passed() {
             become_ordinary_user();
             let _in_flight = congest();
             let acceptor = Peer::start(|line| {
-                limit(Resource::Nofile, limits[0]);
+                cap_descriptors(limits[0]);
                 let worker = worker(Transport::Cma);
                 line.tell(&worker.address().to_bytes());
                 worker.probe(crate::talk::PING).wait();
                 echo(&worker.connect(&Address::from_bytes(&line.hear()).unwrap()).unwrap());
             });
-            limit(Resource::Nofile, limits[1]);
+            cap_descriptors(limits[1]);
             let endpoint = acceptor.line.connect(&worker(Transport::Cma));
             ping_each_protocol(&endpoint);
             assert!(lanes(&endpoint).starts_with("shm"));
@@ -191,7 +191,7 @@ fn loans_leave_room_for_as_many_peers_as_there_are_descriptors() {
             become_ordinary_user();
             let _in_flight = congest();
             let acceptors = Peer::start(|line| {
-                limit(Resource::Nofile, theirs);
+                cap_descriptors(theirs);
                 let workers = [(); PEERS].map(|()| worker(Transport::Shm));
                 workers.iter().for_each(|worker| line.tell(&worker.address().to_bytes()));
                 await_death();

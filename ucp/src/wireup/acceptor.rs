@@ -47,7 +47,7 @@ struct Listening {
 
 /// A non-blocking, close-on-exec stream socket.
 pub(crate) fn socket(domain: Domain) -> io::Result<Socket> {
-    Socket::new(domain, Type::STREAM.nonblocking(), None)
+    rucx_ucs::descriptors::with_room(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
 }
 
 /// An abstract name, so that nothing outlives the process.

@@ -19,8 +19,16 @@ use serde::{Deserialize, Serialize};
 /// The most that go with one frame.
 pub(crate) const MAX_DESCRIPTORS: usize = 16;
 
-/// How many more descriptors the process could open, counted no further than `enough`. It opens none itself.
+/// How many more descriptors the process could open, counted no further than `enough`. It opens none itself, but
+/// raises the soft limit if there are too few.
 pub(crate) fn count_free(enough: usize) -> usize {
+    match count_below_limit(enough) {
+        free if free < enough && rucx_ucs::descriptors::raise_limit() => count_below_limit(enough),
+        free => free,
+    }
+}
+
+fn count_below_limit(enough: usize) -> usize {
     const AT_ONCE: i32 = 128;
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok());
     let (mut end, mut free): (i32, _) = (limit.unwrap_or(i32::MAX), 0);

@@ -1,5 +1,6 @@
 //! The ways in which a peer might be reached, quickest first, and why the others cannot be.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
@@ -130,7 +131,8 @@ impl Site {
         (routes, rejected)
     }
 
-    /// Loopback within one host; then the peer's addresses, those most like one of ours first, and link-local last.
+    /// Loopback within one host; then the peer's addresses, by the speed of our link to each and then by how like one
+    /// of ours they are; and link-local last.
     fn sockets_of(&self, to: &Contents, reach: Reach, is_here: bool) -> Vec<SocketAddr> {
         let (Some(network), Some(port)) = (&self.context.network, to.port) else { return Vec::new() };
         // A fabric's socket carries no data, so it may take any device.
@@ -143,7 +145,9 @@ impl Site {
         let ours: Vec<_> =
             if any_device { network.all_addresses().collect() } else { network.addresses().collect() };
         let likeness = |host: &IpAddr| ours.iter().map(|ours| common_prefix(*ours, *host)).max();
-        routed.sort_by_cached_key(|host| std::cmp::Reverse(likeness(host)));
+        // Speed matters only for data, and only where loopback will not carry that.
+        let speed = |host: &IpAddr| (!any_device && !is_here).then(|| network.speed_towards(*host)).flatten();
+        routed.sort_by_cached_key(|host| Reverse((speed(host).map(|speed| speed.0 as u64), likeness(host))));
         let routed = network.loopbacks().take(is_here.into()).chain(routed);
         let mut sockets: Vec<_> = routed.map(|host| SocketAddr::new(host, port)).collect();
         for link in network.links(any_device).take(MAX_LINKS) {

@@ -9,7 +9,7 @@ use nix::sys::socket::sockopt::PeerCredentials;
 use rucx_ucs::config::Config;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::identity::Pid;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Error, Result, Status, descriptors};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
@@ -31,9 +31,9 @@ pub struct Credentials {
 }
 
 impl Control {
-    /// Takes over a non-blocking, close-on-exec socket.
+    /// Takes over a non-blocking, close-on-exec socket, whose number may change.
     pub fn new(socket: Socket) -> Control {
-        Control(Fd::new(socket))
+        Control(Fd::new(descriptors::place(socket.into()).into()))
     }
 
     /// The socket itself.

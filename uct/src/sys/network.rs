@@ -1,6 +1,7 @@
 //! This host's IP addresses, as `UCX_NET_DEVICES` limits them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::sync::OnceLock;
 use std::{fs, io};
 
 use nix::ifaddrs::getifaddrs;
@@ -23,6 +24,8 @@ struct Entry {
     allowed: bool,
     /// Only a link-local address has one.
     scope: Option<Scope>,
+    /// Read on first use, since a card's driver may be slow to answer.
+    speed: OnceLock<Option<Bandwidth>>,
 }
 
 /// This host's number for the link on which a link-local address is meant.
@@ -47,7 +50,10 @@ impl Network {
                     None => (raw.as_sockaddr_in()?.ip().into(), None),
                 };
                 let scope = scope.filter(|_| Network::is_link_local(address));
-                Some(Entry { allowed: allowed.allows(&device, &[]), device, address, scope })
+                // What a tunnel reports is made up.
+                let is_tunnel = interface.flags.contains(InterfaceFlags::IFF_POINTOPOINT);
+                let speed = if is_tunnel { OnceLock::from(None) } else { OnceLock::new() };
+                Some(Entry { allowed: allowed.allows(&device, &[]), device, address, scope, speed })
             },
         );
         Ok(Network(entries.collect()))
@@ -95,6 +101,18 @@ impl Network {
     /// The device that has `address`.
     pub fn device_of(&self, address: IpAddr) -> Option<&str> {
         self.0.iter().find(|entry| entry.address == address).map(|entry| entry.device.as_str())
+    }
+
+    /// The speed of the device by which the kernel would reach `host`, if that is allowed and reports one.
+    pub fn speed_towards(&self, host: IpAddr) -> Option<Bandwidth> {
+        const ANY_PORT: u16 = 9;
+        let any =
+            if host.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        // Connecting a datagram socket looks the route up, and sends nothing.
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        let source = socket.connect((host, ANY_PORT)).and_then(|()| socket.local_addr()).ok()?.ip();
+        let entry = self.0.iter().find(|entry| entry.address == source && entry.allowed)?;
+        *entry.speed.get_or_init(|| Network::speed(&entry.device))
     }
 
     /// The speed that a device reports, if it does.
