@@ -43,8 +43,11 @@ static RMA_RELAXED_ORDER: Setting<bool> = Setting::new(
     "Let consecutive puts, or consecutive gets, take effect in any order if they do not overlap and no fence is \
      between them. Two processes on one host can then share the copying of many short ones.",
 );
-static MAX_RNDV_RAILS: Setting<usize> =
-    Setting::new("MAX_RNDV_RAILS", "2", "The most RDMA devices that share one large message, from 1 to 4.");
+static MAX_RNDV_RAILS: Setting<usize> = Setting::new(
+    "MAX_RNDV_RAILS",
+    "2",
+    "The most RDMA devices that share one large message, put or get, from 1 to 4.",
+);
 /// The size from which a message waits for its receiver.
 pub static RNDV_THRESH: Setting<ByLocality<Auto<Size>>> = Setting::new(
     "RNDV_THRESH",

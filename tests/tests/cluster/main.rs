@@ -2,4 +2,5 @@
 //! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
 
 mod devices;
+mod registration;
 mod rig;

@@ -26,6 +26,7 @@ pub(crate) mod racing;
 pub(crate) mod rdma;
 pub(crate) mod replies;
 pub(crate) mod send;
+pub(crate) mod stripes;
 
 pub(crate) use self::connection::{Connection, Tally, Wants};
 pub(crate) use self::cx::Cx;
@@ -34,7 +35,7 @@ pub use self::events::SHORT_MESSAGE;
 pub(crate) use self::events::{QueuedEvent, Short};
 pub(crate) use self::ifaces::{Ifaces, Lane};
 pub(crate) use self::inflow::{Inflow, Payload, Sink};
-pub(crate) use self::link::{Link, Rails};
+pub(crate) use self::link::{Link, Rail, Rails};
 pub(crate) use self::one_sided::{MAX_REPLY, REPLY_WINDOW};
 pub(crate) use self::rdma_op::RdmaOp;
 pub(crate) use self::send_queue::Turn;

@@ -6,7 +6,7 @@ use std::slice;
 use rucx_ucs::Result;
 use rucx_uct::{Endpoint, Piece, Posted, Rma, Span, Target, TransferToken, Work};
 
-/// What a device is to do. Its memory is part of a request's buffer.
+/// What a device is to do. Its memory is part of a request's buffer, or is kept by its protocol for as long.
 #[derive(Clone, Copy)]
 pub(crate) enum DeviceWork {
     Read(Piece),

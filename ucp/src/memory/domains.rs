@@ -7,6 +7,7 @@ use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::gpu::Pinnable;
 use rucx_uct::{Domain, DomainFlags, Domains, GpuRole, Span, Unavailable};
 
+use super::handles::Handles;
 use super::table::Regions;
 use crate::tuning::AtomicMode;
 use crate::types::{ContextId, IfaceId};
@@ -14,6 +15,8 @@ use crate::types::{ContextId, IfaceId};
 pub(crate) struct Memory {
     pub id: ContextId,
     pub regions: Regions,
+    /// Of the regions that a device may register.
+    pub(super) handles: Handles,
     /// The device that runs the atomics on these regions, unless processors do.
     pub atomic_device: Option<IfaceId>,
     /// Brings the program's threads to close the idle mappings of GPU memory that only they may close.
@@ -31,6 +34,7 @@ impl Memory {
         Ok(Memory {
             id: ContextId(identity::random()?),
             regions: Regions::default(),
+            handles: Handles::default(),
             atomic_device: atomic_device.map(|index| IfaceId(index as u8)),
             remind,
             domains,

@@ -13,7 +13,7 @@ use super::domains::Memory;
 use super::gpu_region::{GpuPart, GpuRegion};
 use super::table::{Backing, Entry};
 use crate::access::{Access, Bounds};
-use crate::datatype::{Memh, extent};
+use crate::datatype::{Memh, Tenure, extent, widest};
 use crate::types::{IfaceId, RegionId};
 use crate::wire::{KEY, PackedKey};
 
@@ -27,7 +27,6 @@ pub struct Region {
     is_allocated: bool,
     packed_key: Vec<u8>,
     memh: Option<Memh>,
-    _pins: Vec<rucx_uct::registration::Region>,
 }
 
 impl Region {
@@ -98,16 +97,14 @@ impl Region {
         let entry = Entry { memory, bounds, gpu, guests: Default::default(), _pinnable, backing };
         context.regions.insert(id, entry);
         let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
-        Ok(Region {
-            context: context.clone(),
-            id,
-            memory,
-            memory_type,
-            is_allocated,
-            packed_key,
-            memh: (located.is_none() && context.domains().iter().any(registers)).then(|| Memh::new(memory)),
-            _pins: pinned.pins,
-        })
+        let memh = (!pinned.pins.is_empty() || located.is_none() && context.domains().iter().any(registers))
+            .then(|| Memh::new(memory, pinned.pins));
+        if let Some(memh) = memh.as_ref().filter(|_| located.is_none() && context.domains().iter().any(pins))
+        {
+            let tenure = if is_allocated { Tenure::Assured } else { Tenure::Unknown };
+            context.handles.insert(id, memory, memh.clone(), tenure);
+        }
+        Ok(Region { context: context.clone(), id, memory, memory_type, is_allocated, packed_key, memh })
     }
 
     pub(crate) fn backed_by(context: &Arc<Memory>, backing: Backing, access: Access) -> Result<Region> {
@@ -170,14 +167,22 @@ impl Drop for Region {
     fn drop(&mut self) {
         // In a forked child, a thread that no longer exists may hold the lock.
         if self.context.check_ours().is_ok() {
+            if let Some(memh) = &self.memh {
+                self.context.handles.remove(self.id, self.memory);
+                memh.close();
+            }
             drop(self.context.regions.remove(self.id));
         }
     }
 }
 
+fn pins(domain: &Arc<Domain>) -> bool {
+    domain.gpu_role().is_none() && domain.registry().is_some()
+}
+
 fn registers(domain: &Arc<Domain>) -> bool {
-    domain.gpu_role().is_none()
-        && (domain.registry().is_some() || domain.query().is_ok_and(|attr| attr.reg_cost != Cost::FREE))
+    pins(domain)
+        || (domain.gpu_role().is_none() && domain.query().is_ok_and(|attr| attr.reg_cost != Cost::FREE))
 }
 
 /// A key has room for no more.
@@ -186,7 +191,7 @@ const MAX_DEVICES: usize = 12;
 /// A region's registrations, and what they add to its key.
 #[derive(Default)]
 struct Pins {
-    pins: Vec<registration::Region>,
+    pins: Vec<(IfaceId, registration::Region)>,
     /// Each device's label and remote key.
     keys: Vec<(String, Vec<u8>)>,
     /// The label of the device that runs all its atomics, unless processors do.
@@ -202,7 +207,8 @@ fn pin_region(context: &Memory, memory: Span, access: Access) -> Result<Pins> {
     if memory.is_empty() || rights.is_empty() {
         return Ok(pinned);
     }
-    let mut attributes = Attributes::new(&buffers, rights);
+    // Our own transfers use it too.
+    let mut attributes = Attributes::new(&buffers, widest(rights));
     // A cached registration would let a stale key write to whatever has the memory next.
     attributes.unshared = true;
     let atomic_device = context.atomic_device.filter(|_| access == Access::all());
@@ -219,7 +225,7 @@ fn pin_region(context: &Memory, memory: Span, access: Access) -> Result<Pins> {
             .and_then(|pin| Ok((pin.authorize(buffers[0], rights)?, pin)))
         {
             Ok((keys, pin)) => {
-                pinned.pins.push(pin);
+                pinned.pins.push((IfaceId(index as u8), pin));
                 pinned.keys.push((context.label(IfaceId(index as u8)), keys.remote.to_le_bytes().into()));
                 pinned.atomics = pinned.atomics.or(runs_atomics.then(|| context.label(IfaceId(index as u8))));
             }

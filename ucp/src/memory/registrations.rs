@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use rucx_ucs::Status;
-use rucx_uct::registration::{Access, Region, Registry};
+use rucx_uct::registration::{Access, Extent, Region, Registry};
 use rucx_uct::{Piece, Span};
 
 use super::domains::Memory;
-use crate::datatype::{Buffer, extent};
+use crate::datatype::{Buffer, Tenure, extent};
 use crate::types::IfaceId;
 
 /// Keeps a buffer registered.
@@ -16,45 +15,66 @@ pub(crate) enum Pin {
     OfHandle(#[expect(dead_code, reason = "it is held")] Arc<Region>),
 }
 
-/// By interface. They are the worker's own, so that a hit contends with no other worker.
-pub(crate) struct Registrations(Vec<Option<Registry>>);
+/// A shorter buffer is copied more quickly than its registration is looked for.
+const WORTH_FINDING: usize = 8 << 10;
+
+/// What keeps a buffer registered already.
+pub(crate) enum Keeper {
+    Region,
+    Cache,
+}
+
+pub(crate) struct Registrations {
+    /// By interface. They are the worker's own, so that a hit contends with no other worker.
+    registries: Vec<Option<Registry>>,
+    memory: Arc<Memory>,
+}
 
 impl Registrations {
-    pub fn new(memory: &Memory) -> Registrations {
+    pub fn new(memory: &Arc<Memory>) -> Registrations {
         let of_device = |domain: &Arc<rucx_uct::Domain>| {
             domain.registry().filter(|_| domain.gpu_role().is_none()).map(Registry::sibling)
         };
-        Registrations(memory.domains().iter().map(of_device).collect())
+        Registrations { registries: memory.domains().iter().map(of_device).collect(), memory: memory.clone() }
     }
 
     pub fn of(&self, iface: IfaceId) -> Option<&Registry> {
-        self.0.get(iface.index())?.as_ref()
+        self.registries.get(iface.index())?.as_ref()
     }
 
-    /// Registers the first `len` bytes of a buffer: by its handle, or through the cache. Whoever is refused copies
-    /// instead, and the registry logs the remedy.
+    /// What would spare a long buffer its registration with a device.
+    #[inline]
+    pub fn keeper(&self, iface: IfaceId, buffer: Span, access: Access) -> Option<Keeper> {
+        let registry = self.of(iface).filter(|_| buffer.len() >= WORTH_FINDING)?;
+        match self.memory.handles.covering(buffer) {
+            Some(_) => Some(Keeper::Region),
+            None => registry.holds(extent(buffer), access).then_some(Keeper::Cache),
+        }
+    }
+
+    /// Registers the first `len` bytes of a buffer: by a region that covers it, or through the cache. Whoever is
+    /// refused copies instead, and the registry logs the remedy.
     pub fn pin(&self, iface: IfaceId, buffer: &Buffer, len: usize, access: Access) -> Option<(Piece, Pin)> {
         let (registry, span) = (self.of(iface)?, buffer.contiguous()?.take(len).span());
-        let register = |extent| {
-            registry
-                .register(extent, access)
-                .map_err(|error| Status::because(error.status(), error.to_string()))
+        let register = |extent: Extent, access| {
+            let refused = |error: &_| rucx_ucs::debug!("not registering {} bytes: {error}", extent.len);
+            registry.register(extent, access).inspect_err(refused).ok()
         };
         let piece = |pin: &Region| pin.authorize(extent(span), access).ok().map(|keys| Piece { span, keys });
+        let given = buffer.memh().map(|memh| (memh.clone(), Tenure::Assured));
+        let handle = given.or_else(|| self.memory.handles.covering(span));
         // The whole region may be too much to pin, where this part is not.
-        if let Some(pin) = buffer.memh().and_then(|memh| memh.pin(iface, access, register).ok()) {
+        if let Some(pin) = handle.and_then(|(memh, tenure)| memh.pin(iface, access, tenure, register)) {
             return Some((piece(&pin)?, Pin::OfHandle(pin)));
         }
-        let pin = register(extent(span))
-            .inspect_err(|error| rucx_ucs::debug!("copying {len} bytes: {error}"))
-            .ok()?;
+        let pin = register(extent(span), access)?;
         Some((piece(&pin)?, Pin::Cached(pin)))
     }
 
     /// Registers `memory` for reading and for writing, with each device that will have it.
     pub fn pin_everywhere(&self, memory: Span) -> Vec<Region> {
         let uses = self
-            .0
+            .registries
             .iter()
             .flatten()
             .flat_map(|registry| [(registry, Access::READ), (registry, Access::WRITE)]);

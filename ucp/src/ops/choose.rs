@@ -1,10 +1,11 @@
 //! Making a table's key for a request, and following the table.
 
 use rucx_ucs::Status;
+use rucx_uct::registration::Access;
 
 use crate::conn::{Cx, Link, ending};
 use crate::datatype::{Buffer, extent};
-use crate::memory::Registrations;
+use crate::memory::{Keeper, Registrations};
 use crate::proto::Step;
 use crate::select::{Local, Operation, Plan, Registration, SelectKey};
 use crate::types::RequestId;
@@ -15,7 +16,7 @@ pub(super) fn key(op: Operation, buffer: &Buffer, link: &Link, registrations: &R
     let usual = SelectKey::of(op);
     match buffer.contiguous() {
         Some(_) if link.registers() => {
-            SelectKey { registration: registration(buffer, link, registrations), ..usual }
+            SelectKey { registration: registration(op, buffer, link, registrations), ..usual }
         }
         Some(_) => usual,
         None => SelectKey { local: if buffer.is_on_gpu() { Local::Gpu } else { Local::Pieces }, ..usual },
@@ -23,14 +24,25 @@ pub(super) fn key(op: Operation, buffer: &Buffer, link: &Link, registrations: &R
 }
 
 #[inline(never)]
-fn registration(buffer: &Buffer, link: &Link, registrations: &Registrations) -> Registration {
-    match (registrations.of(link.messages.iface), buffer.contiguous()) {
-        _ if buffer.memh().is_some() => Registration::Given,
-        (Some(registry), Some(memory)) if registry.is_uncacheable(extent(memory.span())) => {
-            Registration::Uncached
-        }
-        (Some(registry), _) => Registration::of_miss_rate(registry.miss_rate()),
-        (None, _) => Registration::Cached,
+fn registration(op: Operation, buffer: &Buffer, link: &Link, registrations: &Registrations) -> Registration {
+    let iface = link.messages.iface;
+    let (registry, memory) = match (registrations.of(iface), buffer.contiguous()) {
+        _ if buffer.memh().is_some() => return Registration::Given,
+        (Some(registry), Some(memory)) => (registry, memory.span()),
+        _ => return Registration::Cached,
+    };
+    let keeper = |access| registrations.keeper(iface, memory, access);
+    // A put and a get share their table.
+    let keeper = match op {
+        Operation::Fetch => keeper(Access::READ),
+        Operation::PutGet => keeper(Access::WRITE).or_else(|| keeper(Access::READ)),
+        _ => keeper(Access::REMOTE_READ),
+    };
+    match keeper {
+        Some(Keeper::Region) => Registration::Given,
+        Some(Keeper::Cache) => Registration::Held,
+        None if registry.is_uncacheable(extent(memory)) => Registration::Uncached,
+        None => Registration::of_miss_rate(registry.miss_rate()),
     }
 }
 

@@ -22,6 +22,7 @@ table::protocols! {
     rma_mapped::Mapped,
     rma_ipc::Ipc,
     rma_device::Device,
+    rma_striped::Striped,
     eager::Eager,
     rma_am::Messages,
     rma_cma::Cma,

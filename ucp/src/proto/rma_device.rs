@@ -1,6 +1,7 @@
 //! `rdma-copy`, `rdma-zero-copy` and `rdma-atomic`: a device reaches the peer's registered memory.
 //!
-//! Puts and gets take the rail that carries the messages, and wait for earlier one-sided messages.
+//! Puts and gets take the rail that carries the messages, and wait for earlier one-sided messages. Those that
+//! take several rails are in `rma_striped.rs`.
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};

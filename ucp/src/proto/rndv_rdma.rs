@@ -2,19 +2,18 @@
 //!
 //! Whenever either side cannot, for want of a registration or of a rail, the table chooses again.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::{Result, Status};
 use rucx_uct::registration::Access;
-use rucx_uct::{Piece, Target};
 use rustc_hash::FxHashMap;
 
 use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, Offering};
-use crate::conn::{Cx, Payload, RdmaOp, ending, rdma, send};
+use crate::conn::stripes::{self, Stripes};
+use crate::conn::{Cx, Payload, Rail, RdmaOp, ending, rdma, send};
 use crate::memory::{DeviceWork, Pin};
 use crate::request::{Request, Stage};
 use crate::select::{
@@ -25,8 +24,6 @@ use crate::types::{ConnId, Protocol, RequestId};
 use crate::wire::{MAX_RAILS, Message, Offer, RailKeys, Rts};
 
 const RDMA: Protocol = Protocol::named("rendezvous-rdma");
-/// Stripes begin at multiples of this, so that no packet but the last is short.
-const STRIPE_UNIT: usize = 4096;
 
 type Pins = ArrayVec<Pin, MAX_RAILS>;
 
@@ -47,7 +44,7 @@ struct Exposed {
 struct Read {
     conn: ConnId,
     send: RequestId,
-    _pins: Pins,
+    stripes: Stripes,
     /// The pieces of work that have yet to end.
     left: usize,
     has_failed: bool,
@@ -71,18 +68,6 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
     )
 }
 
-/// Cuts `len` bytes in proportion to `speeds`.
-fn stripes(len: usize, speeds: [f64; MAX_RAILS]) -> [Range<usize>; MAX_RAILS] {
-    let edge = |slot: usize| match speeds[slot..].iter().sum::<f64>() {
-        0.0 => len,
-        later => {
-            let earlier: f64 = speeds[..slot].iter().sum();
-            ((len as f64 * earlier / (earlier + later)) as usize).next_multiple_of(STRIPE_UNIT).min(len)
-        }
-    };
-    std::array::from_fn(|slot| edge(slot)..edge(slot + 1))
-}
-
 impl Rdma {
     fn expose(&mut self, cx: &Cx, id: RequestId, plan: Plan) -> Option<RailKeys> {
         let Request { conn, buffer, .. } = cx.requests.get(id).filter(|send| send.buffer.len() > 0)?;
@@ -103,41 +88,18 @@ impl Rdma {
 
     /// `None` if nothing was started.
     fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, plan: Plan) -> Option<()> {
-        let (Some(Offer::Keys(keys)), &Request { conn, end: len, ref buffer, .. }) =
-            (rts.offer, cx.requests.get(id)?)
-        else {
-            return None;
-        };
-        let (rails, mut speeds) = (cx.link(conn)?.rails.as_ref()?, [0.0; MAX_RAILS]);
-        for (slot, rail) in rails.each().filter(|(slot, _)| keys.get(*slot).is_some()) {
-            speeds[slot] = rail.model.attr.bandwidth.0;
-        }
-        let (stripes, mut readers, mut pins) =
-            (stripes(len, speeds), ArrayVec::<_, MAX_RAILS>::new(), Pins::new());
-        for (slot, rail) in rails.each().filter(|(slot, _)| speeds[*slot] > 0.0 && !stripes[*slot].is_empty())
-        {
-            // The whole buffer, so that another cut of it is a hit too.
-            let (whole, pin) = cx.registrations.pin(rail.lane.iface, buffer, len, Access::READ)?;
-            readers.push((
-                rail.lane,
-                whole,
-                keys.get(slot)?,
-                stripes[slot].clone(),
-                rail.model.attr.transfers?.pinned.max.max(1),
-            ));
-            pins.push(pin);
-        }
-        self.reads.try_reserve(1).ok().filter(|()| !readers.is_empty())?;
-        let read = Read { conn, send: rts.send, _pins: pins, left: 0, has_failed: false, is_revoked: false };
+        let (Some(Offer::Keys(keys)), conn) = (rts.offer, cx.requests.get(id)?.conn) else { return None };
+        // A rail that is on offer need not be worth a registration of ours.
+        let is_chosen_offered = (0..MAX_RAILS).any(|slot| plan.uses_rail(slot) && keys.get(slot).is_some());
+        let key = |slot, _: &Rail| keys.get(slot).filter(|_| plan.uses_rail(slot) || !is_chosen_offered);
+        let stripes = stripes::cut(cx, id, rts.address, Access::READ, key)?;
+        self.reads.try_reserve(1).ok()?;
+        let read = Read { conn, send: rts.send, stripes, left: 0, has_failed: false, is_revoked: false };
         let read = self.reads.entry(id).or_insert(read);
         cx.requests.get_mut(id)?.stage = Stage::Running;
-        for (lane, whole, key, stripe, longest) in readers {
-            for start in stripe.clone().step_by(longest) {
-                let work = DeviceWork::Read(Piece {
-                    span: whole.span.take(stripe.end).skip(start).take(longest),
-                    ..whole
-                });
-                let at = Target { address: rts.address.offset(start), key };
+        for stripe in &read.stripes {
+            for (piece, at) in stripe.pieces() {
+                let (lane, work) = (stripe.lane, DeviceWork::Read(piece));
                 if let Err(error) =
                     rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: None, lane, work, at, request: id })
                 {
@@ -324,16 +286,5 @@ mod tests {
     fn registration_cost_decides_between_copying_and_each_set_of_devices() {
         assert_eq!(choices(vec![rail("a", 500.0), rail("b", 1000.0)]), ["0 copy", "1000 a", "4000 a+b"]);
         assert_eq!(choices(vec![rail("a", 5000.0), rail("b", 1000.0)]), ["0 copy", "2000 b", "20000 a+b"]);
-    }
-
-    #[test]
-    fn stripes_cover_a_message_in_proportion_to_the_speeds() {
-        const K: usize = 1024;
-        let lens = |len, speeds| stripes(len, speeds).map(|stripe| stripe.len());
-        assert_eq!(stripes(400 * K + 1, [3.0, 0.0, 1.0, 0.0])[2], 300 * K..400 * K + 1);
-        assert_eq!(lens(400 * K + 1, [3.0, 0.0, 1.0, 0.0]), [300 * K, 0, 100 * K + 1, 0]);
-        assert_eq!(lens(64 * K, [1e9; 4]), [16 * K; 4]);
-        assert_eq!(lens(100, [1.0, 1.0, 0.0, 0.0]), [100, 0, 0, 0]);
-        assert_eq!(lens(9 * K, [0.0, 0.0, 0.0, 5.0]), [0, 0, 0, 9 * K]);
     }
 }

@@ -41,14 +41,17 @@ impl<'a> Registers<'a> {
 
     /// Nothing is known of the peer's buffer, so that is taken to be of the usual kind.
     pub fn cost(self, registration: Registration) -> Cost {
-        let far = |lane: &LaneModel| {
-            if matches!(self, Registers::BothEnds(_)) {
-                lane.registering(Registration::Cached)
-            } else {
-                Cost::FREE
+        let on_all = |it| self.lanes().iter().fold(Cost::FREE, |sum, lane| sum + lane.registering(it));
+        let far = match (self, registration) {
+            // An offer then costs us nothing, and the peer takes only the rails that pay at its end. Its buffer may
+            // well lie in a region too, and so need no cache.
+            (Registers::BothEnds([first, ..]), Registration::Given | Registration::Held) => {
+                first.looking_up(Registration::Cached)
             }
+            (Registers::BothEnds(_), _) => on_all(Registration::Cached),
+            _ => Cost::FREE,
         };
-        self.lanes().iter().fold(Cost::FREE, |sum, lane| sum + lane.registering(registration) + far(lane))
+        on_all(registration) + far
     }
 }
 

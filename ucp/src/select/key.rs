@@ -83,8 +83,10 @@ pub enum Registration {
     SomeMisses = 4,
     /// The same, half of the time.
     ManyMisses = 8,
-    /// Nothing, since it has a memory handle.
+    /// Nothing, since it has a memory handle, or lies in a region.
     Given = 0,
+    /// A lookup in the cache, which holds it for the first rail.
+    Held = 32,
     /// The whole `reg_cost`, each time.
     Uncached = 16,
     /// It has been tried, and refused.
@@ -103,7 +105,11 @@ impl Registration {
     }
 
     pub(crate) fn miss_rate(self) -> f64 {
-        f64::from(self as u8) / 16.0
+        match self {
+            // A buffer that has come again will do so often, and a further rail misses only once.
+            Registration::Held => 1.0 / 256.0,
+            _ => f64::from(self as u8) / 16.0,
+        }
     }
 }
 
@@ -206,6 +212,7 @@ impl SelectKey {
             }
             Registration::ManyMisses => Some(("many-misses", "when half of registrations miss the cache")),
             Registration::Given => Some(("memh", "with a memory handle")),
+            Registration::Held => Some(("held", "when the cache holds the buffer")),
             Registration::Uncached => Some(("uncached", "when registrations are not cached")),
             Registration::Refused => Some(("unregistered", "when registration is refused")),
         };

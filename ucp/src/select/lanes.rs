@@ -28,8 +28,13 @@ impl LaneModel {
         match registration {
             Registration::Given => Cost::FREE,
             _ if !self.is_cached || registration == Registration::Uncached => self.reg_cost,
-            _ => self.reg_cost * registration.miss_rate() + HIT,
+            _ => self.looking_up(registration),
         }
+    }
+
+    /// The same, if there were a cache.
+    pub fn looking_up(&self, registration: Registration) -> Cost {
+        self.reg_cost * registration.miss_rate() + HIT
     }
 }
 

@@ -91,7 +91,8 @@ impl TestBuffer {
 
     pub fn lend(&self, layout: Layout, is_sent: bool) -> Buffer {
         let (whole, third) = (self.0.span(), self.0.len() / 3);
-        let (pieces, memh) = ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole));
+        let (pieces, memh) =
+            ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole, Vec::new()));
         let data = match layout {
             Layout::Whole => Data::Bytes(whole),
             Layout::Pieces => Data::Pieces(&pieces),

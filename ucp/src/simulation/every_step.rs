@@ -4,7 +4,7 @@ use rucx_uct::sim::{Count, Counters, Spec};
 
 use super::buffer::Layout;
 use super::model::Way;
-use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
+use super::setup::{Setup, is_thorough, narrow, second_rail, striping_rails, verbs};
 use super::story::Fault;
 use super::world::{Form, World};
 use crate::access::AtomicOp;
@@ -77,6 +77,18 @@ const PUT_AND_GET: Program = ("put and get", |world, len| {
     world.put(OUT, 0, len, Form::Single);
     world.get(OUT, 0, len, Form::Single);
     world.put(OUT, 1, SHORT, Form::Single);
+    world.flush(OUT, false);
+    world.run();
+});
+
+/// Each short one takes the first rail, and falls on what its neighbours move by the last.
+const CROSSING: Program = ("short and long on the same bytes", |world, len| {
+    world.put(OUT, len - SHORT, SHORT, Form::Single);
+    world.put(OUT, 0, len, Form::Single);
+    world.get(OUT, len - SHORT, SHORT, Form::Single);
+    world.put(OUT, len - 2 * SHORT, SHORT, Form::Single);
+    world.get(OUT, 0, len, Form::Single);
+    world.put(OUT, len - SHORT, SHORT, Form::Single);
     world.flush(OUT, false);
     world.run();
 });
@@ -286,6 +298,14 @@ fn rendezvous_rdma() {
 fn rendezvous_rdma_on_two_rails() {
     let proof = by("rendezvous-rdma", "rail", |all| all.read);
     sweep(rendezvous([verbs(), second_rail()], "get"), 32_000, &[EXPECTED, FLUSHED], proof);
+}
+
+#[test]
+fn one_sided_on_two_rails() {
+    for late in [0, 1] {
+        let proof = by("rdma-zero-copy", "rail", |all| all.write);
+        sweep(Setup::new(striping_rails(late)), 20_000, &[CROSSING, LISTS, ATOMICS], proof);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use rucx_uct::sim::Spec;
 
 use super::buffer::Layout;
 use super::model::Way;
-use super::setup::{Setup, is_thorough, narrow, second_rail, verbs};
+use super::setup::{Setup, is_thorough, narrow, second_rail, striping_rails, verbs};
 use super::story::Fault;
 use super::world::{Form, World};
 use crate::access::AtomicOp;
@@ -128,6 +128,11 @@ fn with_little_room_for_unexpected_messages() {
 fn over_two_devices() {
     let protocols = ["inline", "copy", "rendezvous-rdma", "rdma-copy", "rdma-zero-copy", "rdma-atomic"];
     mix(Setup::new([verbs(), second_rail()]).with("ATOMIC_MODE", "device"), &protocols);
+}
+
+#[test]
+fn over_two_devices_that_share_puts_and_gets() {
+    [0, 1].into_iter().for_each(|late| mix(Setup::new(striping_rails(late)), &["rdma-zero-copy"]));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rucx_ucs::config::Config;
-use rucx_ucs::cost::Cost;
+use rucx_ucs::cost::{Cost, Seconds};
 use rucx_uct::sim::{Conditions, Spec};
 
 use super::area::Areas;
@@ -83,6 +83,17 @@ pub fn verbs() -> Spec {
 /// A further one, whose failure shows only in the work that it is given.
 pub fn second_rail() -> Spec {
     Spec { name: "rail".into(), reports_closing: false, ..verbs() }
+}
+
+/// Two devices so slow that a put or a get of 8 KiB takes both. The one of index `late` is far behind the other.
+pub fn striping_rails(late: usize) -> [Spec; 2] {
+    let mut rails = [verbs(), second_rail()];
+    for transfers in rails.iter_mut().filter_map(|rail| rail.attr.transfers.as_mut()) {
+        (transfers.pinned.cost.per_byte, transfers.copied.cost.per_byte) =
+            (Seconds::nanos(1.0), Seconds::nanos(2.0));
+    }
+    rails[late].conditions.delay = Duration::from_micros(50);
+    rails
 }
 
 /// Has a message of `len` bytes leave and arrive in parts, and everything spend a step on its way.
