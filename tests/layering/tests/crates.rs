@@ -128,6 +128,7 @@ fn ucp() {
             "api/parcel.rs",
             "api/scope.rs",
             "collections/paged.rs",
+            "collections/sparse.rs",
             "datatype/buffer.rs",
             "datatype/heap_buf.rs",
             "datatype/pool.rs",

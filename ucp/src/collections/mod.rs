@@ -4,8 +4,10 @@ mod hash_list;
 mod paged;
 mod queue;
 mod slab;
+mod sparse;
 
 pub(crate) use self::hash_list::{HashList, mix};
 pub(crate) use self::paged::{List, Map, Paged, no_memory};
 pub(crate) use self::queue::try_push;
 pub(crate) use self::slab::{Always, Id, KEPT_SLOTS, Slab, ids};
+pub(crate) use self::sparse::Sparse;

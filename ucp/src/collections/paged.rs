@@ -25,6 +25,11 @@ unsafe impl Allocator for Paged {
         Global.allocate(layout)
     }
 
+    /// The default would write the zeros, and so take the pages.
+    fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        Global.allocate_zeroed(layout)
+    }
+
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
         let page = rustix::param::page_size();
         let skipped = start.align_offset(page);

@@ -13,6 +13,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::channels::Leads;
 use super::connection::{Connection, Wants};
 use super::endpoint::{Endpoint, Sent};
+use super::endpoint_table::EndpointTable;
 use super::events::Events;
 use super::ifaces::Ifaces;
 use super::link::Link;
@@ -83,7 +84,7 @@ pub(crate) struct Cx {
     /// The connections that were, or can be, reached by their address.
     pub(super) by_worker: HashMap<WorkerId, ConnId>,
     pub(super) leads: Leads,
-    pub endpoints: Slab<EndpointId, Endpoint, Always<Endpoint>>,
+    pub endpoints: EndpointTable,
     pub requests: Requests,
     pub budget: Budget,
     /// Holds a flood of payloads that wait for the owner.
@@ -127,7 +128,7 @@ impl Cx {
             conns: Slab::default(),
             by_worker: HashMap::new(),
             leads: Leads::default(),
-            endpoints: Slab::default(),
+            endpoints: EndpointTable::default(),
             requests: Requests::default(),
             pool: Pool::default(),
             events: Events::default(),
@@ -161,7 +162,7 @@ impl Cx {
         Ok(self.conns.insert(conn))
     }
 
-    /// The connection to a worker, which need not be open.
+    /// The connection to a worker, which need not be open. Making it wakes the dormant endpoints to that.
     pub fn conn_to(&mut self, profile: &Profile) -> Result<ConnId> {
         if let Some(&id) = self.by_worker.get(&profile.worker) {
             return Ok(id);
@@ -170,8 +171,14 @@ impl Cx {
         let mut conn = Connection::default();
         (conn.profile, conn.is_self) = (Some(profile.clone()), profile.worker == self.worker);
         conn.next_channel = self.leads.take(profile.worker);
-        conn.queue.closed.insert(Channel::default()..conn.next_channel);
+        let first = self.endpoints.dormant_channels(profile.worker).last().unwrap_or(conn.next_channel);
+        conn.queue.closed.insert(Channel::default()..first);
+        let waking = self.endpoints.prepare_to_wake(profile.worker, &mut conn)?;
+        self.lists.due_endpoints.try_reserve(self.endpoints.count_awake() + waking)?;
         let id = self.add_conn(conn)?;
+        if let Some(conn) = self.conns.get_mut(id) {
+            self.endpoints.wake(profile.worker, id, conn);
+        }
         self.by_worker.insert(profile.worker, id);
         Ok(id)
     }
@@ -186,7 +193,27 @@ impl Cx {
         self.conns.get_mut(id)?.link.as_mut()
     }
 
-    /// An endpoint that the program has not closed.
+    /// Lets `read` see an endpoint that the program is about to use, and so wakes it if it is dormant.
+    #[inline(always)]
+    pub fn using<T>(&mut self, ep: EndpointId, read: impl FnOnce(&Endpoint) -> T) -> Result<T> {
+        match self.endpoints.get(ep).filter(|endpoint| endpoint.closing.is_none()) {
+            Some(endpoint) => Ok(read(endpoint)),
+            None => self.wake(ep).map(read),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake(&mut self, ep: EndpointId) -> Result<&Endpoint> {
+        if self.endpoints.is_dormant(ep) {
+            self.check_running()?;
+            let (_, address) = self.endpoints.preview(ep)?;
+            self.conn_to(&address.contents().profile)?;
+        }
+        self.endpoint(ep)
+    }
+
+    /// An endpoint that is awake, and that the program has not closed.
     #[inline(always)]
     pub fn endpoint(&self, ep: EndpointId) -> Result<&Endpoint> {
         self.endpoints.get(ep).filter(|endpoint| endpoint.closing.is_none()).ok_or_else(closed)

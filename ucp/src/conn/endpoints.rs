@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use rucx_ucs::{Error, Result, Status};
 
+use super::connection::Connection;
 use super::cx::Cx;
 use super::endpoint::Endpoint;
+use super::endpoint_table::default_name;
 use super::events::QueuedEvent;
 use super::{disconnect, ending, ledger, send};
 use crate::request::Place;
@@ -15,6 +17,12 @@ use crate::wire::{Address, Message};
 
 pub(crate) fn connect(cx: &mut Cx, to: &Address, options: EndpointOptions) -> Result<EndpointId> {
     cx.check_running()?;
+    let (peer, number) = (to.worker_id(), cx.counters.endpoints_created);
+    if !options.handles_errors && !cx.by_worker.contains_key(&peer) {
+        let ep = cx.endpoints.insert_dormant(to, (number, options.name), || cx.leads.take(peer))?;
+        cx.counters.endpoints_created += 1;
+        return Ok(ep);
+    }
     let id = cx.conn_to(&to.contents().profile)?;
     if let Some(conn) = cx.conns.get_mut(id) {
         conn.address = Some(to.clone());
@@ -48,12 +56,16 @@ pub(crate) fn facing(cx: &mut Cx, id: ConnId, channel: Channel) -> Result<Endpoi
     if let Some(ep) = conn.endpoint_facing(channel) {
         return Ok(ep);
     }
-    cx.endpoints.reserve()?;
-    cx.lists.due_endpoints.try_reserve(cx.endpoints.len() + 1)?;
+    cx.lists.due_endpoints.try_reserve(cx.endpoints.count_awake() + 1)?;
     conn.channels.try_reserve(1)?;
-    let name = format!("endpoint-{}", cx.counters.endpoints_created);
-    let ep =
-        cx.endpoints.insert(Endpoint { conn: id, channel, listed_as: channel, name, ..Endpoint::default() });
+    let name = default_name(cx.counters.endpoints_created);
+    let ep = cx.endpoints.insert(Endpoint {
+        conn: id,
+        channel,
+        listed_as: channel,
+        name,
+        ..Endpoint::default()
+    })?;
     cx.counters.endpoints_created += 1;
     conn.channels.insert(channel, ep);
     // One whose failure has yet to be wound up tells all of its endpoints then.
@@ -79,6 +91,7 @@ pub(crate) fn reader_of(cx: &mut Cx, id: ConnId, channel: Channel) -> Result<Opt
 
 /// Has two endpoints of a worker to itself each hear the number under which the other sends.
 pub(crate) fn pair(cx: &mut Cx, first: EndpointId, second: EndpointId) -> Option<()> {
+    cx.using(first, |_| ()).ok()?;
     for (ep, other) in [(first, second), (second, first)] {
         let channel = cx.endpoints.get(other)?.channel;
         let endpoint = cx.endpoints.get_mut(ep)?;
@@ -89,6 +102,9 @@ pub(crate) fn pair(cx: &mut Cx, first: EndpointId, second: EndpointId) -> Option
 }
 
 pub(crate) fn set_handles_errors(cx: &mut Cx, ep: EndpointId, handles: bool) {
+    if handles && cx.using(ep, |_| ()).is_err() {
+        return;
+    }
     let Some(endpoint) = cx.endpoints.get_mut(ep) else { return };
     endpoint.handles_errors = handles;
     // Only a connection shows that a peer has died.
@@ -98,16 +114,29 @@ pub(crate) fn set_handles_errors(cx: &mut Cx, ep: EndpointId, handles: bool) {
 }
 
 pub(crate) fn info(cx: &Cx, ep: EndpointId) -> Result<EndpointInfo> {
+    if cx.endpoints.is_dormant(ep) {
+        return preview(cx, ep).map(|(endpoint, conn)| describe(&endpoint, &conn));
+    }
     let endpoint = cx.endpoint(ep)?;
-    let conn = cx.conns.get(endpoint.conn).ok_or(Status::NotConnected)?;
-    Ok(EndpointInfo {
+    Ok(describe(endpoint, cx.conns.get(endpoint.conn).ok_or(Status::NotConnected)?))
+}
+
+/// A dormant endpoint and its connection as they would be, so that looking at it need not wake it.
+pub(crate) fn preview(cx: &Cx, ep: EndpointId) -> Result<(Endpoint, Connection)> {
+    let ((endpoint, address), mut conn) = (cx.endpoints.preview(ep)?, Connection::default());
+    (conn.profile, conn.error) = (Some(address.contents().profile.clone()), cx.check_running().err());
+    Ok((endpoint, conn))
+}
+
+fn describe(endpoint: &Endpoint, conn: &Connection) -> EndpointInfo {
+    EndpointInfo {
         name: endpoint.name.clone(),
         peer: conn.profile.as_ref().map(|profile| profile.identity.clone()),
         error: conn.error.clone(),
         lanes: conn.lanes.clone(),
         sockets: conn.sockets,
         traffic: endpoint.sent.traffic().collect(),
-    })
+    }
 }
 
 pub(super) fn fail(cx: &mut Cx, ep: EndpointId, error: Error) {
@@ -139,6 +168,14 @@ pub(crate) fn tell_of_cut(cx: &mut Cx, ep: EndpointId) {
         let (conn, channel) = (endpoint.conn, endpoint.channel);
         send::post(cx, conn, Message::StreamCut { channel });
     }
+}
+
+/// Frees a dormant endpoint, unless others to its peer keep its number in use. True if it has.
+pub(crate) fn remove_dormant(cx: &mut Cx, ep: EndpointId) -> bool {
+    let Some((peer, channel)) = cx.endpoints.remove_lone_dormant(ep) else { return false };
+    cx.leads.keep(peer, channel.next());
+    cx.counters.endpoints_closed += 1;
+    true
 }
 
 /// Frees an endpoint whose close has ended.

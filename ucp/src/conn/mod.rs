@@ -3,10 +3,12 @@
 //! The first files below are plain state, which [`Cx`] gathers. The others are what can be done with that, each on
 //! those before it.
 
+mod address_book;
 mod channels;
 mod connection;
 mod cx;
 mod endpoint;
+mod endpoint_table;
 mod events;
 mod ifaces;
 mod inflow;

@@ -278,7 +278,7 @@ pub(crate) fn enqueue(
     op: Op,
     buffer: &mut Buffer,
 ) -> Result<RequestId> {
-    let conn = cx.endpoint(ep)?.conn;
+    let conn = cx.using(ep, |endpoint| endpoint.conn)?;
     open(cx, (conn, ep), user_data, op, buffer).inspect(|id| take_turn(cx, conn, *id))
 }
 

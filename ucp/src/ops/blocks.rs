@@ -51,7 +51,7 @@ pub(crate) fn start(
     user_data: UserData,
 ) -> Result<Started> {
     let (cx, mut parts) = (&mut state.cx, Box::<BlockList>::default());
-    let conn = cx.endpoint(ep)?.conn;
+    let conn = cx.using(ep, |endpoint| endpoint.conn)?;
     parts.places.try_reserve_exact(blocks.len())?;
     parts.places.extend(blocks.iter().map(|(_, place, key)| (key.region(), *place)));
     let (whole, _) = cx.requests.add(user_data, Op::ListEnd(parts), &mut Buffer::default(), (conn, ep))?;

@@ -5,7 +5,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::flush;
 use super::settle::settle;
 use super::state::State;
-use crate::conn::{Closing, Cx, Wants, ending};
+use crate::conn::{Closing, Cx, Wants, ending, endpoints};
 use crate::datatype::Buffer;
 use crate::request::{Op, Owner, Request};
 use crate::types::{CloseMode, ConnId, EndpointId, Started, UserData};
@@ -17,7 +17,10 @@ pub(crate) fn close(
     user_data: UserData,
 ) -> Result<Started> {
     let cx = &mut state.cx;
-    let Ok(conn) = cx.endpoint(ep).map(|endpoint| endpoint.conn) else { return Ok(Started::done(0)) };
+    if endpoints::remove_dormant(cx, ep) {
+        return Ok(Started::done(0));
+    }
+    let Ok(conn) = cx.using(ep, |endpoint| endpoint.conn) else { return Ok(Started::done(0)) };
     let add = |cx: &mut Cx, op| {
         cx.requests.add(user_data, op, &mut Buffer::default(), (conn, ep)).map(|(id, _)| id)
     };

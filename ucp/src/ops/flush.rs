@@ -19,8 +19,13 @@ use crate::wire::Message;
 pub(crate) fn endpoint(state: &mut State, ep: EndpointId, user_data: UserData) -> Result<Started> {
     // For the stores to mapped memory.
     fence(Ordering::SeqCst);
-    let (id, is_idle) =
-        state.cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.ledger().open.is_empty()))?;
+    let (id, is_idle) = match state.cx.endpoint(ep) {
+        Ok(endpoint) => (endpoint.conn, endpoint.ledger().open.is_empty()),
+        Err(_) if state.cx.endpoints.is_dormant(ep) => {
+            return state.cx.check_running().map(|()| Started::done(0));
+        }
+        Err(error) => return Err(error),
+    };
     let conn = state.cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
     conn.one_sided.note_flush();
     if is_idle && conn.is_flushed() {

@@ -101,7 +101,7 @@ fn start(
     user_data: UserData,
 ) -> Result<Started> {
     let (cx, op) = (&mut state.cx, Op::Rma { key: key.clone(), at, kind });
-    let conn = cx.endpoint(ep)?.conn;
+    let conn = cx.using(ep, |endpoint| endpoint.conn)?;
     let is_first = cx.conns.get(conn).is_some_and(|conn| conn.gate().is_clear);
     let id = send::open(cx, (conn, ep), user_data, op, buffer)?;
     if !is_first
@@ -142,7 +142,7 @@ pub(crate) fn put(
         return Ok(Started::done(len));
     }
     key.bounds().admit(at, len, Access::REMOTE_WRITE)?;
-    let (conn, from) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.listed_as))?;
+    let (conn, from) = cx.using(ep, |endpoint| (endpoint.conn, endpoint.listed_as))?;
     cx.requests.reserve()?;
     let begun = key_for(cx, conn, (key, &Rma::Put), buffer, false).filter(|_| len <= PUT_PIECE).and_then(
         #[inline(always)]

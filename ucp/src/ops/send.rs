@@ -173,7 +173,7 @@ pub(crate) fn active(
         )));
     }
     cx.requests.reserve()?;
-    let reply = if reply { Some(cx.endpoint(ep)?.channel) } else { None };
+    let reply = if reply { Some(cx.using(ep, |endpoint| endpoint.channel)?) } else { None };
     let (label, header) = (AmLabel { id, header_len: header.len() as u16, reply }, Bytes::of(header));
     let begun = at_once(
         cx,
@@ -194,8 +194,7 @@ pub(crate) fn stream(
     buffer: &mut Buffer,
     user_data: UserData,
 ) -> Result<Started> {
-    let (channel, is_cut) =
-        cx.endpoint(ep).map(|endpoint| (endpoint.channel, endpoint.stream_cut.is_some()))?;
+    let (channel, is_cut) = cx.using(ep, |endpoint| (endpoint.channel, endpoint.stream_cut.is_some()))?;
     let message = Message::Stream { channel };
     cx.requests.reserve()?;
     let key = |link: &mut Link, registrations: &Registrations| {

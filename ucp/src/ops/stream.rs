@@ -166,7 +166,7 @@ impl Streams {
         granule: usize,
         user_data: UserData,
     ) -> Result<Started> {
-        let (conn, end) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
+        let (conn, end) = cx.using(ep, |endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
         cx.dial(conn);
         into.prepare(into.len())?;
         into.keep_partial();
@@ -219,7 +219,7 @@ impl Streams {
 
     /// The next bytes as they lie, if any have come.
     pub fn take(&mut self, cx: &mut Cx, ep: EndpointId) -> Result<Option<HeapBuf>> {
-        let (conn, end) = cx.endpoint(ep).map(|endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
+        let (conn, end) = cx.using(ep, |endpoint| (endpoint.conn, endpoint.stream_end.clone()))?;
         cx.dial(conn);
         let Some(stream) = self.all.get_mut(&ep).filter(|stream| stream.unread > 0) else {
             return end.map_or(Ok(None), Err);

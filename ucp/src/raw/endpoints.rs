@@ -70,7 +70,7 @@ impl Entered<'_> {
     /// Starts to connect an endpoint, if its connection is `wanted`, and says whether it has connected.
     pub(crate) fn dial(&self, ep: EndpointId, wanted: impl FnOnce(&Driver, ConnId) -> bool) -> Result<bool> {
         self.change(|driver| {
-            let id = driver.state.cx.endpoint(ep)?.conn;
+            let id = driver.state.cx.using(ep, |endpoint| endpoint.conn)?;
             if !wanted(driver, id) {
                 return Ok(true);
             }

@@ -7,7 +7,7 @@ use rucx_ucs::identity::Identity;
 use rucx_ucs::tree::snapshot::{self, Rejection, State, Traffic};
 use rucx_ucs::tree::{Dir, plain};
 
-use crate::conn::{Connection, Endpoint};
+use crate::conn::{Connection, Endpoint, endpoints};
 use crate::types::{ConnId, EndpointId};
 use crate::worker::Driver;
 
@@ -29,13 +29,7 @@ impl Name {
             .conns
             .iter()
             .filter(|(_, peer)| peer.endpoints().len() == 0 && peer.link.is_some());
-        driver
-            .state
-            .cx
-            .endpoints
-            .iter()
-            .map(|(id, _)| Name::Endpoint(id))
-            .chain(callers.map(|(id, _)| Name::Caller(id)))
+        driver.state.cx.endpoints.ids().map(Name::Endpoint).chain(callers.map(|(id, _)| Name::Caller(id)))
     }
 
     fn parse(text: &str) -> Option<Name> {
@@ -67,13 +61,23 @@ pub(super) fn describe_all(driver: &Driver, dir: &mut Dir) {
         None | Some("") => Name::all(driver).collect(),
         Some(name) => Name::parse(name).into_iter().collect(),
     };
-    for view in names.into_iter().filter_map(|name| View::of(driver, name)) {
-        dir.dir(&view.name.to_string(), |dir| view.describe(dir));
+    for name in names {
+        with_view(driver, name, |view| dir.dir(&name.to_string(), |dir| view.describe(dir)));
     }
 }
 
 pub(super) fn summarize_all(driver: &Driver) -> Vec<snapshot::Endpoint> {
-    Name::all(driver).filter_map(|name| View::of(driver, name)).map(|view| view.summarize()).collect()
+    Name::all(driver).filter_map(|name| with_view(driver, name, |view| view.summarize())).collect()
+}
+
+fn with_view<T>(driver: &Driver, name: Name, look: impl FnOnce(View<'_>) -> T) -> Option<T> {
+    match name {
+        Name::Endpoint(id) if driver.state.cx.endpoints.is_dormant(id) => {
+            let (endpoint, peer) = endpoints::preview(&driver.state.cx, id).ok()?;
+            Some(look(View { name, endpoint: Some(&endpoint), peer: &peer, state: State::Unused }))
+        }
+        _ => View::of(driver, name).map(look),
+    }
 }
 
 impl<'a> View<'a> {

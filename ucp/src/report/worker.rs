@@ -125,8 +125,9 @@ fn summarize(driver: &Driver) -> snapshot::Worker {
     worker.progress_calls = driver.state.cx.signals.progress_calls();
     worker.since_progress = Seconds(driver.last_progress.age().as_secs_f64());
     worker.asleep = driver.wakeup.is_armed;
+    let all = &driver.state.cx.endpoints;
     worker.finishing = driver.state.cx.counters.endpoints_created > 0
-        && driver.state.cx.endpoints.iter().all(|(_, ep)| ep.closing.is_some());
+        && all.ids().all(|ep| all.get(ep).is_some_and(|ep| ep.closing.is_some()));
     worker.posted = queues::posted(driver);
     worker.unexpected = queues::unexpected(driver);
     worker.pending = queues::pending(driver);

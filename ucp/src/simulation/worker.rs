@@ -218,7 +218,7 @@ impl Worker {
         self.assert_idle();
         let Cx { conns, endpoints, requests, budget, .. } = &self.state.cx;
         assert_eq!(requests.iter().count() + self.state.waiting_events(), 0, "a request is left");
-        assert!(endpoints.is_empty(), "an endpoint is left");
+        assert_eq!(endpoints.len(), 0, "an endpoint is left");
         assert!(conns.is_empty(), "a connection is left");
         assert!(budget.is_unused(), "credit is left");
         assert!(!self.state.is_unfinished(), "the worker still has something to do");

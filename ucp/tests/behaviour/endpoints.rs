@@ -15,6 +15,7 @@ over_each_transport! {
 over_each_transport! { apart:
     a_worker_that_has_gone_is_unreachable,
     sends_outlive_their_worker,
+    unused_endpoints_keep_their_names_and_places_whichever_side_connects,
 }
 
 fn the_lanes_are_those_that_the_settings_allow(transport: Transport) {
@@ -33,6 +34,28 @@ fn the_lanes_are_those_that_the_settings_allow(transport: Transport) {
         Transport::Verbs => &["verbs", "verbs"],
     };
     assert_eq!((info.name.as_str(), &lanes[..], info.error), ("named", expected, None));
+}
+
+fn unused_endpoints_keep_their_names_and_places_whichever_side_connects(transport: Transport) {
+    for we_connect in [true, false] {
+        let [ours, theirs] = [(); 2].map(|()| transport.context().worker().unwrap());
+        let connect = |name: Option<&str>| {
+            let options = EndpointOptions { name: name.map(String::from), ..EndpointOptions::default() };
+            ours.connect_with(theirs.address(), options).unwrap()
+        };
+        finish(connect(None).close()).unwrap();
+        let unused = [connect(Some("named")), connect(None)];
+        let names = || unused.each_ref().map(|endpoint| endpoint.info().unwrap().name);
+        assert_eq!(names(), ["named", "endpoint-2"]);
+        let facing = [(); 3].map(|()| theirs.connect(ours.address()).unwrap());
+        for index in [1, 0] {
+            let (ours, theirs) = (&unused[index], &facing[index + 1]);
+            let (from, to) = if we_connect { (ours, theirs) } else { (theirs, ours) };
+            finish(from.stream_send(vec![index as u8])).unwrap();
+            assert_eq!(finish(to.stream_recv(vec![9_u8])).unwrap().1, [index as u8]);
+        }
+        assert_eq!(names(), ["named", "endpoint-2"]);
+    }
 }
 
 fn closing_delivers_what_was_sent(transport: Transport) {

@@ -53,6 +53,7 @@ fn create(context: &Context, params: Fields<ucp_worker_params_t>) -> Result<Work
         handlers: Handlers::default(),
         am_data: AmData::new(am_alignment),
         endpoints: RefCell::default(),
+        lane_names: RefCell::default(),
         unpaired: Cell::new(None),
         listeners: RefCell::default(),
         am_alignment,

@@ -1,8 +1,7 @@
 //! Endpoints.
 #![allow(unsafe_code)]
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
@@ -27,8 +26,6 @@ pub struct Endpoint {
     pub user_data: Cell<*mut c_void>,
     pub on_error: Cell<ucp_err_handler_cb_t>,
     pub error_mode: Cell<ErrorMode>,
-    /// The names that queries have pointed to.
-    names: RefCell<BTreeSet<CString>>,
 }
 
 object!(Endpoint, ucp_ep, "the endpoint");
@@ -49,7 +46,6 @@ impl Endpoint {
                 user_data: Cell::new(ptr::null_mut()),
                 on_error: Cell::new(None),
                 error_mode: Cell::new(ErrorMode::Unset),
-                names: RefCell::default(),
             };
             let handle = endpoint.into_handle();
             worker.endpoints.borrow_mut().insert(id, handle);
@@ -65,7 +61,7 @@ impl Endpoint {
     /// `name` as a C string that lasts as long as the endpoint.
     pub fn intern(&self, name: &str) -> *const c_char {
         let name = CString::new(name).unwrap_or_default();
-        let mut names = self.names.borrow_mut();
+        let mut names = self.worker.lane_names.borrow_mut();
         names.insert(name.clone());
         names.get(&name).map_or(ptr::null(), |name| name.as_ptr())
     }

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ffi::CString;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
@@ -37,6 +38,8 @@ pub struct Worker {
     pub handlers: Handlers,
     pub am_data: AmData,
     pub endpoints: RefCell<HashMap<EndpointId, ucp_ep_h>>,
+    /// The names that queries of its endpoints have pointed to.
+    pub lane_names: RefCell<BTreeSet<CString>>,
     /// The `NO_LOOPBACK` endpoint that is waiting for its other end.
     pub unpaired: Cell<Option<EndpointId>>,
     pub listeners: RefCell<HashMap<ListenerId, ucp_listener_h>>,
