@@ -6,4 +6,5 @@ mod fallback;
 mod locality;
 mod outages;
 mod reach;
+mod registration;
 mod rig;

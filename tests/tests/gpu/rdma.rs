@@ -7,10 +7,12 @@ use std::{env, fs};
 
 use rucx_tests::{is_real_gpu, on_gpu_with_rdma, scratch};
 use rucx_ucp::{Access, Context, GpuBuffer, MemoryType, Pieces, RemoteKey, Status, Tag};
+use rustix::process::{Signal, getpid, kill_process};
 
 use crate::application::{CHUNK, OwnContext, Pointer, Sharing, copies_under_way, fail_copies_after, waits};
 use crate::route::{device_room, holding, on_device, sent_by};
-use crate::support::{LARGE, Pair, Transport, assert_same, pattern, progress_until, status, traffic};
+use crate::support::child::Child;
+use crate::support::{LARGE, Pair, Transport, assert_same, finish, pattern, progress_until, status, traffic};
 
 const DIRECT: &str = "rendezvous-rdma";
 const STAGED: &str = "rendezvous-staged";
@@ -41,10 +43,11 @@ fn with(device: &str, gpu: &str, test: impl FnOnce()) {
         return eprintln!("skipped: it needs the stand-ins");
     }
     on_gpu_with_rdma(|| {
-        let folder = scratch();
+        // A child is on its parent's fabric.
+        let fresh = env::var_os("STAND_IN_GPU").is_none().then(scratch);
         // SAFETY: no other thread is running.
         unsafe {
-            env::set_var("FAKE_VERBS_DIR", folder.path());
+            fresh.iter().for_each(|folder| env::set_var("FAKE_VERBS_DIR", folder.path()));
             env::set_var("FAKE_VERBS", format!("mlx5_0,{device}"));
             env::set_var("STAND_IN_GPU", gpu);
         }
@@ -130,6 +133,17 @@ fn the_module_serves_a_kernel_that_takes_no_dma_buf() {
 #[test]
 fn the_module_serves_a_gpu_that_makes_no_dma_buf() {
     with("dmabuf,peermem", "peer-memory ordering", || is_registered_by([0, 2]));
+}
+
+/// As in a container with no userfaultfd.
+#[test]
+fn it_is_chosen_though_the_hosts_memory_has_no_cache() {
+    with("dmabuf", MODERN, || {
+        let uncached = [("RCACHE_ENABLE", "n"), ("MLX5_0_REG_GROWTH", "0.2ns")];
+        let pair = pair(&uncached, &uncached);
+        pass_large(&pair, 1);
+        assert_eq!((sent_by(&pair.to_b, DIRECT), logged("dma-buf")), (1, 2));
+    });
 }
 
 fn is_staged_with_no_wait() {
@@ -336,6 +350,24 @@ fn an_aborted_send_gives_its_receiver_an_error_or_all_of_its_data() {
             assert!(failures.count() > 0);
             assert_eq!(copies_under_way(), 0);
         }
+    });
+}
+
+#[test]
+fn a_peer_that_is_killed_in_the_middle_fails_what_is_staged_both_ways() {
+    with("", MODERN, || {
+        let child = Child::spawn(|line| {
+            let endpoint = line.connect(&context(&[]).worker().unwrap());
+            let _send = endpoint.send(Tag(1), device_room(16 * LONG));
+            let _receive = endpoint.worker().recv(Tag(2), device_room(16 * LONG));
+            progress_until(&[endpoint.worker()], || (logged("rdma") > 8).then_some(()));
+            kill_process(getpid(), Signal::KILL).unwrap();
+        });
+        let endpoint = child.line.connect(&context(&[]).worker().unwrap());
+        let (worker, from, to) = (endpoint.worker(), device_room(16 * LONG), device_room(16 * LONG));
+        let (send, receive) = (endpoint.send(Tag(2), from), worker.recv(Tag(1), to));
+        assert!(finish(send).is_err() && finish(receive).is_err() && logged("rdma") > 8);
+        assert_eq!(copies_under_way(), 0);
     });
 }
 

@@ -3,10 +3,12 @@
 //! The first files below are plain state, which [`Cx`] gathers. The others are what can be done with that, each on
 //! those before it.
 
+mod address_book;
 mod channels;
 mod connection;
 mod cx;
 mod endpoint;
+mod endpoint_table;
 mod events;
 mod ifaces;
 mod inflow;
@@ -26,6 +28,7 @@ pub(crate) mod racing;
 pub(crate) mod rdma;
 pub(crate) mod replies;
 pub(crate) mod send;
+pub(crate) mod stripes;
 
 pub(crate) use self::connection::{Connection, Tally, Wants};
 pub(crate) use self::cx::Cx;
@@ -34,7 +37,7 @@ pub use self::events::SHORT_MESSAGE;
 pub(crate) use self::events::{QueuedEvent, Short};
 pub(crate) use self::ifaces::{Ifaces, Lane};
 pub(crate) use self::inflow::{Inflow, Payload, Sink};
-pub(crate) use self::link::{Link, Rails};
+pub(crate) use self::link::{Link, Rail, Rails};
 pub(crate) use self::one_sided::{MAX_REPLY, REPLY_WINDOW};
 pub(crate) use self::rdma_op::RdmaOp;
 pub(crate) use self::send_queue::Turn;

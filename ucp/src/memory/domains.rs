@@ -8,6 +8,7 @@ use rucx_uct::gpu::{self, Pinnable};
 use rucx_uct::{Domain, DomainFlags, Domains, GpuRole, Span, Unavailable};
 
 use super::gpu_direct;
+use super::handles::Handles;
 use super::table::Regions;
 use crate::tuning::AtomicMode;
 use crate::types::{ContextId, IfaceId};
@@ -15,6 +16,8 @@ use crate::types::{ContextId, IfaceId};
 pub(crate) struct Memory {
     pub id: ContextId,
     pub regions: Regions,
+    /// Of the regions that a device may register.
+    pub(super) handles: Handles,
     /// The device that runs the atomics on these regions, unless processors do.
     pub atomic_device: Option<IfaceId>,
     /// Brings the program's threads to close the idle mappings of GPU memory that only they may close.
@@ -33,6 +36,7 @@ impl Memory {
         Ok(Memory {
             id: ContextId(identity::random()?),
             regions: Regions::default(),
+            handles: Handles::default(),
             atomic_device: atomic_device.map(|index| IfaceId(index as u8)),
             remind,
             gpu_registrations: Default::default(),

@@ -1,6 +1,7 @@
 //! `rdma-copy`, `rdma-zero-copy` and `rdma-atomic`: a device reaches the peer's registered memory.
 //!
-//! Puts and gets take the rail that carries the messages, and wait for earlier one-sided messages.
+//! Puts and gets take the rail that carries the messages, and wait for earlier one-sided messages. Those that
+//! take several rails are in `rma_striped.rs`.
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};
@@ -189,26 +190,28 @@ impl Proto for Device {
                 Registers::Nothing,
             )];
         }
-        let is_reached =
-            key.op == Operation::PutGet && matches!(key.remote, Remote::Registered | Remote::Allocated | Remote::Gpu);
+        let is_reached = key.op == Operation::PutGet
+            && matches!(key.remote, Remote::Registered | Remote::Allocated | Remote::Gpu);
         let Some((rail, limits)) =
             lanes.rails.first().filter(|_| is_reached).and_then(|rail| Some((rail, rail.attr.transfers?)))
         else {
             return Vec::new();
         };
+        // Behind one-sided messages it must first ask whether those have taken effect.
+        let start =
+            Cost::fixed(rail.attr.latency) + lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
         if key.local == Local::Gpu {
-            let cost = Cost::fixed(rail.attr.latency) + lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
-            let row = || Estimate::new(ZERO_COPY, &rail.name, cost + limits.pinned.cost, Registers::on(rail));
-            return vec![lanes.gpu_direct().map_or_else(|reason| Estimate::impossible(ZERO_COPY, reason), |()| row())];
+            let (cost, registers) = (start + limits.pinned.cost, Registers::OnGpu(&lanes.rails[..1]));
+            return vec![match lanes.gpu_direct() {
+                Ok(()) => Estimate::new(ZERO_COPY, &rail.name, cost, registers),
+                Err(reason) => Estimate::impossible(ZERO_COPY, reason),
+            }];
         }
         if key.local != Local::Contiguous {
             return [COPY, ZERO_COPY]
                 .map(|it| Estimate::impossible(it, "the data is not in one buffer of the host's"))
                 .into();
         }
-        // Behind one-sided messages it must first ask whether those have taken effect.
-        let start =
-            Cost::fixed(rail.attr.latency) + lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
         let copy = Estimate::new(COPY, &rail.name, start + limits.copied.cost, Registers::Nothing);
         let zero_copy = Estimate::new(ZERO_COPY, &rail.name, start + limits.pinned.cost, Registers::on(rail));
         match tuning.zero_copy_from.given().filter(|_| key.registration != Registration::Refused) {

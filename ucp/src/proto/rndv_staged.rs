@@ -95,7 +95,8 @@ struct Outgoing {
 
 impl Outgoing {
     fn free_slot(&self) -> Option<usize> {
-        (0..Relay::SLOTS).find(|slot| self.lent[*slot].is_none() && self.copying.iter().all(|copy| copy.2 != *slot))
+        (0..Relay::SLOTS)
+            .find(|slot| self.lent[*slot].is_none() && self.copying.iter().all(|copy| copy.2 != *slot))
     }
 
     /// Lets go of a send's buffer, and gives its receive.
@@ -112,7 +113,9 @@ impl Outgoing {
             && let Poll::Ready(copied) = self.relay.poll(slot)
         {
             self.copying.pop_front();
-            copied.and_then(|()| self.lend(cx, conn, id, part, slot)).unwrap_or_else(|error| self.fail(cx, id, error));
+            copied
+                .and_then(|()| self.lend(cx, conn, id, part, slot))
+                .unwrap_or_else(|error| self.fail(cx, id, error));
             work += 1;
         }
         while let Some((slot, (id, rest))) = self.free_slot().zip(self.waiting.front_mut()) {
@@ -130,12 +133,24 @@ impl Outgoing {
         work
     }
 
-    fn lend(&mut self, cx: &mut Cx, conn: ConnId, send: RequestId, part: Range<usize>, slot: usize) -> Result<()> {
-        let (lane, &receive) = cx.link(conn).map(|link| link.messages).zip(self.sends.get(&send)).ok_or(Status::NotConnected)?;
+    fn lend(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        send: RequestId,
+        part: Range<usize>,
+        slot: usize,
+    ) -> Result<()> {
+        let (lane, &receive) =
+            cx.link(conn).map(|link| link.messages).zip(self.sends.get(&send)).ok_or(Status::NotConnected)?;
         let piece = self.relay.piece(&cx.memory, lane.iface, slot, part.len())?;
         let (address, key) = (piece.span.address(), piece.keys.remote.into());
         self.lent[slot] = Some(address);
-        send::post(cx, conn, Message::Staged { send, receive, offset: part.start, length: part.len(), address, key });
+        send::post(
+            cx,
+            conn,
+            Message::Staged { send, receive, offset: part.start, length: part.len(), address, key },
+        );
         Ok(())
     }
 
@@ -254,14 +269,18 @@ impl Incoming {
     fn read(&mut self, cx: &mut Cx, conn: ConnId, part: &Part, slot: usize) -> Result<()> {
         let (&Part { lane, at, by, .. }, request) = (part, RequestId::default());
         let piece = self.relay.piece(&cx.memory, lane.iface, slot, part.bytes.len())?;
-        rdma::queue(cx, RdmaOp { by, conn, endpoint: None, lane, work: DeviceWork::Read(piece), at, request })?;
+        rdma::queue(
+            cx,
+            RdmaOp { by, conn, endpoint: None, lane, work: DeviceWork::Read(piece), at, request },
+        )?;
         self.slots[slot] = Some(Slot::Reading(part.clone(), piece.span.address()));
         Ok(())
     }
 
     fn on_read(&mut self, cx: &mut Cx, op: RdmaOp, is_read: bool) -> Option<()> {
         let DeviceWork::Read(piece) = op.work else { return None };
-        let is_it = |slot: &Option<_>| matches!(slot, Some(Slot::Reading(_, into)) if *into == piece.span.address());
+        let is_it =
+            |slot: &Option<_>| matches!(slot, Some(Slot::Reading(_, into)) if *into == piece.span.address());
         let index = self.slots.iter().position(is_it)?;
         let Slot::Reading(part, _) = self.slots[index].take()? else { return None };
         give_back(cx, op.conn, &part);
@@ -295,7 +314,14 @@ impl Staged {
     }
 
     /// `None` leaves the send to `rendezvous-pipeline`.
-    fn grant(&mut self, cx: &mut Cx, conn: ConnId, id: RequestId, receive: RequestId, length: usize) -> Option<()> {
+    fn grant(
+        &mut self,
+        cx: &mut Cx,
+        conn: ConnId,
+        id: RequestId,
+        receive: RequestId,
+        length: usize,
+    ) -> Option<()> {
         rts::offered(cx, conn, id).filter(|send| (1..=send.buffer.len()).contains(&length))?;
         let plan = self.offered.remove(&id)?;
         if !self.outgoing.contains_key(&conn) {
@@ -381,7 +407,8 @@ impl Proto for Staged {
     fn estimate(Query { key, lanes, tuning }: Query<'_>) -> Vec<Estimate<'_>> {
         let is_readable = key.op != Operation::Fetch || key.remote == Remote::Registered;
         let rail = lanes.rails.first().filter(|_| key.may_wait() && key.local == Local::Gpu && is_readable);
-        let Some((rail, read, gpu)) = rail.and_then(|rail| Some((rail, rail.attr.transfers?.pinned, lanes.gpu.as_ref()?)))
+        let Some((rail, read, gpu)) =
+            rail.and_then(|rail| Some((rail, rail.attr.transfers?.pinned, lanes.gpu.as_ref()?)))
         else {
             return Vec::new();
         };
@@ -408,13 +435,19 @@ impl Proto for Staged {
 
     fn fetch(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, key: SelectKey, plan: Plan) -> Step {
         let mut start = || {
-            let (Some(Offer::Keys(keys)), &Request { conn, end, .. }) = (rts.offer, cx.requests.get(id)?) else {
+            let (Some(Offer::Keys(keys)), &Request { conn, end, .. }) = (rts.offer, cx.requests.get(id)?)
+            else {
                 return None;
             };
             let rails = cx.link(conn)?.rails.as_ref()?;
             let (lane, key) = rails.each().find_map(|(slot, rail)| Some((rail.lane, keys.get(slot)?)))?;
             let at = Target { address: rts.address, key };
-            self.begin(cx, conn, rts.send, Part { receive: id, bytes: 0..end, lane, at, by: plan.by, is_lent: false })
+            self.begin(
+                cx,
+                conn,
+                rts.send,
+                Part { receive: id, bytes: 0..end, lane, at, by: plan.by, is_lent: false },
+            )
         };
         start().map_or(Step::by_messages(key), |()| Step::Moved)
     }
@@ -422,27 +455,38 @@ impl Proto for Staged {
     #[inline]
     fn on_message(&mut self, cx: &mut Cx, conn: ConnId, message: Message, _: Payload<'_>) -> Result<Taken> {
         match message {
-            Message::Ack { .. } | Message::RtrAm { .. } if self.offered.is_empty() && self.outgoing.is_empty() => {}
-            Message::RtrAm { send, receive, length, is_paced: false } if self.grant(cx, conn, send, receive, length).is_some() => {
+            Message::Ack { .. } | Message::RtrAm { .. }
+                if self.offered.is_empty() && self.outgoing.is_empty() => {}
+            Message::RtrAm { send, receive, length, is_paced: false }
+                if self.grant(cx, conn, send, receive, length).is_some() =>
+            {
                 return Ok(Taken::Yes);
             }
             Message::Ack { send, .. } | Message::RtrAm { send, .. } => self.hand_over(cx, conn, send),
             Message::Staged { send, receive, offset, length, address, key } => {
                 let link = cx.link(conn).filter(|link| !link.model().rails.is_empty());
                 let lane = link.ok_or_else(|| violation("it named a device that is not connected"))?.messages;
-                let (bytes, at) = (offset..offset.saturating_add(length), Target { address, key: key as u32 });
-                self.on_staged(cx, conn, send, Part { receive, bytes, lane, at, by: self.id, is_lent: true })?;
+                let (bytes, at) =
+                    (offset..offset.saturating_add(length), Target { address, key: key as u32 });
+                self.on_staged(
+                    cx,
+                    conn,
+                    send,
+                    Part { receive, bytes, lane, at, by: self.id, is_lent: true },
+                )?;
                 return Ok(Taken::Yes);
             }
             Message::Unstaged { address } => {
-                let mut lent = self.outgoing.get_mut(&conn).into_iter().flat_map(|outgoing| &mut outgoing.lent);
+                let mut lent =
+                    self.outgoing.get_mut(&conn).into_iter().flat_map(|outgoing| &mut outgoing.lent);
                 if lent.any(|slot| slot.take_if(|lent| *lent == address).is_some()) {
                     self.wake(cx);
                 }
                 return Ok(Taken::Yes);
             }
             Message::Revoke { send } => {
-                let mut receives = self.incoming.get(&conn).into_iter().flat_map(|incoming| &incoming.receives);
+                let mut receives =
+                    self.incoming.get(&conn).into_iter().flat_map(|incoming| &incoming.receives);
                 if let Some((id, _)) = receives.find(|(_, receive)| receive.send == send) {
                     ending::abort(cx, *id, rts::withdrawn(cx, conn));
                     return Ok(Taken::Yes);
@@ -472,7 +516,9 @@ impl Proto for Staged {
         let read: usize = self.incoming.iter_mut().map(|(conn, incoming)| incoming.progress(cx, *conn)).sum();
         let is_done = |_: &_, it: &mut Outgoing| it.sends.is_empty() && it.lent.iter().all(Option::is_none);
         self.outgoing.extract_if(is_done).for_each(|(_, it)| self.spare.give_back(it.relay));
-        self.incoming.extract_if(|_, it| it.receives.is_empty()).for_each(|(_, it)| self.spare.give_back(it.relay));
+        self.incoming
+            .extract_if(|_, it| it.receives.is_empty())
+            .for_each(|(_, it)| self.spare.give_back(it.relay));
         let mut slots = self.incoming.values().flat_map(|incoming| &incoming.slots);
         self.is_busy = sent + read > 0
             || self.outgoing.values().any(|outgoing| !outgoing.copying.is_empty())
