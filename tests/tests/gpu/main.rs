@@ -9,6 +9,8 @@ mod application;
 mod route;
 
 mod blocks;
+mod chunks;
+mod containers;
 mod contexts;
 mod detection;
 mod dropped;
@@ -19,4 +21,5 @@ mod matching;
 mod messages;
 mod one_sided;
 mod pinning;
+mod rdma;
 mod speed;

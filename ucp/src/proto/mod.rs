@@ -22,11 +22,13 @@ table::protocols! {
     rma_mapped::Mapped,
     rma_ipc::Ipc,
     rma_device::Device,
+    rma_striped::Striped,
     eager::Eager,
     rma_am::Messages,
     rma_cma::Cma,
     rndv_ipc::Ipc,
     rndv_shared::Shared,
+    rndv_staged::Staged,
     rndv_rdma::Rdma,
     rndv_pipeline::Pipeline,
 }

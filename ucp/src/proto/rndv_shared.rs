@@ -52,11 +52,8 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
             // Several messages share a system call. But a stream one way keeps both sides in short calls, which the
             // two copies through shared memory beat for as long as a message stays in a core's cache.
             let is_one_way = (key.op, key.burst) == (Operation::Tag, Burst::Yes);
-            let start = if is_one_way {
-                Cost::fixed((read.cost + write.unwrap_or(read).cost).fixed)
-            } else {
-                least
-            };
+            let start =
+                if is_one_way { Cost::fixed((read.cost + write.unwrap_or(read).cost).fixed) } else { least };
             let cost = Cost { per_byte: read.cost.per_byte, ..trip * 2.0 + start };
             let helped = Cost {
                 per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)),

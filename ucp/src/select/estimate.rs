@@ -25,6 +25,8 @@ pub(crate) enum Registers<'a> {
     Here(&'a [LaneModel]),
     /// The peer's too.
     BothEnds(&'a [LaneModel]),
+    /// A GPU's buffer, whose registrations are cached whether or not the host's can be.
+    OnGpu(&'a [LaneModel]),
 }
 
 impl<'a> Registers<'a> {
@@ -35,20 +37,26 @@ impl<'a> Registers<'a> {
     pub fn lanes(self) -> &'a [LaneModel] {
         match self {
             Registers::Nothing => &[],
-            Registers::Here(lanes) | Registers::BothEnds(lanes) => lanes,
+            Registers::Here(lanes) | Registers::BothEnds(lanes) | Registers::OnGpu(lanes) => lanes,
         }
     }
 
     /// Nothing is known of the peer's buffer, so that is taken to be of the usual kind.
     pub fn cost(self, registration: Registration) -> Cost {
-        let far = |lane: &LaneModel| {
-            if matches!(self, Registers::BothEnds(_)) {
-                lane.registering(Registration::Cached)
-            } else {
-                Cost::FREE
+        if let Registers::OnGpu(lanes) = self {
+            return lanes.iter().fold(Cost::FREE, |sum, lane| sum + lane.looking_up(Registration::Cached));
+        }
+        let on_all = |it| self.lanes().iter().fold(Cost::FREE, |sum, lane| sum + lane.registering(it));
+        let far = match (self, registration) {
+            // An offer then costs us nothing, and the peer takes only the rails that pay at its end. Its buffer may
+            // well lie in a region too, and so need no cache.
+            (Registers::BothEnds([first, ..]), Registration::Given | Registration::Held) => {
+                first.looking_up(Registration::Cached)
             }
+            (Registers::BothEnds(_), _) => on_all(Registration::Cached),
+            _ => Cost::FREE,
         };
-        self.lanes().iter().fold(Cost::FREE, |sum, lane| sum + lane.registering(registration) + far(lane))
+        on_all(registration) + far
     }
 }
 

@@ -28,8 +28,13 @@ impl LaneModel {
         match registration {
             Registration::Given => Cost::FREE,
             _ if !self.is_cached || registration == Registration::Uncached => self.reg_cost,
-            _ => self.reg_cost * registration.miss_rate() + HIT,
+            _ => self.looking_up(registration),
         }
+    }
+
+    /// The same, if there were a cache.
+    pub fn looking_up(&self, registration: Registration) -> Cost {
+        self.reg_cost * registration.miss_rate() + HIT
     }
 }
 
@@ -39,6 +44,8 @@ pub(crate) struct GpuModel {
     pub staging: Cost,
     /// Copies through a mapping of the peer's memory, or why there are none.
     pub ipc: Result<LaneModel, String>,
+    /// Why no RDMA device of ours reaches a GPU's memory, if none does.
+    pub direct: Result<(), String>,
 }
 
 /// Peers with equal lanes share their tables.
@@ -63,6 +70,10 @@ impl LaneSet {
 
     pub fn ipc(&self) -> Result<&LaneModel, &str> {
         self.gpu.as_ref().ok_or("there is no CUDA driver")?.ipc.as_ref().map_err(String::as_str)
+    }
+
+    pub fn gpu_direct(&self) -> Result<(), &str> {
+        self.gpu.as_ref().ok_or("there is no CUDA driver")?.direct.as_ref().map_err(String::as_str).copied()
     }
 
     /// Whether long data can come both by direct copies and through shared memory.

@@ -64,8 +64,15 @@ impl Worker {
 
     pub fn address(&self) -> Address {
         let (profile, secret) = (self.profile(), Secret(0));
-        Address::new(Contents { profile, secret, port: None, hosts: Vec::new(), handshake_hosts: Vec::new() })
-            .unwrap()
+        Address::new(Contents {
+            profile,
+            secret,
+            port: None,
+            hosts: Vec::new(),
+            handshake_hosts: Vec::new(),
+            ports: Default::default(),
+        })
+        .unwrap()
     }
 
     /// Whether it asks for a connection to `peer`, and that has none to it any more.
@@ -218,7 +225,7 @@ impl Worker {
         self.assert_idle();
         let Cx { conns, endpoints, requests, budget, .. } = &self.state.cx;
         assert_eq!(requests.iter().count() + self.state.waiting_events(), 0, "a request is left");
-        assert!(endpoints.is_empty(), "an endpoint is left");
+        assert_eq!(endpoints.len(), 0, "an endpoint is left");
         assert!(conns.is_empty(), "a connection is left");
         assert!(budget.is_unused(), "credit is left");
         assert!(!self.state.is_unfinished(), "the worker still has something to do");

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Control, GpuRole, IfaceAttr, PeerToken, Reach, Role};
+use rucx_uct::{Control, GpuRole, IfaceAttr, Offer, PeerToken, Reach, Role};
 
 use super::frame::NamedOffer;
 use super::routes::{Distance, Site};
@@ -14,12 +14,19 @@ use crate::types::{ConnId, IfaceId, Rejection, Resource};
 use crate::wire::MAX_RAILS;
 
 /// A connected lane.
+#[derive(Clone)]
 pub(crate) struct Joined {
     pub lane: Lane,
     resource: Resource,
     model: LaneModel,
     /// Its number among the rails, if it is one, and the label of the peer's offer.
     rail: Option<(usize, String)>,
+}
+
+impl Joined {
+    pub(super) fn into_rail(self, slot: usize, theirs: String) -> Joined {
+        Joined { rail: Some((slot, theirs)), ..self }
+    }
 }
 
 /// The transport that a label names.
@@ -39,14 +46,9 @@ pub(super) fn model(
 ) -> Result<(Resource, LaneModel)> {
     let domain = cx.memory.domain(iface);
     let resource = Resource { transport: domain.component().into(), device, domain: iface.index() };
-    let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches().is_ok());
-    let model = LaneModel {
-        name: resource.to_string(),
-        attr,
-        reg_cost: domain.query()?.reg_cost,
-        is_cached,
-        rail: None,
-    };
+    let reg_cost = domain.query()?.reg_cost;
+    let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches_or_warns(reg_cost));
+    let model = LaneModel { name: resource.to_string(), attr, reg_cost, is_cached, rail: None };
     Ok((resource, model))
 }
 
@@ -74,24 +76,8 @@ pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel>
     Some(GpuModel {
         staging: Cost::fixed(staging.latency) + Cost::new(staging.overhead, staging.bandwidth),
         ipc,
+        direct: cx.memory.check_gpu_direct().map_err(|error| format!("there is no GPUDirect: {error}")),
     })
-}
-
-/// Of the `usable` interfaces, the one to carry messages in place of `proposed`, and the further rails.
-fn choose_rails(cx: &Cx, id: ConnId, proposed: IfaceId, usable: &[IfaceId]) -> (IfaceId, Vec<IfaceId>) {
-    let mut devices: Vec<_> = usable.iter().copied().filter(|iface| is_device(cx, *iface)).collect();
-    if !is_device(cx, proposed) {
-        // Such a peer needs a rail only to reach regions whose atomics are the device's.
-        devices.retain(|iface| Some(*iface) == cx.memory.atomic_device);
-        return (proposed, devices);
-    }
-    devices.retain(|iface| cx.memory.domain(*iface).component() == cx.memory.domain(proposed).component());
-    let called = cx.conns.get(id).and_then(|conn| conn.sockets).map(|(local, _)| local.ip());
-    let is_called = |iface: &&IfaceId| called.is_some_and(|ip| cx.memory.domain(**iface).has_address(ip));
-    let messages = devices.iter().find(is_called).copied().unwrap_or(proposed);
-    devices.retain(|iface| *iface != messages);
-    devices.truncate(cx.tuning().max_rails.clamp(1, MAX_RAILS) - 1);
-    (messages, devices)
 }
 
 /// Opens our half of a lane that carries messages, and of each that can help it on this kind of socket.
@@ -104,20 +90,19 @@ pub(super) fn make_offers(
     control: &Control,
 ) -> Result<(Vec<Lane>, Vec<NamedOffer>)> {
     let conn = cx.conns.get(id).ok_or(Status::NotConnected)?;
-    let (is_unix, is_called) = (control.addresses().is_none(), conn.is_private);
+    let is_unix = control.addresses().is_none();
     let (mut helpers, _) = site.survey(cx, conn.profile.as_ref().ok_or(Status::NotConnected)?);
-    let (messages, rails) = choose_rails(cx, id, messages, &helpers);
+    // Such a peer needs a rail only to reach regions whose atomics are the device's.
+    let has_failed =
+        |iface| conn.rejected.iter().any(|rejection| rejection.transport == site.transport(iface));
+    let rail = cx.memory.atomic_device.filter(|iface| helpers.contains(iface) && !has_failed(*iface));
     helpers.retain(|iface| {
         let attr = cx.ifaces.attr(*iface);
         !attr.carries_messages() && (is_unix || attr.reach != Reach::Machine)
     });
     let (mut lanes, mut offers) = (Vec::new(), Vec::new());
-    for iface in [messages].into_iter().chain(helpers).chain(rails) {
-        match cx.ifaces.get_mut(iface).offer(
-            role,
-            PeerToken(id.0),
-            (is_called && iface == messages).then_some(control),
-        ) {
+    for iface in [messages].into_iter().chain(helpers).chain(rail) {
+        match cx.ifaces.get_mut(iface).offer(role, PeerToken(id.0), None) {
             Ok((ep, offer)) => {
                 lanes.push(Lane { iface, ep });
                 offers.push((cx.memory.label(iface), offer));
@@ -134,6 +119,17 @@ pub(super) fn reject(cx: &mut Cx, id: ConnId, iface: IfaceId, reason: String) {
     if let Some(conn) = cx.conns.get_mut(id).filter(|conn| !conn.rejected.contains(&rejection)) {
         conn.rejected.push(rejection);
     }
+}
+
+pub(super) fn connect(
+    cx: &mut Cx,
+    lane: Lane,
+    theirs: Offer,
+    control: Option<&Arc<Control>>,
+) -> Result<Joined> {
+    let link = cx.ifaces.get_mut(lane.iface).connect(lane.ep, theirs, control)?;
+    let (resource, model) = model(cx, lane.iface, link.device, link.attr)?;
+    Ok(Joined { lane, resource, model, rail: None })
 }
 
 /// Completes our lanes from the peer's offers. If the first fails, all are closed.
@@ -154,10 +150,8 @@ pub(crate) fn join(
         let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
         // Only one interface can read the socket.
         let control = control.filter(|_| joined.is_empty() || !is_device);
-        let link =
-            offer.and_then(|(_, offer)| cx.ifaces.get_mut(lane.iface).connect(lane.ep, offer, control));
-        match link.and_then(|link| model(cx, lane.iface, link.device, link.attr)) {
-            Ok((resource, model)) => joined.push(Joined { lane, resource, model, rail }),
+        match offer.and_then(|(_, offer)| connect(cx, lane, offer, control)) {
+            Ok(connected) => joined.push(Joined { rail, ..connected }),
             Err(error) if joined.is_empty() => {
                 cx.ifaces.close(ours.iter().copied());
                 return Err(error);
@@ -184,7 +178,7 @@ pub(crate) fn establish(cx: &mut Cx, id: ConnId, mut joined: Vec<Joined>, distan
         joined.rail.is_some() || [Some(lane), copier, gpu_lane].contains(&Some(joined.lane))
     };
     cx.ifaces.close(joined.extract_if(.., |joined| !is_used(joined)).map(|spare| spare.lane));
-    let unshared = || "it needs shm and cuda_ipc at both ends, in one pid namespace".to_owned();
+    let unshared = || "it needs shm and cuda_ipc at both ends".to_owned();
     let gpu =
         gpu_model(cx, (gpu_lane.is_some() || attr.reach == Reach::Worker).then_some(()).ok_or_else(unshared));
     let (conn, messages) = (cx.conns.get_mut(id)?, joined.first()?);

@@ -55,6 +55,11 @@ pub trait Component: Sync {
         false
     }
 
+    /// The component that it is useless without here, and that naming it in `UCX_TLS` therefore selects too.
+    fn needs(&self) -> Option<&'static str> {
+        None
+    }
+
     /// What it does with a GPU's memory. Such a component carries nothing else.
     fn gpu_role(&self) -> Option<GpuRole> {
         None
@@ -65,6 +70,7 @@ pub trait Component: Sync {
         &[]
     }
 
-    /// Opens a domain for each of its devices, or says why there is none.
+    /// Opens a domain for each of its devices, or says why there is none. The status is `Unsupported` if the host has
+    /// such a device, which the settings allow, and it cannot be used.
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>>;
 }

@@ -11,11 +11,12 @@ use rucx_ucs::tree::snapshot::{Cache, Snapshot};
 use rucx_ucs::tree::{self, Dir, Published, Source, escape, plain};
 
 use super::component::{Component, GpuRole};
+use super::gpu_pinner::GpuPinner;
 use super::iface::Transport;
 use super::memory_domain::{Allocation, DomainAttr, MemoryDomain};
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar};
-use crate::types::IfaceAttr;
+use crate::types::{FabricPort, IfaceAttr};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -117,9 +118,24 @@ impl Domain {
         self.inner.clone().allocate(len, placement)
     }
 
+    /// See [`MemoryDomain::gpu_pinner`].
+    pub fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
+        self.inner.gpu_pinner()
+    }
+
     /// See [`MemoryDomain::registry`].
     pub fn registry(&self) -> Option<&Registry> {
         self.inner.registry()
+    }
+
+    /// See [`MemoryDomain::port`].
+    pub fn port(&self) -> Option<FabricPort> {
+        self.inner.port()
+    }
+
+    /// See [`MemoryDomain::unused_devices`].
+    pub fn unused_devices(&self) -> &[String] {
+        self.inner.unused_devices()
     }
 
     /// See [`MemoryDomain::has_address`].

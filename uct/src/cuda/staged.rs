@@ -4,12 +4,33 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::task::Poll;
 
 use rucx_ucs::{Error, Result};
 
 use super::context::Gpu;
+use super::pinning::pin_for_copy;
 use super::queue::{Queue, STAGING_BUFFER};
 use crate::types::Span;
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// From a GPU's memory.
+    ToHost,
+    /// Into it.
+    ToDevice,
+}
+
+/// A copy that a GPU is making. Dropping it waits for that.
+pub struct Copying(Queue);
+
+impl Copying {
+    /// Its outcome, once all the bytes are there.
+    pub fn poll(&mut self) -> Poll<Result<()>> {
+        self.0.poll()
+    }
+}
 
 /// Bytes that are either read or written, mostly in order. Dropping it waits for the GPU.
 pub struct Staged {
@@ -23,6 +44,8 @@ pub struct Staged {
     near: Range<usize>,
     ahead: Range<usize>,
     is_written: bool,
+    /// Whether an RDMA device writes it, and kernels would not see that without a flush.
+    needs_flush: bool,
     failure: Option<Error>,
 }
 
@@ -46,6 +69,7 @@ impl Staged {
             near: 0..0,
             ahead: 0..0,
             is_written: false,
+            needs_flush: false,
             failure: None,
         })
     }
@@ -63,6 +87,30 @@ impl Staged {
     /// The parts of the bytes at `range`, each with its offset from the range's start.
     pub fn parts(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         parts(&self.pieces, range)
+    }
+
+    /// Starts copying between all of `host` and the bytes from `offset` on, with no buffer between them.
+    ///
+    /// # Safety
+    /// Both must stay valid, and `host` as pinnable as it is, until the result has been dropped.
+    pub unsafe fn start_copy(&self, offset: usize, host: Span, direction: Direction) -> Result<Copying> {
+        // If it cannot be pinned, the driver stages it.
+        pin_for_copy(self.gpu, host);
+        let mut queue = Queue::take(self.gpu)?;
+        // SAFETY: the caller's promise.
+        self.parts(offset..offset + host.len()).try_for_each(|(at, part)| unsafe {
+            match direction {
+                Direction::ToHost => queue.copy(host.skip(at), part),
+                Direction::ToDevice => queue.copy(part, host.skip(at)),
+            }
+        })?;
+        Ok(Copying(queue))
+    }
+
+    /// Has [`Staged::settle`] show kernels what an RDMA device has written by then. False if nothing could.
+    pub fn expect_remote_writes(&mut self) -> bool {
+        self.needs_flush = self.gpu.flushes_remote_writes();
+        self.needs_flush || self.gpu.orders_remote_writes()
     }
 
     /// Why the GPU could not copy. From then on nothing is read, and what is written is lost.
@@ -128,6 +176,10 @@ impl Staged {
         }
         if let Some((mut queue, _)) = self.queue.take() {
             self.failure = self.failure.take().or(queue.wait().err());
+        }
+        if self.needs_flush && self.failure.is_none() {
+            self.failure =
+                self.gpu.run("flush an RDMA device's writes", |driver| driver.flush_remote_writes()).err();
         }
         (self.near, self.ahead) = (0..0, 0..0);
         self.failure.clone().map_or(Ok(()), Err)

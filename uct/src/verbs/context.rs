@@ -6,24 +6,28 @@ use std::mem::MaybeUninit;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 
+use rucx_ucs::config::Ternary;
 use rucx_ucs::rcache::Extent;
 use rucx_ucs::{Error, Result, Status};
 
 use super::abi::ibv_event_type::*;
 use super::abi::*;
+use super::forks;
 use super::library::{Blank, Ibv, Lent, Owned, check, lend, spare_descriptors, text};
 use crate::types::DeviceKeys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpNumber(pub u32);
 
-/// What an event has broken. A queue is named by its address.
+/// What an event has ended. A queue is named by its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failed {
     Device,
     Completions(usize),
     Receives(usize),
     Connection(QpNumber),
+    /// A queue pair that has failed, or been stopped, takes no more receive buffers and has flushed its last.
+    Drained(QpNumber),
 }
 
 /// An open device with its protection domain. Fields drop in the order needed.
@@ -39,9 +43,10 @@ pub struct Context {
 
 impl Context {
     /// Opens each device, and gives it with its name.
-    pub fn open_all() -> Result<Vec<(String, Result<Context>)>> {
+    pub fn open_all(fork_init: Ternary) -> Result<Vec<(String, Result<Context>)>> {
         spare_descriptors()?;
         let (ibv, mut count) = (Ibv::get()?, 0);
+        forks::prepare(ibv, fork_init)?;
         // SAFETY: the list is ours, and holds `count` devices until it is freed. Open devices outlive it.
         unsafe {
             let list = match Owned::new((ibv.ibv_get_device_list)(&mut count), ibv.ibv_free_device_list) {
@@ -147,6 +152,9 @@ impl Context {
                 IBV_EVENT_SRQ_ERR => Some(Failed::Receives((*event).element.srq.addr())),
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
                     Some(Failed::Connection(QpNumber((*(*event).element.qp).qp_num)))
+                }
+                IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    Some(Failed::Drained(QpNumber((*(*event).element.qp).qp_num)))
                 }
                 _ => None,
             };

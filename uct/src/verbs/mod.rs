@@ -8,12 +8,18 @@ mod context;
 mod counters;
 mod device;
 mod domain;
+mod draining;
 mod events;
+mod forks;
+mod gpu_direct;
 mod iface;
 mod library;
+mod liveness;
+mod locality;
 mod manager;
 mod pairs;
 mod port;
+mod probe;
 mod queues;
 mod receive_queue;
 mod refusal;
@@ -22,7 +28,7 @@ mod settings;
 mod traffic;
 mod wireup;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rucx_ucs::Result;
 use rucx_ucs::config::{AnySetting, Config};
@@ -49,7 +55,9 @@ impl Component for Verbs {
     }
 
     fn settings(&self) -> &'static [&'static dyn AnySetting] {
-        &settings::ALL
+        static ALL: LazyLock<Vec<&dyn AnySetting>> =
+            LazyLock::new(|| [&settings::ALL[..], &[&gpu_direct::ENABLE]].concat());
+        &ALL
     }
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {

@@ -2,6 +2,7 @@
 
 library! {
     Ibv, "libibverbs.so.1",
+    fn ibv_fork_init() -> c_int;
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     fn ibv_free_device_list(*mut *mut ibv_device);
     fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
@@ -31,6 +32,12 @@ library! {
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 
+// Apart, since rdma-core has had it only from version 35.
+library! {
+    Forks, "libibverbs.so.1",
+    fn ibv_is_fork_initialized() -> c_uint;
+}
+
 library! {
     Cm, "librdmacm.so.1",
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
@@ -50,4 +57,10 @@ library! {
     fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
     fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
     fn rdma_establish(*mut rdma_cm_id) -> c_int;
+}
+
+// Apart, since rdma-core has had it only from version 34.
+library! {
+    DmaBuf, "libibverbs.so.1",
+    fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 }

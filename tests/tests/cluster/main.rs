@@ -1,0 +1,10 @@
+//! The installed rucx on devices that Soft-RoCE does not resemble: two ranks on two hosts, with the stand-in for
+//! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
+
+mod devices;
+mod fallback;
+mod locality;
+mod outages;
+mod reach;
+mod registration;
+mod rig;
