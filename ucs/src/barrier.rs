@@ -7,14 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::fork::PerProcess;
+
 static IS_AVAILABLE: AtomicBool = AtomicBool::new(false);
 
 /// Frees the owners of later locks from fencing, if the kernel lets us.
 ///
 /// Call it before starting threads: with several, the kernel takes milliseconds over it.
 pub fn prepare() {
-    static REGISTER: Once = Once::new();
-    REGISTER.call_once(|| match membarrier(MembarrierCommand::RegisterPrivateExpedited) {
+    // The child of a fork has no thread that would finish its parent's.
+    static REGISTER: PerProcess<Once> = PerProcess::new(Once::new);
+    REGISTER.get().call_once(|| match membarrier(MembarrierCommand::RegisterPrivateExpedited) {
         Ok(()) => IS_AVAILABLE.store(true, Relaxed),
         Err(error) => crate::info!("membarrier is refused ({error}): using ordinary fences"),
     });

@@ -95,3 +95,22 @@ fn with_no_other_way_the_error_names_each_device_what_was_tried_and_the_settings
     ];
     assert_has_all(&said(&failed), &parts);
 }
+
+#[test]
+fn a_silent_address_does_not_hold_up_the_fall_to_tcp() {
+    let cluster = cluster(APART).env("UCX_CONNECT_TIMEOUT", "3600s");
+    // These two are the most alike, so they are tried first.
+    for (host, address) in cluster.hosts.iter().zip(["10.9.9.8/24", "10.9.9.9/24"]) {
+        host.ip(&format!("address add {address} dev {}", Host::DEVICE));
+    }
+    cluster.hosts[0].ip(&format!("neighbour add 10.9.9.9 lladdr 02:00:00:00:00:99 dev {}", Host::DEVICE));
+    assert!(cluster.run("talk", 1)[0].contains("over tcp"));
+}
+
+#[test]
+fn with_no_other_way_a_dialer_that_can_pin_nothing_names_the_limit() {
+    let cluster = cluster(["mlx5_0,memlock", "mlx5_0"]).env("UCX_TLS", "rc,self");
+    let cluster = cluster.wrap(0, "prlimit --memlock=1000000");
+    let [dialer, _acceptor] = cluster.start("talk", 1);
+    assert_has_all(&said(&dialer.wait()), &["no device reaches the peer", "raise RLIMIT_MEMLOCK"]);
+}

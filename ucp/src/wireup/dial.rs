@@ -42,6 +42,8 @@ struct Dial {
     routes: VecDeque<Route>,
     /// Made once a route for RDMA has reached the peer.
     pairing: Option<Pairing>,
+    /// Whether the peer has been offered a rail since the pairing last started.
+    has_offered: bool,
     /// How many are being tried, all for this interface.
     attempts: usize,
     iface: Option<IfaceId>,
@@ -166,6 +168,7 @@ impl Connector {
             call,
             routes,
             pairing: None,
+            has_offered: false,
             attempts: 0,
             iface: None,
             resume_at: None,
@@ -309,6 +312,7 @@ impl Connector {
         Frame::Hello(Hello { rails, ..hello })
             .send(control, &[])
             .inspect_err(|_| cx.ifaces.close(trial.lanes()))?;
+        self.dials.entry(id).and_modify(|dial| dial.has_offered = true);
         Ok(Some(Step::Offered { trial, route }))
     }
 
@@ -392,11 +396,24 @@ impl Connector {
 
     /// Goes on to the next transport. If there is none, it waits a while for a link to come back.
     fn on_rails_spent(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
-        let Some(Dial { pairing: Some(pairing), routes, attempts, .. }) = self.dials.get_mut(&id) else {
+        let Some(Dial { pairing: Some(pairing), has_offered, routes, attempts, .. }) =
+            self.dials.get_mut(&id)
+        else {
             return;
         };
         routes.retain(|other| other.iface != route.iface);
-        if routes.is_empty() && pairing.start_over(cx.tuning().connect_timeout) {
+        // The peer's other addresses lead to the same devices, and one that is silent would hold up the next transport.
+        let is_silent = |(other, step): (_, &Step)| {
+            matches!(step, Step::Connecting { .. } | Step::Offered { .. }).then_some(other)
+        };
+        let silent = |handshakes: &Handshakes| handshakes.with(id).find_map(is_silent);
+        while let Some(handshake) = silent(&self.handshakes).and_then(|other| self.handshakes.remove(other)) {
+            cx.ifaces.close(handshake.step.offered());
+            *attempts -= 1;
+        }
+        // Waiting cures nothing if we could not even make an offer.
+        if routes.is_empty() && std::mem::take(has_offered) && pairing.start_over(cx.tuning().connect_timeout)
+        {
             return self.handshakes.await_time(control, Step::Resting { peer: id, route }, LAST_PAUSE);
         }
         *attempts -= 1;
@@ -436,6 +453,8 @@ impl Connector {
     fn note_failed_route(&mut self, cx: &mut Cx, id: ConnId, route: Route, error: Error) -> bool {
         let Some(dial) = self.dials.get_mut(&id) else { return false };
         dial.attempts -= 1;
+        // A peer whose own dial has crossed ours turns us away for as long as it is trying its rails.
+        let is_on_trial = self.handshakes.with(id).any(|(_, step)| matches!(step, Step::Answered { .. }));
         let (is_patient, is_unix) = (dial.waited < cx.tuning().connect_timeout, route.via == Via::Unix);
         // A full backlog and a congestion last for as long as some process is stopped, so neither fails a peer.
         let retry = match error.status() {
@@ -455,7 +474,7 @@ impl Connector {
             let pause = dial.pause;
             dial.routes.push_front(route);
             dial.pause = (2 * pause).min(LAST_PAUSE);
-            if error.status() != Status::Busy {
+            if error.status() != Status::Busy && !is_on_trial {
                 dial.waited += pause;
             }
             self.resume_in(id, pause);

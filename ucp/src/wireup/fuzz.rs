@@ -30,10 +30,9 @@ fn greet(wireup: &mut Wireup, cx: &mut Cx, socket: ListenerId, bytes: &[u8]) -> 
         Step::Unidentified { socket },
         None,
     )?;
-    let begun = wireup.connector.handshakes.begun.clone();
     wireup.settle(cx);
     drop(theirs);
-    wireup.connector.handshakes.begun = begun;
+    wireup.connector.handshakes.look_at_all();
     wireup.settle(cx);
     assert!(!wireup.is_active(), "a handshake outlived its socket");
     Ok(())

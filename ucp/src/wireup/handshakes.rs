@@ -161,6 +161,12 @@ impl Handshakes {
         self.all.is_empty()
     }
 
+    /// Has each looked at without waiting for its socket.
+    #[cfg(feature = "fuzz")]
+    pub fn look_at_all(&mut self) {
+        self.begun.extend(self.all.iter().map(|(id, _)| id));
+    }
+
     /// Refuses another loan for now if those that are open would then leave no descriptors for their answers.
     pub fn admit_loan(&self) -> Result<()> {
         /// A peer that has not answered by then may be stopped, and is no reason for others to wait.

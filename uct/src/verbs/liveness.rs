@@ -118,8 +118,8 @@ impl Liveness {
         let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.error.is_none()) else {
             return false;
         };
-        let is_silent = connection.control.as_deref().is_some_and(|it| is_partitioned(it, self.long));
-        if !connection.has_lost_socket && !is_silent {
+        let is_silent = |control: &Control| is_partitioned(control, self.long);
+        if !connection.has_lost_socket && !connection.control.as_deref().is_some_and(is_silent) {
             (connection.is_doubted, connection.probe) = (false, None);
             return false;
         }
