@@ -313,8 +313,7 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return OK;
 }
 
-int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address) {
-    STARTED;
+static int describe(unsigned count, const int *attributes, void **answers, char *address) {
     range_t *found = range_at(address), range = found ? *found : (range_t){0};
     // For memory that is mapped by hand, the range and the id are the reservation's. A peer's is on the peer's device.
     range_t *whole = range.block ? found->next : &range;
@@ -339,6 +338,21 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
         }
     }
     return OK;
+}
+
+// The attributes of a mapping are not among those documented for this call.
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address) {
+    STARTED;
+    for (unsigned i = 0; i < count; i++)
+        if (attributes[i] >= 18) return INVALID_VALUE;
+    return describe(count, attributes, answers, address);
+}
+
+// Unlike that call, it fails for an address that has no memory.
+int cuPointerGetAttribute(void *answer, int attribute, char *address) {
+    STARTED;
+    range_t *range = range_at(address);
+    return range && range->kind != RESERVED ? describe(1, &attribute, &answer, address) : INVALID_VALUE;
 }
 
 int cuPointerSetAttribute(const unsigned *value, int attribute, char *address) {

@@ -6,10 +6,10 @@ use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
 
 use crate::application::{CHUNK, OwnContext, Pointer, Sharing, chunks_held};
 use crate::route::{
-    KEEP_MAPPINGS, Route, counted, device_room, holding, on_device, receive_into, sent_by, succeed,
+    KEEP_MAPPINGS, Route, counted, device_room, holding, on_device, receive_into, sent_by, stop, succeed,
 };
 use crate::support::child::{Child, Line};
-use crate::support::{LARGE, assert_same, pattern, progress_until};
+use crate::support::{LARGE, Pair, assert_same, pattern, progress_until, traffic};
 
 /// With [`LARGE`] bytes after it, a buffer lies in three chunks.
 const OFFSET: usize = CHUNK - 99;
@@ -144,17 +144,87 @@ fn a_stopped_owner_holds_up_no_progress_call_and_its_put_goes_by_messages() {
         let endpoint = child.line.connect(&Route::Ipc.worker());
         let key = RemoteKey::unpack(&child.line.hear()).unwrap();
         succeed(endpoint.get(&key, 0, device_room(8)));
-        // SAFETY: they only stop the child and wait for that, and later let it go on.
-        let signal = |signal| assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
-        signal(libc::SIGSTOP);
-        // SAFETY: as above.
-        unsafe { libc::waitpid(child.id() as i32, std::ptr::null_mut(), libc::WUNTRACED) };
-        succeed(endpoint.put(&key, MANY - 8, on_device(&[7; 8])));
-        assert_eq!(sent_by(&endpoint, "ipc"), 1);
-        signal(libc::SIGCONT);
-        assert_eq!(succeed(endpoint.get(&key, MANY - 8, device_room(8))).to_vec().unwrap(), [7; 8]);
+        let resume = stop(&child);
+        succeed(endpoint.put(&key, MANY - 8, on_device(&[6; 8])));
+        // The next does not ask the owner again.
+        let sent = || traffic(&endpoint).values().sum::<u64>();
+        let (before, next) = (sent(), endpoint.put(&key, MANY - 8, on_device(&[7; 8])));
+        (0..100).for_each(|_| _ = endpoint.worker().progress());
+        assert_eq!((sent() - before, sent_by(&endpoint, "ipc")), (1, 1));
+        succeed(next);
+        resume();
+        progress_until(&[], || {
+            assert_eq!(succeed(endpoint.get(&key, MANY - 8, device_room(8))).to_vec().unwrap(), [7; 8]);
+            (sent_by(&endpoint, "ipc") == 2).then_some(())
+        });
         succeed(endpoint.put(&key, MANY - LARGE, on_device(&pattern(2, LARGE))));
         assert_eq!(sent_by(&endpoint, "ipc"), 3);
+        child.line.tell(b"");
+        child.succeeds();
+    });
+}
+
+#[test]
+fn a_message_from_a_stopped_owner_lets_those_of_other_peers_pass() {
+    on_gpu(|| {
+        let child = Child::spawn(|line| {
+            let (_own, endpoint) = (OwnContext::new(), line.connect(&Route::Ipc.worker()));
+            let memory = Pointer::chunked(LARGE, Sharing::Descriptor);
+            memory.upload(&pattern(1, LARGE));
+            succeed(endpoint.send_sync(Tag(0), ""));
+            let send = endpoint.send(Tag(1), memory.buffer(LARGE));
+            succeed(endpoint.send_sync(Tag(0), ""));
+            line.tell(b"offered");
+            succeed(send);
+            assert_eq!(sent_by(&endpoint, "rendezvous-ipc"), 1, "it was given up before the other moved");
+        });
+        let pair = Pair::between(Route::Ipc.worker(), Route::Ipc.worker());
+        let _endpoint = child.line.connect(&pair.b);
+        (0..2).for_each(|_| drop(succeed(pair.b.recv(Tag(0), Vec::<u8>::new()))));
+        child.line.hear();
+        let (send, room) = (pair.to_b.send(Tag(2), on_device(&pattern(2, LARGE))), device_room(LARGE));
+        pair.settle();
+        let resume = stop(&child);
+        let held_up = pair.b.recv(Tag(1), device_room(LARGE));
+        let (_, room) = pair.finish(pair.b.recv(Tag(2), room)).unwrap();
+        resume();
+        assert_same(&succeed(held_up).1.to_vec().unwrap(), &pattern(1, LARGE));
+        assert_same(&room.to_vec().unwrap(), &pattern(2, LARGE));
+        pair.finish(send).unwrap();
+        assert_eq!(sent_by(&pair.to_b, "rendezvous-ipc"), 1);
+        child.succeeds();
+    });
+}
+
+#[test]
+fn chunks_are_not_lent_to_another_user() {
+    const OTHER: u32 = 1_000_000;
+    let has_all_users = std::fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295");
+    if is_real_gpu() || !has_all_users || !rustix::process::geteuid().is_root() {
+        return println!("skipped: it needs the stand-in, and the machine's root");
+    }
+    on_gpu(|| {
+        let child = Child::spawn(|line| {
+            let (_own, context) = (OwnContext::new(), Route::Ipc.context());
+            let memory = Pointer::chunked(MANY, Sharing::Descriptor);
+            memory.add(MANY - 8).upload(&[7; 8]);
+            let region = context.register_gpu(memory.buffer(MANY), Access::all()).unwrap();
+            let _endpoint = line.connect(&context.worker().unwrap());
+            line.tell(&region.packed_key());
+            line.hear();
+            // SAFETY: it has no preconditions.
+            assert_eq!(unsafe { libc::seteuid(OTHER) }, 0);
+            line.tell(b"changed");
+            line.hear();
+        });
+        let endpoint = child.line.connect(&Route::Ipc.worker());
+        let key = RemoteKey::unpack(&child.line.hear()).unwrap();
+        succeed(endpoint.get(&key, 0, device_room(8)));
+        assert_eq!(sent_by(&endpoint, "ipc"), 1);
+        child.line.tell(b"");
+        child.line.hear();
+        assert_eq!(succeed(endpoint.get(&key, MANY - 8, device_room(8))).to_vec().unwrap(), [7; 8]);
+        assert_eq!(sent_by(&endpoint, "ipc"), 1);
         child.line.tell(b"");
         child.succeeds();
     });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use rucx_tests::{is_real_gpu, on_gpu};
-use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag};
+use rucx_ucp::{Access, Context, MemoryType, RemoteKey, Tag, raw};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::application::{OwnContext, Pointer, Sharing};
@@ -34,6 +34,14 @@ fn copied_with(transports: &str) -> u64 {
 #[test]
 fn naming_cuda_ipc_is_enough() {
     on_gpu(|| assert_eq!(copied_with("tcp,cuda_copy,cuda_ipc"), 1));
+}
+
+#[test]
+fn naming_cuda_brings_the_copies_between_processes_too() {
+    on_gpu(|| {
+        let context = raw::Context::new(Route::Ipc.config(&[("TLS", "tcp,cuda")]), None).unwrap();
+        assert!(context.domains().iter().any(|domain| domain.name() == "cma"));
+    });
 }
 
 #[test]

@@ -6,13 +6,16 @@
 use std::{env, fs};
 
 use rucx_tests::{is_real_gpu, on_gpu_with_rdma, scratch};
-use rucx_ucp::{Access, Context, GpuBuffer, MemoryType, Pieces, RemoteKey, Status, Tag};
+use rucx_ucp::raw::{self, Data, Event, SendMode, Span, Started, UserData};
+use rucx_ucp::{Access, Config, Context, GpuBuffer, MemoryType, Pieces, RemoteKey, Status, Tag};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::application::{CHUNK, OwnContext, Pointer, Sharing, copies_under_way, fail_copies_after, waits};
-use crate::route::{device_room, holding, on_device, sent_by};
+use crate::route::{device_room, holding, on_device, sent_by, stop};
 use crate::support::child::Child;
-use crate::support::{LARGE, Pair, Transport, assert_same, finish, pattern, progress_until, status, traffic};
+use crate::support::{
+    LARGE, Pair, Transport, assert_same, finish, finish_on, pattern, progress_until, status, traffic,
+};
 
 const DIRECT: &str = "rendezvous-rdma";
 const STAGED: &str = "rendezvous-staged";
@@ -21,14 +24,15 @@ const NO_DIRECT: &[(&str, &str)] = &[("IB_GPU_DIRECT_RDMA", "n")];
 /// More than the slots of a relay hold.
 const LONG: usize = (9 << 20) + 5;
 
-fn context(overrides: &[(&str, &str)]) -> Context {
+fn config(overrides: &[(&str, &str)]) -> Config {
     // So that the choice of protocol does not hang on a measurement.
     let costs = [("MLX5_0_REG_OVERHEAD", "16us"), ("MLX5_0_REG_GROWTH", "0"), ("WARN_INVALID_CONFIG", "n")];
     let costs = if is_real_gpu() { &[][..] } else { &costs };
-    Context::with_config(
-        Transport::Tcp.config(&[&[("TLS", "rc"), ("NET_DEVICES", "all")], costs, overrides].concat()),
-    )
-    .unwrap()
+    Transport::Tcp.config(&[&[("TLS", "rc"), ("NET_DEVICES", "all")], costs, overrides].concat())
+}
+
+fn context(overrides: &[(&str, &str)]) -> Context {
+    Context::with_config(config(overrides)).unwrap()
 }
 
 fn pair(a: &[(&str, &str)], b: &[(&str, &str)]) -> Pair {
@@ -74,8 +78,11 @@ fn on_any(test: impl FnOnce()) {
 
 /// How many lines of the stand-in's log are of this kind.
 fn logged(what: &str) -> usize {
-    let log = fs::read_to_string(format!("{}/verbs.log", env::var("FAKE_VERBS_DIR").unwrap())).unwrap();
-    log.lines().filter(|line| line.split(' ').nth(2) == Some(what)).count()
+    log().lines().filter(|line| line.split(' ').nth(2) == Some(what)).count()
+}
+
+fn log() -> String {
+    fs::read_to_string(format!("{}/verbs.log", env::var("FAKE_VERBS_DIR").unwrap())).unwrap()
 }
 
 #[track_caller]
@@ -404,5 +411,109 @@ fn either_end_that_can_pin_no_slots_has_the_data_go_in_messages() {
             pass_large(&pair, 2);
             assert_eq!([STAGED, PIPELINE].map(|by| sent_by(&pair.to_b, by)), [0, 1]);
         }
+    });
+}
+
+#[test]
+fn a_freed_send_that_a_flush_has_copied_still_arrives() {
+    with("", MODERN, || {
+        let (receiver, source) = (context(&[]).worker().unwrap(), Pointer::device(LARGE));
+        source.upload(&pattern(1, LARGE));
+        let context = raw::Context::new(config(&[]), None).unwrap();
+        // SAFETY: this thread alone uses the worker.
+        let worker = unsafe { raw::Worker::new(&context, raw::ThreadMode::Single, None) }.unwrap();
+        let sender = worker.enter();
+        let ep = sender.connect(receiver.address(), Default::default()).unwrap();
+        let data = Data::Bytes(Span::new(source.as_ptr(), LARGE));
+        // SAFETY: the memory stays as it is until the flush has ended.
+        let send = unsafe { sender.tag_send(ep, Tag(1), data, SendMode::Synchronous, || Ok(UserData(1))) };
+        let Ok(Started::Pending(send)) = send else { panic!("{send:?}") };
+        sender.disown(send);
+        sender.flush(Some(ep), UserData(2)).unwrap();
+        let flushed = progress_until(&[&receiver], || {
+            _ = sender.progress();
+            let (Event::Completed(UserData(2), outcome), _) = sender.next_event()? else { return None };
+            Some(outcome)
+        });
+        assert!(flushed.error.is_none());
+        source.upload(&pattern(2, LARGE));
+        let mut receive = receiver.recv(Tag(1), device_room(LARGE));
+        progress_until(&[&receiver], || {
+            _ = sender.progress();
+            receive.is_ready().then_some(())
+        });
+        assert_same(&receive.wait().unwrap().1.to_vec().unwrap(), &pattern(1, LARGE));
+    });
+}
+
+#[test]
+fn an_aborted_send_keeps_its_registered_buffer_until_the_peer_has_answered() {
+    with("peermem", MODERN, || {
+        let child = Child::spawn(|line| {
+            let endpoint = line.connect(&context(&[]).worker().unwrap());
+            finish(endpoint.worker().recv(Tag(0), Vec::<u8>::new())).unwrap();
+            line.hear();
+        });
+        let endpoint = child.line.connect(&context(&[("LINGER", "30s")]).worker().unwrap());
+        let worker = endpoint.worker().clone();
+        finish(endpoint.send_sync(Tag(0), "")).unwrap();
+        let resume = stop(&child);
+        let mut send = endpoint.send(Tag(1), device_room(LARGE));
+        progress_until(&[&worker], || (logged("peer-memory") == 1).then_some(()));
+        let close = endpoint.abort();
+        (0..10_000).for_each(|_| _ = worker.progress());
+        let is_given_back = send.is_ready();
+        resume();
+        assert!(!is_given_back);
+        assert_eq!(status(finish(send)), Status::Canceled);
+        finish(close).unwrap();
+        child.line.tell(b"");
+        child.succeeds();
+    });
+}
+
+#[test]
+fn slots_are_registered_once_however_many_peers_are_staged_to() {
+    const PEERS: usize = 6;
+    with("", MODERN, || {
+        let (context, relays) =
+            (context(&[]), || log().lines().filter(|it| it.ends_with(" 2097152")).count());
+        let sender = context.worker().unwrap();
+        let pairs = [(); PEERS].map(|()| Pair::between(sender.clone(), context.worker().unwrap()));
+        pairs.iter().for_each(Pair::settle);
+        let workers: Vec<_> = pairs.iter().map(|pair| &pair.b).chain([&sender]).collect();
+        let before = relays();
+        for _ in 0..3 {
+            let buffers = pairs.each_ref().map(|pair| (pair, device_room(LONG), device_room(LONG)));
+            let started =
+                buffers.map(|(pair, from, to)| (pair.to_b.send(Tag(1), from), pair.b.recv(Tag(1), to)));
+            for (send, receive) in started {
+                assert!(finish_on(&workers, receive).is_ok() && finish_on(&workers, send).is_ok());
+            }
+        }
+        let made = relays() - before;
+        assert!((PEERS + 1..=2 * PEERS).contains(&made), "{made} were registered");
+    });
+}
+
+/// An exit aborts both receives while the first is being staged, and then waits for a send that has no room.
+#[test]
+fn a_receive_that_is_aborted_before_its_first_part_ends_its_send() {
+    with("", MODERN, || {
+        let child = Child::spawn(|line| {
+            let endpoint = line.connect(&context(&[("LINGER", "30s")]).worker().unwrap());
+            let worker = endpoint.worker();
+            finish(worker.recv(Tag(0), Vec::<u8>::new())).unwrap();
+            drop(endpoint.send(Tag(3), pattern(3, LONG)));
+            let _receives = [1, 2].map(|tag| worker.recv(Tag(tag), device_room(8 * LONG)));
+            progress_until(&[worker], || (logged("rdma") > 8).then_some(()));
+            std::process::exit(0);
+        });
+        let endpoint = child.line.connect(&context(&[("UNEXPECTED_BUDGET", "1M")]).worker().unwrap());
+        let [_first, second] = [1, 2].map(|tag| endpoint.send(Tag(tag), device_room(8 * LONG)));
+        finish(endpoint.send(Tag(0), "")).unwrap();
+        assert_eq!(status(finish(second)), Status::Canceled);
+        assert_same(&finish(endpoint.worker().recv(Tag(3), vec![0u8; LONG])).unwrap().1, &pattern(3, LONG));
+        child.succeeds();
     });
 }

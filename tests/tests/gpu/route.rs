@@ -3,7 +3,9 @@
 use rucx_ucp::op::Operation;
 use rucx_ucp::{Config, Context, Endpoint, GpuBuffer, MemoryType, Request, Tag, Worker};
 use rucx_ucs::tree;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
+use crate::support::child::Child;
 use crate::support::{Transport, finish, traffic};
 
 /// For a test that counts mappings, however slowly it runs.
@@ -101,4 +103,12 @@ pub fn shown(component: &str, file: &str) -> String {
 #[track_caller]
 pub fn counted(component: &str, file: &str) -> u64 {
     shown(component, file).parse().unwrap()
+}
+
+/// Returns once the child has stopped, with what lets it go on.
+pub fn stop(child: &Child) -> impl FnOnce() + use<> {
+    let pid = Pid::from_raw(child.id() as i32).unwrap();
+    kill_process(pid, Signal::STOP).unwrap();
+    waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+    move || kill_process(pid, Signal::CONT).unwrap()
 }

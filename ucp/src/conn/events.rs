@@ -7,6 +7,7 @@ use rucx_ucs::{Error, Result};
 use crate::access::RemoteAccess;
 use crate::collections::try_push;
 use crate::datatype::{HeapBuf, InlineBytes};
+use crate::memory::Relay;
 use crate::types::{AmId, ConnId, EndpointId, RequestId};
 use crate::wire::AmLabel;
 
@@ -54,6 +55,8 @@ pub(crate) enum QueuedEvent {
     Client,
     /// Mappings of GPU memory are idle, and only a thread of the program's may close them.
     IdleMappings,
+    /// Relays that are to be dropped outside the lock.
+    Retired(Vec<Relay>),
 }
 
 /// The events, oldest first.

@@ -69,6 +69,20 @@ impl Transfers {
         self.required.pop_front().or_else(|| self.assisted.pop_front());
     }
 
+    /// Puts a peer's transfers behind the others. They keep their order, so that only its first waits for anything.
+    fn postpone(&mut self, conn: ConnId) {
+        let queue = if self.required.is_empty() { &mut self.assisted } else { &mut self.required };
+        let mut at = 0;
+        for _ in 0..queue.len() {
+            if queue.get(at).and_then(|id| self.all.get(id)).is_some_and(|it| it.conn == conn) {
+                let id = queue.remove(at);
+                queue.extend(id);
+            } else {
+                at += 1;
+            }
+        }
+    }
+
     fn add(&mut self, cx: &mut Cx, id: RequestId, transfer: Transfer, we_copy: bool) -> Result<()> {
         self.all.try_reserve(1)?;
         if we_copy {
@@ -166,7 +180,7 @@ impl Transfers {
         self.claim_first_if(cx, |_, _, _| true)
     }
 
-    /// The same, but it claims nothing until that transfer `is_ready`.
+    /// The same, but unless that transfer `is_ready` it claims nothing, and other peers come first next time.
     pub fn claim_first_if(
         &mut self,
         cx: &mut Cx,
@@ -179,7 +193,10 @@ impl Transfers {
         loop {
             let id = *self.next_up().front()?;
             if let Some(&transfer) = self.all.get(&id).filter(|_| cx.requests.get(id).is_some()) {
-                is_ready(cx, id, transfer).then_some(())?;
+                if !is_ready(cx, id, transfer) {
+                    self.postpone(transfer.conn);
+                    return None;
+                }
                 if let Some(chunk) = self.claim(cx, id, transfer) {
                     return Some(chunk);
                 }

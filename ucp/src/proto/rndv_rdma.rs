@@ -117,7 +117,7 @@ impl Rdma {
     }
 
     /// The peer must have the revocation before it can read anything that the caller writes next.
-    fn revoke(&mut self, cx: &mut Cx, id: RequestId) -> Option<Release> {
+    fn revoke(&mut self, cx: &mut Cx, id: RequestId, send: &Request) -> Option<Release> {
         let Exposed { conn, revoked_at, .. } = self.exposed.get_mut(&id)?;
         let since = *revoked_at.get_or_insert_with(|| {
             send::post(cx, *conn, Message::Revoke { send: id });
@@ -128,7 +128,8 @@ impl Rdma {
             cx.conns.get(*conn).is_some_and(|it| it.is_open() && it.queue.takes_control()),
         );
         cx.ifaces.push(lane.iface);
-        if is_sent && cx.ifaces.rma(lane.iface)?.is_idle(lane.ep) {
+        // A GPU's must have its answer too: freeing that memory may take the pages from under the peer's read.
+        if is_sent && !send.buffer.is_on_gpu() && cx.ifaces.rma(lane.iface)?.is_idle(lane.ep) {
             return None;
         }
         if !rdma::is_hopeless(cx, *conn, since) {
@@ -223,11 +224,11 @@ impl Proto for Rdma {
         }
     }
 
-    fn abort(&mut self, cx: &mut Cx, id: RequestId, _: &mut Request) -> Release {
+    fn abort(&mut self, cx: &mut Cx, id: RequestId, request: &mut Request) -> Release {
         if let Some(Read { conn, send, is_revoked: true, .. }) = self.reads.remove(&id) {
             send::post(cx, conn, Message::Ack { send, failure: Some(Status::Canceled) });
         }
-        self.revoke(cx, id).unwrap_or(Release::Free)
+        self.revoke(cx, id, request).unwrap_or(Release::Free)
     }
 
     fn stage(&self, id: RequestId) -> Option<&'static str> {

@@ -5,6 +5,7 @@
 //! Whenever either side cannot go on, the data goes in messages.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use rustc_hash::FxHashMap;
 use super::interface::{Proto, Release, Step, Taken};
 use super::rts::{self, Offering};
 use crate::collections::try_push;
-use crate::conn::{Cx, Lane, Payload, RdmaOp, ending, rdma, send};
+use crate::conn::{Cx, Lane, Payload, QueuedEvent, RdmaOp, ending, rdma, send};
 use crate::memory::{DeviceWork, Relay};
 use crate::request::{Request, Stage};
 use crate::select::{Estimate, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey};
@@ -30,7 +31,6 @@ use crate::wire::{Message, Offer, Rts, violation};
 const STAGED: Protocol = Protocol::named("rendezvous-staged");
 /// How many peers a worker stages to at once, and from. The data of any more goes in messages.
 const MAX_PEERS: usize = 8;
-const MAX_SPARE: usize = 4;
 /// How long no relay is made after one could not be.
 const PAUSE: Duration = Duration::from_secs(10);
 
@@ -49,17 +49,27 @@ pub(crate) struct Staged {
 
 #[derive(Default)]
 struct Spare {
+    /// All are kept, since pinning is slow. One is made only when there is none, so `MAX_PEERS` bounds them.
     relays: VecDeque<Relay>,
+    /// Those that the owner is to drop outside the lock, since unpinning may wait for the GPU.
+    retired: Vec<Relay>,
     refused_at: Option<Instant>,
 }
 
 impl Spare {
-    fn take(&mut self, cx: &Cx, lane: Lane) -> Option<Relay> {
+    fn take(&mut self, cx: &mut Cx, lane: Lane) -> Option<Relay> {
         if self.refused_at.is_some_and(|then| cx.clock.now() - then < PAUSE) && self.relays.is_empty() {
             return None;
         }
         let relay = self.relays.pop_back().map_or_else(|| Relay::new(&cx.memory), Ok);
-        let registered = relay.and_then(|mut relay| relay.piece(&cx.memory, lane.iface, 0, 0).map(|_| relay));
+        let registered = relay.and_then(|mut relay| match relay.piece(&cx.memory, lane.iface, 0, 0) {
+            Ok(_) => Ok(relay),
+            Err(error) => {
+                self.retire(relay);
+                Err(error)
+            }
+        });
+        self.hand_to_owner(cx);
         let refused = |error: &Error| {
             rucx_ucs::info!("a GPU's memory goes in messages: {error}");
             self.refused_at = Some(cx.clock.now());
@@ -68,8 +78,18 @@ impl Spare {
     }
 
     fn give_back(&mut self, relay: Relay) {
-        if self.relays.len() < MAX_SPARE {
-            let _ = try_push(&mut self.relays, relay);
+        let _ = try_push(&mut self.relays, relay);
+    }
+
+    fn retire(&mut self, relay: Relay) {
+        if self.retired.try_reserve(1).is_ok() {
+            self.retired.push(relay);
+        }
+    }
+
+    fn hand_to_owner(&mut self, cx: &mut Cx) {
+        if !self.retired.is_empty() && cx.events.reserve().is_ok() {
+            cx.events.push_surely(QueuedEvent::Retired(mem::take(&mut self.retired)));
         }
     }
 }
@@ -322,11 +342,14 @@ impl Staged {
         receive: RequestId,
         length: usize,
     ) -> Option<()> {
-        rts::offered(cx, conn, id).filter(|send| (1..=send.buffer.len()).contains(&length))?;
+        // A flush may have put a copy on the heap in the place of its buffer.
+        rts::offered(cx, conn, id)
+            .filter(|send| send.buffer.is_on_gpu() && (1..=send.buffer.len()).contains(&length))?;
         let plan = self.offered.remove(&id)?;
         if !self.outgoing.contains_key(&conn) {
             self.outgoing.try_reserve(1).ok().filter(|()| self.outgoing.len() < MAX_PEERS)?;
-            let relay = self.spare.take(cx, cx.link(conn)?.messages)?;
+            let lane = cx.link(conn)?.messages;
+            let relay = self.spare.take(cx, lane)?;
             let (sends, waiting, copying, lent) = Default::default();
             self.outgoing.insert(conn, Outgoing { relay, sends, waiting, copying, lent });
         }
@@ -359,6 +382,10 @@ impl Staged {
         let id = part.receive;
         let Some(&Request { stage, done, end, .. }) = rts::fetching(cx, conn, id) else {
             give_back(cx, conn, &part);
+            // It was aborted before we knew that it would be staged, so nothing else ends the send.
+            if part.bytes.start == 0 {
+                send::post(cx, conn, Message::Ack { send, failure: Some(Status::Canceled) });
+            }
             return Ok(());
         };
         let incoming = self.incoming.get_mut(&conn);
@@ -512,6 +539,7 @@ impl Proto for Staged {
         if !self.is_busy {
             return 0;
         }
+        self.spare.hand_to_owner(cx);
         let sent: usize = self.outgoing.iter_mut().map(|(conn, outgoing)| outgoing.progress(cx, *conn)).sum();
         let read: usize = self.incoming.iter_mut().map(|(conn, incoming)| incoming.progress(cx, *conn)).sum();
         let is_done = |_: &_, it: &mut Outgoing| it.sends.is_empty() && it.lent.iter().all(Option::is_none);
@@ -547,7 +575,11 @@ impl Proto for Staged {
 
     /// Its relays are not used again, since a device may still be at them.
     fn forget(&mut self, conn: ConnId) {
-        self.outgoing.remove(&conn);
-        self.incoming.remove(&conn);
+        let relays =
+            [self.outgoing.remove(&conn).map(|it| it.relay), self.incoming.remove(&conn).map(|it| it.relay)];
+        for relay in relays.into_iter().flatten() {
+            self.spare.retire(relay);
+            self.is_busy = true;
+        }
     }
 }

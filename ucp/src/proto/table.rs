@@ -106,7 +106,7 @@ macro_rules! protocols {
                 }
 
                 pub fn forget(&mut self, conn: ConnId) {
-                    $(self.$file.forget(conn);)*
+                    $(call(&mut self.$file, &mut self.is_busy, |it| it.forget(conn));)*
                 }
             }
         }

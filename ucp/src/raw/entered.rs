@@ -305,6 +305,7 @@ impl<'a> Entered<'a> {
                 Queued::Event(event, charge) => return Some((event, charge)),
                 Queued::Convert(request) => self.convert(request),
                 Queued::IdleMappings => gpu::close_idle_mappings(),
+                Queued::Retired(relays) => drop(relays),
             }
         }
     }

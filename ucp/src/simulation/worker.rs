@@ -173,7 +173,9 @@ impl Worker {
                 self.convert(id);
                 return self.next_event();
             }
-            QueuedEvent::Client | QueuedEvent::IdleMappings => panic!("there is no listener and no GPU"),
+            QueuedEvent::Client | QueuedEvent::IdleMappings | QueuedEvent::Retired(_) => {
+                panic!("there is no listener and no GPU")
+            }
         };
         flow::release(cx, conn, charge, class);
         self.settle();

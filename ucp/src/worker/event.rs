@@ -6,6 +6,7 @@ use super::driver::Driver;
 use crate::access::RemoteAccess;
 use crate::conn::{QueuedEvent, flow};
 use crate::datatype::Buffer;
+use crate::memory::Relay;
 use crate::ops::am::{self, ActiveMessage};
 use crate::types::{Class, ConnId, EndpointId, ListenerId, Outcome, RequestId, UserData};
 use crate::wireup::ConnectionRequest;
@@ -51,6 +52,8 @@ pub(crate) enum Queued {
     Convert(RequestId),
     /// This thread is to close its idle mappings of GPU memory, once the lock is released.
     IdleMappings,
+    /// This thread is to drop these, once the lock is released.
+    Retired(Vec<Relay>),
 }
 
 /// The next event. Completions come first.
@@ -86,6 +89,7 @@ pub(crate) fn next_queued(Driver { state, wireup, .. }: &mut Driver) -> Option<Q
             },
             QueuedEvent::Convert(id) => return Some(Queued::Convert(id)),
             QueuedEvent::IdleMappings => return Some(Queued::IdleMappings),
+            QueuedEvent::Retired(relays) => return Some(Queued::Retired(relays)),
             QueuedEvent::EndpointFailed(..) => continue,
         };
         return Some(Queued::Event(event, Charge(charge)));

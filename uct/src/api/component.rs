@@ -55,9 +55,9 @@ pub trait Component: Sync {
         false
     }
 
-    /// The component that it is useless without here, and that naming it in `UCX_TLS` therefore selects too.
-    fn needs(&self) -> Option<&'static str> {
-        None
+    /// The components that it needs here, and that naming it in `UCX_TLS` therefore selects too.
+    fn needs(&self) -> &'static [&'static str] {
+        &[]
     }
 
     /// What it does with a GPU's memory. Such a component carries nothing else.

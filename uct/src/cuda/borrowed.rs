@@ -3,7 +3,9 @@
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use rucx_ucs::fork::PerProcess;
 use rucx_ucs::rcache::Extent;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Error, Result, Status};
 
 use super::context::Gpu;
@@ -14,6 +16,28 @@ use crate::types::Span;
 
 /// A worker spins while it waits for an answer. After this long the operation goes by messages, for which it can sleep.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long an owner that has not answered is asked nothing more.
+const PAUSE: Duration = Duration::from_secs(5);
+
+/// Those owners, and when each was given up.
+static SILENT: PerProcess<Mutex<Vec<(ProcessId, Instant)>>> = PerProcess::new(Mutex::default);
+
+fn is_silent(owner: ProcessId) -> bool {
+    let mut silent = SILENT.get().lock();
+    silent.retain(|(_, since)| since.elapsed() < PAUSE);
+    silent.iter().any(|(process, _)| *process == owner)
+}
+
+fn note_silence(owner: ProcessId) {
+    let mut silent = SILENT.get().lock();
+    if silent.try_reserve(1).is_ok() {
+        silent.push((owner, Instant::now()));
+    }
+}
+
+fn no_answer() -> Error {
+    Status::TimedOut.because("the owner of the GPU's memory does not answer")
+}
 
 pub(super) struct Borrowed {
     owner: ProcessId,
@@ -60,11 +84,13 @@ impl Borrowed {
         let wanted = Extent::new(self.theirs.start + gap.start, gap.len);
         let (mut request, since) = match self.asked.take() {
             Some(asked) => asked,
+            None if is_silent(self.owner) => return Err(no_answer()),
             None => (Request::new(self.owner, self.id, self.theirs, wanted)?, Instant::now()),
         };
         let Some(chunks) = request.poll()? else {
             if since.elapsed() > PATIENCE {
-                return Err(Status::TimedOut.because("the owner of the GPU's memory does not answer"));
+                note_silence(self.owner);
+                return Err(no_answer());
             }
             self.asked = Some((request, since));
             return Ok(false);

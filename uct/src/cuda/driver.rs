@@ -200,6 +200,7 @@ functions! {
     context_push = "cuCtxPushCurrent_v2"(ContextHandle);
     context_pop = "cuCtxPopCurrent_v2"(*mut ContextHandle);
     exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut CaptureMode);
+    get_attribute = "cuPointerGetAttribute"(*mut c_void, Attribute, *mut u8);
     get_attributes = "cuPointerGetAttributes"(c_uint, *const Attribute, *const *mut c_void, *mut u8);
     set_attribute = "cuPointerSetAttribute"(*const c_void, Attribute, *mut u8);
     allocate = "cuMemAlloc_v2"(*mut *mut u8, usize);
@@ -304,21 +305,21 @@ impl Driver {
     /// The chunk of a device's memory at an address that was mapped by hand.
     pub fn chunk_at(&self, address: usize) -> Option<Chunk> {
         use Attribute as A;
-        let asked = [
-            A::MEMORY_TYPE,
-            A::MAPPING_START,
-            A::MAPPING_SIZE,
-            A::BUFFER_ID,
-            A::BLOCK_ID,
-            A::DEVICE_ORDINAL,
-            A::HANDLE_TYPES,
-        ];
-        let [kind, start, len, buffer, block, ordinal, handles] =
-            self.attributes(&asked, ptr::without_provenance_mut(address)).ok()?;
-        (kind == DEVICE_MEMORY).then_some(Chunk {
-            extent: Extent::new(start as usize, len as usize),
+        let address = ptr::without_provenance_mut(address);
+        let asked = [A::MEMORY_TYPE, A::BUFFER_ID, A::DEVICE_ORDINAL, A::HANDLE_TYPES];
+        let [kind, buffer, ordinal, handles] = self.attributes(&asked, address).ok()?;
+        (kind == DEVICE_MEMORY).then_some(())?;
+        // NVIDIA documents these only for the call that takes one attribute.
+        let [start, len, block] = [A::MAPPING_START, A::MAPPING_SIZE, A::BLOCK_ID].map(|attribute| {
+            let mut word = 0u64;
+            // SAFETY: each answer is one word, and any address may be asked about.
+            let code = unsafe { (self.get_attribute)(ptr::from_mut(&mut word).cast(), attribute, address) };
+            (code == Code::SUCCESS).then_some(word)
+        });
+        Some(Chunk {
+            extent: Extent::new(start? as usize, len? as usize),
             buffer: BufferId(buffer),
-            block: BlockId(block),
+            block: BlockId(block?),
             ordinal: Ordinal(ordinal as c_int),
             handles: HandleTypes::from_bits_truncate(handles as c_uint),
         })

@@ -53,9 +53,10 @@ impl Component for CudaIpc {
         Some(GpuRole::Sharing)
     }
 
-    /// Its transfers are revoked by shared words, and its regions by shared gates.
-    fn needs(&self) -> Option<&'static str> {
-        loader::look().ok().map(|_| "shm")
+    /// Its transfers are revoked by shared words, and its regions by shared gates. The host's messages then take
+    /// shm too, and long ones would be slow without cma.
+    fn needs(&self) -> &'static [&'static str] {
+        if loader::look().is_ok() { &["shm", "cma"] } else { &[] }
     }
 
     fn settings(&self) -> &'static [&'static dyn AnySetting] {

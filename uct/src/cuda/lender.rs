@@ -4,9 +4,9 @@
 //! `pidfd_getfd`, that needs neither the right to trace the owner nor its pid namespace. Nothing is kept between requests.
 #![allow(unsafe_code)]
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use rucx_ucs::fork::{Fd, PerProcess};
@@ -76,6 +76,8 @@ pub(super) fn start(driver: &'static Driver) -> Result<()> {
     let mut is_lending = IS_LENDING.get().lock();
     if !*is_lending {
         let socket = ProcessId::ours()?.address().and_then(|ours| socket(SocketFlags::empty(), &ours));
+        let socket =
+            socket.and_then(|socket| net::sockopt::set_socket_passcred(&socket, true).map(|()| socket));
         let socket = socket.map_err(|error| Error::os("open a socket to share a GPU's memory", error))?;
         // Not the service thread, since the driver may keep it waiting.
         service::spawn("rucx-gpu-share", move || {
@@ -87,8 +89,31 @@ pub(super) fn start(driver: &'static Driver) -> Result<()> {
     Ok(())
 }
 
+/// Waits for a request, and says whether our own user sent it. Any user may write to an abstract socket.
+fn is_next_from_our_user(socket: &Fd) -> Result<bool, Errno> {
+    /// It has no room for descriptors, so none is received.
+    #[repr(C)]
+    struct Credentials(libc::cmsghdr, libc::ucred);
+
+    // SAFETY: both are plain data, of which zero is a value.
+    let (mut extra, mut message): (Credentials, libc::msghdr) = unsafe { mem::zeroed() };
+    (message.msg_control, message.msg_controllen) =
+        (ptr::from_mut(&mut extra).cast(), size_of::<Credentials>() as _);
+    // SAFETY: it writes only those two. rustix cannot represent the pid 0 of another namespace.
+    if unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, libc::MSG_PEEK) } < 0 {
+        return Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO));
+    }
+    let Credentials(header, sender) = extra;
+    Ok((header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_CREDENTIALS)
+        && sender.uid == rustix::process::geteuid().as_raw())
+}
+
 /// Answers one request, or says why the socket gives none.
 fn serve(driver: &'static Driver, socket: &Fd) -> Option<Errno> {
+    let is_allowed = match is_next_from_our_user(socket) {
+        Ok(is_allowed) => is_allowed,
+        Err(error) => return Some(error),
+    };
     let mut question = Question::default();
     let asker = match net::recvfrom(socket, question.as_mut_bytes(), RecvFlags::empty()) {
         Ok((_, _, asker)) => asker?,
@@ -111,8 +136,11 @@ fn serve(driver: &'static Driver, socket: &Fd) -> Option<Errno> {
         }
         net::sendmsg_addr(socket, &asker, &[IoSlice::new(list.as_bytes())], &mut extra, SendFlags::DONTWAIT)
     };
-    let chunks =
-        lend(driver, question).inspect_err(|error| rucx_ucs::debug!("lending no GPU memory: {error}"));
+    let chunks = match is_allowed {
+        true => lend(driver, question),
+        false => Err(Status::Unreachable.because("another user asked for it")),
+    };
+    let chunks = chunks.inspect_err(|error| rucx_ucs::debug!("lending no GPU memory: {error}"));
     if !chunks.is_ok_and(|chunks| answer(&chunks).is_ok()) {
         let _ = answer(&[]);
     }

@@ -16,7 +16,7 @@ pub static TLS: Setting<NameList> = Setting::new(
     "TLS",
     "all",
     "The transports to use, by name or alias. `sm` and `shm` stand for shm and cma; `mm`, `posix` and `sysv` \
-     for shm alone; `rc`, `dc`, `ud` and `ib` for verbs; `cuda` for cuda_ipc, which brings shm with it \
+     for shm alone; `rc`, `dc`, `ud` and `ib` for verbs; `cuda` for cuda_ipc, which brings shm and cma with it \
      where a CUDA driver is installed. A leading ^ excludes the list instead; `^posix`, \
      `^rc_x` and `^ud` leave shm and verbs in, as UCX has another of each. A worker always reaches itself through self, \
      and a GPU through cuda_copy.",

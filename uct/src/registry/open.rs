@@ -71,7 +71,7 @@ fn excluding_setting(component: &dyn Component, config: &Config) -> Option<Strin
     // A list that excludes it by name is obeyed.
     let is_needed = || {
         let needs_it =
-            |other: &&dyn Component| other.is_in(&transports) && other.needs() == Some(component.name());
+            |other: &&dyn Component| other.is_in(&transports) && other.needs().contains(&component.name());
         !transports.allows_others() && components().iter().any(needs_it)
     };
     if !component.is_essential() && !component.is_in(&transports) && !is_needed() {
