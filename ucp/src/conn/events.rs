@@ -8,6 +8,7 @@ use rucx_uct::{Bytes, BytesMut};
 use crate::access::RemoteAccess;
 use crate::collections::try_push;
 use crate::datatype::HeapBuf;
+use crate::memory::Relay;
 use crate::types::{AmId, ConnId, EndpointId, RequestId};
 use crate::wire::AmLabel;
 
@@ -74,6 +75,8 @@ pub(crate) enum QueuedEvent {
     Client,
     /// Mappings of GPU memory are idle, and only a thread of the program's may close them.
     IdleMappings,
+    /// Relays that are to be dropped outside the lock.
+    Retired(Vec<Relay>),
 }
 
 /// The events, oldest first.
