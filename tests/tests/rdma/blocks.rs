@@ -21,11 +21,11 @@ fn the_device_moves_every_block_of_a_list() {
         assert!(theirs.to_vec().unwrap() == original.rchunks(len).collect::<Vec<_>>().concat());
         ours.write(0, &vec![0; count * len]).unwrap();
         let total = |counter| initiator.counters(counter).iter().sum::<usize>();
-        // A striped put reads its last byte back.
+        // A striped put reads the last byte of each stripe back.
         let read_back = total("read_bytes");
         endpoint.get_blocks(blocks).wait().unwrap();
         assert!(ours.to_vec().unwrap() == original);
         assert_eq!([total("written_bytes"), total("read_bytes") - read_back], [count * len; 2]);
-        assert!(read_back <= count);
+        assert!(read_back <= count * initiator.counters("read_bytes").len());
     }
 }

@@ -71,6 +71,10 @@ impl Leads {
         }
     }
 
+    pub fn get(&self, worker: WorkerId) -> Channel {
+        self.newer.get(&worker).or_else(|| self.older.get(&worker)).copied().unwrap_or_default()
+    }
+
     pub fn take(&mut self, worker: WorkerId) -> Channel {
         self.newer.remove(&worker).or_else(|| self.older.remove(&worker)).unwrap_or_default()
     }

@@ -170,12 +170,15 @@ impl Cx {
         self.by_worker.try_reserve(1)?;
         let mut conn = Connection::default();
         (conn.profile, conn.is_self) = (Some(profile.clone()), profile.worker == self.worker);
-        conn.next_channel = self.leads.take(profile.worker);
-        let first = self.endpoints.dormant_channels(profile.worker).last().unwrap_or(conn.next_channel);
-        conn.queue.closed.insert(Channel::default()..first);
+        conn.next_channel = self.leads.get(profile.worker);
         let waking = self.endpoints.prepare_to_wake(profile.worker, &mut conn)?;
+        conn.queue.closed.insert(Channel::default()..conn.next_channel);
+        for channel in self.endpoints.dormant_channels(profile.worker) {
+            conn.queue.closed.remove(channel);
+        }
         self.lists.due_endpoints.try_reserve(self.endpoints.count_awake() + waking)?;
         let id = self.add_conn(conn)?;
+        self.leads.take(profile.worker);
         if let Some(conn) = self.conns.get_mut(id) {
             self.endpoints.wake(profile.worker, id, conn);
         }

@@ -108,32 +108,45 @@ impl EndpointTable {
         self.dormant_to(peer).map(|(_, dormant)| dormant.channel)
     }
 
-    /// `first` gives its channel, unless it follows another to that peer.
+    /// Its channel follows those of the others to that peer, and is at least what `lead` gives.
     pub(super) fn insert_dormant(
         &mut self,
         to: &Address,
         (number, name): (u64, Option<String>),
-        first: impl FnOnce() -> Channel,
+        lead: impl FnOnce() -> Channel,
     ) -> Result<EndpointId> {
         self.all.reserve()?;
         self.latest.try_reserve(1)?;
         self.names.try_reserve(name.iter().count())?;
         let (address, slot) = (self.addresses.add(to)?, self.all.next_slot());
         let last = self.dormant_channels(address.worker()).next();
-        let (channel, earlier) =
-            (last.map_or_else(first, Channel::next), self.latest.insert(address.worker(), slot));
+        let (channel, earlier) = (
+            last.map(Channel::next).unwrap_or_default().max(lead()),
+            self.latest.insert(address.worker(), slot),
+        );
         let ep =
             self.all.insert(Some(Dormant { address, number, channel, earlier: earlier.unwrap_or(slot) }));
         self.names.extend(name.map(|name| (ep, name)));
         Ok(ep)
     }
 
-    /// Frees an endpoint if it is its peer's only dormant one, and gives the peer and the channel.
-    pub(super) fn remove_lone_dormant(&mut self, ep: EndpointId) -> Option<(WorkerId, Channel)> {
+    /// Whether it is its peer's only dormant endpoint.
+    pub fn is_lone_dormant(&self, ep: EndpointId) -> bool {
+        self.dormant(ep).is_some_and(|dormant| self.dormant_to(dormant.address.worker()).nth(1).is_none())
+    }
+
+    /// Frees a dormant endpoint, and gives its peer and its channel.
+    pub(super) fn remove_dormant(&mut self, ep: EndpointId) -> Option<(WorkerId, Channel)> {
         let peer = self.dormant(ep)?.address.worker();
-        self.dormant_to(peer).nth(1).is_none().then_some(())?;
-        let Dormant { address, channel, .. } = self.all.remove(ep)??;
-        self.latest.remove(&peer);
+        let later = self.dormant_to(peer).map(|(other, _)| other).take_while(|other| *other != ep).last();
+        let Dormant { address, channel, earlier, .. } = self.all.remove(ep)??;
+        match (later, Some(earlier).filter(|earlier| *earlier != ep.slot())) {
+            (Some(later), earlier) => {
+                self.all.get_mut(later)?.as_mut()?.earlier = earlier.unwrap_or(later.slot());
+            }
+            (None, Some(earlier)) => *self.latest.get_mut(&peer)? = earlier,
+            (None, None) => _ = self.latest.remove(&peer),
+        }
         self.names.remove(&ep);
         self.addresses.remove(address);
         Some((peer, channel))
@@ -149,7 +162,8 @@ impl EndpointTable {
     /// peer's address. Says how many will wake.
     pub(super) fn prepare_to_wake(&mut self, peer: WorkerId, conn: &mut Connection) -> Result<usize> {
         let Some((_, last)) = self.dormant_to(peer).next() else { return Ok(0) };
-        (conn.address, conn.next_channel) = (Some(last.address.address()?), last.channel.next());
+        (conn.address, conn.next_channel) =
+            (Some(last.address.address()?), conn.next_channel.max(last.channel.next()));
         let (count, highest) = self
             .dormant_to(peer)
             .fold((0, 0), |(count, highest), (ep, _)| (count + 1, ep.slot().max(highest)));

@@ -170,10 +170,11 @@ pub(crate) fn tell_of_cut(cx: &mut Cx, ep: EndpointId) {
     }
 }
 
-/// Frees a dormant endpoint, unless others to its peer keep its number in use. True if it has.
+/// Frees a dormant endpoint, which takes no memory. True if it was one.
 pub(crate) fn remove_dormant(cx: &mut Cx, ep: EndpointId) -> bool {
-    let Some((peer, channel)) = cx.endpoints.remove_lone_dormant(ep) else { return false };
-    cx.leads.keep(peer, channel.next());
+    let Some((peer, channel)) = cx.endpoints.remove_dormant(ep) else { return false };
+    let lead = cx.leads.take(peer).max(channel.next());
+    cx.leads.keep(peer, lead);
     cx.counters.endpoints_closed += 1;
     true
 }

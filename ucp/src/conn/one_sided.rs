@@ -54,6 +54,8 @@ pub(crate) struct OneSided {
     burst_from: u64,
     /// Set while the blocks of a list are being started.
     pub is_in_list: bool,
+    /// Whether a write may have been acknowledged and not be in the peer's memory yet.
+    pub has_unlanded_write: bool,
 }
 
 impl OneSided {
@@ -133,7 +135,7 @@ impl OneSided {
             DeviceWork::FetchAdd(_) | DeviceWork::CompareSwap { .. } => {
                 *atomics = atomics.wrapping_add_signed(change)
             }
-            DeviceWork::Write(_) | DeviceWork::WriteCopy(_) => {}
+            DeviceWork::Write(_) | DeviceWork::WriteCopy(_) => self.has_unlanded_write = true,
         }
     }
 

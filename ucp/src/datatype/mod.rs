@@ -15,5 +15,5 @@ pub use self::generic::Generic;
 pub use self::heap_buf::HeapBuf;
 pub(crate) use self::heap_buf::InlineBytes;
 pub use self::memh::Memh;
-pub(crate) use self::memh::{Tenure, extent, widest};
+pub(crate) use self::memh::{Loan, Tenure, extent, widest};
 pub(crate) use self::pool::Pool;

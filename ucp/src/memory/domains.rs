@@ -16,7 +16,7 @@ pub(crate) struct Memory {
     pub id: ContextId,
     pub regions: Regions,
     /// Of the regions that a device may register.
-    pub(super) handles: Handles,
+    pub(super) handles: Arc<Handles>,
     /// The device that runs the atomics on these regions, unless processors do.
     pub atomic_device: Option<IfaceId>,
     /// Brings the program's threads to close the idle mappings of GPU memory that only they may close.
@@ -31,10 +31,14 @@ impl Memory {
             |domain: &Arc<Domain>| domain.iface_attr().transfers.is_some_and(|it| it.atomics.is_some());
         let atomic_device =
             domains.open.iter().position(has_atomics).filter(|_| atomics == AtomicMode::Device);
+        let handles = Arc::<Handles>::default();
+        for registry in domains.open.iter().filter_map(|domain| domain.registry()) {
+            registry.add_holder(Arc::<Handles>::downgrade(&handles));
+        }
         Ok(Memory {
             id: ContextId(identity::random()?),
             regions: Regions::default(),
-            handles: Handles::default(),
+            handles,
             atomic_device: atomic_device.map(|index| IfaceId(index as u8)),
             remind,
             domains,

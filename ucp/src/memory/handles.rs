@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLock;
 use rucx_uct::Span;
+use rucx_uct::registration::Holder;
 
 use crate::datatype::{Memh, Tenure};
 use crate::types::RegionId;
@@ -56,6 +57,12 @@ impl Handles {
     }
 }
 
+impl Holder for Handles {
+    fn shed(&self) -> bool {
+        self.all.read().values().filter(|(memh, _)| memh.shed()).count() > 0
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -71,7 +78,7 @@ mod tests {
         let mut found = 0;
         for id in (0..if cfg!(miri) { 200 } else { 3000 }).map(RegionId) {
             let memory = span(&mut random);
-            handles.insert(id, memory, Memh::new(memory, Vec::new()), Tenure::Unknown);
+            handles.insert(id, memory, Memh::new(memory, Vec::new(), false), Tenure::Unknown);
             regions.push((id, memory));
             if regions.len() > 30 {
                 let (id, memory) = regions.swap_remove(random.usize(..regions.len()));

@@ -98,7 +98,7 @@ impl Region {
         context.regions.insert(id, entry);
         let memory_type = located.map_or(MemoryType::Host, |located| located.kind);
         let memh = (!pinned.pins.is_empty() || located.is_none() && context.domains().iter().any(registers))
-            .then(|| Memh::new(memory, pinned.pins));
+            .then(|| Memh::new(memory, pinned.pins, is_allocated));
         if let Some(memh) = memh.as_ref().filter(|_| located.is_none() && context.domains().iter().any(pins))
         {
             let tenure = if is_allocated { Tenure::Assured } else { Tenure::Unknown };
@@ -140,12 +140,13 @@ impl Region {
 
     /// What a peer unpacks to reach it: at most 1024 bytes.
     pub fn packed_key(&self) -> Vec<u8> {
+        self.memh.iter().for_each(Memh::note_key_out);
         self.packed_key.clone()
     }
 
     /// The same, but `RemoteKey::is_counted` holds for it.
     pub fn counted_key(&self) -> Result<Vec<u8>> {
-        KEY.close(&PackedKey { is_counted: true, ..KEY.open(&self.packed_key)? })
+        KEY.close(&PackedKey { is_counted: true, ..KEY.open(&self.packed_key())? })
     }
 
     /// Tells the kernel that `part` will be used soon.

@@ -6,13 +6,13 @@ use rucx_uct::registration::{Access, Extent, Region, Registry};
 use rucx_uct::{Piece, Span};
 
 use super::domains::Memory;
-use crate::datatype::{Buffer, Tenure, extent};
+use crate::datatype::{Buffer, Loan, Tenure, extent};
 use crate::types::IfaceId;
 
 /// Keeps a buffer registered.
 pub(crate) enum Pin {
     Cached(#[expect(dead_code, reason = "it is held")] Region),
-    OfHandle(#[expect(dead_code, reason = "it is held")] Arc<Region>),
+    OfHandle(#[expect(dead_code, reason = "it is held")] Loan),
 }
 
 /// A shorter buffer is copied more quickly than its registration is looked for.
@@ -64,8 +64,8 @@ impl Registrations {
         let given = buffer.memh().map(|memh| (memh.clone(), Tenure::Assured));
         let handle = given.or_else(|| self.memory.handles.covering(span));
         // The whole region may be too much to pin, where this part is not.
-        if let Some(pin) = handle.and_then(|(memh, tenure)| memh.pin(iface, access, tenure, register)) {
-            return Some((piece(&pin)?, Pin::OfHandle(pin)));
+        if let Some(loan) = handle.and_then(|(memh, tenure)| memh.pin(iface, access, tenure, register)) {
+            return Some((loan.with(piece)??, Pin::OfHandle(loan)));
         }
         let pin = register(extent(span), access)?;
         Some((piece(&pin)?, Pin::Cached(pin)))

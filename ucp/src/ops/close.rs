@@ -17,10 +17,15 @@ pub(crate) fn close(
     user_data: UserData,
 ) -> Result<Started> {
     let cx = &mut state.cx;
-    if endpoints::remove_dormant(cx, ep) {
+    // To take one from among many is a search, where waking them all is done once.
+    if cx.endpoints.is_lone_dormant(ep) && endpoints::remove_dormant(cx, ep) {
         return Ok(Started::done(0));
     }
-    let Ok(conn) = cx.using(ep, |endpoint| endpoint.conn) else { return Ok(Started::done(0)) };
+    let Ok(conn) = cx.using(ep, |endpoint| endpoint.conn) else {
+        // It may be dormant, with no memory to wake it.
+        endpoints::remove_dormant(cx, ep);
+        return Ok(Started::done(0));
+    };
     let add = |cx: &mut Cx, op| {
         cx.requests.add(user_data, op, &mut Buffer::default(), (conn, ep)).map(|(id, _)| id)
     };

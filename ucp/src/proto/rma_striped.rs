@@ -2,9 +2,13 @@
 //!
 //! Nothing orders two rails. So it starts once all earlier one-sided operations have taken effect, and stays at the
 //! head of the send queue until it has too. That also lets it begin again if a rail fails.
+//!
+//! A card acknowledges a write before that is in memory, where work by another card could pass it. A read through the
+//! same card waits for it, so one follows each stripe of a put, and any earlier write on the first rail.
 
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::{Result, Status};
+use rucx_uct::Target;
 use rucx_uct::registration::Access;
 use rustc_hash::FxHashMap;
 
@@ -28,8 +32,9 @@ pub(crate) struct Striped {
 }
 
 struct Transfer {
+    /// Empty while it only waits for earlier writes to land.
     stripes: Stripes,
-    /// Where the reads that end a put's stripes leave their byte.
+    /// Where the reads that follow writes leave their byte.
     scratch: HeapBuf,
     /// The pieces of work that have yet to end.
     left: usize,
@@ -44,13 +49,22 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
         let work = rail.attr.transfers?.pinned.cost;
         (cost, speed) = (cost + Cost::fixed(work.fixed), speed + 1.0 / work.per_byte.0);
     }
-    let (names, cost) = (rails.iter().map(|rail| rail.name.as_str()), Cost { per_byte: Seconds(1.0 / speed), ..cost });
+    let (names, cost) =
+        (rails.iter().map(|rail| rail.name.as_str()), Cost { per_byte: Seconds(1.0 / speed), ..cost });
     Some(Estimate::new(ZERO_COPY, &names.collect::<Vec<_>>().join("+"), cost, Registers::Here(rails)))
 }
 
 impl Striped {
+    fn add(&mut self, cx: &mut Cx, id: RequestId, plan: Plan, stripes: Stripes) -> Result<&mut Transfer> {
+        self.transfers.try_reserve(1)?;
+        let transfer = Transfer { stripes, scratch: HeapBuf::new(1)?, left: 0, has_failed: false };
+        cx.requests.get_mut(id).ok_or(Status::NoElem)?.plan = Some(plan);
+        Ok(self.transfers.entry(id).or_insert(transfer))
+    }
+
     fn start(&mut self, cx: &mut Cx, id: RequestId, selected: SelectKey, plan: Plan) -> Result<Step> {
-        let Some(&Request { op: Op::Rma { ref key, at, ref kind }, conn, endpoint, .. }) = cx.requests.get(id)
+        let Some(&Request { op: Op::Rma { ref key, at, ref kind }, conn, endpoint, .. }) =
+            cx.requests.get(id)
         else {
             return Ok(Step::Moved);
         };
@@ -69,22 +83,37 @@ impl Striped {
         if !replies::settle_messages(cx, conn) || is_behind {
             return Ok(WAIT);
         }
+        if cx.conns.get(conn).is_some_and(|conn| conn.one_sided.has_unlanded_write) {
+            let first = cx
+                .link(conn)
+                .and_then(|link| link.rails.as_ref()?.each().find(|(_, rail)| rail.lane == link.messages));
+            let Some((lane, key)) =
+                first.and_then(|(_, rail)| Some((rail.lane, key.device_key(&rail.theirs)?)))
+            else {
+                return Ok(Step::by_messages(selected));
+            };
+            let transfer = self.add(cx, id, plan, Stripes::new())?;
+            let (work, at) = (DeviceWork::ReadCopy(transfer.scratch.span()), Target { address: at, key });
+            rdma::queue(
+                cx,
+                RdmaOp { by: plan.by, conn, endpoint: Some(endpoint), lane, work, at, request: id },
+            )?;
+            transfer.left += 1;
+            return Ok(WAIT);
+        }
         let access = if is_get { Access::READ } else { Access::WRITE };
         let Some(stripes) = stripes::cut(cx, id, at, access, key_on) else {
             return Ok(Step::Reselect(SelectKey { registration: Registration::Refused, ..selected }));
         };
-        self.transfers.try_reserve(1)?;
-        let transfer = Transfer { stripes, scratch: HeapBuf::new(1)?, left: 0, has_failed: false };
-        let transfer = self.transfers.entry(id).or_insert(transfer);
-        cx.requests.get_mut(id).ok_or(Status::NoElem)?.plan = Some(plan);
-        let messages = cx.link(conn).map(|link| link.messages);
+        let transfer = self.add(cx, id, plan, stripes)?;
         for stripe in &transfer.stripes {
             let (lane, work) = (stripe.lane, if is_get { DeviceWork::Read } else { DeviceWork::Write });
-            // A card acknowledges a write before that is in memory, where a later one by another card could pass it.
-            // A read through the same card waits for it.
-            let landing = (!is_get && Some(lane) != messages).then(|| (DeviceWork::ReadCopy(transfer.scratch.span()), stripe.end()));
+            let landing = (!is_get).then(|| (DeviceWork::ReadCopy(transfer.scratch.span()), stripe.end()));
             for (work, at) in stripe.pieces().map(|(piece, at)| (work(piece), at)).chain(landing) {
-                rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: Some(endpoint), lane, work, at, request: id })?;
+                rdma::queue(
+                    cx,
+                    RdmaOp { by: plan.by, conn, endpoint: Some(endpoint), lane, work, at, request: id },
+                )?;
                 transfer.left += 1;
             }
         }
@@ -113,7 +142,9 @@ impl Proto for Striped {
 
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
         let id = op.request;
-        let Some(transfer) = self.transfers.get_mut(&id).filter(|_| cx.requests.get(id).is_some()) else { return };
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|_| cx.requests.get(id).is_some()) else {
+            return;
+        };
         (transfer.left, transfer.has_failed) = (transfer.left - 1, transfer.has_failed || result.is_err());
         if let Err(error) = result
             && cx.link(op.conn).is_none_or(|link| link.messages == op.lane)
@@ -123,8 +154,11 @@ impl Proto for Striped {
         let ended = (transfer.left == 0).then(|| self.transfers.remove(&id)).flatten();
         let Some((ended, request)) = ended.zip(cx.requests.get_mut(id)) else { return };
         let (endpoint, len) = (request.endpoint, request.end);
-        if ended.has_failed {
-            // The rail is being dropped, and the tables of those that are left choose again.
+        if let Some(conn) = cx.conns.get_mut(op.conn).filter(|_| !ended.has_failed) {
+            conn.one_sided.has_unlanded_write = false;
+        }
+        if ended.has_failed || ended.stripes.is_empty() {
+            // It has yet to begin, or a rail is being dropped. The tables of the rails that are left choose again.
             request.plan = None;
         } else {
             request.done = len;

@@ -277,7 +277,7 @@ mod tests {
         // SAFETY: only this thread uses it.
         let worker = unsafe { Worker::new(&context, ThreadMode::Single, None) }.unwrap();
         let (span, entered) = (Span::of_mut(&mut room), worker.enter());
-        let memh = Memh::new(span, Vec::new());
+        let memh = Memh::new(span, Vec::new(), false);
         // The first has to make room for itself, which the second then finds.
         for _ in 0..2 {
             // SAFETY: `room` outlives the worker.

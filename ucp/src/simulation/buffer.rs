@@ -92,7 +92,7 @@ impl TestBuffer {
     pub fn lend(&self, layout: Layout, is_sent: bool) -> Buffer {
         let (whole, third) = (self.0.span(), self.0.len() / 3);
         let (pieces, memh) =
-            ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole, Vec::new()));
+            ([whole.take(third), whole.take(0), whole.skip(third)], Memh::new(whole, Vec::new(), false));
         let data = match layout {
             Layout::Whole => Data::Bytes(whole),
             Layout::Pieces => Data::Pieces(&pieces),

@@ -6,6 +6,7 @@
 mod area;
 mod buffer;
 mod copies;
+mod dormant;
 mod every_step;
 mod mixes;
 mod model;

@@ -59,3 +59,21 @@ fn a_put_or_a_get_takes_both_rails_only_if_its_buffer_is_registered() {
         );
     }
 }
+
+#[test]
+fn no_stripe_starts_until_a_read_has_followed_the_writes_on_the_first_rail() {
+    let transfer = |world: &mut World| {
+        world.put(OUT, 0, 8, Form::Single);
+        world.run();
+        world.get(OUT, 0, LEN, Form::Single);
+        let counters = |world: &World| RAILS.map(|name| world.network.counters(name));
+        while counters(world)[0].read_copy.calls == 0 && world.turn(0) {}
+        assert_eq!(counters(world).map(|all| (all.read_copy.bytes, all.read.bytes)), [(1, 0), (0, 0)]);
+        world.run();
+        // A striped put reads each of its rails, so nothing more is needed before this get.
+        world.put(OUT, 0, LEN, Form::Single);
+        world.get(OUT, 0, LEN, Form::Single);
+        world.run();
+    };
+    assert_eq!(shares(|all| all.read_copy.bytes, Layout::WithMemh, transfer), [2, 1]);
+}

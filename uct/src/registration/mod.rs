@@ -19,6 +19,7 @@ pub use rucx_ucs::rcache::{Class, Counters, EntryInfo, EntryState, Extent, Unmap
 pub use self::attributes::Attributes;
 pub use self::calibrate::measure_cost;
 pub use self::error::RegistrationError;
+pub use self::family::Holder;
 pub use self::pinner::{Pin, Pinner};
 pub use self::policy::{KeyMode, Policy, SETTINGS};
 pub use self::region::{Advice, Invalidation, Region};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rucx_ucs::rcache::{Extent, Lease, Revoked};
+use rucx_ucs::rcache::{Extent, Lease, Lookup, Revoked};
 use rucx_ucs::{Error, Result};
 
 use super::error::RegistrationError;
@@ -66,6 +66,11 @@ impl Region {
             Backing::Leased(lease) => Ok(lease.keys()),
             Backing::Requested(pieces) => pieces.keys_of(part).ok_or(RegistrationError::Unbacked(part)),
         }
+    }
+
+    /// Whether [`Region::is_outdated`] would notice other pages behind it.
+    pub fn is_watched(&self) -> bool {
+        matches!(&self.backing, Backing::Leased(lease) if lease.lookup() != Lookup::Uncached)
     }
 
     /// Whether the cache has reason to think that other pages now lie behind it, as after an unmap.

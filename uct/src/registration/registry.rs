@@ -1,6 +1,6 @@
 //! Registers memory with one device.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use rucx_ucs::config::Value;
@@ -9,7 +9,7 @@ use rucx_ucs::tree::Dir;
 
 use super::attributes::Attributes;
 use super::error::RegistrationError;
-use super::family::Family;
+use super::family::{Family, Holder};
 use super::history::History;
 use super::pinner::{CacheBackend, Pinner};
 use super::policy::{KeyMode, Policy};
@@ -63,6 +63,13 @@ impl Registry {
         }
         members.policy = policy;
         Ok(())
+    }
+
+    /// Has `holder` make room whenever any device of the process refuses a registration for want of memory.
+    pub fn add_holder(&self, holder: Weak<dyn Holder>) {
+        let mut members = self.family.members.lock();
+        members.holders.retain(|holder| holder.strong_count() > 0);
+        members.holders.push(holder);
     }
 
     /// Registers one buffer.

@@ -1,6 +1,6 @@
 //! This host's IP addresses, as `UCX_NET_DEVICES` limits them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::OnceLock;
 use std::{fs, io};
 
@@ -21,11 +21,22 @@ pub static NET_DEVICES: Setting<NameList> = Setting::new(
 struct Entry {
     device: String,
     address: IpAddr,
+    netmask: Option<IpAddr>,
     allowed: bool,
     /// Only a link-local address has one.
     scope: Option<Scope>,
     /// Read on first use, since a card's driver may be slow to answer.
     speed: OnceLock<Option<Bandwidth>>,
+}
+
+impl Entry {
+    fn is_on_link(&self, host: IpAddr) -> bool {
+        match (self.address, self.netmask, host) {
+            (IpAddr::V4(ours), Some(IpAddr::V4(mask)), IpAddr::V4(host)) => ours & mask == host & mask,
+            (IpAddr::V6(ours), Some(IpAddr::V6(mask)), IpAddr::V6(host)) => ours & mask == host & mask,
+            _ => false,
+        }
+    }
 }
 
 /// This host's number for the link on which a link-local address is meant.
@@ -50,10 +61,14 @@ impl Network {
                     None => (raw.as_sockaddr_in()?.ip().into(), None),
                 };
                 let scope = scope.filter(|_| Network::is_link_local(address));
+                let netmask = interface.netmask.and_then(|mask| match mask.as_sockaddr_in6() {
+                    Some(v6) => Some(v6.ip().into()),
+                    None => mask.as_sockaddr_in().map(|v4| v4.ip().into()),
+                });
                 // What a tunnel reports is made up.
                 let is_tunnel = interface.flags.contains(InterfaceFlags::IFF_POINTOPOINT);
                 let speed = if is_tunnel { OnceLock::from(None) } else { OnceLock::new() };
-                Some(Entry { allowed: allowed.allows(&device, &[]), device, address, scope, speed })
+                Some(Entry { allowed: allowed.allows(&device, &[]), device, address, netmask, scope, speed })
             },
         );
         Ok(Network(entries.collect()))
@@ -103,15 +118,12 @@ impl Network {
         self.0.iter().find(|entry| entry.address == address).map(|entry| entry.device.as_str())
     }
 
-    /// The speed of the device by which the kernel would reach `host`, if that is allowed and reports one.
+    /// The speed of the allowed device in whose subnet `host` lies, if that reports one. A route through a gateway says
+    /// nothing of whether the host can be reached, or how fast.
     pub fn speed_towards(&self, host: IpAddr) -> Option<Bandwidth> {
-        const ANY_PORT: u16 = 9;
-        let any =
-            if host.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-        // Connecting a datagram socket looks the route up, and sends nothing.
-        let socket = UdpSocket::bind((any, 0)).ok()?;
-        let source = socket.connect((host, ANY_PORT)).and_then(|()| socket.local_addr()).ok()?.ip();
-        let entry = self.0.iter().find(|entry| entry.address == source && entry.allowed)?;
+        // As the kernel does, it takes the first of the longest prefixes.
+        let on_link = self.0.iter().rev().filter(|entry| entry.is_on_link(host));
+        let entry = on_link.max_by_key(|entry| entry.netmask).filter(|entry| entry.allowed)?;
         *entry.speed.get_or_init(|| Network::speed(&entry.device))
     }
 
@@ -120,5 +132,30 @@ impl Network {
         let megabits: u32 =
             fs::read_to_string(format!("/sys/class/net/{device}/speed")).ok()?.trim().parse().ok()?;
         (megabits > 0).then(|| Bandwidth(f64::from(megabits) * 1e6 / 8.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_host_in_one_of_our_subnets_has_a_speed() {
+        let entry = |address: &str, netmask: &str, speed| Entry {
+            device: String::new(),
+            address: address.parse().unwrap(),
+            netmask: netmask.parse().ok(),
+            allowed: true,
+            scope: None,
+            speed: Some(Bandwidth(speed)).into(),
+        };
+        let network = Network(vec![
+            entry("192.0.2.1", "255.255.255.0", 1.0),
+            entry("192.0.2.129", "255.255.255.128", 2.0),
+            entry("2001:db8:1::1", "ffff:ffff:ffff::", 3.0),
+        ]);
+        let hosts = ["192.0.2.2", "192.0.2.130", "2001:db8:1::2", "198.51.100.1", "2001:db8:2::1"];
+        let speeds = hosts.map(|host| network.speed_towards(host.parse().unwrap()).map(|speed| speed.0));
+        assert_eq!(speeds, [Some(1.0), Some(2.0), Some(3.0), None, None]);
     }
 }
