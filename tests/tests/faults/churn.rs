@@ -9,7 +9,7 @@ use crate::confine::limit;
 use crate::over_each_transport;
 use crate::process::{Holdings, Peer, alone, await_death, heap_in_use, memory};
 use crate::support::{Pair, Transport, finish, finish_on, progress_until, status};
-use crate::talk::{hear_key, meet, shown, worker};
+use crate::talk::{await_drained_queues, hear_key, meet, shown, worker};
 use crate::timed::Pace;
 
 over_each_transport! { and_verbs:
@@ -41,6 +41,7 @@ fn a_connection_goes_with_its_last_endpoint(transport: Transport) {
             assert!(!shown("peer_name").is_empty());
             finish(last.close()).unwrap();
             await_disconnection(&[&client]);
+            await_drained_queues(&[&client]);
             Holdings::now()
         };
         // The first connection makes what later ones share.

@@ -13,7 +13,8 @@ use crate::over_each_transport;
 use crate::process::{Holdings, Peer, alone, await_death, die, heap_in_use, memory};
 use crate::support::{LARGE, Transport, assert_same, deadline, finish, pattern, progress_until, status};
 use crate::talk::{
-    admit, echo, failure, hear_key, lanes, listen, meet, ping, ping_each_protocol, worker, worker_with,
+    admit, await_drained_queues, echo, failure, hear_key, lanes, listen, meet, ping, ping_each_protocol,
+    worker, worker_with,
 };
 
 over_each_transport! { and_verbs:
@@ -95,6 +96,7 @@ pub fn kill_with_all_pending(transport: Transport, judge: impl FnOnce(Duration))
         assert_eq!(finish(worker.recv(Tag(1), vec![0u8; 10])).unwrap().1, b"last words");
         assert!(!unmatched.is_ready());
         drop(peer);
+        await_drained_queues(&[&worker]);
         assert_eq!(Holdings::now(), before);
         finish(endpoint.close()).unwrap();
         ping_each_protocol(&other);

@@ -6,7 +6,7 @@ use rucx_ucs::tree::{self, Dir, Node};
 use crate::guest::rail_address;
 use crate::process::Peer;
 use crate::support::child::Line;
-use crate::support::{LARGE, Transport, assert_same, deadline, finish, pattern};
+use crate::support::{LARGE, Transport, assert_same, deadline, finish, pattern, progress_until};
 
 pub const PING: Tag = Tag(1 << 40);
 const PONG: Tag = Tag(2 << 40);
@@ -80,6 +80,11 @@ pub fn failure(endpoint: &Endpoint) -> rucx_ucp::Error {
 pub fn lanes(endpoint: &Endpoint) -> String {
     let names: Vec<_> = endpoint.info().unwrap().lanes.into_iter().map(|lane| lane.transport).collect();
     names.join(" ")
+}
+
+/// A queue pair outlives its connection until the device has flushed it.
+pub fn await_drained_queues(workers: &[&Worker]) {
+    progress_until(workers, || shown("draining_pairs").lines().all(|count| count == "0").then_some(()));
 }
 
 /// The files of this name in the process's tree, joined.

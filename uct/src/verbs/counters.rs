@@ -15,6 +15,10 @@ impl Counter {
     pub fn add(&self, amount: usize) {
         self.0.store(self.0.load(Relaxed).wrapping_add(amount as u64), Relaxed);
     }
+
+    pub fn set(&self, amount: usize) {
+        self.0.store(amount as u64, Relaxed);
+    }
 }
 
 macro_rules! counters {
@@ -37,6 +41,7 @@ macro_rules! counters {
 counters!(
     connections,
     connections_by_rdma_cm,
+    draining_pairs,
     doorbells,
     requests,
     signalled_requests,

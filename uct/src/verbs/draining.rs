@@ -22,8 +22,8 @@ pub struct Stopped {
 pub struct Draining(Vec<(Stopped, u8)>);
 
 impl Draining {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn count(&self) -> usize {
+        self.0.len()
     }
 
     /// Makes room for one more.
@@ -36,13 +36,20 @@ impl Draining {
     }
 
     pub fn take(&mut self, number: QpNumber) -> Option<Stopped> {
-        let index = self.0.iter().position(|(stopped, _)| stopped.pair.number == number)?;
-        Some(self.0.swap_remove(index).0)
+        self.take_if(|(stopped, _)| stopped.pair.number == number)
     }
 
-    /// Counts a tick, and gives the pairs that have waited long enough.
-    pub fn tick(&mut self) -> Vec<Stopped> {
-        self.0.iter_mut().for_each(|(_, ticks)| *ticks -= 1);
-        self.0.extract_if(.., |(_, ticks)| *ticks == 0).map(|(stopped, _)| stopped).collect()
+    pub fn tick(&mut self) {
+        self.0.iter_mut().for_each(|(_, ticks)| *ticks = ticks.saturating_sub(1));
+    }
+
+    /// A pair that has waited long enough.
+    pub fn take_overdue(&mut self) -> Option<Stopped> {
+        self.take_if(|(_, ticks)| *ticks == 0)
+    }
+
+    fn take_if(&mut self, is_it: impl Fn(&(Stopped, u8)) -> bool) -> Option<Stopped> {
+        let index = self.0.iter().position(is_it)?;
+        Some(self.0.swap_remove(index).0)
     }
 }

@@ -289,11 +289,12 @@ impl Pairs {
     pub fn tick(&mut self) {
         self.timer.stop();
         self.is_ticking = false;
-        for stopped in self.draining.tick() {
+        self.draining.tick();
+        while let Some(stopped) = self.draining.take_overdue() {
             self.destroy(stopped);
         }
         self.reap_failed();
-        if !self.draining.is_empty() {
+        if self.draining.count() > 0 {
             self.tick_soon();
         }
     }
@@ -314,6 +315,7 @@ impl Pairs {
         drop(pair);
         self.poll_all();
         self.sends.reclaim(requests);
+        self.counters.draining_pairs.set(self.draining.count());
     }
 
     /// Ends the connections whose peers, having refused a request, have since spoken, hung up, or stayed for long enough.
@@ -368,6 +370,7 @@ impl Pairs {
             self.ending.extend(connection.control.as_ref().map(|_| ep));
             if must_drain && self.draining.reserve() {
                 self.draining.add(stopped);
+                self.counters.draining_pairs.set(self.draining.count());
                 self.tick_soon();
             } else {
                 self.destroy(stopped);
@@ -393,5 +396,6 @@ impl Drop for Pairs {
     fn drop(&mut self) {
         self.events.remove(&*self.completions);
         self.events.remove(&self.timer);
+        self.counters.draining_pairs.set(0);
     }
 }
