@@ -21,6 +21,7 @@
  *   noroute    It finds no route to any peer, as when RoCE cannot resolve a neighbour.
  *   strict     It refuses IBV_ACCESS_RELAXED_ORDERING, as an old library does.
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
+ *   lag        No work request ends inside its post.
  *   cut=N      Its link goes down after N work requests,
  *   flap=N     and comes back after N seconds.
  *
@@ -131,7 +132,7 @@ static int device_count, host, log_fd;
 static const char *dir;
 static size_t pinned;
 static double haste;
-static bool has_registered;
+static bool has_registered, has_thread;
 
 static void die(const char *why) { fprintf(stderr, "the stand-in for libibverbs: %s\n", why), abort(); }
 static void unlock(void) { pthread_mutex_unlock(&fabric->lock); }
@@ -341,7 +342,7 @@ static void start_sending_again(void) {
     sigset_t all, before;
     sigfillset(&all), pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&(pthread_t){0}, NULL, send_again, NULL)) die("cannot start a thread");
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL), has_thread = true;
 }
 
 static int enqueue(struct pair *pair, struct ibv_send_wr *wr) {
@@ -363,12 +364,12 @@ static int enqueue(struct pair *pair, struct ibv_send_wr *wr) {
 
 /* A later packet that arrives has the peer ask for the earlier ones, so a post tries those again too. */
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct pair *pair = (struct pair *)qp;
     int error = 0;
     for (lock(); wr && !(error = enqueue(pair, wr));) wr = wr->next;
-    work(pair);
-    if (pair->retry_at) pthread_once(&once, start_sending_again);
+    if (!word(of(qp->context), "lag")) work(pair);
+    else if (!pair->retry_at) pair->retry_at = card_clock(), pair->retries_left = pair->retries + 1;
+    if (pair->retry_at && !has_thread) start_sending_again();
     return *bad = wr, unlock(), error;
 }
 
@@ -455,10 +456,12 @@ static void add_device(char *words) {
     publish(device, "ports/1/gid_attrs/types/0", "", port->is_roce ? "RoCE v2" : "IB/RoCE v1");
 }
 
+static void forget_parent(void) { memset(pairs, 0, sizeof pairs), has_thread = false; }
+
 static void start_once(void) {
     if (!(dir = getenv("FAKE_VERBS_DIR"))) die("FAKE_VERBS_DIR is not set");
     host = atoi(getenv("FAKE_VERBS_HOST") ?: "0") % HOSTS, haste = atof(getenv("FAKE_VERBS_HASTE") ?: "1");
-    join_fabric();
+    join_fabric(), pthread_atfork(NULL, NULL, forget_parent);
     log_fd = open_under(O_WRONLY | O_APPEND, "verbs.log");
     char *list = strdup(getenv("FAKE_VERBS") ?: "");
     for (char *words; device_count < DEVICES && (words = strsep(&list, " ")) && *words;) add_device(words);

@@ -17,7 +17,9 @@ fn messages_cross_infiniband_and_roce() {
 #[test]
 fn a_listeners_client_and_ranks_that_dial_each_other_connect() {
     for mode in ["call", "cross"] {
-        Cluster::alike("mlx5_0 mlx5_1").run_over_verbs(mode, 2);
+        for devices in ["mlx5_0 mlx5_1", "mlx5_0,lag mlx5_1,lag"] {
+            Cluster::alike(devices).env("UCX_RC_PROOF_TIMEOUT", "inf").run_over_verbs(mode, 2);
+        }
     }
 }
 
