@@ -8,7 +8,7 @@ use rucx_ucs::identity::{Pid, Rank};
 use rucx_ucs::{Result, Status};
 
 use crate::types::{ContextId, WorkerId};
-use crate::wire::{Address, Contents, Secret};
+use crate::wire::{Address, Contents, Places, Secret};
 
 /// What tells a worker's address from those of its host's other workers.
 #[derive(Clone, Copy)]
@@ -19,6 +19,7 @@ struct Own {
     pid: Pid,
     rank: Option<Rank>,
     port: Option<u16>,
+    places: Places,
 }
 
 impl Own {
@@ -29,10 +30,11 @@ impl Own {
         pid: Pid(0),
         rank: None,
         port: None,
+        places: Places::NONE,
     };
 
     /// Puts itself into an address, and gives what was there.
-    fn swap(self, Contents { profile, secret, port, .. }: &mut Contents) -> Own {
+    fn swap(self, Contents { profile, secret, port, ports, .. }: &mut Contents) -> Own {
         Own {
             worker: mem::replace(&mut profile.worker, self.worker),
             context: mem::replace(&mut profile.context, self.context),
@@ -40,6 +42,7 @@ impl Own {
             pid: mem::replace(&mut profile.identity.pid, self.pid),
             rank: mem::replace(&mut profile.identity.rank, self.rank),
             port: mem::replace(port, self.port),
+            places: mem::replace(&mut ports.places, self.places),
         }
     }
 }
@@ -88,5 +91,23 @@ impl AddressBook {
 
     pub fn bytes_held(&self) -> usize {
         self.hosts.iter().map(|host| size_of::<Arc<[u8]>>() + host.len()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn workers_that_prefer_different_cards_share_their_hosts_entry() {
+        let (mut book, plain) =
+            (AddressBook::default(), include_bytes!("../../../fuzz/inputs/addresses/plain"));
+        for places in [0x10u64, 0x01] {
+            let mut contents: Contents = postcard::from_bytes(plain).unwrap();
+            contents.ports.places = postcard::from_bytes(&postcard::to_allocvec(&places).unwrap()).unwrap();
+            let address = Address::new(contents).unwrap();
+            assert_eq!(book.add(&address).unwrap().address().unwrap().to_bytes(), address.to_bytes());
+        }
+        assert_eq!(book.hosts.len(), 1);
     }
 }

@@ -17,6 +17,6 @@ pub(crate) use self::claim_word::{Chunks, ClaimWord, Copier, GpuUse, Standing};
 pub(crate) use self::container::{Container, HEAD};
 pub(crate) use self::key::{KEY, PackedKey};
 pub(crate) use self::message::{Message, violation};
-pub(crate) use self::ports::{Port, Ports};
+pub(crate) use self::ports::{Places, Port, Ports};
 pub(crate) use self::rts::{MAX_RAILS, Offer, RailKeys, Rts};
 pub(crate) use self::word::{AmLabel, AtomicForm, End, MAX_AM_HEADER, NoticeForm, Word};

@@ -16,6 +16,10 @@ pub(crate) struct Port {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Places(u64);
 
+impl Places {
+    pub const NONE: Places = Places(0);
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Ports {
     /// By label, so that the workers of one host differ only in `places`.

@@ -44,7 +44,10 @@ struct Connection {
     closed: bool,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are connected, and a box would cost each message a load")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly all are connected, and a box would cost each message a load"
+)]
 enum Slot {
     Offered(PeerToken),
     Connected(Connection),
