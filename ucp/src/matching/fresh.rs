@@ -15,6 +15,9 @@ const MOST: usize = 2048;
 /// Passing so many messages takes about as long as indexing one.
 const PASSES_PER_MESSAGE: usize = 32;
 const MOST_PASSES_SAVED: usize = 2 * MOST;
+/// What a search counts as if no message has come since the last. Those that wait are then likely to stay, and an index
+/// lets each later receive pass them by.
+const IN_VAIN: usize = MOST_PASSES_SAVED / 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct FreshMessage {
@@ -104,7 +107,7 @@ impl Fresh {
             None if self.cursors.is_full() => self.cursors.clear(),
             None => self.cursors.push(Cursor { wanted, next }),
         }
-        self.debt += next - start;
+        self.debt += if start == self.end { IN_VAIN } else { next - start };
         if self.debt > MOST_PASSES_SAVED {
             return Sought::TooFar;
         }
@@ -210,6 +213,13 @@ mod tests {
             }
         }
         assert!(taken > 10_000 && emptied > 10, "{taken} and {emptied}");
+    }
+
+    #[test]
+    fn a_message_that_nobody_asks_for_is_soon_left_to_the_index() {
+        let mut fresh = Fresh::default();
+        add(&mut fresh, 1, 0);
+        assert_eq!((0..100).position(|_| take(&mut fresh, 2, !0).is_err()), Some(8));
     }
 
     #[test]
