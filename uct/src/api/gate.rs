@@ -10,6 +10,7 @@
 //! The latch of a peer's last call is the top byte of its place, and that of any other is in the second word. So the owner
 //! can tell a peer that will finish its copy from one that may yet be stopped short of that.
 
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
@@ -63,14 +64,34 @@ fn pid_in(name: u64) -> u64 {
 
 /// A running process's pid and its time of birth, which no later holder of that pid has.
 fn name_of(pid: u64) -> io::Result<Option<u64>> {
-    Ok(name_in(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat"))?), pid))
+    let read = |folder: &Path| {
+        Ok::<_, io::Error>(Thread::of(&String::from_utf8_lossy(&fs::read(folder.join("stat"))?)))
+    };
+    let folder = PathBuf::from(format!("/proc/{pid}"));
+    let Some(first) = read(&folder)? else { return Ok(None) };
+    // The first thread may end while others are still copying. One whose file has gone has ended too.
+    let is_running = |thread: io::Result<fs::DirEntry>| match thread.and_then(|thread| read(&thread.path())) {
+        Ok(thread) => thread.is_some_and(|thread| !thread.is_exiting),
+        Err(error) => !matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH)),
+    };
+    let runs = !first.is_exiting || fs::read_dir(folder.join("task"))?.any(is_running);
+    Ok(runs.then_some((first.birth << PID_BITS | pid) & NAME))
 }
 
-fn name_in(stat: &str, pid: u64) -> Option<u64> {
-    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-    let (state, threads, birth) = (fields.next()?, fields.nth(16)?, fields.nth(1)?.parse::<u64>().ok()?);
-    // The first thread is a zombie as soon as it ends, though others may still be copying.
-    (!matches!(state, "Z" | "X") || threads != "1").then_some((birth << PID_BITS | pid) & NAME)
+/// What a `stat` file says of a thread.
+#[derive(Debug, PartialEq)]
+struct Thread {
+    birth: u64,
+    /// It makes no more system calls. A process's sockets close after all its threads are so, but before it is a zombie.
+    is_exiting: bool,
+}
+
+impl Thread {
+    fn of(stat: &str) -> Option<Thread> {
+        let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+        let (flags, birth) = (fields.nth(6)?.parse::<u32>().ok()?, fields.nth(12)?.parse().ok()?);
+        Some(Thread { birth, is_exiting: flags & libc::PF_EXITING as u32 != 0 })
+    }
 }
 
 fn is_alive(name: u64, name_of: impl Fn(u64) -> io::Result<Option<u64>>) -> bool {
@@ -259,7 +280,7 @@ impl Drop for Pass<'_> {
 mod tests {
     use std::process::Command;
 
-    use rustix::process::{Signal, kill_process};
+    use rustix::process::{Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
     use super::*;
 
@@ -285,6 +306,23 @@ mod tests {
         drop(lit);
         // Another test's child may hold a copy until it has started.
         assert!((0..100_000).inspect(|_| thread::sleep(PAUSE)).any(|_| !is_alive(name, name_of)));
+    }
+
+    #[test]
+    fn a_thread_has_ended_as_soon_as_it_is_exiting() {
+        let running =
+            |flags| Thread::of(&format!("7 (a) b) R 1 7 7 0 -1 {flags} 9 0 0 0 1 2 0 0 20 0 2 0 4321 0 0"));
+        let expected = [false, true].map(|is_exiting| Some(Thread { birth: 4321, is_exiting }));
+        assert_eq!([0x40_0000, 0x40_0404].map(running), expected);
+    }
+
+    #[test]
+    fn a_zombie_has_no_name() {
+        let mut child = Command::new("true").spawn().unwrap();
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&child)), options).unwrap();
+        assert_eq!(name_of(child.id().into()).unwrap(), None);
+        child.wait().unwrap();
     }
 
     #[test]
