@@ -174,7 +174,9 @@ impl Receiver {
             (count, _) = self.take_shorts(out);
         }
         self.end_run();
-        for packet in &mut out[count..] {
+        loop {
+            count += self.take_inline(&mut out[count..]);
+            let Some(packet) = out.get_mut(count) else { break };
             let outcome = match self.consumer.next(&*self.channel) {
                 Ok(Some(record)) => self.read(record, packet),
                 Ok(None) => break,
@@ -197,14 +199,22 @@ impl Receiver {
         count
     }
 
+    /// Takes the whole messages that come next and have a header of one word. It is apart, to keep all in registers.
+    #[inline(never)]
+    fn take_inline(&mut self, out: &mut [Packet]) -> usize {
+        let (channel, peer, bound) =
+            (&*self.channel, self.peer, if self.is_owed() { 0 } else { Label::SHORT_BOUND });
+        self.consumer.take_while(channel, bound, out, |packet, record| {
+            let label = Label(record.label);
+            let [word, rest @ ..] = channel.body(record.cell, record.cells) else { return false };
+            let data = BytesMut::of_words(rest).span().part(0, label.inline_len());
+            data.map(|data| packet.set_short(peer, label.kind(), word.load(Relaxed), data)).is_some()
+        })
+    }
+
     #[inline(always)]
     fn read(&mut self, record: Record, packet: &mut Packet) -> Result<(), Corrupt> {
         let (label, body) = (Label(record.label), self.channel.body(record.cell, record.cells));
-        if let ([word, rest @ ..], true) = (body, label.is_short() && self.owed == 0) {
-            let data = BytesMut::of_words(rest).span().part(0, label.inline_len()).ok_or(Corrupt)?;
-            packet.set_short(self.peer, label.kind(), word.load(Relaxed), data);
-            return Ok(());
-        }
         let (words, rest) = body.split_at_checked(label.words()).ok_or(Corrupt)?;
         if label.continues() != (self.owed > 0) {
             return Err(Corrupt);

@@ -43,6 +43,9 @@ impl Label {
     /// Any label below this is that of a whole message in one cell, whose header has one word.
     pub const IN_CELL_BOUND: u32 = (MAX_IN_CELL as u32 + 1) << Label::LENGTH_SHIFT;
 
+    /// The same for such a message of any length.
+    pub const SHORT_BOUND: u32 = 1 << Label::COUNT_SHIFT;
+
     /// The label of a later piece.
     pub const MORE: Label = Label(Label::inline(0, 0, 0).0 | Label::STAGED | Label::CONTINUES);
 
@@ -87,12 +90,6 @@ impl Label {
     #[inline(always)]
     pub fn inline_len(self) -> usize {
         ((self.0 % (1 << Label::COUNT_SHIFT)) >> Label::LENGTH_SHIFT) as usize
-    }
-
-    /// Whether it is inline, with a header of one word.
-    #[inline(always)]
-    pub fn is_short(self) -> bool {
-        self.0 < 1 << Label::COUNT_SHIFT
     }
 
     #[inline(always)]

@@ -379,6 +379,33 @@ impl Consumer {
         (next.cell - std::mem::replace(&mut self.next.cell, next.cell), miss)
     }
 
+    /// Takes a record of any length for each of `places`, while the next has a label below `bound`, lies in this lap, and
+    /// is one that `fill` accepts. Says how many. Whatever else comes is left for `next`, a corrupt record too.
+    #[inline(always)]
+    pub fn take_while<L: Cells, T>(
+        &mut self,
+        ring: &L,
+        bound: u32,
+        places: &mut [T],
+        fill: impl Fn(&mut T, Record) -> bool,
+    ) -> usize {
+        let (mut cell, stamp, mut taken) = (self.next.cell, self.next.stamp ^ ONE_CELL, 0);
+        while let (Some(place), true) = (places.get_mut(taken), cell < L::COUNT) {
+            let word = ring.first_word(cell).load(Acquire) ^ stamp;
+            // A flag or a lap that differs makes one of the two too large.
+            let (cells, label) = ((word >> CELLS_SHIFT) as usize, word % ONE_CELL);
+            let is_plain =
+                label < bound.into() && (1..=(L::COUNT - cell).min(u8::MAX.into())).contains(&cells);
+            if !(is_plain && fill(place, Record { cell, cells, label: label as u32 })) {
+                break;
+            }
+            fetch_rest(ring, cell, cells);
+            (cell, taken) = (cell + cells, taken + 1);
+        }
+        self.extra_cells += (cell - std::mem::replace(&mut self.next.cell, cell) - taken) as u64;
+        taken
+    }
+
     /// How many records have been taken.
     #[inline(always)]
     pub fn count(&self) -> u64 {
@@ -397,8 +424,7 @@ impl Consumer {
             self.next.cell += cells;
             self.extra_cells += (cells - usize::from(!wraps)) as u64;
             if !wraps {
-                // Its other lines then travel together, and while it is being matched.
-                ((cell | 1) + 1..cell + cells).step_by(2).for_each(|cell| ring.prefetch_read(cell));
+                fetch_rest(ring, cell, cells);
                 return Ok(Some(Record { cell, cells, label: word as u32 }));
             }
         }
@@ -426,6 +452,16 @@ impl Consumer {
 
     pub fn released(&self) -> Position {
         Position(self.released)
+    }
+}
+
+/// Has the other lines of a record travel together, and while it is being matched.
+#[inline(always)]
+fn fetch_rest<L: Cells>(ring: &L, cell: usize, cells: usize) {
+    // Most have no more than two, for which a loop costs too much.
+    ring.prefetch_read(cell + cells - 1);
+    if cells > 4 {
+        (cell + 2..cell + cells - 2).step_by(2).for_each(|cell| ring.prefetch_read(cell));
     }
 }
 
@@ -494,7 +530,16 @@ mod tests {
                         }
                         None => prop_assert!(!model.is_empty() || consumer.unreleased() > 0),
                     },
-                    5 => prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front())),
+                    5 => {
+                        let mut run = [None; 2];
+                        let keep = |place: &mut _, record: Record| {
+                            *place = Some(record);
+                            record.cells != 3
+                        };
+                        let count = consumer.take_while(&ring, u32::MAX, &mut run[..label as usize % 3], keep);
+                        prop_assert!(run[..count].iter().all(|record| *record == model.pop_front()));
+                        prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front()));
+                    }
                     6 => {
                         let taken = match consumer.take_in_run(&ring, u32::MAX) {
                             Err(Miss::OutOfRun) => consumer.next(&ring).unwrap(),
@@ -516,6 +561,7 @@ mod tests {
     fn a_record_past_the_end_is_corrupt() {
         let ring = Small::default();
         ring.0[0].store(WRITTEN | 13 << CELLS_SHIFT, Relaxed);
+        assert_eq!(Consumer::default().take_while(&ring, u32::MAX, &mut [()], |_, _| true), 0);
         assert_eq!(Consumer::default().next(&ring), Err(Corrupt));
     }
 }

@@ -118,7 +118,7 @@ impl Span {
                 self.start.cast::<u64>().write_unaligned(head);
                 self.start.add(len - 8).cast::<u64>().write_unaligned(tail);
             } else if len != 0 {
-                copy(source.start, self.start, len);
+                copy(self.start, source.start, len);
             }
         }
         len
@@ -140,17 +140,23 @@ impl Span {
     }
 }
 
-/// As [`ptr::copy`].
-///
-/// Past 2 KiB, glibc uses the processor's string copy. On AMD's, that is up to twenty times slower to a place less than a
+/// Past this, glibc uses the processor's string copy. On AMD's, that is up to twenty times slower to a place less than a
 /// line further into its page than the source is. One buffer that starts a page and one from `malloc` lie just so.
+const PIECE: usize = 2 << 10;
+
+/// As [`ptr::copy`].
 #[inline(never)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    const PIECE: usize = 2 << 10;
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { if len <= PIECE { ptr::copy(from, to, len) } else { copy_long(to, from, len) } }
+}
+
+#[inline(never)]
+unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
     // SAFETY: the caller's promise. Pieces are taken from the front only if `to` does not lie within the source.
     unsafe {
-        if len <= PIECE || !(1..64).contains(&(ahead % 4096)) || ahead < len {
+        if !(1..64).contains(&(ahead % 4096)) || ahead < len {
             return ptr::copy(from, to, len);
         }
         (0..len).step_by(PIECE).for_each(|at| ptr::copy(from.add(at), to.add(at), PIECE.min(len - at)));
