@@ -1,5 +1,6 @@
 //! Measures what pinning costs.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use rucx_ucs::Result;
@@ -8,15 +9,15 @@ use rucx_ucs::rcache::{Class, Extent};
 
 use super::pinner::Pinner;
 
-/// No round starts that would end after this, so the whole stays under 50 ms.
+/// No round starts that would take the whole past this. Only the best times count, so a thread that has lost its core
+/// for a while does not stop at the round that this spoilt.
 const BUDGET: Duration = Duration::from_millis(20);
-const ROUNDS: usize = 8;
+const ROUNDS: RangeInclusive<u32> = 2..=8;
 /// Sizes in pages. The first ones fit in the smallest usual `RLIMIT_MEMLOCK`, 64 KiB.
 const SIZES: [usize; 5] = [1, 4, 16, 64, 256];
 
 /// The time that `pinner` takes to pin and unpin resident memory, as a line through the best time at several sizes.
 pub fn measure_cost(pinner: &dyn Pinner) -> Result<Cost> {
-    let started = Instant::now();
     let page = rustix::param::page_size();
     let mut memory = Vec::new();
     memory.try_reserve_exact((SIZES[SIZES.len() - 1] + 1) * page)?;
@@ -24,9 +25,7 @@ pub fn measure_cost(pinner: &dyn Pinner) -> Result<Cost> {
     let start = Extent::of(&memory).start.next_multiple_of(page);
 
     let mut best: Vec<(f64, f64)> = Vec::new();
-    let mut last_round = Duration::ZERO;
-    for _ in 0..ROUNDS {
-        let round = Instant::now();
+    for round in 1..=*ROUNDS.end() {
         for (index, bytes) in SIZES.map(|pages| pages * page).into_iter().enumerate() {
             let before = Instant::now();
             match pinner.pin(Extent::new(start, bytes), Class::ReadWrite) {
@@ -40,8 +39,8 @@ pub fn measure_cost(pinner: &dyn Pinner) -> Result<Cost> {
                 None => best.push((bytes as f64, time)),
             }
         }
-        last_round = if last_round.is_zero() { round.elapsed() } else { last_round.min(round.elapsed()) };
-        if started.elapsed() + last_round > BUDGET {
+        let best_round = Duration::from_secs_f64(best.iter().map(|(_, time)| time).sum());
+        if round >= *ROUNDS.start() && best_round * (round + 1) > BUDGET {
             break;
         }
     }
@@ -60,7 +59,27 @@ fn fit(points: &[(f64, f64)]) -> Cost {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
+    use crate::registration::Pin;
+
+    #[test]
+    fn a_round_in_which_the_thread_lost_its_core_is_not_the_last() {
+        struct Interrupted(AtomicUsize);
+        impl Pinner for Interrupted {
+            fn pin(&self, _: Extent, _: Class) -> Result<Pin> {
+                if self.0.fetch_add(1, Relaxed) == SIZES.len() - 1 {
+                    std::thread::sleep(2 * BUDGET);
+                }
+                Ok(Pin::new(Default::default(), ()))
+            }
+        }
+        let pinner = Interrupted(0.into());
+        measure_cost(&pinner).unwrap();
+        assert!(pinner.0.into_inner() >= 2 * SIZES.len());
+    }
 
     #[test]
     fn fits_a_line_and_keeps_its_terms_positive() {
