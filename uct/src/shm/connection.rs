@@ -2,10 +2,12 @@
 
 use rucx_ucs::Error;
 
+use super::backoff::Backoff;
 use super::heap::PeerHeap;
 use super::hints::Streak;
 use super::layout::PairSegment;
 use super::receiver::Receiver;
+use super::record::{MAX_INLINE, inline_cells};
 use super::sender::Sender;
 use crate::types::{Endpoint, PeerToken};
 
@@ -28,6 +30,7 @@ pub(super) struct Connection {
     pub receiver: Receiver,
     pub their_heap: PeerHeap,
     pub streak: Streak,
+    pub backoff: Backoff,
     pub attention: Attention,
     /// The receiver's count when the rings were last tended, and when we last slept or swept.
     pub tended_at: u64,
@@ -48,6 +51,7 @@ impl Connection {
             receiver,
             their_heap,
             streak: Streak::default(),
+            backoff: Backoff::default(),
             attention: Attention::Quiet,
             tended_at: 0,
             swept_at: 0,
@@ -66,6 +70,20 @@ impl Connection {
     #[inline(always)]
     pub fn is_worth_warming(&self) -> bool {
         self.sender.has_cold_lines() && self.attention == Attention::Polled
+    }
+
+    /// Backs off, and then fetches all the lines of the next exchange at once, supposing that it is like the last, whose
+    /// answer had `length` bytes. True if the answer has come.
+    #[inline(always)]
+    pub fn await_answer(&mut self, length: usize) -> bool {
+        let Connection { backoff, sender, receiver, streak, .. } = self;
+        let asked = streak.sent_since(sender.next_cell()).min(inline_cells(MAX_INLINE));
+        backoff.wait_and(|| {
+            receiver.prefetch(inline_cells(length));
+            // The peer has read our last record by now, and is backing off too.
+            sender.prefetch(asked);
+            !receiver.has_caught_up()
+        })
     }
 
     /// Notes that the message just taken answered ours.

@@ -27,6 +27,12 @@ impl Streak {
         self.our_cell != our_cell
     }
 
+    /// How many cells we have sent since it began, in the present lap of our ring.
+    #[inline(always)]
+    pub fn sent_since(&self, our_cell: usize) -> usize {
+        our_cell.checked_sub(self.our_cell).unwrap_or(our_cell)
+    }
+
     #[inline(always)]
     pub fn restart(&mut self, our_cell: usize, start: u64) {
         (self.our_cell, self.start) = (our_cell, start);

@@ -1,5 +1,6 @@
 //! The `shm` component: messages through shared rings, and memory that peers map.
 
+mod backoff;
 mod cache;
 mod connection;
 mod doorbell;

@@ -157,6 +157,12 @@ impl Receiver {
         })
     }
 
+    /// Starts the trips of the next `cells`.
+    #[inline(always)]
+    pub fn prefetch(&self, cells: usize) {
+        self.consumer.fetch_ahead(&*self.channel, cells);
+    }
+
     /// True only if the ring is empty.
     #[inline(always)]
     pub fn has_caught_up(&self) -> bool {
@@ -191,12 +197,21 @@ impl Receiver {
                 break;
             }
         }
-        // A peer that had so much ready is well ahead, and no longer wants those lines.
         if is_stream && count == out.len() {
-            self.consumer
-                .fetch_ahead(&*self.channel, (self.consumer.unreleased() - before).min(RELEASE_BATCH));
+            self.fetch_batch(count, self.consumer.unreleased() - before);
         }
         count
+    }
+
+    /// Starts the trips of another batch like the last, which had `count` records in `cells`, if the peer has written
+    /// it. Otherwise that would take away the lines that the peer is about to write, and keep it from getting ahead.
+    #[inline(never)]
+    fn fetch_batch(&self, count: usize, cells: usize) {
+        let each = (cells / count.max(1)).max(1);
+        let cells = each * count.min(RELEASE_BATCH / each);
+        if self.consumer.is_written_after(&*self.channel, cells) {
+            self.prefetch(cells);
+        }
     }
 
     /// Takes the whole messages that come next and have a header of one word. It is apart, to keep all in registers.

@@ -15,6 +15,11 @@ pub(super) const MAX_INLINE: usize = MAX_SHORT;
 /// The longest that, with a header of one word, fits in one cell.
 pub(super) const MAX_IN_CELL: usize = CELL - 16;
 
+/// How many cells such a message of any length takes, unpadded.
+pub(super) const fn inline_cells(length: usize) -> usize {
+    (CELL - MAX_IN_CELL + length).div_ceil(CELL)
+}
+
 /// Stands for the offset in the pool of a piece that follows in its record.
 pub(super) const IN_RECORD: usize = 0xffff_ffff;
 

@@ -215,7 +215,9 @@ impl Producer {
     /// The lines of a long record travel together anyway, and the next one's would only delay them.
     #[inline(always)]
     pub fn claim_ahead<L: Cells>(&mut self, ring: &L, cells: usize) {
-        if cells <= LONGEST_CLAIMED && self.claimed < self.head.position() + (cells + WATCHED) as u64 {
+        // Records of several lines would use up the claim while the next is still on its way.
+        let lead = cells + WATCHED + if cells > WATCHED { L::COUNT / 18 } else { 0 };
+        if cells <= LONGEST_CLAIMED && self.claimed < self.head.position() + lead as u64 {
             self.claim_batch(ring, cells);
         }
     }
@@ -236,6 +238,13 @@ impl Producer {
         } else {
             claim_lines(ring, first..end, record > WATCHED);
         }
+    }
+
+    /// Starts the trips of the next `cells`.
+    #[inline(always)]
+    pub fn fetch_ahead<L: Cells>(&self, ring: &L, cells: usize) {
+        ring.prefetch_write(self.head.cell);
+        each_line::<L>(self.head.cell + 2..self.head.cell + cells, |cell| ring.prefetch_write(cell));
     }
 
     /// The cell that the consumer watches once it has caught up.
@@ -435,6 +444,14 @@ impl Consumer {
     #[inline(always)]
     pub fn fetch_ahead<L: Cells>(&self, ring: &L, cells: usize) {
         each_line::<L>(self.next.cell..self.next.cell + cells, |cell| ring.prefetch_read(cell));
+    }
+
+    /// Whether a record seems to begin so many `cells`, less than a lap, after the next. It is only a hint.
+    #[inline(always)]
+    pub fn is_written_after<L: Cells>(&self, ring: &L, cells: usize) -> bool {
+        let (lap, cell) = ((self.next.cell + cells) / L::COUNT, (self.next.cell + cells) % L::COUNT);
+        let stamp = WRITTEN | (self.next.stamp + lap as u64 * LAP) & LAP_MASK;
+        ring.first_word(cell).load(Relaxed) & (WRITTEN | LAP_MASK) == stamp
     }
 
     /// How many cells have been taken but not released.

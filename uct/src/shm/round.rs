@@ -12,7 +12,7 @@ use super::connection::{Attention, Connection, Connections};
 use super::doorbell;
 use super::hints::hang_back;
 use super::layout::WorkerSegment;
-use super::record::MAX_IN_CELL;
+use super::record::{MAX_IN_CELL, MAX_INLINE};
 use super::ring::Miss;
 use super::second_look::SecondLook;
 use super::staging::Pool;
@@ -34,6 +34,13 @@ const SWEEP_TENDINGS: u32 = (1 << 18) / TEND_POLLS;
 const LAST: usize = usize::MAX;
 const ONE: Polled = Polled { count: 1, has_more: false };
 
+/// Which member a message came from, and how many bytes it had.
+#[derive(Clone, Copy)]
+struct Answer {
+    member: usize,
+    length: usize,
+}
+
 /// The rings that each poll looks at.
 pub(super) struct Round {
     pub connections: Connections,
@@ -51,6 +58,8 @@ pub(super) struct Round {
     owes_hanging_back: bool,
     /// The member that has last sent a short answer, until a reply to that has been prepared for.
     answered: Option<usize>,
+    /// The answer that the last poll gave, if the next may back off for another.
+    last_answer: Option<Answer>,
     /// How many members are [`Attention::Polled`].
     polled: usize,
     second_look: SecondLook,
@@ -70,6 +79,7 @@ impl Round {
             was_busy: false,
             owes_hanging_back: false,
             answered: None,
+            last_answer: None,
             polled: 0,
             second_look: SecondLook::new(&events)?,
             events,
@@ -100,6 +110,9 @@ impl Round {
                 Ok(()) if connection.is_dialogue() => {
                     connection.note_answer();
                     self.answered = Some(index);
+                    if connection.backoff.is_wanted() {
+                        self.expect_another(Answer { member: index, length: MAX_IN_CELL });
+                    }
                     // If the last poll found nothing, the other rings were empty a moment ago.
                     let was_busy = std::mem::replace(&mut self.was_busy, true);
                     return if was_busy && self.connections.member_count() > 1 {
@@ -202,6 +215,9 @@ impl Round {
             connection.note_answer();
             // A longer reply takes so long to write that the peer would have the line back first.
             self.answered = (out[0].total <= MAX_IN_CELL).then_some(index);
+            if is_polled && !has_more && out[0].total <= MAX_INLINE && connection.backoff.is_wanted() {
+                self.expect_another(Answer { member: index, length: out[0].total });
+            }
         }
         if !is_polled {
             self.start_polling(ep);
@@ -259,7 +275,29 @@ impl Round {
         {
             hang_back();
         }
+        if let Some(answer) = self.last_answer.take() {
+            self.back_off(answer);
+        }
         self.take_first(out)
+    }
+
+    #[inline(always)]
+    fn expect_another(&mut self, answer: Answer) {
+        self.last_answer = Some(answer);
+        self.stir();
+    }
+
+    /// Waits for the next answer of the same member, if that has been sent something and no other has anything for us.
+    #[inline(always)]
+    fn back_off(&mut self, Answer { member, length }: Answer) {
+        let members = self.connections.members_from(0);
+        let is_quiet = members.iter().enumerate().all(|(at, it)| at == member || it.receiver.has_caught_up());
+        let Some(connection) = members.get_mut(member) else { return };
+        if !(is_quiet && connection.is_dialogue() && self.first == 0) {
+            connection.backoff.pass();
+        } else if connection.await_answer(length) {
+            self.was_busy = false;
+        }
     }
 
     fn tend(&mut self) {
@@ -317,7 +355,7 @@ impl Round {
     #[inline(always)]
     pub fn expect_reply(&mut self) {
         if let Some(connection) = self.answered.take().and_then(|index| self.connections.member(index)) {
-            connection.sender.prefetch_next();
+            connection.sender.prefetch(1);
         }
     }
 

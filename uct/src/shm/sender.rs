@@ -13,7 +13,7 @@ use super::hints::{Distance, Stores};
 use super::hold;
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE};
-use super::ring::{CELL, Cells, Position, Producer};
+use super::ring::{CELL, Position, Producer};
 use super::staging::{BLOCK, Lease, Pool, Room, SHORTEST_PIECE};
 use crate::sys::Control;
 use crate::types::{Bytes, BytesMut, Header};
@@ -350,10 +350,10 @@ impl Sender {
         self.producer.next_cell()
     }
 
-    /// Starts taking back the line of our next record, which the peer is watching.
+    /// Starts taking back the lines of our next `cells`, the first of which the peer may be watching.
     #[inline(always)]
-    pub fn prefetch_next(&self) {
-        self.channel.prefetch_write(self.next_cell());
+    pub fn prefetch(&self, cells: usize) {
+        self.producer.fetch_ahead(&*self.channel, cells);
     }
 }
 
