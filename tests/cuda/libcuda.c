@@ -4,6 +4,7 @@
 // them, a copy happens only once somebody waits for it, and a freed address comes back at once.
 //
 // STAND_IN_GPU lists what its GPU has for RDMA devices, among `dma-buf`, `peer-memory`, `ordering` and `flush`.
+// STAND_IN_GPUS says how many it has, up to 8. Number N is on the PCI bus 0xN4. Only the first has chunks.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -26,6 +27,7 @@ static const size_t DEVICE_SIZE = (size_t)16 << 30;
 typedef struct {
     uint64_t id;  // 0 once destroyed
     unsigned flags;
+    int gpu;
 } context_t;
 
 // What cuMemCreate makes. Each mapping of it holds a reference.
@@ -74,7 +76,7 @@ static pid_t started_in;
 static bool is_shut_down;
 static char *device;
 static range_t *ranges;
-static context_t primary;
+static context_t primaries[8];
 static stream_t default_stream;
 static uint64_t last_id;
 static long copies_left = -1, waiting, blocks, queries, waits;
@@ -116,6 +118,8 @@ static bool has(const char *feature) {
     const char *features = getenv("STAND_IN_GPU");
     return strstr(features ? features : "dma-buf peer-memory ordering flush", feature);
 }
+
+static bool is_gpu(int number) { return number >= 0 && number < atoi(getenv("STAND_IN_GPUS") ?: "1"); }
 
 static ino_t pid_namespace(void) {
     struct stat file;
@@ -220,26 +224,26 @@ int cuGetErrorString(int code, const char **text) {
 
 int cuDeviceGet(int *found, int ordinal) {
     STARTED;
-    *found = 0;
-    return ordinal ? INVALID_DEVICE : OK;
+    *found = ordinal;
+    return is_gpu(ordinal) ? OK : INVALID_DEVICE;
 }
 
 int cuDevicePrimaryCtxRetain(context_t **context, int of) {
     STARTED;
-    if (!primary.id) primary.id = ++last_id;
-    *context = &primary;
-    return of ? INVALID_DEVICE : OK;
+    if (!is_gpu(of)) return INVALID_DEVICE;
+    if (!primaries[of].id) primaries[of] = (context_t){++last_id, primaries[of].flags, of};
+    return *context = &primaries[of], OK;
 }
 
 int cuDevicePrimaryCtxRelease_v2(int of) {
     STARTED;
-    return of ? INVALID_DEVICE : primary.id ? OK : INVALID_CONTEXT;
+    return !is_gpu(of) ? INVALID_DEVICE : primaries[of].id ? OK : INVALID_CONTEXT;
 }
 
 int cuDevicePrimaryCtxGetState(int of, unsigned *flags, int *is_active) {
     STARTED;
-    *flags = 0, *is_active = primary.id != 0;
-    return of ? INVALID_DEVICE : OK;
+    if (!is_gpu(of)) return INVALID_DEVICE;
+    return *flags = 0, *is_active = primaries[of].id != 0, OK;
 }
 
 int cuCtxPushCurrent_v2(context_t *context) {
@@ -259,9 +263,9 @@ int cuCtxPopCurrent_v2(context_t **context) {
 
 int cuCtxCreate_v2(context_t **context, unsigned flags, int on) {
     STARTED;
-    if (flags || on) return INVALID_VALUE;
+    if (flags || !is_gpu(on)) return INVALID_VALUE;
     contexts[depth++] = *context = malloc(sizeof **context);
-    **context = (context_t){++last_id, 0};
+    **context = (context_t){++last_id, 0, on};
     return OK;
 }
 
@@ -292,7 +296,7 @@ int cuCtxGetId(context_t *context, uint64_t *id) {
 
 int cuCtxGetDevice(int *found) {
     IN_CONTEXT;
-    return *found = 0, OK;
+    return *found = context->gpu, OK;
 }
 
 int cuCtxGetFlags(unsigned *flags) {
@@ -327,7 +331,7 @@ static int describe(unsigned count, const int *attributes, void **answers, char 
             case 6: *(unsigned *)answers[i] = range.is_synchronous; break;
             case 7: *(uint64_t *)answers[i] = range.id; break;
             case 8: *(unsigned *)answers[i] = found && range.kind == MANAGED; break;
-            case 9: *(int *)answers[i] = found ? block.is_imported : -2; break;
+            case 9: *(int *)answers[i] = !found ? -2 : range.context ? range.context->gpu : block.is_imported; break;
             case 11: *(char **)answers[i] = whole->start; break;
             case 12: *(size_t *)answers[i] = whole->len; break;
             case 14: *(uint64_t *)answers[i] = block.handle_types; break;
@@ -625,13 +629,15 @@ int cuIpcCloseMemHandle(char *start) {
 int cuDeviceGetAttribute(int *value, int attribute, int of) {
     STARTED;
     switch (attribute) {
+        case 33: *value = 16 * of + 4; break;
+        case 34: case 50: *value = 0; break;
         case 116: *value = has("peer-memory"); break;
         case 117: *value = has("flush"); break;
         case 118: *value = has("ordering") ? 100 : 0; break;
         case 124: *value = has("dma-buf"); break;
         default: return INVALID_VALUE;
     }
-    return of ? INVALID_DEVICE : OK;
+    return is_gpu(of) ? OK : INVALID_DEVICE;
 }
 
 // The pages of an allocation, or chunks that were made for RDMA devices. Nothing else may be pinned.

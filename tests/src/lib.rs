@@ -11,6 +11,7 @@
 //! | give processes separate networks | [`Host`] |
 //! | look at a running job | [`Watched`], [`Mount`] |
 //! | give a process a CUDA driver | [`on_gpu`], [`with_driver`] |
+//! | make up a host's cards and GPUs | [`PciTree`] |
 //! | leave a test out where a tool is missing | [`skip`] |
 //!
 //! Every function panics, with the output of the process concerned, when something goes wrong.
@@ -24,6 +25,7 @@ mod mpi;
 mod network;
 mod process;
 mod setup;
+mod sysfs;
 mod watched;
 
 pub use consumers::{consumers_python, python_program, ucc_environment};
@@ -35,4 +37,5 @@ pub use mpi::Mpi;
 pub use network::{Host, loopback_only};
 pub use process::{Finished, Process, run, wait_until};
 pub use setup::{bundle, conda_environment, peers, prefix, repository, rucx, scratch, skip};
+pub use sysfs::PciTree;
 pub use watched::{Mount, Watched};

@@ -55,13 +55,23 @@ pub fn is_primary_context_active() -> bool {
     is_active != 0
 }
 
+/// As `cudaSetDevice` does.
+pub fn set_device(gpu: usize) {
+    start_cuda();
+    succeed(c"cuCtxPushCurrent_v2", [made(c"cuDevicePrimaryCtxRetain", gpu, 0)]);
+}
+
 /// A context of the application's own, which is this thread's until it is destroyed.
 pub struct OwnContext(pub usize);
 
 impl OwnContext {
     pub fn new() -> OwnContext {
+        OwnContext::on(0)
+    }
+
+    pub fn on(gpu: usize) -> OwnContext {
         start_cuda();
-        OwnContext(made(c"cuCtxCreate_v2", 0, 0))
+        OwnContext(made(c"cuCtxCreate_v2", 0, gpu))
     }
 
     /// Leaves the thread with no context.

@@ -19,6 +19,7 @@ mod gmem;
 mod mappings;
 mod matching;
 mod messages;
+mod nearest;
 mod one_sided;
 mod pinning;
 mod rdma;

@@ -3,9 +3,9 @@
 use std::fmt::{self, Display};
 
 use rucx_ucs::config::{Config, Size, Value, nearest};
-use rucx_ucs::cost::{Cost, Seconds};
+use rucx_ucs::cost::{Bandwidth, Cost, Seconds};
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Domain, IfaceAttr, Reach};
+use rucx_uct::{Domain, GpuDistance, IfaceAttr, Reach};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -32,6 +32,7 @@ struct Available {
     deregistration: Option<String>,
     devices: Vec<String>,
     transport: IfaceAttr,
+    gpu_distances: Vec<GpuDistance>,
 }
 
 #[derive(Serialize)]
@@ -110,6 +111,7 @@ impl Available {
             deregistration: domain.registry().map(|registry| registry.policy().deregistration()),
             devices: domain.devices(),
             transport: domain.iface_attr(),
+            gpu_distances: domain.gpu_distances().as_deref().unwrap_or_default().into(),
         })
     }
 }
@@ -122,6 +124,10 @@ impl Display for Domains {
         }
         Ok(())
     }
+}
+
+fn speed(bandwidth: Bandwidth) -> String {
+    format!("{:.0} MB/s", bandwidth.0 / f64::from(1 << 20))
 }
 
 impl Display for Available {
@@ -159,13 +165,21 @@ impl Display for Available {
             Reach::Fabric => "its own fabric",
         };
         row(f, "reaches", reach)?;
-        row(f, "bandwidth", format_args!("{:.0} MB/s", attr.bandwidth.0 / f64::from(1 << 20)))?;
+        row(f, "bandwidth", speed(attr.bandwidth))?;
         row(f, "latency", brief(attr.latency))?;
         if let Some(distance) = attr.distance {
             row(
                 f,
                 "distance",
                 format_args!("{} of that latency, from this thread's processors", brief(distance)),
+            )?;
+        }
+        for GpuDistance { gpu, distance } in &self.gpu_distances {
+            let limit = distance.bandwidth.map(|most| format!(", and at most {}", speed(most)));
+            row(
+                f,
+                &format!("GPU {gpu}"),
+                format_args!("adds {}{}", brief(distance.latency), limit.unwrap_or_default()),
             )?;
         }
         row(f, "overhead", brief(attr.overhead))?;

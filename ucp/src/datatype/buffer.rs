@@ -12,7 +12,7 @@ use std::{mem, ptr, slice};
 use arrayvec::ArrayVec;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::gpu::{self, Gpu, Staged};
-use rucx_uct::{Bytes, BytesMut, Loan, MAX_IOV, Span};
+use rucx_uct::{Bytes, BytesMut, Loan, MAX_IOV, PciAddress, Span};
 
 use super::conversion::{Conversion, Direction};
 use super::generic::{GRAIN, Generic, pack, pack_evenly};
@@ -312,6 +312,11 @@ impl Buffer {
     #[inline(always)]
     pub fn staged(&self) -> Option<RefMut<'_, Staged>> {
         self.extra()?.staged.as_ref()?.try_borrow_mut().ok()
+    }
+
+    /// Where its GPU is on the bus, if it is on one.
+    pub fn gpu_address(&self) -> Option<PciAddress> {
+        gpu::address_of(self.staged()?.gpu())
     }
 
     /// Its addresses, if it is one piece of a GPU's memory.

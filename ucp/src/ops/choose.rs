@@ -7,7 +7,7 @@ use crate::conn::{Cx, Link, ending};
 use crate::datatype::{Buffer, extent};
 use crate::memory::{Keeper, Registrations};
 use crate::proto::Step;
-use crate::select::{Local, Operation, Plan, Registration, SelectKey};
+use crate::select::{GpuNumber, Local, Operation, Plan, Registration, SelectKey};
 use crate::types::RequestId;
 
 /// The key for an operation on `buffer`, as far as that decides it.
@@ -19,8 +19,14 @@ pub(super) fn key(op: Operation, buffer: &Buffer, link: &Link, registrations: &R
             SelectKey { registration: registration(op, buffer, link, registrations), ..usual }
         }
         Some(_) => usual,
-        None => SelectKey { local: if buffer.is_on_gpu() { Local::Gpu } else { Local::Pieces }, ..usual },
+        None if buffer.is_on_gpu() => SelectKey { local: Local::Gpu, gpu: gpu(buffer, link), ..usual },
+        None => SelectKey { local: Local::Pieces, ..usual },
     }
+}
+
+#[inline(never)]
+fn gpu(buffer: &Buffer, link: &Link) -> GpuNumber {
+    link.model().gpu_at(|| buffer.gpu_address())
 }
 
 #[inline(never)]

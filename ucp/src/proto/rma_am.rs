@@ -25,7 +25,9 @@ pub(crate) struct Messages;
 
 impl Proto for Messages {
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
-        let (SelectKey { op, remote, .. }, yields_to) = (query.key, one_sided::yields_to(query.key));
+        let SelectKey { op, remote, gpu, .. } = query.key;
+        let is_device_far = query.lanes.rails.first().is_some_and(|rail| rail.is_far_from(gpu));
+        let yields_to = one_sided::yields_to(query.key).filter(|_| !is_device_far);
         match op {
             Operation::PutGet | Operation::Atomic if remote != Remote::DeviceAtomics => {
                 query.messages().map(|row| Estimate { yields_to, ..row }).into()

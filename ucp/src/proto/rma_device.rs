@@ -201,7 +201,8 @@ impl Proto for Device {
         let start =
             Cost::fixed(rail.attr.latency) + lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
         if key.local == Local::Gpu {
-            let (cost, registers) = (start + limits.pinned.cost, Registers::OnGpu(&lanes.rails[..1]));
+            let cost = start + rail.distance_from(key.gpu).add_to(limits.pinned.cost);
+            let registers = Registers::OnGpu(&lanes.rails[..1]);
             return vec![match lanes.gpu_direct() {
                 Ok(()) => Estimate::new(ZERO_COPY, &rail.name, cost, registers),
                 Err(reason) => Estimate::impossible(ZERO_COPY, reason),

@@ -17,7 +17,7 @@ use crate::conn::{Cx, Payload, Rail, RdmaOp, ending, rdma, send};
 use crate::memory::{DeviceWork, Pin};
 use crate::request::{Request, Stage};
 use crate::select::{
-    Estimate, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
+    Estimate, GpuNumber, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
 };
 use crate::tuning::Scheme;
 use crate::types::{ConnId, Protocol, RequestId};
@@ -55,7 +55,7 @@ struct Read {
 fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Option<Estimate<'a>> {
     let (mut cost, mut speed) = (lanes.trip() * 2.0 + Cost::fixed(rails.first()?.attr.latency) * 2.0, 0.0);
     for rail in rails {
-        let read = rail.attr.transfers?.pinned.cost;
+        let read = rail.transferring(key.gpu)?;
         (cost, speed) = (cost + Cost::fixed(read.fixed), speed + 1.0 / read.per_byte.0);
     }
     let names: Vec<_> = rails.iter().map(|rail| rail.name.as_str()).collect();
@@ -90,11 +90,12 @@ impl Rdma {
     }
 
     /// `None` if nothing was started.
-    fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, plan: Plan) -> Option<()> {
+    fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, gpu: GpuNumber, plan: Plan) -> Option<()> {
         let (Some(Offer::Keys(keys)), conn) = (rts.offer, cx.requests.get(id)?.conn) else { return None };
         // A rail that is on offer need not be worth a registration of ours.
         let is_chosen_offered = (0..MAX_RAILS).any(|slot| plan.uses_rail(slot) && keys.get(slot).is_some());
-        let key = |slot, _: &Rail| keys.get(slot).filter(|_| plan.uses_rail(slot) || !is_chosen_offered);
+        let stands_in = |rail: &Rail| !is_chosen_offered && !rail.model.is_far_from(gpu);
+        let key = |slot, rail: &Rail| keys.get(slot).filter(|_| plan.uses_rail(slot) || stands_in(rail));
         let stripes = stripes::cut(cx, id, rts.address, Access::READ, key)?;
         self.reads.try_reserve(1).ok()?;
         let read = Read { conn, send: rts.send, stripes, left: 0, has_failed: false, is_revoked: false };
@@ -157,13 +158,18 @@ impl Proto for Rdma {
             _ => {}
         }
         let sets = rails.chunks(1).chain((2..=rails.len()).map(|count| &rails[..count]));
-        let allowed = sets.filter_map(|rails| row(query, rails)).map(|row| {
-            match (tuning.scheme, tuning.zero_copy_from.given()) {
+        // A further card is there for another GPU, and two that are far share the narrow way to this one.
+        let are_as_near = |two: &[LaneModel]| {
+            two[0].distance_from(key.gpu) == two[1].distance_from(key.gpu) && !two[0].is_far_from(key.gpu)
+        };
+        let allowed = sets
+            .filter(|set| set.windows(2).all(are_as_near))
+            .filter_map(|rails| row(query, rails))
+            .map(|row| match (tuning.scheme, tuning.zero_copy_from.given()) {
                 (Scheme::Pipeline, _) => row.ruled_out("UCX_RNDV_SCHEME"),
                 (Scheme::Auto, Some(size)) => row.from(size.bytes(), "UCX_ZCOPY_THRESH"),
                 _ => row,
-            }
-        });
+            });
         allowed.collect()
     }
 
@@ -179,7 +185,7 @@ impl Proto for Rdma {
             Local::Gpu => Step::Reselect(SelectKey { registration: Registration::Refused, ..key }),
             _ => Step::by_messages(key),
         };
-        self.read(cx, id, rts, plan).map_or(instead, |()| Step::Moved)
+        self.read(cx, id, rts, key.gpu, plan).map_or(instead, |()| Step::Moved)
     }
 
     #[inline]
@@ -264,6 +270,7 @@ mod tests {
             reg_cost: Cost::fixed(Seconds::nanos(reg_nanos)),
             is_cached: false,
             rail: None,
+            gpu_distances: None,
         }
     }
 

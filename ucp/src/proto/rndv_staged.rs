@@ -439,8 +439,12 @@ impl Proto for Staged {
         else {
             return Vec::new();
         };
-        if gpu.direct.is_ok() && key.registration != Registration::Refused {
-            return vec![Estimate::impossible(STAGED, "it is for memory that the device refuses")];
+        let is_far = lanes.rails.iter().all(|rail| rail.is_far_from(key.gpu));
+        if gpu.direct.is_ok() && key.registration != Registration::Refused && !is_far {
+            return vec![Estimate::impossible(
+                STAGED,
+                "it is for memory that the device refuses, or is far from",
+            )];
         }
         let start = Seconds(2.0 * (rail.attr.latency.0 + gpu.staging.fixed.0) + read.cost.fixed.0);
         let per_byte = Seconds(read.cost.per_byte.0.max(gpu.staging.per_byte.0));

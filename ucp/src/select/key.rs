@@ -1,6 +1,7 @@
 //! All that the choice of a protocol depends on, beside the size and the lanes.
 
 use std::fmt;
+use std::num::NonZeroU8;
 
 use serde::{Serialize, Serializer};
 
@@ -20,6 +21,26 @@ pub struct SelectKey {
     pub burst: Burst,
     /// Whether a message may, or must, wait for its receiver.
     pub delivery: Delivery,
+    /// Which GPU has our side's memory, where that matters to the lanes.
+    pub gpu: GpuNumber,
+}
+
+/// A GPU's place among the machine's, in the order of their PCI addresses, as `nvidia-smi` counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuNumber(Option<NonZeroU8>);
+
+impl GpuNumber {
+    /// The memory is the host's, or nothing is known of its GPU's place.
+    pub const NONE: GpuNumber = GpuNumber(None);
+
+    pub(crate) fn of(index: usize) -> GpuNumber {
+        GpuNumber(u8::try_from(index + 1).ok().and_then(NonZeroU8::new))
+    }
+
+    /// The number, from 0.
+    pub fn index(self) -> Option<usize> {
+        self.0.map(|number| usize::from(number.get() - 1))
+    }
 }
 
 /// The kinds of operation that have tables.
@@ -149,6 +170,7 @@ impl SelectKey {
             registration: Registration::Cached,
             burst: Burst::No,
             delivery: Delivery::ByCost,
+            gpu: GpuNumber::NONE,
         }
     }
 
@@ -161,7 +183,7 @@ impl SelectKey {
             self.registration as u8,
             self.burst as u8,
             self.delivery as u8,
-            0,
+            self.gpu.0.map_or(0, NonZeroU8::get),
             0,
         ])
     }
@@ -234,12 +256,16 @@ impl SelectKey {
 
 impl fmt::Display for SelectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.words().map(|(_, title)| title).collect::<Vec<_>>().join(", "))
+        let gpu = self.gpu.index().map(|number| format!("on GPU {number}"));
+        f.pad(&self.words().map(|(_, title)| title.to_owned()).chain(gpu).collect::<Vec<_>>().join(", "))
     }
 }
 
 impl Serialize for SelectKey {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&self.words().map(|(name, _)| name).collect::<Vec<_>>().join("-"))
+        let gpu = self.gpu.index().map(|number| format!("on-gpu{number}"));
+        to.serialize_str(
+            &self.words().map(|(name, _)| name.to_owned()).chain(gpu).collect::<Vec<_>>().join("-"),
+        )
     }
 }

@@ -1,9 +1,11 @@
 //! What the cost model knows of the lanes to one peer.
 
-use rucx_ucs::cost::{Cost, Seconds};
-use rucx_uct::{IfaceAttr, Reach};
+use std::sync::Arc;
 
-use super::key::Registration;
+use rucx_ucs::cost::{Cost, Seconds};
+use rucx_uct::{GpuDistance, IfaceAttr, PciAddress, PciDistance, Reach};
+
+use super::key::{GpuNumber, Registration};
 
 /// A hit in the registration cache, most of which is asking the kernel whether an unmap is under way.
 const HIT: Cost = Cost::fixed(Seconds::nanos(450.0));
@@ -20,9 +22,26 @@ pub(crate) struct LaneModel {
     pub is_cached: bool,
     /// Its number among the connection's rails, if it is one.
     pub rail: Option<u8>,
+    /// Its device's. All the devices that have any list the same GPUs.
+    pub gpu_distances: Option<Arc<[GpuDistance]>>,
 }
 
 impl LaneModel {
+    pub fn distance_from(&self, gpu: GpuNumber) -> PciDistance {
+        let known = gpu.index().and_then(|index| self.gpu_distances.as_ref()?.get(index));
+        known.map(|it| it.distance).unwrap_or_default()
+    }
+
+    /// Whether the way to that GPU slows its device down, so that staging may be quicker.
+    pub fn is_far_from(&self, gpu: GpuNumber) -> bool {
+        self.distance_from(gpu).bandwidth.is_some()
+    }
+
+    /// Its device's read or write of registered memory, which may be that GPU's.
+    pub fn transferring(&self, gpu: GpuNumber) -> Option<Cost> {
+        Some(self.distance_from(gpu).add_to(self.attr.transfers?.pinned.cost))
+    }
+
     /// What one use of a buffer is expected to pay.
     pub fn registering(&self, registration: Registration) -> Cost {
         match registration {
@@ -74,6 +93,13 @@ impl LaneSet {
 
     pub fn gpu_direct(&self) -> Result<(), &str> {
         self.gpu.as_ref().ok_or("there is no CUDA driver")?.direct.as_ref().map_err(String::as_str).copied()
+    }
+
+    /// The GPU at an `address`, which is asked for only if the rails know of any.
+    pub fn gpu_at(&self, address: impl FnOnce() -> Option<PciAddress>) -> GpuNumber {
+        let known = self.rails.iter().find_map(|rail| rail.gpu_distances.as_ref());
+        let index = known.and_then(|all| address().and_then(|gpu| all.iter().position(|it| it.gpu == gpu)));
+        index.map_or(GpuNumber::NONE, GpuNumber::of)
     }
 
     /// Whether long data can come both by direct copies and through shared memory.

@@ -12,7 +12,7 @@ mod table;
 
 pub(crate) use self::cache::{Selector, Tables};
 pub(crate) use self::estimate::{Estimate, INLINE, MAPPED, Query, Registers};
-pub use self::key::{Burst, Delivery, Local, Operation, Registration, Remote, SelectKey};
+pub use self::key::{Burst, Delivery, GpuNumber, Local, Operation, Registration, Remote, SelectKey};
 pub(crate) use self::lanes::{GpuModel, LaneModel, LaneSet};
 pub(crate) use self::race::{Entrant, Races, Transfer, Way};
 pub(crate) use self::table::Plan;

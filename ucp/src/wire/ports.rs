@@ -13,7 +13,7 @@ pub(crate) struct Port {
 }
 
 /// Each port's place in a worker's order of preference, in four bits.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Places(u64);
 
 impl Places {

@@ -9,7 +9,7 @@ use super::dial::Connector;
 use super::frame::{self, Frame, Hello, LinkId, Reader};
 use super::handshakes::{Answer, Step};
 use super::trial::Trial;
-use super::{descriptors, fallback, lanes};
+use super::{descriptors, fallback, lanes, ports};
 use crate::conn::{Cx, disconnect};
 use crate::types::{ConnId, Rejection, WorkerId};
 use crate::wire::Secret;
@@ -71,6 +71,13 @@ fn note_rejections(connector: &Connector, cx: &mut Cx, id: ConnId, hello: &mut H
 }
 
 fn answer_rails(connector: &mut Connector, cx: &mut Cx, id: ConnId, hello: Hello, control: Arc<Control>) {
+    let published = &connector.site.address.contents().ports;
+    let places = ports::for_connection(cx, published, id).places;
+    if places != published.places && hello.rails.iter().all(|rail| rail.is_tentative) {
+        let next = hello.link.map_or(Step::Expected, |link| Step::Invited { peer: id, link });
+        connector.handshakes.send_and_await(control, &Frame::Reordered { places }, next);
+        return hello.link.map_or_else(|| dismiss(connector, cx, id), drop);
+    }
     let mut trial = Trial::new(id);
     let answers = trial.answer(cx, hello.rails, &control);
     if let Some(conn) = cx.conns.get_mut(id) {

@@ -17,7 +17,7 @@ use super::trial::Trial;
 use super::{acceptor, descriptors, fallback, lanes, ports};
 use crate::conn::{Cx, Lane};
 use crate::types::{ConnId, IfaceId};
-use crate::wire::Address;
+use crate::wire::{Address, Places};
 
 /// An address that has not answered by then is not given up, but the next is tried beside it: the more
 /// are silent, the sooner, since a host may have hundreds.
@@ -320,12 +320,13 @@ impl Connector {
         let Dial { address, call, pairing, .. } =
             self.dials.get_mut(&trial.peer).ok_or(Status::NotConnected)?;
         let pairing = pairing.get_or_insert_with(|| {
-            let mut ours = self.site.address.contents().ports.clone();
+            let mut ours = ports::for_connection(cx, &self.site.address.contents().ports, trial.peer);
             if let Some((local, _)) = call.as_ref().and_then(|(_, control)| control.addresses()) {
                 ours = ports::called_at(&cx.memory, ours, local.ip());
             }
             Pairing::new(ours, address.contents().ports.clone(), address.contents().profile.place)
         });
+        trial.is_tentative = !pairing.is_reordered;
         let mut offers = Vec::new();
         while offers.is_empty()
             && let pairs @ [_, ..] = &pairing.next(&self.history)[..]
@@ -348,6 +349,22 @@ impl Connector {
             }
         }
         Ok(offers)
+    }
+
+    /// Pairs the devices anew, by the order that the acceptor has given.
+    pub(crate) fn on_reordered(
+        &mut self,
+        cx: &mut Cx,
+        (trial, route): (Trial, Route),
+        places: Places,
+        control: Arc<Control>,
+    ) {
+        let id = trial.peer;
+        trial.withdraw(cx);
+        if let Some(pairing) = self.dials.get_mut(&id).and_then(|dial| dial.pairing.as_mut()) {
+            pairing.reorder(places);
+        }
+        self.say_hello(cx, id, route, control);
     }
 
     /// Looks at the proofs, and tells the acceptor once all have ended.

@@ -14,7 +14,8 @@ use crate::types::{EndpointId, IfaceId, Resource};
 
 /// Until it has connected, they are those of the first route that it will try.
 pub(super) fn forecast(cx: &Cx, site: &Site, ep: EndpointId) -> Result<(Vec<Resource>, Arc<Tables>)> {
-    let conn = cx.conns.get(cx.endpoint(ep)?.conn).ok_or(Status::NotConnected)?;
+    let id = cx.endpoint(ep)?.conn;
+    let conn = cx.conns.get(id).ok_or(Status::NotConnected)?;
     match (conn.error(), &conn.link) {
         (Some(error), _) => return Err(error.clone()),
         (_, Some(link)) => return Ok((conn.lanes.clone(), link.tables().clone())),
@@ -27,8 +28,8 @@ pub(super) fn forecast(cx: &Cx, site: &Site, ep: EndpointId) -> Result<(Vec<Reso
     let ((usable, rejected), distance) = (site.survey(cx, profile), site.distance(profile));
     let messages = usable.iter().copied().find(|iface| cx.ifaces.attr(*iface).carries_messages());
     let messages = messages.ok_or_else(|| Status::Unreachable.because(describe(&rejected)))?;
-    let favourite =
-        site.address.contents().ports.placed().min_by_key(|(place, port)| (!port.is_needed, *place));
+    let ours = ports::for_connection(cx, &site.address.contents().ports, id);
+    let favourite = ours.placed().min_by_key(|(place, port)| (!port.is_needed, *place));
     let favourite = favourite.and_then(|(_, port)| ports::find(&cx.memory, &port.label));
     let messages = favourite.filter(|_| lanes::is_device(cx, messages)).unwrap_or(messages);
     let copier = usable.iter().copied().find(|iface| cx.ifaces.attr(*iface).read_peer.is_some());

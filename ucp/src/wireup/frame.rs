@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::descriptors::{self, Loan, MAX_DESCRIPTORS};
 use crate::types::{Rejection, WorkerId};
-use crate::wire::{Container, HEAD, Profile, Secret};
+use crate::wire::{Container, HEAD, Places, Profile, Secret};
 
 /// A new socket takes this much in one write.
 pub(crate) const CONTAINER: Container = Container { magic: *b"rxHS", what: "the handshake", limit: 12 << 10 };
@@ -43,6 +43,8 @@ pub(crate) struct RailOffer {
     pub from: String,
     pub to: String,
     pub bytes: Vec<u8>,
+    /// Whether `to` was chosen by the order in the acceptor's address, so that it may answer with `Reordered`.
+    pub is_tentative: bool,
 }
 
 /// The acceptor's half, or why there is none.
@@ -105,6 +107,10 @@ pub(crate) enum Frame {
     },
     /// The acceptor is ready for messages on the first that has.
     Confirmed,
+    /// In place of `Rails`: the acceptor now prefers its ports in this order, and awaits another `Hello`.
+    Reordered {
+        places: Places,
+    },
 }
 
 /// Tells the other end why it is turned away, if it is still there.

@@ -48,7 +48,8 @@ pub(super) fn model(
     let resource = Resource { transport: domain.component().into(), device, domain: iface.index() };
     let reg_cost = domain.query()?.reg_cost;
     let is_cached = domain.registry().is_some_and(|registry| registry.policy().caches_or_warns(reg_cost));
-    let model = LaneModel { name: resource.to_string(), attr, reg_cost, is_cached, rail: None };
+    let (name, gpu_distances) = (resource.to_string(), domain.gpu_distances());
+    let model = LaneModel { name, attr, reg_cost, is_cached, rail: None, gpu_distances };
     Ok((resource, model))
 }
 
@@ -71,6 +72,7 @@ pub(super) fn gpu_model(cx: &Cx, shares: Result<(), String>) -> Option<GpuModel>
                 reg_cost,
                 is_cached: reg_cost != Cost::FREE,
                 rail: None,
+                gpu_distances: None,
             })
         });
     Some(GpuModel {

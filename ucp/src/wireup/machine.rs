@@ -251,6 +251,9 @@ impl Wireup {
                 trial.connect(cx, answers);
                 connector.prove(cx, trial, route, dial::FIRST_LOOK, control)
             }
+            (Step::Offered { trial, route }, Frame::Reordered { places }) if trial.is_tentative => {
+                connector.on_reordered(cx, (trial, route), places, control)
+            }
             (Step::Answered { trial, dialer, link }, Frame::Proven { passed }) => {
                 accept::on_proven(connector, cx, (trial, dialer, link), &passed, control)
             }

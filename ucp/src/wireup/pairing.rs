@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rucx_ucs::Error;
 use rucx_ucs::identity::Place;
 
-use crate::wire::{Port, Ports};
+use crate::wire::{Places, Port, Ports};
 
 /// The most pairs that are tried for one peer. Two hosts of eight cards have 64, and each may take seconds.
 const MAX_TRIED: usize = 16;
@@ -71,6 +71,8 @@ impl History {
 pub(crate) struct Pairing {
     ours: Ports,
     theirs: Ports,
+    /// Whether the peer has told us the order of its ports, since it made its address.
+    pub is_reordered: bool,
     pub towards: Place,
     pub failures: Vec<(Pair, Error)>,
     began: Instant,
@@ -85,7 +87,11 @@ struct Candidate<'a> {
 
 impl Pairing {
     pub fn new(ours: Ports, theirs: Ports, towards: Place) -> Pairing {
-        Pairing { ours, theirs, towards, failures: Vec::new(), began: Instant::now() }
+        Pairing { ours, theirs, is_reordered: false, towards, failures: Vec::new(), began: Instant::now() }
+    }
+
+    pub fn reorder(&mut self, theirs: Places) {
+        (self.theirs.places, self.is_reordered) = (theirs, true);
     }
 
     /// Makes the pairs that have failed worth another try, if there are any and `patience` has not run out.

@@ -1,11 +1,15 @@
-//! Which of its RDMA devices a worker prefers: the fastest, then the nearest, and among equals the one whose turn it is.
+//! Which of its RDMA devices a worker prefers: the fastest, then the nearest to its GPU and to its processors, and among
+//! equals the one whose turn it is.
 
 use std::net::IpAddr;
 
+use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::Identity;
+use rucx_uct::{Domain, PciAddress, gpu};
 
+use crate::conn::{Cx, Turn};
 use crate::memory::Memory;
-use crate::types::IfaceId;
+use crate::types::{ConnId, IfaceId};
 use crate::wire::{MAX_RAILS, Port, Ports};
 
 /// Each launcher's variable for a process's number within its host. Launchers nest, so the innermost comes first.
@@ -17,16 +21,50 @@ pub(super) fn survey(memory: &Memory, max_rails: usize) -> Ports {
     let describe = |iface| {
         let (domain, is_needed) = (memory.domain(iface), memory.atomic_device == Some(iface));
         let port = Port { fabric: domain.port()?, label: memory.label(iface), is_needed };
-        Some((port, domain.iface_attr().distance.map(|distance| distance.0)))
+        Some((port, domain, domain.iface_attr().distance))
     };
-    let mut ports: Vec<_> = memory.ifaces().filter_map(describe).collect();
-    let cost = |(port, distance): &(Port, Option<f64>)| (-port.fabric.bandwidth.0, distance.unwrap_or(0.0));
-    ports.sort_by(|one, other| cost(one).partial_cmp(&cost(other)).unwrap_or(std::cmp::Ordering::Equal));
+    let ports: Vec<_> = memory.ifaces().filter_map(describe).collect();
+    let gpu = knows_gpus(memory).then(gpu::address_in_use).flatten();
+    in_order(ports, gpu, max_rails.clamp(1, MAX_RAILS) as u8)
+}
+
+/// The ports that a worker has `published`, in the order that suits a new connection. Programs often choose their GPU
+/// after they have made the worker.
+pub(super) fn for_connection(cx: &Cx, published: &Ports, id: ConnId) -> Ports {
+    let of_first_operation = || {
+        let Turn::Of(request) = cx.conns.get(id)?.queue.operations.first()? else { return None };
+        cx.requests.get(request)?.buffer.gpu_address()
+    };
+    let gpu = knows_gpus(&cx.memory).then(|| of_first_operation().or_else(gpu::address_in_use)).flatten();
+    let describe = |port: &Port| {
+        let iface = find(&cx.memory, &port.label)?;
+        Some((port.clone(), cx.memory.domain(iface), cx.ifaces.attr(iface).distance))
+    };
+    match gpu {
+        Some(_) => in_order(published.all.iter().filter_map(describe).collect(), gpu, published.max_rails),
+        None => published.clone(),
+    }
+}
+
+fn knows_gpus(memory: &Memory) -> bool {
+    memory.domains().iter().any(|domain| domain.gpu_distances().is_some())
+}
+
+/// Each port comes with its distance from the worker's processors.
+fn in_order(ports: Vec<(Port, &Domain, Option<Seconds>)>, gpu: Option<PciAddress>, max_rails: u8) -> Ports {
+    let weigh = |(port, domain, from_thread): (Port, &Domain, Option<Seconds>)| {
+        let from_gpu =
+            domain.gpu_distances().and_then(|all| all.iter().find(|it| Some(it.gpu) == gpu).copied());
+        let from_gpu = from_gpu.map_or(0.0, |it| it.distance.latency.0);
+        ([-port.fabric.bandwidth.0, from_gpu, from_thread.unwrap_or_default().0], from_thread.is_some(), port)
+    };
+    let mut ports: Vec<_> = ports.into_iter().map(weigh).collect();
+    ports.sort_by(|one, other| one.0.partial_cmp(&other.0).unwrap_or(std::cmp::Ordering::Equal));
     // Software devices share the processors, so nothing is gained by spreading over them.
-    for equals in ports.chunk_by_mut(|one, other| cost(one) == cost(other) && one.1.and(other.1).is_some()) {
+    for equals in ports.chunk_by_mut(|one, other| one.0 == other.0 && one.1 && other.1) {
         equals.rotate_left(turn(local_rank(), equals.len()));
     }
-    Ports::new(ports.into_iter().map(|(port, _)| port), max_rails.clamp(1, MAX_RAILS) as u8)
+    Ports::new(ports.into_iter().map(|(.., port)| port), max_rails)
 }
 
 fn local_rank() -> usize {

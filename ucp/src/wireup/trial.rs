@@ -57,12 +57,14 @@ impl State {
 /// Its rails are in the order of the offers, at both ends.
 pub(crate) struct Trial {
     pub peer: ConnId,
+    /// See [`RailOffer::is_tentative`].
+    pub is_tentative: bool,
     rails: Vec<(Pair, State)>,
 }
 
 impl Trial {
     pub fn new(peer: ConnId) -> Trial {
-        Trial { peer, rails: Vec::new() }
+        Trial { peer, is_tentative: false, rails: Vec::new() }
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = Lane> {
@@ -83,12 +85,17 @@ impl Trial {
     pub fn offer(&mut self, cx: &mut Cx, pair: &Pair, control: &Control) -> Result<RailOffer> {
         let (lane, bytes) = self.open(cx, pair, Role::Dialer, control)?;
         self.rails.push((pair.clone(), State::Offered(lane)));
-        Ok(RailOffer { from: pair.ours.clone(), to: pair.theirs.clone(), bytes })
+        Ok(RailOffer {
+            from: pair.ours.clone(),
+            to: pair.theirs.clone(),
+            bytes,
+            is_tentative: self.is_tentative,
+        })
     }
 
     /// Makes and connects the acceptor's halves.
     pub fn answer(&mut self, cx: &mut Cx, offers: Vec<RailOffer>, control: &Control) -> Vec<RailAnswer> {
-        let answer = |RailOffer { from, to, bytes }| {
+        let answer = |RailOffer { from, to, bytes, .. }| {
             let pair = Pair { ours: to, theirs: from };
             let (mut state, ours) = match self.open(cx, &pair, Role::Acceptor, control) {
                 Ok((lane, ours)) => (State::Offered(lane), ours),
@@ -113,6 +120,11 @@ impl Trial {
                 answers.next().unwrap_or_else(|| Err("it gave no answer".into())).map_err(refusal),
             );
         }
+    }
+
+    /// Gives up the dialer's halves, which have had no answer.
+    pub fn withdraw(mut self, cx: &mut Cx) {
+        self.rails.iter_mut().for_each(|(_, state)| state.fail(cx, Status::Canceled.into()));
     }
 
     /// Asks after the rails that are still unproven. Once none is, it says for each whether it has passed.

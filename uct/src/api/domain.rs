@@ -16,7 +16,7 @@ use super::iface::Transport;
 use super::memory_domain::{Allocation, DomainAttr, MemoryDomain};
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar};
-use crate::types::{FabricPort, IfaceAttr};
+use crate::types::{FabricPort, GpuDistance, IfaceAttr};
 
 pub(crate) static REG_OVERHEAD: Family<Auto<Seconds>> = Family::new(
     "{}_REG_OVERHEAD",
@@ -121,6 +121,11 @@ impl Domain {
     /// See [`MemoryDomain::gpu_pinner`].
     pub fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
         self.inner.gpu_pinner()
+    }
+
+    /// See [`MemoryDomain::gpu_distances`].
+    pub fn gpu_distances(&self) -> Option<Arc<[GpuDistance]>> {
+        self.inner.gpu_distances()
     }
 
     /// See [`MemoryDomain::registry`].

@@ -13,7 +13,7 @@ use super::gpu_pinner::GpuPinner;
 use super::iface::Transport;
 use crate::registration::Registry;
 use crate::sys::{Placement, Registrar, processor};
-use crate::types::{FabricPort, IfaceAttr, Span};
+use crate::types::{FabricPort, GpuDistance, IfaceAttr, Span};
 
 bitflags! {
     /// What a domain supports. The bits are those of UCX's `UCT_MD_FLAG_*`.
@@ -127,6 +127,11 @@ pub trait MemoryDomain: Send + Sync {
     /// What lets its device reach a GPU's memory, or why nothing does.
     fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
         Err(Status::Unsupported.into())
+    }
+
+    /// How far each of the machine's GPUs is from its device, in the order of their addresses.
+    fn gpu_distances(&self) -> Option<Arc<[GpuDistance]>> {
+        None
     }
 
     /// Its registrations, if it makes any.

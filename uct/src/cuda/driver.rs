@@ -91,6 +91,9 @@ impl Attribute {
 }
 
 impl DeviceAttribute {
+    pub const PCI_BUS: DeviceAttribute = DeviceAttribute(33);
+    pub const PCI_DEVICE: DeviceAttribute = DeviceAttribute(34);
+    pub const PCI_DOMAIN: DeviceAttribute = DeviceAttribute(50);
     pub const PEER_MEMORY: DeviceAttribute = DeviceAttribute(116);
     pub const FLUSH_OPTIONS: DeviceAttribute = DeviceAttribute(117);
     pub const WRITE_ORDERING: DeviceAttribute = DeviceAttribute(118);

@@ -18,6 +18,7 @@ mod loads;
 mod memory;
 mod ordering;
 mod pinning;
+mod placement;
 mod queue;
 mod reservation;
 mod staged;
@@ -34,6 +35,7 @@ pub mod gpu {
     pub use super::loader::{is_loaded, may_be_loaded};
     pub use super::memory::{Located, Memory, locate};
     pub use super::pinning::{Pinnable, is_pinnable};
+    pub use super::placement::{address_in_use, address_of};
     pub use super::staged::{Copying, Direction, Staged};
     pub use crate::api::{Gate, GpuPinner, Pass, PeerAccess};
 }

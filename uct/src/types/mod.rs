@@ -10,6 +10,7 @@ mod link;
 mod loan;
 mod memory_type;
 mod message;
+mod pci;
 mod port;
 mod transfer;
 
@@ -19,6 +20,7 @@ pub(crate) use loan::Lender;
 pub use loan::Loan;
 pub use memory_type::MemoryType;
 pub use message::{Backlog, Found, Header, MAX_SHORT, Method, Packet, PeerToken, Polled, Sent, Seq};
+pub use pci::{GpuDistance, PciAddress, PciDistance};
 pub use port::{FabricPort, Partition};
 pub use span::{Bytes, BytesMut, RemoteAddress, Span};
 pub use transfer::{Completion, DeviceKeys, Piece, Posted, Target, TransferToken, Work};

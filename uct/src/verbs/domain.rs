@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use rucx_ucs::config::{Config, NameList};
+use rucx_ucs::config::{Config, NameList, Value};
 use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Error, Result, Status};
@@ -17,11 +17,12 @@ use super::locality::Locality;
 use super::manager::Manager;
 use super::port::mtu_bytes;
 use super::settings::Tuning;
+use super::topology;
 use crate::api::{DomainAttr, DomainFlags, GpuPinner, MemoryDomain, MemoryTypes, Transport};
 use crate::registration::{Policy, Registry, measure_cost};
 use crate::sys::socket::PARTITION_TIMEOUT;
 use crate::sys::{NET_DEVICES, Registrar};
-use crate::types::{Endpoint, FabricPort, IfaceAttr, Role};
+use crate::types::{Endpoint, FabricPort, GpuDistance, IfaceAttr, Role};
 
 /// Stands until the device is first used. These are UCX's defaults.
 const ESTIMATED_REG_COST: Cost = Cost { fixed: Seconds::nanos(16_000.0), per_byte: Seconds::nanos(0.06) };
@@ -78,6 +79,7 @@ fn unseen(allowed: &NameList, error: Error) -> Error {
 struct VerbsDomain {
     adapter: Arc<Adapter>,
     gpu_direct: Arc<GpuDirect>,
+    gpu_distances: Arc<[GpuDistance]>,
     registry: Registry,
     measured: OnceLock<Result<Cost>>,
     unused_devices: Arc<[String]>,
@@ -89,8 +91,16 @@ impl VerbsDomain {
         let registry = Registry::new(Arc::new(UserPinner(device.clone())));
         registry.set_policy(Policy::from_config(config)?)?;
         let gpu_direct = GpuDirect::new(device.clone(), config);
+        let gpu_distances = topology::gpu_distances(&device.context.sysfs).into();
         let adapter = Arc::new(Adapter::new(device, config.get(&PARTITION_TIMEOUT)));
-        Ok(VerbsDomain { adapter, gpu_direct, registry, measured: OnceLock::new(), unused_devices })
+        Ok(VerbsDomain {
+            adapter,
+            gpu_direct,
+            gpu_distances,
+            registry,
+            measured: OnceLock::new(),
+            unused_devices,
+        })
     }
 }
 
@@ -133,6 +143,10 @@ impl MemoryDomain for VerbsDomain {
 
     fn gpu_pinner(&self) -> Result<Arc<dyn GpuPinner>> {
         self.gpu_direct.pinner()
+    }
+
+    fn gpu_distances(&self) -> Option<Arc<[GpuDistance]>> {
+        Some(self.gpu_distances.clone()).filter(|all| !all.is_empty())
     }
 
     fn registry(&self) -> Option<&Registry> {
@@ -180,5 +194,11 @@ impl MemoryDomain for VerbsDomain {
         dir.dir("counters", |dir| self.adapter.counters.describe(dir));
         self.adapter.events.describe(dir);
         self.gpu_direct.describe(dir);
+        for GpuDistance { gpu, distance } in self.gpu_distances.iter() {
+            dir.file(&format!("gpu_distance/{gpu}/latency"), distance.latency.print());
+            if let Some(bandwidth) = distance.bandwidth {
+                dir.file(&format!("gpu_distance/{gpu}/bandwidth"), bandwidth.print());
+            }
+        }
     }
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 use rucx_ucs::cost::Seconds;
 use rustix::thread::sched_getaffinity;
 
+const NODES: &str = "devices/system/node";
 /// The firmware's distance from a NUMA node to itself, and the usual one to another.
 const LOCAL: u32 = 10;
 const REMOTE: u32 = 20;
@@ -58,14 +59,32 @@ impl Locality {
 
 /// The processors of each NUMA node, and its distance from the device's.
 fn node_distances(device: &Path) -> Option<Vec<(String, u32)>> {
-    let nodes = device.ancestors().nth(3)?.join("devices/system/node");
-    let own: usize = read_to_string(device.join("device/numa_node")).ok()?.trim().parse().ok()?;
-    let online = read_to_string(nodes.join("online")).ok()?;
-    let distances = read_to_string(nodes.join(format!("node{own}/distance"))).ok()?;
-    let describe = |(node, distance): (usize, &str)| {
-        Some((read_to_string(nodes.join(format!("node{node}/cpulist"))).ok()?, distance.parse().ok()?))
+    let sysfs = device.ancestors().nth(3)?;
+    let describe = |(node, distance)| {
+        Some((read_to_string(sysfs.join(format!("{NODES}/node{node}/cpulist"))).ok()?, distance))
     };
-    numbers(&online).zip(distances.split_whitespace()).map(describe).collect()
+    distances_from(sysfs, node_of(&device.join("device"))?)?.into_iter().map(describe).collect()
+}
+
+/// For the folders of two PCI devices. One socket may have several nodes, which the firmware then puts closer.
+pub fn are_on_different_sockets(sysfs: &Path, one: &Path, other: &Path) -> bool {
+    let Some((one, other)) = node_of(one).zip(node_of(other)).filter(|(one, other)| one != other) else {
+        return false;
+    };
+    let distances = distances_from(sysfs, one).unwrap_or_default();
+    distances.iter().all(|(node, distance)| *node != other || *distance >= REMOTE)
+}
+
+fn node_of(pci_device: &Path) -> Option<usize> {
+    read_to_string(pci_device.join("numa_node")).ok()?.trim().parse().ok()
+}
+
+/// Each NUMA node, and its distance from `own`.
+fn distances_from(sysfs: &Path, own: usize) -> Option<Vec<(usize, u32)>> {
+    let online = read_to_string(sysfs.join(NODES).join("online")).ok()?;
+    let distances = read_to_string(sysfs.join(format!("{NODES}/node{own}/distance"))).ok()?;
+    let each = numbers(&online).zip(distances.split_whitespace());
+    each.map(|(node, distance)| Some((node, distance.parse().ok()?))).collect()
 }
 
 /// Those in one of the kernel's lists, such as `0-15,32-47`.

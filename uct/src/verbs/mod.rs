@@ -25,6 +25,7 @@ mod receive_queue;
 mod refusal;
 mod send_queue;
 mod settings;
+mod topology;
 mod traffic;
 mod wireup;
 
