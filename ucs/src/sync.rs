@@ -1,6 +1,8 @@
 //! `parking_lot`'s mutexes, with ThreadSanitizer told of each hand-over.
 #![allow(unsafe_code)]
 
+// The loom models compile `turns` with another one under this name.
+pub(crate) use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use parking_lot::RawThreadId;

@@ -4,13 +4,12 @@
 //! owner of a biased lock does. The next thread that comes closes that seat, and all use the mutex again.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::dekker::Flags;
 use crate::rare::seldom;
-use crate::sync::{ReentrantMutex, ReentrantMutexGuard};
+use crate::sync::{AtomicUsize, ReentrantMutex, ReentrantMutexGuard};
 use crate::sys::this_thread;
 use crate::{barrier, tsan};
 
@@ -18,7 +17,7 @@ use crate::{barrier, tsan};
 const SEATS: usize = 8;
 /// Closing a seat takes a few microseconds. So the run that earns one starts at a length which costs about as much in
 /// locking, and doubles each time. At its longest, closing adds next to nothing however the threads alternate.
-const SHORTEST_RUN: u32 = 1 << 8;
+const SHORTEST_RUN: u32 = if cfg!(loom) { 1 } else { 1 << 8 };
 const LONGEST_RUN: u32 = 1 << 20;
 
 #[derive(Default)]
@@ -122,7 +121,7 @@ impl Drop for Turn<'_> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::sync::atomic::AtomicBool;
 

@@ -1,4 +1,4 @@
-//! The protocol of the biased lock.
+//! The protocol of the biased lock, and the turns of many threads that stand on it.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -8,7 +8,8 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use crate::dekker::Flags;
-use crate::platform::HAS_MEMBARRIER;
+use crate::platform::{HAS_MEMBARRIER, THREAD};
+use crate::turns::Turns;
 
 /// loom reports any two of these that are not ordered.
 fn add_one(count: &UnsafeCell<u32>) -> u32 {
@@ -60,4 +61,29 @@ fn the_owner_and_a_remote_thread_exclude_and_wake_each_other() {
 fn they_do_so_by_fences_where_membarrier_is_refused() {
     HAS_MEMBARRIER.set(false);
     crate::check(both_sides_add_twice);
+}
+
+/// Here a thread's first turn earns it a seat, and after that seat is closed, two turns running do.
+#[test]
+fn two_threads_exclude_each_other_while_each_earns_a_seat_and_loses_it() {
+    HAS_MEMBARRIER.set(true);
+    crate::check(|| {
+        #[expect(clippy::arc_with_non_send_sync, reason = "the turns guard the cell")]
+        let lock = Arc::new((Turns::default(), UnsafeCell::new(0)));
+        let add = |(turns, count): &(Turns, UnsafeCell<u32>)| {
+            let _turn = turns.take();
+            add_one(count)
+        };
+        add(&lock);
+        assert!(lock.0.take_if_favoured().is_some());
+        let shared = lock.clone();
+        let other = thread::spawn(move || {
+            THREAD.with(|thread| thread.set(2));
+            (0..3).for_each(|_| _ = add(&shared));
+        });
+        add(&lock);
+        add(&lock);
+        other.join().unwrap();
+        assert_eq!(add(&lock), 7);
+    });
 }

@@ -1,12 +1,12 @@
-//! The kernel's part in the lock. A sleeper that nobody wakes shows as a deadlock.
+//! What the modelled files take from the rest of rucx and from the kernel. A sleeper that nobody wakes shows as a deadlock.
 
 use std::cell::Cell;
 use std::ops::Deref;
 use std::time::Duration;
 
 use loom::sync::atomic::{self, Ordering};
-pub use loom::sync::atomic::{AtomicUsize, fence};
-use loom::sync::{Condvar, Mutex};
+pub use loom::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use loom::sync::{Condvar, Mutex, MutexGuard};
 
 /// A futex.
 #[derive(Default)]
@@ -53,4 +53,40 @@ pub fn sleep_while_equal(flag: &AtomicU32, value: u32, _: Option<Duration>) {
 pub fn wake(flag: &AtomicU32) {
     let _queue = flag.queue.lock().unwrap();
     flag.sleepers.notify_one();
+}
+
+pub fn is_available() -> bool {
+    HAS_MEMBARRIER.get()
+}
+
+/// The fence that goes before it does its work.
+pub fn heavy() -> bool {
+    HAS_MEMBARRIER.get()
+}
+
+/// Whether ThreadSanitizer is.
+pub fn is_present() -> bool {
+    false
+}
+
+pub fn seldom() {}
+
+loom::thread_local!(pub static THREAD: Cell<usize> = Cell::new(1));
+
+pub fn this_thread() -> usize {
+    THREAD.with(Cell::get)
+}
+
+/// No model locks it twice.
+pub struct ReentrantMutex<T>(Mutex<T>);
+pub type ReentrantMutexGuard<'a, T> = MutexGuard<'a, T>;
+
+impl<T> ReentrantMutex<T> {
+    pub fn new(value: T) -> ReentrantMutex<T> {
+        ReentrantMutex(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap()
+    }
 }

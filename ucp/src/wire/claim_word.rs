@@ -7,9 +7,9 @@
 //! buffer that is used again is then copied by the same core as before, and need not be taken from the other's cache.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use super::sync::AtomicU64;
 use super::word::Word;
 
 const SENDER: u64 = 1;
@@ -193,8 +193,7 @@ impl ClaimWord {
 
     /// Lets no more be claimed. True while the `other` side is still copying a chunk.
     pub fn stop(self, word: &AtomicU64, other: Copier) -> bool {
-        let stopped =
-            word.fetch_update(Release, Acquire, |value| self.owns(value).then_some(value | STOPPED));
+        let stopped = word.fetch_update(AcqRel, Acquire, |value| self.owns(value).then_some(value | STOPPED));
         stopped.is_ok_and(|value| value & other.bit() != 0)
     }
 }
@@ -226,7 +225,7 @@ impl Word for Option<ClaimWord> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::Copier::{Receiver, Sender};
     use super::*;

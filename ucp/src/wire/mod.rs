@@ -10,6 +10,9 @@ mod ports;
 mod rts;
 mod word;
 
+// The loom models compile `claim_word` with other atomics under this name.
+use std::sync::atomic as sync;
+
 pub use self::address::Address;
 pub(crate) use self::address::{ADDRESS, Contents, Profile, Secret};
 pub(crate) use self::blocks::{Blocks, Piece};
