@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{self, Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut, RemoteAddress, Span};
@@ -12,6 +12,15 @@ use super::array::Array;
 use super::atomic::{Atomic, AtomicOp, AtomicWidth};
 use super::bounds::{Access, Bounds, misaligned};
 use super::elements;
+
+/// Puts and gets take effect in order, also as another core sees them: a program may poll for a flag that was put after
+/// its data. x86-64 keeps that order by itself, and a fence there would only hinder the compiler.
+#[inline(always)]
+fn follow_earlier(ordering: Ordering) {
+    if cfg!(not(target_arch = "x86_64")) {
+        fence(ordering);
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Window<'a> {
@@ -31,6 +40,7 @@ impl<'a> Window<'a> {
     #[inline(always)]
     pub fn read(self, at: RemoteAddress, len: usize) -> Result<Bytes<'a>> {
         let offset = self.bounds.admit(at, len, Access::REMOTE_READ)?;
+        follow_earlier(Acquire);
         // SAFETY: the bounds allow it.
         Ok(unsafe { Bytes::new(self.memory.skip(offset).take(len)) })
     }
@@ -38,6 +48,7 @@ impl<'a> Window<'a> {
     #[inline(always)]
     pub fn write(self, at: RemoteAddress, len: usize) -> Result<BytesMut<'a>> {
         let offset = self.bounds.admit(at, len, Access::REMOTE_WRITE)?;
+        follow_earlier(Release);
         // SAFETY: the bounds allow it.
         Ok(unsafe { BytesMut::new(self.memory.skip(offset).take(len)) })
     }
