@@ -21,6 +21,7 @@ enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEINITIALIZED, NO_DEVI
 enum { MAP_FAILED_ = 205, INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700, DESTROYED = 709, REGISTERED = 712, UNREGISTERED };
 enum { NOT_READY = 600, NOT_SUPPORTED = 801, SYNC_MEMOPS = 0x80, GRANULE = 2 << 20 };
 enum { DESCRIPTOR = 1, FABRIC = 8 };
+enum { ON_DEVICE = 1, ON_HOST_NODE = 3 };
 enum { PAGE = 4096, RELAXED = 2, POISON = 0xdb };
 static const size_t DEVICE_SIZE = (size_t)16 << 30;
 
@@ -35,7 +36,7 @@ typedef struct {
     int fd, references;
     size_t len;
     uint64_t id, handle_types;
-    bool is_imported, is_for_rdma;
+    bool is_imported, is_for_rdma, is_on_host;
 } block_t;
 
 typedef enum { DEVICE, POOLED, RESERVED, MAPPED, IMPORTED, MANAGED, PINNED, REGISTERED_HOST } kind_t;
@@ -327,11 +328,11 @@ static int describe(unsigned count, const int *attributes, void **answers, char 
     for (unsigned i = 0; i < count; i++) {
         switch (attributes[i]) {
             case 1: *(context_t **)answers[i] = range.context; break;
-            case 2: *(unsigned *)answers[i] = !found ? 0 : range.kind >= PINNED ? 1 : 2; break;
+            case 2: *(unsigned *)answers[i] = !found ? 0 : range.kind >= PINNED || block.is_on_host ? 1 : 2; break;
             case 6: *(unsigned *)answers[i] = range.is_synchronous; break;
             case 7: *(uint64_t *)answers[i] = range.id; break;
             case 8: *(unsigned *)answers[i] = found && range.kind == MANAGED; break;
-            case 9: *(int *)answers[i] = !found ? -2 : range.context ? range.context->gpu : block.is_imported; break;
+            case 9: *(int *)answers[i] = !found ? -2 : range.context ? range.context->gpu : block.is_on_host ? -1 : block.is_imported; break;
             case 11: *(char **)answers[i] = whole->start; break;
             case 12: *(size_t *)answers[i] = whole->len; break;
             case 14: *(uint64_t *)answers[i] = block.handle_types; break;
@@ -426,10 +427,11 @@ static int make_block(block_t **block, int fd, block_t shape) {
 
 int cuMemCreate(block_t **block, size_t len, const unsigned *properties, uint64_t flags) {
     STARTED;
-    if (!len || len % GRANULE || properties[0] != 1 || properties[2] != 1 || flags) return INVALID_VALUE;
+    if (!len || len % GRANULE || properties[0] != 1 || (properties[2] != ON_DEVICE && properties[2] != ON_HOST_NODE) || flags) return INVALID_VALUE;
     int fd = memfd_create("stand-in", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, len)) return OUT_OF_MEMORY;
-    return make_block(block, fd, (block_t){.handle_types = properties[1], .is_for_rdma = properties[6] >> 8 & 1});
+    block_t shape = {.handle_types = properties[1], .is_for_rdma = properties[6] >> 8 & 1};
+    return shape.is_on_host = properties[2] == ON_HOST_NODE, make_block(block, fd, shape);
 }
 
 int cuMemRelease(block_t *block) {

@@ -127,11 +127,23 @@ impl Pointer {
         start
     }
 
+    /// Chunks of the host's memory, which only the first device may reach.
+    pub fn chunked_on_host(len: usize) -> Pointer {
+        let pinned_on_first_node = [1, Sharing::None as u32, 3, 0, 0, 0, 0, 0];
+        let start = Pointer(made(c"cuMemAddressReserve", len.next_multiple_of(CHUNK), 0));
+        (0..len).step_by(CHUNK).for_each(|offset| start.add(offset).map_new(pinned_on_first_node));
+        start
+    }
+
     pub fn map_chunk(self, sharing: Sharing) {
         const FOR_RDMA: u32 = 1 << 8;
-        let pinned_on_first_device: [u32; 8] = [1, sharing as u32, 1, 0, 0, 0, FOR_RDMA, 0];
+        let pinned_on_first_device = [1, sharing as u32, 1, 0, 0, 0, FOR_RDMA, 0];
+        self.map_new(pinned_on_first_device);
+    }
+
+    fn map_new(self, properties: [u32; 8]) {
         let first_device_writes: [u32; 3] = [1, 0, 3];
-        let handle = made(c"cuMemCreate", CHUNK, pinned_on_first_device.as_ptr().expose_provenance());
+        let handle = made(c"cuMemCreate", CHUNK, properties.as_ptr().expose_provenance());
         succeed(c"cuMemMap", [self.0, CHUNK, 0, handle]);
         succeed(c"cuMemRelease", [handle]);
         succeed(c"cuMemSetAccess", [self.0, CHUNK, first_device_writes.as_ptr().expose_provenance(), 1]);

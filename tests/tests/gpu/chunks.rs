@@ -84,6 +84,29 @@ fn pinned_memory_is_copied_into_a_receivers_chunks() {
     });
 }
 
+#[test]
+fn chunks_of_the_hosts_memory_that_only_a_gpu_may_reach_are_copied_by_it() {
+    on_gpu(|| {
+        let child = Child::spawn(|line| {
+            let (_own, endpoint) = (OwnContext::new(), line.connect(&Route::Ipc.worker()));
+            let room = Pointer::chunked_on_host(SPACE).add(OFFSET);
+            for len in [8, LARGE] {
+                succeed(endpoint.worker().recv(Tag(1), room.buffer(len)));
+                assert_same(&room.download(len), &pattern(1, len));
+            }
+            line.hear();
+        });
+        let (_own, endpoint) = (OwnContext::new(), child.line.connect(&Route::Ipc.worker()));
+        let memory = Pointer::chunked_on_host(SPACE).add(OFFSET);
+        for len in [8, LARGE] {
+            memory.upload(&pattern(1, len));
+            succeed(endpoint.send(Tag(1), memory.buffer(len)));
+        }
+        child.line.tell(b"");
+        child.succeeds();
+    });
+}
+
 /// More than one answer of the owner's holds.
 pub const MANY: usize = 40 * CHUNK;
 

@@ -62,8 +62,7 @@ impl Gpu {
     pub fn for_host(memory: Span) -> Option<Gpu> {
         Gpu::at_hand().or_else(|| {
             let driver = loader::seen()?;
-            let pinned =
-                driver.ask(memory.start()).ok().filter(|it| it.context != ContextHandle::default())?;
+            let pinned = driver.ask(memory.start()).ok().filter(|it| it.has_context())?;
             Gpu::of(driver, pinned.context).ok()
         })
     }

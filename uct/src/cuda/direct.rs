@@ -15,7 +15,7 @@ use rucx_ucs::{Result, Status, service};
 
 use super::chunks::{Chunks, is_chunked};
 use super::context::Gpu;
-use super::driver::{BufferId, ContextHandle, DeviceAttribute, Driver};
+use super::driver::{BufferId, DeviceAttribute, Driver};
 use super::memory::{Located, locate};
 use crate::api::{GpuPinner, PeerAccess};
 use crate::registration::Pin;
@@ -100,8 +100,7 @@ impl Identity {
         }
         // A pool, whose memory has no context, may move other pages under an address.
         let found = driver.ask(std::ptr::without_provenance_mut(memory.start)).ok();
-        let found =
-            found.filter(|it| it.context != ContextHandle::default() && extent(it.allocation).covers(memory));
+        let found = found.filter(|it| it.has_context() && extent(it.allocation).covers(memory));
         found
             .map(|it| Identity { id: it.buffer, whole: extent(it.allocation) })
             .ok_or_else(|| Status::Unsupported.because("it is from a pool, or not within one allocation"))

@@ -157,6 +157,12 @@ pub struct Answers {
     pub allocation: Span,
 }
 
+impl Answers {
+    pub fn has_context(&self) -> bool {
+        self.context != ContextHandle::default()
+    }
+}
+
 /// A `CUipcMemHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]

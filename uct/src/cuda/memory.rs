@@ -44,6 +44,10 @@ fn look_up(memory: Span) -> Result<Option<Located>> {
     let Some(driver) = loader::loaded().filter(|_| !memory.is_empty()) else { return Ok(None) };
     let found = match driver.ask(memory.start()) {
         Ok(found) if found.is_managed || found.kind == DEVICE_MEMORY => found,
+        // `cuMemCreate` makes the host's memory too, and the program may let only a GPU reach that.
+        Ok(found) if found.kind == HOST_MEMORY && !found.has_context() && !is_readable(memory.start()) => {
+            found
+        }
         // It answers nothing before `cuInit`, in a forked child or at exit, though the host's memory must still move.
         Err(code) if HAS_MET_ANY.load(Relaxed) && !is_readable(memory.start()) => {
             return driver.check("identify a GPU's memory", code).map(|()| None);
@@ -53,12 +57,13 @@ fn look_up(memory: Span) -> Result<Option<Located>> {
     if !HAS_MET_ANY.load(Relaxed) {
         HAS_MET_ANY.store(true, Relaxed);
     }
-    let is_plain = found.is_synchronous && found.context != ContextHandle::default();
+    let is_plain = found.is_synchronous && found.has_context();
     let borrower = if is_plain { None } else { reservation::user_of(memory.start().addr()) };
     let gpu = match borrower {
         Some(gpu) => gpu,
+        None if found.kind == HOST_MEMORY && !found.has_context() => Gpu::start()?,
         // Memory from a pool, or mapped by hand, belongs to no context.
-        None if found.context == ContextHandle::default() => Gpu::primary(driver, found.ordinal)?,
+        None if !found.has_context() => Gpu::primary(driver, found.ordinal)?,
         None => Gpu::of(driver, found.context)?,
     };
     if !found.is_synchronous && borrower.is_none() {
