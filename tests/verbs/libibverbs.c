@@ -619,6 +619,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
                         calloc(cap.max_send_wr, sizeof(struct request)));
     unlock();
     note(pd->context, "pair", bytes);
+    note(pd->context, "heap", sizeof(struct pair) + cap.max_send_wr * sizeof(struct request));
     return &pairs[index]->qp;
 }
 
