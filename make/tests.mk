@@ -16,7 +16,7 @@ nextest = RUCX_PREFIX=$(1) PATH=$$PATH:/usr/sbin:/sbin:$(PEERS)/prometheus/usr/b
 
 # A test is in QUICK unless one of the other three names it.
 INSTALLS := binary(installs)
-ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | binary(ucc) | \
+ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | binary(ucc) | binary(many_hosts) | \
     binary(consumers) & not test(/^quick::/) | \
     package(rucx-tests) & test(/valgrind|old_glibc|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
 SLOW := binary(gpu) | binary(faults) & test(/^(workload|floods|churn|storms)::/)

@@ -71,6 +71,11 @@ impl Host {
         command
     }
 
+    /// The pid by which `ip` can name its namespace.
+    pub fn keeper_id(&self) -> u32 {
+        self.keeper.id()
+    }
+
     /// The namespace, for a process that moves itself there.
     pub fn namespace(&self) -> std::fs::File {
         std::fs::File::open(format!("/proc/{}/ns/net", self.keeper.id())).expect("the host has gone")
