@@ -7,6 +7,7 @@ include make/tests.mk
 include make/faults.mk
 include make/gmem.mk
 include make/gpu.mk
+include make/aarch64.mk
 include make/bench.mk
 include make/install.mk
 include make/headers.mk

@@ -4,8 +4,10 @@
 PREFIX ?= /usr/local
 PROFILE ?= release
 CARGO ?= cargo
+# For a cross build: what runs the new command, which writes its own manuals.
+EMULATOR ?=
 
-BUILT = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+BUILT = $(or $(CARGO_TARGET_DIR),target)/$(addsuffix /,$(CARGO_BUILD_TARGET))$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 # Not in BUILT itself, which Cargo puts on the library path of the tests that run a real UCX.
 STAGE = $(BUILT)/stage
 VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -34,8 +36,8 @@ install: install-headers
 	for name in ucp ucs uct ucm; do ln -sf lib$$name.so.0 "$(UCX)/lib/lib$$name.so" || exit; done
 	install -d "$(UCX)/bin"
 	for name in ucx_info ucx_perftest ucx_vfs; do ln -sf ../../../bin/rucx "$(UCX)/bin/$$name" || exit; done
-	for shell in bash zsh fish; do "$(BUILT)/rucx" completions $$shell > "$(STAGE)/$$shell" || exit; done
-	"$(BUILT)/rucx" man "$(STAGE)/man"
+	for shell in bash zsh fish; do $(EMULATOR) "$(BUILT)/rucx" completions $$shell > "$(STAGE)/$$shell" || exit; done
+	$(EMULATOR) "$(BUILT)/rucx" man "$(STAGE)/man"
 	sed 's|@BINDIR@|$(PREFIX)/bin|' vfs-daemon/rucx-vfs.service > "$(STAGE)/unit"
 	install -D -m 644 "$(STAGE)/bash" "$(TOP)/share/bash-completion/completions/rucx"
 	install -D -m 644 "$(STAGE)/zsh" "$(TOP)/share/zsh/site-functions/_rucx"

@@ -15,6 +15,7 @@ const LIMIT: Duration = Duration::from_secs(30);
 
 struct Program {
     path: PathBuf,
+    limit: Duration,
     _folder: TempDir,
 }
 
@@ -25,7 +26,7 @@ impl Program {
         let mut words = compiler.split(' ');
         let mut command = Command::new(words.next().unwrap());
         run(command.args(words).args(["-Wall", "-Werror"]).args(sources).args(flags).arg("-o").arg(&path));
-        Program { path, _folder: folder }
+        Program { path, limit: LIMIT, _folder: folder }
     }
 
     /// Builds as the manual says to.
@@ -38,7 +39,7 @@ impl Program {
     }
 
     fn start(&self, arguments: &[&str]) -> Process {
-        Process::spawn(Command::new(&self.path).args(arguments), LIMIT)
+        Process::spawn(Command::new(&self.path).args(arguments), self.limit)
     }
 
     /// Runs each case whose line in the list is `wanted`, and reports all that fail.
@@ -47,7 +48,7 @@ impl Program {
         let cases: Vec<_> =
             list.lines().filter(|line| wanted(line)).filter_map(|line| line.split(' ').next()).collect();
         assert!(cases.len() > 40, "too few cases in {}: {cases:?}", self.path.display());
-        let outcomes = cases.iter().map(|case| Process::spawn(command().arg(case), LIMIT).wait());
+        let outcomes = cases.iter().map(|case| Process::spawn(command().arg(case), self.limit).wait());
         let failures: Vec<_> =
             outcomes.filter(|case| !case.status.success()).map(|case| case.to_string()).collect();
         assert!(failures.is_empty(), "{}", failures.join("\n"));
@@ -79,6 +80,62 @@ fn every_case_over_shm() {
 #[test]
 fn every_case_over_tcp() {
     every_case(Transport::Tcp);
+}
+
+/// On the cross build that `make test-aarch64` installs, under qemu-user.
+mod aarch64 {
+    use super::*;
+
+    const COMPILER: &str = "aarch64-linux-gnu-gcc";
+    /// The cases that need more of Linux than qemu-user passes on.
+    const NOT_EMULATED: [&str; 10] = [
+        // It has no cross-memory attach.
+        "a_domain_takes_the_settings_that_were_read_for_it",
+        // It refuses the `mremap` by which a peer's region is mapped.
+        "a_fetch_from_mapped_memory_can_be_forced_to_complete",
+        "a_key_points_into_memory_that_is_shared",
+        // It crashes when the child of a process with threads starts one.
+        "a_forked_child_cannot_harm_its_parents_handles",
+        "a_restarted_peer_connects_and_its_old_address_and_key_are_refused",
+        // It cuts an unreadable buffer out of a write, which then does not fail.
+        "a_write_that_the_kernel_refuses_fails_its_send",
+        // It ignores `RLIMIT_DATA`, and its own memory counts as the program's.
+        "a_flood_under_a_memory_cap_loses_nothing",
+        "running_out_of_memory_fails_the_call_and_no_earlier_one",
+        "a_flood_stays_within_the_budget_and_later_tags_get_through",
+        "an_unused_endpoint_costs_at_most_256_bytes_and_no_descriptor",
+    ];
+    /// It cannot share a part of a page that is larger than its host's.
+    const NEEDS_THE_HOSTS_PAGES: &str = "memory_is_allocated_at_a_fixed_address";
+
+    fn every_case(transport: Transport, page_size: usize) {
+        let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lucp", "-lucs"];
+        let flags = flags.map(|flag| flag.replace("{}", prefix().join("lib/rucx").to_str().unwrap()).into());
+        let mut program = Program::build(&format!("{COMPILER} -pthread"), &case_sources(), flags.into());
+        program.limit = 6 * LIMIT;
+        let is_emulated = |line: &str| {
+            let case = line.trim_end_matches(" own");
+            !NOT_EMULATED.contains(&case) && (page_size == 4 << 10 || case != NEEDS_THE_HOSTS_PAGES)
+        };
+        program.run_cases(is_emulated, || {
+            let mut command = Command::new(repository().join("tests/bin/aarch64"));
+            command.arg(&program.path).env("CC", COMPILER);
+            command.env("UCX_TLS", transport.tls()).env("QEMU_PAGESIZE", page_size.to_string());
+            command
+        });
+    }
+
+    #[test]
+    #[ignore = "make test-aarch64"]
+    fn every_case_over_shm_with_pages_of_64_kib() {
+        every_case(Transport::Shm, 64 << 10);
+    }
+
+    #[test]
+    #[ignore = "make test-aarch64"]
+    fn every_case_over_tcp_with_pages_of_4_kib() {
+        every_case(Transport::Tcp, 4 << 10);
+    }
 }
 
 #[test]
@@ -178,7 +235,7 @@ fn listed(heading: &str) -> BTreeSet<String> {
 
 /// Those of the page's names that exist only on x86-64 are left out elsewhere.
 fn on_this_machine(mut names: BTreeSet<String>) -> BTreeSet<String> {
-    names.retain(|name| cfg!(target_arch = "x86_64") || !(name.contains("x86") || name.contains("clocks")));
+    names.retain(|name| cfg!(target_arch = "x86_64") || !name.contains("x86"));
     names
 }
 

@@ -108,7 +108,7 @@ OWN_CASE(an_error_handler_closes_its_endpoint) {
 static void load_an_mpi(void) {
     char library[] = "/tmp/rucx-test-XXXXXX", command[128];
     CHECK(mkstemp(library) >= 0);
-    sprintf(command, "echo 'void PMPI_Init(void) {}' | cc -shared -x c - -o %s", library);
+    sprintf(command, "echo 'void PMPI_Init(void) {}' | ${CC:-cc} -shared -x c - -o %s", library);
     CHECK(system(command) == 0 && dlopen(library, RTLD_NOW | RTLD_LOCAL) && unlink(library) == 0);
 }
 

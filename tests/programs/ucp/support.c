@@ -98,6 +98,19 @@ OWN_CASE(system_helpers_agree_with_the_system) {
 #ifdef __x86_64__
 extern int ucs_arch_x86_enable_rdtsc;
 void ucs_x86_init_tsc_freq(void);
+
+static uint64_t ticks(void) {
+    if (ucs_arch_x86_enable_rdtsc != 1) return 0;
+    return ucs_x86_init_tsc_freq(), __builtin_ia32_rdtsc();
+}
+#else
+static uint64_t ticks(void) {
+    uint64_t count;
+    __asm__ volatile("isb; mrs %0, cntvct_el0" : "=r"(count));
+    return count;
+}
+#endif
+
 double ucs_get_cpu_clocks_per_sec(void);
 
 static double seconds(void) {
@@ -108,17 +121,16 @@ static double seconds(void) {
 
 // The counter's reading lies between an inner and an outer one of the system's clock, however busy the machine is.
 OWN_CASE(the_clock_rate_is_that_of_the_counter) {
-    ucs_x86_init_tsc_freq();
+    CHECK(ticks() > 0);
     double outer = -seconds();
-    uint64_t start = __builtin_ia32_rdtsc();
+    uint64_t start = ticks();
     double inner = -seconds();
     usleep(20000);
     inner += seconds();
-    double counted = (__builtin_ia32_rdtsc() - start) / ucs_get_cpu_clocks_per_sec();
+    double counted = (ticks() - start) / ucs_get_cpu_clocks_per_sec();
     outer += seconds();
-    CHECK(ucs_arch_x86_enable_rdtsc == 1 && counted > 0.98 * inner && counted < 1.02 * outer);
+    CHECK(counted > 0.98 * inner && counted < 1.02 * outer);
 }
-#endif
 
 ucs_status_t ucs_empty_function_return_success(void);
 void ucs_load_modules(const char *, const char *), ucs_empty_function(void), ucp_device_mem_list_release(void *);

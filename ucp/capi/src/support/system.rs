@@ -98,6 +98,16 @@ pub extern "C" fn ucs_get_cpu_clocks_per_sec() -> f64 {
     *RATE
 }
 
+/// Programs have UCX's clock compiled in, which here is the generic timer.
+#[cfg(target_arch = "aarch64")]
+#[unsafe(no_mangle)]
+pub extern "C" fn ucs_get_cpu_clocks_per_sec() -> f64 {
+    let rate: u64;
+    // SAFETY: it only reads a register, which Linux lets every process read.
+    unsafe { std::arch::asm!("mrs {}, cntfrq_el0", out(reg) rate, options(nomem, nostack, preserves_flags)) };
+    rate as f64
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_get_page_size() -> usize {
     rustix::param::page_size()
