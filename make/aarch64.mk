@@ -14,7 +14,7 @@ AARCH64_CRATES := --locked -p rucx -p rucx-capi -p rucx-uct --test conformance
 # qemu-user has no cross-memory attach, and refuses the mremap by which a peer's allocation is mapped.
 NOT_EMULATED := test(=iface::the_host_transports_all_open) | \
     test(=iface::an_operator_can_override_one_domains_registration_cost) | \
-    test(=map::each_allocation_flag_is_set_only_where_it_works)
+    test(=map::a_peer_maps_an_allocation_until_its_owner_frees_it)
 
 aarch64-build:
 	tests/bin/peers --aarch64

@@ -128,7 +128,8 @@ impl Mapping {
     pub fn private(len: usize, placement: Placement) -> Result<Mapping> {
         let flags = MapFlags::PRIVATE | placement.flags;
         // SAFETY: only `Placement::over` replaces a mapping, and its caller answers for that.
-        Mapping::made(unsafe { mm::mmap_anonymous(placement.address, len, READ_WRITE, flags) }, len)
+        let start = unsafe { mm::mmap_anonymous(placement.address, len, READ_WRITE, flags) };
+        Mapping::made(start, len, placement)
     }
 
     /// `len` bytes of a segment, from a page boundary.
@@ -143,7 +144,8 @@ impl Mapping {
         }
         let flags = MapFlags::SHARED | placement.flags;
         // SAFETY: as in `private`. The seal keeps every page of the range backed.
-        Mapping::made(unsafe { mm::mmap(placement.address, len, READ_WRITE, flags, segment, offset) }, len)
+        let start = unsafe { mm::mmap(placement.address, len, READ_WRITE, flags, segment, offset) };
+        Mapping::made(start, len, placement)
     }
 
     /// Maps `len` bytes that lie `offset` further on in the same segment, with no descriptor at hand.
@@ -179,7 +181,8 @@ impl Mapping {
     /// A second mapping, of `len` bytes, from the same place in the segment.
     fn again(&self, len: usize) -> Result<Mapping> {
         // SAFETY: an old length of zero leaves `self` as it is.
-        Mapping::made(unsafe { mm::mremap(self.0.start().cast(), 0, len, MremapFlags::MAYMOVE) }, len)
+        let start = unsafe { mm::mremap(self.0.start().cast(), 0, len, MremapFlags::MAYMOVE) };
+        Mapping::made(start, len, Placement::ANYWHERE)
     }
 
     /// Frees the pages of a shared mapping, for every process. They read as zeros afterwards.
@@ -195,10 +198,12 @@ impl Mapping {
         let _ = unsafe { mm::munlock(self.0.start().cast(), self.0.len()) };
     }
 
-    fn made(start: rustix::io::Result<*mut c_void>, len: usize) -> Result<Mapping> {
-        match start {
-            Ok(start) => Ok(Mapping(Span::new(start.cast(), len))),
-            Err(rustix::io::Errno::EXIST) => {
+    fn made(start: rustix::io::Result<*mut c_void>, len: usize, placement: Placement) -> Result<Mapping> {
+        // Linux before 4.17, and qemu-user, take any address for a hint.
+        let is_exact = placement.flags.contains(MapFlags::FIXED_NOREPLACE);
+        match start.map(|start| Mapping(Span::new(start.cast(), len))) {
+            Ok(mapping) if !is_exact || mapping.0.start() == placement.address.cast() => Ok(mapping),
+            Ok(_) | Err(rustix::io::Errno::EXIST) => {
                 Err(Status::AlreadyExists.because("the address asked for is already mapped"))
             }
             Err(error) => Err(Error::os(format_args!("map {len} bytes"), error)),

@@ -40,7 +40,7 @@ fn a_malformed_key_attaches_nothing() {
 
 #[test]
 fn each_allocation_flag_is_set_only_where_it_works() {
-    for mut pair in pairs(|_| true) {
+    for pair in pairs(|_| true) {
         let attr = pair.domain.query().unwrap();
         let allocated = pair.domain.allocate(10_000, Placement::ANYWHERE);
         assert_eq!(allocated.is_ok(), attr.flags.contains(DomainFlags::ALLOC));
@@ -55,9 +55,13 @@ fn each_allocation_flag_is_set_only_where_it_works() {
             let near = |hint| pair.domain.allocate(100, Placement::near(hint)).unwrap().span().start();
             assert!(near(free) == free && near(first.span().start()) != first.span().start());
         }
-        if !attr.flags.contains(DomainFlags::RKEY_PTR) {
-            continue;
-        }
+    }
+}
+
+#[test]
+fn a_peer_maps_an_allocation_until_its_owner_frees_it() {
+    for mut pair in pairs(|attr| attr.mapped.is_some()) {
+        let attr = pair.domain.query().unwrap();
         // So that the next lies far into the domain's memory.
         let _before = pair.domain.allocate(attr.max_alloc as usize, Placement::ANYWHERE).unwrap();
         let memory = pair.domain.allocate(10_000, Placement::ANYWHERE).unwrap();
