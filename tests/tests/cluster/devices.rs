@@ -72,13 +72,13 @@ fn a_peer_pins_32_kib_on_two_rails() {
 
 /// The sum for a large job in `docs/performance.md` rests on this.
 #[test]
-fn a_peer_on_two_rails_takes_at_most_64_kib_of_the_heap() {
+fn a_peer_on_two_rails_takes_at_most_32_kib_of_the_heap() {
     let cluster = Cluster::alike("mlx5_0 mlx5_1");
     let [said, _] = cluster.run("crowd", 33);
     let taken: usize = said.lines().find_map(|line| line.strip_prefix("heap: ")).unwrap().parse().unwrap();
     let each = taken - 2 * cluster.logged("0 mlx5_0 heap")[0];
     println!("{each} bytes each");
-    assert!(said.matches("over verbs").count() == 33 && (1..=64 << 10).contains(&each), "{said}");
+    assert!(said.matches("over verbs").count() == 33 && (1..=32 << 10).contains(&each), "{said}");
 }
 
 #[test]
