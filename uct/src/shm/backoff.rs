@@ -17,7 +17,7 @@ pub(super) struct Backoff {
     /// How many more answers to watch for in the plain way.
     abstentions: u16,
     untimed_looks: u8,
-    /// Rises with each timed delay that was too long to pay, and falls with each other.
+    /// Rises with each timed delay that did not pay, and falls with each other.
     doubt: u8,
 }
 
@@ -33,8 +33,11 @@ impl Backoff {
     const LOOKS_PER_TIMING: u8 = 64;
     /// A watched answer takes at least three trips and this long, so a delay up to that loses nothing.
     const QUICKEST_PEER: Duration = Duration::from_nanos(100);
+    /// Backing off has its own cost, which a trip within one group of cores does not repay. This counts a reading of
+    /// the clock.
+    const LEAST_SAVING: Duration = Duration::from_nanos(75);
     /// A delay may also be long because the thread was interrupted, so it takes three.
-    const DOUBT_PER_OVERRUN: u8 = 3;
+    const DOUBT_PER_LOSS: u8 = 3;
     const MOST_DOUBT: u8 = 6;
 
     /// Notes an answer, and says whether to back off after the next question.
@@ -49,16 +52,16 @@ impl Backoff {
         self.abstentions = Backoff::SHORT_REST;
     }
 
-    /// Waits, and runs `look`, which says whether the answer has come.
+    /// Waits, and runs `look`, which says whether the answer has come. If so, it has saved `trips`.
     #[inline(always)]
-    pub fn wait_and(&mut self, look: impl FnOnce() -> bool) -> bool {
+    pub fn wait_and(&mut self, trips: u32, look: impl FnOnce() -> bool) -> bool {
         self.untimed_looks = (self.untimed_looks + 1) % Backoff::LOOKS_PER_TIMING;
         let start = (self.untimed_looks == 0).then(Instant::now);
         (0..self.delay.0).for_each(|_| black_box(()));
         let looked_at = start.map(|_| Instant::now());
         let has_come = look();
         if let (Some(start), Some(looked_at), true) = (start, looked_at, has_come) {
-            self.judge(looked_at - start, looked_at.elapsed());
+            self.judge(looked_at - start, looked_at.elapsed(), trips);
         }
         self.adapt(has_come);
         has_come
@@ -75,11 +78,10 @@ impl Backoff {
         }
     }
 
-    fn judge(&mut self, waited: Duration, trip: Duration) {
-        self.doubt = match waited > 3 * trip + Backoff::QUICKEST_PEER {
-            true => self.doubt + Backoff::DOUBT_PER_OVERRUN,
-            false => self.doubt.saturating_sub(1),
-        };
+    fn judge(&mut self, waited: Duration, trip: Duration, trips: u32) {
+        let has_paid = waited <= 3 * trip + Backoff::QUICKEST_PEER && trips * trip >= Backoff::LEAST_SAVING;
+        self.doubt =
+            if has_paid { self.doubt.saturating_sub(1) } else { self.doubt + Backoff::DOUBT_PER_LOSS };
     }
 }
 
@@ -116,16 +118,16 @@ mod tests {
     }
 
     #[test]
-    fn delays_that_outlast_what_they_save_are_given_up_but_not_one_odd_one() {
-        let is_wanted_after = |waits: &[u64]| {
+    fn delays_that_cost_more_than_what_they_save_are_given_up_but_not_one_odd_one() {
+        let is_wanted_after = |waits: &[u64], trips| {
             let mut backoff = Backoff::default();
             for nanos in waits {
-                backoff.judge(Duration::from_nanos(*nanos), Duration::from_nanos(30));
+                backoff.judge(Duration::from_nanos(*nanos), Duration::from_nanos(50), trips);
                 backoff.adapt(true);
             }
             backoff.is_wanted()
         };
-        assert!(is_wanted_after(&[150, 9000, 150, 150, 150].repeat(20)));
-        assert!(!is_wanted_after(&[300; 3]));
+        assert!(is_wanted_after(&[150, 9000, 150, 150, 150].repeat(20), 3));
+        assert!(!is_wanted_after(&[300; 3], 3) && !is_wanted_after(&[150; 3], 1));
     }
 }

@@ -7,7 +7,7 @@ use super::heap::PeerHeap;
 use super::hints::Streak;
 use super::layout::PairSegment;
 use super::receiver::Receiver;
-use super::record::{MAX_INLINE, inline_cells};
+use super::record::{MAX_IN_CELL, MAX_INLINE, inline_cells};
 use super::sender::Sender;
 use crate::types::{Endpoint, PeerToken};
 
@@ -78,7 +78,8 @@ impl Connection {
     pub fn await_answer(&mut self, length: usize) -> bool {
         let Connection { backoff, sender, receiver, streak, .. } = self;
         let asked = streak.sent_since(sender.next_cell()).min(inline_cells(MAX_INLINE));
-        backoff.wait_and(|| {
+        // The later lines of a watched record travel only after its first, both ways.
+        backoff.wait_and(if length > MAX_IN_CELL { 3 } else { 1 }, || {
             receiver.prefetch(inline_cells(length));
             // The peer has read our last record by now, and is backing off too.
             sender.prefetch(asked);
