@@ -6,10 +6,11 @@ use crate::select::{Entrant, Remote, SelectKey, Transfer, Way};
 use crate::tuning::Scheme;
 use crate::types::{ConnId, RequestId};
 
-/// Starts timing a receive, a put or a get that `key` would have copied directly, and gives the key to use.
-pub(crate) fn enter(cx: &mut Cx, id: RequestId, key: SelectKey) -> SelectKey {
+/// Starts timing a receive, a put or a get that `key` would have copied directly, and gives its way and its key.
+pub(crate) fn enter(cx: &mut Cx, id: RequestId, key: SelectKey) -> (Way, SelectKey) {
     let outpaced = SelectKey { remote: Remote::Outpaced, ..key };
-    if way_of(cx, id, [key, outpaced]) == Some(Way::Messages) { outpaced } else { key }
+    let way = way_of(cx, id, [key, outpaced]).unwrap_or(Way::Direct);
+    (way, if way == Way::Messages { outpaced } else { key })
 }
 
 fn way_of(cx: &mut Cx, id: RequestId, [direct, outpaced]: [SelectKey; 2]) -> Option<Way> {

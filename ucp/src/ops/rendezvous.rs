@@ -94,7 +94,7 @@ pub(super) fn fetch(cx: &mut Cx, protocols: &mut Protocols, id: RequestId, rts: 
     let mut key = SelectKey { remote, burst, ..key };
     // A burst keeps both processors busy either way, so one copy beats two.
     if burst == Burst::No && matches!(remote, Remote::Registered | Remote::Unaided) {
-        key = racing::enter(cx, id, key);
+        (_, key) = racing::enter(cx, id, key);
     }
     choose::follow(cx, id, key, length, |cx, key, plan| protocols.fetch(cx, id, rts, key, plan));
     Some(())

@@ -25,7 +25,7 @@ use crate::conn::{Connection, Cx, Lane, Payload, Sink, Wants, ending, failure, r
 use crate::datatype::HeapBuf;
 use crate::memory::{Answer, Memory, Permit, RemoteKey};
 use crate::request::{Op, Request, Rma};
-use crate::select::{Burst, Estimate, Local, Operation, Plan, Query, Registers, Remote, SelectKey};
+use crate::select::{Burst, Estimate, Local, Operation, Plan, Query, Registers, Remote, SelectKey, Way};
 use crate::types::{ConnId, Protocol, RegionId, RequestId, WorkerId};
 use crate::wire::{Blocks, ClaimWord, Copier, GpuUse, Message, Piece, Standing, violation};
 
@@ -260,7 +260,11 @@ impl Cma {
             gathered.map_or_else(|| gather(cx, id, selected, plan), Ok)?;
         let is_admitted = |piece: Piece| permit.bounds.admit(piece.at, piece.part.len(), needs).is_ok();
         let is_allowed = blocks.pieces(0..blocks.length()).all(is_admitted);
-        let raced = if selected.burst == Burst::No { racing::enter(cx, id, selected) } else { selected };
+        let (way, raced) = if selected.burst == Burst::No {
+            racing::enter(cx, id, selected)
+        } else {
+            (Way::Direct, selected)
+        };
         let claim = (is_allowed && raced == selected).then(|| rts::open_claim(cx, conn, GpuUse::None, false));
         let Some(claim) = claim.flatten() else {
             self.ours.remove(&conn);
@@ -268,7 +272,7 @@ impl Cma {
             return Ok(Step::Moved);
         };
         let region = key.region();
-        if self.helpers.entry(conn).or_default().is_wanted() {
+        if way == Way::Direct && self.helpers.entry(conn).or_default().is_wanted() {
             let offer = Message::Help { region, needs, claim: Some(claim) };
             send::post_with(cx, conn, offer, Bytes::of(blocks.encoded()));
         }

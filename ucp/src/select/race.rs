@@ -3,10 +3,12 @@
 //! No estimate can tell. A direct copy of a buffer that neither program touches stays within the caches, and is twice as
 //! quick as messages. It is half as quick if the one has just written the data and the other will read it, or if the
 //! two addresses do not suit the processor's copy. Messages, in turn, are slow while their sender is computing. So the
-//! way in use is timed, and the other is tried now and then.
+//! way in use is timed, and another is tried now and then.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
 
 use crate::types::RequestId;
 
@@ -30,13 +32,9 @@ const MOST_ENTRANTS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Way {
     Direct,
+    /// A direct copy with no help from the peer. A put's source then stays in the cache of the core that fills it.
+    Unaided,
     Messages,
-}
-
-impl Way {
-    fn other(self) -> Way {
-        if self == Way::Direct { Way::Messages } else { Way::Direct }
-    }
 }
 
 /// Lengths within a factor of four, whose times can be compared.
@@ -101,8 +99,8 @@ impl Schedule {
 enum Phase {
     /// The way in use leads.
     Leading { trial: Schedule, won_at: Pace, laps: u32 },
-    /// The way in use is on trial. This is all that it has done so far.
-    Trial(Lap),
+    /// The way in use is on trial, and has done `all` so far.
+    Trial { leader: Way, all: Lap },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -143,7 +141,7 @@ impl Races {
     ) -> Option<Way> {
         if self.of(entrant).is_none() {
             self.all.try_reserve_exact(1).ok()?;
-            self.all.push((entrant.kind(), Race::new(now)));
+            self.all.push((entrant.kind(), Race::new(entrant.transfer, now)));
         }
         let way = self.of(entrant)?.enter(entrant.id, now, is_open);
         if (entrant.transfer, way) == (Transfer::Put, Way::Messages) {
@@ -165,6 +163,8 @@ impl Races {
 /// The transfers of one kind and class of length.
 struct Race {
     way: Way,
+    /// The ways that are neither in use nor waiting for a trial's end, in the order of their next trials.
+    challengers: ArrayVec<Way, 2>,
     phase: Phase,
     count: u64,
     /// Those under way, oldest first.
@@ -178,10 +178,12 @@ struct Race {
 }
 
 impl Race {
-    fn new(now: Instant) -> Race {
+    fn new(transfer: Transfer, now: Instant) -> Race {
+        let challengers =
+            [Way::Messages].into_iter().chain((transfer == Transfer::Put).then_some(Way::Unaided)).collect();
         let phase = Phase::Leading { trial: Schedule::SOON, won_at: Pace::UNKNOWN, laps: 0 };
         let (entrants, paces) = (VecDeque::new(), [Pace::UNKNOWN; 2]);
-        Race { way: Way::Direct, phase, count: 0, entrants, since: now, lap: None, paces }
+        Race { way: Way::Direct, challengers, phase, count: 0, entrants, since: now, lap: None, paces }
     }
 
     fn enter(&mut self, id: RequestId, now: Instant, is_open: impl Fn(RequestId) -> bool) -> Way {
@@ -194,8 +196,10 @@ impl Race {
         if let Phase::Leading { trial, laps: 2.., .. } = self.phase
             && trial.is_due(self.count)
             && self.leaders_pace() > Pace(0.0)
+            && let Some(challenger) = self.challengers.pop_at(0)
         {
-            (self.way, self.phase, self.lap) = (self.way.other(), Phase::Trial(Lap::default()), None);
+            (self.way, self.phase, self.lap) =
+                (challenger, Phase::Trial { leader: self.way, all: Lap::default() }, None);
         }
         self.count += 1;
         if self.entrants.len() < MOST_ENTRANTS && self.entrants.try_reserve(1).is_ok() {
@@ -225,13 +229,14 @@ impl Race {
         let lap = self.lap.as_mut().filter(|lap| lap.transfers >= LAP_TRANSFERS && lap.bytes >= LAP_BYTES);
         let pace = lap.map(|lap| std::mem::take(lap).pace(way));
         match (&mut self.phase, pace) {
-            (Phase::Trial(all), _) => {
+            (Phase::Trial { leader, all }, _) => {
                 all.add(bytes, took);
-                let (winner, won_at, rest) = match pace {
-                    Some(pace) if pace < leaders => (way, pace, REST_AFTER_UPSET),
+                let (winner, loser, won_at, rest) = match pace {
+                    Some(pace) if pace < leaders => (way, *leader, pace, REST_AFTER_UPSET),
                     None if !is_clean || all.pace(way).0 <= HOPELESS * leaders.0 => return,
-                    _ => (way.other(), leaders, REST_AFTER_LOSS),
+                    _ => (*leader, way, leaders, REST_AFTER_LOSS),
                 };
+                self.challengers.push(loser);
                 // The rest of its burst has started already.
                 let whole =
                     all.took.as_secs_f64() * (1.0 + self.entrants.len() as f64 / f64::from(all.transfers));
@@ -267,8 +272,12 @@ mod tests {
 
     impl Track {
         fn new() -> Track {
+            Track::of(Transfer::Receive)
+        }
+
+        fn of(transfer: Transfer) -> Track {
             let now = Instant::now();
-            Track { race: Race::new(now), now, next: 0 }
+            Track { race: Race::new(transfer, now), now, next: 0 }
         }
 
         /// Runs `count` transfers, so many at a time, and gives their mean time in microseconds.
@@ -300,6 +309,16 @@ mod tests {
                 let mean = track.run(4096 * window, window, taking(direct, messages));
                 assert!(mean < 1.04 * direct.min(messages) as f64, "{window} {direct} {messages}: {mean}");
             }
+        }
+    }
+
+    #[test]
+    fn a_put_finds_the_quickest_of_its_three_ways() {
+        for times in [[50, 100, 130], [130, 100, 150], [130, 80, 110], [130, 150, 80], [400, 90, 2000]] {
+            let (mut track, taking) = (Track::of(Transfer::Put), |way, _| times[way as usize]);
+            track.run(512, 1, taking);
+            let (mean, best) = (track.run(4096, 1, taking), times.into_iter().min().unwrap());
+            assert!(mean < 1.04 * best as f64, "{times:?}: {mean}");
         }
     }
 
