@@ -62,10 +62,10 @@ pub(super) fn hang_back() {
     }
 }
 
-/// How long a line takes to come from the peer's core. That changes whenever either of us is moved.
+/// How long a line takes to come from the peers' cores. That changes whenever one of us is moved.
 #[derive(Default)]
 pub(super) struct Distance {
-    /// Rises with each quick trip, and falls with each slow one.
+    /// Rises with each quick trip, and falls further with each slow one, which costs more than a quick one saves.
     nearness: i8,
 }
 
@@ -83,7 +83,7 @@ impl Distance {
     }
 
     fn note(&mut self, trip: Duration) {
-        let vote = if trip < Distance::NEAR { 1 } else { -1 };
+        let vote = if trip < Distance::NEAR { 1 } else { -2 };
         self.nearness = (self.nearness + vote).clamp(-Distance::CERTAIN, Distance::CERTAIN);
     }
 
@@ -103,7 +103,7 @@ pub(super) enum Stores {
     Cached,
     /// Past the caches, so that no line has to be taken from the other core first.
     Streaming,
-    /// Streaming, unless the other core is near.
+    /// Streaming, unless the other cores are near.
     ByDistance,
 }
 
@@ -140,5 +140,6 @@ mod tests {
         };
         assert!(!streams_after(&[25; 100]) && !streams_after(&[5000]));
         assert!(streams_after(&[120; 7]) && streams_after(&[20]));
+        assert!(streams_after(&[120, 25].repeat(20)), "half of the peers are far");
     }
 }

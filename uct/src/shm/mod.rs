@@ -43,7 +43,7 @@ static STREAMING_STORES: Setting<Auto<bool>> = Setting::new(
     "MM_STREAMING_STORES",
     "auto",
     "Whether data is written to shared memory past the processor's caches. With auto, it is on AMD's processors, \
-     while the peer's core is measured to be in another group.",
+     while peers' cores are measured to be in another group.",
 );
 static SETTINGS: [&dyn AnySetting; 2] = [&BANDWIDTH, &STREAMING_STORES];
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::cache::{CACHE_LINE, prefetch_write};
 use super::drafts::Draft;
-use super::hints::{Distance, Stores};
+use super::hints::Stores;
 use super::hold;
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE};
@@ -47,7 +47,6 @@ pub(super) struct Sender {
     stalled_at: Option<Position>,
     /// The part of what the next staged message may take whose lines have yet to be prefetched.
     cold: Range<usize>,
-    distance: Distance,
     reminder: Option<Reminder>,
     their_worker: WorkerSegment,
     our_bit: u32,
@@ -70,7 +69,6 @@ impl Sender {
             drafts: VecDeque::new(),
             stalled_at: None,
             cold: 0..0,
-            distance: Distance::default(),
             reminder: None,
             their_worker,
             our_bit,
@@ -152,7 +150,7 @@ impl Sender {
     /// Whether a payload is better written straight into a draft. Only a copy can use streaming stores.
     pub fn prefers_draft(&mut self, pool: &mut Pool) -> bool {
         self.reclaim(pool);
-        !self.is_stopped && self.distance.resolve(pool.stores) == Stores::Cached
+        !self.is_stopped && pool.stores() == Stores::Cached
     }
 
     /// `send_staged` for the bytes at `range` of our pool, which lie in `draft`.
@@ -194,7 +192,7 @@ impl Sender {
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second.
             self.piece = (total / 4).next_power_of_two().clamp(SHORTEST_PIECE, BLOCK / 2);
-            let is_cached = self.distance.resolve(pool.stores) == Stores::Cached;
+            let is_cached = pool.stores() == Stores::Cached;
             self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
         }
         let (available, mut sent) = (Bytes::total(parts), None);
@@ -223,7 +221,7 @@ impl Sender {
             };
             let offset = self.lease.reserve(pool, room, len);
             if let Some(offset) = offset {
-                self.distance.resolve(pool.stores).gather(staging.skip(offset).take(len), parts, done);
+                pool.stores().gather(staging.skip(offset).take(len), parts, done);
             }
             let rest = write_piece(channel.body(cell, cells), words, total, offset.unwrap_or(IN_RECORD), len);
             if is_in_record {
@@ -279,7 +277,7 @@ impl Sender {
     pub fn reclaim(&mut self, pool: &mut Pool) {
         if self.has_unread() {
             let before = self.producer.last_consumed();
-            self.distance.time(pool.stores, || self.producer.consumed(&*self.channel) != before);
+            pool.time_trip(|| self.producer.consumed(&*self.channel) != before);
             self.reclaim_until(pool, hold::given_back(&self.channel, self.producer.last_consumed()));
         }
     }

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use super::cache::CACHE_LINE;
-use super::hints::Stores;
+use super::hints::{Distance, Stores};
 use super::ring::Position;
 
 /// A staged payload up to this long is one record.
@@ -67,14 +67,35 @@ pub(super) struct Pool {
     pages: Vec<Offset>,
     /// How many blocks have been cut into pages.
     cut: usize,
-    pub stores: Stores,
+    stores: Stores,
+    /// It is the pool's and not a peer's, since a block's lines lie with whichever peer read it last.
+    distance: Distance,
 }
 
 impl Pool {
     pub fn new(stores: Stores) -> Pool {
         let mut blocks = (0..BLOCKS).map(|index| Offset((index * BLOCK) as u32));
         let rotation = blocks.by_ref().take(ROTATION).collect();
-        Pool { rotation, reserve: blocks.rev().collect(), pages: Vec::new(), cut: 0, stores }
+        Pool {
+            rotation,
+            reserve: blocks.rev().collect(),
+            pages: Vec::new(),
+            cut: 0,
+            stores,
+            distance: Distance::default(),
+        }
+    }
+
+    /// How it is best written now.
+    #[inline(always)]
+    pub fn stores(&self) -> Stores {
+        self.distance.resolve(self.stores)
+    }
+
+    /// See [`Distance::time`].
+    #[inline(always)]
+    pub fn time_trip(&mut self, load: impl FnOnce() -> bool) {
+        self.distance.time(self.stores, load);
     }
 
     /// From here on only a busy peer gets a block, and what the others have read is taken back.
