@@ -236,7 +236,8 @@ impl Race {
                     None if !is_clean || all.pace(way).0 <= HOPELESS * leaders.0 => return,
                     _ => (*leader, way, leaders, REST_AFTER_LOSS),
                 };
-                self.challengers.push(loser);
+                // The short rest after an upset is meant for the way that has lost its lead.
+                self.challengers.insert(if winner == way { 0 } else { self.challengers.len() }, loser);
                 // The rest of its burst has started already.
                 let whole =
                     all.took.as_secs_f64() * (1.0 + self.entrants.len() as f64 / f64::from(all.transfers));

@@ -48,7 +48,7 @@ pub(super) struct Round {
     pub pool: Pool,
     /// The member that the next poll starts with, since the last was full before its turn.
     first: usize,
-    /// How many polls may pass before one does `chores`.
+    /// How many polls may pass before one does its upkeep.
     countdown: u32,
     /// How many more polls it is, after those, until the rings are tended.
     until_tending: u32,
@@ -95,7 +95,7 @@ impl Round {
                 return self.take_first(out);
             }
         }
-        self.poll_after_chores(out)
+        self.poll_after_upkeep(out)
     }
 
     /// Looks for the first message. It ends the poll if that finds none, or a short one that is alone, so that a
@@ -246,7 +246,7 @@ impl Round {
     }
 
     #[inline(never)]
-    fn poll_after_chores(&mut self, out: &mut [Packet]) -> Polled {
+    fn poll_after_upkeep(&mut self, out: &mut [Packet]) -> Polled {
         if self.ours.doorbell().has_rung() {
             let bound = self.connections.bound();
             self.ours.doorbell().answer(|bit| {
@@ -291,7 +291,9 @@ impl Round {
     #[inline(always)]
     fn back_off(&mut self, Answer { member, length }: Answer) {
         let members = self.connections.members_from(0);
-        let is_quiet = members.iter().enumerate().all(|(at, it)| at == member || it.receiver.has_caught_up());
+        // One that is only being visited may have its end to report.
+        let has_nothing = |it: &Connection| it.attention == Attention::Polled && it.receiver.has_caught_up();
+        let is_quiet = members.iter().enumerate().all(|(at, it)| at == member || has_nothing(it));
         let Some(connection) = members.get_mut(member) else { return };
         if !(is_quiet && connection.is_dialogue() && self.first == 0) {
             connection.backoff.pass();
@@ -359,7 +361,7 @@ impl Round {
         }
     }
 
-    /// Has the next poll do its chores.
+    /// Has the next poll do its upkeep.
     #[inline(always)]
     pub fn stir(&mut self) {
         self.until_tending += std::mem::take(&mut self.countdown);

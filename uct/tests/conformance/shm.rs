@@ -157,3 +157,20 @@ fn a_polled_ring_is_released_once_it_has_gone_quiet() {
     (0..200).for_each(|_| assert_eq!(pair.end(ACCEPTOR).am().poll(&mut out), Polled::NOTHING));
     assert!(!pair.end(DIALER).am().wake_peer(ep));
 }
+
+#[test]
+fn a_death_is_reported_though_another_peer_has_an_answer_ready_for_every_poll() {
+    let (mut pair, mut out) = (shm_pair(), packets::<16>());
+    let (mut doomed, partner) = (Some(End::new(&pair.domain)), pair.end(ACCEPTOR).ep);
+    doomed.as_mut().unwrap().join(pair.end(ACCEPTOR), None);
+    pair.end(ACCEPTOR).ep = partner;
+    for round in 0..25 {
+        drop(doomed.take_if(|_| round == 20));
+        assert!(pair.ends.iter_mut().all(|end| end.send_short(1, round, &[0; 8])));
+        pair.end(DIALER).progress();
+        let hub = pair.end(ACCEPTOR);
+        let count = hub.poll(&mut out).count;
+        out[..count].iter().for_each(|packet| hub.take(packet));
+    }
+    assert_eq!((pair.end(ACCEPTOR).inbox.len(), pair.end(ACCEPTOR).closings), (25, 1));
+}
