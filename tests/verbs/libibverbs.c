@@ -23,7 +23,10 @@
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
  *   lag        No work request ends inside its post.
  *   cut=N      Its link goes down after N work requests,
- *   flap=N     and comes back after N seconds.
+ *   flap=N     and comes back after N seconds,
+ *   again=N    only to go down again after each N more.
+ *   atomics    Only atomics count for that.
+ *   unacked    The request at which it goes down, unless that is a read, has arrived. Only its acknowledgement is lost.
  *
  * A link is also down while the directory has a file down.HOST.DEVICE. Each line of verbs.log is the host, the device,
  * what happened and an amount.
@@ -123,7 +126,7 @@ struct pair {
     struct request *requests;
     unsigned posted, ended, freed, retries, retries_left, unacknowledged_events;
     double timeout, retry_at;
-    bool is_drained;
+    bool is_drained, has_arrived;
 };
 
 static struct device devices[DEVICES];
@@ -275,6 +278,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         local[index] = (struct iovec){(void *)piece.addr, piece.length}, remote.iov_len += piece.length;
     }
     if (!is_answered(near, far)) return IBV_WC_RETRY_EXC_ERR;
+    if (pair->has_arrived) return IBV_WC_SUCCESS;
     if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
         return note(pair->qp.context, "atomic", 8), apply_atomic(far, wr, local);
     struct ibv_wc arrival = {.opcode = IBV_WC_RECV, .byte_len = remote.iov_len, .qp_num = near->peer,
@@ -301,13 +305,22 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
     return IBV_WC_SUCCESS;
 }
 
+/* Counts a request that is tried for the first time, and takes the link down if that is due. */
+static void count(struct pair *pair, struct ibv_send_wr *wr) {
+    struct device *device = of(pair->qp.context);
+    if (word(device, "atomics") && wr->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD) return;
+    long cut = number(device, "cut", -1), again = number(device, "again", 0), past = device->carried++ - cut;
+    if (cut < 0 || past < 0 || (again ? past % again : past)) return;
+    pair->has_arrived = word(device, "unacked") && wr->opcode != IBV_WR_RDMA_READ && carry(pair, wr) == IBV_WC_SUCCESS;
+    fabric->port[device->port].down_until = word(device, "flap") ? card_clock() + number(device, "flap", 0) : INFINITY;
+    note(pair->qp.context, "cut", wr->opcode);
+}
+
 /* Ends as many of a queue's requests as can end now. */
 static void work(struct pair *pair) {
-    struct device *device = of(pair->qp.context);
     while (pair->ended != pair->posted) {
         struct ibv_send_wr *wr = &pair->requests[pair->ended % pair->cap.max_send_wr].wr;
-        if (!pair->retry_at && device->carried++ == number(device, "cut", -1))
-            fabric->port[device->port].down_until = word(device, "flap") ? card_clock() + number(device, "flap", 0) : INFINITY;
+        if (!pair->retry_at && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS) count(pair, wr);
         bool is_due = pair->retry_at && card_clock() >= pair->retry_at;
         bool is_spent = is_due && !pair->retries_left && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS;
         enum ibv_wc_status status = is_spent ? IBV_WC_RETRY_EXC_ERR : carry(pair, wr);
@@ -321,7 +334,7 @@ static void work(struct pair *pair) {
             pair->retries_left -= is_due;
             return;
         }
-        pair->retry_at = 0, pair->ended++;
+        pair->retry_at = 0, pair->has_arrived = false, pair->ended++;
         if (status) enter_error(&fabric->qp[pair->qp.qp_num]);
         if (status || wr->send_flags & IBV_SEND_SIGNALED)
             complete(pair->qp.send_cq->handle, (struct ibv_wc){.wr_id = wr->wr_id, .status = status, .qp_num = pair->qp.qp_num}, pair->ended);

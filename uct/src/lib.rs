@@ -37,7 +37,7 @@ pub use sys::{
     Registrar, Scope, Source, Token,
 };
 pub use types::{
-    Backlog, Bytes, BytesMut, Coherence, Completion, Endpoint, FabricPort, Found, Header, IfaceAttr, Link,
+    Backlog, Bond, Health, RailIndex, Bytes, BytesMut, Coherence, Completion, Endpoint, FabricPort, Found, Header, IfaceAttr, Link,
     Loan, MAX_CMA_IOV, MAX_IOV, MAX_SHORT, MemoryType, Method, Offer, Packet, Partition, Path, PeerToken,
     Piece, Polled, Posted, Reach, RemoteAddress, Role, Sent, Seq, Side, Span, Target, TransferAttr,
     TransferToken, Work,

@@ -80,6 +80,7 @@ fn uct() {
         "verbs/forks.rs",
         "verbs/iface.rs",
         "verbs/gpu_direct.rs",
+        "verbs/keys.rs",
         "verbs/library.rs",
         "verbs/manager.rs",
         "verbs/queues.rs",

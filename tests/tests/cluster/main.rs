@@ -2,6 +2,7 @@
 //! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
 
 mod devices;
+mod failover;
 mod fallback;
 mod locality;
 mod outages;

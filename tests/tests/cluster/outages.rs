@@ -1,6 +1,6 @@
 //! Links and networks that go down for a while, or for good.
 
-use rucx_tests::{Host, wait_until};
+use rucx_tests::wait_until;
 use rustix::process::Signal;
 
 use crate::rig::{Cluster, assert_has_all};
@@ -10,14 +10,6 @@ const SOCKET_LOST: &str = "socket has timed out";
 /// A socket times out after 5 s at the soonest.
 fn impatient() -> Cluster {
     Cluster::alike("mlx5_0").env("UCX_TCP_PARTITION_TIMEOUT", "1s")
-}
-
-/// The packets between the hosts vanish, or arrive again. Neither host is told.
-fn set_ip_network(cluster: &Cluster, is_up: bool) {
-    for (host, other) in cluster.hosts.iter().zip(Host::ADDRESSES.iter().rev()) {
-        let change = if is_up { "delete" } else { "replace" };
-        host.ip(&format!("neighbour {change} {other} dev {} lladdr 02:00:00:00:00:03", Host::DEVICE));
-    }
 }
 
 #[test]
@@ -38,14 +30,20 @@ fn a_peer_that_is_first_dialled_during_the_flap_is_waited_for_if_there_is_no_oth
 }
 
 #[test]
-fn a_link_that_stays_down_past_30_seconds_loses_the_peer() {
-    let cluster = Cluster::alike("mlx5_0").env("FAKE_VERBS_HASTE", "40");
-    let [mut sender, _receiver] = cluster.start("mourn", 1);
-    sender.wait_for_output("paused");
+fn a_flap_that_takes_the_socket_down_too_loses_no_peer() {
+    let cluster = Cluster::alike("mlx5_0").env("UCX_RC_FAILOVER_TIMEOUT", "100ms");
+    let mut ranks = cluster.start("mixed", 0);
+    ranks[0].wait_for_output("begun");
+    cluster.set_ip_network(false);
     cluster.raise("down.1.mlx5_0");
+    // Long past the time for failing over.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    cluster.lower("down.1.mlx5_0");
     cluster.raise("go");
-    sender.wait_for_output("lost: Endpoint timeout");
-    assert_has_all(&sender.stdout(), &["mlx5_0 reports: retries exceeded"]);
+    for rank in ranks {
+        rank.succeed();
+    }
+    assert_eq!(cluster.logged(". mlx5_0 pair").len(), 2, "a queue pair was given up with no other way");
 }
 
 #[test]
@@ -53,10 +51,10 @@ fn losing_the_ip_network_loses_no_peer_whose_device_answers() {
     let cluster = impatient();
     let mut ranks = cluster.start("pause", 3);
     ranks[0].wait_for_output("paused");
-    set_ip_network(&cluster, false);
+    cluster.set_ip_network(false);
     ranks.iter_mut().for_each(|rank| rank.wait_for_output(SOCKET_LOST));
-    // The first empty write was the rail's proof.
-    wait_until("the peer has been asked twice", || cluster.logged("0 mlx5_0 rdma").len() > 2);
+    // The first empty write was the rail's proof, and the second retired the first message.
+    wait_until("the peer has been asked twice", || cluster.logged("0 mlx5_0 rdma").len() > 3);
     cluster.raise("go");
     for rank in ranks {
         rank.succeed();
@@ -70,9 +68,9 @@ fn a_reset_that_follows_an_outage_is_no_death() {
     let cluster = cluster.wrap(1, "env UCX_TCP_PARTITION_TIMEOUT=12s");
     let mut ranks = cluster.start("pause", 1);
     ranks[0].wait_for_output("paused");
-    set_ip_network(&cluster, false);
+    cluster.set_ip_network(false);
     ranks[0].wait_for_output(SOCKET_LOST);
-    set_ip_network(&cluster, true);
+    cluster.set_ip_network(true);
     ranks[1].wait_for_output(SOCKET_LOST);
     cluster.raise("go");
     for rank in ranks {
@@ -88,7 +86,7 @@ fn a_host_that_is_cut_off_is_lost_whether_or_not_a_send_waits_for_it() {
         let mut ranks = cluster.start("mourn", sends);
         ranks[0].wait_for_output("paused");
         let before = cluster.logged("0 mlx5_0 send").len();
-        set_ip_network(&cluster, false);
+        cluster.set_ip_network(false);
         cluster.raise("go");
         wait_until("the send has arrived", || cluster.logged("0 mlx5_0 send").len() >= before + sends);
         cluster.raise("down.1.mlx5_0");
@@ -105,9 +103,9 @@ fn a_peer_that_dies_after_its_socket_has_is_still_reported() {
     let cluster = impatient();
     let [mut survivor, mut victim] = cluster.start("mourn", 0);
     survivor.wait_for_output("paused");
-    set_ip_network(&cluster, false);
+    cluster.set_ip_network(false);
     victim.signal(Signal::STOP);
-    wait_until("the stopped peer's device has answered", || cluster.logged("0 mlx5_0 rdma").len() > 2);
+    wait_until("the stopped peer's device has answered", || cluster.logged("0 mlx5_0 rdma").len() > 3);
     assert!(!survivor.stdout().contains("lost:"), "{}", survivor.stdout());
     victim.signal(Signal::KILL);
     survivor.wait_for_output("lost: Endpoint timeout");

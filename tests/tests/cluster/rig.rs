@@ -122,6 +122,18 @@ impl Cluster {
         fs::write(self.folder().join(flag), "").unwrap();
     }
 
+    pub fn lower(&self, flag: &str) {
+        fs::remove_file(self.folder().join(flag)).unwrap();
+    }
+
+    /// The packets between the hosts vanish, or arrive again. Neither host is told.
+    pub fn set_ip_network(&self, is_up: bool) {
+        for (host, other) in self.hosts.iter().zip(Host::ADDRESSES.iter().rev()) {
+            let change = if is_up { "delete" } else { "replace" };
+            host.ip(&format!("neighbour {change} {other} dev {} lladdr 02:00:00:00:00:03", Host::DEVICE));
+        }
+    }
+
     /// The amounts on those lines of the stand-in's log that begin with `pattern`, such as `0 mlx5_. send`.
     pub fn logged(&self, pattern: &str) -> Vec<usize> {
         let log = fs::read_to_string(self.folder().join("verbs.log")).unwrap();

@@ -60,30 +60,21 @@ fn attempts(endpoint: &Endpoint, key: &RemoteKey, offset: usize) -> [Result<(), 
 struct Owner {
     transport: Transport,
     endpoint: Endpoint,
-    address: Address,
 }
 
 impl Owner {
     fn start(transport: Transport, part: impl FnOnce(&Line, Endpoint)) -> (Peer, Owner) {
-        let (peer, endpoint) = meet(&worker(transport), transport, |line, endpoint| {
-            line.tell(&endpoint.worker().address().to_bytes());
-            part(line, endpoint);
-        });
-        let address = Address::from_bytes(&peer.line.hear()).unwrap();
-        (peer, Owner { transport, endpoint, address })
+        let (peer, endpoint) = meet(&worker(transport), transport, part);
+        (peer, Owner { transport, endpoint })
     }
 
     /// Checks that the owner refuses these operations, which the initiator believes to be sound. Its device
-    /// refuses by ending the connection, and a new one can then be made.
+    /// has a status of its own for that.
     #[track_caller]
     fn refuses(&mut self, ways: &[Way], key: &RemoteKey, offset: usize, expected: Status) {
         for &way in ways {
             let refusal = status(attempt(way, &self.endpoint, key, offset));
-            if self.transport == Transport::Verbs && refusal == Status::InvalidAddr {
-                failure(&self.endpoint);
-                self.endpoint = self.endpoint.worker().connect(&self.address).unwrap();
-                finish(self.endpoint.flush()).unwrap();
-            } else {
+            if self.transport != Transport::Verbs || refusal != Status::InvalidAddr {
                 assert_eq!(refusal, expected, "{way:?}");
             }
         }

@@ -110,6 +110,9 @@ fn a_stale_key_cannot_write_to_memory_that_was_a_region() {
     let refused = endpoint.put_blocking(&key, 0, &[1; 8]).and_then(|()| endpoint.flush().wait()).unwrap_err();
     assert_eq!(refused.status(), Status::InvalidAddr, "{refused}");
     assert!(memory == [0; LEN]);
+    let (region, key) = self::region(&owner);
+    endpoint.put_blocking(&key, 0, &[1; 8]).and_then(|()| endpoint.flush().wait()).unwrap();
+    assert_eq!(region.to_vec().unwrap()[..8], [1; 8]);
 }
 
 #[test]

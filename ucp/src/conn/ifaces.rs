@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 
 use arrayvec::ArrayVec;
 use rucx_ucs::Result;
-use rucx_uct::{Am, Iface, IfaceAttr, Registrar, Rma, Side, Source, Transport};
+use rucx_uct::{Am, Health, Iface, IfaceAttr, Registrar, Rma, Side, Source, Transport};
 
 use crate::memory::Memory;
 use crate::types::IfaceId;
@@ -100,6 +100,11 @@ impl Ifaces {
     /// Whether the peer's process may still be running. It asks the kernel.
     pub fn is_alive(&self, lane: Lane) -> bool {
         self.get(lane.iface).is_alive(lane.ep)
+    }
+
+    /// Whether a rail has lost its link for now, so that a transfer does better by another way.
+    pub fn is_rerouted(&self, lane: Lane) -> bool {
+        self.get(lane.iface).health(lane.ep) == Health::Rerouted
     }
 
     pub fn close(&mut self, lanes: impl IntoIterator<Item = Lane>) {

@@ -1,7 +1,7 @@
 //! Work on its way through a device: posting it, seeing it end, and getting a buffer back from it.
 
 use rucx_ucs::{Error, Result, Status, memcheck};
-use rucx_uct::{Posted, TransferToken};
+use rucx_uct::{Health, Posted, TransferToken};
 
 use super::cx::Cx;
 use super::ifaces::Lane;
@@ -112,6 +112,20 @@ pub(crate) fn next_ended(cx: &mut Cx) -> Option<Ended> {
         }
         return Some((op, completion.result));
     }
+}
+
+/// Whether work that has failed did so with its whole lane, and not by itself.
+#[cold]
+pub(crate) fn has_lane_ended(cx: &Cx, op: RdmaOp) -> bool {
+    // The number of one that has been closed may be another's by now.
+    let is_open = cx.link(op.conn).is_some_and(|link| link.lanes().any(|open| open == op.lane));
+    !is_open || cx.ifaces.get(op.lane.iface).health(op.lane.ep) == Health::Ended
+}
+
+/// Whether it failed with the lane for messages, so that the peer is about to be reported as lost.
+#[cold]
+pub(crate) fn is_peer_lost(cx: &Cx, op: RdmaOp) -> bool {
+    cx.link(op.conn).is_none_or(|link| link.messages == op.lane) && has_lane_ended(cx, op)
 }
 
 /// Carries on without a rail that has failed, unless it is the lane for messages. Gives the work that waited for it.

@@ -43,8 +43,8 @@ impl Stripe {
     }
 }
 
-/// Shares a request's data, which is at `remote` at the peer, among the rails that have a `key` for that and will
-/// register our buffer. `None` if none will.
+/// Shares a request's data, which is at `remote` at the peer, among the rails that have their links and a `key` for
+/// that, and will register our buffer. `None` if none will.
 pub(crate) fn cut(
     cx: &Cx,
     id: RequestId,
@@ -54,7 +54,7 @@ pub(crate) fn cut(
 ) -> Option<Stripes> {
     let request = cx.requests.get(id)?;
     let (mut speeds, mut usable) = ([0.0; MAX_RAILS], ArrayVec::<_, MAX_RAILS>::new());
-    for (slot, rail) in cx.link(request.conn)?.rails.as_ref()?.each() {
+    for (slot, rail) in cx.link(request.conn)?.rails.as_ref()?.each().filter(|(_, rail)| !cx.ifaces.is_rerouted(rail.lane)) {
         let Some((key, limits)) = key(slot, rail).zip(rail.model.attr.transfers) else { continue };
         // The whole buffer, so that another cut of it is a hit too.
         if let Some(pinned) = cx.registrations.pin(rail.lane.iface, &request.buffer, request.end, access) {

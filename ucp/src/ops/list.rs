@@ -8,7 +8,7 @@
 use rucx_ucs::{Error, Status};
 use rucx_uct::RemoteAddress;
 
-use crate::conn::{Cx, ending, ledger};
+use crate::conn::{Cx, RdmaOp, ending, ledger};
 use crate::proto::rma_am;
 use crate::request::{BlockList, Op, Owner, Place, Request, Stage};
 use crate::types::{Channel, ConnId, RegionId, RequestId};
@@ -55,6 +55,19 @@ pub(crate) fn on_fault(
             error,
         ),
         None => cx.keep_fault(ep.unwrap_or_default(), error),
+    }
+}
+
+/// A device has refused a put that was copied, and so has no request: a block of the list that is being applied, or
+/// else an endpoint's.
+pub(super) fn on_refused_write(cx: &mut Cx, op: RdmaOp, error: Error) {
+    let Some(whole) = cx.conns.get(op.conn).map(|conn| conn.applying) else { return };
+    let error = error.context(format_args!("accessing {}", cx.name_of(op.conn)));
+    let block = |list: &BlockList| list.places.iter().position(|(_, place)| place.holds(op.at.address));
+    let is_open = cx.requests.get(whole).is_some();
+    match get(cx, whole).filter(|list| is_open && block(list).is_some()) {
+        Some(list) => fail(list, block, error),
+        None => cx.keep_fault(op.endpoint.unwrap_or_default(), error),
     }
 }
 

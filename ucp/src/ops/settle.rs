@@ -3,8 +3,9 @@
 use rucx_ucs::Result;
 
 use super::state::State;
-use super::{flush, rendezvous, sending, tag, wind_up};
+use super::{flush, list, rendezvous, sending, tag, wind_up};
 use crate::conn::{RdmaOp, Wants, failure, rdma};
+use crate::memory::DeviceWork;
 use crate::types::ConnId;
 use crate::wire::Rts;
 
@@ -74,10 +75,16 @@ fn wind_up_failure(state: &mut State, id: ConnId) {
     }
 }
 
-/// Tells a protocol that work of its has ended. A failure ends the rail too, and all that waited for that.
+/// Tells a protocol that work of its has ended. If its rail has too, so does all that waited for that.
 pub(crate) fn end_device_work(State { cx, protocols, .. }: &mut State, op: RdmaOp, result: Result<u64>) {
     protocols.on_completion(cx, op, result.clone());
     let Err(error) = result else { return };
+    if !rdma::has_lane_ended(cx, op) {
+        if matches!(op.work, DeviceWork::WriteCopy(_)) {
+            list::on_refused_write(cx, op, error);
+        }
+        return;
+    }
     for waiting in rdma::drop_rail(cx, op.conn, op.lane, &error).into_iter().flatten() {
         protocols.on_completion(cx, waiting, Err(error.clone()));
     }

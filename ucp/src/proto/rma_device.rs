@@ -96,6 +96,9 @@ impl Device {
             return Ok(Step::by_messages(selected));
         };
         let (rest, total, is_new) = (memory.skip(begun), memory.len(), request.plan.is_none());
+        if is_new && cx.ifaces.is_rerouted(lane) {
+            return Ok(Step::by_messages(selected));
+        }
         if is_new && !replies::settle_messages(cx, conn) {
             return Ok(Step::Wait(Reason::Order));
         }
@@ -233,12 +236,14 @@ impl Proto for Device {
     }
 
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
-        let lost = result.map_err(|error| error.context(format_args!("lost {}", cx.name_of(op.conn))));
-        let Err(error) = lost.and_then(|old| self.end(cx, op, old)) else { return };
+        let is_lost = result.is_err() && rdma::has_lane_ended(cx, op);
+        let Err(error) = result.and_then(|old| self.end(cx, op, old)) else { return };
+        let (peer, ep) = (cx.name_of(op.conn), op.endpoint.unwrap_or_default());
+        let error = error.context(format_args!("{} {peer}", if is_lost { "lost" } else { "accessing" }));
         if cx.requests.get(op.request).is_some() {
             ending::abort(cx, op.request, error);
-        } else if cx.conns.get(op.conn).is_some_and(|conn| !conn.has_aborted_all()) {
-            failure::lose(cx, op.endpoint.unwrap_or_default(), error);
+        } else if is_lost && cx.conns.get(op.conn).is_some_and(|conn| !conn.has_aborted_all()) {
+            failure::lose(cx, ep, error);
         }
     }
 

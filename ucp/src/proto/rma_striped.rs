@@ -146,10 +146,12 @@ impl Proto for Striped {
             return;
         };
         (transfer.left, transfer.has_failed) = (transfer.left - 1, transfer.has_failed || result.is_err());
-        if let Err(error) = result
-            && cx.link(op.conn).is_none_or(|link| link.messages == op.lane)
-        {
-            return ending::abort(cx, id, error.context(format_args!("lost {}", cx.name_of(op.conn))));
+        match result {
+            Err(error) if rdma::is_peer_lost(cx, op) => {
+                return ending::abort(cx, id, error.context(format_args!("lost {}", cx.name_of(op.conn))));
+            }
+            Err(error) if !rdma::has_lane_ended(cx, op) => return ending::abort(cx, id, error),
+            _ => {}
         }
         let ended = (transfer.left == 0).then(|| self.transfers.remove(&id)).flatten();
         let Some((ended, request)) = ended.zip(cx.requests.get_mut(id)) else { return };

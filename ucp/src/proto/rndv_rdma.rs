@@ -34,7 +34,7 @@ pub(crate) struct Rdma {
 }
 
 /// A send that the peer may read. It stays registered until the peer says that it will not, even once it has been
-/// aborted, since a refused read would end the whole connection.
+/// aborted, since a refused read would cost the rail its queue pair.
 struct Exposed {
     conn: ConnId,
     _pins: Pins,
@@ -71,11 +71,24 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
     )
 }
 
+/// Of the rails that have their links and are offered, those of the plan, since another need not be worth a
+/// registration. If the plan has none of them, all.
+fn usable(cx: &Cx, conn: ConnId, plan: Plan, is_offered: impl Fn(usize) -> bool) -> Option<ArrayVec<usize, MAX_RAILS>> {
+    let rails = cx.link(conn)?.rails.as_ref()?.each();
+    let open = rails.filter(|(slot, rail)| is_offered(*slot) && !cx.ifaces.is_rerouted(rail.lane));
+    let mut slots: ArrayVec<_, MAX_RAILS> = open.map(|(slot, _)| slot).collect();
+    if slots.iter().any(|slot| plan.uses_rail(*slot)) {
+        slots.retain(|slot| plan.uses_rail(*slot));
+    }
+    Some(slots)
+}
+
 impl Rdma {
     fn expose(&mut self, cx: &Cx, id: RequestId, plan: Plan) -> Option<RailKeys> {
         let Request { conn, buffer, .. } = cx.requests.get(id).filter(|send| send.buffer.len() > 0)?;
         let (mut keys, mut pins) = (RailKeys::default(), Pins::new());
-        for (slot, rail) in cx.link(*conn)?.rails.as_ref()?.each().filter(|(slot, _)| plan.uses_rail(*slot)) {
+        let slots = usable(cx, *conn, plan, |_| true)?;
+        for (slot, rail) in cx.link(*conn)?.rails.as_ref()?.each().filter(|(slot, _)| slots.contains(slot)) {
             let Some((piece, pin)) =
                 cx.registrations.pin(rail.lane.iface, buffer, buffer.len(), Access::REMOTE_READ)
             else {
@@ -92,9 +105,8 @@ impl Rdma {
     /// `None` if nothing was started.
     fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, plan: Plan) -> Option<()> {
         let (Some(Offer::Keys(keys)), conn) = (rts.offer, cx.requests.get(id)?.conn) else { return None };
-        // A rail that is on offer need not be worth a registration of ours.
-        let is_chosen_offered = (0..MAX_RAILS).any(|slot| plan.uses_rail(slot) && keys.get(slot).is_some());
-        let key = |slot, _: &Rail| keys.get(slot).filter(|_| plan.uses_rail(slot) || !is_chosen_offered);
+        let slots = usable(cx, conn, plan, |slot| keys.get(slot).is_some())?;
+        let key = |slot, _: &Rail| keys.get(slot).filter(|_| slots.contains(&slot));
         let stripes = stripes::cut(cx, id, rts.address, Access::READ, key)?;
         self.reads.try_reserve(1).ok()?;
         let read = Read { conn, send: rts.send, stripes, left: 0, has_failed: false, is_revoked: false };
@@ -205,8 +217,7 @@ impl Proto for Rdma {
     }
 
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
-        // If the lane for messages has failed, the peer is about to be reported as lost.
-        let is_lost = result.is_err() && cx.link(op.conn).is_none_or(|link| link.messages == op.lane);
+        let is_lost = result.is_err() && rdma::is_peer_lost(cx, op);
         let (Some(read), Some(receive), false) =
             (self.reads.get_mut(&op.request), cx.requests.get_mut(op.request), is_lost)
         else {

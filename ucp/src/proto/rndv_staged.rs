@@ -236,7 +236,7 @@ impl Incoming {
                 self.relay.wait(index);
             }
         }
-        // The sender would take its key back, and a refused read ends the whole connection.
+        // The sender would take its key back, and a refused read costs the rail its queue pair.
         if self.slots.iter().any(|slot| matches!(slot, Some(Slot::Reading(part, _)) if part.receive == id)) {
             return;
         }

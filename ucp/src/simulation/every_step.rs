@@ -134,6 +134,9 @@ fn faults(setup: &Setup, program: &str, is_narrow: bool) -> Vec<Fault> {
     if setup.specs[0].attr.transfers.is_some() {
         faults.extend([Fault::RefusePins, Fault::Abandon(OUT)]);
         faults.extend((setup.specs.len() > 1).then_some(Fault::CutLastLane(OUT)));
+        for (way, rail) in [OUT, BACK].into_iter().flat_map(|way| (0..setup.specs.len()).map(move |rail| (way, rail))) {
+            faults.extend([Fault::Reroute(way, rail), Fault::Return(way, rail)]);
+        }
     }
     if is_thorough() {
         faults.extend([Fault::Delay(BACK), Fault::Stall(OUT), Fault::Stall(BACK), Fault::Abandon(BACK)]);
@@ -164,6 +167,9 @@ fn sweep(setup: Setup, len: usize, programs: &[Program], proof: Proof) {
                 [OUT, BACK].into_iter().for_each(|way| world.set(way, |lane| narrow(lane, len)));
             }
             (world.area_len, world.layout) = (2 * len, setup.layout);
+            if let Some((_, Fault::Return(way, rail))) = fault {
+                world.suffer(Fault::Reroute(way, rail));
+            }
             match fault {
                 Some((0, fault)) => world.suffer(fault),
                 fault => world.faults.extend(fault),

@@ -32,7 +32,7 @@ fn act(world: &mut World, random: &mut Rng) {
     world.layout =
         pick(random, &[Layout::Whole, Layout::Whole, Layout::Whole, Layout::Pieces, Layout::WithMemh]);
     let form = pick(random, &[Form::Single, Form::Single, Form::List, Form::WithData]);
-    match random.usize(..216) {
+    match random.usize(..222) {
         0..58 => _ = world.turn(worker),
         58..70 => world.disown_last(),
         70..74 => world.run(),
@@ -60,6 +60,10 @@ fn act(world: &mut World, random: &mut Rng) {
         194..198 => world.close(way, pick(random, &[CloseMode::Force, CloseMode::Flush])),
         198..202 => [way, way.back()].into_iter().for_each(|way| world.hang_up(way)),
         202..214 => world.reopen(way),
+        214..220 => {
+            let rail = random.usize(..2);
+            world.suffer(pick(random, &[Fault::Reroute(way, rail), Fault::Return(way, rail)]))
+        }
         // These last, so they are rare.
         _ if random.u8(..3) > 0 => {}
         _ => world.suffer(pick(

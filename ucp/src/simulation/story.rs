@@ -13,6 +13,9 @@ pub enum Fault {
     /// Of every lane, or of the last of several.
     Cut(Way),
     CutLastLane(Way),
+    /// This rail loses its link and its traffic takes another way, or it has the link again.
+    Reroute(Way, usize),
+    Return(Way, usize),
     RefuseCopies(Way),
     RefusePins,
     /// Of every open request.

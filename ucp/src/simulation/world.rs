@@ -180,6 +180,10 @@ impl World {
         self.is_blocked = false;
     }
 
+    fn reroute(&mut self, way: Way, rail: usize, is_rerouted: bool) {
+        self.side(way).lanes.get(rail).into_iter().for_each(|lane| lane.set(|it| it.is_rerouted = is_rerouted));
+    }
+
     pub fn suffer(&mut self, fault: Fault) {
         self.note(Entry::Suffers(fault));
         match fault {
@@ -191,6 +195,8 @@ impl World {
                 self.model.cut.extend([way, way.back()]);
             }
             Fault::CutLastLane(way) => self.side(way).lanes[1..].last().into_iter().for_each(sim::Lane::cut),
+            Fault::Reroute(way, rail) => self.reroute(way, rail, true),
+            Fault::Return(way, rail) => self.reroute(way, rail, false),
             Fault::RefuseCopies(way) => self.set(way, |lane| lane.refuses_copies = true),
             Fault::RefusePins => {
                 self.network.lanes().iter().for_each(|it| self.network.refuse_pins(&it.name(), true))

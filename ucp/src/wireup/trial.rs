@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Control, Offer, PeerToken, Role};
+use rucx_uct::{Control, Offer, PeerToken, RailIndex, Role};
 
 use super::frame::{RailAnswer, RailOffer, printable};
 use super::lanes::{self, Joined};
@@ -149,10 +149,14 @@ impl Trial {
         })
     }
 
-    /// Has the first rail that passed carry the messages, and take over the socket.
+    /// Has the first rail that passed carry the messages, and take over the socket. The others join it.
     pub fn hand_over(&self, cx: &mut Cx, control: &Arc<Control>) -> Result<()> {
         let lane = self.lanes().next().ok_or(Status::NotConnected)?;
-        cx.ifaces.rma(lane.iface).ok_or(Status::Unsupported)?.carry_messages(lane.ep, control)
+        let bond = cx.ifaces.rma(lane.iface).ok_or(Status::Unsupported)?.carry_messages(lane.ep, control)?;
+        for (index, lane) in (0..).zip(self.lanes()).skip(1) {
+            cx.ifaces.rma(lane.iface).ok_or(Status::Unsupported)?.join(lane.ep, &bond, RailIndex(index));
+        }
+        Ok(())
     }
 
     /// Puts the rails that passed to use.

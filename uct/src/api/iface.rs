@@ -8,7 +8,7 @@ use rucx_ucs::{Result, Status};
 
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
+    Backlog, Bond, Health, RailIndex, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
     PeerToken, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side, Target, TransferToken, Work,
 };
 
@@ -68,6 +68,11 @@ pub trait Iface: Send {
 
     /// Whether the peer's process may still be running. It may ask the kernel, or only know what `poll` has found.
     fn is_alive(&self, ep: Endpoint) -> bool;
+
+    /// How `ep`'s transfers fare, as far as `poll` has found.
+    fn health(&self, ep: Endpoint) -> Health {
+        if self.is_alive(ep) { Health::Sound } else { Health::Ended }
+    }
 
     /// Its transfers by a device, if it has [`IfaceAttr::transfers`].
     fn rma(&mut self) -> Option<&mut dyn Rma>;
@@ -162,7 +167,8 @@ pub trait Am: Iface {
 /// Transfers that a device carries out. The interface is also an [`Am`], whose `poll`, `push` and `arm` drive them.
 pub trait Rma {
     /// Queues `work` for the device, which starts it by the next `push`. It may overtake earlier reads
-    /// and atomics. An error here concerns this call only; one in its completion ends the endpoint.
+    /// and atomics. An error here concerns this call only; so does one in its completion, unless
+    /// [`Iface::health`] then says that the endpoint has ended.
     ///
     /// # Safety
     /// The memory in `work` must stay valid, and the pieces registered, until the completion.
@@ -193,9 +199,12 @@ pub trait Rma {
 
     /// Has an endpoint that was connected with no socket carry messages after all, and take over reading `control`.
     /// The acceptor does so before the dialer.
-    fn carry_messages(&mut self, _ep: Endpoint, _control: &Arc<Control>) -> Result<()> {
+    fn carry_messages(&mut self, _ep: Endpoint, _control: &Arc<Control>) -> Result<Bond> {
         Err(Status::Unsupported.into())
     }
+
+    /// Makes such an endpoint a further rail beside the one that carries messages. Each then outlives its own link.
+    fn join(&mut self, _ep: Endpoint, _bond: &Bond, _rail: RailIndex) {}
 
     /// Unpins the interface's own buffers if it has no endpoint, so that another device can have the room.
     fn release_if_unused(&mut self) {}

@@ -17,7 +17,7 @@ use crate::sys::{Attachment, Control, Ready};
 use crate::types::endpoints::Endpoints;
 use crate::types::span::{append, read_in_process, write_in_process};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, IfaceAttr, Lender, Link, Loan,
+    Backlog, Bytes, BytesMut, Completion, Endpoint, Found, Header, Health, IfaceAttr, Lender, Link, Loan,
     MAX_CMA_IOV, MAX_IOV, MAX_SHORT, Method, Offer, Packet, PeerToken, Piece, Polled, Posted, RemoteAddress,
     Role, Sent, Seq, Side, Span, Target, TransferToken, Work,
 };
@@ -221,6 +221,14 @@ impl Iface for SimIface {
 
     fn is_alive(&self, ep: Endpoint) -> bool {
         self.with(ep, |state, id| state.failure(id).is_none()) == Some(true)
+    }
+
+    fn health(&self, ep: Endpoint) -> Health {
+        match self.with(ep, |state, id| (state.failure(id), state.ends[id.0].conditions.is_rerouted)) {
+            Some((None, true)) => Health::Rerouted,
+            Some((None, false)) => Health::Sound,
+            _ => Health::Ended,
+        }
     }
 
     fn rma(&mut self) -> Option<&mut dyn Rma> {

@@ -124,6 +124,8 @@ pub struct Conditions {
     pub is_stalled: bool,
     /// Whether a write takes effect before the read ahead of it, if both are due, as it may on a device.
     pub writes_pass_reads: bool,
+    /// Whether its health is that of a rail whose link is down, and whose traffic takes another way.
+    pub is_rerouted: bool,
     /// Whether this end's `Cma` calls fail, as when the kernel forbids them.
     pub refuses_copies: bool,
 }
@@ -140,6 +142,7 @@ impl Default for Conditions {
             delay: Duration::ZERO,
             is_stalled: false,
             writes_pass_reads: false,
+            is_rerouted: false,
             refuses_copies: false,
         }
     }

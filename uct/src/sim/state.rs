@@ -188,14 +188,12 @@ impl State {
                     }
                     let result =
                         self.failure(id).map_or_else(|| self.device(&spec.name).run(&operation, at), Err);
-                    let (end, error) = (&mut self.ends[id.0], result.clone().err());
+                    let end = &mut self.ends[id.0];
                     end.transfers -= 1;
                     self.completions[end.iface.0].push_back(Completion { token, result });
-                    match error {
-                        // What a peer sent before it closed is still delivered.
-                        Some(error) if self.failure(id).is_some() => self.fail(id, &error),
-                        Some(error) => self.cut(id, &error),
-                        None => {}
+                    // What a peer sent before it closed is still delivered.
+                    if let Some(error) = self.failure(id) {
+                        self.fail(id, &error);
                     }
                 }
             }

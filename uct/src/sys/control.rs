@@ -87,9 +87,15 @@ impl Control {
 
     /// Discards the bytes of [`Control::wake`]. An error means that the peer is gone.
     pub fn clear_wakes(&self) -> Result<()> {
-        match rustix::net::recv(self, &mut [0; 256], RecvFlags::DONTWAIT) {
+        self.read(&mut [0; 256]).map(drop)
+    }
+
+    /// Takes the bytes that have come, if any, and says how many. An error means that the peer is gone.
+    pub(crate) fn read(&self, into: &mut [u8]) -> Result<usize> {
+        match rustix::net::recv(self, into, RecvFlags::DONTWAIT) {
             Ok((0, _)) | Err(Errno::CONNRESET) => Err(peer_gone()),
-            Ok(_) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+            Ok((len, _)) => Ok(len),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             Err(error) => Err(Error::os("hear from the peer", error)),
         }
     }

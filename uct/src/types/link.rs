@@ -1,5 +1,6 @@
 //! What two interfaces exchange in order to connect, and what comes of it.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use rucx_ucs::fork::Fd;
@@ -35,6 +36,25 @@ pub struct Link {
     pub device: String,
     /// The interface's attributes as they hold for this peer.
     pub attr: IfaceAttr,
+}
+
+/// What the rails to one peer share, so that each can go on while its own link is down.
+#[derive(Clone)]
+pub struct Bond(pub(crate) Arc<dyn Any + Send + Sync>);
+
+/// A rail's place among those to one peer, which is the same at both ends. The first carries the messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RailIndex(pub u8);
+
+/// How an endpoint's transfers fare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// As its attributes say.
+    Sound,
+    /// Its device does not reach the peer for now. They still end, but slowly and only with the peer's processor.
+    Rerouted,
+    /// They all fail.
+    Ended,
 }
 
 /// Whose shared words are meant.

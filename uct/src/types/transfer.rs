@@ -23,7 +23,7 @@ pub struct Piece {
 }
 
 /// A place in a peer's registered memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     /// Its address there.
     pub address: RemoteAddress,

@@ -8,11 +8,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::abi::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
 use super::context::QpNumber;
 use super::device::Device;
+use super::record::Record;
 use super::settings::{MAX_WINDOW, MIN_SEGMENT};
 use crate::types::{Endpoint, FabricPort, Partition};
 
-/// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`].
-pub const MAX_ENDPOINTS: u32 = u32::MAX / (MAX_WINDOW + 1);
+/// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`] and [`FRAME`].
+pub const MAX_ENDPOINTS: u32 = u32::MAX / (2 * FRAME);
+const FRAME: u32 = MAX_WINDOW + 1;
 
 /// The contents of an offer.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -74,6 +76,11 @@ impl Address {
         self.port().check_match(&theirs.port()).map(|()| theirs)
     }
 
+    /// Offers a queue pair in the place of one that has gone.
+    pub fn offer(&self) -> Record {
+        Record::Offer(self.as_bytes().to_vec())
+    }
+
     fn port(&self) -> FabricPort {
         FabricPort {
             is_roce: self.is_roce != 0,
@@ -111,17 +118,19 @@ pub struct Envelope {
     pub to: Endpoint,
     /// How many more segments the receiver may send back.
     pub credits: u32,
+    /// Whether it holds a frame of the bypass, and no messages.
+    pub is_frame: bool,
 }
 
 impl Envelope {
     #[inline(always)]
     pub fn pack(self) -> u32 {
-        (self.to.0 * (MAX_WINDOW + 1) + self.credits).to_be()
+        (self.to.0 * 2 * FRAME + u32::from(self.is_frame) * FRAME + self.credits).to_be()
     }
 
     #[inline(always)]
     pub fn unpack(immediate: u32) -> Envelope {
         let bits = u32::from_be(immediate);
-        Envelope { to: Endpoint(bits / (MAX_WINDOW + 1)), credits: bits & MAX_WINDOW }
+        Envelope { to: Endpoint(bits / (2 * FRAME)), credits: bits & MAX_WINDOW, is_frame: bits & FRAME != 0 }
     }
 }

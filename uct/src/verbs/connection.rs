@@ -7,39 +7,25 @@ use std::time::Instant;
 use rucx_ucs::{Error, Result};
 
 use super::address::Address;
+use super::bypass::Bypass;
 use super::context::QpNumber;
+use super::detour::{Detour, Stage};
 use super::manager::Handshake;
 use super::probe::Probe;
-use super::queues::{QueuePair, Segment};
+use super::queues::QueuePair;
+use super::record::Record;
+use super::request::{Request, Transfer};
+use super::stall::Stall;
 use crate::sys::Control;
 use crate::types::framing::Deframer;
-use crate::types::{Endpoint, PeerToken, Role, Seq, Span, TransferToken};
+use crate::types::{Endpoint, PeerToken, Role, Seq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// The peer's queue pair may not be ready. An acceptor learns that it is from its first credits.
     Connecting,
     Open,
-    /// The peer's device has refused a request. Whether the peer lives decides which error ends the connection.
-    Refused,
     Failed,
-}
-
-/// Who waits for a work request, and for what.
-#[derive(Clone, Copy)]
-pub enum Waiter {
-    Nobody,
-    Done(TransferToken),
-    /// The segment's bytes go to this place.
-    Bytes(TransferToken, Span),
-    /// The segment starts with an atomic's old value.
-    OldValue(TransferToken),
-}
-
-/// A work request that has not been seen to complete.
-pub struct Request {
-    pub segment: Option<Segment>,
-    pub waiter: Waiter,
 }
 
 pub struct Connection {
@@ -48,8 +34,17 @@ pub struct Connection {
     pub role: Role,
     pub phase: Phase,
     pub number: QpNumber,
-    /// Given up as soon as the connection fails.
     pub pair: Option<QueuePair>,
+    /// How much its last queue pair took inline.
+    pub inline: usize,
+    /// Without one, it ends with its queue pair.
+    pub bypass: Option<Bypass>,
+    pub detour: Option<Box<Detour>>,
+    pub stall: Stall,
+    /// Whether the interface's ticks look at it.
+    pub is_watched: bool,
+    /// Whether the interface has it listed as one whose messages take the bypass.
+    pub is_rerouted: bool,
     pub control: Option<Arc<Control>>,
     /// Whether the socket has fallen silent, so that the peer's device is asked instead; and whether it has ended.
     pub is_doubted: bool,
@@ -60,8 +55,6 @@ pub struct Connection {
     /// Our own, until `connect`.
     pub theirs: Address,
     pub error: Option<Error>,
-    /// The error if the peer that refused a request lives, and until when it may yet turn out to have died.
-    pub refusal: Option<(Error, Instant)>,
     /// Whether a request has failed, after which completions retire nothing.
     pub has_erred: bool,
     /// Whether the device has said that the queue pair holds no receive buffer, and will take none.
@@ -72,6 +65,11 @@ pub struct Connection {
     /// How many requests have ever been staged, and how many of them posted.
     pub staged: Seq,
     pub posted: Seq,
+    /// How many of them have been retired with no word from the peer's device.
+    pub retired_here: u64,
+    /// How many sends it has ever staged, and taken.
+    pub sent: Seq,
+    pub received: Seq,
     /// How many of the last posted requests will bring no completion.
     pub unsignalled: usize,
     /// How many more segments the peer has room for.
@@ -103,7 +101,13 @@ impl Connection {
             role,
             phase: Phase::Connecting,
             number: pair.number,
+            inline: pair.inline,
             pair: Some(pair),
+            bypass: None,
+            detour: None,
+            stall: Stall::new(Seq(0), Instant::now()),
+            is_watched: false,
+            is_rerouted: false,
             control: None,
             is_doubted: false,
             has_lost_socket: false,
@@ -112,12 +116,14 @@ impl Connection {
             ours,
             theirs: ours,
             error: None,
-            refusal: None,
             has_erred: false,
             is_drained: false,
             requests,
             staged: Seq(0),
             posted: Seq(0),
+            retired_here: 0,
+            sent: Seq(0),
+            received: Seq(0),
             unsignalled: 0,
             credits: 0,
             burst: (0, 0),
@@ -133,11 +139,41 @@ impl Connection {
         Seq(self.staged.0 - self.requests.len() as u64)
     }
 
+    /// It grows with each sign of life from the peer's device or, by the bypass, from its processor.
+    pub fn heard(&self) -> Seq {
+        Seq(self.retired().0 - self.retired_here + self.bypass.as_ref().map_or(0, Bypass::heard))
+    }
+
     /// Whether the device may be reading or writing a user's memory for it.
     pub fn has_zero_copy_requests(&self) -> bool {
-        self.requests
-            .iter()
-            .any(|request| request.segment.is_none() && matches!(request.waiter, Waiter::Done(_)))
+        let mut transfers = self.requests.iter().filter_map(|request| request.action.transfer());
+        transfers.any(|transfer| matches!(transfer, Transfer::Read(_) | Transfer::Write(_)))
+    }
+
+    /// Counts one of the peer's sends, by whichever way it came.
+    #[inline(always)]
+    pub fn note_received(&mut self, credits: u32) {
+        self.received.0 += 1;
+        self.credits = self.credits.saturating_add(credits);
+    }
+
+    pub fn tell(&self, record: &Record) {
+        if let Some(bypass) = &self.bypass {
+            bypass.send(record);
+        }
+    }
+
+    /// Takes its detour to `stage`, and gives the last.
+    pub fn enter(&mut self, stage: Stage) -> Option<Stage> {
+        Some(std::mem::replace(&mut self.detour.as_mut()?.stage, stage))
+    }
+
+    /// Has it seek a queue pair again, if it had given its own up.
+    pub fn wake(&mut self) {
+        if let Some(detour) = self.detour.as_mut().filter(|detour| matches!(detour.stage, Stage::Idle)) {
+            detour.since = Instant::now();
+            detour.stage = Stage::Resting(detour.since);
+        }
     }
 
     /// Counts a message sent in `round`, and says how many that makes.

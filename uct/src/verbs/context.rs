@@ -19,6 +19,11 @@ use crate::types::DeviceKeys;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpNumber(pub u32);
 
+impl QpNumber {
+    /// A device's numbers have 24 bits.
+    pub const NONE: QpNumber = QpNumber(u32::MAX);
+}
+
 /// What an event has ended. A queue is named by its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failed {

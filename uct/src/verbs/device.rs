@@ -1,7 +1,7 @@
 //! An open RDMA device, and pinning memory for it.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use rucx_ucs::config::{NameList, Size};
 use rucx_ucs::{Error, Result, Status};
@@ -9,10 +9,12 @@ use rustix::process::{Resource, getrlimit};
 
 use super::abi::*;
 use super::context::Context;
+use super::keys::Keys;
+use super::library::Owned;
 use super::port::Port;
 use super::settings::{MAX_PIECES, Tuning};
 use crate::registration::{Class, Extent, Pin, Pinner};
-use crate::types::Coherence;
+use crate::types::{Coherence, DeviceKeys};
 
 /// A device with the one port in use.
 pub struct Device {
@@ -22,7 +24,25 @@ pub struct Device {
     pub max_pieces: usize,
     pub max_registration: u64,
     pub atomics: Option<Coherence>,
+    pub keys: Keys,
+    warned_of_failover: Once,
     pub context: Context,
+}
+
+/// Fields drop in the order needed.
+struct Registered {
+    key: u32,
+    _region: Owned<ibv_mr>,
+    device: Arc<Device>,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // In a forked child, a thread that is gone may hold the lock.
+        if !self.device.context.handle.is_inherited() {
+            self.device.keys.remove(self.key);
+        }
+    }
 }
 
 /// Opens each device that `allowed` may name a port of. An error names the device, and its status is `NoDevice` only
@@ -64,6 +84,8 @@ impl Device {
                 ibv_atomic_cap::IBV_ATOMIC_GLOB => Some(Coherence::Global),
                 _ => None,
             },
+            keys: Keys::default(),
+            warned_of_failover: Once::new(),
             context,
         })
     }
@@ -81,9 +103,31 @@ impl Device {
 
     pub fn pin(self: &Arc<Self>, pages: Extent, access: ibv_access_flags) -> Result<Pin> {
         let refusal = |error| self.refusal(&format!("pin {} bytes", pages.len), error);
-        let (keys, region) = self.context.register(pages, access).map_err(refusal)?;
-        // The region is dropped before the device that it holds on to.
-        Ok(Pin::new(keys, (region, self.clone())))
+        Ok(self.keep(self.context.register(pages, access).map_err(refusal)?, pages, access))
+    }
+
+    /// Takes over a region that has just been registered.
+    pub fn keep(
+        self: &Arc<Self>,
+        (keys, region): (DeviceKeys, Owned<ibv_mr>),
+        pages: Extent,
+        access: ibv_access_flags,
+    ) -> Pin {
+        self.keys.add(keys.remote, pages, access);
+        Pin::new(keys, Registered { key: keys.remote, _region: region, device: self.clone() })
+    }
+
+    /// Says that a peer's traffic has left this device. Only the first link that fails is worth a warning.
+    pub fn report_failover(&self, cause: &Error) {
+        rucx_ucs::info!("a peer's traffic leaves {} until it has a new queue pair: {cause}", self.name);
+        if cause.status() == Status::EndpointTimeout {
+            self.warned_of_failover.call_once(|| {
+                rucx_ucs::warn!(
+                    "{} has stopped reaching a peer, whose traffic takes another rail or TCP until it does again: {cause}",
+                    self.name
+                )
+            });
+        }
     }
 
     /// The error of a call that pins memory, with the limit to raise if that may be the cause.

@@ -5,12 +5,12 @@
 
 use std::collections::VecDeque;
 
-use super::connection::Request;
 use super::context::QpNumber;
 use super::queues::QueuePair;
+use super::request::Request;
 
 /// Not every provider sends the event, so a pair waits only for this many of the interface's ticks.
-const TICKS: u8 = 3;
+pub const TICKS: u8 = 3;
 
 pub struct Stopped {
     pub pair: QueuePair,

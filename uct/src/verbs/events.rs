@@ -14,17 +14,39 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::abi::ibv_event_type::IBV_EVENT_PORT_ERR;
 use super::context::Failed;
 use super::device::Device;
+use crate::types::Endpoint;
 
 /// One interface's mailbox. Its descriptor is readable while something waits there.
 pub struct Mailbox {
     eventfd: Fd,
     failures: Mutex<Vec<(Failed, Error)>>,
+    calls: Mutex<Vec<Endpoint>>,
 }
 
 impl Mailbox {
     pub fn take(&self) -> Vec<(Failed, Error)> {
         let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
         std::mem::take(&mut self.failures.lock())
+    }
+
+    /// Has the interface look at a connection that may have something to do about its bypass or its next queue pair.
+    pub fn call(&self, ep: Endpoint) {
+        let mut calls = self.calls.lock();
+        if calls.is_empty() {
+            self.signal();
+        }
+        if calls.last() != Some(&ep) {
+            calls.push(ep);
+        }
+    }
+
+    /// It must follow [`Mailbox::take`], or a later call would signal nobody.
+    pub fn take_calls(&self) -> Vec<Endpoint> {
+        std::mem::take(&mut self.calls.lock())
+    }
+
+    fn signal(&self) {
+        let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
     }
 }
 
@@ -59,7 +81,7 @@ impl Events {
         }
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::os("create an eventfd", error))?;
-        let mailbox = Arc::new(Mailbox { eventfd: Fd::new(eventfd), failures: Mutex::default() });
+        let mailbox = Arc::new(Mailbox { eventfd: Fd::new(eventfd), failures: Mutex::default(), calls: Mutex::default() });
         mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
         mailboxes.push(Arc::downgrade(&mailbox));
         Ok(mailbox)
@@ -73,7 +95,7 @@ impl Events {
     fn raise(&self, failed: Failed, error: Error) {
         for mailbox in self.mailboxes.lock().iter().filter_map(Weak::upgrade) {
             mailbox.failures.lock().push((failed, error.clone()));
-            let _ = rustix::io::write(&mailbox.eventfd, &1_u64.to_ne_bytes());
+            mailbox.signal();
         }
     }
 }

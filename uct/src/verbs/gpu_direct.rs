@@ -125,8 +125,7 @@ impl GpuPinner for GpuDirect {
         let region = region.map_err(|error| self.refusal(pages, "dma-buf", error))?;
         // SAFETY: the region is ours, and lives.
         let keys = unsafe { DeviceKeys { local: (*region.raw()).lkey, remote: (*region.raw()).rkey } };
-        // The region is dropped before the device that it holds on to.
-        Ok(Pin::new(keys, (region, self.device.clone())))
+        Ok(self.device.keep((keys, region), pages, flags(access)))
     }
 
     fn has_peer_memory(&self) -> Result<()> {
@@ -141,8 +140,7 @@ impl GpuPinner for GpuDirect {
 
     fn pin_peer_memory(&self, pages: Extent, access: PeerAccess) -> Result<Pin> {
         let registered = self.device.context.register(pages, flags(access));
-        let (keys, region) =
-            registered.map_err(|error| self.refusal(pages, "the peer-memory module", error))?;
-        Ok(Pin::new(keys, (region, self.device.clone())))
+        let registered = registered.map_err(|error| self.refusal(pages, "the peer-memory module", error))?;
+        Ok(self.device.keep(registered, pages, flags(access)))
     }
 }

@@ -10,15 +10,17 @@ use zerocopy::IntoBytes;
 
 use super::adapter::Adapter;
 use super::connection::{Connection, Phase};
+use super::detour::Stage;
 use super::liveness::{Liveness, ended_in_outage};
 use super::pairs::{COMPLETIONS, Pairs, TICK};
 use super::probe::Probe;
+use super::recovery::Recovery;
 use super::traffic::Traffic;
 use super::wireup::{MAILBOX, MANAGER, Wireup};
 use crate::api::{Am, Cma, Iface, Map, Rma};
 use crate::sys::{Control, Ready, Registrar};
 use crate::types::{
-    Backlog, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
+    Backlog, Bond, Health, RailIndex, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
     PeerToken, Polled, Posted, Role, Sent, Seq, Target, TransferToken, Work,
 };
 
@@ -30,13 +32,16 @@ struct Live {
     traffic: Traffic,
     wireup: Wireup,
     liveness: Liveness,
+    recovery: Recovery,
 }
 
 impl Live {
     fn new(adapter: &Adapter, events: &Registrar) -> Result<Live> {
-        let pairs = Pairs::new(&adapter.device, adapter.counters.claim(), events.clone())?;
-        let wireup = Wireup::new(adapter.events.subscribe(&adapter.device)?, events.clone())?;
+        let mailbox = adapter.events.subscribe(&adapter.device)?;
+        let pairs = Pairs::new(&adapter.device, adapter.counters.claim(), events.clone(), mailbox.clone())?;
+        let wireup = Wireup::new(mailbox, events.clone())?;
         Ok(Live {
+            recovery: Recovery::new(&pairs),
             traffic: Traffic::new(pairs),
             wireup,
             liveness: Liveness::new(adapter.partition_timeout.duration()),
@@ -100,7 +105,7 @@ impl Iface for VerbsIface {
     }
 
     fn connect(&mut self, ep: Endpoint, theirs: Offer, control: Option<&Arc<Control>>) -> Result<Link> {
-        let Live { traffic, wireup, liveness } = self.live.as_mut().ok_or(Status::InvalidParam)?;
+        let Live { traffic, wireup, liveness, .. } = self.live.as_mut().ok_or(Status::InvalidParam)?;
         let (inline, bandwidth) = wireup.connect(&mut traffic.pairs, ep, &theirs.bytes, control)?;
         if let Some(control) = control {
             liveness.watch(control);
@@ -123,6 +128,15 @@ impl Iface for VerbsIface {
             };
             connection.phase != Phase::Failed && connection.control.as_deref().is_none_or(may_live)
         })
+    }
+
+    fn health(&self, ep: Endpoint) -> Health {
+        match self.connection(ep).filter(|connection| connection.phase != Phase::Failed) {
+            // Only a request brings back a queue pair that was given up.
+            Some(Connection { detour: Some(detour), .. }) if !matches!(detour.stage, Stage::Idle) => Health::Rerouted,
+            Some(_) => Health::Sound,
+            None => Health::Ended,
+        }
     }
 
     fn rma(&mut self) -> Option<&mut dyn Rma> {
@@ -193,21 +207,26 @@ impl Am for VerbsIface {
     }
 
     fn on_ready(&mut self, ready: Ready) {
-        let Some(Live { traffic: Traffic { pairs, .. }, wireup, liveness }) = &mut self.live else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, wireup, liveness, recovery }) = &mut self.live else { return };
         match ready.token {
             COMPLETIONS => pairs.completions.clear_wakes(),
-            MAILBOX => wireup.read_mailbox(pairs),
+            MAILBOX => {
+                wireup.read_mailbox(pairs);
+                recovery.answer_calls(pairs);
+            }
             MANAGER => wireup.advance_handshakes(pairs),
             TICK => {
                 pairs.tick();
+                recovery.tick(pairs);
                 liveness.tick(pairs);
             }
-            control => liveness.hear(pairs, Endpoint(control.0 as u32)),
+            control => liveness.hear(pairs, recovery, Endpoint(control.0 as u32)),
         }
     }
 
     fn needs_events(&self) -> bool {
-        self.live.as_ref().is_some_and(|live| !live.traffic.pairs.handshaking.is_empty())
+        let pairs = self.live.as_ref().map(|live| &live.traffic.pairs);
+        pairs.is_some_and(|pairs| !pairs.handshaking.is_empty() || !pairs.rerouted.is_empty())
     }
 
     fn unwatch(&mut self) -> bool {
@@ -273,16 +292,22 @@ impl Rma for VerbsIface {
         let patience = self.adapter.device.tuning.proof_timeout;
         let pairs = self.pairs().ok_or(Status::NotConnected)?;
         let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
-        let retired = connection.retired();
-        connection.probe.get_or_insert_with(|| Probe::new(retired, patience.duration()));
+        let heard = connection.heard();
+        connection.probe.get_or_insert_with(|| Probe::new(heard, patience.duration()));
         pairs.probe(ep, || {
             Status::Unreachable.because(format!("no answer within UCX_RC_PROOF_TIMEOUT={}", patience.print()))
         })
     }
 
-    fn carry_messages(&mut self, ep: Endpoint, control: &Arc<Control>) -> Result<()> {
-        let Live { traffic, wireup, liveness } = self.live.as_mut().ok_or(Status::InvalidParam)?;
-        wireup.carry_messages(&mut traffic.pairs, ep, control).map(|()| liveness.watch(control))
+    fn carry_messages(&mut self, ep: Endpoint, control: &Arc<Control>) -> Result<Bond> {
+        let Live { traffic, wireup, liveness, .. } = self.live.as_mut().ok_or(Status::InvalidParam)?;
+        wireup.carry_messages(&mut traffic.pairs, ep, control).inspect(|_| liveness.watch(control))
+    }
+
+    fn join(&mut self, ep: Endpoint, bond: &Bond, rail: RailIndex) {
+        if let Some(Live { traffic, wireup, .. }) = &mut self.live {
+            wireup.join(&mut traffic.pairs, ep, bond, rail);
+        }
     }
 
     fn release_if_unused(&mut self) {
@@ -296,11 +321,12 @@ impl Drop for VerbsIface {
             // Its buffers are not mapped in a forked child, where something else may have their addresses.
             return std::mem::forget(self.live.take());
         }
-        let Some(Live { traffic: Traffic { pairs, .. }, liveness, .. }) = &mut self.live else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, liveness, recovery, .. }) = &mut self.live else { return };
         let deadline = Instant::now() + LINGER;
         for ep in pairs.endpoints() {
             while !pairs.finish(ep) && Instant::now() < deadline {
-                liveness.hear(pairs, ep);
+                liveness.hear(pairs, recovery, ep);
+                recovery.serve(pairs, ep);
                 std::thread::yield_now();
             }
             pairs.close(ep);

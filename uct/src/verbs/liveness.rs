@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Status};
 
-use super::connection::Phase;
+use super::connection::{Connection, Phase};
 use super::pairs::Pairs;
 use super::probe::Probe;
+use super::recovery::Recovery;
 use crate::sys::Control;
 use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged};
 use crate::types::Endpoint;
@@ -48,23 +49,23 @@ impl Liveness {
         }
     }
 
-    /// Reads `ep`'s socket, which carries only wake-ups and the peer's end.
-    pub fn hear(&mut self, pairs: &mut Pairs, ep: Endpoint) {
+    /// Reads `ep`'s socket, which carries wake-ups, the bypass and the peer's end.
+    pub fn hear(&mut self, pairs: &mut Pairs, recovery: &Recovery, ep: Endpoint) {
         // A completion that names the cause more exactly comes first.
         if pairs.poll_all() {
             pairs.reap_failed();
         }
-        if pairs.refusing.contains(&ep) {
-            return pairs.resolve_refusals();
-        }
         let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.has_lost_socket) else { return };
-        let Some(control) = &connection.control else { return };
-        let Err(error) = control.clear_wakes() else { return };
+        let (Some(control), Some(bypass)) = (&connection.control, &connection.bypass) else { return };
+        let Err(error) = bypass.serve_socket() else { return };
         let is_closed = error.status() == Status::ConnectionReset && !ended_in_outage(control);
         if is_closed || connection.phase != Phase::Open {
+            // What has come by the bypass is delivered first.
+            recovery.serve(pairs, ep);
             return pairs.fail(ep, error);
         }
         pairs.events.remove(&**control);
+        bypass.lose_socket();
         connection.has_lost_socket = true;
         rucx_ucs::info!("a peer's socket has timed out; {} now checks that it lives", pairs.device.name);
         self.doubt(pairs, ep);
@@ -80,8 +81,8 @@ impl Liveness {
         let is_new = std::mem::replace(&mut connection.woken_at, connection.staged) != connection.staged;
         let is_new = is_new || connection.credits == 0 && connection.phase == Phase::Open;
         let Some(control) = &connection.control else { return is_new };
-        if is_new {
-            control.wake();
+        if let Some(bypass) = connection.bypass.as_ref().filter(|_| is_new) {
+            bypass.wake_peer();
         }
         // Only a later call can find that a wake-up stays unanswered.
         let is_unread = is_new || unacknowledged(&**control) > 0;
@@ -105,6 +106,16 @@ impl Liveness {
     }
 
     pub fn tick(&mut self, pairs: &mut Pairs) {
+        // Unanswered frames suspend the socket's keep-alive, as wake-ups do.
+        for index in 0..pairs.watched.len() {
+            if let Some(Connection { ep, control: Some(control), bypass: Some(bypass), .. }) =
+                pairs.connection(pairs.watched[index])
+                && bypass.is_socket_unsettled()
+                && is_partitioned(&**control, self.long)
+            {
+                self.doubt(pairs, *ep);
+            }
+        }
         let mut doubted = std::mem::take(&mut self.doubted);
         doubted.retain_mut(|(ep, answered_at)| self.ask(pairs, *ep, answered_at));
         self.doubted = doubted;
@@ -129,7 +140,7 @@ impl Liveness {
                 Some(_) => self.long.max(self.short),
                 None => self.short,
             };
-            connection.probe = Some(Probe::new(connection.retired(), patience));
+            connection.probe = Some(Probe::new(connection.heard(), patience));
         }
         let is_answered = pairs.probe(ep, silence);
         if is_answered == Ok(true) {

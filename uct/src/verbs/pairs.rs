@@ -1,6 +1,6 @@
 //! An interface's queue pairs and the queues that they share: posting, taking completions, and failing.
 //!
-//! Nothing here allocates, locks or calls the kernel while connections are healthy.
+//! Nothing here allocates, locks or calls the kernel while connections are healthy, except to start the timer.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
@@ -16,14 +16,15 @@ use super::address::Envelope;
 use super::connection::{Connection, Phase};
 use super::context::QpNumber;
 use super::counters::Counters;
+use super::detour::{Detour, Stage};
 use super::device::Device;
-use super::draining::{Draining, Stopped};
+use super::draining::{self, Draining, Stopped};
+use super::events::Mailbox;
 use super::probe::Verdict;
 use super::queues::{BATCH, Completions, Segment};
 use super::receive_queue::ReceiveQueue;
-use super::refusal;
+use super::record::Record;
 use super::send_queue::{RequestName, SendQueue};
-use crate::sys::control::peer_gone;
 use crate::sys::{Interest, Registrar, Token};
 use crate::types::Endpoint;
 use crate::types::endpoints::Endpoints;
@@ -33,6 +34,10 @@ pub const COMPLETIONS: Token = Token(1 << 32);
 pub const TICK: Token = Token(4 << 32);
 /// The time between two looks at what only time can settle.
 const TICK_LENGTH: Duration = Duration::from_millis(100);
+
+/// The failures that are a request's own, so that no other way would help it.
+const OWN_FAULTS: [Type; 5] =
+    [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR];
 
 /// Fields drop in the order needed.
 pub struct Pairs {
@@ -45,9 +50,13 @@ pub struct Pairs {
     pub owing: Vec<Endpoint>,
     /// Connections that wait for rdma_cm.
     pub handshaking: Vec<Endpoint>,
-    /// Connections in [`Phase::Refused`].
-    pub refusing: Vec<Endpoint>,
-    /// Connections whose queue pairs have reported an error, and are still to be destroyed.
+    /// Connections that the next tick looks at.
+    pub watched: Vec<Endpoint>,
+    /// Connections whose messages take the bypass.
+    pub rerouted: Vec<Endpoint>,
+    /// Connections that have had no room for a frame of the bypass.
+    pub relaying: Vec<Endpoint>,
+    /// Connections that cannot go on, and are still to be ended.
     pub failing: Vec<(Endpoint, Error)>,
     /// Connections whose end is still to be reported.
     pub ending: VecDeque<Endpoint>,
@@ -55,11 +64,12 @@ pub struct Pairs {
     is_ticking: bool,
     pub counters: Arc<Counters>,
     pub events: Registrar,
+    pub mailbox: Arc<Mailbox>,
     pub device: Arc<Device>,
 }
 
 impl Pairs {
-    pub fn new(device: &Arc<Device>, counters: Arc<Counters>, events: Registrar) -> Result<Pairs> {
+    pub fn new(device: &Arc<Device>, counters: Arc<Counters>, events: Registrar, mailbox: Arc<Mailbox>) -> Result<Pairs> {
         let pairs = Pairs {
             connections: Endpoints::default(),
             draining: Draining::default(),
@@ -68,13 +78,16 @@ impl Pairs {
             completions: Arc::new(Completions::new(device)?),
             owing: Vec::new(),
             handshaking: Vec::new(),
-            refusing: Vec::new(),
+            watched: Vec::new(),
+            rerouted: Vec::new(),
+            relaying: Vec::new(),
             failing: Vec::new(),
             ending: VecDeque::new(),
             timer: Timer::new()?,
             is_ticking: false,
             counters,
             events,
+            mailbox,
             device: device.clone(),
         };
         pairs.events.add(&*pairs.completions, COMPLETIONS, Interest::Read)?;
@@ -93,11 +106,56 @@ impl Pairs {
     /// Posts what is staged.
     #[inline]
     pub fn ring(&mut self) {
-        if let Some(connection) = self.sends.owner().and_then(|ep| self.connections.get_mut(ep))
-            && let Err(error) = self.sends.ring(connection)
+        let Some(connection) = self.sends.owner().and_then(|ep| self.connections.get_mut(ep)) else { return };
+        let (ep, posted) = (connection.ep, self.sends.ring(connection));
+        if posted.is_err() || !connection.is_watched || connection.detour.is_some() {
+            self.follow_up(ep, posted);
+        }
+    }
+
+    #[cold]
+    fn follow_up(&mut self, ep: Endpoint, posted: Result<()>) {
+        self.watch(ep);
+        if let Err(error) = posted {
+            self.interrupt(ep, error);
+            self.reap_failed();
+        } else if self.connection(ep).is_some_and(|connection| connection.detour.is_some()) {
+            self.mailbox.call(ep);
+        }
+    }
+
+    /// Has the next tick look at `ep`.
+    pub fn watch(&mut self, ep: Endpoint) {
+        let Some(connection) = self.connections.get_mut(ep) else { return };
+        if connection.detour.as_ref().is_some_and(|detour| !matches!(detour.stage, Stage::Idle))
+            && connection.control.is_some()
         {
-            let ep = connection.ep;
-            self.fail(ep, error);
+            if !std::mem::replace(&mut connection.is_rerouted, true) {
+                self.rerouted.push(ep);
+            }
+        } else if std::mem::take(&mut connection.is_rerouted) {
+            self.rerouted.retain(|other| *other != ep);
+        }
+        if !std::mem::replace(&mut connection.is_watched, true) {
+            self.watched.push(ep);
+            self.tick_soon();
+        }
+    }
+
+    /// Posts the frames that the bypass has for `ep`'s queue pair, as far as there is room.
+    #[cold]
+    pub fn relay(&mut self, ep: Endpoint) {
+        loop {
+            self.ring();
+            let Some(connection) = self.connections.get_mut(ep) else { return };
+            let Some(bypass) = connection.bypass.as_ref().filter(|bypass| bypass.has_frame()) else { return };
+            let Some(room) = self.sends.room_for_frame(connection) else {
+                return self.relaying.extend(Some(ep).filter(|ep| !self.relaying.contains(ep)));
+            };
+            match bypass.next_frame(room) {
+                Ok(frame) => self.sends.write_frame(connection, &frame),
+                Err(error) => return self.fail(ep, error),
+            }
         }
     }
 
@@ -119,7 +177,6 @@ impl Pairs {
         }
         self.poll_all();
         self.reap_failed();
-        self.resolve_refusals();
         self.connection(ep).is_none_or(|connection| connection.requests.is_empty())
     }
 
@@ -145,28 +202,41 @@ impl Pairs {
     #[inline(always)]
     fn on_request(&mut self, name: RequestName, completion: &ibv_wc) {
         // A queue pair that is draining may have had this endpoint's number.
-        let is_open = |it: &&mut Connection| it.number.0 == completion.qp_num && !it.has_erred;
-        let Some(connection) = self.connections.get_mut(name.ep).filter(is_open) else { return };
-        // A flush says nothing of the unsignalled requests before it.
-        if completion.status != IBV_WC_WR_FLUSH_ERR {
-            self.sends.retire(connection, name, completion.status == IBV_WC_SUCCESS);
+        let Some(connection) = self.connections.get_mut(name.ep).filter(|it| it.number.0 == completion.qp_num) else {
+            return;
+        };
+        if completion.status == IBV_WC_SUCCESS && !connection.has_erred {
+            self.sends.retire(connection, name, true);
+        } else {
+            self.on_other_request(name, completion);
         }
-        if completion.status != IBV_WC_SUCCESS {
-            connection.has_erred = true;
-            let is_refusal = matches!(completion.status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
-            let error = self.failure(completion);
-            match self
-                .connections
-                .get_mut(name.ep)
-                .filter(|c| is_refusal && c.control.is_some() && !c.has_lost_socket && c.pair.is_some())
-            {
-                Some(connection) => {
-                    (connection.phase, connection.refusal) =
-                        (Phase::Refused, Some((error, Instant::now() + refusal::LAG)));
-                    self.refusing.push(name.ep);
-                }
-                None => self.failing.push((name.ep, error)),
+    }
+
+    /// A request has failed, or the write of a proof has ended.
+    #[cold]
+    fn on_other_request(&mut self, name: RequestName, completion: &ibv_wc) {
+        let (error, status) = (self.failure(completion), completion.status);
+        let Some(connection) = self.connections.get_mut(name.ep) else { return };
+        let is_first = !std::mem::replace(&mut connection.has_erred, true);
+        if status == IBV_WC_SUCCESS {
+            if let Some(detour) = connection.detour.as_mut().filter(|it| matches!(it.stage, Stage::Proving(_))) {
+                detour.stage = Stage::Answered;
+                self.mailbox.call(name.ep);
             }
+            return;
+        }
+        // A flush says nothing of the unsignalled requests before it.
+        if is_first && status != IBV_WC_WR_FLUSH_ERR {
+            self.sends.retire(connection, name, false);
+            // That is reported only once the peer has shown that it lives, since the kernel takes a dying process's
+            // keys away before its queue pairs.
+            if let Some(request) = connection.requests.front_mut().filter(|_| OWN_FAULTS.contains(&status)) {
+                request.action.end(Err(error.clone()));
+            }
+        }
+        self.interrupt(name.ep, error);
+        if let Some(detour) = self.connections.get_mut(name.ep).and_then(|it| it.detour.as_mut()) {
+            detour.was_refused |= is_first && status == IBV_WC_REM_ACCESS_ERR;
         }
     }
 
@@ -174,34 +244,34 @@ impl Pairs {
     fn on_receive(&mut self, segment: Segment, completion: &ibv_wc) {
         let from = QpNumber(completion.qp_num);
         if completion.status != IBV_WC_SUCCESS {
-            let concerned = self
-                .connections
-                .iter_mut()
-                .find(|(_, connection)| connection.number == from && connection.phase != Phase::Refused)
-                .map(|(ep, _)| ep);
-            self.failing.extend(concerned.zip(Some(self.failure(completion))));
+            let concerned = self.connections.values().find(|it| it.number == from).map(|it| it.ep);
+            if let Some(ep) = concerned {
+                self.interrupt(ep, self.failure(completion));
+            }
             return self.receives.recycle(segment);
         }
-        let envelope = Envelope::unpack(completion.imm_data);
+        let (envelope, len) = (Envelope::unpack(completion.imm_data), completion.byte_len as usize);
         let Some(connection) =
             self.connections.get_mut(envelope.to).filter(|connection| connection.number == from)
         else {
             return self.receives.recycle(segment);
         };
-        connection.credits = connection.credits.saturating_add(envelope.credits);
+        if envelope.is_frame {
+            connection.bypass.iter().for_each(|it| it.take_frame(self.receives.shared.filled(segment, 0..len)));
+            return self.receives.recycle(segment);
+        }
+        connection.note_received(envelope.credits);
         match connection.phase {
-            Phase::Open | Phase::Refused => {}
+            Phase::Open => {}
             Phase::Connecting => connection.phase = Phase::Open,
             // Its end may have been reported already.
             Phase::Failed => return self.receives.recycle(segment),
         }
-        match completion.byte_len as usize {
-            0 => self.receives.recycle(segment),
-            len => {
-                self.counters.received_bytes.add(len);
-                self.receives.deliver(envelope.to, segment, len);
-            }
+        if len == 0 {
+            return self.receives.recycle(segment);
         }
+        self.counters.received_bytes.add(len);
+        self.receives.deliver(envelope.to, segment, len);
     }
 
     #[cold]
@@ -223,11 +293,15 @@ impl Pairs {
     #[inline]
     pub fn settle(&mut self) {
         if let Err(error) = self.receives.replenish() {
-            self.endpoints().into_iter().for_each(|ep| self.fail(ep, error.clone()));
+            self.endpoints().into_iter().for_each(|ep| self.interrupt(ep, error.clone()));
+            self.reap_failed();
         }
         self.ring();
         if !self.owing.is_empty() {
             self.pay_credits();
+        }
+        if !self.relaying.is_empty() {
+            std::mem::take(&mut self.relaying).into_iter().for_each(|ep| self.relay(ep));
         }
     }
 
@@ -255,7 +329,7 @@ impl Pairs {
         if let Some(error) = &connection.error {
             return Err(error.clone());
         }
-        match connection.probe.as_ref().map(|probe| probe.verdict(connection.retired(), now)) {
+        match connection.probe.as_ref().map(|probe| probe.verdict(connection.heard(), now)) {
             Some(Verdict::Answered) => {
                 connection.probe = None;
                 return Ok(true);
@@ -264,6 +338,11 @@ impl Pairs {
                 let error = silence();
                 self.fail(ep, error.clone());
                 return Err(error);
+            }
+            Some(Verdict::WriteAgain) if connection.detour.is_some() => {
+                connection.tell(&Record::Ask);
+                connection.probe.iter_mut().for_each(|probe| probe.note_write(Instant::now()));
+                self.watch(ep);
             }
             Some(Verdict::WriteAgain) => {
                 self.sends.write_marker(connection);
@@ -306,6 +385,7 @@ impl Pairs {
         } else if let Some((_, connection)) = self.connections.iter_mut().find(|(_, it)| it.number == number)
         {
             connection.is_drained = true;
+            self.mailbox.call(connection.ep);
         }
     }
 
@@ -318,22 +398,38 @@ impl Pairs {
         self.counters.draining_pairs.set(self.draining.count());
     }
 
-    /// Ends the connections whose peers, having refused a request, have since spoken, hung up, or stayed for long enough.
+    /// Destroys the queue pair of a connection that goes on, and takes all that came through it.
+    pub fn destroy_pair(&mut self, ep: Endpoint) {
+        if let Some(pair) = self.connections.get_mut(ep).and_then(|connection| connection.pair.take()) {
+            self.destroy(Stopped { pair, requests: VecDeque::new() });
+        }
+        if let Some(connection) = self.connections.get_mut(ep) {
+            (connection.number, connection.has_erred, connection.handshake) = (QpNumber::NONE, true, None);
+        }
+    }
+
+    /// Stops `ep`'s queue pair, or the making of its next. With no bypass to go on by, [`Self::reap_failed`] ends it.
     #[cold]
-    pub fn resolve_refusals(&mut self) {
-        for &ep in &self.refusing {
-            let Some(Connection { refusal, control: Some(control), .. }) = self.connections.get_mut(ep)
-            else {
-                continue;
-            };
-            let has_died = refusal::has_died(control);
-            if let Some((error, _)) =
-                refusal.take_if(|(_, until)| has_died.is_some() || *until <= Instant::now())
-            {
-                self.failing.push((ep, if has_died == Some(true) { peer_gone() } else { error }));
+    pub fn interrupt(&mut self, ep: Endpoint, cause: Error) {
+        let Some(connection) = self.connections.get_mut(ep) else { return };
+        let Some(bypass) = connection.bypass.as_ref().filter(|_| connection.phase == Phase::Open) else {
+            return self.failing.push((ep, cause));
+        };
+        let draining = Stage::Draining(Instant::now() + TICK_LENGTH * draining::TICKS.into());
+        match &mut connection.detour {
+            Some(detour) => match detour.stage {
+                Stage::Draining(_) | Stage::Halted | Stage::Idle | Stage::Resting(_) => return,
+                _ => detour.stage = draining,
+            },
+            none => {
+                *none = Some(Box::new(Detour::new(draining, cause, connection.posted)));
+                connection.unsignalled = 0;
+                bypass.set_carrying(false);
+                self.counters.interruptions.add(1);
             }
         }
-        self.reap_failed();
+        connection.pair.iter().for_each(|pair| pair.halt());
+        self.mailbox.call(ep);
     }
 
     /// Ends `ep` at once. What has arrived is delivered before the error is.
@@ -347,33 +443,37 @@ impl Pairs {
     pub fn reap_failed(&mut self) {
         while !self.failing.is_empty() {
             let (ep, error) = self.failing.remove(0);
-            let Some(pair) = self.connections.get_mut(ep).and_then(|connection| connection.pair.take())
-            else {
+            let Some(connection) = self.connections.get_mut(ep).filter(|it| it.phase != Phase::Failed) else {
                 continue;
             };
-            pair.halt();
+            let pair = connection.pair.take().inspect(|pair| pair.halt());
             self.poll_all();
             self.failing.retain(|(other, _)| *other != ep);
             self.handshaking.retain(|other| *other != ep);
-            self.refusing.retain(|other| *other != ep);
             let Some(connection) = self.connections.get_mut(ep) else { continue };
-            // A refusal came first, and names the cause more exactly.
-            let error = connection.refusal.take().map_or(error, |(refusal, _)| refusal);
             // Only destroying it is sure to make the device let go of a user's memory, and that cannot wait.
             let must_drain = connection.control.is_some()
                 && !connection.is_drained
                 && !connection.has_zero_copy_requests();
-            let stopped = Stopped { pair, requests: self.sends.abandon(connection, &error) };
+            let requests = self.sends.abandon(connection, &error);
+            if let (Some(bypass), Some(_)) = (connection.bypass.take(), connection.detour.take()) {
+                bypass.end();
+            }
+            if std::mem::take(&mut connection.is_rerouted) {
+                self.rerouted.retain(|other| *other != ep);
+            }
             connection.has_erred = true;
             connection.control.iter().for_each(|control| self.events.remove(&**control));
             (connection.phase, connection.error, connection.handshake) = (Phase::Failed, Some(error), None);
             self.ending.extend(connection.control.as_ref().map(|_| ep));
-            if must_drain && self.draining.reserve() {
-                self.draining.add(stopped);
-                self.counters.draining_pairs.set(self.draining.count());
-                self.tick_soon();
-            } else {
-                self.destroy(stopped);
+            match pair {
+                Some(pair) if must_drain && self.draining.reserve() => {
+                    self.draining.add(Stopped { pair, requests });
+                    self.counters.draining_pairs.set(self.draining.count());
+                    self.tick_soon();
+                }
+                Some(pair) => self.destroy(Stopped { pair, requests }),
+                None => self.sends.reclaim(requests),
             }
         }
     }

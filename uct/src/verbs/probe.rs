@@ -18,16 +18,16 @@ pub enum Verdict {
 }
 
 pub struct Probe {
-    /// Any request that is acknowledged after this many is an answer.
-    retired: Seq,
+    /// Any sign of life after this many is an answer.
+    heard: Seq,
     patience: Duration,
     first_write: Option<Instant>,
     writes: u32,
 }
 
 impl Probe {
-    pub fn new(retired: Seq, patience: Duration) -> Probe {
-        Probe { retired, patience, first_write: None, writes: 0 }
+    pub fn new(heard: Seq, patience: Duration) -> Probe {
+        Probe { heard, patience, first_write: None, writes: 0 }
     }
 
     /// Notes that a request is on its way. The time runs from the first.
@@ -36,9 +36,9 @@ impl Probe {
         self.writes += 1;
     }
 
-    pub fn verdict(&self, retired: Seq, now: Instant) -> Verdict {
+    pub fn verdict(&self, heard: Seq, now: Instant) -> Verdict {
         match self.first_write.map(|first| now - first) {
-            _ if retired > self.retired => Verdict::Answered,
+            _ if heard > self.heard => Verdict::Answered,
             Some(waited) if waited >= self.patience => Verdict::Silent,
             Some(waited) if waited < self.patience / WRITES * self.writes.min(WRITES) => Verdict::Waiting,
             _ => Verdict::WriteAgain,

@@ -1,5 +1,7 @@
 //! The variables that override what a device says of itself.
 
+use std::time::Duration;
+
 use rucx_ucs::config::{AnySetting, Auto, Config, Setting, Size, Ternary, Value, keywords};
 use rucx_ucs::cost::Seconds;
 
@@ -132,12 +134,18 @@ static TIMEOUT: Setting<Seconds> = Setting::new(
 static RETRIES: Setting<Clamped<0, 7>> = Setting::new(
     "RC_RETRY_COUNT",
     "6",
-    "How often the device sends again before the peer counts as lost. Soft-RoCE takes 7 for no limit.",
+    "How often the device sends again before it gives up a queue pair. Soft-RoCE takes 7 for no limit.",
 );
 static PROOF_TIMEOUT: Setting<Seconds> = Setting::new(
     "RC_PROOF_TIMEOUT",
     "2s",
     "How long a pair of devices has to carry its first packet before the next pair, or TCP, is tried.",
+);
+static FAILOVER_TIMEOUT: Setting<Seconds> = Setting::new(
+    "RC_FAILOVER_TIMEOUT",
+    "2s",
+    "How long a rail may stand still, while its peer answers by another way, before its traffic takes that way. With \
+     inf, it waits until the device gives up.",
 );
 static RELAXED_ORDERING: Setting<Ternary> = Setting::new(
     "IB_PCI_RELAXED_ORDERING",
@@ -152,7 +160,7 @@ static FORK_INIT: Setting<Ternary> = Setting::new(
      that fails.",
 );
 
-pub static ALL: [&dyn AnySetting; 19] = [
+pub static ALL: [&dyn AnySetting; 20] = [
     &GID_INDEX,
     &PKEY,
     &SERVICE_LEVEL,
@@ -170,6 +178,7 @@ pub static ALL: [&dyn AnySetting; 19] = [
     &TIMEOUT,
     &RETRIES,
     &PROOF_TIMEOUT,
+    &FAILOVER_TIMEOUT,
     &RELAXED_ORDERING,
     &FORK_INIT,
 ];
@@ -194,6 +203,7 @@ pub struct Tuning {
     pub timeout: Seconds,
     pub retries: u8,
     pub proof_timeout: Seconds,
+    pub failover_timeout: Seconds,
     pub relaxes_order: bool,
     pub fork_init: Ternary,
 }
@@ -218,12 +228,18 @@ impl Tuning {
             timeout: config.get(&TIMEOUT),
             retries: config.get(&RETRIES).0 as u8,
             proof_timeout: config.get(&PROOF_TIMEOUT),
+            failover_timeout: config.get(&FAILOVER_TIMEOUT),
             relaxes_order: match config.get(&RELAXED_ORDERING) {
                 Ternary::Try => processor::is_amd(),
                 asked => asked == Ternary::Yes,
             },
             fork_init: config.get(&FORK_INIT),
         }
+    }
+
+    /// About how long the device keeps trying.
+    pub fn retry_time(&self) -> Duration {
+        Seconds(self.timeout.0 * f64::from(self.retries + 1)).duration()
     }
 
     /// The timeout as the device takes it: n stands for 4.096 us times 2^n, and 0 for none.

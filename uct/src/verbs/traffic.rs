@@ -3,6 +3,7 @@
 use rucx_ucs::Status;
 
 use super::pairs::Pairs;
+use super::receive_queue::Buffer;
 use crate::types::{Bytes, Endpoint, Header, Packet, Polled, Sent};
 
 /// This many messages to one peer leave one by one between two rounds of receiving. The rest share segments.
@@ -66,17 +67,17 @@ impl Traffic {
             if self.pairs.poll() > 0 && !self.pairs.failing.is_empty() {
                 self.pairs.reap_failed();
             }
-            if !self.pairs.refusing.is_empty() {
-                self.pairs.resolve_refusals();
-            }
         }
         let mut count = 0;
         while count < out.len()
             && let Some(delivery) = self.pairs.receives.arrived.front_mut()
         {
-            let (ep, segment) = (delivery.ep, delivery.segment);
+            let ep = delivery.ep;
             if let Some(connection) = self.pairs.connections.get_mut(ep) {
-                let mut bytes = self.pairs.receives.shared.filled(segment, delivery.unread.clone());
+                let mut bytes = match &delivery.buffer {
+                    Buffer::Shared(segment) => self.pairs.receives.shared.filled(*segment, delivery.unread.clone()),
+                    Buffer::Rerouted(bytes) => &bytes[delivery.unread.clone()],
+                };
                 let Ok(taken @ 1..) =
                     connection.deframer.take(&mut bytes, connection.peer, &mut out[count..])
                 else {
@@ -93,8 +94,7 @@ impl Traffic {
                     self.pairs.owing.push(ep);
                 }
             }
-            self.pairs.receives.arrived.pop_front();
-            self.pairs.receives.recycle(segment);
+            self.pairs.receives.pop();
         }
         if let Some(packet) = out.get_mut(count)
             && let Some(connection) =
@@ -114,14 +114,12 @@ impl Traffic {
         self.pairs.settle();
         let armed = self.pairs.completions.arm();
         // What completed before the arming will wake nobody.
-        let has_room = self.pairs.poll_all() && (self.refused || !self.pairs.owing.is_empty());
+        let has_room = self.pairs.poll_all() && (self.refused || !self.pairs.owing.is_empty() || !self.pairs.relaying.is_empty());
         self.pairs.reap_failed();
         armed
             && !has_room
             && self.pairs.receives.arrived.is_empty()
             && self.pairs.sends.completed.is_empty()
             && self.pairs.ending.is_empty()
-            // Nothing would wake us when a refusal's time is up.
-            && self.pairs.refusing.is_empty()
     }
 }

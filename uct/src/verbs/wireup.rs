@@ -7,15 +7,16 @@ use rucx_ucs::cost::Bandwidth;
 use rucx_ucs::{Result, Status};
 
 use super::address::{Address, MAX_ENDPOINTS};
+use super::bypass::Bypass;
 use super::connection::{Connection, Phase};
 use super::context::Failed;
 use super::events::Mailbox;
 use super::manager::{Handshake, Manager};
 use super::pairs::Pairs;
-use super::queues::{QueuePair, Route};
-use super::refusal;
+use super::queues::Route;
+use super::recovery;
 use crate::sys::{Control, Interest, Registrar, Token};
-use crate::types::{Endpoint, PeerToken, Role};
+use crate::types::{Bond, Endpoint, PeerToken, RailIndex, Role};
 
 pub const MAILBOX: Token = Token(2 << 32);
 pub const MANAGER: Token = Token(3 << 32);
@@ -45,7 +46,7 @@ impl Wireup {
             return Err(Status::ExceedsLimit
                 .because(format!("a worker has {MAX_ENDPOINTS} connections on one device")));
         }
-        let pair = QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared)?;
+        let pair = recovery::new_pair(pairs)?;
         let mut ours = Address::ours(&pairs.device, pair.number, ep);
         let handshake = sockets.and_then(|(local, remote)| {
             self.begin_handshake(pairs, ep, role, local, remote)
@@ -106,10 +107,12 @@ impl Wireup {
         Ok(link)
     }
 
-    fn take_over(&self, connection: &mut Connection, control: &Arc<Control>) -> Result<()> {
-        self.events.add(&**control, Token(connection.ep.0.into()), Interest::Read)?;
+    fn take_over(&self, connection: &mut Connection, control: &Arc<Control>) -> Result<Bond> {
+        let token = Token(connection.ep.0.into());
+        self.events.add(&**control, token, Interest::Read)?;
         connection.control = Some(control.clone());
-        Ok(())
+        let bypass = Bypass::new(control, (self.events.clone(), token), &self.mailbox, connection.ep);
+        Ok(connection.bypass.insert(bypass).bond())
     }
 
     fn connected(&mut self, pairs: &mut Pairs, ep: Endpoint) {
@@ -124,14 +127,21 @@ impl Wireup {
     }
 
     /// Lets a connection that has only posted so far carry messages.
-    pub fn carry_messages(&mut self, pairs: &mut Pairs, ep: Endpoint, control: &Arc<Control>) -> Result<()> {
+    pub fn carry_messages(&mut self, pairs: &mut Pairs, ep: Endpoint, control: &Arc<Control>) -> Result<Bond> {
         let connection = pairs.connections.get_mut(ep).ok_or(Status::InvalidParam)?;
         if connection.phase != Phase::Open || connection.control.is_some() {
             return Err(connection.error.clone().unwrap_or_else(|| Status::NotConnected.into()));
         }
-        self.take_over(connection, control)?;
+        let bond = self.take_over(connection, control)?;
         greet(pairs, ep);
-        Ok(())
+        Ok(bond)
+    }
+
+    /// Lets a further rail share the bypass of the first. If it has failed already, the peer is told so in time.
+    pub fn join(&self, pairs: &mut Pairs, ep: Endpoint, bond: &Bond, rail: RailIndex) {
+        if let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.phase == Phase::Open) {
+            connection.bypass = Bypass::join(bond, rail, &self.mailbox, ep).ok();
+        }
     }
 
     pub fn advance_handshakes(&mut self, pairs: &mut Pairs) {
@@ -168,7 +178,6 @@ impl Wireup {
             }
             for (ep, connection) in pairs.connections.iter_mut() {
                 if shared.contains(&failed) || failed == Failed::Connection(connection.number) {
-                    connection.control.iter().for_each(|control| refusal::report_alive(control));
                     reported.push((ep, error.clone()));
                 }
             }
@@ -178,8 +187,7 @@ impl Wireup {
         }
         // A completion that names the cause more exactly comes first.
         pairs.poll_all();
-        // One that has been refused ends when its cause is known.
-        pairs.failing.extend(reported.into_iter().filter(|(ep, _)| !pairs.refusing.contains(ep)));
+        reported.into_iter().for_each(|(ep, error)| pairs.interrupt(ep, error));
         pairs.reap_failed();
     }
 }

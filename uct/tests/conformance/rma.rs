@@ -125,15 +125,20 @@ fn work_that_is_refused_at_once_ends_nothing() {
 }
 
 #[test]
-fn a_wrong_key_changes_nothing_and_ends_the_endpoint() {
+fn a_wrong_key_changes_nothing_and_fails_only_its_own_transfer() {
     for mut pair in capable() {
         let remote = Memory::new(&pair, &[]);
         let wrong = Target { key: remote.at(0).key ^ 0x4000, ..remote.at(0) };
-        let refused = run(&mut pair, Work::WriteCopy(&[Span::of(&[1; 8])]), wrong).unwrap_err();
-        assert_eq!(refused.status(), Status::InvalidAddr);
-        pair.run_until(|pair| pair.end(DIALER).closings == 1);
-        assert_eq!(run(&mut pair, Work::FetchAdd(1), remote.at(0)), Err(refused));
-        assert!(remote.bytes() == [0; LEN]);
+        for (token, at) in [remote.at(8), wrong, remote.at(16)].into_iter().enumerate() {
+            post(&mut pair, Work::WriteCopy(&[Span::of(&[1; 8])]), at, token as u64).unwrap();
+        }
+        post(&mut pair, Work::FetchAdd(1), remote.at(24), 3).unwrap();
+        pair.send(&Header::new(0, []), b"after", 5, Method::Inline);
+        let ended = [(); 4].map(|()| next_completion(&mut pair)).map(|(token, it)| (token, it.map_err(|it| it.status())));
+        assert_eq!(ended, [(0, Ok(0)), (1, Err(Status::InvalidAddr)), (2, Ok(0)), (3, Ok(0))]);
+        pair.run_until(|pair| pair.has_whole(1));
+        assert_eq!(remote.bytes()[..32], [[0; 8], [1; 8], [1; 8], 1_u64.to_ne_bytes()].concat());
+        assert_eq!(pair.ends.iter().map(|end| end.closings).sum::<usize>(), 0);
     }
 }
 

@@ -131,7 +131,7 @@ fn a_malformed_offer_is_refused() {
 
 #[test]
 #[ignore = "runs in the RDMA guest"]
-fn a_port_going_down_is_counted_and_fails_what_is_under_way() {
+fn a_port_going_down_is_counted_and_fails_the_atomic_that_is_under_way() {
     let link = |state| {
         assert!(
             std::process::Command::new("ip")

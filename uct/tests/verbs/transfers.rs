@@ -71,20 +71,19 @@ fn atomics_return_the_old_value_and_need_alignment() {
 
 #[test]
 #[ignore = "runs in the RDMA guest"]
-fn a_refused_access_changes_nothing_and_ends_only_its_connection() {
-    let (mut nodes, bystander, _) = connected();
+fn a_refused_access_changes_nothing_and_its_connection_goes_on() {
+    let (mut nodes, ours, theirs) = connected();
     let region = nodes.all[1].target(0);
     for at in [nodes.all[1].target(8 * WORDS - 8), Target { key: region.key ^ 0x4000, ..region }] {
-        let [ours, theirs] = nodes.connect(0, 1);
         let refused = nodes.run(ours, Work::WriteCopy(&[Span::of(&[1; 16])]), at).unwrap_err();
         assert_eq!(refused.status(), Status::InvalidAddr, "{refused}");
-        assert_eq!(nodes.until(|all| all[0].closed.remove(&ours.token)), refused);
-        assert_eq!(nodes.run(ours, Work::FetchAdd(1), region).unwrap_err(), refused);
-        nodes.all[0].iface.close(ours.ep);
-        nodes.until(|all| all[1].closed.remove(&theirs.token));
+        nodes.send(theirs, &[b"still here"]);
+        assert_eq!(nodes.receive(ours), b"still here");
+        // Only a new queue pair can do it.
+        assert_eq!(nodes.run(ours, Work::FetchAdd(0), region), Ok(0));
     }
     assert_eq!(nodes.all[1].words(), [0; WORDS]);
-    assert_eq!(nodes.run(bystander, Work::FetchAdd(1), region), Ok(0));
+    assert!(nodes.all[0].counter("resumptions") == 2 && nodes.all.iter().all(|node| node.closed.is_empty()));
 }
 
 #[test]

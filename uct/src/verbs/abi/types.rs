@@ -148,7 +148,10 @@ layout!(whole struct ibv_sge {
 
 values!(ibv_wc_status: u32 {
     IBV_WC_SUCCESS = 0,
+    IBV_WC_LOC_LEN_ERR = 1,
+    IBV_WC_LOC_PROT_ERR = 4,
     IBV_WC_WR_FLUSH_ERR = 5,
+    IBV_WC_REM_INV_REQ_ERR = 9,
     IBV_WC_REM_ACCESS_ERR = 10,
     IBV_WC_REM_OP_ERR = 11,
     IBV_WC_RETRY_EXC_ERR = 12,

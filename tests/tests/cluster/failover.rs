@@ -1,0 +1,178 @@
+//! A connection outlives its queue pairs: when a link dies, when a key is stale, and when queue pairs run short.
+
+use rucx_tests::{Process, wait_until};
+use rustix::process::Signal;
+
+use crate::rig::{Cluster, assert_has_all, said, warning};
+
+const LEFT: &str = "traffic leaves";
+const RETURNED: &str = "traffic again";
+
+/// rucx notices a silent rail in about 300 ms, long before the card gives up.
+fn watchful(devices: &str) -> Cluster {
+    Cluster::alike(devices).env("UCX_RC_FAILOVER_TIMEOUT", "100ms")
+}
+
+/// The card gives up in 30 ms, before rucx would notice.
+fn hasty(devices: [&str; 2]) -> Cluster {
+    Cluster::of(devices).env("FAKE_VERBS_HASTE", "1000")
+}
+
+fn begin(cluster: &Cluster) -> [Process; 2] {
+    let mut ranks = cluster.start("mixed", 0);
+    ranks[0].wait_for_output("begun");
+    ranks
+}
+
+fn end(cluster: &Cluster, ranks: [Process; 2]) -> String {
+    cluster.raise("go");
+    ranks.map(|rank| said(&rank.succeed())).concat()
+}
+
+/// Waits for the log to have so many more such lines, and fails if a rank ends meanwhile.
+fn see_more(cluster: &Cluster, ranks: &[Process; 2], pattern: &str, count: usize) {
+    let before = cluster.logged(pattern).len();
+    wait_until(pattern, || {
+        let errors = ranks.each_ref().map(Process::stderr);
+        assert!(errors.iter().all(|said| !said.lines().any(|line| line.starts_with("rank "))), "{errors:?}");
+        cluster.logged(pattern).len() >= before + count
+    });
+}
+
+#[test]
+fn traffic_moves_to_the_next_rail_then_to_tcp_and_back() {
+    let cluster = watchful("mlx5_0 mlx5_1");
+    let mut ranks = begin(&cluster);
+    assert_eq!(cluster.senders(0), ["mlx5_0"]);
+    cluster.raise("down.1.mlx5_0");
+    see_more(&cluster, &ranks, "0 mlx5_1 send", 200);
+    cluster.raise("down.0.mlx5_1");
+    ranks[0].wait_for_output("traffic leaves mlx5_1");
+    cluster.lower("down.0.mlx5_1");
+    cluster.lower("down.1.mlx5_0");
+    for name in ["mlx5_0", "mlx5_1"] {
+        ranks[0].wait_for_output(&format!("{name} carries a peer's {RETURNED}"));
+    }
+    see_more(&cluster, &ranks, "0 mlx5_0 send", 200);
+    assert_has_all(&end(&cluster, ranks), &["mlx5_0 has stopped reaching a peer", "UCX_RC_FAILOVER_TIMEOUT"]);
+}
+
+#[test]
+fn a_job_ends_over_tcp_if_its_only_link_stays_down() {
+    let cluster = hasty(["mlx5_0,cut=5", "mlx5_0"]);
+    let [sender, _] = cluster.run("talk", 3);
+    assert_has_all(warning(&sender), &["another rail or TCP", "mlx5_0 reports: retries exceeded"]);
+}
+
+/// On RoCE the socket often shares the first rail's link.
+#[test]
+fn the_second_rail_is_enough_when_the_socket_dies_with_the_first() {
+    let cluster = watchful("mlx5_0 mlx5_1").env("UCX_TCP_PARTITION_TIMEOUT", "3s");
+    let ranks = begin(&cluster);
+    cluster.set_ip_network(false);
+    cluster.raise("down.1.mlx5_0");
+    see_more(&cluster, &ranks, "0 mlx5_1 send", 200);
+    // Past the time for which the socket alone would have kept the peer.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert!(end(&cluster, ranks).contains(LEFT));
+}
+
+/// The periods are primes, so that the cuts fall on every kind of request, and on the proofs of new queue pairs.
+const CUTS: usize = 40;
+
+fn flapping(devices: [&str; 2]) {
+    let cluster = hasty(devices);
+    let ranks = begin(&cluster);
+    for _ in 0..CUTS {
+        see_more(&cluster, &ranks, ". mlx5_. cut", 1);
+    }
+    let said = end(&cluster, ranks);
+    assert!(said.contains(LEFT) && said.contains(RETURNED), "{said}");
+}
+
+#[test]
+fn nothing_is_lost_doubled_or_reordered_wherever_the_only_link_is_cut() {
+    flapping(["mlx5_0,cut=9,flap=40,again=7", "mlx5_0"]);
+}
+
+#[test]
+fn nothing_is_doubled_when_only_acknowledgements_are_lost() {
+    flapping(["mlx5_0", "mlx5_0,cut=9,flap=40,again=11,unacked"]);
+}
+
+#[test]
+fn two_rails_may_fail_at_any_time_even_while_one_carries_the_other() {
+    flapping(["mlx5_0,cut=9,flap=40,again=13,unacked mlx5_1", "mlx5_0 mlx5_1,cut=3,flap=40,again=17,unacked"]);
+}
+
+#[test]
+fn a_link_may_die_for_good_at_each_of_a_jobs_first_requests() {
+    for cut in 1..=12 {
+        let device = format!("mlx5_0,cut={cut}{} mlx5_1", if cut % 2 == 0 { ",unacked" } else { "" });
+        let said = hasty([&device, "mlx5_0 mlx5_1"]).run("mixed", 2).concat();
+        assert!(said.contains(LEFT) && !said.contains(RETURNED), "{cut}: {said}");
+    }
+}
+
+#[test]
+fn a_devices_atomic_whose_fate_is_unknown_fails_and_is_never_applied_twice() {
+    for (loss, fate) in [("", "in doubt: not applied"), (",unacked", "in doubt: applied")] {
+        let device = format!("mlx5_0,cut=3,atomics,flap=40{loss}");
+        let cluster = hasty([&device, "mlx5_0"]).env("UCX_ATOMIC_MODE", "device");
+        let [said, _] = cluster.run("mixed", 8);
+        assert_has_all(&said, &[fate, RETURNED]);
+    }
+}
+
+#[test]
+fn a_stale_key_costs_one_operation_and_the_rail_gets_a_new_queue_pair() {
+    for devices in ["mlx5_0", "mlx5_0,lag mlx5_1,lag"] {
+        let cluster = Cluster::alike(devices);
+        let said = cluster.run("stale", 24).concat();
+        assert!(said.contains(RETURNED) && !said.contains("WARN"), "{said}");
+        assert!(cluster.logged(". mlx5_. destroy-losing").iter().all(|lost| *lost == 0));
+    }
+}
+
+#[test]
+fn a_peer_that_dies_or_is_cut_off_while_its_link_is_down_is_reported() {
+    for (is_killed, loss) in [(true, "lost: Connection reset"), (false, "lost: Endpoint timeout")] {
+        let cluster = watchful("mlx5_0 mlx5_1").env("UCX_TCP_PARTITION_TIMEOUT", "1s");
+        let [mut survivor, mut victim] = cluster.start("mourn", 1);
+        survivor.wait_for_output("paused");
+        cluster.raise("down.1.mlx5_0");
+        cluster.raise("go");
+        survivor.wait_for_output(LEFT);
+        assert!(!survivor.stdout().contains("lost:"), "{}", survivor.stdout());
+        if is_killed {
+            victim.signal(Signal::KILL);
+        } else {
+            cluster.raise("down.1.mlx5_1");
+            cluster.set_ip_network(false);
+        }
+        survivor.wait_for_output(loss);
+    }
+}
+
+#[test]
+fn a_peer_that_is_stopped_while_its_link_dies_is_waited_for() {
+    let cluster = hasty(["mlx5_0 mlx5_1"; 2]);
+    let mut ranks = cluster.start("pause", 2);
+    ranks[0].wait_for_output("paused");
+    ranks[1].signal(Signal::STOP);
+    cluster.raise("down.1.mlx5_0");
+    cluster.raise("go");
+    wait_until("the card has given up", || !cluster.logged("0 mlx5_0 destroy-losing").is_empty());
+    ranks[1].signal(Signal::CONT);
+    assert!(end(&cluster, ranks).contains(LEFT));
+}
+
+#[test]
+fn the_idlest_queue_pair_makes_room_and_comes_back_unseen() {
+    // A worker's own buffers leave room for three queue pairs, and large messages cannot be pinned.
+    let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=6400000");
+    let [said, _] = cluster.env("UCX_RNDV_SCHEME", "pipeline").run("revisit", 4);
+    assert_eq!(said.matches("over verbs").count(), 4, "{said}");
+    assert_has_all(&said, &["given up for another peer's", RETURNED]);
+    assert!(!said.contains("over tcp") && !said.contains("WARN"), "{said}");
+}

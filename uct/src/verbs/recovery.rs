@@ -1,0 +1,333 @@
+//! How a connection outlives its queue pairs.
+//!
+//! Whatever ends a queue pair, both ends destroy theirs and tell each other by the bypass how many sends they have
+//! taken. The requests that are left then go by the bypass, while the dialer tries to make and prove a new pair.
+//!
+//! ```text
+//! dialer                        acceptor
+//!    -- Halted -->    <-- Halted --         in either order
+//!    -- Offer -->
+//!                     <-- Offer --
+//!    == an empty write ==>
+//!    -- Proven -->
+//! ```
+
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Result, Status};
+
+use super::abi::ibv_port_state::IBV_PORT_ACTIVE;
+use super::address::Address;
+use super::connection::{Connection, Phase};
+use super::connector::Connector;
+use super::detour::{Halt, Head, Stage};
+use super::keys::Obstacle;
+use super::pairs::Pairs;
+use super::queues::QueuePair;
+use super::record::Record;
+use super::replay::{self, violation};
+use super::stall::{Remedy, Stall};
+use crate::sys::control::peer_gone;
+use crate::types::{Endpoint, Role};
+
+/// The dialer's first try follows at once. Its pauses then double, between these.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// A queue pair that has been used since this long ago is not given up for another.
+const IDLE: Duration = Duration::from_secs(1);
+
+/// Makes a queue pair. If there is no room for one, the connection that has been idle longest gives up its own.
+pub fn new_pair(pairs: &mut Pairs) -> Result<QueuePair> {
+    let make = |pairs: &Pairs| QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared);
+    match make(pairs) {
+        Err(error) if error.status() == Status::NoMemory && give_up_idlest(pairs) => make(pairs),
+        made => made,
+    }
+}
+
+fn give_up_idlest(pairs: &mut Pairs) -> bool {
+    let is_idle = |it: &&Connection| {
+        let has_socket = it.bypass.as_ref().is_some_and(|bypass| bypass.has_socket()) && !it.is_doubted;
+        it.phase == Phase::Open && it.detour.is_none() && it.requests.is_empty() && !it.is_watched && has_socket
+    };
+    let idlest = pairs.connections.values().filter(is_idle).min_by_key(|it| it.stall.since);
+    let Some(ep) = idlest.filter(|it| it.stall.since.elapsed() >= IDLE).map(|it| it.ep) else { return false };
+    pairs.interrupt(ep, Status::NoResource.because("its queue pair was given up for another peer's"));
+    if let Some(detour) = pairs.connections.get_mut(ep).and_then(|it| it.detour.as_mut()) {
+        detour.was_idle = true;
+    }
+    pairs.counters.given_up_pairs.add(1);
+    // It is idle, so there is nothing to drain.
+    halt(pairs, ep);
+    true
+}
+
+/// Destroys a queue pair that has been stopped, and tells the peer what has come.
+fn halt(pairs: &mut Pairs, ep: Endpoint) {
+    pairs.destroy_pair(ep);
+    if let Some(Connection { detour: Some(detour), bypass: Some(bypass), received, .. }) =
+        pairs.connections.get_mut(ep)
+    {
+        pairs.sends.end_proof(detour);
+        detour.stage = Stage::Halted;
+        bypass.send(&Record::Halted { received: *received, was_idle: detour.was_idle });
+    }
+}
+
+pub struct Recovery {
+    connector: Connector,
+}
+
+impl Recovery {
+    pub fn new(pairs: &Pairs) -> Recovery {
+        Recovery { connector: Connector::new(pairs.device.clone(), pairs.mailbox.clone()) }
+    }
+
+    pub fn answer_calls(&self, pairs: &mut Pairs) {
+        for ep in pairs.mailbox.take_calls() {
+            self.serve(pairs, ep);
+        }
+    }
+
+    /// Acts on what the bypass has brought for `ep`, and takes every step that is due.
+    pub fn serve(&self, pairs: &mut Pairs, ep: Endpoint) {
+        pairs.ring();
+        pairs.poll_all();
+        pairs.reap_failed();
+        if let Err(error) = self.try_serve(pairs, ep) {
+            pairs.fail(ep, error);
+        }
+    }
+
+    fn try_serve(&self, pairs: &mut Pairs, ep: Endpoint) -> Result<()> {
+        let mut has_taken = false;
+        loop {
+            while self.advance(pairs, ep)? {}
+            let Some(bypass) = pairs.connection(ep).and_then(|it| it.bypass.as_ref()) else { return Ok(()) };
+            let Some(record) = bypass.receive()? else { break };
+            has_taken |= matches!(record, Record::Send { .. });
+            self.on_record(pairs, ep, record)?;
+            pairs.reap_failed();
+        }
+        let Some(connection @ Connection { bypass: Some(_), .. }) = pairs.connections.get_mut(ep) else {
+            return Ok(());
+        };
+        if has_taken {
+            connection.tell(&Record::Taken { received: connection.received });
+        }
+        replay::forward(&mut pairs.sends, connection, &pairs.device)?;
+        if let Connection { detour: Some(detour), bypass: Some(bypass), .. } = &*connection {
+            let is_answered = detour.forwarded <= connection.retired() && !matches!(detour.head, Head::Answer(_));
+            match detour.stage {
+                Stage::Proven if is_answered => resume(pairs, ep),
+                Stage::Proven | Stage::Answered => {}
+                _ if !bypass.has_path() => return Err(detour.cause.clone()),
+                _ => {}
+            }
+        }
+        pairs.relay(ep);
+        pairs.watch(ep);
+        Ok(())
+    }
+
+    fn on_record(&self, pairs: &mut Pairs, ep: Endpoint, record: Record) -> Result<()> {
+        if matches!(record, Record::Halted { .. }) {
+            pairs.interrupt(ep, Status::Io.because("the peer has given up its queue pair"));
+        }
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+        let stage = connection.detour.as_ref().map(|detour| &detour.stage);
+        let is_ending = matches!(stage, Some(Stage::Draining(_) | Stage::Halted));
+        match (record, stage) {
+            (Record::Ask, _) => connection.tell(&Record::Answer),
+            (Record::Answer, _) => connection.stall.note_answer(),
+            (Record::Ended, _) => return Err(peer_gone()),
+            (Record::Send { credits, bytes }, _) => {
+                connection.note_received(credits);
+                pairs.counters.received_bytes.add(bytes.len());
+                pairs.counters.rerouted_bytes.add(bytes.len());
+                pairs.receives.deliver_rerouted(ep, bytes)?;
+            }
+            (Record::Write { at, bytes }, _) => {
+                pairs.counters.rerouted_bytes.add(bytes.len());
+                connection.tell(&replay::serve_write(&pairs.device, at, &bytes));
+            }
+            (Record::Read { at, len }, _) => {
+                pairs.counters.rerouted_bytes.add(len);
+                connection.tell(&replay::serve_read(&pairs.device, at, len)?);
+            }
+            (Record::Taken { received }, Some(_)) => replay::confirm(connection, received)?,
+            (Record::Done(bytes), _) => replay::on_answer(&pairs.sends, connection, Ok(bytes))?,
+            (Record::Refused, _) => replay::on_answer(&pairs.sends, connection, Err(Obstacle::Refused))?,
+            (Record::NeedsDevice, _) => replay::on_answer(&pairs.sends, connection, Err(Obstacle::NeedsDevice))?,
+            (Record::Halted { received, was_idle }, _) if is_ending => {
+                connection.detour.iter_mut().for_each(|it| it.theirs = Some(Halt { received, was_idle }));
+            }
+            (Record::Wanted, Some(Stage::Idle)) => connection.wake(),
+            (Record::Wanted, _) => {}
+            // They concern a queue pair that has failed since.
+            (Record::Offer(_) | Record::Proven, _) if is_ending => {}
+            (Record::Offer(theirs), Some(Stage::Idle | Stage::Resting(_) | Stage::Offered(..))) => {
+                if let Err(error) = self.connect(pairs, ep, &theirs) {
+                    pairs.interrupt(ep, error);
+                }
+            }
+            (Record::Proven, Some(Stage::Proving(_))) => _ = connection.enter(Stage::Proven),
+            _ => return Err(violation()),
+        }
+        Ok(())
+    }
+
+    /// Takes the next step that needs no word from the peer. False if there is none.
+    fn advance(&self, pairs: &mut Pairs, ep: Endpoint) -> Result<bool> {
+        let (Some(connection), now) = (pairs.connections.get_mut(ep), Instant::now()) else { return Ok(false) };
+        let (is_dialer, Some(detour)) = (connection.role == Role::Dialer, &mut connection.detour) else {
+            return Ok(false);
+        };
+        match &detour.stage {
+            Stage::Draining(until) if connection.pair.is_none() || connection.is_drained || now >= *until => {
+                halt(pairs, ep)
+            }
+            Stage::Halted => {
+                let Some(theirs) = detour.theirs.take() else { return Ok(false) };
+                if detour.unsettled.is_some() {
+                    pairs.device.report_failover(&detour.cause);
+                }
+                let is_idle = std::mem::take(&mut detour.was_idle) || theirs.was_idle;
+                detour.stage = if is_idle { Stage::Idle } else { Stage::Resting(now + detour.pause) };
+                replay::settle(connection, theirs.received)?;
+            }
+            Stage::Idle if !connection.requests.is_empty() => {
+                connection.wake();
+                if !is_dialer {
+                    connection.tell(&Record::Wanted);
+                }
+            }
+            Stage::Resting(until) if is_dialer && now >= *until => {
+                detour.pause = (2 * detour.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+                detour.stage = Stage::Resting(now + detour.pause);
+                let made = make(pairs, ep).inspect_err(|why| rucx_ucs::debug!("a rail stays down: {why}"));
+                if let (Ok((pair, ours)), Some(connection)) = (made, pairs.connections.get_mut(ep)) {
+                    connection.tell(&ours.offer());
+                    connection.enter(Stage::Offered(pair, ours));
+                }
+            }
+            Stage::Connecting(connecting, ours) => {
+                let (ours, Some(connected)) = (*ours, connecting.take()) else { return Ok(false) };
+                if let Err(error) = connected.and_then(|pair| prove(pairs, ep, pair, ours)) {
+                    pairs.interrupt(ep, error);
+                }
+            }
+            Stage::Proving(until) if is_dialer && now >= *until => {
+                pairs.interrupt(ep, Status::Unreachable.into())
+            }
+            Stage::Answered => {
+                pairs.sends.end_proof(detour);
+                detour.stage = Stage::Proven;
+                connection.tell(&Record::Proven);
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Answers the peer's offer. If that fails, `interrupt` tells the peer.
+    fn connect(&self, pairs: &mut Pairs, ep: Endpoint, theirs: &[u8]) -> Result<()> {
+        let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+        connection.wake();
+        let (pair, ours) = match connection.enter(Stage::Proving(Instant::now())) {
+            Some(Stage::Offered(pair, ours)) => (pair, ours),
+            _ => make(pairs, ep)?,
+        };
+        let connecting = self.connector.connect(pair, ours, ours.answer(theirs)?)?;
+        pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?.enter(Stage::Connecting(connecting, ours));
+        Ok(())
+    }
+
+    /// Looks at each connection that has something under way.
+    pub fn tick(&self, pairs: &mut Pairs) {
+        // Read first, so that a pause of this process after the poll is not counted against a queue pair.
+        let now = Instant::now();
+        pairs.ring();
+        pairs.poll_all();
+        pairs.reap_failed();
+        for ep in std::mem::take(&mut pairs.watched) {
+            let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.is_watched) else { continue };
+            connection.is_watched = false;
+            let Some(is_busy) = connection.bypass.as_ref().map(|bypass| bypass.tick(now)) else { continue };
+            match connection.detour.as_ref().map(|detour| &detour.stage) {
+                Some(Stage::Idle) | None if connection.requests.is_empty() => {
+                    connection.stall.since = now;
+                    if is_busy {
+                        pairs.watch(ep);
+                    }
+                }
+                Some(_) => self.serve(pairs, ep),
+                None => look_for_stall(pairs, ep, now),
+            }
+        }
+    }
+}
+
+fn look_for_stall(pairs: &mut Pairs, ep: Endpoint, now: Instant) {
+    pairs.watch(ep);
+    let Some(connection) = pairs.connections.get_mut(ep) else { return };
+    let transfers = || connection.requests.iter().filter_map(|request| request.action.transfer());
+    let (bytes, has_atomic) = (transfers().map(|it| it.len()).sum(), transfers().any(|it| it.is_atomic()));
+    let timeout = pairs.device.tuning.failover_timeout.duration();
+    match connection.stall.look(connection.retired(), bytes, timeout, now) {
+        Remedy::Wait => {}
+        // Halting would fail it, while the device may yet get its answer.
+        Remedy::Halt if has_atomic => {}
+        Remedy::Halt => {
+            let cause = format!("{} gets no answer within UCX_RC_FAILOVER_TIMEOUT", pairs.device.name);
+            pairs.interrupt(ep, Status::EndpointTimeout.because(cause));
+        }
+        remedy => {
+            if remedy == Remedy::Ask {
+                connection.tell(&Record::Ask);
+            }
+            pairs.sends.write_marker(connection);
+            pairs.ring();
+        }
+    }
+}
+
+/// Half of a connection's next queue pair.
+fn make(pairs: &mut Pairs, ep: Endpoint) -> Result<(QueuePair, Address)> {
+    if pairs.device.context.port(pairs.device.port.number)?.state != IBV_PORT_ACTIVE {
+        return Err(Status::Unreachable.because(format!("{} is not active", pairs.device.port_name())));
+    }
+    let pair = new_pair(pairs)?;
+    // Of what the last one took inline, no segment is left to post.
+    if pairs.connection(ep).is_none_or(|connection| pair.inline < connection.inline) {
+        return Err(Status::NoResource.because("the device takes less inline than it did"));
+    }
+    let ours = Address::ours(&pairs.device, pair.number, ep);
+    Ok((pair, ours))
+}
+
+/// Lets a connected queue pair receive. The dialer's then writes, and the acceptor's is offered for that.
+fn prove(pairs: &mut Pairs, ep: Endpoint, pair: QueuePair, ours: Address) -> Result<()> {
+    let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
+    (connection.number, connection.inline, connection.is_drained) = (pair.number, pair.inline, false);
+    connection.pair = Some(pair);
+    connection.enter(Stage::Proving(Instant::now() + pairs.device.tuning.retry_time()));
+    match connection.role {
+        Role::Dialer => return pairs.sends.post_proof(connection),
+        Role::Acceptor => connection.tell(&ours.offer()),
+    }
+    Ok(())
+}
+
+fn resume(pairs: &mut Pairs, ep: Endpoint) {
+    let Some(connection) = pairs.connections.get_mut(ep) else { return };
+    (connection.detour, connection.has_erred) = (None, false);
+    connection.stall = Stall::new(connection.retired(), Instant::now());
+    connection.bypass.iter().for_each(|bypass| bypass.set_carrying(true));
+    let reposted = pairs.sends.repost(connection);
+    pairs.counters.resumptions.add(1);
+    rucx_ucs::info!("{} carries a peer's traffic again", pairs.device.name);
+    if let Err(error) = reposted {
+        pairs.interrupt(ep, error);
+    }
+}
