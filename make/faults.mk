@@ -36,6 +36,7 @@ test-rdma-large: test-build
 
 soak-rdma: test-build
 	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_SEED=$(SOAK_SEED) RDMA_VM_TIMEOUT=$(SOAK_LIMIT) $(GUEST_FAULTS) soak_over_verbs
+	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_SEED=$(SOAK_SEED) RDMA_VM_TIMEOUT=$(SOAK_LIMIT) $(GUEST_FAULTS) rails_keep_failing
 
 # The sanitizer's flags are unstable. A peer may ask for any amount of memory, and must then be refused.
 fuzz: export RUSTC_BOOTSTRAP := 1

@@ -1,10 +1,12 @@
 //! What the kernel of the RDMA guest says of its devices.
 
-use std::fs;
 use std::net::IpAddr;
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, thread};
 
-use rucx_tests::run;
+use rucx_tests::{Finished, Process, run};
 
 use crate::process::alone;
 use crate::support::Transport;
@@ -48,6 +50,28 @@ impl Drop for CutSockets {
     fn drop(&mut self) {
         CutSockets::apply("del");
     }
+}
+
+/// Runs `command` while the first rail, then both, then neither lose their packets, over and over. The ports stay
+/// active, so that new contexts find their devices.
+pub fn while_rails_fail(command: &mut Command, limit: Duration) -> Finished {
+    let rule = |action, rails| {
+        let words = [action, "pref", "5", "ipproto", "udp", "from", rails, "blackhole"];
+        run(Command::new("ip").arg("rule").args(words));
+    };
+    let (process, (stop, stopped)) = (Process::spawn(command, limit), mpsc::channel::<()>());
+    let goes_on = move |seconds| stopped.recv_timeout(Duration::from_secs(seconds)) == Err(RecvTimeoutError::Timeout);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for rails in ["198.51.100.1/32", "198.51.100.0/24"].into_iter().cycle().take_while(|_| goes_on(4)) {
+                rule("add", rails);
+                goes_on(2);
+                rule("del", rails);
+            }
+        });
+        let _stop = stop;
+        process.succeed()
+    })
 }
 
 fn packets() -> u64 {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rucx_ucp::{Access, Address, Atomic, Endpoint, Error, Region, RemoteKey, Status};
+use rucx_ucp::{Access, Atomic, Endpoint, Error, Region, RemoteKey, Status};
 use rustix::process::Resource;
 
 use crate::bad_bytes::reseal;
@@ -16,7 +16,7 @@ use crate::over_each_transport;
 use crate::process::{Holdings, Peer, alone, heap_in_use, memory};
 use crate::support::child::Line;
 use crate::support::{Pair, Transport, assert_same, finish, pattern, status};
-use crate::talk::{failure, hear_key, meet, worker, worker_with};
+use crate::talk::{hear_key, meet, worker, worker_with};
 use crate::timed::Pace;
 
 over_each_transport! { and_verbs:

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rucx_ucp::{Access, Blocks, RemoteKey};
+use rucx_ucp::{Access, Blocks, RemoteKey, Status};
 
 use crate::side::*;
 
@@ -28,4 +28,19 @@ fn the_device_moves_every_block_of_a_list() {
         assert_eq!([total("written_bytes"), total("read_bytes") - read_back], [count * len; 2]);
         assert!(read_back <= count * initiator.counters("read_bytes").len());
     }
+}
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_block_with_a_stale_key_fails_its_list_and_nothing_else() {
+    let (initiator, owner, endpoint) = Side::pair(&[("UCX_ZCOPY_THRESH", "inf")]);
+    let ours = Arc::new(initiator.context.register(vec![1; 8], Access::empty()).unwrap());
+    let [kept, gone] = [(); 2].map(|()| owner.context.register(vec![0; 8], Access::all()).unwrap());
+    let (keys, mut blocks) = ([&kept, &gone].map(|it| RemoteKey::unpack(&it.packed_key()).unwrap()), Blocks::new());
+    keys.iter().for_each(|key| blocks.push((&ours, 0), (key, 0), 8));
+    drop(gone);
+    let refused = endpoint.put_blocks(blocks).wait().unwrap_err().error;
+    assert!(refused.status() == Status::InvalidAddr && refused.to_string().contains("block 1"), "{refused}");
+    endpoint.flush().wait().unwrap();
+    assert_eq!(kept.to_vec().unwrap(), [1; 8]);
 }

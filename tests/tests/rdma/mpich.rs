@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use rucx_tests::Transport::Verbs;
-use rucx_tests::{Host, Job, Mount, Mpi, peers, scratch};
+use rucx_tests::{Host, Job, Mount, Mpi, RunningJob, peers, run, scratch, wait_until};
 
 fn job(guest: &Host) -> Job<'_> {
     Job::new(Mpi::Mpich4, Verbs).on(guest).limit(Duration::from_secs(180))
@@ -38,6 +39,42 @@ fn passes_mpi4py() {
         .directory(peers().join("mpi4py/test"))
         .run([["python", "main.py"].as_slice(), &modules].concat());
     assert_eq!(finished.stderr.matches("Ran 131 tests").count(), 2, "{finished}");
+}
+
+/// The first link, which is down until this is dropped. The second is its other end.
+struct LinkDown;
+
+impl LinkDown {
+    fn now() -> LinkDown {
+        run(Command::new("ip").args(["link", "set", "rail0", "down"]));
+        LinkDown
+    }
+}
+
+impl Drop for LinkDown {
+    fn drop(&mut self) {
+        run(Command::new("ip").args(["link", "set", "rail0", "up"]));
+    }
+}
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn a_job_outlives_links_that_go_down_and_takes_them_again() {
+    let (guest, folder) = (Host::guest(), scratch());
+    let mut job = job(&guest).directory(folder.path()).spawn([Mpi::Mpich4.compile("rounds", folder.path())]);
+    let rounds = |job: &RunningJob| job.process.stdout().matches("round ").count();
+    let logged = |job: &RunningJob, text| job.evidence.logs().concat().matches(text).count();
+    job.process.wait_for_output("round 0");
+    for _ in 0..2 {
+        let (down, before) = (LinkDown::now(), rounds(&job));
+        wait_until("it has gone on without the link", || rounds(&job) > before + 6);
+        let (left, returned) = (logged(&job, "traffic leaves"), logged(&job, "traffic again"));
+        assert!(left > returned, "{left} rails have been left, and {returned} taken again");
+        drop(down);
+        wait_until("the rails are back", || logged(&job, "traffic again") == logged(&job, "traffic leaves"));
+    }
+    fs::write(folder.path().join("go"), "").unwrap();
+    assert!(job.succeed().stdout.contains("rounds: ok"));
 }
 
 /// What the mounted tree shows of one rank of `ring`, once that has sent each size.

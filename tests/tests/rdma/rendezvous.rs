@@ -170,11 +170,12 @@ fn when_the_second_rail_fails_its_message_still_arrives() {
     let change = |action| run(Command::new("ip").args(["address", action, &address, "dev", "rail1"]));
     change("del");
     let delivered = [1, 2].map(|more| delivers(&endpoint, &receiver, LARGE + more));
-    let sent = protocols(&endpoint);
+    let (sent, rerouted) = (protocols(&endpoint), sender.counters("rerouted_bytes"));
     drop((endpoint, sender, receiver));
     change("add");
     assert_eq!(delivered, [true; 2]);
-    assert_eq!(sent, [("rendezvous-pipeline", 1), ("rendezvous-rdma", 2)]);
+    // Only the stripe that was under way took the bypass. The next message took the first rail alone.
+    assert_eq!((sent, rerouted), (vec![("rendezvous-rdma", 3)], vec![0, LARGE / 2 + 1]));
 }
 
 #[test]

@@ -73,8 +73,8 @@ impl<'a> Errands<'a> {
             (side(&mut rng, Setup { transports: &[transport], ..self.setup }), transport)
         });
         let kinds: &[Kind] = match transport {
-            // A device that is given a stale key ends the whole connection.
-            Transport::Verbs => &[DroppedSends, ForcedClose, DroppedReceives],
+            // A put that is cut short may have written the start of each of its stripes.
+            Transport::Verbs => &[DroppedSends, ForcedClose, DroppedReceives, DroppedRefusal],
             _ => &[DroppedSends, ForcedClose, DroppedReceives, DroppedRefusal, Unmapping],
         };
         let (kind, is_from_partner) = (*rng.choice(kinds).unwrap(), rng.bool());

@@ -10,6 +10,7 @@ mod plan;
 mod session;
 
 use std::io::Read;
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -18,7 +19,7 @@ use rucx_ucp::{Address, Context, Endpoint, RemoteKey, Status, Worker};
 
 use self::errands::{Errands, Side};
 use self::session::{Session, Terms, regions};
-use crate::guest::over_verbs;
+use crate::guest::{over_verbs, while_rails_fail};
 use crate::process::{Holdings, Peer, alone, await_death};
 use crate::support::child::Line;
 use crate::support::{Transport, deadline, progress_until, sizes};
@@ -66,6 +67,27 @@ fn soak() {
 #[ignore = "runs in the RDMA guest"]
 fn soak_over_verbs() {
     soak_seeds().for_each(run_over_verbs);
+}
+
+/// Under `make soak-rdma`, it goes on for as long as the soak. A device's atomics may fail with their rail, so it takes
+/// only the seeds that have none.
+#[test]
+#[ignore = "runs in the RDMA guest"]
+fn seeds_over_verbs_whose_rails_keep_failing() {
+    const INSIDE: &str = "RUCX_TEST_RAILS_FAIL";
+    let seconds = env::var("SOAK_SECONDS").ok().and_then(|seconds| seconds.parse::<u64>().ok());
+    match (env::var_os(INSIDE), seconds) {
+        (Some(_), Some(_)) => soak_seeds().filter(|seed| seed % 2 == 1).for_each(run_over_verbs),
+        (Some(_), None) => run_over_verbs(3),
+        (None, _) => {
+            let mut again = Command::new(env::current_exe().unwrap());
+            again.args(["--ignored", "--nocapture", "rails_keep_failing"]).env(INSIDE, "y").env("UCX_LOG_LEVEL", "info");
+            let finished = while_rails_fail(&mut again, Duration::from_secs(seconds.unwrap_or(0) + 600));
+            let count = |text| finished.stdout.matches(text).count() + finished.stderr.matches(text).count();
+            eprintln!("rails were left {} times, and taken again {}", count("traffic leaves"), count("traffic again"));
+            assert!(count("has stopped reaching") > 0 && count("traffic again") > 0, "{finished}");
+        }
+    }
 }
 
 fn soak_seeds() -> impl Iterator<Item = u64> {
