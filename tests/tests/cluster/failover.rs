@@ -102,7 +102,10 @@ fn nothing_is_doubled_when_only_acknowledgements_are_lost() {
 
 #[test]
 fn two_rails_may_fail_at_any_time_even_while_one_carries_the_other() {
-    flapping(["mlx5_0,cut=9,flap=40,again=13,unacked mlx5_1", "mlx5_0 mlx5_1,cut=3,flap=40,again=17,unacked"]);
+    flapping([
+        "mlx5_0,cut=9,flap=40,again=13,unacked mlx5_1",
+        "mlx5_0 mlx5_1,cut=3,flap=40,again=17,unacked",
+    ]);
 }
 
 #[test]

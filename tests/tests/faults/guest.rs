@@ -60,10 +60,12 @@ pub fn while_rails_fail(command: &mut Command, limit: Duration) -> Finished {
         run(Command::new("ip").arg("rule").args(words));
     };
     let (process, (stop, stopped)) = (Process::spawn(command, limit), mpsc::channel::<()>());
-    let goes_on = move |seconds| stopped.recv_timeout(Duration::from_secs(seconds)) == Err(RecvTimeoutError::Timeout);
+    let goes_on =
+        move |seconds| stopped.recv_timeout(Duration::from_secs(seconds)) == Err(RecvTimeoutError::Timeout);
     thread::scope(|scope| {
         scope.spawn(move || {
-            for rails in ["198.51.100.1/32", "198.51.100.0/24"].into_iter().cycle().take_while(|_| goes_on(4)) {
+            for rails in ["198.51.100.1/32", "198.51.100.0/24"].into_iter().cycle().take_while(|_| goes_on(4))
+            {
                 rule("add", rails);
                 goes_on(2);
                 rule("del", rails);

@@ -36,7 +36,8 @@ fn a_block_with_a_stale_key_fails_its_list_and_nothing_else() {
     let (initiator, owner, endpoint) = Side::pair(&[("UCX_ZCOPY_THRESH", "inf")]);
     let ours = Arc::new(initiator.context.register(vec![1; 8], Access::empty()).unwrap());
     let [kept, gone] = [(); 2].map(|()| owner.context.register(vec![0; 8], Access::all()).unwrap());
-    let (keys, mut blocks) = ([&kept, &gone].map(|it| RemoteKey::unpack(&it.packed_key()).unwrap()), Blocks::new());
+    let (keys, mut blocks) =
+        ([&kept, &gone].map(|it| RemoteKey::unpack(&it.packed_key()).unwrap()), Blocks::new());
     keys.iter().for_each(|key| blocks.push((&ours, 0), (key, 0), 8));
     drop(gone);
     let refused = endpoint.put_blocks(blocks).wait().unwrap_err().error;

@@ -54,7 +54,9 @@ pub(crate) fn cut(
 ) -> Option<Stripes> {
     let request = cx.requests.get(id)?;
     let (mut speeds, mut usable) = ([0.0; MAX_RAILS], ArrayVec::<_, MAX_RAILS>::new());
-    for (slot, rail) in cx.link(request.conn)?.rails.as_ref()?.each().filter(|(_, rail)| !cx.ifaces.is_rerouted(rail.lane)) {
+    for (slot, rail) in
+        cx.link(request.conn)?.rails.as_ref()?.each().filter(|(_, rail)| !cx.ifaces.is_rerouted(rail.lane))
+    {
         let Some((key, limits)) = key(slot, rail).zip(rail.model.attr.transfers) else { continue };
         // The whole buffer, so that another cut of it is a hit too.
         if let Some(pinned) = cx.registrations.pin(rail.lane.iface, &request.buffer, request.end, access) {

@@ -17,7 +17,7 @@ use crate::conn::{Cx, Payload, Rail, RdmaOp, ending, rdma, send};
 use crate::memory::{DeviceWork, Pin};
 use crate::request::{Request, Stage};
 use crate::select::{
-    Estimate, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
+    Estimate, GpuNumber, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
 };
 use crate::tuning::Scheme;
 use crate::types::{ConnId, Protocol, RequestId};
@@ -55,7 +55,7 @@ struct Read {
 fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Option<Estimate<'a>> {
     let (mut cost, mut speed) = (lanes.trip() * 2.0 + Cost::fixed(rails.first()?.attr.latency) * 2.0, 0.0);
     for rail in rails {
-        let read = rail.attr.transfers?.pinned.cost;
+        let read = rail.transferring(key.gpu)?;
         (cost, speed) = (cost + Cost::fixed(read.fixed), speed + 1.0 / read.per_byte.0);
     }
     let names: Vec<_> = rails.iter().map(|rail| rail.name.as_str()).collect();
@@ -72,22 +72,28 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
 }
 
 /// Of the rails that have their links and are offered, those of the plan, since another need not be worth a
-/// registration. If the plan has none of them, all.
-fn usable(cx: &Cx, conn: ConnId, plan: Plan, is_offered: impl Fn(usize) -> bool) -> Option<ArrayVec<usize, MAX_RAILS>> {
-    let rails = cx.link(conn)?.rails.as_ref()?.each();
-    let open = rails.filter(|(slot, rail)| is_offered(*slot) && !cx.ifaces.is_rerouted(rail.lane));
-    let mut slots: ArrayVec<_, MAX_RAILS> = open.map(|(slot, _)| slot).collect();
-    if slots.iter().any(|slot| plan.uses_rail(*slot)) {
-        slots.retain(|slot| plan.uses_rail(*slot));
-    }
-    Some(slots)
+/// registration. If the plan has none of them, all that are not far from the buffer.
+fn usable(
+    cx: &Cx,
+    conn: ConnId,
+    (plan, gpu): (Plan, GpuNumber),
+    is_offered: impl Fn(usize) -> bool,
+) -> Option<ArrayVec<usize, MAX_RAILS>> {
+    let rails = cx.link(conn)?.rails.as_ref()?;
+    let open = || rails.each().filter(|(slot, rail)| is_offered(*slot) && !cx.ifaces.is_rerouted(rail.lane));
+    let has_chosen = open().any(|(slot, _)| plan.uses_rail(slot));
+    let suits = |(slot, rail): &(usize, &Rail)| match has_chosen {
+        true => plan.uses_rail(*slot),
+        false => !rail.model.is_far_from(gpu),
+    };
+    Some(open().filter(suits).map(|(slot, _)| slot).collect())
 }
 
 impl Rdma {
-    fn expose(&mut self, cx: &Cx, id: RequestId, plan: Plan) -> Option<RailKeys> {
+    fn expose(&mut self, cx: &Cx, id: RequestId, gpu: GpuNumber, plan: Plan) -> Option<RailKeys> {
         let Request { conn, buffer, .. } = cx.requests.get(id).filter(|send| send.buffer.len() > 0)?;
         let (mut keys, mut pins) = (RailKeys::default(), Pins::new());
-        let slots = usable(cx, *conn, plan, |_| true)?;
+        let slots = usable(cx, *conn, (plan, gpu), |_| true)?;
         for (slot, rail) in cx.link(*conn)?.rails.as_ref()?.each().filter(|(slot, _)| slots.contains(slot)) {
             let Some((piece, pin)) =
                 cx.registrations.pin(rail.lane.iface, buffer, buffer.len(), Access::REMOTE_READ)
@@ -103,9 +109,9 @@ impl Rdma {
     }
 
     /// `None` if nothing was started.
-    fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, plan: Plan) -> Option<()> {
+    fn read(&mut self, cx: &mut Cx, id: RequestId, rts: Rts, gpu: GpuNumber, plan: Plan) -> Option<()> {
         let (Some(Offer::Keys(keys)), conn) = (rts.offer, cx.requests.get(id)?.conn) else { return None };
-        let slots = usable(cx, conn, plan, |slot| keys.get(slot).is_some())?;
+        let slots = usable(cx, conn, (plan, gpu), |slot| keys.get(slot).is_some())?;
         let key = |slot, _: &Rail| keys.get(slot).filter(|_| slots.contains(&slot));
         let stripes = stripes::cut(cx, id, rts.address, Access::READ, key)?;
         self.reads.try_reserve(1).ok()?;
@@ -169,18 +175,23 @@ impl Proto for Rdma {
             _ => {}
         }
         let sets = rails.chunks(1).chain((2..=rails.len()).map(|count| &rails[..count]));
-        let allowed = sets.filter_map(|rails| row(query, rails)).map(|row| {
-            match (tuning.scheme, tuning.zero_copy_from.given()) {
+        // A further card is there for another GPU, and two that are far share the narrow way to this one.
+        let are_as_near = |two: &[LaneModel]| {
+            two[0].distance_from(key.gpu) == two[1].distance_from(key.gpu) && !two[0].is_far_from(key.gpu)
+        };
+        let allowed = sets
+            .filter(|set| set.windows(2).all(are_as_near))
+            .filter_map(|rails| row(query, rails))
+            .map(|row| match (tuning.scheme, tuning.zero_copy_from.given()) {
                 (Scheme::Pipeline, _) => row.ruled_out("UCX_RNDV_SCHEME"),
                 (Scheme::Auto, Some(size)) => row.from(size.bytes(), "UCX_ZCOPY_THRESH"),
                 _ => row,
-            }
-        });
+            });
         allowed.collect()
     }
 
     fn advance(&mut self, cx: &mut Cx, id: RequestId, key: SelectKey, plan: Plan) -> Step {
-        match self.expose(cx, id, plan) {
+        match self.expose(cx, id, key.gpu, plan) {
             Some(keys) => rts::send(cx, id, key, plan, Offering::Keys(keys)),
             None => Step::Reselect(SelectKey { registration: Registration::Refused, ..key }),
         }
@@ -191,7 +202,7 @@ impl Proto for Rdma {
             Local::Gpu => Step::Reselect(SelectKey { registration: Registration::Refused, ..key }),
             _ => Step::by_messages(key),
         };
-        self.read(cx, id, rts, plan).map_or(instead, |()| Step::Moved)
+        self.read(cx, id, rts, key.gpu, plan).map_or(instead, |()| Step::Moved)
     }
 
     #[inline]
@@ -275,6 +286,7 @@ mod tests {
             reg_cost: Cost::fixed(Seconds::nanos(reg_nanos)),
             is_cached: false,
             rail: None,
+            gpu_distances: None,
         }
     }
 

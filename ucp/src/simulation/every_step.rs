@@ -134,7 +134,9 @@ fn faults(setup: &Setup, program: &str, is_narrow: bool) -> Vec<Fault> {
     if setup.specs[0].attr.transfers.is_some() {
         faults.extend([Fault::RefusePins, Fault::Abandon(OUT)]);
         faults.extend((setup.specs.len() > 1).then_some(Fault::CutLastLane(OUT)));
-        for (way, rail) in [OUT, BACK].into_iter().flat_map(|way| (0..setup.specs.len()).map(move |rail| (way, rail))) {
+        for (way, rail) in
+            [OUT, BACK].into_iter().flat_map(|way| (0..setup.specs.len()).map(move |rail| (way, rail)))
+        {
             faults.extend([Fault::Reroute(way, rail), Fault::Return(way, rail)]);
         }
     }

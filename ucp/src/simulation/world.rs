@@ -181,7 +181,11 @@ impl World {
     }
 
     fn reroute(&mut self, way: Way, rail: usize, is_rerouted: bool) {
-        self.side(way).lanes.get(rail).into_iter().for_each(|lane| lane.set(|it| it.is_rerouted = is_rerouted));
+        self.side(way)
+            .lanes
+            .get(rail)
+            .into_iter()
+            .for_each(|lane| lane.set(|it| it.is_rerouted = is_rerouted));
     }
 
     pub fn suffer(&mut self, fault: Fault) {

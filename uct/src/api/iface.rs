@@ -8,8 +8,9 @@ use rucx_ucs::{Result, Status};
 
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
-    Backlog, Bond, Health, RailIndex, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Loan, Method, Offer, Packet,
-    PeerToken, Polled, Posted, RemoteAddress, Role, Sent, Seq, Side, Target, TransferToken, Work,
+    Backlog, Bond, Bytes, BytesMut, Completion, Endpoint, Header, Health, IfaceAttr, Link, Loan, Method,
+    Offer, Packet, PeerToken, Polled, Posted, RailIndex, RemoteAddress, Role, Sent, Seq, Side, Target,
+    TransferToken, Work,
 };
 
 /// An open interface.

@@ -81,7 +81,11 @@ impl Events {
         }
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::os("create an eventfd", error))?;
-        let mailbox = Arc::new(Mailbox { eventfd: Fd::new(eventfd), failures: Mutex::default(), calls: Mutex::default() });
+        let mailbox = Arc::new(Mailbox {
+            eventfd: Fd::new(eventfd),
+            failures: Mutex::default(),
+            calls: Mutex::default(),
+        });
         mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
         mailboxes.push(Arc::downgrade(&mailbox));
         Ok(mailbox)

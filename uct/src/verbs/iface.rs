@@ -20,8 +20,8 @@ use super::wireup::{MAILBOX, MANAGER, Wireup};
 use crate::api::{Am, Cma, Iface, Map, Rma};
 use crate::sys::{Control, Ready, Registrar};
 use crate::types::{
-    Backlog, Bond, Health, RailIndex, Bytes, BytesMut, Completion, Endpoint, Header, IfaceAttr, Link, Method, Offer, Packet,
-    PeerToken, Polled, Posted, Role, Sent, Seq, Target, TransferToken, Work,
+    Backlog, Bond, Bytes, BytesMut, Completion, Endpoint, Header, Health, IfaceAttr, Link, Method, Offer,
+    Packet, PeerToken, Polled, Posted, RailIndex, Role, Sent, Seq, Target, TransferToken, Work,
 };
 
 /// How long an interface that is dropped waits for its last sends to be acknowledged.
@@ -133,7 +133,9 @@ impl Iface for VerbsIface {
     fn health(&self, ep: Endpoint) -> Health {
         match self.connection(ep).filter(|connection| connection.phase != Phase::Failed) {
             // Only a request brings back a queue pair that was given up.
-            Some(Connection { detour: Some(detour), .. }) if !matches!(detour.stage, Stage::Idle) => Health::Rerouted,
+            Some(Connection { detour: Some(detour), .. }) if !matches!(detour.stage, Stage::Idle) => {
+                Health::Rerouted
+            }
             Some(_) => Health::Sound,
             None => Health::Ended,
         }
@@ -207,7 +209,9 @@ impl Am for VerbsIface {
     }
 
     fn on_ready(&mut self, ready: Ready) {
-        let Some(Live { traffic: Traffic { pairs, .. }, wireup, liveness, recovery }) = &mut self.live else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, wireup, liveness, recovery }) = &mut self.live else {
+            return;
+        };
         match ready.token {
             COMPLETIONS => pairs.completions.clear_wakes(),
             MAILBOX => {
@@ -321,7 +325,9 @@ impl Drop for VerbsIface {
             // Its buffers are not mapped in a forked child, where something else may have their addresses.
             return std::mem::forget(self.live.take());
         }
-        let Some(Live { traffic: Traffic { pairs, .. }, liveness, recovery, .. }) = &mut self.live else { return };
+        let Some(Live { traffic: Traffic { pairs, .. }, liveness, recovery, .. }) = &mut self.live else {
+            return;
+        };
         let deadline = Instant::now() + LINGER;
         for ep in pairs.endpoints() {
             while !pairs.finish(ep) && Instant::now() < deadline {

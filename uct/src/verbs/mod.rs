@@ -34,6 +34,7 @@ mod send_queue;
 mod settings;
 mod stall;
 mod stream;
+mod topology;
 mod traffic;
 mod wireup;
 

@@ -36,8 +36,13 @@ pub const TICK: Token = Token(4 << 32);
 const TICK_LENGTH: Duration = Duration::from_millis(100);
 
 /// The failures that are a request's own, so that no other way would help it.
-const OWN_FAULTS: [Type; 5] =
-    [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR];
+const OWN_FAULTS: [Type; 5] = [
+    IBV_WC_LOC_LEN_ERR,
+    IBV_WC_LOC_PROT_ERR,
+    IBV_WC_REM_INV_REQ_ERR,
+    IBV_WC_REM_ACCESS_ERR,
+    IBV_WC_REM_OP_ERR,
+];
 
 /// Fields drop in the order needed.
 pub struct Pairs {
@@ -69,7 +74,12 @@ pub struct Pairs {
 }
 
 impl Pairs {
-    pub fn new(device: &Arc<Device>, counters: Arc<Counters>, events: Registrar, mailbox: Arc<Mailbox>) -> Result<Pairs> {
+    pub fn new(
+        device: &Arc<Device>,
+        counters: Arc<Counters>,
+        events: Registrar,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Pairs> {
         let pairs = Pairs {
             connections: Endpoints::default(),
             draining: Draining::default(),
@@ -202,7 +212,9 @@ impl Pairs {
     #[inline(always)]
     fn on_request(&mut self, name: RequestName, completion: &ibv_wc) {
         // A queue pair that is draining may have had this endpoint's number.
-        let Some(connection) = self.connections.get_mut(name.ep).filter(|it| it.number.0 == completion.qp_num) else {
+        let Some(connection) =
+            self.connections.get_mut(name.ep).filter(|it| it.number.0 == completion.qp_num)
+        else {
             return;
         };
         if completion.status == IBV_WC_SUCCESS && !connection.has_erred {
@@ -219,7 +231,9 @@ impl Pairs {
         let Some(connection) = self.connections.get_mut(name.ep) else { return };
         let is_first = !std::mem::replace(&mut connection.has_erred, true);
         if status == IBV_WC_SUCCESS {
-            if let Some(detour) = connection.detour.as_mut().filter(|it| matches!(it.stage, Stage::Proving(_))) {
+            if let Some(detour) =
+                connection.detour.as_mut().filter(|it| matches!(it.stage, Stage::Proving(_)))
+            {
                 detour.stage = Stage::Answered;
                 self.mailbox.call(name.ep);
             }
@@ -257,7 +271,10 @@ impl Pairs {
             return self.receives.recycle(segment);
         };
         if envelope.is_frame {
-            connection.bypass.iter().for_each(|it| it.take_frame(self.receives.shared.filled(segment, 0..len)));
+            connection
+                .bypass
+                .iter()
+                .for_each(|it| it.take_frame(self.receives.shared.filled(segment, 0..len)));
             return self.receives.recycle(segment);
         }
         connection.note_received(envelope.credits);

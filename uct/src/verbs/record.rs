@@ -18,7 +18,10 @@ pub enum Record {
     Answer,
     /// The queue pair is gone, and so many sends have been taken in all. If it `was_idle`, it was only given up, and
     /// no other is made until one is `Wanted`.
-    Halted { received: Seq, was_idle: bool },
+    Halted {
+        received: Seq,
+        was_idle: bool,
+    },
     Wanted,
     /// The address of a new queue pair. The dialer's comes first, and the acceptor has connected its own.
     Offer(Vec<u8>),
@@ -27,11 +30,22 @@ pub enum Record {
     /// The rail has been closed.
     Ended,
     /// A segment. Answered by `Taken`.
-    Send { credits: u32, bytes: Vec<u8> },
-    Taken { received: Seq },
+    Send {
+        credits: u32,
+        bytes: Vec<u8>,
+    },
+    Taken {
+        received: Seq,
+    },
     /// A part of a transfer. Answered by one of the three below.
-    Write { at: Target, bytes: Vec<u8> },
-    Read { at: Target, len: usize },
+    Write {
+        at: Target,
+        bytes: Vec<u8>,
+    },
+    Read {
+        at: Target,
+        len: usize,
+    },
     /// With the bytes of a read.
     Done(Vec<u8>),
     /// The key does not allow it.

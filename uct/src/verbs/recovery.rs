@@ -48,7 +48,11 @@ pub fn new_pair(pairs: &mut Pairs) -> Result<QueuePair> {
 fn give_up_idlest(pairs: &mut Pairs) -> bool {
     let is_idle = |it: &&Connection| {
         let has_socket = it.bypass.as_ref().is_some_and(|bypass| bypass.has_socket()) && !it.is_doubted;
-        it.phase == Phase::Open && it.detour.is_none() && it.requests.is_empty() && !it.is_watched && has_socket
+        it.phase == Phase::Open
+            && it.detour.is_none()
+            && it.requests.is_empty()
+            && !it.is_watched
+            && has_socket
     };
     let idlest = pairs.connections.values().filter(is_idle).min_by_key(|it| it.stall.since);
     let Some(ep) = idlest.filter(|it| it.stall.since.elapsed() >= IDLE).map(|it| it.ep) else { return false };
@@ -117,7 +121,8 @@ impl Recovery {
         }
         replay::forward(&mut pairs.sends, connection, &pairs.device)?;
         if let Connection { detour: Some(detour), bypass: Some(bypass), .. } = &*connection {
-            let is_answered = detour.forwarded <= connection.retired() && !matches!(detour.head, Head::Answer(_));
+            let is_answered =
+                detour.forwarded <= connection.retired() && !matches!(detour.head, Head::Answer(_));
             match detour.stage {
                 Stage::Proven if is_answered => resume(pairs, ep),
                 Stage::Proven | Stage::Answered => {}
@@ -158,7 +163,9 @@ impl Recovery {
             (Record::Taken { received }, Some(_)) => replay::confirm(connection, received)?,
             (Record::Done(bytes), _) => replay::on_answer(&pairs.sends, connection, Ok(bytes))?,
             (Record::Refused, _) => replay::on_answer(&pairs.sends, connection, Err(Obstacle::Refused))?,
-            (Record::NeedsDevice, _) => replay::on_answer(&pairs.sends, connection, Err(Obstacle::NeedsDevice))?,
+            (Record::NeedsDevice, _) => {
+                replay::on_answer(&pairs.sends, connection, Err(Obstacle::NeedsDevice))?
+            }
             (Record::Halted { received, was_idle }, _) if is_ending => {
                 connection.detour.iter_mut().for_each(|it| it.theirs = Some(Halt { received, was_idle }));
             }
@@ -179,7 +186,9 @@ impl Recovery {
 
     /// Takes the next step that needs no word from the peer. False if there is none.
     fn advance(&self, pairs: &mut Pairs, ep: Endpoint) -> Result<bool> {
-        let (Some(connection), now) = (pairs.connections.get_mut(ep), Instant::now()) else { return Ok(false) };
+        let (Some(connection), now) = (pairs.connections.get_mut(ep), Instant::now()) else {
+            return Ok(false);
+        };
         let (is_dialer, Some(detour)) = (connection.role == Role::Dialer, &mut connection.detour) else {
             return Ok(false);
         };

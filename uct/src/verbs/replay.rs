@@ -107,12 +107,17 @@ fn forward_head(sends: &SendQueue, connection: &mut Connection, device: &Device)
             }
             _ => Some(Record::Read { at, len }),
         };
-        detour.head = record.inspect(|record| bypass.send(record)).map_or(Head::Device, |_| Head::Answer(len));
+        detour.head =
+            record.inspect(|record| bypass.send(record)).map_or(Head::Device, |_| Head::Answer(len));
     }
     let outcome = match detour.head {
         Head::Nothing if detour.done == transfer.len() => Ok(()),
-        Head::Device if Instant::now() - detour.since >= device.tuning.retry_time() => Err(Status::Unreachable
-            .because(format!("only the device can do that, and it does not reach the peer: {}", detour.cause))),
+        Head::Device if Instant::now() - detour.since >= device.tuning.retry_time() => {
+            Err(Status::Unreachable.because(format!(
+                "only the device can do that, and it does not reach the peer: {}",
+                detour.cause
+            )))
+        }
         _ => return Ok(false),
     };
     request.action.end(outcome);

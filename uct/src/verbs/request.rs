@@ -64,7 +64,10 @@ pub enum Transfer {
     WriteCopy(usize),
     /// The old value of either atomic comes to the start of a segment.
     FetchAdd(u64),
-    CompareSwap { expected: u64, new: u64 },
+    CompareSwap {
+        expected: u64,
+        new: u64,
+    },
 }
 
 impl Transfer {
@@ -95,7 +98,11 @@ pub enum Action {
     /// A send that carries a frame of the bypass, which has its own way of making up for a loss.
     Frame,
     /// The `ordinal`th send, counting from 1. Its length and credits are set as it leaves the batch.
-    Send { ordinal: Seq, len: u32, credits: u32 },
+    Send {
+        ordinal: Seq,
+        len: u32,
+        credits: u32,
+    },
     Transfer(TransferToken, Target, Transfer),
     /// A transfer whose outcome is known, and is reported in its turn.
     Ended(TransferToken, Result<()>),

@@ -96,7 +96,10 @@ impl SendQueue {
             free_completions: tuning.completions,
             completed,
             pool: Pool::new(device, tuning.send_buffers)?,
-            slots: Mapping::private(tuning.completions * (tuning.inline + 1).next_multiple_of(8), Placement::ANYWHERE)?,
+            slots: Mapping::private(
+                tuning.completions * (tuning.inline + 1).next_multiple_of(8),
+                Placement::ANYWHERE,
+            )?,
             free_slots: (0..tuning.completions as u32).rev().map(Slot).collect(),
             counters,
             device: device.clone(),
@@ -296,7 +299,9 @@ impl SendQueue {
             Work::Write(pieces) => (Transfer::Write(Pieces::of(pieces)?), &counters.written_bytes),
             Work::WriteCopy(_) => (Transfer::WriteCopy(len), &counters.written_bytes),
             Work::FetchAdd(addend) => (Transfer::FetchAdd(addend), &counters.atomics),
-            Work::CompareSwap { expected, new } => (Transfer::CompareSwap { expected, new }, &counters.atomics),
+            Work::CompareSwap { expected, new } => {
+                (Transfer::CompareSwap { expected, new }, &counters.atomics)
+            }
         };
         counter.add(if transfer.is_atomic() { 1 } else { len });
         let segment = if is_copied { self.free.pop() } else { None };
@@ -304,7 +309,8 @@ impl SendQueue {
             // SAFETY: the caller's promise, and the segment is ours.
             unsafe { self.pool.span(segment).gather(parts, 0) };
         }
-        let (held, action) = (segment.map_or(Held::Nothing, Held::Segment), Action::Transfer(token, at, transfer));
+        let (held, action) =
+            (segment.map_or(Held::Nothing, Held::Segment), Action::Transfer(token, at, transfer));
         self.stage(connection, Request { held, action }, len);
         Ok(Posted::Yes)
     }
@@ -413,7 +419,8 @@ impl SendQueue {
             self.stage(connection, request, len);
             if self.is_full() || index == count {
                 // Nothing may follow a gap, so after a failure the rest only finds the queue pair stopped.
-                let rung = self.ring(connection).inspect_err(|_| connection.pair.iter().for_each(|it| it.halt()));
+                let rung =
+                    self.ring(connection).inspect_err(|_| connection.pair.iter().for_each(|it| it.halt()));
                 posted = posted.and(rung);
             }
         }
@@ -443,12 +450,17 @@ impl SendQueue {
     #[inline(always)]
     fn take_result(&self, held: Held, transfer: &Transfer) -> u64 {
         let mut old = [0; 8];
-        let (into, Held::Segment(segment)) = (match transfer {
-            // SAFETY: `post`'s caller vouched for the place until now.
-            Transfer::ReadCopy(into) => unsafe { BytesMut::new(*into) },
-            _ if transfer.is_atomic() => BytesMut::of(&mut old),
-            _ => return 0,
-        }, held) else { return 0 };
+        let (into, Held::Segment(segment)) = (
+            match transfer {
+                // SAFETY: `post`'s caller vouched for the place until now.
+                Transfer::ReadCopy(into) => unsafe { BytesMut::new(*into) },
+                _ if transfer.is_atomic() => BytesMut::of(&mut old),
+                _ => return 0,
+            },
+            held,
+        ) else {
+            return 0;
+        };
         let bytes = self.pool.bytes(segment).bytes();
         // The segment may last have held bytes that the program never initialised.
         rucx_ucs::memcheck::mark_defined(bytes.span().start(), bytes.len());
@@ -510,7 +522,9 @@ impl SendQueue {
         for request in &mut connection.requests {
             match std::mem::replace(&mut request.action, Action::Nothing) {
                 Action::Ended(token, Ok(())) => self.report(token, Ok(())),
-                Action::Ended(token, _) | Action::Transfer(token, ..) => self.report(token, Err(error.clone())),
+                Action::Ended(token, _) | Action::Transfer(token, ..) => {
+                    self.report(token, Err(error.clone()))
+                }
                 _ => {}
             }
         }
@@ -551,7 +565,8 @@ fn describe_empty_write(staged: &mut ibv_send_wr) {
 #[inline(always)]
 fn describe(staged: &mut ibv_send_wr, elements: &mut [ibv_sge], at: Target, transfer: &Transfer) {
     let (remote_addr, rkey) = (at.address.0, at.key);
-    let atomic = |compare_add, swap| RemoteTarget { atomic: AtomicTarget { remote_addr, compare_add, swap, rkey } };
+    let atomic =
+        |compare_add, swap| RemoteTarget { atomic: AtomicTarget { remote_addr, compare_add, swap, rkey } };
     let rdma = RemoteTarget { rdma: RdmaTarget { remote_addr, rkey } };
     (staged.opcode, staged.wr) = match *transfer {
         Transfer::Read(_) | Transfer::ReadCopy(_) => (IBV_WR_RDMA_READ, rdma),
@@ -563,8 +578,11 @@ fn describe(staged: &mut ibv_send_wr, elements: &mut [ibv_sge], at: Target, tran
         // Some devices take an element of length 0 for one of 2 GiB.
         let pieces = pieces.all().iter().filter(|piece| !piece.span.is_empty());
         for (element, piece) in elements.iter_mut().zip(pieces) {
-            *element =
-                ibv_sge { addr: piece.span.address().0, length: piece.span.len() as u32, lkey: piece.keys.local };
+            *element = ibv_sge {
+                addr: piece.span.address().0,
+                length: piece.span.len() as u32,
+                lkey: piece.keys.local,
+            };
             staged.num_sge += 1;
         }
     }

@@ -85,7 +85,10 @@ mod tests {
         let look = |stall: &mut Stall, retired, millis| {
             stall.look(Seq(retired), 0, TIMEOUT, start + Duration::from_millis(millis))
         };
-        assert_eq!([499, 500, 999, 1000, 60_000].map(|at| look(&mut stall, 1, at)), [Wait, Mark, Wait, Ask, Wait]);
+        assert_eq!(
+            [499, 500, 999, 1000, 60_000].map(|at| look(&mut stall, 1, at)),
+            [Wait, Mark, Wait, Ask, Wait]
+        );
         stall.note_answer();
         assert_eq!([60_000, 60_999, 61_000].map(|at| look(&mut stall, 1, at)), [Mark, Wait, Halt]);
         assert_eq!([62_000, 62_500].map(|at| look(&mut stall, 2, at)), [Wait, Mark]);
@@ -95,7 +98,8 @@ mod tests {
     fn a_long_transfer_is_given_longer() {
         let start = Instant::now();
         let mut stall = Stall::new(Seq(0), start);
-        let mut look = |seconds| stall.look(Seq(0), 40_000_000, TIMEOUT, start + Duration::from_secs(seconds));
+        let mut look =
+            |seconds| stall.look(Seq(0), 40_000_000, TIMEOUT, start + Duration::from_secs(seconds));
         assert_eq!([1, 11, 12].map(&mut look), [Mark, Wait, Ask]);
     }
 }

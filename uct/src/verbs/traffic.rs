@@ -75,7 +75,9 @@ impl Traffic {
             let ep = delivery.ep;
             if let Some(connection) = self.pairs.connections.get_mut(ep) {
                 let mut bytes = match &delivery.buffer {
-                    Buffer::Shared(segment) => self.pairs.receives.shared.filled(*segment, delivery.unread.clone()),
+                    Buffer::Shared(segment) => {
+                        self.pairs.receives.shared.filled(*segment, delivery.unread.clone())
+                    }
                     Buffer::Rerouted(bytes) => &bytes[delivery.unread.clone()],
                 };
                 let Ok(taken @ 1..) =
@@ -114,7 +116,8 @@ impl Traffic {
         self.pairs.settle();
         let armed = self.pairs.completions.arm();
         // What completed before the arming will wake nobody.
-        let has_room = self.pairs.poll_all() && (self.refused || !self.pairs.owing.is_empty() || !self.pairs.relaying.is_empty());
+        let has_room = self.pairs.poll_all()
+            && (self.refused || !self.pairs.owing.is_empty() || !self.pairs.relaying.is_empty());
         self.pairs.reap_failed();
         armed
             && !has_room

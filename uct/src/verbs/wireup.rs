@@ -127,7 +127,12 @@ impl Wireup {
     }
 
     /// Lets a connection that has only posted so far carry messages.
-    pub fn carry_messages(&mut self, pairs: &mut Pairs, ep: Endpoint, control: &Arc<Control>) -> Result<Bond> {
+    pub fn carry_messages(
+        &mut self,
+        pairs: &mut Pairs,
+        ep: Endpoint,
+        control: &Arc<Control>,
+    ) -> Result<Bond> {
         let connection = pairs.connections.get_mut(ep).ok_or(Status::InvalidParam)?;
         if connection.phase != Phase::Open || connection.control.is_some() {
             return Err(connection.error.clone().unwrap_or_else(|| Status::NotConnected.into()));

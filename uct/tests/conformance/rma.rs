@@ -134,7 +134,9 @@ fn a_wrong_key_changes_nothing_and_fails_only_its_own_transfer() {
         }
         post(&mut pair, Work::FetchAdd(1), remote.at(24), 3).unwrap();
         pair.send(&Header::new(0, []), b"after", 5, Method::Inline);
-        let ended = [(); 4].map(|()| next_completion(&mut pair)).map(|(token, it)| (token, it.map_err(|it| it.status())));
+        let ended = [(); 4]
+            .map(|()| next_completion(&mut pair))
+            .map(|(token, it)| (token, it.map_err(|it| it.status())));
         assert_eq!(ended, [(0, Ok(0)), (1, Err(Status::InvalidAddr)), (2, Ok(0)), (3, Ok(0))]);
         pair.run_until(|pair| pair.has_whole(1));
         assert_eq!(remote.bytes()[..32], [[0; 8], [1; 8], [1; 8], 1_u64.to_ne_bytes()].concat());

@@ -81,10 +81,17 @@ fn seeds_over_verbs_whose_rails_keep_failing() {
         (Some(_), None) => run_over_verbs(3),
         (None, _) => {
             let mut again = Command::new(env::current_exe().unwrap());
-            again.args(["--ignored", "--nocapture", "rails_keep_failing"]).env(INSIDE, "y").env("UCX_LOG_LEVEL", "info");
+            again
+                .args(["--ignored", "--nocapture", "rails_keep_failing"])
+                .env(INSIDE, "y")
+                .env("UCX_LOG_LEVEL", "info");
             let finished = while_rails_fail(&mut again, Duration::from_secs(seconds.unwrap_or(0) + 600));
             let count = |text| finished.stdout.matches(text).count() + finished.stderr.matches(text).count();
-            eprintln!("rails were left {} times, and taken again {}", count("traffic leaves"), count("traffic again"));
+            eprintln!(
+                "rails were left {} times, and taken again {}",
+                count("traffic leaves"),
+                count("traffic again")
+            );
             assert!(count("has stopped reaching") > 0 && count("traffic again") > 0, "{finished}");
         }
     }
