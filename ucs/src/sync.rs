@@ -1,6 +1,7 @@
 //! `parking_lot`'s mutexes, with ThreadSanitizer told of each hand-over.
 #![allow(unsafe_code)]
 
+use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use parking_lot::RawThreadId;
@@ -70,12 +71,15 @@ unsafe impl RawMutexTimed for AnnotatedMutex {
     }
 }
 
-/// A condition variable for a [`Mutex`]. `parking_lot`'s takes only its own.
+/// A condition variable for a [`Mutex`].
+///
+/// It is not `parking_lot`'s, which lists its waiters in a global table. A forked child would inherit the entry of a
+/// thread that always waits, and the entry's memory would go to the child's next thread.
 #[derive(Default)]
 pub struct Condvar {
     /// Held from before a waiter lets go of its mutex until it sleeps, so that it misses no notice.
-    turn: parking_lot::Mutex<()>,
-    changed: parking_lot::Condvar,
+    turn: std::sync::Mutex<()>,
+    changed: std::sync::Condvar,
 }
 
 impl Condvar {
@@ -94,10 +98,12 @@ impl Condvar {
     ) {
         let deadline = patience.map(|patience| Instant::now() + patience);
         while is_due(guard) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            let mut turn = self.turn.lock();
+            let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
             MutexGuard::unlocked(guard, move || match deadline {
-                Some(deadline) => _ = self.changed.wait_until(&mut turn, deadline),
-                None => self.changed.wait(&mut turn),
+                Some(deadline) => {
+                    drop(self.changed.wait_timeout(turn, deadline.saturating_duration_since(Instant::now())))
+                }
+                None => drop(self.changed.wait(turn)),
             });
         }
     }
