@@ -19,7 +19,7 @@ INSTALLS := binary(installs)
 ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | binary(ucc) | \
     binary(consumers) & not test(/^quick::/) | \
     package(rucx-tests) & test(/valgrind|old_glibc|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
-SLOW := binary(gpu) | binary(faults) & test(/^(workload|floods|churn|storms)::/)
+SLOW := binary(gpu) | binary(cluster) & test(/^flaps::/) | binary(faults) & test(/^(workload|floods|churn|storms)::/)
 QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 
 test: lint test-doc test-quick test-quick-user test-quick-rdma

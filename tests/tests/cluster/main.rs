@@ -4,6 +4,7 @@
 mod devices;
 mod failover;
 mod fallback;
+mod flaps;
 mod locality;
 mod outages;
 mod reach;

@@ -28,13 +28,18 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 /// For TCP sockets that the layers above keep for themselves.
 /// Has the kernel fail an idle connection after `timeout` of silence.
 pub fn keep_alive(control: &impl AsFd, timeout: Duration) {
-    const PROBES: u32 = 4;
-    let pause = (timeout / (PROBES + 1)).clamp(Duration::from_secs(1), Duration::from_secs(i16::MAX as u64));
-    let probes = TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(PROBES);
+    // A healthy peer answers the first probe. The others come close together, so that an outage which ends shortly
+    // before the timeout is still found to have ended.
+    let part = |parts: u32| (timeout / parts).as_secs().clamp(1, i16::MAX as u64);
+    let (idle, pause) = (part(5), part(30));
+    let count = (timeout.as_secs().saturating_sub(idle) / pause).clamp(4, 127) as u32;
+    let (idle, pause) = (Duration::from_secs(idle), Duration::from_secs(pause));
+    let probes = TcpKeepalive::new().with_time(idle).with_interval(pause).with_retries(count);
     let _ = SockRef::from(control).set_tcp_keepalive(&probes);
     // A handshake may have set it.
     let _ = SockRef::from(control).set_tcp_user_timeout(None);
-    let cap = pause.as_millis().min(120_000) as libc::c_int;
+    // With a lower cap, the kernel would spend its 15 retransmissions before the timeout.
+    let cap = (timeout / 10).as_millis().clamp(1000, 120_000) as libc::c_int;
     // SAFETY: the kernel reads one int. An older kernel refuses the option, and probes less often.
     unsafe {
         libc::setsockopt(
