@@ -421,7 +421,7 @@ impl Pairs {
             self.destroy(Stopped { pair, requests: VecDeque::new() });
         }
         if let Some(connection) = self.connections.get_mut(ep) {
-            (connection.number, connection.has_erred, connection.handshake) = (QpNumber::NONE, true, None);
+            (connection.number, connection.has_erred) = (QpNumber::NONE, true);
         }
     }
 

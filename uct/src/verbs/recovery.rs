@@ -203,6 +203,7 @@ impl Recovery {
                 }
                 let is_idle = std::mem::take(&mut detour.was_idle) || theirs.was_idle;
                 detour.stage = if is_idle { Stage::Idle } else { Stage::Resting(now + detour.pause) };
+                connection.handshake.take_if(|_| is_idle);
                 replay::settle(connection, theirs.received)?;
             }
             Stage::Idle if !connection.requests.is_empty() => {
@@ -331,6 +332,8 @@ fn prove(pairs: &mut Pairs, ep: Endpoint, pair: QueuePair, ours: Address) -> Res
 fn resume(pairs: &mut Pairs, ep: Endpoint) {
     let Some(connection) = pairs.connections.get_mut(ep) else { return };
     (connection.detour, connection.has_erred) = (None, false);
+    // Ending it sends a packet, which had to wait for the link: Soft-RoCE's rdma_cm does not outlive one that has none.
+    connection.handshake = None;
     connection.stall = Stall::new(connection.retired(), Instant::now());
     connection.bypass.iter().for_each(|bypass| bypass.set_carrying(true));
     let reposted = pairs.sends.repost(connection);

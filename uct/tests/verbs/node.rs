@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rucx_ucs::config::Config;
 use rucx_ucs::tree::Dir;
@@ -12,6 +13,7 @@ use rucx_uct::*;
 use socket2::{Socket, Type};
 
 pub const WORDS: usize = 512;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// One end of a connection.
 #[derive(Clone, Copy)]
@@ -161,7 +163,13 @@ impl Nodes {
     }
 
     pub fn until<T>(&mut self, mut found: impl FnMut(&mut [Node; 2]) -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
         loop {
+            assert!(
+                Instant::now() < deadline,
+                "it never came; ended: {:?}",
+                self.all.each_ref().map(|it| &it.closed)
+            );
             match found(&mut self.all) {
                 Some(found) => return found,
                 None => self.all.iter_mut().for_each(Node::progress),
