@@ -52,7 +52,7 @@ impl Drop for CutSockets {
     }
 }
 
-/// Runs `command` while the first rail, then both, then neither lose their packets, over and over. The ports stay
+/// Runs `command` while the devices' link loses all packets one way, or both ways, for half of the time. The ports stay
 /// active, so that new contexts find their devices.
 pub fn while_rails_fail(command: &mut Command, limit: Duration) -> Finished {
     let rule = |action, rails| {
@@ -67,7 +67,8 @@ pub fn while_rails_fail(command: &mut Command, limit: Duration) -> Finished {
             for rails in ["198.51.100.1/32", "198.51.100.0/24"].into_iter().cycle().take_while(|_| goes_on(4))
             {
                 rule("add", rails);
-                goes_on(2);
+                // Longer than UCX_RC_FAILOVER_TIMEOUT.
+                goes_on(4);
                 rule("del", rails);
             }
         });

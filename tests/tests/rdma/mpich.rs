@@ -61,7 +61,8 @@ impl Drop for LinkDown {
 #[ignore = "runs in the RDMA guest"]
 fn a_job_outlives_links_that_go_down_and_takes_them_again() {
     let (guest, folder) = (Host::guest(), scratch());
-    let mut job = job(&guest).directory(folder.path()).spawn([Mpi::Mpich4.compile("rounds", folder.path())]);
+    let mut job =
+        job(&guest).directory(folder.path().into()).spawn([Mpi::Mpich4.compile("rounds", folder.path())]);
     let rounds = |job: &RunningJob| job.process.stdout().matches("round ").count();
     let logged = |job: &RunningJob, text| job.evidence.logs().concat().matches(text).count();
     job.process.wait_for_output("round 0");

@@ -122,6 +122,8 @@ fn short_scattered_and_active_receives_get_the_right_bytes() {
 #[ignore = "runs in the RDMA guest"]
 fn a_send_that_is_cancelled_or_aborted_is_never_read_and_spares_the_connection() {
     let (sender, receiver, endpoint) = Side::pair(&[]);
+    // With no endpoint left, the connection would end of itself.
+    let _keeper = sender.worker.connect(receiver.worker.address()).unwrap();
     let mut cancelled = endpoint.send(TAG, pattern(LARGE, 1));
     receiver.worker.probe(TAG).wait();
     cancelled.cancel();

@@ -34,14 +34,23 @@ const ERRANDS_PER_ROUND: u64 = 2;
 struct Setup<'a> {
     transports: &'a [Transport],
     atomic_mode: &'static str,
+    /// Further settings, of the hub's peers and of the hub.
+    settings: &'a [(&'a str, &'a str)],
+    hub_settings: &'a [(&'a str, &'a str)],
 }
 
-const ANY_HOST: Setup =
-    Setup { transports: &[Transport::Cma, Transport::Shm, Transport::Tcp], atomic_mode: "cpu" };
+const ANY_HOST: Setup = Setup {
+    transports: &[Transport::Cma, Transport::Shm, Transport::Tcp],
+    atomic_mode: "cpu",
+    settings: &[],
+    hub_settings: &[],
+};
 
 fn run_over_verbs(seed: u64) {
     let atomic_mode = if seed.is_multiple_of(2) { "device" } else { "cpu" };
-    over_verbs(|verbs| run(seed, Setup { transports: &[verbs], atomic_mode }));
+    over_verbs(|verbs| {
+        run(seed, Setup { transports: &[verbs], atomic_mode, settings: &[], hub_settings: &[] })
+    });
 }
 
 #[test]
@@ -69,30 +78,33 @@ fn soak_over_verbs() {
     soak_seeds().for_each(run_over_verbs);
 }
 
-/// Under `make soak-rdma`, it goes on for as long as the soak. A device's atomics may fail with their rail, so it takes
-/// only the seeds that have none.
+/// Under `make soak-rdma`, it goes on for as long as the soak. A device's atomics may fail with their rail, so
+/// processors run them here.
 #[test]
 #[ignore = "runs in the RDMA guest"]
 fn seeds_over_verbs_whose_rails_keep_failing() {
     const INSIDE: &str = "RUCX_TEST_RAILS_FAIL";
     let seconds = env::var("SOAK_SECONDS").ok().and_then(|seconds| seconds.parse::<u64>().ok());
+    let run_seed = |seed| {
+        // Between two ends on one device, no packet would cross the link.
+        let (settings, hub_settings) =
+            (&[("NET_DEVICES", "rxe1:1")], &[("NET_DEVICES", "rxe0:1"), ("LOG_LEVEL", "info")]);
+        over_verbs(|verbs| {
+            run(seed, Setup { transports: &[verbs], atomic_mode: "cpu", settings, hub_settings })
+        })
+    };
     match (env::var_os(INSIDE), seconds) {
-        (Some(_), Some(_)) => soak_seeds().filter(|seed| seed % 2 == 1).for_each(run_over_verbs),
-        (Some(_), None) => run_over_verbs(3),
+        (Some(_), Some(_)) => soak_seeds().for_each(run_seed),
+        (Some(_), None) => run_seed(3),
         (None, _) => {
             let mut again = Command::new(env::current_exe().unwrap());
-            again
-                .args(["--ignored", "--nocapture", "rails_keep_failing"])
-                .env(INSIDE, "y")
-                .env("UCX_LOG_LEVEL", "info");
+            again.args(["--ignored", "--nocapture", "rails_keep_failing"]).env(INSIDE, "y");
             let finished = while_rails_fail(&mut again, Duration::from_secs(seconds.unwrap_or(0) + 600));
             let count = |text| finished.stdout.matches(text).count() + finished.stderr.matches(text).count();
-            eprintln!(
-                "rails were left {} times, and taken again {}",
-                count("traffic leaves"),
-                count("traffic again")
-            );
-            assert!(count("has stopped reaching") > 0 && count("traffic again") > 0, "{finished}");
+            // The workload's stale keys cost queue pairs too, but for another reason.
+            let (left, returned) = (count("gets no answer within"), count("traffic again"));
+            eprintln!("{left} lines tell of a rail that fell silent, and {returned} of one that is back");
+            assert!(left > 0 && returned > 0, "{finished}");
         }
     }
 }
@@ -103,24 +115,25 @@ fn soak_seeds() -> impl Iterator<Item = u64> {
     (number("SOAK_SEED")..).take_while(move |_| Instant::now() < end)
 }
 
-fn side(rng: &mut Rng, Setup { transports, atomic_mode }: Setup) -> Side {
+fn side(rng: &mut Rng, Setup { transports, atomic_mode, settings, .. }: Setup) -> Side {
     let name = |transport: &Transport| match transport {
         Transport::Cma => "sm",
         Transport::Tcp => "tcp",
         Transport::Verbs => "rc",
         _ => "posix",
     };
-    let names: Vec<_> = transports.iter().map(name).collect();
+    let names = transports.iter().map(name).collect::<Vec<_>>().join(",");
     let mut pick = |values: &[&'static str]| *rng.choice(values).unwrap();
     let budget = pick(&["128M", "1M", "0"]);
-    let config = transports[0].config(&[
-        ("TLS", &names.join(",")),
+    let chosen = [
+        ("TLS", names.as_str()),
         ("ATOMIC_MODE", atomic_mode),
         ("RNDV_SCHEME", pick(&["auto", "auto", "get", "put", "both", "pipeline"])),
         ("RNDV_THRESH", pick(&["auto", "auto", "auto", "1", "2M"])),
         ("ZCOPY_THRESH", pick(&["auto", "auto", "1", "inf"])),
         ("UNEXPECTED_BUDGET", budget),
-    ]);
+    ];
+    let config = transports[0].config(&[&chosen, settings].concat());
     Side { worker: Context::with_config(config).unwrap().worker().unwrap(), has_room: budget == "128M" }
 }
 
@@ -231,7 +244,7 @@ fn work_beside_stopped_peers(
 fn run(seed: u64, setup: Setup) {
     eprint!("seed {seed}: ");
     let mut rng = Rng::with_seed(seed);
-    let hub = side(&mut rng, setup);
+    let hub = side(&mut rng, Setup { settings: setup.hub_settings, ..setup });
     let worker = hub.worker.clone();
     let mut monologue = {
         let (endpoint, regions) = (worker.connect(worker.address()).unwrap(), regions(&worker));
