@@ -18,7 +18,8 @@ use crate::request::{Op, Request, Rma, Stage};
 use crate::select::{
     Burst, Estimate, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
 };
-use crate::types::{Protocol, RequestId};
+use crate::types::{ConnId, Protocol, RequestId};
+use crate::wire::Message;
 
 const COPY: Protocol = Protocol::named("rdma-copy");
 const ZERO_COPY: Protocol = Protocol::named("rdma-zero-copy");
@@ -40,6 +41,17 @@ fn attempt(key: &RemoteKey, at: RemoteAddress, atomic: Atomic, guess: u64) -> Re
         }
         _ => DeviceWork::CompareSwap { expected: guess, new: rehearse(key.bounds(), at, atomic, guess)?.1 },
     })
+}
+
+/// A card acknowledges a write before that is in memory, where another card's atomic could pass it. A message on the same
+/// rail arrives only after it, so its reply shows that it has landed. False if there is no room to ask.
+fn land_writes(cx: &mut Cx, conn: ConnId) -> bool {
+    let has_unlanded = cx.conns.get(conn).is_some_and(|conn| conn.one_sided.has_unlanded_write);
+    let is_asked = !has_unlanded || replies::ask(cx, conn, Message::Flush {}, RequestId::default(), 0);
+    if let Some(conn) = cx.conns.get_mut(conn).filter(|_| is_asked) {
+        conn.one_sided.has_unlanded_write = false;
+    }
+    is_asked
 }
 
 fn start_atomic(cx: &mut Cx, id: RequestId, plan: Plan) -> Result<Step> {
@@ -64,7 +76,9 @@ fn start_atomic(cx: &mut Cx, id: RequestId, plan: Plan) -> Result<Step> {
     let (work, at) =
         (attempt(key, at, atomic, 0)?, Target { address: RemoteAddress(at.0 & !7), key: device_key });
     let is_other_rail = peer.link.as_ref().is_none_or(|link| link.messages != lane);
-    if is_other_rail && peer.one_sided.underway().all > 0 || !replies::settle_messages(cx, conn) {
+    if is_other_rail && (peer.one_sided.underway().all > 0 || !land_writes(cx, conn))
+        || !replies::settle_messages(cx, conn)
+    {
         return Ok(Step::Wait(Reason::Order));
     }
     rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: Some(endpoint), lane, work, at, request: id })?;

@@ -5,8 +5,9 @@ use rucx_uct::sim::{Counters, Spec};
 
 use super::buffer::Layout;
 use super::model::Way;
-use super::setup::Setup;
+use super::setup::{Setup, second_rail, verbs};
 use super::world::{Form, World};
+use crate::access::AtomicOp;
 use crate::types::SendMode;
 
 const OUT: Way = Way(0, 1);
@@ -76,4 +77,27 @@ fn no_stripe_starts_until_a_read_has_followed_the_writes_on_the_first_rail() {
         world.run();
     };
     assert_eq!(shares(|all| all.read_copy.bytes, Layout::WithMemh, transfer), [2, 1]);
+}
+
+#[test]
+fn an_atomic_on_another_rail_waits_for_a_message_to_follow_the_writes_on_the_first() {
+    let mut specs = [verbs(), second_rail()];
+    specs[0].attr.transfers.as_mut().unwrap().atomics = None;
+    let mut world = World::new(&Setup::new(specs).with("ATOMIC_MODE", "device"), 2, "atomic".into());
+    world.area_len = 8;
+    world.put(OUT, 0, 8, Form::Single);
+    world.run();
+    world.atomic(OUT, AtomicOp::Add, true);
+    while world.turn(0) {}
+    let atomics = |world: &World| world.network.counters("rail").atomic.calls;
+    assert_eq!(
+        (
+            world.network.counters("verbs").write_copy.calls + world.network.counters("verbs").write.calls,
+            atomics(&world)
+        ),
+        (1, 0)
+    );
+    world.run();
+    assert_eq!(atomics(&world), 1);
+    world.finish();
 }
