@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_uint};
 use std::ptr;
-use std::sync::Once;
 
 use rucx_ucp::raw::{self, CloseMode, EndpointOptions, Resource};
 use rucx_ucp::select;
@@ -25,14 +24,7 @@ fn error_mode(params: Fields<ucp_ep_params_t>) -> Result<ErrorMode> {
     const FAILOVER: u32 = UCP_ERR_HANDLING_MODE_FAILOVER as u32;
     match given!(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode as u32).unwrap_or(NONE) {
         NONE => Ok(ErrorMode::None),
-        PEER => Ok(ErrorMode::Peer),
-        FAILOVER => {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| {
-                rucx_ucs::warn!("there is no failover: an endpoint that asks for it gets the peer error mode")
-            });
-            Ok(ErrorMode::Peer)
-        }
+        PEER | FAILOVER => Ok(ErrorMode::Peer),
         mode => Err(invalid(format!("{mode} is not an error handling mode"))),
     }
 }
@@ -112,7 +104,7 @@ unsafe fn list_lanes(endpoint: &Endpoint, lanes: &[Resource], list: &mut ucp_tra
 }
 
 /// Makes an endpoint. It can be used at once. It connects on first use, or at once if it handles errors or calls a
-/// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`, with a warning.
+/// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`: every endpoint fails over.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_create(
     worker: ucp_worker_h,

@@ -1162,7 +1162,7 @@ void ucp_dt_destroy(ucp_datatype_t datatype);
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
 
 // Makes an endpoint. It can be used at once. It connects on first use, or at once if it handles errors or calls a
-// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`, with a warning.
+// listener. `UCP_ERR_HANDLING_MODE_FAILOVER` is taken as `UCP_ERR_HANDLING_MODE_PEER`: every endpoint fails over.
 ucs_status_t ucp_ep_create(ucp_worker_h worker,
                            const ucp_ep_params_t *params,
                            ucp_ep_h *ep_p);
