@@ -5,8 +5,8 @@ use rustix::process::Signal;
 
 use crate::rig::{Cluster, assert_has_all, said, warning};
 
-const LEFT: &str = "traffic leaves";
-const RETURNED: &str = "traffic again";
+pub const LEFT: &str = "traffic leaves";
+pub const RETURNED: &str = "traffic again";
 
 /// rucx notices a silent rail in about 300 ms, long before the card gives up.
 fn watchful(devices: &str) -> Cluster {
@@ -14,23 +14,23 @@ fn watchful(devices: &str) -> Cluster {
 }
 
 /// The card gives up in 30 ms, before rucx would notice.
-fn hasty(devices: [&str; 2]) -> Cluster {
+pub fn hasty(devices: [&str; 2]) -> Cluster {
     Cluster::of(devices).env("FAKE_VERBS_HASTE", "1000")
 }
 
-fn begin(cluster: &Cluster) -> [Process; 2] {
+pub fn begin(cluster: &Cluster) -> [Process; 2] {
     let mut ranks = cluster.start("mixed", 0);
     ranks[0].wait_for_output("begun");
     ranks
 }
 
-fn end(cluster: &Cluster, ranks: [Process; 2]) -> String {
+pub fn end(cluster: &Cluster, ranks: [Process; 2]) -> String {
     cluster.raise("go");
     ranks.map(|rank| said(&rank.succeed())).concat()
 }
 
 /// Waits for the log to have so many more such lines, and fails if a rank ends meanwhile.
-fn see_more(cluster: &Cluster, ranks: &[Process; 2], pattern: &str, count: usize) {
+pub fn see_more(cluster: &Cluster, ranks: &[Process; 2], pattern: &str, count: usize) {
     let before = cluster.logged(pattern).len();
     wait_until(pattern, || {
         let errors = ranks.each_ref().map(Process::stderr);
@@ -75,46 +75,6 @@ fn the_second_rail_is_enough_when_the_socket_dies_with_the_first() {
     // Past the time for which the socket alone would have kept the peer.
     std::thread::sleep(std::time::Duration::from_secs(5));
     assert!(end(&cluster, ranks).contains(LEFT));
-}
-
-/// The periods are primes, so that the cuts fall on every kind of request, and on the proofs of new queue pairs.
-const CUTS: usize = 40;
-
-fn flapping(devices: [&str; 2]) {
-    let cluster = hasty(devices);
-    let ranks = begin(&cluster);
-    for _ in 0..CUTS {
-        see_more(&cluster, &ranks, ". mlx5_. cut", 1);
-    }
-    let said = end(&cluster, ranks);
-    assert!(said.contains(LEFT) && said.contains(RETURNED), "{said}");
-}
-
-#[test]
-fn nothing_is_lost_doubled_or_reordered_wherever_the_only_link_is_cut() {
-    flapping(["mlx5_0,cut=9,flap=40,again=7", "mlx5_0"]);
-}
-
-#[test]
-fn nothing_is_doubled_when_only_acknowledgements_are_lost() {
-    flapping(["mlx5_0", "mlx5_0,cut=9,flap=40,again=11,unacked"]);
-}
-
-#[test]
-fn two_rails_may_fail_at_any_time_even_while_one_carries_the_other() {
-    flapping([
-        "mlx5_0,cut=9,flap=40,again=13,unacked mlx5_1",
-        "mlx5_0 mlx5_1,cut=3,flap=40,again=17,unacked",
-    ]);
-}
-
-#[test]
-fn a_link_may_die_for_good_at_each_of_a_jobs_first_requests() {
-    for cut in 1..=12 {
-        let device = format!("mlx5_0,cut={cut}{} mlx5_1", if cut % 2 == 0 { ",unacked" } else { "" });
-        let said = hasty([&device, "mlx5_0 mlx5_1"]).run("mixed", 2).concat();
-        assert!(said.contains(LEFT) && !said.contains(RETURNED), "{cut}: {said}");
-    }
 }
 
 #[test]
@@ -177,5 +137,16 @@ fn the_idlest_queue_pair_makes_room_and_comes_back_unseen() {
     let [said, _] = cluster.env("UCX_RNDV_SCHEME", "pipeline").run("revisit", 4);
     assert_eq!(said.matches("over verbs").count(), 4, "{said}");
     assert_has_all(&said, &["given up for another peer's", RETURNED]);
+    assert!(!said.contains("over tcp") && !said.contains("WARN"), "{said}");
+}
+
+#[test]
+fn idle_connections_make_room_for_descriptors_and_come_back_unseen() {
+    let cluster = Cluster::alike("mlx5_0").wrap(0, "prlimit --nofile=48:48");
+    let [said, _] = cluster.env("UCX_RNDV_SCHEME", "pipeline").run("return", 40);
+    assert!(
+        said.matches("over verbs").count() > 40 && said.contains("gave up the idle connection"),
+        "{said}"
+    );
     assert!(!said.contains("over tcp") && !said.contains("WARN"), "{said}");
 }

@@ -20,6 +20,7 @@ mod deaths;
 mod descriptors;
 mod floods;
 mod full_host;
+mod idle;
 mod networks;
 mod pinning;
 mod pools;

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use rucx_ucp::{Address, Endpoint, Status, Tag, Worker};
+use rucx_ucp::{Address, Endpoint, EndpointOptions, Status, Tag, Worker};
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
@@ -199,7 +199,9 @@ fn loans_leave_room_for_as_many_peers_as_there_are_descriptors() {
             let dialer = worker(Transport::Shm);
             let addresses = [(); PEERS].map(|()| Address::from_bytes(&acceptors.line.hear()).unwrap());
             let _taken = use_up_descriptors(PEERS + 5);
-            let endpoints = addresses.map(|address| dialer.connect(&address).unwrap());
+            // No connection of such an endpoint is given up for another.
+            let options = || EndpointOptions { handles_errors: true, ..EndpointOptions::default() };
+            let endpoints = addresses.map(|address| dialer.connect_with(&address, options()).unwrap());
             let sends = endpoints.each_ref().map(|endpoint| endpoint.send(Tag(1), "first"));
             sends.into_iter().for_each(|send| _ = finish(send).unwrap());
         });

@@ -92,6 +92,9 @@ pub(super) enum Disconnect {
     /// It has had no endpoint since then, or since the next look.
     Due(Option<Instant>),
     Proposed(Tally),
+    /// We have asked to give it up while its endpoints stay open, or have said yes to that.
+    Asking,
+    Willing,
     /// It only waits for its last bytes to leave.
     Agreed,
 }
@@ -145,6 +148,8 @@ pub(crate) struct Connection {
     pub(super) closed_channels: Channels,
     pub(super) tally: Tally,
     pub(super) disconnect: Disconnect,
+    /// Whether the peer has said that one of its endpoints cannot do without it.
+    pub(super) is_needed_by_peer: bool,
     pub(super) error: Option<Error>,
     /// How far its failure has been wound up.
     pub(super) has_aborted_all: bool,

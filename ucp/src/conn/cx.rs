@@ -50,6 +50,8 @@ pub(crate) struct Counters {
     pub endpoints_failed: u64,
     /// Those of the failed that had never connected.
     pub endpoints_unreached: u64,
+    /// Idle connections that were given up, at either end's wish.
+    pub connections_suspended: u64,
     /// Messages sent to peers that have gone, by lane.
     pub sent_to_departed: BTreeMap<String, u64>,
 }

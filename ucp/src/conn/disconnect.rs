@@ -25,15 +25,18 @@ fn agree(ours: Tally, theirs: Tally) -> bool {
     (ours.closes_sent, ours.closes_heard) == (theirs.closes_heard, theirs.closes_sent)
 }
 
-fn is_unused(conn: &Connection) -> bool {
+/// Apart from what its endpoints have.
+pub(super) fn has_no_work(conn: &Connection) -> bool {
     // An active message that waits may yet need an endpoint to reply on.
-    conn.channels.is_empty()
-        && conn.requests.is_empty()
+    conn.requests.is_empty()
         && !conn.account.has_untaken()
         && conn.undecided == 0
         && conn.inflow.is_none()
         && conn.queue.is_empty()
-        && conn.one_sided.is_settled()
+}
+
+fn is_unused(conn: &Connection) -> bool {
+    conn.channels.is_empty() && has_no_work(conn) && conn.one_sided.is_settled()
 }
 
 fn end(cx: &mut Cx, id: ConnId) {
@@ -123,11 +126,23 @@ fn propose(cx: &mut Cx, id: ConnId) -> Option<Tally> {
     let conn = cx.conns.get(id).filter(|conn| is_unused(conn))?;
     let tally @ Tally { made, closes_sent, closes_heard } = Tally { made: conn.next_channel, ..conn.tally };
     send::post_now(cx, id, Message::Disconnect { made, closes_sent, closes_heard }).then_some(())?;
-    let conn = cx.conns.get_mut(id)?;
-    (conn.disconnect, conn.queue.is_paused) = (Disconnect::Proposed(tally), true);
+    pause(cx, id, Disconnect::Proposed(tally));
+    Some(tally)
+}
+
+/// Sends nothing until the peer has replied.
+pub(super) fn pause(cx: &mut Cx, id: ConnId, state: Disconnect) {
+    let Some(conn) = cx.conns.get_mut(id) else { return };
+    (conn.disconnect, conn.queue.is_paused) = (state, true);
     conn.shut_gate();
     cx.await_peer(id);
-    Some(tally)
+}
+
+/// Undoes that.
+pub(super) fn resume(cx: &mut Cx, id: ConnId) {
+    let Some(conn) = cx.conns.get_mut(id).filter(|conn| conn.queue.is_paused) else { return };
+    (conn.disconnect, conn.queue.is_paused) = (Disconnect::NotDue, false);
+    cx.keep_sending(id, Urgency::Later);
 }
 
 pub(crate) fn on_proposal(cx: &mut Cx, id: ConnId, theirs: Tally) -> Result<()> {
@@ -137,26 +152,36 @@ pub(crate) fn on_proposal(cx: &mut Cx, id: ConnId, theirs: Tally) -> Result<()> 
     let ours = match conn.disconnect {
         Disconnect::Proposed(ours) => Some(ours),
         Disconnect::Agreed => return Ok(()),
+        // It has crossed our question whether to suspend, and each is the other's refusal.
+        Disconnect::Asking => {
+            on_stay(cx, id, false);
+            return Ok(());
+        }
         _ if agree(conn.tally, theirs) && !conn.is_private => propose(cx, id),
         _ => None,
     };
     match ours {
         Some(ours) if agree(ours, theirs) => return as_agreed(cx, id, ours.made.min(theirs.made)),
-        Some(_) => on_stay(cx, id),
-        None => send::post(cx, id, Message::Stay {}),
+        Some(_) => resume(cx, id),
+        None => send::post(cx, id, Message::Stay { is_needed: false }),
     }
     note_less_use(cx, id);
     Ok(())
 }
 
-pub(crate) fn on_stay(cx: &mut Cx, id: ConnId) {
-    let Some(conn) = cx.conns.get_mut(id).filter(|conn| conn.queue.is_paused) else { return };
-    (conn.disconnect, conn.queue.is_paused) = (Disconnect::NotDue, false);
-    cx.keep_sending(id, Urgency::Later);
+pub(crate) fn on_stay(cx: &mut Cx, id: ConnId, is_needed: bool) {
+    let Some(conn) = cx.conns.get_mut(id) else { return };
+    conn.is_needed_by_peer = is_needed;
+    let was_suspending = matches!(conn.disconnect, Disconnect::Asking | Disconnect::Willing);
+    resume(cx, id);
+    // An endpoint may have been closed meanwhile.
+    if was_suspending {
+        note_less_use(cx, id);
+    }
 }
 
 /// Both sides have made and closed `common` endpoints, and number the rest from zero again.
-fn as_agreed(cx: &mut Cx, id: ConnId, common: Channel) -> Result<()> {
+pub(super) fn as_agreed(cx: &mut Cx, id: ConnId, common: Channel) -> Result<()> {
     let conn = cx.conns.get_mut(id).ok_or(Status::NotConnected)?;
     let (lead, is_needed) =
         (conn.next_channel.less(common), !conn.channels.is_empty() || !conn.queue.operations.is_empty());
@@ -190,8 +215,10 @@ fn move_endpoints(cx: &mut Cx, from: ConnId, to: ConnId, common: Channel) -> Res
     let (queued, unfinished) = (mem::take(&mut old.queue.operations), mem::take(&mut old.unfinished));
     let conn = cx.conns.get_mut(to).ok_or(Status::NotConnected)?;
     (conn.address, conn.unfinished, conn.queue.operations) = (address, unfinished, queued);
+    let mut is_wanted = !conn.queue.operations.is_empty();
     for (channel, ep) in channels {
         let Some(endpoint) = cx.endpoints.get_mut(ep) else { continue };
+        is_wanted |= endpoint.needs_connection();
         (endpoint.conn, endpoint.channel, endpoint.unconfirmed) = (to, channel.less(common), 0);
         endpoint.listed_as = endpoint.channel;
         conn.channels.insert(endpoint.channel, ep);
@@ -207,7 +234,9 @@ fn move_endpoints(cx: &mut Cx, from: ConnId, to: ConnId, common: Channel) -> Res
             }
         }
     }
-    cx.dial(to);
+    if is_wanted {
+        cx.dial(to);
+    }
     note_less_use(cx, to);
     send::note_unfenced(cx, to);
     Ok(())

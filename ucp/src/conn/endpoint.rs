@@ -112,6 +112,8 @@ pub(crate) struct Endpoint {
     pub handles_errors: bool,
     /// False while it exists only because the peer's endpoint has sent something that needs it.
     pub is_claimed: bool,
+    /// Whether its stream has been read, or has brought bytes.
+    pub has_stream: bool,
     /// Why no more of its stream will come.
     pub stream_end: Option<Error>,
     /// The first send of its stream that has been cancelled. No later one may follow.
@@ -136,6 +138,11 @@ impl Endpoint {
     /// Whether the program has it, and has not asked to hear of its failure.
     pub fn is_trusting(&self) -> bool {
         self.is_claimed && !self.handles_errors && self.closing.is_none()
+    }
+
+    /// Whether it must hear of its peer's death or close as that happens.
+    pub(super) fn needs_connection(&self) -> bool {
+        self.handles_errors || self.has_stream
     }
 
     pub fn is_abandoned(&self) -> bool {

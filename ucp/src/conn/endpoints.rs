@@ -202,6 +202,7 @@ pub(crate) fn remove(cx: &mut Cx, ep: EndpointId) {
 pub(crate) fn on_closed(cx: &mut Cx, id: ConnId, closed: Range<Channel>) {
     let Some(conn) = cx.conns.get_mut(id) else { return };
     conn.tally.closes_heard += 1;
+    conn.is_needed_by_peer = false;
     conn.closed_channels.insert(closed.start.max(conn.next_channel)..closed.end);
     let numbers = closed.start.0..closed.end.0;
     let facing: Vec<_> = match numbers.len() <= conn.channels.len() {

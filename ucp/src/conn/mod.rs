@@ -29,6 +29,7 @@ pub(crate) mod rdma;
 pub(crate) mod replies;
 pub(crate) mod send;
 pub(crate) mod stripes;
+pub(crate) mod suspend;
 
 pub(crate) use self::connection::{Connection, Count, Tally, Wants};
 pub(crate) use self::cx::Cx;

@@ -164,6 +164,11 @@ impl Budget {
         self.configured
     }
 
+    /// Whether the messages that wait take all that is allowed.
+    pub fn is_spent(&self) -> bool {
+        self.buffered >= self.limit
+    }
+
     pub fn open(&mut self, account: &Account) {
         self.granted += account.granted;
         self.floors += FLOOR;

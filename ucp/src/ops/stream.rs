@@ -115,9 +115,20 @@ impl Streams {
         Ok(self.all.entry(ep).or_default())
     }
 
+    /// The same for what may be its first use, after which its connection is never given up.
+    fn open(&mut self, cx: &mut Cx, ep: EndpointId) -> Result<&mut Stream> {
+        self.all.try_reserve(1)?;
+        Ok(self.all.entry(ep).or_insert_with(|| {
+            if let Some(endpoint) = cx.endpoints.get_mut(ep) {
+                endpoint.has_stream = true;
+            }
+            Stream::default()
+        }))
+    }
+
     pub fn append(&mut self, cx: &mut Cx, ep: EndpointId, mut part: Bytes<'_>) -> Result<()> {
         let Ok(conn) = cx.endpoint(ep).map(|endpoint| endpoint.conn) else { return Ok(()) };
-        let stream = self.of(ep)?;
+        let stream = self.open(cx, ep)?;
         while !part.is_empty() && !stream.has_gap {
             let Some((id, reader)) = first_reader(cx, ep) else {
                 let mut block = cx.waiting_room(part.len(), ON_HEAP)?;
@@ -170,7 +181,7 @@ impl Streams {
         cx.dial(conn);
         into.prepare(into.len())?;
         into.keep_partial();
-        let unread = self.of(ep)?.unread;
+        let unread = self.open(cx, ep)?.unread;
         let (id, reader) =
             cx.requests.add(user_data, Op::StreamReceive { granule: granule.max(1) }, into, (conn, ep))?;
         (reader.stage, reader.length) = (Stage::Arriving { synchronous: None }, 0);

@@ -23,7 +23,7 @@ const BUSY: &str = "<the worker is inside a long call>";
 
 type Count = fn(&Driver) -> u64;
 
-const COUNTS: [(&str, Count); 8] = [
+const COUNTS: [(&str, Count); 9] = [
     ("progress_calls", |driver| driver.state.cx.signals.progress_calls()),
     ("num_all_eps", |driver| driver.state.cx.endpoints.len() as u64),
     ("counters/ep_creations", |driver| driver.state.cx.counters.endpoints_created),
@@ -31,6 +31,7 @@ const COUNTS: [(&str, Count); 8] = [
     ("counters/ep_closures", |driver| driver.state.cx.counters.endpoints_closed),
     ("counters/ep_failures", |driver| driver.state.cx.counters.endpoints_failed),
     ("counters/takeovers", |driver| driver.takeovers),
+    ("counters/suspended_connections", |driver| driver.state.cx.counters.connections_suspended),
     ("counters/stray_connections", |driver| driver.wireup.strays()),
 ];
 

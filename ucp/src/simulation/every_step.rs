@@ -116,6 +116,25 @@ const HUNG_UP: Program = ("closed at both ends", |world, len| {
     world.run_long();
 });
 
+/// A message waits at the peer as the connection is given up, and each side then uses it again.
+const SUSPENDED: Program = ("given up while idle", |world, len| {
+    let is_plain = world.faults.is_empty() && world.is_unharmed();
+    world.send(OUT, SHORT, Standard);
+    world.put(OUT, 0, len, Form::Single);
+    world.flush(OUT, false);
+    for way in [OUT, BACK] {
+        world.run();
+        world.suffer(Fault::Suspend(way));
+        world.run();
+        world.receive(way, len);
+        world.send(way.back(), len, Standard);
+        world.get(OUT, 0, len, Form::Single);
+        world.run();
+        world.receive(way.back(), SHORT);
+    }
+    assert!(!is_plain || [0, 1].map(|worker| world.suspended(worker)) == [2, 2]);
+});
+
 const MESSAGES: &[Program] = &[EXPECTED, UNEXPECTED, FLUSHED, SYNCHRONOUS, FREED, ACTIVE];
 
 /// Narrow lanes give a transfer the most steps, and so get the most faults.
@@ -125,7 +144,8 @@ fn faults(setup: &Setup, program: &str, is_narrow: bool) -> Vec<Fault> {
         return faults;
     }
     faults.extend([Fault::Full(BACK), Fault::Delay(OUT), Fault::Cancel(OUT), Fault::Cancel(BACK)]);
-    if program == HUNG_UP.0 {
+    faults.extend([Fault::Suspend(OUT), Fault::Suspend(BACK)]);
+    if [HUNG_UP.0, SUSPENDED.0].contains(&program) {
         faults.extend([Fault::SendMore(OUT), Fault::SendMore(BACK)]);
     }
     if setup.specs.iter().any(|spec| spec.attr.read_peer.is_some()) {
@@ -379,6 +399,14 @@ fn one_sided_by_cma_in_batches() {
     let (setup, proof) = (Setup::with_cma_on_registered_memory, || by("cma", "cma", |all| all.cma_write));
     sweep(setup(), 20_000, &[SHORT_LISTS], proof());
     sweep(setup().with("RMA_RELAXED_ORDER", "y"), 20_000, &[SINGLES], proof());
+}
+
+#[test]
+fn an_idle_connection_is_given_up_and_comes_back() {
+    sweep(eager(Spec::tcp()), 600, &[SUSPENDED], by("copy", "tcp", |all| all.copy));
+    let proof = by("cma", "cma", |all| all.cma_write);
+    sweep(Setup::with_cma_on_registered_memory(), 40_000, &[SUSPENDED], proof);
+    sweep(rendezvous([verbs()], "get"), 3000, &[SUSPENDED], by("rendezvous-rdma", "verbs", |all| all.read));
 }
 
 #[test]

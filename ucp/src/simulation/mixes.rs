@@ -32,7 +32,7 @@ fn act(world: &mut World, random: &mut Rng) {
     world.layout =
         pick(random, &[Layout::Whole, Layout::Whole, Layout::Whole, Layout::Pieces, Layout::WithMemh]);
     let form = pick(random, &[Form::Single, Form::Single, Form::List, Form::WithData]);
-    match random.usize(..222) {
+    match random.usize(..232) {
         0..58 => _ = world.turn(worker),
         58..70 => world.disown_last(),
         70..74 => world.run(),
@@ -64,6 +64,7 @@ fn act(world: &mut World, random: &mut Rng) {
             let rail = random.usize(..2);
             world.suffer(pick(random, &[Fault::Reroute(way, rail), Fault::Return(way, rail)]))
         }
+        220..230 => world.suffer(Fault::Suspend(way)),
         // These last, so they are rare.
         _ if random.u8(..3) > 0 => {}
         _ => world.suffer(pick(

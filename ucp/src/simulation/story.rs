@@ -16,6 +16,8 @@ pub enum Fault {
     /// This rail loses its link and its traffic takes another way, or it has the link again.
     Reroute(Way, usize),
     Return(Way, usize),
+    /// The worker is short of descriptors, and asks to give up this connection.
+    Suspend(Way),
     RefuseCopies(Way),
     RefusePins,
     /// Of every open request.

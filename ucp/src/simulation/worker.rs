@@ -200,9 +200,13 @@ impl Worker {
         assert!(!self.state.is_copying(), "a copy is left");
         assert!(!matching.has_messages(), "a message is left");
         assert_eq!(cx.budget.buffered, 0, "a part of the budget is still charged");
+        let is_unused = |conn: &Connection| conn.link.is_none() && conn.queue.operations.is_empty();
         for (_, conn) in cx.conns.iter() {
             assert!(conn.link.as_ref().is_none_or(|link| !link.has_open_offers()), "a claim word is left");
-            assert!(conn.error().is_some() || conn.gate().is_clear, "a send queue is not empty");
+            assert!(
+                conn.error().is_some() || conn.gate().is_clear || is_unused(conn),
+                "a send queue is not empty"
+            );
         }
     }
 

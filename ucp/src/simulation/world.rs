@@ -13,7 +13,7 @@ use super::setup::Setup;
 use super::story::{Entry, Fault, Story};
 use super::worker::{Event, Worker};
 use crate::access::{Access, Atomic, AtomicOp, AtomicWidth, Bounds, Notice, RemoteAccess};
-use crate::conn::{self, endpoints};
+use crate::conn::{self, endpoints, suspend};
 use crate::datatype::Buffer;
 use crate::ops::am::{self, AmBody, Announced};
 use crate::ops::blocks::{self, Direction};
@@ -110,8 +110,8 @@ impl World {
             if way.0 < way.1 {
                 world.connect(way);
             }
-            let (conn, cx) = (world.sides[&way].conn, &mut world.workers[way.0].state.cx);
-            let ep = endpoints::claim(cx, conn, EndpointOptions::default()).unwrap();
+            let (address, cx) = (world.workers[way.1].address(), &mut world.workers[way.0].state.cx);
+            let ep = endpoints::connect(cx, &address, EndpointOptions::default()).unwrap();
             world.side(way).endpoint = Some(ep);
         }
         world
@@ -201,6 +201,10 @@ impl World {
             Fault::CutLastLane(way) => self.side(way).lanes[1..].last().into_iter().for_each(sim::Lane::cut),
             Fault::Reroute(way, rail) => self.reroute(way, rail, true),
             Fault::Return(way, rail) => self.reroute(way, rail, false),
+            Fault::Suspend(way) => {
+                suspend::ask(&mut self.workers[way.0].state.cx, self.sides[&way].conn);
+                self.workers[way.0].settle();
+            }
             Fault::RefuseCopies(way) => self.set(way, |lane| lane.refuses_copies = true),
             Fault::RefusePins => {
                 self.network.lanes().iter().for_each(|it| self.network.refuse_pins(&it.name(), true))
@@ -631,6 +635,28 @@ impl World {
             .collect()
     }
 
+    /// Whether no fault has come yet.
+    pub fn is_unharmed(&self) -> bool {
+        !self.story.1.iter().any(|(_, entry)| matches!(entry, Entry::Suffers(_)))
+    }
+
+    /// How many connections a worker has given up.
+    pub fn suspended(&self, worker: usize) -> u64 {
+        self.workers[worker].state.cx.counters.connections_suspended
+    }
+
+    /// An endpoint whose connection has been given up hears of a cut only as it is next used.
+    fn redial_across_cuts(&mut self) {
+        for (way, side) in self.sides.iter().filter(|(way, _)| self.model.cut.contains(way)) {
+            let worker = &mut self.workers[way.0];
+            let cx = &mut worker.state.cx;
+            if let Some(conn) = side.endpoint.and_then(|ep| Some(cx.endpoints.get(ep)?.conn)) {
+                cx.dial(conn);
+                worker.settle();
+            }
+        }
+    }
+
     /// The memory that a worker's unreceived messages take.
     pub fn buffered(&self, worker: usize) -> usize {
         self.workers[worker].state.cx.budget.buffered
@@ -713,6 +739,10 @@ impl World {
         self.faults.clear();
         self.layout = Layout::Whole;
         self.drain();
+        if (0..self.workers.len()).any(|worker| self.suspended(worker) > 0) {
+            self.redial_across_cuts();
+            self.drain();
+        }
         for (way, side) in &self.sides {
             let is_cut = self.model.cut.contains(way);
             assert!(

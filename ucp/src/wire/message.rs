@@ -110,10 +110,14 @@ messages! {
     41 StreamCut { channel: Channel }
     /// Proposes to end a connection that has no endpoints, or agrees to.
     42 Disconnect { made: Channel, closes_sent: u64, closes_heard: u64 }
-    /// Refuses that.
-    43 Stay { }
+    /// Refuses that, or to suspend. If it `is_needed`, it is no use to ask again until an endpoint has been closed.
+    43 Stay { is_needed: bool }
     /// The connection is about to end, on purpose. So many one-sided messages have taken effect.
     44 Goodbye { applied: u64 }
+    /// Asks to give up an idle connection whose endpoints stay open; agrees to that; and does it.
+    45 AskSuspend { }
+    46 MaySuspend { }
+    47 Suspend { }
 
     /// Asks for leave to copy to and from a region with no message. Answered by `Gate`.
     50 AskGate { region: RegionId }
@@ -187,7 +191,7 @@ impl Message {
                 | Helped {}
                 | Ack { .. }
                 | Finished { .. }
-                | Stay {}
+                | Stay { .. }
                 | Goodbye { .. }
                 | Credit { .. }
                 | Refusal { .. }

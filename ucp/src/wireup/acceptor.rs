@@ -14,6 +14,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::handshakes::{Handshakes, Step};
 use super::routes::MAX_LINKS;
+use super::shortage::Relief;
 use super::{descriptors, frame, ports};
 use crate::collections::{Id, Slab};
 use crate::conn::Cx;
@@ -200,7 +201,7 @@ impl Acceptor {
     }
 
     /// Lets in some of those who are waiting at a socket, but leaves the descriptors that finish their handshakes.
-    pub fn accept(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, token: Token) {
+    pub fn accept(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, token: Token, relief: Relief) {
         let Some((id, is_public)) = self.sockets.at(token.0 as u32).map(|(id, it)| (id, it.is_public)) else {
             return;
         };
@@ -208,14 +209,14 @@ impl Acceptor {
         let wanted = MAX_UNIDENTIFIED.saturating_sub(handshakes.unidentified().len()).clamp(1, BATCH);
         let room = descriptors::count_free(headroom + wanted).saturating_sub(headroom);
         if room == 0 {
-            return self.keep_waiting(cx, handshakes, id, Errno::MFILE.into());
+            return self.keep_waiting(cx, handshakes, id, (Errno::MFILE.into(), relief));
         }
         for _ in 0..room {
             let Some(listening) = self.sockets.get_mut(id) else { return };
             let control = match listening.accept() {
                 Ok(Some(control)) => Arc::new(control),
                 Ok(None) => return,
-                Err(error) => return self.keep_waiting(cx, handshakes, id, error),
+                Err(error) => return self.keep_waiting(cx, handshakes, id, (error, relief)),
             };
             listening.starved_since = None;
             let begun = handshakes.begin(
@@ -228,14 +229,20 @@ impl Acceptor {
     }
 
     /// Pauses a socket. A peer that has our address waits on, but a listener's client is refused at last.
-    fn keep_waiting(&mut self, cx: &mut Cx, handshakes: &mut Handshakes, id: ListenerId, cause: io::Error) {
+    fn keep_waiting(
+        &mut self,
+        cx: &mut Cx,
+        handshakes: &mut Handshakes,
+        id: ListenerId,
+        (cause, relief): (io::Error, Relief),
+    ) {
         let Some(listening) = self.sockets.get_mut(id) else { return };
         let (now, error) = (Instant::now(), Error::os("accept a connection", cause));
-        if !std::mem::replace(&mut listening.has_complained, true) {
-            rucx_ucs::warn!("peers are kept waiting: {error}");
-        }
         let is_starved =
             now - *listening.starved_since.get_or_insert(now) >= STARVATION.min(cx.tuning().connect_timeout);
+        if (is_starved || relief != Relief::Soon) && !std::mem::replace(&mut listening.has_complained, true) {
+            rucx_ucs::warn!("peers are kept waiting: {error}");
+        }
         if is_starved && listening.is_public && listening.turn_away(&error) {
             return;
         }

@@ -13,6 +13,7 @@ use super::frame::{self, Frame, Hello, LinkId, NamedOffer, RailOffer, Reader};
 use super::handshakes::{Handshakes, Step};
 use super::pairing::{History, Pairing};
 use super::routes::{Route, Site, Via};
+use super::shortage::{Outlook, Relief, Shortage};
 use super::trial::Trial;
 use super::{acceptor, descriptors, fallback, lanes, ports};
 use crate::conn::{Cx, Lane};
@@ -51,6 +52,8 @@ struct Dial {
     pause: Duration,
     /// The sum of the pauses that trouble has cost. A clock would also count the time that either end stood still.
     waited: Duration,
+    /// How many connections the worker had given up by the last pause.
+    suspended: u64,
 }
 
 /// Starts to connect. `Status::Busy` means that a Unix socket's backlog is full.
@@ -82,6 +85,7 @@ fn connect_error(error: io::Error) -> Error {
 pub(crate) struct Connector {
     pub site: Site,
     pub handshakes: Handshakes,
+    pub shortage: Shortage,
     dials: HashMap<ConnId, Dial>,
     history: History,
     /// When each dial that is waiting goes on.
@@ -93,6 +97,7 @@ impl Connector {
         Connector {
             site,
             handshakes,
+            shortage: Shortage::default(),
             dials: HashMap::new(),
             history: History::default(),
             resumptions: BTreeSet::new(),
@@ -101,6 +106,11 @@ impl Connector {
 
     pub fn is_dialling(&self, peer: ConnId) -> bool {
         self.dials.contains_key(&peer) || self.handshakes.with(peer).next().is_some()
+    }
+
+    /// Has idle connections given up, if descriptors are short.
+    pub fn make_room(&mut self, cx: &mut Cx) -> Outlook {
+        self.shortage.make_room(cx, &self.handshakes)
     }
 
     /// Ends all attempts to connect to a peer.
@@ -174,6 +184,7 @@ impl Connector {
             resume_at: None,
             pause,
             waited,
+            suspended: cx.counters.connections_suspended,
         };
         self.dials.insert(id, dial);
         self.try_next_route(cx, id);
@@ -213,7 +224,11 @@ impl Connector {
     }
 
     fn open_route(&mut self, cx: &mut Cx, id: ConnId, route: Route) -> Result<()> {
+        let is_deferred = route.via != Via::Call && self.make_room(cx).defers_dials();
         let dial = self.dials.get(&id).ok_or(Status::NotConnected)?;
+        if is_deferred && dial.waited < cx.tuning().connect_timeout {
+            return Err(Status::NoResource.because("idle connections have yet to free their descriptors"));
+        }
         let open = |to: io::Result<SockAddr>| {
             let opened = to.and_then(|to| Ok((Control::new(acceptor::socket(to.domain())?), to)));
             let (control, to) = opened.map_err(|error| Error::os("open a socket", error))?;
@@ -468,8 +483,14 @@ impl Connector {
 
     /// False if the route will be tried again shortly.
     fn note_failed_route(&mut self, cx: &mut Cx, id: ConnId, route: Route, error: Error) -> bool {
+        let may_pass = error.status() == Status::ExceedsLimit && self.make_room(cx).relief != Relief::Never;
         let Some(dial) = self.dials.get_mut(&id) else { return false };
         dial.attempts -= 1;
+        // It may be one of thousands that take their turns at the descriptors.
+        let suspended = cx.counters.connections_suspended;
+        if std::mem::replace(&mut dial.suspended, suspended) != suspended {
+            dial.waited = Duration::ZERO;
+        }
         // A peer whose own dial has crossed ours turns us away for as long as it is trying its rails.
         let is_on_trial = self.handshakes.with(id).any(|(_, step)| matches!(step, Step::Answered { .. }));
         let (is_patient, is_unix) = (dial.waited < cx.tuning().connect_timeout, route.via == Via::Unix);
@@ -481,6 +502,7 @@ impl Connector {
                 Some(Route { lends: !route.lends, ..route })
             }
             Status::NoResource if is_patient => Some(route),
+            Status::ExceedsLimit if is_patient && may_pass => Some(route),
             // A live peer hangs up if we were too slow for it, or if it had no room for our descriptors.
             Status::ConnectionReset if is_patient && (is_unix || !route.was_retried) => {
                 Some(Route { was_retried: true, ..route })

@@ -299,6 +299,11 @@ impl Handshakes {
         range.filter_map(|&(_, id)| Some((id, &self.get(id)?.step)))
     }
 
+    /// The connections that they are for.
+    pub fn peers(&self) -> impl Iterator<Item = ConnId> {
+        self.by_peer.iter().map(|&(peer, _)| peer)
+    }
+
     /// The oldest first.
     pub fn unidentified(&self) -> impl ExactSizeIterator<Item = HandshakeId> {
         self.unidentified.iter().map(|&(_, id)| id)

@@ -133,6 +133,9 @@ impl Wireup {
                 _ = (!conn.is_private).then(|| self.connector.dial(cx, id))
             }
             _ => {
+                if cx.link(id).is_some() {
+                    self.connector.shortage.note_connected(cx, id);
+                }
                 self.connector.abandon(cx, id);
                 // A descriptor has come free, or is about to.
                 self.acceptor.resume();
@@ -143,7 +146,10 @@ impl Wireup {
     pub fn on_ready(&mut self, cx: &mut Cx, event: Ready) {
         let handshakes = &mut self.connector.handshakes;
         match event.source {
-            ACCEPTOR => self.acceptor.accept(cx, handshakes, event.token),
+            ACCEPTOR => {
+                let relief = self.connector.make_room(cx).relief;
+                self.acceptor.accept(cx, &mut self.connector.handshakes, event.token, relief)
+            }
             HANDSHAKES => handshakes.begun.extend(handshakes.named_by(event.token)),
             _ => self.on_timer(cx),
         }

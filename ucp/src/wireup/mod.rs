@@ -24,6 +24,7 @@ mod machine;
 mod pairing;
 mod ports;
 mod routes;
+mod shortage;
 mod trial;
 
 pub use self::listener::ConnectionRequest;

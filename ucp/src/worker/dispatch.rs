@@ -5,7 +5,7 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::{Bytes, BytesMut, Header};
 
 use super::arrival::Arrival;
-use crate::conn::{Cx, Inflow, Payload, Sink, Tally, disconnect, ending, endpoints, flow, send};
+use crate::conn::{Cx, Inflow, Payload, Sink, Tally, disconnect, ending, endpoints, flow, send, suspend};
 use crate::matching::{Body, Matching};
 use crate::memory::Memory;
 use crate::ops::settle::settle;
@@ -189,7 +189,8 @@ fn act(state: &mut State, conn: ConnId, message: Message, payload: Payload<'_>) 
         Disconnect { made, closes_sent, closes_heard } => {
             disconnect::on_proposal(cx, conn, Tally { made, closes_sent, closes_heard })?
         }
-        Stay {} => disconnect::on_stay(cx, conn),
+        Stay { is_needed } => disconnect::on_stay(cx, conn, is_needed),
+        AskSuspend {} | MaySuspend {} | Suspend {} => suspend::on_message(cx, conn, message)?,
         Goodbye { applied } => disconnect::on_goodbye(cx, conn, applied),
         _ => match (state.protocols.on_message(cx, conn, message, payload)?, message) {
             // These mean the same whichever protocol has seen them.
