@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::sync::PoisonError;
+// The loom models compile `turns` with another one under this name.
+pub(crate) use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use parking_lot::RawThreadId;

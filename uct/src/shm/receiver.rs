@@ -157,6 +157,12 @@ impl Receiver {
         })
     }
 
+    /// Starts the trips of the next `cells`.
+    #[inline(always)]
+    pub fn prefetch(&self, cells: usize) {
+        self.consumer.fetch_ahead(&*self.channel, cells);
+    }
+
     /// True only if the ring is empty.
     #[inline(always)]
     pub fn has_caught_up(&self) -> bool {
@@ -174,7 +180,9 @@ impl Receiver {
             (count, _) = self.take_shorts(out);
         }
         self.end_run();
-        for packet in &mut out[count..] {
+        loop {
+            count += self.take_inline(&mut out[count..]);
+            let Some(packet) = out.get_mut(count) else { break };
             let outcome = match self.consumer.next(&*self.channel) {
                 Ok(Some(record)) => self.read(record, packet),
                 Ok(None) => break,
@@ -189,22 +197,39 @@ impl Receiver {
                 break;
             }
         }
-        // A peer that had so much ready is well ahead, and no longer wants those lines.
         if is_stream && count == out.len() {
-            self.consumer
-                .fetch_ahead(&*self.channel, (self.consumer.unreleased() - before).min(RELEASE_BATCH));
+            self.fetch_batch(count, self.consumer.unreleased() - before);
         }
         count
+    }
+
+    /// Starts the trips of another batch like the last, which had `count` records in `cells`, if the peer has written
+    /// it. Otherwise that would take away the lines that the peer is about to write, and keep it from getting ahead.
+    #[inline(never)]
+    fn fetch_batch(&self, count: usize, cells: usize) {
+        let each = (cells / count.max(1)).max(1);
+        let cells = each * count.min(RELEASE_BATCH / each);
+        if self.consumer.is_written_after(&*self.channel, cells) {
+            self.prefetch(cells);
+        }
+    }
+
+    /// Takes the whole messages that come next and have a header of one word. It is apart, to keep all in registers.
+    #[inline(never)]
+    fn take_inline(&mut self, out: &mut [Packet]) -> usize {
+        let (channel, peer, bound) =
+            (&*self.channel, self.peer, if self.is_owed() { 0 } else { Label::SHORT_BOUND });
+        self.consumer.take_while(channel, bound, out, |packet, record| {
+            let label = Label(record.label);
+            let [word, rest @ ..] = channel.body(record.cell, record.cells) else { return false };
+            let data = BytesMut::of_words(rest).span().part(0, label.inline_len());
+            data.map(|data| packet.set_short(peer, label.kind(), word.load(Relaxed), data)).is_some()
+        })
     }
 
     #[inline(always)]
     fn read(&mut self, record: Record, packet: &mut Packet) -> Result<(), Corrupt> {
         let (label, body) = (Label(record.label), self.channel.body(record.cell, record.cells));
-        if let ([word, rest @ ..], true) = (body, label.is_short() && self.owed == 0) {
-            let data = BytesMut::of_words(rest).span().part(0, label.inline_len()).ok_or(Corrupt)?;
-            packet.set_short(self.peer, label.kind(), word.load(Relaxed), data);
-            return Ok(());
-        }
         let (words, rest) = body.split_at_checked(label.words()).ok_or(Corrupt)?;
         if label.continues() != (self.owed > 0) {
             return Err(Corrupt);

@@ -15,6 +15,11 @@ pub(super) const MAX_INLINE: usize = MAX_SHORT;
 /// The longest that, with a header of one word, fits in one cell.
 pub(super) const MAX_IN_CELL: usize = CELL - 16;
 
+/// How many cells such a message of any length takes, unpadded.
+pub(super) const fn inline_cells(length: usize) -> usize {
+    (CELL - MAX_IN_CELL + length).div_ceil(CELL)
+}
+
 /// Stands for the offset in the pool of a piece that follows in its record.
 pub(super) const IN_RECORD: usize = 0xffff_ffff;
 
@@ -42,6 +47,9 @@ impl Label {
 
     /// Any label below this is that of a whole message in one cell, whose header has one word.
     pub const IN_CELL_BOUND: u32 = (MAX_IN_CELL as u32 + 1) << Label::LENGTH_SHIFT;
+
+    /// The same for such a message of any length.
+    pub const SHORT_BOUND: u32 = 1 << Label::COUNT_SHIFT;
 
     /// The label of a later piece.
     pub const MORE: Label = Label(Label::inline(0, 0, 0).0 | Label::STAGED | Label::CONTINUES);
@@ -87,12 +95,6 @@ impl Label {
     #[inline(always)]
     pub fn inline_len(self) -> usize {
         ((self.0 % (1 << Label::COUNT_SHIFT)) >> Label::LENGTH_SHIFT) as usize
-    }
-
-    /// Whether it is inline, with a header of one word.
-    #[inline(always)]
-    pub fn is_short(self) -> bool {
-        self.0 < 1 << Label::COUNT_SHIFT
     }
 
     #[inline(always)]

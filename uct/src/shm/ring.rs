@@ -215,7 +215,9 @@ impl Producer {
     /// The lines of a long record travel together anyway, and the next one's would only delay them.
     #[inline(always)]
     pub fn claim_ahead<L: Cells>(&mut self, ring: &L, cells: usize) {
-        if cells <= LONGEST_CLAIMED && self.claimed < self.head.position() + (cells + WATCHED) as u64 {
+        // Records of several lines would use up the claim while the next is still on its way.
+        let lead = cells + WATCHED + if cells > WATCHED { L::COUNT / 18 } else { 0 };
+        if cells <= LONGEST_CLAIMED && self.claimed < self.head.position() + lead as u64 {
             self.claim_batch(ring, cells);
         }
     }
@@ -236,6 +238,13 @@ impl Producer {
         } else {
             claim_lines(ring, first..end, record > WATCHED);
         }
+    }
+
+    /// Starts the trips of the next `cells`.
+    #[inline(always)]
+    pub fn fetch_ahead<L: Cells>(&self, ring: &L, cells: usize) {
+        ring.prefetch_write(self.head.cell);
+        each_line::<L>(self.head.cell + 2..self.head.cell + cells, |cell| ring.prefetch_write(cell));
     }
 
     /// The cell that the consumer watches once it has caught up.
@@ -379,6 +388,33 @@ impl Consumer {
         (next.cell - std::mem::replace(&mut self.next.cell, next.cell), miss)
     }
 
+    /// Takes a record of any length for each of `places`, while the next has a label below `bound`, lies in this lap, and
+    /// is one that `fill` accepts. Says how many. Whatever else comes is left for `next`, a corrupt record too.
+    #[inline(always)]
+    pub fn take_while<L: Cells, T>(
+        &mut self,
+        ring: &L,
+        bound: u32,
+        places: &mut [T],
+        fill: impl Fn(&mut T, Record) -> bool,
+    ) -> usize {
+        let (mut cell, stamp, mut taken) = (self.next.cell, self.next.stamp ^ ONE_CELL, 0);
+        while let (Some(place), true) = (places.get_mut(taken), cell < L::COUNT) {
+            let word = ring.first_word(cell).load(Acquire) ^ stamp;
+            // A flag or a lap that differs makes one of the two too large.
+            let (cells, label) = ((word >> CELLS_SHIFT) as usize, word % ONE_CELL);
+            let is_plain =
+                label < bound.into() && (1..=(L::COUNT - cell).min(u8::MAX.into())).contains(&cells);
+            if !(is_plain && fill(place, Record { cell, cells, label: label as u32 })) {
+                break;
+            }
+            fetch_rest(ring, cell, cells);
+            (cell, taken) = (cell + cells, taken + 1);
+        }
+        self.extra_cells += (cell - std::mem::replace(&mut self.next.cell, cell) - taken) as u64;
+        taken
+    }
+
     /// How many records have been taken.
     #[inline(always)]
     pub fn count(&self) -> u64 {
@@ -397,8 +433,7 @@ impl Consumer {
             self.next.cell += cells;
             self.extra_cells += (cells - usize::from(!wraps)) as u64;
             if !wraps {
-                // Its other lines then travel together, and while it is being matched.
-                ((cell | 1) + 1..cell + cells).step_by(2).for_each(|cell| ring.prefetch_read(cell));
+                fetch_rest(ring, cell, cells);
                 return Ok(Some(Record { cell, cells, label: word as u32 }));
             }
         }
@@ -409,6 +444,14 @@ impl Consumer {
     #[inline(always)]
     pub fn fetch_ahead<L: Cells>(&self, ring: &L, cells: usize) {
         each_line::<L>(self.next.cell..self.next.cell + cells, |cell| ring.prefetch_read(cell));
+    }
+
+    /// Whether a record seems to begin so many `cells`, less than a lap, after the next. It is only a hint.
+    #[inline(always)]
+    pub fn is_written_after<L: Cells>(&self, ring: &L, cells: usize) -> bool {
+        let (lap, cell) = ((self.next.cell + cells) / L::COUNT, (self.next.cell + cells) % L::COUNT);
+        let stamp = WRITTEN | (self.next.stamp + lap as u64 * LAP) & LAP_MASK;
+        ring.first_word(cell).load(Relaxed) & (WRITTEN | LAP_MASK) == stamp
     }
 
     /// How many cells have been taken but not released.
@@ -426,6 +469,16 @@ impl Consumer {
 
     pub fn released(&self) -> Position {
         Position(self.released)
+    }
+}
+
+/// Has the other lines of a record travel together, and while it is being matched.
+#[inline(always)]
+fn fetch_rest<L: Cells>(ring: &L, cell: usize, cells: usize) {
+    // Most have no more than two, for which a loop costs too much.
+    ring.prefetch_read(cell + cells - 1);
+    if cells > 4 {
+        (cell + 2..cell + cells - 2).step_by(2).for_each(|cell| ring.prefetch_read(cell));
     }
 }
 
@@ -494,7 +547,16 @@ mod tests {
                         }
                         None => prop_assert!(!model.is_empty() || consumer.unreleased() > 0),
                     },
-                    5 => prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front())),
+                    5 => {
+                        let mut run = [None; 2];
+                        let keep = |place: &mut _, record: Record| {
+                            *place = Some(record);
+                            record.cells != 3
+                        };
+                        let count = consumer.take_while(&ring, u32::MAX, &mut run[..label as usize % 3], keep);
+                        prop_assert!(run[..count].iter().all(|record| *record == model.pop_front()));
+                        prop_assert_eq!(consumer.next(&ring), Ok(model.pop_front()));
+                    }
                     6 => {
                         let taken = match consumer.take_in_run(&ring, u32::MAX) {
                             Err(Miss::OutOfRun) => consumer.next(&ring).unwrap(),
@@ -516,6 +578,7 @@ mod tests {
     fn a_record_past_the_end_is_corrupt() {
         let ring = Small::default();
         ring.0[0].store(WRITTEN | 13 << CELLS_SHIFT, Relaxed);
+        assert_eq!(Consumer::default().take_while(&ring, u32::MAX, &mut [()], |_, _| true), 0);
         assert_eq!(Consumer::default().next(&ring), Err(Corrupt));
     }
 }
