@@ -22,6 +22,8 @@
  *   strict     It refuses IBV_ACCESS_RELAXED_ORDERING, as an old library does.
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
  *   lag        No work request ends inside its post.
+ *   renumber   Once its link has been down, it has another LID. On RoCE, its address is then at index 2 of its table,
+ *              and a version 1 entry that reaches nobody has taken index 0.
  *   cut=N      Its link goes down after N work requests,
  *   flap=N     and comes back after N seconds,
  *   again=N    only to go down again after each N more.
@@ -72,7 +74,7 @@ static struct fabric {
     struct port {
         char down_file[96];
         int fabric;
-        bool is_roce, needs_header;
+        bool is_roce, needs_header, renumbers, is_renumbered;
         union ibv_gid gid;
         double down_until;
     } port[HOSTS * DEVICES];
@@ -220,13 +222,19 @@ static void enter_error(struct end *end) {
 static bool is_up(struct port *port) {
     char path[512];
     snprintf(path, sizeof path, "%s/%s", dir, port->down_file);
-    return card_clock() >= port->down_until && access(path, F_OK);
+    bool is_up = card_clock() >= port->down_until && access(path, F_OK);
+    if (!is_up && port->renumbers) port->is_renumbered = true;
+    return is_up;
 }
+
+static unsigned lid(struct port *port) { return port->is_roce ? 0 : port - fabric->port + 1 + 1000 * port->is_renumbered; }
+static int gid_index(struct port *port) { return port->is_roce && port->is_renumbered ? 2 : 0; }
 
 static bool leads_to(struct end *near, struct end *far) {
     struct port *to = &fabric->port[far->port];
     bool is_addressed = near->path.is_global ? !memcmp(&near->path.grh.dgid, &to->gid, sizeof to->gid) : !to->needs_header;
-    return is_addressed && (to->is_roce || near->path.dlid == far->port + 1) && &fabric->qp[near->peer] == far;
+    if (near->path.is_global && near->path.grh.sgid_index != gid_index(&fabric->port[near->port])) return false;
+    return is_addressed && (to->is_roce || near->path.dlid == lid(to)) && &fabric->qp[near->peer] == far;
 }
 
 /* Whether a packet would arrive, and its acknowledgement come back. */
@@ -462,7 +470,7 @@ static void add_device(char *words) {
     struct port *port = &fabric->port[device->port];
     snprintf(port->down_file, sizeof port->down_file, "down.%d.%s", host, listed->name);
     port->fabric = number(device, "fabric", 0), port->is_roce = word(device, "roce");
-    port->needs_header = port->is_roce || word(device, "grh");
+    port->needs_header = port->is_roce || word(device, "grh"), port->renumbers = word(device, "renumber");
     port->gid = port->is_roce ? (union ibv_gid){{[10] = 255, 255, 10, 0, number(device, "net", 0), device->port + 1}}
                               : (union ibv_gid){{0xfe, 0x80, [15] = device->port + 1}};
     publish(device, "device/local_cpulist", "", word(device, "cpus"));
@@ -533,15 +541,22 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
     struct port *port = &fabric->port[device->port];
     struct ibv_port_attr attr = {
         .state = is_up(port) && !word(device, "down") ? IBV_PORT_ACTIVE : IBV_PORT_DOWN, .max_mtu = IBV_MTU_4096,
-        .active_mtu = IBV_MTU_4096, .gid_tbl_len = 1, .max_msg_sz = 1 << 30, .pkey_tbl_len = 2,
-        .lid = port->is_roce ? 0 : device->port + 1, .active_width = 2, .active_speed = word(device, "slow") ? 32 : 128,
+        .active_mtu = IBV_MTU_4096, .gid_tbl_len = 3, .max_msg_sz = 1 << 30, .pkey_tbl_len = 2,
+        .lid = lid(port), .active_width = 2, .active_speed = word(device, "slow") ? 32 : 128,
         .link_layer = port->is_roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
         .flags = port->needs_header ? IBV_QPF_GRH_REQUIRED : 0};
     return memcpy(into, &attr, offsetof(struct ibv_port_attr, flags) + 1), 0;
 }
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {
-    return *gid = fabric->port[of(context)->port].gid, index ? -1 : 0;
+    struct device *device = of(context);
+    struct port *ours = &fabric->port[device->port];
+    if (gid_index(ours)) {
+        publish(device, "ports/1/gid_attrs/types/0", "", "IB/RoCE v1");
+        publish(device, "ports/1/gid_attrs/types/2", "", "RoCE v2");
+    }
+    *gid = !index || index == gid_index(ours) ? ours->gid : (union ibv_gid){0};
+    return index < 3 ? 0 : -1;
 }
 
 static uint16_t partition(struct device *device, int index) {

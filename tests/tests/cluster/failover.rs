@@ -58,6 +58,19 @@ fn traffic_moves_to_the_next_rail_then_to_tcp_and_back() {
 }
 
 #[test]
+fn a_rail_returns_though_its_port_has_another_gid_index_or_lid() {
+    for devices in ["mlx5_0,roce,renumber", "mlx5_0,renumber"] {
+        let cluster = watchful(devices);
+        let mut ranks = begin(&cluster);
+        cluster.raise("down.1.mlx5_0");
+        ranks[0].wait_for_output(LEFT);
+        cluster.lower("down.1.mlx5_0");
+        see_more(&cluster, &ranks, "0 mlx5_0 send", 200);
+        assert!(end(&cluster, ranks).contains(RETURNED));
+    }
+}
+
+#[test]
 fn a_job_ends_over_tcp_if_its_only_link_stays_down() {
     let cluster = hasty(["mlx5_0,cut=5", "mlx5_0"]);
     let [sender, _] = cluster.run("talk", 3);

@@ -39,7 +39,8 @@ pub struct Address {
 }
 
 impl Address {
-    pub fn ours(device: &Device, queue_pair: QpNumber, endpoint: Endpoint) -> Address {
+    /// The `lid` is the port's present one, since a subnet manager may give it another after a flap.
+    pub fn ours(device: &Device, lid: u16, queue_pair: QpNumber, endpoint: Endpoint) -> Address {
         use std::hash::{BuildHasher, RandomState};
         let (port, tuning) = (&device.port, &device.tuning);
         Address {
@@ -50,7 +51,7 @@ impl Address {
             endpoint: endpoint.0.into(),
             segment: (tuning.segment as u32).into(),
             window: tuning.window.into(),
-            lid: port.lid.into(),
+            lid: lid.into(),
             managed_port: 0.into(),
             partition: port.partition.0.into(),
             mtu: port.mtu as u8,

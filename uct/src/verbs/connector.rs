@@ -79,7 +79,8 @@ impl Connector {
     fn run(&self) {
         while let Some(Job { pair, ours, theirs, outcome }) = self.next() {
             let Some(outcome) = outcome.upgrade() else { continue };
-            let connected = pair.connect(&self.device, Route::between(&self.device, &ours, &theirs), &theirs);
+            let connected = Route::between(&self.device, &ours, &theirs)
+                .and_then(|route| pair.connect(&self.device, route, &theirs));
             *outcome.lock() = Some(connected.map(|()| pair));
             self.mailbox.call(ours.endpoint());
         }

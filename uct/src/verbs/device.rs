@@ -95,6 +95,11 @@ impl Device {
         format!("{}:{}", self.name, self.port.number)
     }
 
+    /// It asks the device, which is slow.
+    pub fn port_now(&self) -> Result<ibv_port_attr> {
+        self.context.port(self.port.number)
+    }
+
     /// All that a peer may be allowed to do.
     pub fn remote_access(&self) -> ibv_access_flags {
         let plain = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;

@@ -184,9 +184,13 @@ impl MemoryDomain for VerbsDomain {
         dir.dir("port", |dir| {
             dir.file("number", port.number);
             dir.file("link_layer", if port.is_roce { "RoCE" } else { "InfiniBand" });
-            dir.file("lid", port.lid);
+            let device = &self.adapter.device;
+            dir.file("lid", device.port_now().map_or(0, |now| now.lid));
             dir.file("gid", port.gid);
-            dir.file("gid_index", port.gid_index);
+            dir.file(
+                "gid_index",
+                port.gid_index(&device.context).map_or("none".into(), |index| index.to_string()),
+            );
             dir.file("partition", format_args!("{:#06x}", port.partition.0));
             dir.file("traffic_class", self.adapter.device.tuning.traffic_class.unwrap_or(port.traffic_class));
             dir.file("mtu", mtu_bytes(port.mtu));

@@ -22,9 +22,10 @@ const ROCE_TRAFFIC_CLASS: u8 = 106;
 pub struct Port {
     pub number: u8,
     pub is_roce: bool,
-    pub lid: u16,
     pub gid: Ipv6Addr,
-    pub gid_index: u8,
+    /// Where that was in the port's table at first. See [`Port::gid_index`].
+    first_gid_index: u8,
+    is_v2: bool,
     subnet_bits: Option<u8>,
     /// Whether every packet must have a routing header, as on a virtual function.
     pub needs_header: bool,
@@ -46,15 +47,13 @@ impl Port {
         let gid_at = |index: u8| context.gid(number, index).map(|gid| (index, gid));
         let is_roce = port.link_layer == ETHERNET;
         let read = |file: String| std::fs::read_to_string(context.sysfs.join(file)).unwrap_or_default();
-        let is_v2 = |index| read(format!("ports/{number}/gid_attrs/types/{index}")).trim() == "RoCE v2";
+        let is_v2 = |index| is_roce_v2(context, number, index) == Some(true);
         let (gid_index, gid) = match tuning.gid_index {
             Some(index) => {
                 gid_at(index).ok_or_else(|| unusable(&format!("has no address at UCX_IB_GID_INDEX={index}")))
             }
-            None if is_roce => {
-                let table = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid_at);
-                best_gid(table, is_v2).ok_or_else(|| unusable("has no address"))
-            }
+            None if is_roce => best_gid(gid_indices(&port).filter_map(gid_at), is_v2)
+                .ok_or_else(|| unusable("has no address")),
             None => gid_at(0).ok_or_else(|| unusable("has no address")),
         }?;
         let partitions =
@@ -70,9 +69,9 @@ impl Port {
         Ok(Port {
             number,
             is_roce,
-            lid: port.lid,
             gid,
-            gid_index,
+            first_gid_index: gid_index,
+            is_v2: is_v2(gid_index),
             subnet_bits: if is_roce { netmask_bits(gid) } else { Some(64) },
             needs_header: is_roce || port.flags & NEEDS_HEADER != 0,
             traffic_class,
@@ -81,6 +80,22 @@ impl Port {
             mtu,
             max_transfer: port.max_msg_sz as usize,
             bandwidth: payload_speed(port.active_width, port.active_speed, mtu_bytes(mtu), is_roce),
+        })
+    }
+
+    /// Where its address is now. RoCE drops that when the link goes down, and it comes back in another slot if a
+    /// queue pair still holds the old one.
+    pub fn gid_index(&self, context: &Context) -> Result<u8> {
+        let is_ours = |index: &u8| {
+            context.gid(self.number, *index) == Some(self.gid)
+                && is_roce_v2(context, self.number, *index).is_none_or(|is_v2| is_v2 == self.is_v2)
+        };
+        if !self.is_roce || is_ours(&self.first_gid_index) {
+            return Ok(self.first_gid_index);
+        }
+        gid_indices(&context.port(self.number)?).find(is_ours).ok_or_else(|| {
+            let lost = self.gid.to_canonical();
+            Status::Unreachable.because(format!("port {} no longer has the address {lost}", self.number))
         })
     }
 
@@ -93,6 +108,16 @@ impl Port {
             bandwidth: self.bandwidth,
         }
     }
+}
+
+fn gid_indices(port: &ibv_port_attr) -> impl Iterator<Item = u8> {
+    (0..=u8::MAX).take(port.gid_tbl_len as usize)
+}
+
+/// `None` if sysfs cannot be read, as for want of a descriptor.
+fn is_roce_v2(context: &Context, port: u8, index: u8) -> Option<bool> {
+    let kind = std::fs::read_to_string(context.sysfs.join(format!("ports/{port}/gid_attrs/types/{index}")));
+    Some(kind.ok()?.trim() == "RoCE v2")
 }
 
 /// The first entry that makes the port a full member, or else the first. Two limited members cannot talk, and shared

@@ -305,11 +305,11 @@ pub struct Route {
 
 impl Route {
     /// The route that two offers describe by themselves.
-    pub fn between(device: &Device, ours: &Address, theirs: &Address) -> Route {
+    pub fn between(device: &Device, ours: &Address, theirs: &Address) -> Result<Route> {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: theirs.gid },
             flow_label: 0,
-            sgid_index: device.port.gid_index,
+            sgid_index: device.port.gid_index(&device.context)?,
             hop_limit: u8::MAX,
             traffic_class: 0,
         };
@@ -322,11 +322,11 @@ impl Route {
             is_global: ours.is_routed_to(theirs).into(),
             port_num: device.port.number,
         };
-        Route {
+        Ok(Route {
             path,
             mtu: device.port.mtu,
             first_sent: ours.first_sequence.get(),
             first_received: theirs.first_sequence.get(),
-        }
+        })
     }
 }

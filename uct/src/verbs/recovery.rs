@@ -304,7 +304,8 @@ fn look_for_stall(pairs: &mut Pairs, ep: Endpoint, now: Instant) {
 
 /// Half of a connection's next queue pair.
 fn make(pairs: &mut Pairs, ep: Endpoint) -> Result<(QueuePair, Address)> {
-    if pairs.device.context.port(pairs.device.port.number)?.state != IBV_PORT_ACTIVE {
+    let port = pairs.device.port_now()?;
+    if port.state != IBV_PORT_ACTIVE {
         return Err(Status::Unreachable.because(format!("{} is not active", pairs.device.port_name())));
     }
     let pair = new_pair(pairs)?;
@@ -312,7 +313,7 @@ fn make(pairs: &mut Pairs, ep: Endpoint) -> Result<(QueuePair, Address)> {
     if pairs.connection(ep).is_none_or(|connection| pair.inline < connection.inline) {
         return Err(Status::NoResource.because("the device takes less inline than it did"));
     }
-    let ours = Address::ours(&pairs.device, pair.number, ep);
+    let ours = Address::ours(&pairs.device, port.lid, pair.number, ep);
     Ok((pair, ours))
 }
 

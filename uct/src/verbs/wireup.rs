@@ -46,8 +46,9 @@ impl Wireup {
             return Err(Status::ExceedsLimit
                 .because(format!("a worker has {MAX_ENDPOINTS} connections on one device")));
         }
+        let lid = pairs.device.port_now()?.lid;
         let pair = recovery::new_pair(pairs)?;
-        let mut ours = Address::ours(&pairs.device, pair.number, ep);
+        let mut ours = Address::ours(&pairs.device, lid, pair.number, ep);
         let handshake = sockets.and_then(|(local, remote)| {
             self.begin_handshake(pairs, ep, role, local, remote)
                 .inspect_err(|why| rucx_ucs::debug!("connecting without rdma_cm: {why}"))
@@ -93,7 +94,7 @@ impl Wireup {
         connection.theirs = theirs;
         connection.handshake.take_if(|_| theirs.managed_port.get() == 0);
         match &connection.handshake {
-            None => pair.connect(&pairs.device, Route::between(&pairs.device, &ours, &theirs), &theirs)?,
+            None => pair.connect(&pairs.device, Route::between(&pairs.device, &ours, &theirs)?, &theirs)?,
             Some(handshake) if connection.role == Role::Dialer => handshake.dial(&theirs)?,
             Some(_) => {}
         }
