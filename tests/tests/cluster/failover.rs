@@ -144,6 +144,21 @@ fn a_peer_that_is_stopped_while_its_link_dies_is_waited_for() {
 }
 
 #[test]
+fn a_close_waits_for_the_messages_that_no_device_has() {
+    let cluster = hasty(["mlx5_0"; 2]);
+    let mut ranks = cluster.start("leave", 2);
+    ranks[0].wait_for_output("paused");
+    ranks[1].signal(Signal::STOP);
+    cluster.raise("down.1.mlx5_0");
+    cluster.raise("go");
+    wait_until("the card has given up", || !cluster.logged("0 mlx5_0 destroy-losing").is_empty());
+    cluster.raise("leave");
+    ranks[0].wait_for_output("closing");
+    ranks[1].signal(Signal::CONT);
+    end(&cluster, ranks);
+}
+
+#[test]
 fn the_idlest_queue_pair_makes_room_and_comes_back_unseen() {
     // A worker's own buffers leave room for three queue pairs, and large messages cannot be pinned.
     let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=6400000");

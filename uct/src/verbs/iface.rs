@@ -199,9 +199,12 @@ impl Am for VerbsIface {
     }
 
     fn backlog(&mut self, ep: Endpoint) -> Backlog {
-        let at_risk =
-            |connection: &Connection| connection.requests.len() * connection.theirs.segment.get() as usize;
-        Backlog { is_backed_up: false, bytes_at_risk: self.connection(ep).map_or(0, at_risk) }
+        let connection = self.connection(ep).filter(|it| !it.requests.is_empty());
+        Backlog {
+            // No device has what waits on a detour, so it would end with this process.
+            is_backed_up: connection.is_some_and(|it| it.detour.is_some()),
+            bytes_at_risk: connection.map_or(0, |it| it.requests.len() * it.theirs.segment.get() as usize),
+        }
     }
 
     fn finish(&mut self, ep: Endpoint) -> bool {
