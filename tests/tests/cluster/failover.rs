@@ -77,6 +77,18 @@ fn a_job_ends_over_tcp_if_its_only_link_stays_down() {
     assert_has_all(warning(&sender), &["another rail or TCP", "mlx5_0 reports: retries exceeded"]);
 }
 
+/// A transfer of that length could be excused for longer than the card goes on trying.
+#[test]
+fn a_long_transfer_is_no_reason_to_wait_for_a_port_that_is_down() {
+    let cluster = watchful("mlx5_0").env("UCX_RNDV_SCHEME", "get");
+    let mut ranks = cluster.start("haul", 256);
+    ranks[0].wait_for_output("paused");
+    cluster.raise("down.1.mlx5_0");
+    cluster.raise("go");
+    ranks[1].wait_for_output(LEFT);
+    assert_has_all(&(ranks[1].stdout() + &ranks[1].stderr()), &["no answer within UCX_RC_FAILOVER_TIMEOUT"]);
+}
+
 /// On RoCE the socket often shares the first rail's link.
 #[test]
 fn the_second_rail_is_enough_when_the_socket_dies_with_the_first() {

@@ -282,7 +282,9 @@ fn look_for_stall(pairs: &mut Pairs, ep: Endpoint, now: Instant) {
     pairs.watch(ep);
     let Some(connection) = pairs.connections.get_mut(ep) else { return };
     let transfers = || connection.requests.iter().filter_map(|request| request.action.transfer());
-    let (bytes, has_atomic) = (transfers().map(|it| it.len()).sum(), transfers().any(|it| it.is_atomic()));
+    let (queued, has_atomic) = (transfers().map(|it| it.len()).sum(), transfers().any(|it| it.is_atomic()));
+    let is_down = || pairs.device.port_now().is_ok_and(|port| port.state != IBV_PORT_ACTIVE);
+    let bytes = || if queued > 0 && is_down() { 0 } else { queued };
     let timeout = pairs.device.tuning.failover_timeout.duration();
     match connection.stall.look(connection.retired(), bytes, timeout, now) {
         Remedy::Wait => {}

@@ -50,15 +50,21 @@ impl Stall {
         }
     }
 
-    /// Judges a queue that has requests, with transfers of so many `bytes` among them.
-    pub fn look(&mut self, retired: Seq, bytes: usize, timeout: Duration, now: Instant) -> Remedy {
+    /// Judges a queue that has requests. Only one that stands still is asked how many `bytes` it may be moving.
+    pub fn look(
+        &mut self,
+        retired: Seq,
+        bytes: impl Fn() -> usize,
+        timeout: Duration,
+        now: Instant,
+    ) -> Remedy {
         if retired != self.retired {
             *self = Stall::new(retired, now);
         }
-        let patience = timeout / 4 + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_A_SECOND);
+        let patience = || timeout / 4 + Duration::from_secs_f64(bytes() as f64 / SLOWEST_BYTES_A_SECOND);
         let (time, step, remedy) = match self.step {
             Step::Moving => (LONGEST_TAIL.min(timeout / 4), Step::Marked, Remedy::Mark),
-            Step::Marked => (patience, Step::Asked, Remedy::Ask),
+            Step::Marked => (patience(), Step::Asked, Remedy::Ask),
             Step::Asked => return Remedy::Wait,
             Step::Answered => (Duration::ZERO, Step::Confirming, Remedy::Mark),
             Step::Confirming => (timeout / 2, Step::Confirming, Remedy::Halt),
@@ -83,7 +89,7 @@ mod tests {
         let start = Instant::now();
         let mut stall = Stall::new(Seq(1), start);
         let look = |stall: &mut Stall, retired, millis| {
-            stall.look(Seq(retired), 0, TIMEOUT, start + Duration::from_millis(millis))
+            stall.look(Seq(retired), || 0, TIMEOUT, start + Duration::from_millis(millis))
         };
         assert_eq!(
             [499, 500, 999, 1000, 60_000].map(|at| look(&mut stall, 1, at)),
@@ -99,7 +105,7 @@ mod tests {
         let start = Instant::now();
         let mut stall = Stall::new(Seq(0), start);
         let mut look =
-            |seconds| stall.look(Seq(0), 40_000_000, TIMEOUT, start + Duration::from_secs(seconds));
+            |seconds| stall.look(Seq(0), || 40_000_000, TIMEOUT, start + Duration::from_secs(seconds));
         assert_eq!([1, 11, 12].map(&mut look), [Mark, Wait, Ask]);
     }
 }
