@@ -77,6 +77,11 @@ impl Address {
         self.port().check_match(&theirs.port()).map(|()| theirs)
     }
 
+    /// Whether this end's credits let the peer send `len` bytes, while so many of its segments are `unread`.
+    pub fn admits(&self, len: usize, unread: usize) -> bool {
+        len == 0 || len <= self.segment.get() as usize && unread < self.window.get() as usize
+    }
+
     /// Offers a queue pair in the place of one that has gone.
     pub fn offer(&self) -> Record {
         Record::Offer(self.as_bytes().to_vec())
@@ -133,5 +138,19 @@ impl Envelope {
     pub fn unpack(immediate: u32) -> Envelope {
         let bits = u32::from_be(immediate);
         Envelope { to: Endpoint(bits / (2 * FRAME)), credits: bits & MAX_WINDOW, is_frame: bits & FRAME != 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn only_an_empty_send_needs_no_credit() {
+        let ours = Address { segment: 100.into(), window: 4.into(), ..Address::new_zeroed() };
+        let sends = [(100, 3), (101, 0), (1, 4), (0, 4)];
+        assert_eq!(sends.map(|(len, unread)| ours.admits(len, unread)), [true, false, false, true]);
     }
 }

@@ -14,7 +14,7 @@ use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
 use super::events::Mailbox;
-use super::record::Record;
+use super::record::{CHUNK, Record};
 use super::stream::{Path, Stream};
 use crate::sys::socket::unacknowledged;
 use crate::sys::{Control, Interest, Registrar, Token};
@@ -24,6 +24,9 @@ use crate::types::{Bond, Endpoint, RailIndex};
 const SOCKET_FRAME: usize = 64 << 10;
 /// How long the chosen path may bring no acknowledgement before the others are given the same bytes.
 const OVERDUE: Duration = Duration::from_millis(90);
+
+/// Room in the stream for headers, and for the records that have no data.
+const SLACK: usize = 1 << 20;
 
 struct Rail {
     mailbox: Arc<Mailbox>,
@@ -82,6 +85,8 @@ struct Shared {
     stream: Stream,
     rails: Vec<Option<Rail>>,
     socket: Option<Socket>,
+    /// The most data that the rails can have unacknowledged, if the peer keeps to the protocol.
+    allowance: usize,
     /// The bytes before this go on every path.
     urgent_until: u64,
     /// How much had been acknowledged when a tick first found more waiting, and when that was.
@@ -106,6 +111,11 @@ impl Shared {
 
     fn write(&mut self, rail: RailIndex, record: &Record) -> Result<()> {
         let (header, payload) = record.encode(rail);
+        let backlog = (self.stream.end() - self.stream.acknowledged()) as usize;
+        if backlog + payload.len() > self.allowance + SLACK {
+            self.rails.iter_mut().flatten().for_each(|rail| rail.inbox.clear());
+            return Err(Status::Io.because("the peer goes on asking, and acknowledges no answer"));
+        }
         self.stream.write([header.as_bytes(), payload])?;
         if record.is_urgent() {
             self.urgent_until = self.stream.end();
@@ -185,12 +195,13 @@ pub struct Bypass {
 }
 
 impl Bypass {
-    /// The first rail's. `control` is registered with `events` under `token`.
+    /// The first rail's. `control` is registered with `events` under `token`. A full send queue `holds` so many bytes.
     pub fn new(
         control: &Arc<Control>,
         (events, token): (Registrar, Token),
         mailbox: &Arc<Mailbox>,
         ep: Endpoint,
+        holds: usize,
     ) -> Bypass {
         let socket = Socket {
             control: control.clone(),
@@ -202,7 +213,8 @@ impl Bypass {
             waits_for_room: false,
             is_unsettled: false,
         };
-        let shared = Arc::new(Mutex::new(Shared { socket: Some(socket), ..Shared::default() }));
+        let shared = Shared { socket: Some(socket), allowance: holds, ..Shared::default() };
+        let shared = Arc::new(Mutex::new(shared));
         Bypass::enter(shared, RailIndex(0), mailbox, ep)
     }
 
@@ -218,6 +230,8 @@ impl Bypass {
 
     fn enter(shared: Arc<Mutex<Shared>>, rail: RailIndex, mailbox: &Arc<Mailbox>, ep: Endpoint) -> Bypass {
         let (mut locked, index) = (shared.lock(), usize::from(rail.0));
+        // A chunk of the rail's own transfer, and one of the peer's.
+        locked.allowance += 2 * CHUNK;
         let count = locked.rails.len().max(index + 1);
         locked.rails.resize_with(count, || None);
         locked.rails[index] =
@@ -367,5 +381,21 @@ impl Drop for Bypass {
         }
         let outcome = if has_unanswered { shared.write(self.rail, &Record::Ended) } else { Ok(()) };
         shared.settle(outcome);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn answers_that_the_peer_never_acknowledges_do_not_pile_up() {
+        for (answer, honest) in [(Record::Done(vec![0; CHUNK]), 2), (Record::Answer, 1000)] {
+            let mut shared = Shared { allowance: 2 * CHUNK, ..Shared::default() };
+            let (header, payload) = answer.encode(RailIndex(0));
+            let too_many = 2 * SLACK / (size_of_val(&header) + payload.len());
+            let written = (0..too_many).take_while(|_| shared.write(RailIndex(0), &answer).is_ok()).count();
+            assert!((honest..too_many).contains(&written), "{written}");
+        }
     }
 }

@@ -63,6 +63,11 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    /// How many of `ep`'s segments have yet to be read. Each holds one of the peer's credits.
+    pub fn unread(&self, ep: Endpoint) -> usize {
+        self.arrived.iter().filter(|delivery| delivery.ep == ep).count()
+    }
+
     /// Is done with the oldest delivery.
     #[inline(always)]
     pub fn pop(&mut self) {

@@ -147,6 +147,9 @@ impl Recovery {
             (Record::Answer, _) => connection.stall.note_answer(),
             (Record::Ended, _) => return Err(peer_gone()),
             (Record::Send { credits, bytes }, _) => {
+                if !connection.ours.admits(bytes.len(), pairs.receives.unread(ep)) {
+                    return Err(violation());
+                }
                 connection.note_received(credits);
                 pairs.counters.received_bytes.add(bytes.len());
                 pairs.counters.rerouted_bytes.add(bytes.len());

@@ -112,7 +112,8 @@ impl Wireup {
         let token = Token(connection.ep.0.into());
         self.events.add(&**control, token, Interest::Read)?;
         connection.control = Some(control.clone());
-        let bypass = Bypass::new(control, (self.events.clone(), token), &self.mailbox, connection.ep);
+        let holds = connection.requests.capacity() * connection.ours.segment.get() as usize;
+        let bypass = Bypass::new(control, (self.events.clone(), token), &self.mailbox, connection.ep, holds);
         Ok(connection.bypass.insert(bypass).bond())
     }
 
