@@ -112,6 +112,20 @@ fn the_connection_that_has_been_unused_longest_goes_first() {
 }
 
 #[test]
+fn peers_that_are_stopped_do_not_keep_the_others_from_making_room() {
+    alone(|| {
+        let ours = worker(Transport::Tcp);
+        let (sleeper, sleepers) = crowd(&ours, Transport::Tcp, 33, EndpointOptions::default());
+        let (_others, others) = crowd(&ours, Transport::Tcp, 24, EndpointOptions::default());
+        let (sleepers, others) = (connect_all(&ours, &sleepers), connect_all(&ours, &others));
+        sleepers.iter().chain(&others[..12]).for_each(|endpoint| ping(endpoint, 8));
+        sleeper.stop();
+        let _taken = use_up_descriptors(4);
+        others[12..].iter().for_each(|endpoint| ping(endpoint, 8));
+    });
+}
+
+#[test]
 fn a_connection_stays_if_either_end_must_hear_of_a_death_or_has_a_stream() {
     alone(|| {
         let ours = worker(Transport::Tcp);

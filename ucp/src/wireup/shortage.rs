@@ -15,7 +15,8 @@ use crate::types::ConnId;
 const RESERVE: usize = 32;
 /// A dial leaves so many for the peers that dial us, or two workers could each wait for the other to accept.
 const FOR_CALLERS: usize = 12;
-/// How long a connection must have been unused; and how long one is left alone whose peer has refused.
+/// How long a connection must have been unused; and how long one is left alone whose peer has refused. A peer that
+/// takes as long to answer may be stopped, so nothing is expected of it.
 const IDLE: Duration = Duration::from_millis(20);
 const AFTER_REFUSAL: Duration = Duration::from_millis(200);
 /// The least time between two looks that find no room, and between two that new connections prompt.
@@ -49,6 +50,14 @@ struct Entry {
     traffic: u64,
     since: Instant,
     was_asked: bool,
+    /// When a look first found that it is being given up.
+    ending_since: Option<Instant>,
+}
+
+impl Entry {
+    fn will_end_soon(&self, now: Instant) -> bool {
+        self.ending_since.is_some_and(|since| now - since < AFTER_REFUSAL)
+    }
 }
 
 #[derive(Default)]
@@ -70,7 +79,8 @@ impl Shortage {
             self.survey(cx, now);
         }
         if self.line.try_reserve(1).is_ok() {
-            self.line.push(Entry { id, traffic: suspend::traffic_of(cx, id), since: now, was_asked: false });
+            let traffic = suspend::traffic_of(cx, id);
+            self.line.push(Entry { id, traffic, since: now, was_asked: false, ending_since: None });
         }
     }
 
@@ -105,8 +115,11 @@ impl Shortage {
     }
 
     fn give_up(&mut self, cx: &mut Cx, lacking: usize, now: Instant) -> Relief {
-        let mut ending =
-            self.line.iter().filter(|entry| suspend::use_of(cx, entry.id) == Use::Ending).count();
+        for entry in &mut self.line {
+            let is_ending = suspend::use_of(cx, entry.id) == Use::Ending;
+            entry.ending_since = is_ending.then(|| entry.ending_since.unwrap_or(now));
+        }
+        let mut ending = self.line.iter().filter(|entry| entry.will_end_soon(now)).count();
         let mut relief = Relief::Never;
         for entry in &mut self.line {
             let used = suspend::use_of(cx, entry.id);
@@ -115,10 +128,12 @@ impl Shortage {
                 Use::Needed => Relief::Never,
                 Use::Busy => Relief::Later,
                 Use::Idle if entry.was_asked => Relief::Later,
+                Use::Ending if !entry.will_end_soon(now) => Relief::Later,
                 Use::Idle | Use::Ending => Relief::Soon,
             });
             if used == Use::Idle && is_due && ending < lacking && suspend::ask(cx, entry.id) {
-                (entry.since, entry.was_asked, ending) = (now, true, ending + 1);
+                (entry.since, entry.was_asked, entry.ending_since) = (now, true, Some(now));
+                ending += 1;
             }
         }
         relief
