@@ -16,7 +16,7 @@ use crate::fork::{Fd, PerProcess};
 use crate::log::Deferral;
 use crate::sync::Mutex;
 use crate::sys::{Wait, take_events};
-pub use crate::thread::spawn;
+pub use crate::thread::{Thread, spawn};
 use crate::tsan::Checking;
 use crate::{Error, Result, Status};
 

@@ -48,6 +48,7 @@ fn ucs() {
         "sync.rs",
         "status.rs",
         "sys.rs",
+        "thread.rs",
         "tsan.rs",
     ];
     assert_layered("ucs/src", Rules { order, unsafe_files, ..Rules::default() });

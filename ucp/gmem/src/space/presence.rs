@@ -4,7 +4,6 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::thread::JoinHandle;
 
 use rucx_ucp::raw::Span;
 use rucx_ucs::fork::Epoch;
@@ -84,7 +83,7 @@ impl Presence {
 
 /// The thread whose death clears a [`Presence`]. The program's own threads may end at any time.
 pub(super) struct PresenceThread {
-    thread: Option<(SyncSender<()>, JoinHandle<()>)>,
+    thread: Option<(SyncSender<()>, service::Thread)>,
     epoch: Epoch,
 }
 
@@ -93,7 +92,7 @@ impl Drop for PresenceThread {
         match self.thread.take() {
             Some((end, thread)) if self.epoch.is_current() => {
                 drop(end);
-                let _ = thread.join();
+                thread.join();
             }
             // A forked child has no such thread.
             inherited => std::mem::forget(inherited),

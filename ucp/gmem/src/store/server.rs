@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
@@ -33,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Server {
     address: SocketAddr,
     stop: Arc<Fd>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<service::Thread>,
 }
 
 impl Server {
@@ -75,8 +74,8 @@ impl Drop for Server {
         if self.stop.is_inherited() {
             // A forked child has no such thread.
             mem::forget(thread);
-        } else if rustix::io::write(&*self.stop, &1_u64.to_ne_bytes()).is_ok() {
-            let _ = thread.map(JoinHandle::join);
+        } else if let (Ok(_), Some(thread)) = (rustix::io::write(&*self.stop, &1_u64.to_ne_bytes()), thread) {
+            thread.join();
         }
     }
 }
