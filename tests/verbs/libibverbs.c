@@ -646,7 +646,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     pairs[index] = MAKE(struct pair, {.context = pd->context, .pd = pd, .send_cq = shape->send_cq, .qp_num = index}, cap, bytes,
                         calloc(cap.max_send_wr, sizeof(struct request)));
     unlock();
-    note(pd->context, "pair", bytes);
+    note(pd->context, "pair", bytes), note(pd->context, "create", index);
     note(pd->context, "heap", sizeof(struct pair) + cap.max_send_wr * sizeof(struct request));
     return &pairs[index]->qp;
 }
@@ -692,7 +692,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
         lost += cq->entries[at % COMPLETIONS].wc.qp_num == qp->qp_num && !cq->entries[at % COMPLETIONS].frees;
     end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned;
     unlock();
-    note(qp->context, "destroy-losing", lost);
+    note(qp->context, "destroy-losing", lost), note(qp->context, "destroy", qp->qp_num);
     return free(pair->requests), free(pair), 0;
 }
 

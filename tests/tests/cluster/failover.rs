@@ -170,14 +170,71 @@ fn a_close_waits_for_the_messages_that_no_device_has() {
     end(&cluster, ranks);
 }
 
+/// A worker's own buffers leave room for three queue pairs, and large messages cannot be pinned.
+fn cramped() -> Cluster {
+    Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=6400000")
+}
+
 #[test]
 fn the_idlest_queue_pair_makes_room_and_comes_back_unseen() {
-    // A worker's own buffers leave room for three queue pairs, and large messages cannot be pinned.
-    let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=6400000");
-    let [said, _] = cluster.env("UCX_RNDV_SCHEME", "pipeline").run("revisit", 4);
+    let cluster = cramped().env("UCX_RNDV_SCHEME", "pipeline");
+    let [said, _] = cluster.run("revisit", 4);
+    assert!(cluster.logged(". mlx5_0 destroy-losing").iter().all(|lost| *lost == 0));
     assert_eq!(said.matches("over verbs").count(), 4, "{said}");
     assert_has_all(&said, &["given up for another peer's", RETURNED]);
     assert!(!said.contains("over tcp") && !said.contains("WARN"), "{said}");
+}
+
+#[test]
+fn a_peer_that_dials_waits_until_a_queue_pair_has_made_room() {
+    let cluster = cramped();
+    cluster.run_over_verbs("gather", 4);
+    assert!(!cluster.logged("0 mlx5_0 destroy").is_empty());
+}
+
+/// For each of rank 0's first `count` queue pairs on a device, whether it has been destroyed.
+fn given_up(cluster: &Cluster, device: &str, count: usize) -> Vec<bool> {
+    let [created, destroyed] =
+        ["create", "destroy"].map(|what| cluster.logged(&format!("0 {device} {what}")));
+    created[..count].iter().map(|number| destroyed.contains(number)).collect()
+}
+
+/// The same room as in [`cramped`], beside a region. The first peer's device adds to that all the time.
+fn serve(partition_timeout: &str) -> (Cluster, [Process; 2]) {
+    let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=8502000");
+    let cluster =
+        cluster.env("UCX_ATOMIC_MODE", "device").env("UCX_TCP_PARTITION_TIMEOUT", partition_timeout);
+    let mut ranks = cluster.start("serve", 4);
+    ranks[0].wait_for_output("served");
+    (cluster, ranks)
+}
+
+#[test]
+fn a_queue_pair_that_only_the_peer_uses_is_not_given_up() {
+    let (cluster, ranks) = serve("30s");
+    assert_eq!(given_up(&cluster, "mlx5_0", 2), [false, true]);
+    see_more(&cluster, &ranks, "1 mlx5_0 atomic", 20);
+}
+
+#[test]
+fn a_peer_that_has_given_up_its_only_rail_is_lost_with_its_socket() {
+    let (cluster, mut ranks) = serve("3s");
+    cluster.set_ip_network(false);
+    ranks[0].wait_for_output(
+        "its socket has timed out, and it has no queue pair left: its queue pair was given up",
+    );
+    see_more(&cluster, &ranks, "1 mlx5_0 atomic", 20);
+}
+
+#[test]
+fn a_peers_last_rail_is_given_up_last() {
+    // There is room for the two rails of eight peers.
+    let cluster = Cluster::of(["mlx5_0,memlock mlx5_1,memlock", "mlx5_0 mlx5_1"]);
+    let cluster = cluster.wrap(0, "prlimit --memlock=12850000");
+    cluster.run_over_verbs("gather", 9);
+    let [first, second] = ["mlx5_0", "mlx5_1"].map(|device| given_up(&cluster, device, 8));
+    assert!(first[0] || second[0], "{first:?} {second:?}");
+    assert!(first.iter().zip(&second).all(|lost| lost != (&true, &true)), "{first:?} {second:?}");
 }
 
 #[test]

@@ -74,12 +74,14 @@ fn answer_rails(connector: &mut Connector, cx: &mut Cx, id: ConnId, hello: Hello
     let published = &connector.site.address.contents().ports;
     let places = ports::for_connection(cx, published, id).places;
     if places != published.places && hello.rails.iter().all(|rail| rail.is_tentative) {
-        let next = hello.link.map_or(Step::Expected, |link| Step::Invited { peer: id, link });
-        connector.handshakes.send_and_await(control, &Frame::Reordered { places }, next);
-        return hello.link.map_or_else(|| dismiss(connector, cx, id), drop);
+        return ask_again(connector, cx, (id, hello.link), &Frame::Reordered { places }, control);
     }
     let mut trial = Trial::new(id);
     let answers = trial.answer(cx, hello.rails, &control);
+    if trial.is_busy() {
+        trial.withdraw(cx);
+        return ask_again(connector, cx, (id, hello.link), &Frame::Busy, control);
+    }
     if let Some(conn) = cx.conns.get_mut(id) {
         conn.is_dialling = true;
     }
@@ -87,6 +89,21 @@ fn answer_rails(connector: &mut Connector, cx: &mut Cx, id: ConnId, hello: Hello
     control.watch_for_partition(&connector.site.context.config);
     let step = Step::Answered { trial, dialer: hello.from.worker, link: hello.link };
     connector.handshakes.send_and_await(control, &Frame::Rails { answers }, step);
+}
+
+/// Has the dialer send another `Hello`.
+fn ask_again(
+    connector: &mut Connector,
+    cx: &mut Cx,
+    (id, link): (ConnId, Option<LinkId>),
+    why: &Frame,
+    control: Arc<Control>,
+) {
+    let next = link.map_or(Step::Expected, |link| Step::Invited { peer: id, link });
+    connector.handshakes.send_and_await(control, why, next);
+    if link.is_none() {
+        dismiss(connector, cx, id);
+    }
 }
 
 pub(crate) fn on_proven(

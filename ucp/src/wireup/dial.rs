@@ -278,8 +278,24 @@ impl Connector {
                 }
                 self.handshakes.await_frame(control, Reader::default(), step)
             }
+            Err(error) if error.status() == Status::Busy => self.await_queue_pair(cx, id, route, control),
             Err(error) => self.route_failed(cx, id, route, error),
         }
+    }
+
+    /// Says hello again after a pause, in which a device at either end may make room.
+    pub(crate) fn await_queue_pair(&mut self, cx: &mut Cx, id: ConnId, route: Route, control: Arc<Control>) {
+        let Some(dial) = self.dials.get_mut(&id).filter(|dial| dial.waited < cx.tuning().connect_timeout)
+        else {
+            let error =
+                Status::NoMemory.because("no idle queue pair was given up within UCX_CONNECT_TIMEOUT");
+            return self.route_failed(cx, id, route, error);
+        };
+        let pause = dial.pause;
+        (dial.pause, dial.waited) = ((2 * pause).min(LAST_PAUSE), dial.waited + pause);
+        // The peer's other addresses lead to the same devices.
+        self.cancel_resumption(id);
+        self.handshakes.await_time(control, Step::Resting { peer: id, route }, pause);
     }
 
     /// A `Hello` that offers nothing yet.
@@ -320,7 +336,8 @@ impl Connector {
         control: &Control,
     ) -> Result<Option<Step>> {
         let (hello, mut trial) = (self.hello(cx, id)?, Trial::new(id));
-        let rails = self.open_rails(cx, &mut trial, control)?;
+        let rails =
+            self.open_rails(cx, &mut trial, control).inspect_err(|_| cx.ifaces.close(trial.lanes()))?;
         if rails.is_empty() {
             return Ok(None);
         }
@@ -349,6 +366,8 @@ impl Connector {
             for pair in pairs {
                 match trial.offer(cx, pair, control) {
                     Ok(offer) => offers.push(offer),
+                    // A connection never gets a rail that it began without.
+                    Err(error) if error.status() == Status::Busy => return Err(error),
                     // No other device would fare better.
                     Err(error)
                         if offers.is_empty()

@@ -111,6 +111,8 @@ pub(crate) enum Frame {
     Reordered {
         places: Places,
     },
+    /// In place of `Rails`: the acceptor is making room for a queue pair, and awaits another `Hello`.
+    Busy,
 }
 
 /// Tells the other end why it is turned away, if it is still there.

@@ -110,6 +110,10 @@ pub(super) fn make_offers(
                 offers.push((cx.memory.label(iface), offer));
             }
             Err(error) if iface == messages => return Err(error),
+            Err(error) if error.status() == Status::Busy => {
+                cx.ifaces.close(lanes);
+                return Err(Status::NoResource.because(error.to_string()));
+            }
             Err(error) => reject(cx, id, iface, error.to_string()),
         }
     }

@@ -260,6 +260,11 @@ impl Wireup {
             (Step::Offered { trial, route }, Frame::Reordered { places }) if trial.is_tentative => {
                 connector.on_reordered(cx, (trial, route), places, control)
             }
+            (Step::Offered { trial, route }, Frame::Busy) => {
+                let peer = trial.peer;
+                trial.withdraw(cx);
+                connector.await_queue_pair(cx, peer, route, control)
+            }
             (Step::Answered { trial, dialer, link }, Frame::Proven { passed }) => {
                 accept::on_proven(connector, cx, (trial, dialer, link), &passed, control)
             }

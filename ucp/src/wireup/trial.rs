@@ -122,7 +122,14 @@ impl Trial {
         }
     }
 
-    /// Gives up the dialer's halves, which have had no answer.
+    /// Whether a device is making room for one of the acceptor's halves.
+    pub fn is_busy(&self) -> bool {
+        self.rails
+            .iter()
+            .any(|(_, state)| matches!(state, State::Failed(error) if error.status() == Status::Busy))
+    }
+
+    /// Gives up our halves, of which the peer will hear no more.
     pub fn withdraw(mut self, cx: &mut Cx) {
         self.rails.iter_mut().for_each(|(_, state)| state.fail(cx, Status::Canceled.into()));
     }

@@ -51,6 +51,8 @@ pub trait Iface: Send {
     ///
     /// `called_by` is the socket of a peer that came through a listener. A fabric that has a connection manager lets
     /// it find the route between the socket's two addresses.
+    ///
+    /// `Busy` means that the interface is making room for it, so that a later call may succeed.
     fn offer(
         &mut self,
         role: Role,

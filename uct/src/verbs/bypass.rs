@@ -276,6 +276,13 @@ impl Bypass {
         self.shared.lock().socket.is_some()
     }
 
+    /// Whether another of the peer's rails has a queue pair at work.
+    pub fn has_other_rail(&self) -> bool {
+        let (shared, ours) = (self.shared.lock(), usize::from(self.rail.0));
+        let carries = |rail: &Option<Rail>| rail.as_ref().is_some_and(|rail| rail.path.is_some());
+        shared.rails.iter().enumerate().any(|(index, rail)| index != ours && carries(rail))
+    }
+
     pub fn is_socket_unsettled(&self) -> bool {
         !self.shared.lock().is_settled()
     }

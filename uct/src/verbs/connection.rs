@@ -9,6 +9,7 @@ use rucx_ucs::{Error, Result};
 use super::address::Address;
 use super::bypass::Bypass;
 use super::context::QpNumber;
+use super::counters::Counters;
 use super::detour::{Detour, Stage};
 use super::manager::Handshake;
 use super::probe::Probe;
@@ -16,6 +17,7 @@ use super::queues::QueuePair;
 use super::record::Record;
 use super::request::{Request, Transfer};
 use super::stall::Stall;
+use super::usage::Usage;
 use crate::sys::Control;
 use crate::types::framing::Deframer;
 use crate::types::{Endpoint, PeerToken, Role, Seq};
@@ -41,6 +43,7 @@ pub struct Connection {
     pub bypass: Option<Bypass>,
     pub detour: Option<Box<Detour>>,
     pub stall: Stall,
+    pub usage: Usage,
     /// Whether the interface's ticks look at it.
     pub is_watched: bool,
     /// Whether the interface has it listed as one whose messages take the bypass.
@@ -106,6 +109,7 @@ impl Connection {
             bypass: None,
             detour: None,
             stall: Stall::new(Seq(0), Instant::now()),
+            usage: Usage::new(Instant::now()),
             is_watched: false,
             is_rerouted: false,
             control: None,
@@ -161,6 +165,22 @@ impl Connection {
         if let Some(bypass) = &self.bypass {
             bypass.send(record);
         }
+    }
+
+    /// Gives its queue pair no more requests, unless it is on a detour already.
+    pub fn begin_detour(&mut self, stage: Stage, cause: Error, counters: &Counters) {
+        if self.detour.is_none() {
+            (self.detour, self.unsignalled) = (Some(Box::new(Detour::new(stage, cause, self.posted))), 0);
+            self.bypass.iter().for_each(|bypass| bypass.set_carrying(false));
+            counters.interruptions.add(1);
+        }
+    }
+
+    /// Whether a transfer that its queue pair was given before the detour has yet to end.
+    pub fn awaits_device(&self) -> bool {
+        let posted = self.detour.as_ref().and_then(|detour| detour.unsettled).unwrap_or(Seq(0));
+        let mut given = self.requests.iter().take(posted.0.saturating_sub(self.retired().0) as usize);
+        given.any(|request| request.action.transfer().is_some())
     }
 
     /// Takes its detour to `stage`, and gives the last.

@@ -11,6 +11,10 @@ use crate::types::Seq;
 
 /// How far a connection has got from one queue pair to the next. Any failure leads back to `Draining`.
 pub enum Stage {
+    /// It has agreed to give up its idle queue pair, which serves the peer until that has halted its own.
+    Yielded,
+    /// The peer has agreed. The queue pair is stopped once the transfers that it was given have ended.
+    Finishing,
     /// Its queue pair has been stopped. The device has until then to say that it is done with that.
     Draining(Instant),
     /// The queue pair is gone, and the peer has been told so.

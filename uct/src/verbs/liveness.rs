@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Status};
 
+use super::bypass::Bypass;
 use super::connection::{Connection, Phase};
 use super::pairs::Pairs;
 use super::probe::Probe;
-use super::recovery::Recovery;
+use super::recovery::{Recovery, stranded};
 use crate::sys::Control;
 use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged};
 use crate::types::Endpoint;
@@ -142,7 +143,9 @@ impl Liveness {
             };
             connection.probe = Some(Probe::new(connection.heard(), patience));
         }
-        let is_answered = pairs.probe(ep, silence);
+        let has_other_rail = connection.bypass.as_ref().is_some_and(Bypass::has_other_rail);
+        let cause = connection.detour.as_ref().filter(|_| !has_other_rail).map(|detour| detour.cause.clone());
+        let is_answered = pairs.probe(ep, || cause.as_ref().map_or_else(silence, stranded));
         if is_answered == Ok(true) {
             *answered_at = Some(Instant::now());
         }

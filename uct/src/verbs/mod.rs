@@ -32,10 +32,12 @@ mod replay;
 mod request;
 mod send_queue;
 mod settings;
+mod shortage;
 mod stall;
 mod stream;
 mod topology;
 mod traffic;
+mod usage;
 mod wireup;
 
 use std::sync::{Arc, LazyLock};

@@ -16,7 +16,7 @@ use super::address::Envelope;
 use super::connection::{Connection, Phase};
 use super::context::QpNumber;
 use super::counters::Counters;
-use super::detour::{Detour, Stage};
+use super::detour::Stage;
 use super::device::Device;
 use super::draining::{self, Draining, Stopped};
 use super::events::Mailbox;
@@ -65,6 +65,8 @@ pub struct Pairs {
     pub failing: Vec<(Endpoint, Error)>,
     /// Connections whose end is still to be reported.
     pub ending: VecDeque<Endpoint>,
+    /// When a peer was last asked to give up its queue pair for a new one.
+    pub asked_for_room: Option<Instant>,
     timer: Timer,
     is_ticking: bool,
     pub counters: Arc<Counters>,
@@ -93,6 +95,7 @@ impl Pairs {
             relaying: Vec::new(),
             failing: Vec::new(),
             ending: VecDeque::new(),
+            asked_for_room: None,
             timer: Timer::new()?,
             is_ticking: false,
             counters,
@@ -429,21 +432,16 @@ impl Pairs {
     #[cold]
     pub fn interrupt(&mut self, ep: Endpoint, cause: Error) {
         let Some(connection) = self.connections.get_mut(ep) else { return };
-        let Some(bypass) = connection.bypass.as_ref().filter(|_| connection.phase == Phase::Open) else {
+        if connection.bypass.is_none() || connection.phase != Phase::Open {
             return self.failing.push((ep, cause));
-        };
+        }
         let draining = Stage::Draining(Instant::now() + TICK_LENGTH * draining::TICKS.into());
         match &mut connection.detour {
             Some(detour) => match detour.stage {
                 Stage::Draining(_) | Stage::Halted | Stage::Idle | Stage::Resting(_) => return,
                 _ => detour.stage = draining,
             },
-            none => {
-                *none = Some(Box::new(Detour::new(draining, cause, connection.posted)));
-                connection.unsignalled = 0;
-                bypass.set_carrying(false);
-                self.counters.interruptions.add(1);
-            }
+            None => connection.begin_detour(draining, cause, &self.counters),
         }
         connection.pair.iter().for_each(|pair| pair.halt());
         self.mailbox.call(ep);

@@ -23,6 +23,11 @@ pub enum Record {
         was_idle: bool,
     },
     Wanted,
+    /// Asks whether the queue pair may be given up. Answered by one of the two below.
+    AskToYield,
+    /// It is idle, and is given no more requests.
+    Yields,
+    Keeps,
     /// The address of a new queue pair. The dialer's comes first, and the acceptor has connected its own.
     Offer(Vec<u8>),
     /// The dialer's has reached the acceptor's.
@@ -75,7 +80,10 @@ impl Record {
     /// Whether it is short and rare, and so is worth sending on every path at once.
     pub fn is_urgent(&self) -> bool {
         use Record::*;
-        matches!(self, Ask | Answer | Halted { .. } | Wanted | Offer(_) | Proven | Ended)
+        matches!(
+            self,
+            Ask | Answer | Halted { .. } | Wanted | AskToYield | Yields | Keeps | Offer(_) | Proven | Ended
+        )
     }
 
     pub fn encode(&self, rail: RailIndex) -> (RecordHeader, &[u8]) {
@@ -94,6 +102,9 @@ impl Record {
             Record::Done(bytes) => (11, 0, [0; 2], bytes),
             Record::Refused => (12, 0, [0; 2], &[]),
             Record::NeedsDevice => (13, 0, [0; 2], &[]),
+            Record::AskToYield => (14, 0, [0; 2], &[]),
+            Record::Yields => (15, 0, [0; 2], &[]),
+            Record::Keeps => (16, 0, [0; 2], &[]),
         };
         let len = (payload.len() as u32).into();
         (RecordHeader { kind, rail: rail.0, len, key: key.into(), words: words.map(U64::new) }, payload)
@@ -122,6 +133,9 @@ impl Record {
             11 => Record::Done(copy_of(payload)?),
             12 => Record::Refused,
             13 => Record::NeedsDevice,
+            14 => Record::AskToYield,
+            15 => Record::Yields,
+            16 => Record::Keeps,
             _ => return Err(malformed()),
         };
         *bytes = rest;
@@ -142,7 +156,7 @@ mod tests {
     #[test]
     fn each_record_reads_back_once_it_is_whole() {
         let (at, received) = (Target { address: RemoteAddress(1 << 40), key: 7 }, Seq(1 << 33));
-        let plain = [Ask, Answer, Wanted, Proven, Ended, Refused, NeedsDevice];
+        let plain = [Ask, Answer, Wanted, AskToYield, Yields, Keeps, Proven, Ended, Refused, NeedsDevice];
         let counts = [Halted { received, was_idle: true }, Taken { received }, Read { at, len: CHUNK }];
         let data = [Offer(vec![1]), Send { credits: 9, bytes: vec![2; 5] }, Write { at, bytes: vec![3] }];
         for record in plain.into_iter().chain(counts).chain(data).chain([Done(vec![4])]) {

@@ -14,11 +14,11 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use super::abi::ibv_port_state::IBV_PORT_ACTIVE;
 use super::address::Address;
-use super::connection::{Connection, Phase};
+use super::connection::Connection;
 use super::connector::Connector;
 use super::detour::{Halt, Head, Stage};
 use super::keys::Obstacle;
@@ -26,6 +26,7 @@ use super::pairs::Pairs;
 use super::queues::QueuePair;
 use super::record::Record;
 use super::replay::{self, violation};
+use super::shortage::{self, new_pair};
 use super::stall::{Remedy, Stall};
 use crate::sys::control::peer_gone;
 use crate::types::{Endpoint, Role};
@@ -33,37 +34,11 @@ use crate::types::{Endpoint, Role};
 /// The dialer's first try follows at once. Its pauses then double, between these.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-/// A queue pair that has been used since this long ago is not given up for another.
-const IDLE: Duration = Duration::from_secs(1);
 
-/// Makes a queue pair. If there is no room for one, the connection that has been idle longest gives up its own.
-pub fn new_pair(pairs: &mut Pairs) -> Result<QueuePair> {
-    let make = |pairs: &Pairs| QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared);
-    match make(pairs) {
-        Err(error) if error.status() == Status::NoMemory && give_up_idlest(pairs) => make(pairs),
-        made => made,
-    }
-}
-
-fn give_up_idlest(pairs: &mut Pairs) -> bool {
-    let is_idle = |it: &&Connection| {
-        let has_socket = it.bypass.as_ref().is_some_and(|bypass| bypass.has_socket()) && !it.is_doubted;
-        it.phase == Phase::Open
-            && it.detour.is_none()
-            && it.requests.is_empty()
-            && !it.is_watched
-            && has_socket
-    };
-    let idlest = pairs.connections.values().filter(is_idle).min_by_key(|it| it.stall.since);
-    let Some(ep) = idlest.filter(|it| it.stall.since.elapsed() >= IDLE).map(|it| it.ep) else { return false };
-    pairs.interrupt(ep, Status::NoResource.because("its queue pair was given up for another peer's"));
-    if let Some(detour) = pairs.connections.get_mut(ep).and_then(|it| it.detour.as_mut()) {
-        detour.was_idle = true;
-    }
-    pairs.counters.given_up_pairs.add(1);
-    // It is idle, so there is nothing to drain.
-    halt(pairs, ep);
-    true
+/// The end of a peer to which neither a rail nor the socket leads.
+pub fn stranded(cause: &Error) -> Error {
+    Status::EndpointTimeout
+        .because(format!("its socket has timed out, and it has no queue pair left: {cause}"))
 }
 
 /// Destroys a queue pair that has been stopped, and tells the peer what has come.
@@ -126,7 +101,7 @@ impl Recovery {
             match detour.stage {
                 Stage::Proven if is_answered => resume(pairs, ep),
                 Stage::Proven | Stage::Answered => {}
-                _ if !bypass.has_path() => return Err(detour.cause.clone()),
+                _ if !bypass.has_path() => return Err(stranded(&detour.cause)),
                 _ => {}
             }
         }
@@ -145,6 +120,9 @@ impl Recovery {
         match (record, stage) {
             (Record::Ask, _) => connection.tell(&Record::Answer),
             (Record::Answer, _) => connection.stall.note_answer(),
+            (Record::AskToYield, _) => shortage::on_question(pairs, ep),
+            (Record::Yields, _) => shortage::on_answer(pairs, ep, true)?,
+            (Record::Keeps, _) => shortage::on_answer(pairs, ep, false)?,
             (Record::Ended, _) => return Err(peer_gone()),
             (Record::Send { credits, bytes }, _) => {
                 if !connection.ours.admits(bytes.len(), pairs.receives.unread(ep)) {
@@ -192,10 +170,15 @@ impl Recovery {
         let (Some(connection), now) = (pairs.connections.get_mut(ep), Instant::now()) else {
             return Ok(false);
         };
+        let awaits_device = connection.awaits_device();
         let (is_dialer, Some(detour)) = (connection.role == Role::Dialer, &mut connection.detour) else {
             return Ok(false);
         };
         match &detour.stage {
+            Stage::Finishing if !awaits_device => {
+                let cause = detour.cause.clone();
+                pairs.interrupt(ep, cause)
+            }
             Stage::Draining(until) if connection.pair.is_none() || connection.is_drained || now >= *until => {
                 halt(pairs, ep)
             }
@@ -266,10 +249,11 @@ impl Recovery {
         for ep in std::mem::take(&mut pairs.watched) {
             let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.is_watched) else { continue };
             connection.is_watched = false;
+            connection.usage.look(connection.staged, now);
             let Some(is_busy) = connection.bypass.as_ref().map(|bypass| bypass.tick(now)) else { continue };
             match connection.detour.as_ref().map(|detour| &detour.stage) {
                 Some(Stage::Idle) | None if connection.requests.is_empty() => {
-                    connection.stall.since = now;
+                    connection.stall = Stall::new(connection.retired(), now);
                     if is_busy {
                         pairs.watch(ep);
                     }

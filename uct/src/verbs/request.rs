@@ -113,6 +113,11 @@ impl Action {
         if let Action::Transfer(.., transfer) = self { Some(transfer) } else { None }
     }
 
+    /// Whether nothing is lost with it.
+    pub fn is_chore(&self) -> bool {
+        matches!(self, Action::Nothing | Action::Frame)
+    }
+
     /// Settles a transfer's outcome. Any other request is left as it is.
     pub fn end(&mut self, outcome: Result<()>) {
         if let &mut Action::Transfer(token, ..) = self {

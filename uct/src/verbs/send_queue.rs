@@ -237,6 +237,7 @@ impl SendQueue {
     /// Stages an empty write, whose completion retires all before it.
     pub fn write_marker(&mut self, connection: &mut Connection) {
         if self.has_room(connection) {
+            connection.usage.chores += 1;
             self.stage(connection, Request { held: Held::Nothing, action: Action::Nothing }, 0);
         }
     }
@@ -250,6 +251,7 @@ impl SendQueue {
     pub fn write_frame(&mut self, connection: &mut Connection, frame: &[u8]) {
         if let Some(segment) = self.free.pop() {
             let len = self.pool.bytes(segment).copy_from(Bytes::of(frame));
+            connection.usage.chores += 1;
             self.stage(connection, Request { held: Held::Segment(segment), action: Action::Frame }, len);
         }
     }

@@ -35,7 +35,7 @@ pub struct Stall {
     retired: Seq,
     step: Step,
     /// When that step was taken. Each has its own time, so that a pause of this process skips none.
-    pub since: Instant,
+    since: Instant,
 }
 
 impl Stall {

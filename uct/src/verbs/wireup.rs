@@ -14,7 +14,7 @@ use super::events::Mailbox;
 use super::manager::{Handshake, Manager};
 use super::pairs::Pairs;
 use super::queues::Route;
-use super::recovery;
+use super::shortage;
 use crate::sys::{Control, Interest, Registrar, Token};
 use crate::types::{Bond, Endpoint, PeerToken, RailIndex, Role};
 
@@ -47,7 +47,7 @@ impl Wireup {
                 .because(format!("a worker has {MAX_ENDPOINTS} connections on one device")));
         }
         let lid = pairs.device.port_now()?.lid;
-        let pair = recovery::new_pair(pairs)?;
+        let pair = shortage::new_pair(pairs)?;
         let mut ours = Address::ours(&pairs.device, lid, pair.number, ep);
         let handshake = sockets.and_then(|(local, remote)| {
             self.begin_handshake(pairs, ep, role, local, remote)
