@@ -21,6 +21,7 @@
  *   noroute    It finds no route to any peer, as when RoCE cannot resolve a neighbour.
  *   strict     It refuses IBV_ACCESS_RELAXED_ORDERING, as an old library does.
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
+ *   pairs=N    It has room for N queue pairs in this process.
  *   lag        No work request ends inside its post.
  *   renumber   Once its link has been down, it has another LID. On RoCE, its address is then at index 2 of its table,
  *              and a version 1 entry that reaches nobody has taken index 0.
@@ -107,7 +108,7 @@ struct device {
     struct ibv_device listed;
     char words[256];
     unsigned port;
-    long carried;
+    long carried, pairs;
 };
 
 struct context {
@@ -637,8 +638,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     size_t gathered = 16 * cap.max_send_sge, inlined = cap.max_inline_data + 4, bytes = 4096;
     size_t entry = (192 + (gathered > inlined ? gathered : inlined) + 63) / 64 * 64;
     while (bytes < entry * cap.max_send_wr) bytes *= 2;
-    if (!charge(pd->context, bytes)) return errno = ENOMEM, NULL;
-    lock();
+    if (of(pd->context)->pairs >= number(of(pd->context), "pairs", PAIRS) || !charge(pd->context, bytes)) return errno = ENOMEM, NULL;
+    lock(), of(pd->context)->pairs++;
     unsigned index = ++fabric->pairs;
     if (index >= PAIRS) die("too many queue pairs");
     fabric->qp[index] = (struct end){.pid = getpid(), .heartbeat = &host, .port = of(pd->context)->port, .cq = shape->recv_cq->handle,
@@ -690,7 +691,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     size_t lost = end->has_received && !pair->is_drained;
     for (unsigned at = cq->head; at != cq->tail; at++)
         lost += cq->entries[at % COMPLETIONS].wc.qp_num == qp->qp_num && !cq->entries[at % COMPLETIONS].frees;
-    end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned;
+    end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned, of(qp->context)->pairs--;
     unlock();
     note(qp->context, "destroy-losing", lost), note(qp->context, "destroy", qp->qp_num);
     return free(pair->requests), free(pair), 0;

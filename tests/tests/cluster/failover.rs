@@ -199,9 +199,9 @@ fn given_up(cluster: &Cluster, device: &str, count: usize) -> Vec<bool> {
     created[..count].iter().map(|number| destroyed.contains(number)).collect()
 }
 
-/// The same room as in [`cramped`], beside a region. The first peer's device adds to that all the time.
+/// A fourth peer needs a queue pair, while the first one's device adds to rank 0's memory all the time.
 fn serve(partition_timeout: &str) -> (Cluster, [Process; 2]) {
-    let cluster = Cluster::of(["mlx5_0,memlock", "mlx5_0"]).wrap(0, "prlimit --memlock=8502000");
+    let cluster = Cluster::of(["mlx5_0,pairs=3", "mlx5_0"]);
     let cluster =
         cluster.env("UCX_ATOMIC_MODE", "device").env("UCX_TCP_PARTITION_TIMEOUT", partition_timeout);
     let mut ranks = cluster.start("serve", 4);
@@ -228,9 +228,7 @@ fn a_peer_that_has_given_up_its_only_rail_is_lost_with_its_socket() {
 
 #[test]
 fn a_peers_last_rail_is_given_up_last() {
-    // There is room for the two rails of eight peers.
-    let cluster = Cluster::of(["mlx5_0,memlock mlx5_1,memlock", "mlx5_0 mlx5_1"]);
-    let cluster = cluster.wrap(0, "prlimit --memlock=12850000");
+    let cluster = Cluster::of(["mlx5_0,pairs=8 mlx5_1,pairs=8", "mlx5_0 mlx5_1"]);
     cluster.run_over_verbs("gather", 9);
     let [first, second] = ["mlx5_0", "mlx5_1"].map(|device| given_up(&cluster, device, 8));
     assert!(first[0] || second[0], "{first:?} {second:?}");

@@ -34,6 +34,8 @@ struct Rail {
     inbox: VecDeque<Record>,
     /// Only while its queue pair carries requests.
     path: Option<Path>,
+    /// Whether the peer has been asked to give that up, and has yet to answer.
+    may_go: bool,
 }
 
 impl Rail {
@@ -234,8 +236,13 @@ impl Bypass {
         locked.allowance += 2 * CHUNK;
         let count = locked.rails.len().max(index + 1);
         locked.rails.resize_with(count, || None);
-        locked.rails[index] =
-            Some(Rail { mailbox: mailbox.clone(), ep, inbox: VecDeque::new(), path: Some(Path::default()) });
+        locked.rails[index] = Some(Rail {
+            mailbox: mailbox.clone(),
+            ep,
+            inbox: VecDeque::new(),
+            path: Some(Path::default()),
+            may_go: false,
+        });
         drop(locked);
         Bypass { shared, rail }
     }
@@ -276,10 +283,17 @@ impl Bypass {
         self.shared.lock().socket.is_some()
     }
 
-    /// Whether another of the peer's rails has a queue pair at work.
+    pub fn set_may_go(&self, may_go: bool) {
+        if let Some(rail) = self.shared.lock().rail(self.rail) {
+            rail.may_go = may_go;
+        }
+    }
+
+    /// Whether another of the peer's rails has a queue pair at work, and means to keep it.
     pub fn has_other_rail(&self) -> bool {
         let (shared, ours) = (self.shared.lock(), usize::from(self.rail.0));
-        let carries = |rail: &Option<Rail>| rail.as_ref().is_some_and(|rail| rail.path.is_some());
+        let carries =
+            |rail: &Option<Rail>| rail.as_ref().is_some_and(|rail| rail.path.is_some() && !rail.may_go);
         shared.rails.iter().enumerate().any(|(index, rail)| index != ours && carries(rail))
     }
 

@@ -17,7 +17,7 @@ use super::queues::QueuePair;
 use super::record::Record;
 use super::request::{Request, Transfer};
 use super::stall::Stall;
-use super::usage::Usage;
+use super::usage::{Question, Usage};
 use crate::sys::Control;
 use crate::types::framing::Deframer;
 use crate::types::{Endpoint, PeerToken, Role, Seq};
@@ -165,6 +165,12 @@ impl Connection {
         if let Some(bypass) = &self.bypass {
             bypass.send(record);
         }
+    }
+
+    /// The peer's other rails are told too, so that two devices that run short together ask different peers.
+    pub fn set_question(&mut self, question: Question) {
+        self.usage.question = question;
+        self.bypass.iter().for_each(|bypass| bypass.set_may_go(question == Question::Open));
     }
 
     /// Gives its queue pair no more requests, unless it is on a detour already.

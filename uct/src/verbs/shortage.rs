@@ -69,7 +69,7 @@ fn ask_idlest(pairs: &mut Pairs, now: Instant) -> bool {
     let Some(idlest) = idle.min_by_key(|it| (is_last(it), it.usage.idle_since(it.staged))) else {
         return false;
     };
-    idlest.usage.question = Question::Open;
+    idlest.set_question(Question::Open);
     idlest.tell(&Record::AskToYield);
     let ep = idlest.ep;
     pairs.watch(ep);
@@ -92,7 +92,7 @@ pub fn on_question(pairs: &mut Pairs, ep: Endpoint) {
 pub fn on_answer(pairs: &mut Pairs, ep: Endpoint, yields: bool) -> Result<()> {
     let connection = pairs.connections.get_mut(ep).filter(|it| it.usage.question == Question::Open);
     let (connection, now) = (connection.ok_or_else(violation)?, Instant::now());
-    connection.usage.question = if yields { Question::Unasked } else { Question::Refused(now) };
+    connection.set_question(if yields { Question::Unasked } else { Question::Refused(now) });
     if !yields {
         if expects_room(pairs, now) {
             ask_idlest(pairs, now);
