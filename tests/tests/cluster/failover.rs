@@ -81,6 +81,8 @@ fn a_job_ends_over_tcp_if_its_only_link_stays_down() {
 #[test]
 fn a_long_transfer_is_no_reason_to_wait_for_a_port_that_is_down() {
     let cluster = watchful("mlx5_0").env("UCX_RNDV_SCHEME", "get");
+    // Or else the sender might be the first to notice.
+    let cluster = cluster.wrap(0, "env UCX_RC_FAILOVER_TIMEOUT=1000s");
     let mut ranks = cluster.start("haul", 256);
     ranks[0].wait_for_output("paused");
     cluster.raise("down.1.mlx5_0");
