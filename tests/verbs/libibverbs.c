@@ -21,9 +21,15 @@
  *   noroute    It finds no route to any peer, as when RoCE cannot resolve a neighbour.
  *   strict     It refuses IBV_ACCESS_RELAXED_ORDERING, as an old library does.
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
+ *   pairs=N    It has room for N queue pairs in this process.
  *   lag        No work request ends inside its post.
+ *   renumber   Once its link has been down, it has another LID. On RoCE, its address is then at index 2 of its table,
+ *              and a version 1 entry that reaches nobody has taken index 0.
  *   cut=N      Its link goes down after N work requests,
- *   flap=N     and comes back after N seconds.
+ *   flap=N     and comes back after N seconds,
+ *   again=N    only to go down again after each N more.
+ *   atomics    Only atomics count for that.
+ *   unacked    The request at which it goes down, unless that is a read, has arrived. Only its acknowledgement is lost.
  *
  * A link is also down while the directory has a file down.HOST.DEVICE. Each line of verbs.log is the host, the device,
  * what happened and an amount.
@@ -69,7 +75,7 @@ static struct fabric {
     struct port {
         char down_file[96];
         int fabric;
-        bool is_roce, needs_header;
+        bool is_roce, needs_header, renumbers, is_renumbered;
         union ibv_gid gid;
         double down_until;
     } port[HOSTS * DEVICES];
@@ -102,7 +108,7 @@ struct device {
     struct ibv_device listed;
     char words[256];
     unsigned port;
-    long carried;
+    long carried, pairs;
 };
 
 struct context {
@@ -123,7 +129,7 @@ struct pair {
     struct request *requests;
     unsigned posted, ended, freed, retries, retries_left, unacknowledged_events;
     double timeout, retry_at;
-    bool is_drained;
+    bool is_drained, has_arrived;
 };
 
 static struct device devices[DEVICES];
@@ -217,13 +223,19 @@ static void enter_error(struct end *end) {
 static bool is_up(struct port *port) {
     char path[512];
     snprintf(path, sizeof path, "%s/%s", dir, port->down_file);
-    return card_clock() >= port->down_until && access(path, F_OK);
+    bool is_up = card_clock() >= port->down_until && access(path, F_OK);
+    if (!is_up && port->renumbers) port->is_renumbered = true;
+    return is_up;
 }
+
+static unsigned lid(struct port *port) { return port->is_roce ? 0 : port - fabric->port + 1 + 1000 * port->is_renumbered; }
+static int gid_index(struct port *port) { return port->is_roce && port->is_renumbered ? 2 : 0; }
 
 static bool leads_to(struct end *near, struct end *far) {
     struct port *to = &fabric->port[far->port];
     bool is_addressed = near->path.is_global ? !memcmp(&near->path.grh.dgid, &to->gid, sizeof to->gid) : !to->needs_header;
-    return is_addressed && (to->is_roce || near->path.dlid == far->port + 1) && &fabric->qp[near->peer] == far;
+    if (near->path.is_global && near->path.grh.sgid_index != gid_index(&fabric->port[near->port])) return false;
+    return is_addressed && (to->is_roce || near->path.dlid == lid(to)) && &fabric->qp[near->peer] == far;
 }
 
 /* Whether a packet would arrive, and its acknowledgement come back. */
@@ -275,6 +287,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         local[index] = (struct iovec){(void *)piece.addr, piece.length}, remote.iov_len += piece.length;
     }
     if (!is_answered(near, far)) return IBV_WC_RETRY_EXC_ERR;
+    if (pair->has_arrived) return IBV_WC_SUCCESS;
     if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
         return note(pair->qp.context, "atomic", 8), apply_atomic(far, wr, local);
     struct ibv_wc arrival = {.opcode = IBV_WC_RECV, .byte_len = remote.iov_len, .qp_num = near->peer,
@@ -301,13 +314,22 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
     return IBV_WC_SUCCESS;
 }
 
+/* Counts a request that is tried for the first time, and takes the link down if that is due. */
+static void count(struct pair *pair, struct ibv_send_wr *wr) {
+    struct device *device = of(pair->qp.context);
+    if (word(device, "atomics") && wr->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD) return;
+    long cut = number(device, "cut", -1), again = number(device, "again", 0), past = device->carried++ - cut;
+    if (cut < 0 || past < 0 || (again ? past % again : past)) return;
+    pair->has_arrived = word(device, "unacked") && wr->opcode != IBV_WR_RDMA_READ && carry(pair, wr) == IBV_WC_SUCCESS;
+    fabric->port[device->port].down_until = word(device, "flap") ? card_clock() + number(device, "flap", 0) : INFINITY;
+    note(pair->qp.context, "cut", wr->opcode);
+}
+
 /* Ends as many of a queue's requests as can end now. */
 static void work(struct pair *pair) {
-    struct device *device = of(pair->qp.context);
     while (pair->ended != pair->posted) {
         struct ibv_send_wr *wr = &pair->requests[pair->ended % pair->cap.max_send_wr].wr;
-        if (!pair->retry_at && device->carried++ == number(device, "cut", -1))
-            fabric->port[device->port].down_until = word(device, "flap") ? card_clock() + number(device, "flap", 0) : INFINITY;
+        if (!pair->retry_at && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS) count(pair, wr);
         bool is_due = pair->retry_at && card_clock() >= pair->retry_at;
         bool is_spent = is_due && !pair->retries_left && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS;
         enum ibv_wc_status status = is_spent ? IBV_WC_RETRY_EXC_ERR : carry(pair, wr);
@@ -321,7 +343,7 @@ static void work(struct pair *pair) {
             pair->retries_left -= is_due;
             return;
         }
-        pair->retry_at = 0, pair->ended++;
+        pair->retry_at = 0, pair->has_arrived = false, pair->ended++;
         if (status) enter_error(&fabric->qp[pair->qp.qp_num]);
         if (status || wr->send_flags & IBV_SEND_SIGNALED)
             complete(pair->qp.send_cq->handle, (struct ibv_wc){.wr_id = wr->wr_id, .status = status, .qp_num = pair->qp.qp_num}, pair->ended);
@@ -449,7 +471,7 @@ static void add_device(char *words) {
     struct port *port = &fabric->port[device->port];
     snprintf(port->down_file, sizeof port->down_file, "down.%d.%s", host, listed->name);
     port->fabric = number(device, "fabric", 0), port->is_roce = word(device, "roce");
-    port->needs_header = port->is_roce || word(device, "grh");
+    port->needs_header = port->is_roce || word(device, "grh"), port->renumbers = word(device, "renumber");
     port->gid = port->is_roce ? (union ibv_gid){{[10] = 255, 255, 10, 0, number(device, "net", 0), device->port + 1}}
                               : (union ibv_gid){{0xfe, 0x80, [15] = device->port + 1}};
     publish(device, "device/local_cpulist", "", word(device, "cpus"));
@@ -520,15 +542,22 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
     struct port *port = &fabric->port[device->port];
     struct ibv_port_attr attr = {
         .state = is_up(port) && !word(device, "down") ? IBV_PORT_ACTIVE : IBV_PORT_DOWN, .max_mtu = IBV_MTU_4096,
-        .active_mtu = IBV_MTU_4096, .gid_tbl_len = 1, .max_msg_sz = 1 << 30, .pkey_tbl_len = 2,
-        .lid = port->is_roce ? 0 : device->port + 1, .active_width = 2, .active_speed = word(device, "slow") ? 32 : 128,
+        .active_mtu = IBV_MTU_4096, .gid_tbl_len = 3, .max_msg_sz = 1 << 30, .pkey_tbl_len = 2,
+        .lid = lid(port), .active_width = 2, .active_speed = word(device, "slow") ? 32 : 128,
         .link_layer = port->is_roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
         .flags = port->needs_header ? IBV_QPF_GRH_REQUIRED : 0};
     return memcpy(into, &attr, offsetof(struct ibv_port_attr, flags) + 1), 0;
 }
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {
-    return *gid = fabric->port[of(context)->port].gid, index ? -1 : 0;
+    struct device *device = of(context);
+    struct port *ours = &fabric->port[device->port];
+    if (gid_index(ours)) {
+        publish(device, "ports/1/gid_attrs/types/0", "", "IB/RoCE v1");
+        publish(device, "ports/1/gid_attrs/types/2", "", "RoCE v2");
+    }
+    *gid = !index || index == gid_index(ours) ? ours->gid : (union ibv_gid){0};
+    return index < 3 ? 0 : -1;
 }
 
 static uint16_t partition(struct device *device, int index) {
@@ -609,8 +638,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     size_t gathered = 16 * cap.max_send_sge, inlined = cap.max_inline_data + 4, bytes = 4096;
     size_t entry = (192 + (gathered > inlined ? gathered : inlined) + 63) / 64 * 64;
     while (bytes < entry * cap.max_send_wr) bytes *= 2;
-    if (!charge(pd->context, bytes)) return errno = ENOMEM, NULL;
-    lock();
+    if (of(pd->context)->pairs >= number(of(pd->context), "pairs", PAIRS) || !charge(pd->context, bytes)) return errno = ENOMEM, NULL;
+    lock(), of(pd->context)->pairs++;
     unsigned index = ++fabric->pairs;
     if (index >= PAIRS) die("too many queue pairs");
     fabric->qp[index] = (struct end){.pid = getpid(), .heartbeat = &host, .port = of(pd->context)->port, .cq = shape->recv_cq->handle,
@@ -618,7 +647,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     pairs[index] = MAKE(struct pair, {.context = pd->context, .pd = pd, .send_cq = shape->send_cq, .qp_num = index}, cap, bytes,
                         calloc(cap.max_send_wr, sizeof(struct request)));
     unlock();
-    note(pd->context, "pair", bytes);
+    note(pd->context, "pair", bytes), note(pd->context, "create", index);
     note(pd->context, "heap", sizeof(struct pair) + cap.max_send_wr * sizeof(struct request));
     return &pairs[index]->qp;
 }
@@ -662,9 +691,9 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     size_t lost = end->has_received && !pair->is_drained;
     for (unsigned at = cq->head; at != cq->tail; at++)
         lost += cq->entries[at % COMPLETIONS].wc.qp_num == qp->qp_num && !cq->entries[at % COMPLETIONS].frees;
-    end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned;
+    end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned, of(qp->context)->pairs--;
     unlock();
-    note(qp->context, "destroy-losing", lost);
+    note(qp->context, "destroy-losing", lost), note(qp->context, "destroy", qp->qp_num);
     return free(pair->requests), free(pair), 0;
 }
 

@@ -48,6 +48,7 @@ fn ucs() {
         "sync.rs",
         "status.rs",
         "sys.rs",
+        "thread.rs",
         "tsan.rs",
     ];
     assert_layered("ucs/src", Rules { order, unsafe_files, ..Rules::default() });
@@ -80,6 +81,7 @@ fn uct() {
         "verbs/forks.rs",
         "verbs/iface.rs",
         "verbs/gpu_direct.rs",
+        "verbs/keys.rs",
         "verbs/library.rs",
         "verbs/manager.rs",
         "verbs/queues.rs",

@@ -2,7 +2,9 @@
 //! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
 
 mod devices;
+mod failover;
 mod fallback;
+mod flaps;
 mod locality;
 mod outages;
 mod reach;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rucx_ucp::{Access, Address, Atomic, Endpoint, Error, Region, RemoteKey, Status};
+use rucx_ucp::{Access, Atomic, Endpoint, Error, Region, RemoteKey, Status};
 use rustix::process::Resource;
 
 use crate::bad_bytes::reseal;
@@ -16,7 +16,7 @@ use crate::over_each_transport;
 use crate::process::{Holdings, Peer, alone, heap_in_use, memory};
 use crate::support::child::Line;
 use crate::support::{Pair, Transport, assert_same, finish, pattern, status};
-use crate::talk::{failure, hear_key, meet, worker, worker_with};
+use crate::talk::{hear_key, meet, worker, worker_with};
 use crate::timed::Pace;
 
 over_each_transport! { and_verbs:
@@ -60,30 +60,21 @@ fn attempts(endpoint: &Endpoint, key: &RemoteKey, offset: usize) -> [Result<(), 
 struct Owner {
     transport: Transport,
     endpoint: Endpoint,
-    address: Address,
 }
 
 impl Owner {
     fn start(transport: Transport, part: impl FnOnce(&Line, Endpoint)) -> (Peer, Owner) {
-        let (peer, endpoint) = meet(&worker(transport), transport, |line, endpoint| {
-            line.tell(&endpoint.worker().address().to_bytes());
-            part(line, endpoint);
-        });
-        let address = Address::from_bytes(&peer.line.hear()).unwrap();
-        (peer, Owner { transport, endpoint, address })
+        let (peer, endpoint) = meet(&worker(transport), transport, part);
+        (peer, Owner { transport, endpoint })
     }
 
     /// Checks that the owner refuses these operations, which the initiator believes to be sound. Its device
-    /// refuses by ending the connection, and a new one can then be made.
+    /// has a status of its own for that.
     #[track_caller]
     fn refuses(&mut self, ways: &[Way], key: &RemoteKey, offset: usize, expected: Status) {
         for &way in ways {
             let refusal = status(attempt(way, &self.endpoint, key, offset));
-            if self.transport == Transport::Verbs && refusal == Status::InvalidAddr {
-                failure(&self.endpoint);
-                self.endpoint = self.endpoint.worker().connect(&self.address).unwrap();
-                finish(self.endpoint.flush()).unwrap();
-            } else {
+            if self.transport != Transport::Verbs || refusal != Status::InvalidAddr {
                 assert_eq!(refusal, expected, "{way:?}");
             }
         }

@@ -122,6 +122,8 @@ fn short_scattered_and_active_receives_get_the_right_bytes() {
 #[ignore = "runs in the RDMA guest"]
 fn a_send_that_is_cancelled_or_aborted_is_never_read_and_spares_the_connection() {
     let (sender, receiver, endpoint) = Side::pair(&[]);
+    // With no endpoint left, the connection would end of itself.
+    let _keeper = sender.worker.connect(receiver.worker.address()).unwrap();
     let mut cancelled = endpoint.send(TAG, pattern(LARGE, 1));
     receiver.worker.probe(TAG).wait();
     cancelled.cancel();
@@ -170,11 +172,12 @@ fn when_the_second_rail_fails_its_message_still_arrives() {
     let change = |action| run(Command::new("ip").args(["address", action, &address, "dev", "rail1"]));
     change("del");
     let delivered = [1, 2].map(|more| delivers(&endpoint, &receiver, LARGE + more));
-    let sent = protocols(&endpoint);
+    let (sent, rerouted) = (protocols(&endpoint), sender.counters("rerouted_bytes"));
     drop((endpoint, sender, receiver));
     change("add");
     assert_eq!(delivered, [true; 2]);
-    assert_eq!(sent, [("rendezvous-pipeline", 1), ("rendezvous-rdma", 2)]);
+    // Only the stripe that was under way took the bypass. The next message took the first rail alone.
+    assert_eq!((sent, rerouted), (vec![("rendezvous-rdma", 3)], vec![0, LARGE / 2 + 1]));
 }
 
 #[test]

@@ -18,7 +18,8 @@ use crate::request::{Op, Request, Rma, Stage};
 use crate::select::{
     Burst, Estimate, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
 };
-use crate::types::{Protocol, RequestId};
+use crate::types::{ConnId, Protocol, RequestId};
+use crate::wire::Message;
 
 const COPY: Protocol = Protocol::named("rdma-copy");
 const ZERO_COPY: Protocol = Protocol::named("rdma-zero-copy");
@@ -40,6 +41,17 @@ fn attempt(key: &RemoteKey, at: RemoteAddress, atomic: Atomic, guess: u64) -> Re
         }
         _ => DeviceWork::CompareSwap { expected: guess, new: rehearse(key.bounds(), at, atomic, guess)?.1 },
     })
+}
+
+/// A card acknowledges a write before that is in memory, where another card's atomic could pass it. A message on the same
+/// rail arrives only after it, so its reply shows that it has landed. False if there is no room to ask.
+fn land_writes(cx: &mut Cx, conn: ConnId) -> bool {
+    let has_unlanded = cx.conns.get(conn).is_some_and(|conn| conn.one_sided.has_unlanded_write);
+    let is_asked = !has_unlanded || replies::ask(cx, conn, Message::Flush {}, RequestId::default(), 0);
+    if let Some(conn) = cx.conns.get_mut(conn).filter(|_| is_asked) {
+        conn.one_sided.has_unlanded_write = false;
+    }
+    is_asked
 }
 
 fn start_atomic(cx: &mut Cx, id: RequestId, plan: Plan) -> Result<Step> {
@@ -64,7 +76,9 @@ fn start_atomic(cx: &mut Cx, id: RequestId, plan: Plan) -> Result<Step> {
     let (work, at) =
         (attempt(key, at, atomic, 0)?, Target { address: RemoteAddress(at.0 & !7), key: device_key });
     let is_other_rail = peer.link.as_ref().is_none_or(|link| link.messages != lane);
-    if is_other_rail && peer.one_sided.underway().all > 0 || !replies::settle_messages(cx, conn) {
+    if is_other_rail && (peer.one_sided.underway().all > 0 || !land_writes(cx, conn))
+        || !replies::settle_messages(cx, conn)
+    {
         return Ok(Step::Wait(Reason::Order));
     }
     rdma::queue(cx, RdmaOp { by: plan.by, conn, endpoint: Some(endpoint), lane, work, at, request: id })?;
@@ -96,6 +110,9 @@ impl Device {
             return Ok(Step::by_messages(selected));
         };
         let (rest, total, is_new) = (memory.skip(begun), memory.len(), request.plan.is_none());
+        if is_new && cx.ifaces.is_rerouted(lane) {
+            return Ok(Step::by_messages(selected));
+        }
         if is_new && !replies::settle_messages(cx, conn) {
             return Ok(Step::Wait(Reason::Order));
         }
@@ -234,12 +251,14 @@ impl Proto for Device {
     }
 
     fn on_completion(&mut self, cx: &mut Cx, op: RdmaOp, result: Result<u64>) {
-        let lost = result.map_err(|error| error.context(format_args!("lost {}", cx.name_of(op.conn))));
-        let Err(error) = lost.and_then(|old| self.end(cx, op, old)) else { return };
+        let is_lost = result.is_err() && rdma::has_lane_ended(cx, op);
+        let Err(error) = result.and_then(|old| self.end(cx, op, old)) else { return };
+        let (peer, ep) = (cx.name_of(op.conn), op.endpoint.unwrap_or_default());
+        let error = error.context(format_args!("{} {peer}", if is_lost { "lost" } else { "accessing" }));
         if cx.requests.get(op.request).is_some() {
             ending::abort(cx, op.request, error);
-        } else if cx.conns.get(op.conn).is_some_and(|conn| !conn.has_aborted_all()) {
-            failure::lose(cx, op.endpoint.unwrap_or_default(), error);
+        } else if is_lost && cx.conns.get(op.conn).is_some_and(|conn| !conn.has_aborted_all()) {
+            failure::lose(cx, ep, error);
         }
     }
 

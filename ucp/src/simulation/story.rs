@@ -13,6 +13,11 @@ pub enum Fault {
     /// Of every lane, or of the last of several.
     Cut(Way),
     CutLastLane(Way),
+    /// This rail loses its link and its traffic takes another way, or it has the link again.
+    Reroute(Way, usize),
+    Return(Way, usize),
+    /// The worker is short of descriptors, and asks to give up this connection.
+    Suspend(Way),
     RefuseCopies(Way),
     RefusePins,
     /// Of every open request.

@@ -8,11 +8,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::abi::ibv_mtu::{IBV_MTU_256, IBV_MTU_4096};
 use super::context::QpNumber;
 use super::device::Device;
+use super::record::Record;
 use super::settings::{MAX_WINDOW, MIN_SEGMENT};
 use crate::types::{Endpoint, FabricPort, Partition};
 
-/// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`].
-pub const MAX_ENDPOINTS: u32 = u32::MAX / (MAX_WINDOW + 1);
+/// The most endpoints of one interface: their numbers share 32 bits with [`MAX_WINDOW`] and [`FRAME`].
+pub const MAX_ENDPOINTS: u32 = u32::MAX / (2 * FRAME);
+const FRAME: u32 = MAX_WINDOW + 1;
 
 /// The contents of an offer.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -37,7 +39,8 @@ pub struct Address {
 }
 
 impl Address {
-    pub fn ours(device: &Device, queue_pair: QpNumber, endpoint: Endpoint) -> Address {
+    /// The `lid` is the port's present one, since a subnet manager may give it another after a flap.
+    pub fn ours(device: &Device, lid: u16, queue_pair: QpNumber, endpoint: Endpoint) -> Address {
         use std::hash::{BuildHasher, RandomState};
         let (port, tuning) = (&device.port, &device.tuning);
         Address {
@@ -48,7 +51,7 @@ impl Address {
             endpoint: endpoint.0.into(),
             segment: (tuning.segment as u32).into(),
             window: tuning.window.into(),
-            lid: port.lid.into(),
+            lid: lid.into(),
             managed_port: 0.into(),
             partition: port.partition.0.into(),
             mtu: port.mtu as u8,
@@ -72,6 +75,16 @@ impl Address {
         let theirs =
             theirs.ok_or_else(|| Status::InvalidParam.because("the peer's verbs address is malformed"))?;
         self.port().check_match(&theirs.port()).map(|()| theirs)
+    }
+
+    /// Whether this end's credits let the peer send `len` bytes, while so many of its segments are `unread`.
+    pub fn admits(&self, len: usize, unread: usize) -> bool {
+        len == 0 || len <= self.segment.get() as usize && unread < self.window.get() as usize
+    }
+
+    /// Offers a queue pair in the place of one that has gone.
+    pub fn offer(&self) -> Record {
+        Record::Offer(self.as_bytes().to_vec())
     }
 
     fn port(&self) -> FabricPort {
@@ -111,17 +124,33 @@ pub struct Envelope {
     pub to: Endpoint,
     /// How many more segments the receiver may send back.
     pub credits: u32,
+    /// Whether it holds a frame of the bypass, and no messages.
+    pub is_frame: bool,
 }
 
 impl Envelope {
     #[inline(always)]
     pub fn pack(self) -> u32 {
-        (self.to.0 * (MAX_WINDOW + 1) + self.credits).to_be()
+        (self.to.0 * 2 * FRAME + u32::from(self.is_frame) * FRAME + self.credits).to_be()
     }
 
     #[inline(always)]
     pub fn unpack(immediate: u32) -> Envelope {
         let bits = u32::from_be(immediate);
-        Envelope { to: Endpoint(bits / (MAX_WINDOW + 1)), credits: bits & MAX_WINDOW }
+        Envelope { to: Endpoint(bits / (2 * FRAME)), credits: bits & MAX_WINDOW, is_frame: bits & FRAME != 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn only_an_empty_send_needs_no_credit() {
+        let ours = Address { segment: 100.into(), window: 4.into(), ..Address::new_zeroed() };
+        let sends = [(100, 3), (101, 0), (1, 4), (0, 4)];
+        assert_eq!(sends.map(|(len, unread)| ours.admits(len, unread)), [true, false, false, true]);
     }
 }
