@@ -1,6 +1,7 @@
 //! An endpoint: one of the program's handles on a connection.
 
 use rucx_ucs::Error;
+use smallvec::SmallVec;
 
 use super::connection::Count;
 use crate::request::List;
@@ -13,7 +14,8 @@ pub(crate) struct Sent {
     /// These two are apart, since the shortest operations cannot afford a search.
     pub inline: Count,
     pub mapped: Count,
-    others: Vec<(Protocol, Count)>,
+    /// The first is in place, since most endpoints use one.
+    others: SmallVec<[(Protocol, Count); 1]>,
 }
 
 impl Sent {

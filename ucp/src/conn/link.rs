@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rucx_uct::Method;
+use smallvec::SmallVec;
 
 use super::ifaces::Lane;
 use crate::collections::ids;
@@ -80,7 +81,8 @@ pub(crate) struct Link {
 /// The tables that this connection has used, and the first threshold of the two that the shortest operations ask.
 struct Choices {
     tables: Arc<Tables>,
-    used: Vec<(u64, Arc<Table>)>,
+    /// In place, since each operation looks here.
+    used: SmallVec<[(u64, Arc<Table>); 3]>,
     stream: Arc<Table>,
     inline_below: usize,
     mapped_below: usize,
@@ -93,7 +95,7 @@ impl Choices {
             |op| tables.get(SelectKey { remote: Remote::Allocated, ..SelectKey::of(op) }).end_of(MAPPED);
         let in_message = |op| tables.get(SelectKey::of(op)).end_of(INLINE);
         Choices {
-            used: Vec::new(),
+            used: SmallVec::new(),
             stream: tables.get(SelectKey::of(Operation::Stream)),
             inline_below: in_message(Operation::Tag)
                 .min(in_message(Operation::ActiveMessage))

@@ -46,6 +46,8 @@ pub(crate) struct OneSided {
     /// Those of them that are for gets or atomics.
     reads: usize,
     window_used: usize,
+    /// How far a full window must empty before more is asked for, so that those requests leave together.
+    reopens_at: Option<usize>,
     /// The puts since the last flush, and whether that followed a single one.
     puts: u8,
     flushes_each_put: bool,
@@ -65,9 +67,18 @@ impl OneSided {
         self.sent
     }
 
-    /// Counts a message that has a reply of `length`. False if the peer owes us too much already.
-    pub(super) fn expect_reply(&mut self, request: RequestId, length: usize, is_read: bool) -> Result<bool> {
-        if self.window_used + length + OVERHEAD > REPLY_WINDOW {
+    /// Counts a message that has a reply of `length`. False if the peer owes us too much of `window` already.
+    pub(super) fn expect_reply(
+        &mut self,
+        request: RequestId,
+        length: usize,
+        is_read: bool,
+        window: usize,
+    ) -> Result<bool> {
+        if self.window_used > 0 && self.window_used + length + OVERHEAD > window {
+            self.reopens_at.get_or_insert(self.window_used.min(window) * 3 / 4);
+        }
+        if self.reopens_at.is_some() {
             return Ok(false);
         }
         try_push(&mut self.pending, PendingReply { request, length, confirms: self.sent + 1, is_read })?;
@@ -77,17 +88,21 @@ impl OneSided {
         Ok(true)
     }
 
+    pub fn is_window_full(&self) -> bool {
+        self.reopens_at.is_some()
+    }
+
     pub fn next_reply(&self) -> Option<PendingReply> {
         self.pending.front().copied()
     }
 
-    /// Notes that the oldest reply has come, and gives its request.
-    pub fn take_reply(&mut self) -> Option<RequestId> {
+    /// Notes that the oldest reply has come. Gives its request, and whether that has reopened the window.
+    pub fn take_reply(&mut self) -> Option<(RequestId, bool)> {
         let reply = self.pending.pop_front()?;
         self.window_used -= reply.length + OVERHEAD;
         self.reads -= usize::from(reply.is_read);
         self.confirm(reply.confirms);
-        Some(reply.request)
+        Some((reply.request, self.reopens_at.take_if(|at| self.window_used <= *at).is_some()))
     }
 
     /// Whether a reply that is on its way will confirm all that was sent.
@@ -166,5 +181,27 @@ impl OneSided {
     #[inline(always)]
     pub fn are_messages_settled(&self) -> bool {
         self.sent == self.confirmed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_window_reopens_once_a_quarter_has_come_and_an_empty_one_takes_anything() {
+        const LENGTH: usize = 1000;
+        let mut state = OneSided::default();
+        let ask = |state: &mut OneSided, length| {
+            state.expect_reply(RequestId::default(), length, true, 8 * (LENGTH + OVERHEAD)).unwrap()
+        };
+        let has_reopened = |state: &mut OneSided| state.take_reply().unwrap().1;
+        assert_eq!((0..20).take_while(|_| ask(&mut state, LENGTH)).count(), 8);
+        assert!(!has_reopened(&mut state) && !ask(&mut state, 0));
+        assert!(has_reopened(&mut state));
+        assert_eq!((0..20).take_while(|_| ask(&mut state, LENGTH)).count(), 2);
+        assert_eq!((0..8).filter(|_| has_reopened(&mut state)).count(), 1);
+        assert!(ask(&mut state, MAX_REPLY) && !ask(&mut state, 0));
+        assert!(has_reopened(&mut state) && ask(&mut state, 0));
     }
 }

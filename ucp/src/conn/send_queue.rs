@@ -177,6 +177,12 @@ impl Operations {
         })
     }
 
+    /// The `n`th of those, for a caller that has seen all before it.
+    pub fn nth_behind(&self, id: RequestId, n: usize) -> Option<RequestId> {
+        let turn = self.queued.get(1 + n).filter(|_| self.first() == Some(Turn::Of(id)))?;
+        if let Turn::Of(next) = turn { Some(*next) } else { None }
+    }
+
     pub(super) fn leave_gap(&mut self, id: RequestId, label: Label, length: usize) -> Result<()> {
         self.gaps.try_reserve(1)?;
         self.gaps.insert(id, (label, length));

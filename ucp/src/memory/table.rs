@@ -172,17 +172,21 @@ impl Regions {
         self.with(id, |entry| _ = entry.ok().and_then(|entry| entry.gpu.as_ref()).map(|gpu| gpu.settle()));
     }
 
-    /// Shows the `len` bytes at `at` to `use_it`.
-    pub fn read<T>(
+    /// Shows `use_it` the bytes of each of `parts` in turn, until it fails.
+    pub fn read(
         &self,
         id: RegionId,
-        at: RemoteAddress,
-        len: usize,
-        use_it: impl FnOnce(Result<Bytes<'_>>) -> T,
-    ) -> T {
-        self.with(id, |entry| match entry.and_then(|entry| Ok((entry.window().read(at, len)?, &entry.gpu))) {
-            Ok((part, Some(gpu))) => gpu.read(part.span(), use_it),
-            part => use_it(part.map(|(part, _)| part)),
+        mut parts: impl Iterator<Item = (RemoteAddress, usize)>,
+        mut use_it: impl FnMut(Result<Bytes<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        self.with(id, |entry| {
+            let gpu = entry.as_ref().ok().and_then(|entry| entry.gpu.as_ref());
+            parts.try_for_each(|(at, len)| {
+                match (entry.clone().and_then(|entry| entry.window().read(at, len)), gpu) {
+                    (Ok(part), Some(gpu)) => gpu.read(part.span(), &mut use_it),
+                    (part, _) => use_it(part),
+                }
+            })
         })
     }
 

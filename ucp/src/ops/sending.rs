@@ -5,7 +5,7 @@ use super::{flush, rma, send as start};
 use crate::conn::send::{self, Moved};
 use crate::conn::{Cx, Turn, Wants, ending};
 use crate::proto::{Reason, Step};
-use crate::request::{Op, Stage};
+use crate::request::{Op, Rma, Stage};
 use crate::signals::Urgency;
 use crate::types::{Class, ConnId, RequestId};
 use crate::wire::Rts;
@@ -160,6 +160,12 @@ fn stall(cx: &mut Cx, conn: ConnId, id: RequestId, class: Class) -> Option<bool>
 
 fn advance(state: &mut State, conn: ConnId, id: RequestId) -> Step {
     match state.cx.requests.get(id).map(|request| &request.op) {
+        // Each round comes back to it, so finding that out must cost little.
+        Some(Op::Rma { kind: Rma::Get { .. }, .. })
+            if state.cx.conns.get(conn).is_some_and(|conn| conn.one_sided.is_window_full()) =>
+        {
+            Step::moved_if(false)
+        }
         Some(Op::Rma { .. }) => rma::advance(state, id),
         Some(op) if op.is_barrier() => flush::advance(&mut state.cx, id),
         Some(_) => start::advance(state, id),

@@ -2,23 +2,27 @@
 
 use std::mem;
 
+use arrayvec::ArrayVec;
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::Bytes;
+use rucx_uct::{Bytes, BytesMut};
+use zerocopy::IntoBytes;
 
 use super::interface::{Proto, Step, Taken};
 use super::{one_sided, rts};
 use crate::access::{Access, RemoteAccess};
 use crate::conn::{
-    Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, ending, flow, racing, replies, send,
+    Cx, MAX_REPLY, Payload, QueuedEvent, REPLY_WINDOW, Sink, Wants, ending, flow, racing, replies, send,
 };
 use crate::datatype::HeapBuf;
 use crate::request::{Op, Request, Rma, Stage};
-use crate::select::{Estimate, Operation, Plan, Query, Remote, SelectKey};
-use crate::types::{Class, ConnId, RequestId};
-use crate::wire::{AtomicForm, Message, violation};
+use crate::select::{Estimate, Local, Operation, Plan, Query, Remote, SelectKey};
+use crate::types::{Class, ConnId, EndpointId, RegionId, RequestId};
+use crate::wire::{AtomicForm, Extent, Message, violation};
 
 /// Control messages can pass between the pieces of a put.
 pub(crate) const PUT_PIECE: usize = 1 << 20;
+
+type Extents = ArrayVec<Extent, { Extent::MAX_COUNT }>;
 
 #[derive(Default)]
 pub(crate) struct Messages;
@@ -36,20 +40,20 @@ impl Proto for Messages {
         }
     }
 
-    fn advance(&mut self, cx: &mut Cx, id: RequestId, _: SelectKey, plan: Plan) -> Step {
-        let Some(&Request { endpoint, done, end, .. }) = cx.requests.get(id) else { return Step::Moved };
+    fn advance(&mut self, cx: &mut Cx, id: RequestId, selected: SelectKey, plan: Plan) -> Step {
+        let Some(&Request { ref op, endpoint, done, end, .. }) = cx.requests.get(id) else {
+            return Step::Moved;
+        };
+        if let Op::Rma { kind: Rma::Get { .. }, .. } = op {
+            return Step::moved_if(send_gets(cx, id, selected, plan).is_some());
+        }
         if end - done <= PUT_PIECE
             && let Some(wait) = one_sided::await_credit(cx, id)
         {
             return wait;
         }
         let Some((conn, len)) = send_next(cx, id) else { return Step::moved_if(false) };
-        if let Some(request) = cx.requests.get_mut(id) {
-            request.plan = Some(plan);
-        }
-        if let Some((protocol, _)) = cx.link(conn).map(|link| link.in_message(len)) {
-            cx.count_sent(endpoint, protocol, len);
-        }
+        note_sent(cx, (conn, endpoint), id, plan, len);
         Step::Moved
     }
 
@@ -89,8 +93,13 @@ impl Proto for Messages {
             Message::Array { array, .. } if payload.total != array.inputs_length() => {
                 return Err(violation("an atomic's inputs do not suit its array"));
             }
-            Message::Array { .. } => match payload.whole() {
-                Some(inputs) => serve_array(cx, conn, message, inputs)?,
+            Message::Gets { count, .. }
+                if count > Extent::MAX_COUNT || payload.total != count * size_of::<Extent>() =>
+            {
+                return Err(violation("its list of gets is malformed"));
+            }
+            Message::Array { .. } | Message::Gets { .. } => match payload.whole() {
+                Some(inputs) => serve_with(cx, conn, message, inputs)?,
                 None => {
                     return Ok(Taken::Into(Sink::Heap(
                         HeapBuf::unfilled(payload.total)?,
@@ -98,15 +107,7 @@ impl Proto for Messages {
                     )));
                 }
             },
-            Message::Get { length, .. } if length > MAX_REPLY => {
-                return Err(violation("it asked for too much at once"));
-            }
-            Message::Get { region, at, length } => {
-                cx.memory
-                    .clone()
-                    .regions
-                    .read(region, at, length, |data| reply(cx, conn, data.map(|data| (0, data))))?
-            }
+            Message::Get { region, at, length } => serve_gets(cx, conn, region, &[Extent::new(at, length)])?,
             Message::Atomic { region, at, form, operand, expected, .. } => {
                 cx.has_served = true;
                 match cx.memory.regions.atomic(region, at, form.with(operand, expected)) {
@@ -125,7 +126,9 @@ impl Proto for Messages {
         match (message, sink) {
             (_, Sink::Refused(error)) => report_fault(cx, conn, message, error),
             (Message::Reply { .. }, _) => end_reply(cx, conn),
-            (Message::Array { .. }, Sink::Heap(inputs, _)) => serve_array(cx, conn, message, inputs.bytes())?,
+            (Message::Array { .. } | Message::Gets { .. }, Sink::Heap(inputs, _)) => {
+                serve_with(cx, conn, message, inputs.bytes())?
+            }
             (Message::Notice { region, at, length, form, data, .. }, _) => {
                 if let Ok(offset) = cx.memory.regions.admit(region, at, length, form.access) {
                     let access = RemoteAccess {
@@ -149,7 +152,96 @@ impl Proto for Messages {
     }
 }
 
-/// Sends a request's next message, and says how many bytes that is for. `None` if there is no room.
+fn note_sent(cx: &mut Cx, (conn, ep): (ConnId, EndpointId), id: RequestId, plan: Plan, len: usize) {
+    if let Some(request) = cx.requests.get_mut(id) {
+        request.plan = Some(plan);
+    }
+    if let Some((protocol, _)) = cx.link(conn).map(|link| link.in_message(len)) {
+        cx.count_sent(ep, protocol, len);
+    }
+}
+
+/// Asks, in one message, for as much as the window allows of the get `first` and of the like ones queued behind it.
+/// `None` if the window is full.
+fn send_gets(cx: &mut Cx, first: RequestId, selected: SelectKey, plan: Plan) -> Option<()> {
+    let &Request { op: Op::Rma { ref key, .. }, conn, plan: taken, .. } = cx.requests.get(first)? else {
+        return None;
+    };
+    let (region, piece) = (key.region(), replies::longest(cx.conns.get(conn)?));
+    let (mut extents, mut id, mut passed) = (Extents::new(), first, 0);
+    while extents.remaining_capacity() >= 2
+        && let Some(is_last) = ask_for_piece(cx, id, (piece, plan), &mut extents)
+    {
+        if is_last {
+            let Some(next) = follower(cx, (first, passed), selected, taken, plan) else { break };
+            (id, passed) = (next, passed + 1);
+        }
+    }
+    match extents[..] {
+        [] => return None,
+        [only] => send::post(cx, conn, Message::Get { region, at: only.at(), length: only.length() }),
+        _ => {
+            let message = Message::Gets { region, count: extents.len() };
+            send::post_with(cx, conn, message, Bytes::of(extents.as_bytes()))
+        }
+    }
+    Some(())
+}
+
+/// Adds the next bytes of a get, at most `piece`, to `extents`, and says whether they are its last.
+fn ask_for_piece(
+    cx: &mut Cx,
+    id: RequestId,
+    (piece, plan): (usize, Plan),
+    extents: &mut Extents,
+) -> Option<bool> {
+    let &Request { op: Op::Rma { at, kind: Rma::Get { asked }, .. }, conn, endpoint, end, .. } =
+        cx.requests.get(id)?
+    else {
+        return None;
+    };
+    let len = piece.min(end - asked);
+    // One that runs past the end of its region must fail before any piece has landed.
+    if asked == 0 && len < end {
+        replies::expect(cx, conn, id, 0).then(|| extents.push(Extent::new(at.offset(end), 0)))?;
+    }
+    replies::expect(cx, conn, id, len).then(|| extents.push(Extent::new(at.offset(asked), len)))?;
+    let request = cx.requests.get_mut(id)?;
+    if let Op::Rma { kind, .. } = &mut request.op {
+        *kind = Rma::Get { asked: asked + len };
+    }
+    if asked + len == end {
+        request.stage = Stage::Asked;
+    }
+    note_sent(cx, (conn, endpoint), id, plan, len);
+    Some(asked + len == end)
+}
+
+/// The operation behind `first` and the `passed` after that, if it is a get for which the table would say the same.
+/// `taken` is the plan that `first` had been given beforehand.
+fn follower(
+    cx: &mut Cx,
+    (first, passed): (RequestId, usize),
+    selected: SelectKey,
+    taken: Option<Plan>,
+    plan: Plan,
+) -> Option<RequestId> {
+    let head = cx.requests.get(first)?;
+    let conn = cx.conns.get_mut(head.conn)?;
+    let id = conn.queue.operations.nth_behind(first, passed)?;
+    let (next, link) = (cx.requests.get(id)?, conn.link.as_mut()?);
+    let (Op::Rma { key, .. }, Op::Rma { key: next_key, kind: Rma::Get { .. }, .. }) = (&head.op, &next.op)
+    else {
+        return None;
+    };
+    let is_alike = (next_key, next.stage, next.marks.is_part) == (key, Stage::Queued, head.marks.is_part)
+        && (selected.local, next.buffer.contiguous().is_some()) == (Local::Contiguous, true)
+        && !link.registers();
+    let its_plan = next.plan.or_else(|| taken.is_none().then(|| link.select(selected, next.end))?);
+    (is_alike && its_plan == Some(plan)).then_some(id)
+}
+
+/// Sends the next message of a put or an atomic, and says how many bytes that is for. `None` if there is no room.
 fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
     let request = cx.requests.get(id)?;
     let &Request { op: Op::Rma { ref key, at, ref kind }, conn, endpoint, done, end, .. } = request else {
@@ -174,10 +266,7 @@ fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
             cx.await_peer(conn);
             return Some((conn, len));
         }
-        Rma::Get { asked } => {
-            let length = MAX_REPLY.min(end - asked);
-            (Message::Get { region, at: at.offset(asked), length }, length, length)
-        }
+        Rma::Get { .. } => return None,
         Rma::Atomic(atomic) => {
             let (form, expected) = AtomicForm::of(atomic, fetches);
             (
@@ -194,16 +283,11 @@ fn send_next(cx: &mut Cx, id: RequestId) -> Option<(ConnId, usize)> {
         replies::note_unconfirmed(cx, conn, endpoint)
     }
     let request = cx.requests.get_mut(id)?;
-    let (inputs, is_last) = match &mut request.op {
-        Op::Rma { kind: Rma::Get { asked }, .. } => {
-            (HeapBuf::default(), mem::replace(asked, *asked + len) + len == end)
-        }
-        Op::Rma { kind: Rma::Array(_, inputs), .. } => (mem::take(inputs), true),
-        _ => (HeapBuf::default(), true),
+    let inputs = match &mut request.op {
+        Op::Rma { kind: Rma::Array(_, inputs), .. } => mem::take(inputs),
+        _ => HeapBuf::default(),
     };
-    if is_last {
-        request.stage = Stage::Asked;
-    }
+    request.stage = Stage::Asked;
     send::post_with(cx, conn, message, inputs.bytes());
     if !fetches {
         send::complete_after_post(cx, conn, id);
@@ -243,7 +327,11 @@ fn on_reply(
 }
 
 fn end_reply(cx: &mut Cx, conn: ConnId) {
-    if let Some(id) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) {
+    if let Some((id, has_reopened)) = cx.conns.get_mut(conn).and_then(|conn| conn.one_sided.take_reply()) {
+        // Progress would first take all the other replies, and the target would run out of work.
+        if has_reopened {
+            cx.want(conn, Wants::SEND);
+        }
         racing::note_reply(cx, conn);
         rts::complete_if_whole(cx, id);
     }
@@ -257,14 +345,34 @@ pub(crate) fn refusal(cx: &Cx, conn: ConnId, status: Status) -> Error {
     ))
 }
 
-fn serve_array(cx: &mut Cx, conn: ConnId, message: Message, inputs: Bytes<'_>) -> Result<()> {
-    let Message::Array { region, at, array, fetches, .. } = message else { return Ok(()) };
+/// Acts on a message that needs all of its payload first.
+fn serve_with(cx: &mut Cx, conn: ConnId, message: Message, inputs: Bytes<'_>) -> Result<()> {
     cx.has_served = true;
-    match cx.memory.regions.array(region, at, array, inputs, fetches) {
-        old if fetches => reply(cx, conn, old.as_ref().map(|old| (0, old.bytes())).map_err(Error::clone))?,
-        old => old.map_or_else(|error| report_fault(cx, conn, message, &error), drop),
+    match message {
+        Message::Gets { region, count } => {
+            let mut extents = [Extent::default(); Extent::MAX_COUNT];
+            BytesMut::of(extents.as_mut_bytes()).copy_from(inputs);
+            serve_gets(cx, conn, region, &extents[..count])?;
+        }
+        Message::Array { region, at, array, fetches, .. } => {
+            match cx.memory.regions.array(region, at, array, inputs, fetches) {
+                old if fetches => {
+                    reply(cx, conn, old.as_ref().map(|old| (0, old.bytes())).map_err(Error::clone))?
+                }
+                old => old.map_or_else(|error| report_fault(cx, conn, message, &error), drop),
+            }
+        }
+        _ => {}
     }
     Ok(())
+}
+
+fn serve_gets(cx: &mut Cx, conn: ConnId, region: RegionId, extents: &[Extent]) -> Result<()> {
+    if extents.iter().any(|extent| extent.length() > MAX_REPLY) {
+        return Err(violation("it asked for too much at once"));
+    }
+    let parts = extents.iter().map(|extent| (extent.at(), extent.length()));
+    cx.memory.clone().regions.read(region, parts, |data| reply(cx, conn, data.map(|data| (0, data))))
 }
 
 fn reply(cx: &mut Cx, id: ConnId, result: Result<(u64, Bytes<'_>)>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rucx_ucs::Result;
 use rucx_uct::{Bytes, Mapping, Placement, RemoteAddress};
 
 use super::buffer::data;
@@ -53,9 +54,10 @@ impl Area {
     }
 
     pub fn contents(&self, owner: &Worker) -> Vec<u8> {
-        let (regions, len) = (&owner.state.cx.memory.regions, self.expected.len());
-        regions.read(self.region.id(), self.key.address(), len, |bytes| {
-            HeapBuf::copy_of(bytes.unwrap()).unwrap().to_vec()
-        })
+        let (whole, mut contents) = ([(self.key.address(), self.expected.len())], Vec::new());
+        let regions = &owner.state.cx.memory.regions;
+        let keep = |bytes: Result<Bytes<'_>>| HeapBuf::copy_of(bytes?).map(|copy| contents = copy.to_vec());
+        regions.read(self.region.id(), whole.into_iter(), keep).unwrap();
+        contents
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Raise it with any change to a message, a handshake, an address, a key or a shared segment.
-const WIRE_VERSION: u16 = 12;
+const WIRE_VERSION: u16 = 13;
 pub(crate) const HEAD: usize = 10;
 const CHECKSUM: usize = 4;
 

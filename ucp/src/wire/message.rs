@@ -4,6 +4,7 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::{Header, RemoteAddress};
 
 use super::claim_word::ClaimWord;
+use super::extent::Extent;
 use super::word::{AmLabel, AtomicForm, End, LabelParts, NoticeForm, Word};
 use crate::access::{Access, Array};
 use crate::types::{AmId, Channel, Class, Label, RegionId, RemoteData, RequestId, Tag};
@@ -88,6 +89,8 @@ messages! {
     27 Array { region: RegionId, at: RemoteAddress, array: Array, fetches: bool, from: Channel }
     /// A `Put` and then a `Flush`.
     28 PutAndFlush { region: RegionId, at: RemoteAddress, from: Channel }
+    /// As so many `Get`s, for the extents in the payload.
+    29 Gets { region: RegionId, count: usize }
 
     /// The next message needs this much credit.
     30 Ask { bytes: usize, class: Class }
@@ -142,6 +145,7 @@ impl Message {
             Put { .. } | Get { .. } | Atomic { .. } | Array { .. } | Flush {} => 1,
             Notice { .. } => u64::from(payload > 0),
             PutAndFlush { .. } => 2,
+            Gets { count, .. } => count.min(Extent::MAX_COUNT) as u64,
             _ => 0,
         }
     }
@@ -175,6 +179,7 @@ impl Message {
                 | PutAndFlush { .. }
                 | Notice { .. }
                 | Array { .. }
+                | Gets { .. }
                 | Reply { .. }
                 | Gate { .. }
                 | Help { .. }

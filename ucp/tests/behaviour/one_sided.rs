@@ -10,6 +10,7 @@ use crate::support::{LARGE, Pair, Transport, assert_same, pattern, status};
 over_each_transport! {
     put_and_get_move_every_size,
     each_atomic_does_what_it_says,
+    queued_gets_keep_their_places_among_puts_and_stale_keys,
     a_fence_orders_puts_across_protocols,
     nothing_outside_the_region_is_touched,
     rights_are_enforced,
@@ -60,6 +61,35 @@ fn put_and_get_move_every_size(transport: Transport) {
             assert_same(&region.into_vec().unwrap(), &expected);
         }
     }
+}
+
+/// They are many windows' worth, so most are asked for together with others.
+fn queued_gets_keep_their_places_among_puts_and_stale_keys(transport: Transport) {
+    let (pair, mut random, mut contents) =
+        (Pair::new(transport), fastrand::Rng::with_seed(1), pattern(1, LARGE));
+    let [_, (_region, key)] = regions(&pair, &contents, Access::all());
+    let [_, (_, stale)] = regions(&pair, &contents, Access::all());
+    let (mut gets, mut puts) = (Vec::new(), Vec::new());
+    for step in 0..3000 {
+        let len = random.usize(1..=[8, 4096, 4096, 40_000][step % 4]);
+        let offset = random.usize(..100_000);
+        let place = &mut contents[offset..][..len];
+        match random.u8(..50) {
+            0 => {
+                place.copy_from_slice(&pattern(step as u64, len));
+                puts.push(pair.to_b.put(&key, offset, place.to_vec()));
+            }
+            1 => gets.extend((0..3).map(|_| (pair.to_b.get(&stale, offset, vec![0; len]), None))),
+            _ => gets.push((pair.to_b.get(&key, offset, vec![0; len]), Some(place.to_vec()))),
+        }
+    }
+    for (get, expected) in gets {
+        match expected {
+            Some(expected) => assert_same(&pair.finish(get).unwrap(), &expected),
+            None => assert_eq!(status(pair.finish(get)), Status::InvalidParam),
+        }
+    }
+    puts.into_iter().for_each(|put| drop(pair.finish(put).unwrap()));
 }
 
 fn each_atomic_does_what_it_says(transport: Transport) {

@@ -11,7 +11,7 @@ use rucx_ucs::fork::Fd;
 use super::cache::{prefetch_read, prefetch_write};
 use super::doorbell::{self, Doorbell};
 use super::ring::{CELL, Cells};
-use super::staging::{BLOCK, BLOCKS};
+use super::staging::{BLOCK, BLOCKS, SKEW};
 use crate::sys::mapping::{Mapping, Placement};
 use crate::types::{BytesMut, Role};
 
@@ -147,9 +147,7 @@ pub(super) const DRAFT: usize = 256 << 10;
 
 #[repr(C)]
 struct Worker {
-    /// It takes a page and a half, so that pieces start in the middle of a page. A long buffer from `malloc` starts just
-    /// past the start of one, and AMD's `rep movsb` is several times slower to an address just past its source's.
-    doorbell: [AtomicU64; 768],
+    doorbell: [AtomicU64; (4096 + SKEW) / 8],
     pool: [AtomicU64; (FIRST_DRAFT + DRAFTS * DRAFT) / 8],
 }
 

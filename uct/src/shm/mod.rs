@@ -78,6 +78,7 @@ impl Component for Shm {
         let attr = IfaceAttr {
             inline: Some(Path { max: record::MAX_INLINE, cost: inline }),
             copy: Some(Path::unlimited(Cost::new(STAGING_OVERHEAD, bandwidth))),
+            capacity: Some(staging::CAPACITY),
             mapped: Some(Path::unlimited(Cost::new(Seconds::nanos(5.0), bandwidth))),
             shared_words: layout::SHARED_WORDS,
             ..IfaceAttr::new(Reach::Machine, LATENCY, OVERHEAD, bandwidth)

@@ -219,7 +219,7 @@ impl Sender {
                 self.stalled_at = Some(self.producer.last_consumed());
                 return sent;
             };
-            let offset = self.lease.reserve(pool, room, len);
+            let offset = self.lease.reserve(pool, room, len, len == total);
             if let Some(offset) = offset {
                 pool.stores().gather(staging.skip(offset).take(len), parts, done);
             }

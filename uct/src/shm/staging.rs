@@ -20,6 +20,8 @@ pub(super) const BLOCK: usize = 64 << 10;
 pub(super) const BLOCKS: usize = 512;
 /// The most blocks that one peer holds: enough to go on writing while it reads, and few enough to stay in cache.
 const SHARE: usize = 8;
+/// What a peer with a whole share can leave unread. One more block may be read and not yet released, and one begun.
+pub(super) const CAPACITY: usize = (SHARE - 2) * BLOCK;
 /// Free blocks are used in turn, so many of them that each has left the cores' own caches by then. Lines that the
 /// peer's core still holds take twice as long to write.
 const ROTATION: usize = 24;
@@ -32,6 +34,10 @@ const PAGE: usize = SHORTEST_PIECE;
 const PAGE_SHARE: usize = 8;
 /// The most blocks that are cut into pages, for good. That is four pages for each of 256 peers.
 const MOST_CUT: usize = 64;
+
+/// How far into a page of memory each block starts. A long buffer from `malloc` starts just past the start of one,
+/// and AMD's processors copy more slowly to an address just past its source's.
+pub(super) const SKEW: usize = PAGE / 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unit {
@@ -208,19 +214,35 @@ impl Lease {
     }
 
     /// Takes the `room` that has just been found for `len` bytes, and gives its offset if it is in the pool.
-    pub fn reserve(&mut self, pool: &mut Pool, room: Room, len: usize) -> Option<usize> {
+    pub fn reserve(&mut self, pool: &mut Pool, room: Room, len: usize, is_whole: bool) -> Option<usize> {
         match room {
             Room::Held => {}
             Room::New(unit) => {
                 self.held.push_back(Held { unit, start: pool.take(unit)?, until: Position::default() });
                 self.blocks += usize::from(unit == Unit::Block);
                 self.room = unit.len();
+                if is_whole && unit == Unit::Block {
+                    self.keep_in_one_page(len);
+                }
             }
             Room::InRecord | Room::Full => return None,
         }
         let offset = self.next_offset()?;
         self.room -= len.max(1).next_multiple_of(CACHE_LINE);
+        // The next message is likely as long.
+        if is_whole && self.held.back().is_some_and(|newest| newest.unit == Unit::Block) {
+            self.keep_in_one_page(len);
+        }
         Some(offset)
+    }
+
+    /// Skips the rest of the block's current page of memory, if a message of `len` bytes would otherwise lie in two.
+    /// A process with many peers has to look up each page anew.
+    fn keep_in_one_page(&mut self, len: usize) {
+        let rest = (self.room + PAGE - SKEW) % PAGE;
+        if (rest + 1..=PAGE).contains(&len) {
+            self.room = self.room.saturating_sub(rest);
+        }
     }
 
     /// Whether the peer should release the message just reserved, in pieces of `piece` bytes, without waiting for a
@@ -260,5 +282,24 @@ impl Lease {
 
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn like_messages_of_up_to_a_page_lie_in_one_each_and_never_overlap() {
+        for len in [1, 600, 2048, 2049, 3000, PAGE] {
+            let (mut pool, mut lease, mut end) = (Pool::new(Stores::Cached), Lease::default(), 0);
+            for _ in 0..CAPACITY / PAGE {
+                let room = lease.room_for(&pool, len);
+                let offset = lease.reserve(&mut pool, room, len, true).expect("it has its whole share");
+                assert!(offset >= end && offset % BLOCK + len <= BLOCK, "{len} bytes at {offset}");
+                end = offset + len;
+                assert_eq!((SKEW + offset) / PAGE, (SKEW + end - 1) / PAGE, "{len} bytes at {offset}");
+            }
+        }
     }
 }

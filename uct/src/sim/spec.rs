@@ -47,7 +47,9 @@ impl Spec {
             Bandwidth::gigabytes(12.0),
         );
         let inline = Some(Path { max: MAX_SHORT, ..path(10.0, 6.0) });
-        Spec::new("shm", IfaceAttr { inline, copy: Some(path(100.0, 12.0)), shared_words: 128, ..base })
+        // It is small, so that a few gets fill their window.
+        let (copy, capacity) = (Some(path(100.0, 12.0)), Some(32 << 10));
+        Spec::new("shm", IfaceAttr { inline, copy, capacity, shared_words: 128, ..base })
     }
 
     /// The same, and allocations that peers can map.

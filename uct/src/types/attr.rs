@@ -60,6 +60,8 @@ pub struct IfaceAttr {
     pub copy: Option<Path>,
     /// Messages by `Method::ZeroCopy`.
     pub zero_copy: Option<Path>,
+    /// How many bytes of messages it takes for a peer that reads none, if that is known.
+    pub capacity: Option<usize>,
     /// `Cma::read`.
     pub read_peer: Option<Path>,
     /// `Cma::write`.
@@ -84,6 +86,7 @@ impl IfaceAttr {
             inline: None,
             copy: None,
             zero_copy: None,
+            capacity: None,
             read_peer: None,
             write_peer: None,
             mapped: None,

@@ -6,8 +6,9 @@ use rucx_uct::*;
 
 use crate::pair::{ACCEPTOR, DIALER, End, Pair, packets, pairs, pattern};
 
-/// One record each, and a sixteenth of a block of the pool.
+/// One record each. It takes a page of memory, and a block of the pool has so many whole ones.
 const PIECE: [u8; 4096] = [7; 4096];
+const PER_BLOCK: usize = 15;
 
 fn shm_pair() -> Pair {
     pairs(|attr| attr.mapped.is_some()).remove(0)
@@ -18,7 +19,7 @@ fn use_up_pool(pair: &mut Pair, idle: &mut End) -> Vec<Endpoint> {
     let (sender, mut hogs) = (pair.end(DIALER), Vec::new());
     let healthy = sender.ep;
     // Fewer pieces fit in a ring than in a block.
-    while hogs.last().is_none_or(|(_, pieces)| *pieces >= 16) {
+    while hogs.last().is_none_or(|(_, pieces)| *pieces >= PER_BLOCK) {
         sender.join(idle, None);
         hogs.push((sender.ep, sender.fill(&PIECE)));
     }
@@ -43,7 +44,7 @@ fn an_empty_pool_is_gone_round_and_fills_again() {
         if closes {
             hogs.iter().for_each(|ep| pair.end(DIALER).iface().close(*ep));
         }
-        assert!((1..16).contains(&room(&mut pair)));
+        assert!((1..PER_BLOCK).contains(&room(&mut pair)));
         for (count, size) in (1..).zip([1025, 4096, 4097, 200_000, 8]) {
             let (header, payload) = (Header::new(1, [!0; Header::MAX_WORDS]), pattern(size, count));
             pair.send(&header, &payload, 700, Method::Copy);
@@ -53,7 +54,9 @@ fn an_empty_pool_is_gone_round_and_fills_again() {
         pair.end(ACCEPTOR).inbox.clear();
 
         (0..100).for_each(|_| idle.progress());
-        assert!(idle.inbox.len() >= 511 * 16 && idle.inbox.iter().all(|(_, _, bytes)| *bytes == PIECE));
+        assert!(
+            idle.inbox.len() >= 511 * PER_BLOCK && idle.inbox.iter().all(|(_, _, bytes)| *bytes == PIECE)
+        );
         // Nothing more is sent to those peers, and yet their blocks come back.
         assert_eq!((0..20).map(|_| room(&mut pair)).last(), Some(plenty));
     }
