@@ -4,7 +4,8 @@
 // them, a copy happens only once somebody waits for it, and a freed address comes back at once.
 //
 // STAND_IN_GPU lists what its GPU has for RDMA devices, among `dma-buf`, `peer-memory`, `ordering` and `flush`.
-// STAND_IN_GPUS says how many it has, up to 8. Number N is on the PCI bus 0xN4. Only the first has chunks.
+// STAND_IN_GPUS says how many it has, up to 8. Number N is on the PCI bus 0xN4.
+// A GPU copies a chunk only if it has been given access to it, except with cuMemcpyPeerAsync.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -33,7 +34,7 @@ typedef struct {
 
 // What cuMemCreate makes. Each mapping of it holds a reference.
 typedef struct {
-    int fd, references;
+    int fd, references, gpu;
     size_t len;
     uint64_t id, handle_types;
     bool is_imported, is_for_rdma, is_on_host;
@@ -49,7 +50,8 @@ typedef struct range {
     uint64_t id;
     int fd, opens;
     ino_t file;
-    bool is_synchronous, is_accessible;
+    bool is_synchronous;
+    unsigned access;  // a bit for each GPU that may reach a mapped range
     block_t *block;  // a mapped range lies over its reservation, and comes before it in the list
 } range_t;
 
@@ -57,6 +59,7 @@ typedef struct work {
     struct work *next;
     char *to, *from, *snapshot;  // a fill has no source
     size_t len;
+    int writer, reader;  // the GPU that reaches each
 } work_t;
 
 typedef struct {
@@ -167,11 +170,11 @@ static range_t *following(range_t *range, char *end) {
     return next && range->block && next->block && next->id == range->id ? next : NULL;
 }
 
-// Null if the bytes are a device's that it does not have, or only partly pinned.
-static char *contents(char *address, size_t len) {
+// Null if the bytes are a device's that it does not have, if `gpu` has no access to them, or if they are only partly pinned.
+static char *contents(char *address, size_t len, int gpu) {
     range_t *range = range_at(address);
     if (!range) return (size_t)(address - device) < DEVICE_SIZE ? NULL : address;
-    for (range_t *last = range; last && last->kind != RESERVED && (!last->block || last->is_accessible); last = following(last, address + len))
+    for (range_t *last = range; last && last->kind != RESERVED && (!last->block || last->access >> gpu & 1); last = following(last, address + len))
         if (address + len <= last->start + last->len) return range->bytes + (address - range->start);
     return NULL;
 }
@@ -180,8 +183,8 @@ static int finish(stream_t *stream) {
     int result = OK;
     for (work_t *work; (work = stream->first); free(work->snapshot), free(work), waiting--) {
         stream->first = work->next;
-        char *to = contents(work->to, work->len);
-        char *from = work->snapshot ? work->snapshot : work->from ? contents(work->from, work->len) : NULL;
+        char *to = contents(work->to, work->len, work->writer);
+        char *from = work->snapshot ? work->snapshot : work->from ? contents(work->from, work->len, work->reader) : NULL;
         if (!to || (work->from && !from) || copies_left == 0) result = ILLEGAL_ADDRESS;
         else if (from && has_unflushed_writes && (size_t)(work->from - device) < DEVICE_SIZE) memset(to, POISON, work->len);
         else if (from) memcpy(to, from, work->len);
@@ -191,11 +194,11 @@ static int finish(stream_t *stream) {
     return result;
 }
 
-static int enqueue(stream_t *stream, char *to, char *from, size_t len) {
+static int enqueue(stream_t *stream, char *to, int writer, char *from, int reader, size_t len) {
     if (!len) return OK;
-    if (!contents(to, len) || (from && !contents(from, len))) return INVALID_VALUE;
+    if (!contents(to, len, writer) || (from && !contents(from, len, reader))) return INVALID_VALUE;
     work_t **last = &stream->first, *work = malloc(sizeof *work);
-    *work = (work_t){.to = to, .from = from, .len = len};
+    *work = (work_t){.to = to, .from = from, .len = len, .writer = writer, .reader = reader};
     while (*last) last = &(*last)->next;
     *last = work, waiting++;
     range_t *target = range_at(to);
@@ -332,7 +335,7 @@ static int describe(unsigned count, const int *attributes, void **answers, char 
             case 6: *(unsigned *)answers[i] = range.is_synchronous; break;
             case 7: *(uint64_t *)answers[i] = range.id; break;
             case 8: *(unsigned *)answers[i] = found && range.kind == MANAGED; break;
-            case 9: *(int *)answers[i] = !found ? -2 : range.context ? range.context->gpu : block.is_on_host ? -1 : block.is_imported; break;
+            case 9: *(int *)answers[i] = !found ? -2 : range.context ? range.context->gpu : block.is_on_host ? -1 : block.gpu; break;
             case 11: *(char **)answers[i] = whole->start; break;
             case 12: *(size_t *)answers[i] = whole->len; break;
             case 14: *(uint64_t *)answers[i] = block.handle_types; break;
@@ -428,9 +431,10 @@ static int make_block(block_t **block, int fd, block_t shape) {
 int cuMemCreate(block_t **block, size_t len, const unsigned *properties, uint64_t flags) {
     STARTED;
     if (!len || len % GRANULE || properties[0] != 1 || (properties[2] != ON_DEVICE && properties[2] != ON_HOST_NODE) || flags) return INVALID_VALUE;
+    if (properties[2] == ON_DEVICE && !is_gpu(properties[3])) return INVALID_DEVICE;
     int fd = memfd_create("stand-in", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, len)) return OUT_OF_MEMORY;
-    block_t shape = {.handle_types = properties[1], .is_for_rdma = properties[6] >> 8 & 1};
+    block_t shape = {.gpu = properties[3], .handle_types = properties[1], .is_for_rdma = properties[6] >> 8 & 1};
     return shape.is_on_host = properties[2] == ON_HOST_NODE, make_block(block, fd, shape);
 }
 
@@ -467,9 +471,9 @@ int cuMemSetAccess(char *start, size_t len, const int *access, size_t count) {
     STARTED;
     range_t *range = range_at(start);
     if (!range || !range->block || range->start != start || range->len != len) return INVALID_VALUE;
-    if (count != 1 || access[0] != 1 || access[1] || access[2] != 3) return INVALID_VALUE;
+    if (count != 1 || access[0] != 1 || !is_gpu(access[1]) || access[2] != 3) return INVALID_VALUE;
     if (range->block->is_imported && getenv("STAND_IN_REFUSES_IPC")) return INVALID_DEVICE;
-    return range->is_accessible = true, OK;
+    return range->access |= 1u << access[1], OK;
 }
 
 // A descriptor means nothing in another process unless it is passed there.
@@ -486,7 +490,7 @@ int cuMemImportFromShareableHandle(block_t **block, handle_t *shareable, int typ
     if (type == DESCRIPTOR) snprintf(path, sizeof path, "/proc/self/fd/%d", (int)(uintptr_t)shareable);
     else if (type == FABRIC) snprintf(path, sizeof path, "/proc/%d/fd/%d", shareable->pid, shareable->fd);
     else return INVALID_VALUE;
-    return make_block(block, open(path, O_RDWR | O_CLOEXEC), (block_t){.is_imported = true});
+    return make_block(block, open(path, O_RDWR | O_CLOEXEC), (block_t){.is_imported = true, .gpu = 1});
 }
 
 int cuMemAllocManaged(char **start, size_t len, unsigned flags) {
@@ -576,18 +580,30 @@ int cuCtxSynchronize(void) { return finish_default_stream(); }
 
 int cuMemcpyAsync(char *to, char *from, size_t len, stream_t *stream) {
     ON_OWN_STREAM;
-    return enqueue(stream, to, from, len);
+    return enqueue(stream, to, context->gpu, from, context->gpu, len);
+}
+
+static bool is_device_memory_of(char *address, context_t *context) {
+    range_t *range = range_at(address);
+    if (context && !context->id) abort();
+    return context && range && range->kind <= IMPORTED && (!range->context || range->context == context);
+}
+
+int cuMemcpyPeerAsync(char *to, context_t *target, char *from, context_t *source, size_t len, stream_t *stream) {
+    ON_OWN_STREAM;
+    if (!is_device_memory_of(to, target) || !is_device_memory_of(from, source)) return INVALID_VALUE;
+    return enqueue(stream, to, target->gpu, from, source->gpu, len);
 }
 
 int cuMemsetD8Async(char *start, unsigned char value, size_t len, stream_t *stream) {
     ON_OWN_STREAM;
-    return value ? INVALID_VALUE : enqueue(stream, start, NULL, len);
+    return value ? INVALID_VALUE : enqueue(stream, start, context->gpu, NULL, 0, len);
 }
 
 // A copy to a device has only begun when it returns, unless its target or its context has been made synchronous.
 int cuMemcpy(char *to, char *from, size_t len) {
     IN_CONTEXT;
-    int result = enqueue(&default_stream, to, from, len);
+    int result = enqueue(&default_stream, to, context->gpu, from, context->gpu, len);
     range_t *target = range_at(to);
     bool is_waited_for = !target || target->kind > IMPORTED || target->is_synchronous || context->flags & SYNC_MEMOPS;
     return result || !is_waited_for ? result : finish(&default_stream);

@@ -61,6 +61,18 @@ pub fn set_device(gpu: usize) {
     succeed(c"cuCtxPushCurrent_v2", [made(c"cuDevicePrimaryCtxRetain", gpu, 0)]);
 }
 
+/// How many GPUs the process sees.
+pub fn gpus() -> usize {
+    start_cuda();
+    let mut device: c_int = 0;
+    let place = (&raw mut device).expose_provenance();
+    (0..).take_while(|ordinal| call(c"cuDeviceGet", [place, *ordinal]) as c_int == 0).count()
+}
+
+fn current_device() -> u32 {
+    made(c"cuCtxGetDevice", 0, 0) as u32
+}
+
 /// A context of the application's own, which is this thread's until it is destroyed.
 pub struct OwnContext(pub usize);
 
@@ -127,7 +139,7 @@ impl Pointer {
         start
     }
 
-    /// Chunks of the host's memory, which only the first device may reach.
+    /// Chunks of the host's memory, which only this thread's device may reach.
     pub fn chunked_on_host(len: usize) -> Pointer {
         let pinned_on_first_node = [1, Sharing::None as u32, 3, 0, 0, 0, 0, 0];
         let start = Pointer(made(c"cuMemAddressReserve", len.next_multiple_of(CHUNK), 0));
@@ -137,16 +149,16 @@ impl Pointer {
 
     pub fn map_chunk(self, sharing: Sharing) {
         const FOR_RDMA: u32 = 1 << 8;
-        let pinned_on_first_device = [1, sharing as u32, 1, 0, 0, 0, FOR_RDMA, 0];
-        self.map_new(pinned_on_first_device);
+        let pinned_on_this_device = [1, sharing as u32, 1, current_device(), 0, 0, FOR_RDMA, 0];
+        self.map_new(pinned_on_this_device);
     }
 
     fn map_new(self, properties: [u32; 8]) {
-        let first_device_writes: [u32; 3] = [1, 0, 3];
+        let this_device_writes: [u32; 3] = [1, current_device(), 3];
         let handle = made(c"cuMemCreate", CHUNK, properties.as_ptr().expose_provenance());
         succeed(c"cuMemMap", [self.0, CHUNK, 0, handle]);
         succeed(c"cuMemRelease", [handle]);
-        succeed(c"cuMemSetAccess", [self.0, CHUNK, first_device_writes.as_ptr().expose_provenance(), 1]);
+        succeed(c"cuMemSetAccess", [self.0, CHUNK, this_device_writes.as_ptr().expose_provenance(), 1]);
     }
 
     pub fn unmap_chunk(self) {

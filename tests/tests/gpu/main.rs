@@ -24,3 +24,4 @@ mod one_sided;
 mod pinning;
 mod rdma;
 mod speed;
+mod two_gpus;

@@ -22,7 +22,7 @@ static PRIMARIES: PerProcess<Mutex<BTreeMap<Device, ContextHandle>>> = PerProces
 #[derive(Clone, Copy)]
 pub struct Gpu {
     pub(super) driver: &'static Driver,
-    handle: ContextHandle,
+    pub(super) handle: ContextHandle,
     pub(super) id: ContextId,
     epoch: Epoch,
 }

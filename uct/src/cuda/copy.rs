@@ -9,11 +9,11 @@ use rucx_ucs::{Result, memcheck};
 
 use super::context::Gpu;
 use super::loader::may_be_loaded;
-use super::memory::locate;
+use super::memory::{Located, locate};
 use super::pinning::pin_for_copy;
 use super::queue::Queue;
 use super::staged::Staged;
-use crate::types::Span;
+use crate::types::{MemoryType, Span};
 
 static BETWEEN_GPUS: AtomicU64 = AtomicU64::new(0);
 static PINNED: AtomicU64 = AtomicU64::new(0);
@@ -42,7 +42,7 @@ unsafe fn locate_and_copy(to: Span, from: Span) -> Result<()> {
     unsafe {
         match (locate(to)?, locate(from)?) {
             (None, None) => _ = to.copy_from(from),
-            (Some(into), Some(_)) => directly(into.gpu, to, from, &BETWEEN_GPUS)?,
+            (Some(into), Some(out)) => between_gpus((into, to), (out, from))?,
             (Some(into), None) => match pin_for_copy(into.gpu, from) {
                 Some(_pin) => directly(into.gpu, to, from, &PINNED)?,
                 None => stage(into.gpu, to, |staged| staged.write(0, from))?,
@@ -62,6 +62,22 @@ unsafe fn locate_and_copy(to: Span, from: Span) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// # Safety
+/// As [`copy`].
+unsafe fn between_gpus((into, to): (Located, Span), (out, from): (Located, Span)) -> Result<()> {
+    // Every GPU reaches managed memory, so the other buffer's GPU copies that.
+    let gpu = if into.kind == MemoryType::CudaManaged { out.gpu } else { into.gpu };
+    if out.gpu.id == gpu.id || out.kind == MemoryType::CudaManaged {
+        // SAFETY: the caller's promise.
+        return unsafe { directly(gpu, to, from, &BETWEEN_GPUS) };
+    }
+    BETWEEN_GPUS.fetch_add(1, Relaxed);
+    let mut queue = Queue::take(gpu)?;
+    // SAFETY: the caller's promise, which lasts until the queue has been waited for or dropped.
+    unsafe { queue.copy_from_peer(to, from, out.gpu) }?;
+    queue.wait()
 }
 
 /// # Safety

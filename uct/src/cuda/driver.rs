@@ -225,6 +225,7 @@ functions! {
     stream_query = "cuStreamQuery"(StreamHandle);
     stream_wait = "cuStreamSynchronize"(StreamHandle);
     copy = "cuMemcpyAsync"(*mut u8, *mut u8, usize, StreamHandle);
+    copy_peer = "cuMemcpyPeerAsync"(*mut u8, ContextHandle, *mut u8, ContextHandle, usize, StreamHandle);
     fill = "cuMemsetD8Async"(*mut u8, u8, usize, StreamHandle);
     ipc_export = "cuIpcGetMemHandle"(*mut IpcHandle, *mut u8);
     ipc_open = "cuIpcOpenMemHandle_v2"(*mut *mut u8, IpcHandle, c_uint);

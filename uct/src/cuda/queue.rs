@@ -77,6 +77,20 @@ impl Queue {
         })
     }
 
+    /// The same, between device memory here and in the `source` context. Chunks from `cuMemCreate` are mapped only for
+    /// the devices that their owner has named, and only this call of the driver copies them to any other.
+    ///
+    /// # Safety
+    /// As [`Queue::copy`].
+    pub unsafe fn copy_from_peer(&mut self, to: Span, from: Span, source: Gpu) -> Result<()> {
+        let (stream, len) = (self.parts.stream, to.len().min(from.len()));
+        self.is_busy = true;
+        // SAFETY: the caller's promise.
+        self.gpu.run("copy between two GPUs", |driver| unsafe {
+            (driver.copy_peer)(to.start(), self.gpu.handle, from.start(), source.handle, len, stream)
+        })
+    }
+
     /// Starts filling `memory` with zeros.
     ///
     /// # Safety
