@@ -3,6 +3,7 @@
  *   dmabuf     It takes dma-bufs. Without this word it answers as a kernel older than 5.12 does.
  *   peermem    The peer-memory module is loaded. Without it, device memory cannot be registered by its address.
  *   bar=N      The GPU lets N MiB be pinned at a time.
+ *   full=N     The errno for more than that. The peer-memory module may give EIO or EFAULT, and not ENOMEM.
  *
  * While FAKE_VERBS_FULL is set, no more memory can be registered by its address.
  * A region keeps the memory that was at its addresses when it was made, whatever is there later.
@@ -46,7 +47,7 @@ static bool is_on_gpu(void *address) {
 
 static struct ibv_mr *pin(struct ibv_pd *pd, const char *way, uint64_t start, size_t len, uint64_t iova, int access) {
     if (access & IBV_ACCESS_RELAXED_ORDERING) die("a GPU's memory was registered with relaxed ordering");
-    if (on_bus + len > (size_t)number(of(pd->context), "bar", 1 << 20) << 20) return errno = ENOMEM, NULL;
+    if (on_bus + len > (size_t)number(of(pd->context), "bar", 1 << 20) << 20) return errno = number(of(pd->context), "full", ENOMEM), NULL;
     char *view = ((char *(*)(uint64_t, size_t))cuda("stand_in_pin"))(start, len);
     if (!view) return errno = EFAULT, NULL;
     struct ibv_mr *mr = ibv_reg_mr_iova2(pd, view, len, (uintptr_t)view, access);

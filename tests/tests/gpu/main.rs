@@ -23,5 +23,6 @@ mod nearest;
 mod one_sided;
 mod pinning;
 mod rdma;
+mod registrations;
 mod speed;
 mod two_gpus;

@@ -31,7 +31,7 @@ fn config(overrides: &[(&str, &str)]) -> Config {
     Transport::Tcp.config(&[&[("TLS", "rc"), ("NET_DEVICES", "all")], costs, overrides].concat())
 }
 
-fn context(overrides: &[(&str, &str)]) -> Context {
+pub fn context(overrides: &[(&str, &str)]) -> Context {
     Context::with_config(config(overrides)).unwrap()
 }
 
@@ -42,7 +42,7 @@ fn pair(a: &[(&str, &str)], b: &[(&str, &str)]) -> Pair {
 }
 
 /// Runs `test` on the stand-ins, with these words for the RDMA device and for the GPU.
-fn with(device: &str, gpu: &str, test: impl FnOnce()) {
+pub fn with(device: &str, gpu: &str, test: impl FnOnce()) {
     if is_real_gpu() {
         return eprintln!("skipped: it needs the stand-ins");
     }
@@ -60,10 +60,10 @@ fn with(device: &str, gpu: &str, test: impl FnOnce()) {
     });
 }
 
-const MODERN: &str = "dma-buf peer-memory ordering flush";
+pub const MODERN: &str = "dma-buf peer-memory ordering flush";
 
 /// The same on a recent machine, or on this one if it has an active port.
-fn on_any(test: impl FnOnce()) {
+pub fn on_any(test: impl FnOnce()) {
     if !is_real_gpu() {
         return with("dmabuf,peermem", MODERN, test);
     }
@@ -77,7 +77,7 @@ fn on_any(test: impl FnOnce()) {
 }
 
 /// How many lines of the stand-in's log are of this kind.
-fn logged(what: &str) -> usize {
+pub fn logged(what: &str) -> usize {
     log().lines().filter(|line| line.split(' ').nth(2) == Some(what)).count()
 }
 

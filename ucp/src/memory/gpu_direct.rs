@@ -30,7 +30,12 @@ pub(super) fn pin(
 }
 
 /// Registers a region with a device, unless that device's peers are to reach it by messages.
-pub(super) fn pin_region(device: &Domain, memory: Span, access: Access) -> Option<Registration> {
+pub(super) fn pin_region(
+    cache: &Registrations,
+    device: &Domain,
+    memory: Span,
+    access: Access,
+) -> Option<Registration> {
     let mut rights = PeerAccess::empty();
     rights.set(PeerAccess::READ, access.contains(Access::REMOTE_READ));
     rights.set(PeerAccess::WRITE, access.contains(Access::REMOTE_WRITE));
@@ -38,5 +43,5 @@ pub(super) fn pin_region(device: &Domain, memory: Span, access: Access) -> Optio
     let refused = |error: &_| {
         rucx_ucs::info!("peers on {} will reach a GPU's region by messages: {error}", device.name())
     };
-    Registration::exclusive(&*pinner, memory, rights).inspect_err(refused).ok()
+    cache.exclusive(&*pinner, memory, rights).inspect_err(refused).ok()
 }

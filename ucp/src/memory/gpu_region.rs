@@ -4,7 +4,7 @@
 use rucx_ucs::fork::PerProcess;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Result, Status};
-use rucx_uct::gpu::{self, Export, Gpu, Located, Registration, Staged};
+use rucx_uct::gpu::{self, Export, Gpu, Located, Registration, Registrations, Staged};
 use rucx_uct::registration::DeviceKeys;
 use rucx_uct::{Bytes, Domain, Gate, MemoryType, Placement, Span};
 use serde::{Deserialize, Serialize};
@@ -67,9 +67,9 @@ impl GpuRegion {
     }
 
     /// Lets the peers of an RDMA device reach it with no message, if that device can.
-    pub fn pin(&mut self, device: &Domain, access: Access) -> Option<DeviceKeys> {
+    pub fn pin(&mut self, cache: &Registrations, device: &Domain, access: Access) -> Option<DeviceKeys> {
         self.registrations.try_reserve(1).ok()?;
-        self.registrations.push(gpu_direct::pin_region(device, self.memory, access)?);
+        self.registrations.push(gpu_direct::pin_region(cache, device, self.memory, access)?);
         self.registrations.last().map(Registration::keys)
     }
 

@@ -73,7 +73,8 @@ impl Region {
             // SAFETY: the entry holds it, and is dropped before the region's memory may go.
             let (mut region, part) = unsafe { GpuRegion::new(sharer, located, memory, backing.is_some()) }?;
             let keys = context.ifaces().filter_map(|iface| {
-                Some((region.as_mut()?.pin(context.domain(iface), access)?, context.label(iface)))
+                let keys = region.as_mut()?.pin(&context.gpu_registrations, context.domain(iface), access)?;
+                Some((keys, context.label(iface)))
             });
             transports.extend(
                 keys.take(MAX_DEVICES).map(|(keys, label)| (label, keys.remote.to_le_bytes().into())),

@@ -34,17 +34,6 @@ const RETRY: Duration = Duration::from_secs(10);
 pub struct Registration(Arc<Pin>);
 
 impl Registration {
-    /// Registers `memory` for a region. Its keys are its own, and end with it.
-    pub fn exclusive(device: &dyn GpuPinner, memory: Span, access: PeerAccess) -> Result<Registration> {
-        let located = on_device(memory)?;
-        Identity::of(located.gpu.driver, extent(memory))?;
-        // Nobody here learns of a peer's write, and so nobody could flush it.
-        if access.contains(PeerAccess::WRITE) && !located.gpu.orders_remote_writes() {
-            return Err(Status::Unsupported.because("its kernels might miss a peer's writes"));
-        }
-        register(device, located.gpu, extent(memory), access)
-    }
-
     /// The RDMA device's keys for it.
     pub fn keys(&self) -> DeviceKeys {
         self.0.keys()
@@ -133,6 +122,28 @@ struct State {
 pub struct Registrations(Arc<Mutex<State>>);
 
 impl Registrations {
+    /// Registers `memory` for a region. Its keys are its own, and end with it.
+    pub fn exclusive(
+        &self,
+        device: &dyn GpuPinner,
+        memory: Span,
+        access: PeerAccess,
+    ) -> Result<Registration> {
+        let (gpu, memory) = (on_device(memory)?.gpu, extent(memory));
+        Identity::of(gpu.driver, memory)?;
+        // Nobody here learns of a peer's write, and so nobody could flush it.
+        if access.contains(PeerAccess::WRITE) && !gpu.orders_remote_writes() {
+            return Err(Status::Unsupported.because("its kernels might miss a peer's writes"));
+        }
+        match register(device, gpu, memory, access) {
+            Err(error) if error.status() == Status::NoMemory => {
+                self.0.lock().drop_unused();
+                register(device, gpu, memory, access)
+            }
+            registration => registration,
+        }
+    }
+
     /// Registers `memory` with `device`, or finds it registered.
     pub fn get(&self, device: &Arc<dyn GpuPinner>, memory: Span) -> Result<Registration> {
         let (gpu, memory) = (on_device(memory)?.gpu, extent(memory));
@@ -157,6 +168,11 @@ impl Registrations {
 }
 
 impl State {
+    /// Makes room in the GPU's window on the bus, which may be as small as 256 MiB.
+    fn drop_unused(&mut self) {
+        self.entries.retain(|entry| entry.is_in_use() || entry.registration.is_err());
+    }
+
     fn make(
         &mut self,
         device: &Arc<dyn GpuPinner>,
@@ -171,9 +187,8 @@ impl State {
         let wide = Extent::between(whole.start.max(part.start / BLOCK * BLOCK), whole.end().min(end));
         let attempt = |memory| register(&**device, gpu, memory, PeerAccess::READ);
         let (memory, registration) = match attempt(wide) {
-            // The GPU's window on the bus may be as small as 256 MiB.
             Err(error) if error.status() == Status::NoMemory => {
-                self.entries.retain(|entry| entry.is_in_use() || entry.registration.is_err());
+                self.drop_unused();
                 (part, attempt(part))
             }
             registration => (wide, registration),

@@ -31,6 +31,13 @@ const MODULES: [&str; 4] = [
     "kernel/mm/memory_peers/nv_mem_nc/version",
 ];
 
+/// A way's name, and the errors by which it may say that the GPU's window on the bus is full.
+type Way = (&'static str, &'static [c_int]);
+
+const BY_DMA_BUF: Way = ("dma-buf", &[libc::ENOMEM, libc::ENOSPC]);
+/// The kernel does not always pass on the module's own reason.
+const BY_MODULE: Way = ("the peer-memory module", &[libc::ENOMEM, libc::ENOSPC, libc::EIO, libc::EFAULT]);
+
 /// Each way is probed when it is first asked about.
 pub struct GpuDirect {
     device: Arc<Device>,
@@ -89,8 +96,8 @@ impl GpuDirect {
     }
 
     /// The limit on locked memory does not count device memory, so raising it is no remedy.
-    fn refusal(&self, pages: Extent, way: &str, error: io::Error) -> Error {
-        let is_full = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOSPC));
+    fn refusal(&self, pages: Extent, (way, when_full): Way, error: io::Error) -> Error {
+        let is_full = error.raw_os_error().is_some_and(|errno| when_full.contains(&errno));
         let status = if is_full { Status::NoMemory } else { Status::Io };
         status.because(format!("{} cannot pin {} bytes by {way}: {error}", self.device.name, pages.len))
     }
@@ -122,7 +129,7 @@ impl GpuPinner for GpuDirect {
 
     fn pin_dma_buf(&self, buffer: BorrowedFd<'_>, pages: Extent, access: PeerAccess) -> Result<Pin> {
         let region = self.register(DmaBuf::get()?, buffer.as_raw_fd(), pages, access);
-        let region = region.map_err(|error| self.refusal(pages, "dma-buf", error))?;
+        let region = region.map_err(|error| self.refusal(pages, BY_DMA_BUF, error))?;
         // SAFETY: the region is ours, and lives.
         let keys = unsafe { DeviceKeys { local: (*region.raw()).lkey, remote: (*region.raw()).rkey } };
         Ok(self.device.keep((keys, region), pages, flags(access)))
@@ -140,7 +147,7 @@ impl GpuPinner for GpuDirect {
 
     fn pin_peer_memory(&self, pages: Extent, access: PeerAccess) -> Result<Pin> {
         let registered = self.device.context.register(pages, flags(access));
-        let registered = registered.map_err(|error| self.refusal(pages, "the peer-memory module", error))?;
+        let registered = registered.map_err(|error| self.refusal(pages, BY_MODULE, error))?;
         Ok(self.device.keep(registered, pages, flags(access)))
     }
 }
