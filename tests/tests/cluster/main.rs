@@ -1,6 +1,7 @@
 //! The installed rucx on devices that Soft-RoCE does not resemble: two ranks on two hosts, with the stand-in for
 //! libibverbs in `tests/verbs`. Its first comment lists the words that describe a device.
 
+mod beside;
 mod devices;
 mod failover;
 mod fallback;

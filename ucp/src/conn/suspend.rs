@@ -111,7 +111,7 @@ pub(crate) fn on_message(cx: &mut Cx, id: ConnId, message: Message) -> Result<()
         (Message::MaySuspend {}, Disconnect::Asking) => {
             disconnect::resume(cx, id);
             if is_ready(cx, id) && send::post_now(cx, id, Message::Suspend {}) {
-                rucx_ucs::info!("gave up the idle connection to {}, for want of descriptors", cx.name_of(id));
+                rucx_ucs::info!("gave up the idle connection to {}", cx.name_of(id));
                 return finish(cx, id);
             }
             refuse(cx, id);

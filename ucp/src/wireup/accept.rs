@@ -9,7 +9,7 @@ use super::dial::Connector;
 use super::frame::{self, Frame, Hello, LinkId, Reader};
 use super::handshakes::{Answer, Step};
 use super::trial::Trial;
-use super::{descriptors, fallback, lanes, ports};
+use super::{descriptors, fallback, lanes, lone_rail, ports};
 use crate::conn::{Cx, disconnect};
 use crate::types::{ConnId, Rejection, WorkerId};
 use crate::wire::Secret;
@@ -258,8 +258,15 @@ fn prepare_answer(
     Ok(Answer { peer: id, ours: lanes, dialer: hello.from.worker, theirs, offers, descriptors })
 }
 
-fn welcome(connector: &mut Connector, cx: &mut Cx, answer: Answer, control: &Arc<Control>) -> Result<()> {
+fn welcome(connector: &mut Connector, cx: &mut Cx, mut answer: Answer, control: &Arc<Control>) -> Result<()> {
     let joined = lanes::join(cx, answer.peer, &answer.ours, answer.theirs, Some(control))?;
+    // A socket can go only where the segments are passed, since it cannot be lent.
+    let rail = lanes::lone_rail_of(&joined).filter(|_| !answer.descriptors.is_empty());
+    if let Some(socket) = rail.and_then(|rail| lone_rail::open_socket(cx, rail)) {
+        let (offers, descriptors) = frame::pack(vec![socket]);
+        answer.offers.extend(offers);
+        answer.descriptors.extend(descriptors);
+    }
     if let Err(error) = (Frame::Welcome { offers: answer.offers }).send(control, &answer.descriptors) {
         // Closing a joined lane shuts the socket.
         decline(control, &error);

@@ -7,7 +7,7 @@ use rucx_uct::{Reach, TLS};
 
 use super::pairing::Pairing;
 use super::routes::Site;
-use crate::conn::Cx;
+use crate::conn::{Connection, Cx};
 use crate::types::ConnId;
 
 const VERBS: &str = "verbs";
@@ -45,6 +45,11 @@ pub(super) fn check_transport(site: &Site, cx: &mut Cx, id: ConnId) {
             )
         });
     }
+}
+
+/// Whether [`check_transport`] has found that it runs over TCP for want of RDMA.
+pub(super) fn lacks_rdma(conn: &Connection) -> bool {
+    conn.rejected.iter().any(|rejection| rejection.transport == RDMA)
 }
 
 /// Looks at a search that has found rails. The first in the process to have lost some on the way warns.

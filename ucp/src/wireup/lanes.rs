@@ -7,6 +7,7 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::{Control, GpuRole, IfaceAttr, Offer, PeerToken, Reach, Role};
 
 use super::frame::NamedOffer;
+use super::lone_rail;
 use super::routes::{Distance, Site};
 use crate::conn::{Cx, Lane, Link, Rails, Wants};
 use crate::select::{GpuModel, LaneModel, LaneSet};
@@ -104,7 +105,8 @@ pub(super) fn make_offers(
     });
     let (mut lanes, mut offers) = (Vec::new(), Vec::new());
     for iface in [messages].into_iter().chain(helpers).chain(rail) {
-        match cx.ifaces.get_mut(iface).offer(role, PeerToken(id.0), None) {
+        let token = if Some(iface) == rail { lone_rail::TOKEN } else { PeerToken(id.0) };
+        match cx.ifaces.get_mut(iface).offer(role, token, None) {
             Ok((ep, offer)) => {
                 lanes.push(Lane { iface, ep });
                 offers.push((cx.memory.label(iface), offer));
@@ -147,6 +149,7 @@ pub(crate) fn join(
     control: Option<&Arc<Control>>,
 ) -> Result<Vec<Joined>> {
     let (mut joined, mut slots) = (Vec::new(), 0..MAX_RAILS);
+    let mut socket = lone_rail::find_socket(&mut theirs);
     for &lane in ours {
         let (transport, is_device) = (cx.memory.domain(lane.iface).component(), is_device(cx, lane.iface));
         let offer =
@@ -156,7 +159,11 @@ pub(crate) fn join(
         let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
         // Only one interface can read the socket.
         let control = control.filter(|_| joined.is_empty() || !is_device);
-        match offer.and_then(|(_, offer)| connect(cx, lane, offer, control)) {
+        let mut connected = offer.and_then(|(_, offer)| connect(cx, lane, offer, control));
+        if let Some(socket) = socket.take_if(|_| is_device && !joined.is_empty()) {
+            connected = connected.and_then(|it| lone_rail::take_socket(cx, lane, &socket).map(|()| it));
+        }
+        match connected {
             Ok(connected) => joined.push(Joined { rail, ..connected }),
             Err(error) if joined.is_empty() => {
                 cx.ifaces.close(ours.iter().copied());
@@ -169,6 +176,11 @@ pub(crate) fn join(
         }
     }
     Ok(joined)
+}
+
+/// The rail among lanes whose first is of another transport.
+pub(super) fn lone_rail_of(joined: &[Joined]) -> Option<Lane> {
+    joined.iter().skip(1).find(|it| it.rail.is_some()).map(|it| it.lane)
 }
 
 /// Puts joined lanes to use. The first carries the messages.
@@ -237,12 +249,18 @@ pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
     establish(cx, id, joined, Distance::Here);
     let Some(iface) = cx.memory.atomic_device else { return Ok(()) };
     let device = cx.ifaces.get_mut(iface);
-    let (ep, ours) = device.offer(Role::Dialer, token, None)?;
-    let (far, theirs) = device.offer(Role::Acceptor, token, None).inspect_err(|_| device.close(ep))?;
+    let (ep, ours) = device.offer(Role::Dialer, lone_rail::TOKEN, None)?;
+    let (far, theirs) =
+        device.offer(Role::Acceptor, lone_rail::TOKEN, None).inspect_err(|_| device.close(ep))?;
     let link = device.connect(far, ours, None).and_then(|_| device.connect(ep, theirs, None));
     let (near, far) = (Lane { iface, ep }, Lane { iface, ep: far });
+    let give_sockets = |cx: &mut Cx| {
+        let socket = lone_rail::open_socket(cx, far).and_then(|(_, mut offer)| offer.fds.pop());
+        socket.map_or(Ok(()), |socket| lone_rail::take_socket(cx, near, &socket))
+    };
     let (_, model) = link
         .and_then(|link| model(cx, iface, link.device, link.attr))
+        .and_then(|model| give_sockets(cx).map(|()| model))
         .inspect_err(|_| cx.ifaces.close([near, far]))?;
     let mut rails = Box::<Rails>::default();
     rails.insert(0, near, model, cx.memory.label(iface));

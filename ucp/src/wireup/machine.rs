@@ -10,6 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Interest, Poller, Ready, Source, Token};
 
 use super::acceptor::{self, Acceptor, MAX_UNIDENTIFIED};
+use super::comeback::Comebacks;
 use super::dial::{self, Connector};
 use super::frame::{self, Frame};
 use super::handshakes::{Handshake, HandshakeId, Handshakes, Step};
@@ -29,6 +30,7 @@ const TIMER: Source = Source(255);
 pub(crate) struct Wireup {
     pub(super) connector: Connector,
     acceptor: Acceptor,
+    comebacks: Comebacks,
     /// Those that wait for the owner, each with an event that says so.
     clients: VecDeque<(ListenerId, ConnectionRequest)>,
 }
@@ -42,7 +44,7 @@ impl Wireup {
             Site { context: context.clone(), address },
             Handshakes::new(poller.registrar(HANDSHAKES), timer),
         );
-        Ok(Wireup { connector, acceptor, clients: VecDeque::new() })
+        Ok(Wireup { connector, acceptor, comebacks: Comebacks::default(), clients: VecDeque::new() })
     }
 
     pub fn address(&self) -> &Address {
@@ -134,7 +136,9 @@ impl Wireup {
             }
             _ => {
                 if cx.link(id).is_some() {
-                    self.connector.shortage.note_connected(cx, id);
+                    let Connector { site, handshakes, shortage, .. } = &mut self.connector;
+                    shortage.note_connected(cx, id);
+                    self.comebacks.note_connected(cx, site, handshakes, id);
                 }
                 self.connector.abandon(cx, id);
                 // A descriptor has come free, or is about to.
@@ -170,6 +174,7 @@ impl Wireup {
             self.end_if_silent(cx, id, Status::EndpointTimeout.because("there was no answer in time"));
         }
         self.connector.resume(cx, now);
+        self.comebacks.on_timer(cx, &mut self.connector.handshakes, now);
         if let Some((at, _)) = self.connector.handshakes.first_deadline() {
             self.connector.handshakes.schedule(at);
         }

@@ -10,6 +10,7 @@
 
 mod accept;
 mod acceptor;
+mod comeback;
 mod descriptors;
 mod dial;
 mod fallback;
@@ -20,6 +21,7 @@ pub(crate) mod fuzz;
 mod handshakes;
 pub(crate) mod lanes;
 mod listener;
+mod lone_rail;
 mod machine;
 mod pairing;
 mod ports;

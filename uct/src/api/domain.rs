@@ -138,6 +138,11 @@ impl Domain {
         self.inner.port()
     }
 
+    /// See [`MemoryDomain::is_port_down`].
+    pub fn is_port_down(&self) -> bool {
+        self.inner.is_port_down()
+    }
+
     /// See [`MemoryDomain::unused_devices`].
     pub fn unused_devices(&self) -> &[String] {
         self.inner.unused_devices()

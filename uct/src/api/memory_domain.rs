@@ -144,6 +144,11 @@ pub trait MemoryDomain: Send + Sync {
         None
     }
 
+    /// Whether that port has lost its link. It may ask the kernel.
+    fn is_port_down(&self) -> bool {
+        false
+    }
+
     /// The component's devices that have no domain, each with the reason.
     fn unused_devices(&self) -> &[String] {
         &[]

@@ -8,6 +8,7 @@ use rucx_ucs::cost::{Cost, Seconds};
 use rucx_ucs::tree::Dir;
 use rucx_ucs::{Error, Result, Status};
 
+use super::abi::ibv_port_state::IBV_PORT_ACTIVE;
 use super::adapter::Adapter;
 use super::device::{self, Device, UserPinner};
 use super::gpu_direct::GpuDirect;
@@ -155,6 +156,10 @@ impl MemoryDomain for VerbsDomain {
 
     fn port(&self) -> Option<FabricPort> {
         Some(self.adapter.device.port.on_fabric())
+    }
+
+    fn is_port_down(&self) -> bool {
+        self.adapter.device.port_now().is_ok_and(|port| port.state != IBV_PORT_ACTIVE)
     }
 
     fn unused_devices(&self) -> &[String] {
