@@ -24,8 +24,8 @@ QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 
 test: lint test-doc test-quick test-quick-user test-quick-rdma
 
-test-full: test test-slow test-slow-user test-release test-installs test-large test-timed test-gmem-long test-rdma \
-    test-simulation test-aarch64 test-instructions test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
+test-full: test test-slow test-slow-user test-gpu-bundle test-release test-installs test-large test-timed \
+    test-gmem-long test-rdma test-simulation test-aarch64 test-instructions test-fuzz $(if $(RUCX_UBERTEST),test-libfabric)
 
 peers:
 	tests/bin/peers
