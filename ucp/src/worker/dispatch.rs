@@ -81,6 +81,7 @@ fn admit(cx: &mut Cx, id: ConnId, length: usize) -> Option<bool> {
 }
 
 /// Any new message. An error ends the connection.
+#[inline(never)]
 pub(super) fn on_message(state: &mut State, id: ConnId, header: &Header, payload: Payload<'_>) -> Result<()> {
     let Some(conn) = state.cx.conns.get_mut(id) else { return Ok(()) };
     if conn.is_deaf() {

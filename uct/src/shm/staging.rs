@@ -125,12 +125,16 @@ impl Pool {
         }
     }
 
-    fn take(&mut self, unit: Unit) -> Option<Offset> {
+    /// A page or a block for pieces of `len` bytes.
+    fn take(&mut self, unit: Unit, len: usize) -> Option<Offset> {
         if unit == Unit::Block {
-            return self.rotation.pop_front().or_else(|| self.reserve.pop());
+            // Long pieces that are written past the caches gain more from having few pages to look up.
+            let is_in_turn = len <= PAGE || self.stores() == Stores::Cached;
+            let next = if is_in_turn { self.rotation.pop_front() } else { self.rotation.pop_back() };
+            return next.or_else(|| self.reserve.pop());
         }
         if self.pages.is_empty() {
-            let block = self.take(Unit::Block)?;
+            let block = self.take(Unit::Block, len)?;
             self.pages.extend((0..BLOCK).step_by(PAGE).rev().map(|within| Offset(block.plus(within) as u32)));
             self.cut += 1;
         }
@@ -218,7 +222,7 @@ impl Lease {
         match room {
             Room::Held => {}
             Room::New(unit) => {
-                self.held.push_back(Held { unit, start: pool.take(unit)?, until: Position::default() });
+                self.held.push_back(Held { unit, start: pool.take(unit, len)?, until: Position::default() });
                 self.blocks += usize::from(unit == Unit::Block);
                 self.room = unit.len();
                 if is_whole && unit == Unit::Block {
