@@ -267,6 +267,11 @@ impl Lease {
         }
     }
 
+    /// Whether the peer had more than a whole block to read when we last looked.
+    pub fn is_deep(&self) -> bool {
+        self.blocks > 2
+    }
+
     /// Whether no unread record points into it.
     pub fn is_read(&self, consumed: Position) -> bool {
         self.held.back().is_none_or(|newest| newest.until <= consumed)
