@@ -16,8 +16,9 @@ use crate::sys::Control;
 use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged};
 use crate::types::Endpoint;
 
-/// The socket has all but one of this many parts of `UCX_TCP_PARTITION_TIMEOUT`, and the device the last.
-const PARTS: u32 = 6;
+/// The socket has all but one of this many parts of `UCX_TCP_PARTITION_TIMEOUT`, and the device the last. A
+/// flap may begin just before the socket's first probe, so with fewer parts one of 20 s could outlast its last.
+const PARTS: u32 = 10;
 
 pub struct Liveness {
     /// How long the socket may be silent; also how long the device may be, once it has answered.
