@@ -467,7 +467,7 @@ impl Pairs {
             self.handshaking.retain(|other| *other != ep);
             let Some(connection) = self.connections.get_mut(ep) else { continue };
             // Only destroying it is sure to make the device let go of a user's memory, and that cannot wait.
-            let must_drain = connection.control.is_some()
+            let must_drain = connection.bypass.is_some()
                 && !connection.is_drained
                 && !connection.has_zero_copy_requests();
             let requests = self.sends.abandon(connection, &error);
