@@ -29,7 +29,10 @@
  *   flap=N     and comes back after N seconds,
  *   again=N    only to go down again after each N more.
  *   atomics    Only atomics count for that.
- *   unacked    The request at which it goes down, unless that is a read, has arrived. Only its acknowledgement is lost.
+ *   writes     Only writes that have data do.
+ *   unacked    The request at which it goes down has arrived. Only its acknowledgement, or a read's answer, is lost.
+ *   unacked=N  The same for the next N packets of that queue pair, which may end in the middle of a write.
+ *   frozen     Asked which sequence number it expects, it gives the first one of all.
  *
  * A link is also down while the directory has a file down.HOST.DEVICE. Each line of verbs.log is the host, the device,
  * what happened and an amount.
@@ -43,6 +46,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <limits.h>
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
@@ -54,6 +58,7 @@
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -93,6 +98,7 @@ static struct fabric {
         pid_t pid;
         void *heartbeat;
         unsigned port, events, cq, srq, peer, state, access, first_sent, first_received;
+        long mtu, taken; /* In bytes, and in packets. */
         uint16_t partition;
         struct ibv_ah_attr path;
         bool has_received;
@@ -118,6 +124,7 @@ struct context {
 
 struct request {
     struct ibv_send_wr wr;
+    long before, packets; /* How many packets the earlier requests have, and this one. */
     struct ibv_sge pieces[PIECES];
     char inlined[MOST_INLINE];
 };
@@ -129,7 +136,8 @@ struct pair {
     struct request *requests;
     unsigned posted, ended, freed, retries, retries_left, unacknowledged_events;
     double timeout, retry_at;
-    bool is_drained, has_arrived;
+    long packets, unacked; /* How many have been posted, and how many more will arrive though the link is down. */
+    bool is_drained;
 };
 
 static struct device devices[DEVICES];
@@ -238,13 +246,13 @@ static bool leads_to(struct end *near, struct end *far) {
     return is_addressed && (to->is_roce || near->path.dlid == lid(to)) && &fabric->qp[near->peer] == far;
 }
 
-/* Whether a packet would arrive, and its acknowledgement come back. */
+/* Whether a packet would arrive, and its acknowledgement come back, if both links were up. */
 static bool is_answered(struct end *near, struct end *far) {
     struct port *from = &fabric->port[near->port], *to = &fabric->port[far->port];
     bool share_partition = !((near->partition ^ far->partition) & ~FULL_MEMBER) && (near->partition | far->partition) & FULL_MEMBER;
     return (far->state == IBV_QPS_RTR || far->state == IBV_QPS_RTS) && from->fabric == to->fabric &&
            from->is_roce == to->is_roce && share_partition && leads_to(near, far) && leads_to(far, near) &&
-           near->first_sent == far->first_received && is_up(from) && is_up(to) &&
+           near->first_sent == far->first_received &&
            process_vm_readv(far->pid, &(struct iovec){&(char){0}, 1}, 1, &(struct iovec){far->heartbeat, 1}, 1, 0) == 1;
 }
 
@@ -272,8 +280,17 @@ static enum ibv_wc_status apply_atomic(struct end *far, struct ibv_send_wr *wr, 
     return IBV_WC_SUCCESS;
 }
 
-/* One try. The two statuses for spent retries say why another is needed. */
-static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
+/* Leaves only the bytes between two offsets. */
+static void narrow(struct iovec *parts, int count, size_t from, size_t to) {
+    for (; count--; parts++) {
+        size_t len = parts->iov_len, start = MIN(from, len), end = MIN(to, len);
+        *parts = (struct iovec){parts->iov_base + start, end - start}, from -= start, to -= end;
+    }
+}
+
+/* One try, which gets no answer if it `is_unacked`. The two statuses for spent retries say why another is needed. */
+static enum ibv_wc_status carry(struct pair *pair, struct request *request, bool is_unacked) {
+    struct ibv_send_wr *wr = &request->wr;
     struct end *near = &fabric->qp[pair->qp.qp_num], *far = &fabric->qp[near->peer];
     bool is_send = wr->opcode == IBV_WR_SEND_WITH_IMM, is_outward = is_send || wr->opcode == IBV_WR_RDMA_WRITE;
     struct iovec local[PIECES], remote = {(void *)wr->wr.rdma.remote_addr, 0};
@@ -287,9 +304,17 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         local[index] = (struct iovec){(void *)piece.addr, piece.length}, remote.iov_len += piece.length;
     }
     if (!is_answered(near, far)) return IBV_WC_RETRY_EXC_ERR;
-    if (pair->has_arrived) return IBV_WC_SUCCESS;
-    if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP)
-        return note(pair->qp.context, "atomic", 8), apply_atomic(far, wr, local);
+    if (!is_unacked && !(is_up(&fabric->port[near->port]) && is_up(&fabric->port[far->port]))) return IBV_WC_RETRY_EXC_ERR;
+    /* No packet is taken twice, but a read is answered again. */
+    long had = MIN(far->taken - request->before, request->packets);
+    long fresh = MIN(request->packets - had, is_unacked ? pair->unacked : LONG_MAX);
+    pair->unacked = is_unacked ? pair->unacked - fresh : 0;
+    if (!fresh && (is_unacked || wr->opcode != IBV_WR_RDMA_READ)) return IBV_WC_SUCCESS;
+    if (had + fresh < request->packets && wr->opcode != IBV_WR_RDMA_WRITE) return IBV_WC_RETRY_EXC_ERR;
+    if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
+        enum ibv_wc_status status = apply_atomic(far, wr, local);
+        return far->taken += !status, note(pair->qp.context, "atomic", 8), status;
+    }
     struct ibv_wc arrival = {.opcode = IBV_WC_RECV, .byte_len = remote.iov_len, .qp_num = near->peer,
                              .wc_flags = IBV_WC_WITH_IMM, .imm_data = wr->imm_data};
     if (is_send) {
@@ -305,34 +330,45 @@ static enum ibv_wc_status carry(struct pair *pair, struct ibv_send_wr *wr) {
         if (!(far->access & right) || (remote.iov_len && !allows(far, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, remote.iov_len, right)))
             return refuse(far, IBV_WC_REM_ACCESS_ERR);
         remote.iov_base += fabric->mr[wr->wr.rdma.rkey % REGIONS].shift;
+        size_t from = is_outward ? had * near->mtu : 0, to = is_outward || !is_unacked ? (had + fresh) * near->mtu : 0;
+        narrow(local, wr->num_sge, from, to), narrow(&remote, 1, from, to);
     }
     __auto_type copy = is_outward ? process_vm_writev : process_vm_readv;
     if (remote.iov_len && copy(far->pid, local, wr->num_sge, &remote, 1, 0) != (ssize_t)remote.iov_len)
         return errno == ESRCH ? IBV_WC_RETRY_EXC_ERR : refuse(far, IBV_WC_REM_ACCESS_ERR);
-    note(pair->qp.context, is_send ? "send" : "rdma", remote.iov_len);
+    far->taken += fresh, note(pair->qp.context, is_send ? "send" : "rdma", remote.iov_len);
     if (is_send) far->has_received = true, complete(far->cq, arrival, 0);
     return IBV_WC_SUCCESS;
 }
 
 /* Counts a request that is tried for the first time, and takes the link down if that is due. */
-static void count(struct pair *pair, struct ibv_send_wr *wr) {
+static void count(struct pair *pair, struct request *request) {
+    struct ibv_send_wr *wr = &request->wr;
     struct device *device = of(pair->qp.context);
     if (word(device, "atomics") && wr->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD) return;
+    if (word(device, "writes") && (wr->opcode != IBV_WR_RDMA_WRITE || !wr->num_sge)) return;
     long cut = number(device, "cut", -1), again = number(device, "again", 0), past = device->carried++ - cut;
     if (cut < 0 || past < 0 || (again ? past % again : past)) return;
-    pair->has_arrived = word(device, "unacked") && wr->opcode != IBV_WR_RDMA_READ && carry(pair, wr) == IBV_WC_SUCCESS;
+    if (word(device, "unacked")) pair->unacked = number(device, "unacked", 0) ?: request->packets;
     fabric->port[device->port].down_until = word(device, "flap") ? card_clock() + number(device, "flap", 0) : INFINITY;
     note(pair->qp.context, "cut", wr->opcode);
+}
+
+static void carry_unacked(struct pair *pair) {
+    for (unsigned next = pair->ended; pair->unacked && next != pair->posted; next++)
+        if (carry(pair, &pair->requests[next % pair->cap.max_send_wr], true)) pair->unacked = 0;
 }
 
 /* Ends as many of a queue's requests as can end now. */
 static void work(struct pair *pair) {
     while (pair->ended != pair->posted) {
-        struct ibv_send_wr *wr = &pair->requests[pair->ended % pair->cap.max_send_wr].wr;
-        if (!pair->retry_at && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS) count(pair, wr);
+        struct request *request = &pair->requests[pair->ended % pair->cap.max_send_wr];
+        struct ibv_send_wr *wr = &request->wr;
+        if (!pair->retry_at && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS) count(pair, request);
+        carry_unacked(pair);
         bool is_due = pair->retry_at && card_clock() >= pair->retry_at;
         bool is_spent = is_due && !pair->retries_left && fabric->qp[pair->qp.qp_num].state == IBV_QPS_RTS;
-        enum ibv_wc_status status = is_spent ? IBV_WC_RETRY_EXC_ERR : carry(pair, wr);
+        enum ibv_wc_status status = is_spent ? IBV_WC_RETRY_EXC_ERR : carry(pair, request, false);
         if (status == IBV_WC_RNR_RETRY_EXC_ERR) {
             pair->retry_at = card_clock(), pair->retries_left = pair->retries + 1;
             return;
@@ -343,7 +379,7 @@ static void work(struct pair *pair) {
             pair->retries_left -= is_due;
             return;
         }
-        pair->retry_at = 0, pair->has_arrived = false, pair->ended++;
+        pair->retry_at = 0, pair->ended++;
         if (status) enter_error(&fabric->qp[pair->qp.qp_num]);
         if (status || wr->send_flags & IBV_SEND_SIGNALED)
             complete(pair->qp.send_cq->handle, (struct ibv_wc){.wr_id = wr->wr_id, .status = status, .qp_num = pair->qp.qp_num}, pair->ended);
@@ -374,16 +410,17 @@ static int enqueue(struct pair *pair, struct ibv_send_wr *wr) {
     if (pair->posted - pair->freed == pair->cap.max_send_wr) return ENOMEM;
     struct request *request = &pair->requests[pair->posted % pair->cap.max_send_wr];
     request->wr = *wr, request->wr.sg_list = request->pieces;
-    size_t inlined = 0;
+    size_t inlined = 0, len = 0;
     for (int index = 0; index < wr->num_sge; index++) {
         struct ibv_sge *piece = &request->pieces[index];
-        *piece = wr->sg_list[index];
+        *piece = wr->sg_list[index], len += piece->length;
         if (!(wr->send_flags & IBV_SEND_INLINE)) continue;
         if (inlined + piece->length > pair->cap.max_inline_data) return ENOMEM;
         piece->addr = (uintptr_t)memcpy(request->inlined + inlined, (void *)piece->addr, piece->length);
         inlined += piece->length;
     }
-    return pair->posted++, 0;
+    request->before = pair->packets, request->packets = len ? howmany(len, fabric->qp[pair->qp.qp_num].mtu) : 1;
+    return pair->packets += request->packets, pair->posted++, 0;
 }
 
 /* A later packet that arrives has the peer ask for the earlier ones, so a post tries those again too. */
@@ -642,7 +679,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     lock(), of(pd->context)->pairs++;
     unsigned index = ++fabric->pairs;
     if (index >= PAIRS) die("too many queue pairs");
-    fabric->qp[index] = (struct end){.pid = getpid(), .heartbeat = &host, .port = of(pd->context)->port, .cq = shape->recv_cq->handle,
+    fabric->qp[index] = (struct end){.pid = getpid(), .heartbeat = &host, .mtu = 256, .port = of(pd->context)->port, .cq = shape->recv_cq->handle,
                                      .events = ((struct context *)pd->context)->events, .srq = shape->srq->handle};
     pairs[index] = MAKE(struct pair, {.context = pd->context, .pd = pd, .send_cq = shape->send_cq, .qp_num = index}, cap, bytes,
                         calloc(cap.max_send_wr, sizeof(struct request)));
@@ -673,12 +710,20 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int mask) {
     lock();
     if (mask & IBV_QP_PKEY_INDEX) end->partition = partition(device, to->pkey_index), end->access = to->qp_access_flags;
     if (mask & IBV_QP_AV) end->path = to->ah_attr, end->peer = to->dest_qp_num % PAIRS, end->first_received = to->rq_psn;
+    if (mask & IBV_QP_PATH_MTU) end->mtu = 128 << to->path_mtu;
     if (mask & IBV_QP_TIMEOUT) {
         end->first_sent = to->sq_psn, pair->retries = to->retry_cnt;
         pair->timeout = to->timeout ? 4.096e-6 * (1L << to->timeout) : INFINITY;
     }
     if (to->qp_state == IBV_QPS_ERR) enter_error(end);
     end->state = to->qp_state;
+    return unlock(), 0;
+}
+
+int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *shape) {
+    struct end *end = &fabric->qp[qp->qp_num];
+    if (mask != IBV_QP_RQ_PSN) die("only the expected sequence number can be asked for");
+    lock(), attr->rq_psn = (end->first_received + (word(of(qp->context), "frozen") ? 0 : end->taken)) % (1 << 24);
     return unlock(), 0;
 }
 

@@ -105,16 +105,6 @@ fn the_second_rail_is_enough_when_the_socket_dies_with_the_first() {
 }
 
 #[test]
-fn a_devices_atomic_whose_fate_is_unknown_fails_and_is_never_applied_twice() {
-    for (loss, fate) in [("", "in doubt: not applied"), (",unacked", "in doubt: applied")] {
-        let device = format!("mlx5_0,cut=3,atomics,flap=40{loss}");
-        let cluster = hasty([&device, "mlx5_0"]).env("UCX_ATOMIC_MODE", "device");
-        let [said, _] = cluster.run("mixed", 8);
-        assert_has_all(&said, &[fate, RETURNED]);
-    }
-}
-
-#[test]
 fn a_stale_key_costs_one_operation_and_the_rail_gets_a_new_queue_pair() {
     for devices in ["mlx5_0", "mlx5_0,lag mlx5_1,lag"] {
         let cluster = Cluster::alike(devices);

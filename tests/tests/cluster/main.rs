@@ -6,6 +6,7 @@ mod failover;
 mod fallback;
 mod flaps;
 mod locality;
+mod once;
 mod outages;
 mod reach;
 mod registration;

@@ -4,6 +4,7 @@ mod blocks;
 #[allow(dead_code)]
 #[path = "../common/confine.rs"]
 mod confine;
+mod failover;
 mod gmem;
 mod loading;
 mod matrix;

@@ -12,6 +12,7 @@ use super::context::QpNumber;
 use super::counters::Counters;
 use super::detour::{Detour, Stage};
 use super::manager::Handshake;
+use super::packets::Tally;
 use super::probe::Probe;
 use super::queues::QueuePair;
 use super::record::Record;
@@ -62,6 +63,8 @@ pub struct Connection {
     pub has_erred: bool,
     /// Whether the device has said that the queue pair holds no receive buffer, and will take none.
     pub is_drained: bool,
+    /// Whether the device has said that it stopped the queue pair, as it does when it refuses a packet.
+    pub has_device_failed: bool,
 
     /// Oldest first, the staged ones included. Its length never passes the send queue's depth.
     pub requests: VecDeque<Request>,
@@ -70,6 +73,7 @@ pub struct Connection {
     pub posted: Seq,
     /// How many of them have been retired with no word from the peer's device.
     pub retired_here: u64,
+    pub tally: Tally,
     /// How many sends it has ever staged, and taken.
     pub sent: Seq,
     pub received: Seq,
@@ -122,10 +126,12 @@ impl Connection {
             error: None,
             has_erred: false,
             is_drained: false,
+            has_device_failed: false,
             requests,
             staged: Seq(0),
             posted: Seq(0),
             retired_here: 0,
+            tally: Tally::default(),
             sent: Seq(0),
             received: Seq(0),
             unsignalled: 0,
@@ -152,6 +158,13 @@ impl Connection {
     pub fn has_zero_copy_requests(&self) -> bool {
         let mut transfers = self.requests.iter().filter_map(|request| request.action.transfer());
         transfers.any(|transfer| matches!(transfer, Transfer::Read(_) | Transfer::Write(_)))
+    }
+
+    /// Precedes the first request that a queue pair is given.
+    pub fn restart_tally(&mut self) {
+        if let Some(pair) = &self.pair {
+            self.tally.restart(pair.mtu);
+        }
     }
 
     /// Counts one of the peer's sends, by whichever way it came.

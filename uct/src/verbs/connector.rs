@@ -77,7 +77,7 @@ impl Connector {
     }
 
     fn run(&self) {
-        while let Some(Job { pair, ours, theirs, outcome }) = self.next() {
+        while let Some(Job { mut pair, ours, theirs, outcome }) = self.next() {
             let Some(outcome) = outcome.upgrade() else { continue };
             let connected = Route::between(&self.device, &ours, &theirs)
                 .and_then(|route| pair.connect(&self.device, route, &theirs));

@@ -6,7 +6,10 @@ use rucx_ucs::Error;
 
 use super::address::Address;
 use super::connector::Connecting;
+use super::fate::Fault;
+use super::packets::Count;
 use super::queues::QueuePair;
+use super::record::Halt;
 use crate::types::Seq;
 
 /// How far a connection has got from one queue pair to the next. Any failure leads back to `Draining`.
@@ -33,13 +36,6 @@ pub enum Stage {
     Proven,
 }
 
-/// The end of the peer's queue pair.
-#[derive(Clone, Copy)]
-pub struct Halt {
-    pub received: Seq,
-    pub was_idle: bool,
-}
-
 /// What the oldest request waits for, if it is a transfer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Head {
@@ -57,8 +53,9 @@ pub struct Detour {
     pub pause: Duration,
     /// The requests up to this one were given to the queue pair. Nothing moves until their fate is known.
     pub unsettled: Option<Seq>,
-    /// Whether the peer's device refused one of them, and so has carried out none of the later ones.
-    pub was_refused: bool,
+    pub fault: Option<Fault>,
+    /// How many packets our queue pair had taken.
+    pub taken: Option<Count>,
     /// Whether we gave the queue pair up only to make room for another.
     pub was_idle: bool,
     pub theirs: Option<Halt>,
@@ -67,8 +64,6 @@ pub struct Detour {
     /// The sends up to this request have gone by the bypass.
     pub forwarded: Seq,
     pub head: Head,
-    /// How many bytes of the oldest request have.
-    pub done: usize,
 }
 
 impl Detour {
@@ -79,13 +74,13 @@ impl Detour {
             since: Instant::now(),
             pause: Duration::ZERO,
             unsettled: Some(posted),
-            was_refused: false,
+            fault: None,
+            taken: None,
             was_idle: false,
             theirs: None,
             holds_completion: false,
             forwarded: Seq(0),
             head: Head::Nothing,
-            done: 0,
         }
     }
 }

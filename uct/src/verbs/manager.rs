@@ -140,7 +140,7 @@ impl Handshake {
         &mut self,
         event: Event,
         device: &Device,
-        pair: &QueuePair,
+        pair: &mut QueuePair,
         theirs: &Address,
     ) -> Result<()> {
         let cm = self.cm;
@@ -187,7 +187,7 @@ impl Handshake {
         }
     }
 
-    fn connect(&mut self, device: &Device, pair: &QueuePair, theirs: &Address) -> Result<()> {
+    fn connect(&mut self, device: &Device, pair: &mut QueuePair, theirs: &Address) -> Result<()> {
         let advice = |qp_state| {
             let mut attr = ibv_qp_attr { qp_state, ..Blank::blank() };
             // SAFETY: the identifier is alive, and the call fills both places.

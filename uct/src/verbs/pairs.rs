@@ -20,6 +20,7 @@ use super::detour::Stage;
 use super::device::Device;
 use super::draining::{self, Draining, Stopped};
 use super::events::Mailbox;
+use super::fate::Fault;
 use super::probe::Verdict;
 use super::queues::{BATCH, Completions, Segment};
 use super::receive_queue::ReceiveQueue;
@@ -245,15 +246,15 @@ impl Pairs {
         // A flush says nothing of the unsignalled requests before it.
         if is_first && status != IBV_WC_WR_FLUSH_ERR {
             self.sends.retire(connection, name, false);
-            // That is reported only once the peer has shown that it lives, since the kernel takes a dying process's
-            // keys away before its queue pairs.
-            if let Some(request) = connection.requests.front_mut().filter(|_| OWN_FAULTS.contains(&status)) {
-                request.action.end(Err(error.clone()));
-            }
         }
-        self.interrupt(name.ep, error);
-        if let Some(detour) = self.connections.get_mut(name.ep).and_then(|it| it.detour.as_mut()) {
-            detour.was_refused |= is_first && status == IBV_WC_REM_ACCESS_ERR;
+        self.interrupt(name.ep, error.clone());
+        // That is reported only once the peer has shown that it lives, since the kernel takes a dying process's keys
+        // away before its queue pairs.
+        if is_first
+            && OWN_FAULTS.contains(&status)
+            && let Some(detour) = self.connections.get_mut(name.ep).and_then(|it| it.detour.as_mut())
+        {
+            detour.fault = Some(Fault { error, is_refusal: status == IBV_WC_REM_ACCESS_ERR });
         }
     }
 
@@ -467,9 +468,8 @@ impl Pairs {
             self.handshaking.retain(|other| *other != ep);
             let Some(connection) = self.connections.get_mut(ep) else { continue };
             // Only destroying it is sure to make the device let go of a user's memory, and that cannot wait.
-            let must_drain = connection.bypass.is_some()
-                && !connection.is_drained
-                && !connection.has_zero_copy_requests();
+            let must_drain =
+                connection.bypass.is_some() && !connection.is_drained && !connection.has_zero_copy_requests();
             let requests = self.sends.abandon(connection, &error);
             if let (Some(bypass), Some(_)) = (connection.bypass.take(), connection.detour.take()) {
                 bypass.end();

@@ -14,7 +14,8 @@ use super::abi::*;
 use super::address::Address;
 use super::context::QpNumber;
 use super::device::Device;
-use super::library::{Blank, Ibv, Lent, Owned, check, lend};
+use super::library::{Blank, Ibv, Lent, Owned, Query, check, lend};
+use super::packets::{Count, Mtu};
 use crate::registration::{Extent, Pin};
 use crate::sys::{Mapping, Placement};
 use crate::types::{BytesMut, Span};
@@ -190,6 +191,9 @@ pub struct QueuePair {
     pub queue: Owned<ibv_qp>,
     pub number: QpNumber,
     pub inline: usize,
+    /// These two are set when it is connected.
+    pub mtu: Mtu,
+    first_received: u32,
     /// What it was made from, which must outlive it.
     _parts: (Arc<Completions>, Arc<Owned<ibv_srq>>, Arc<Device>),
 }
@@ -228,7 +232,8 @@ impl QueuePair {
         // SAFETY: the queue is alive.
         let number = QpNumber(unsafe { (*queue.raw()).qp_num });
         let parts = (completions.clone(), receives.queue.clone(), device.clone());
-        let pair = QueuePair { ibv, queue, number, inline: granted as usize, _parts: parts };
+        let (inline, mtu) = (granted as usize, Mtu::default());
+        let pair = QueuePair { ibv, queue, number, inline, mtu, first_received: 0, _parts: parts };
         let initial = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index: device.port.pkey_index,
@@ -256,7 +261,7 @@ impl QueuePair {
     }
 
     /// Connects along `route`, and makes the queue ready to send.
-    pub fn connect(&self, device: &Device, route: Route, theirs: &Address) -> Result<()> {
+    pub fn connect(&mut self, device: &Device, route: Route, theirs: &Address) -> Result<()> {
         let tuning = &device.tuning;
         let mut receiving = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
@@ -268,6 +273,7 @@ impl QueuePair {
             min_rnr_timer: NOT_READY_DELAY,
             ..Blank::blank()
         };
+        (self.mtu, self.first_received) = (Mtu(receiving.path_mtu), receiving.rq_psn);
         receiving.ah_attr.sl = tuning.service_level.unwrap_or(route.path.sl);
         let found = Some(route.path.grh.traffic_class).filter(|class| *class != 0);
         receiving.ah_attr.grh.traffic_class =
@@ -291,6 +297,15 @@ impl QueuePair {
     pub fn halt(&self) {
         // It fails only if the device has, which stops the queue too.
         let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, Mask::empty());
+    }
+
+    /// How many packets it has taken. No device promises to know that once the queue has stopped, so it may be false.
+    pub fn taken(&self) -> Option<Count> {
+        let (query, mask) = (Query::get().ok()?, Mask::IBV_QP_RQ_PSN.bits() as i32);
+        let (mut attr, mut shape) = (ibv_qp_attr::blank(), ibv_qp_init_attr::blank());
+        // SAFETY: the queue is alive, and the call fills both places.
+        let returned = unsafe { (query.ibv_query_qp)(self.queue.raw(), &mut attr, mask, &mut shape) };
+        (returned == 0).then(|| Count::between(self.first_received, attr.rq_psn))
     }
 }
 

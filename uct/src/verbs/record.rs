@@ -4,6 +4,7 @@ use rucx_ucs::{Result, Status};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::packets::Count;
 use crate::types::{RailIndex, RemoteAddress, Seq, Target};
 
 /// The most bytes of a transfer in one record.
@@ -11,17 +12,37 @@ pub const CHUNK: usize = 128 << 10;
 /// The longest payload, which is the longest segment.
 const MAX_PAYLOAD: usize = 1 << 20;
 
+/// The end of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Halt {
+    /// How many sends have been taken in all.
+    pub received: Seq,
+    /// How many packets the device says that this queue pair has taken.
+    pub taken: Option<Count>,
+    /// Whether it was the device that stopped it.
+    pub has_failed: bool,
+    /// Whether it was only given up, so that no other is made until one is [`Record::Wanted`].
+    pub was_idle: bool,
+}
+
+impl Halt {
+    fn encode(self) -> (u32, [u64; 2]) {
+        let flags = u32::from(self.was_idle) | u32::from(self.has_failed) << 1;
+        (flags, [self.received.0, self.taken.map_or(u64::MAX, |count| count.get().into())])
+    }
+
+    fn decode(flags: u32, [received, taken]: [u64; 2]) -> Halt {
+        let taken = u32::try_from(taken).ok().map(|taken| Count::between(0, taken));
+        Halt { received: Seq(received), taken, has_failed: flags & 2 != 0, was_idle: flags & 1 != 0 }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
     /// Asks whether the peer is there, and making progress.
     Ask,
     Answer,
-    /// The queue pair is gone, and so many sends have been taken in all. If it `was_idle`, it was only given up, and
-    /// no other is made until one is `Wanted`.
-    Halted {
-        received: Seq,
-        was_idle: bool,
-    },
+    Halted(Halt),
     Wanted,
     /// Asks whether the queue pair may be given up. Answered by one of the two below.
     AskToYield,
@@ -82,7 +103,7 @@ impl Record {
         use Record::*;
         matches!(
             self,
-            Ask | Answer | Halted { .. } | Wanted | AskToYield | Yields | Keeps | Offer(_) | Proven | Ended
+            Ask | Answer | Halted(_) | Wanted | AskToYield | Yields | Keeps | Offer(_) | Proven | Ended
         )
     }
 
@@ -90,7 +111,10 @@ impl Record {
         let (kind, key, words, payload): (u8, u32, [u64; 2], &[u8]) = match self {
             Record::Ask => (0, 0, [0; 2], &[]),
             Record::Answer => (1, 0, [0; 2], &[]),
-            Record::Halted { received, was_idle } => (2, 0, [received.0, u64::from(*was_idle)], &[]),
+            Record::Halted(halt) => {
+                let (flags, words) = halt.encode();
+                (2, flags, words, &[])
+            }
             Record::Wanted => (3, 0, [0; 2], &[]),
             Record::Offer(address) => (4, 0, [0; 2], address),
             Record::Proven => (5, 0, [0; 2], &[]),
@@ -121,7 +145,7 @@ impl Record {
         let record = match header.kind {
             0 => Record::Ask,
             1 => Record::Answer,
-            2 => Record::Halted { received: Seq(first), was_idle: second != 0 },
+            2 => Record::Halted(Halt::decode(header.key.get(), [first, second])),
             3 => Record::Wanted,
             4 => Record::Offer(copy_of(payload)?),
             5 => Record::Proven,
@@ -157,7 +181,9 @@ mod tests {
     fn each_record_reads_back_once_it_is_whole() {
         let (at, received) = (Target { address: RemoteAddress(1 << 40), key: 7 }, Seq(1 << 33));
         let plain = [Ask, Answer, Wanted, AskToYield, Yields, Keeps, Proven, Ended, Refused, NeedsDevice];
-        let counts = [Halted { received, was_idle: true }, Taken { received }, Read { at, len: CHUNK }];
+        let idle = Halt { received, taken: Some(Count::between(0, 5)), has_failed: false, was_idle: true };
+        let failed = Halt { received, taken: None, has_failed: true, was_idle: false };
+        let counts = [Halted(idle), Halted(failed), Taken { received }, Read { at, len: CHUNK }];
         let data = [Offer(vec![1]), Send { credits: 9, bytes: vec![2; 5] }, Write { at, bytes: vec![3] }];
         for record in plain.into_iter().chain(counts).chain(data).chain([Done(vec![4])]) {
             let bytes = encoded(&record);

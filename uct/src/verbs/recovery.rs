@@ -1,7 +1,8 @@
 //! How a connection outlives its queue pairs.
 //!
-//! Whatever ends a queue pair, both ends destroy theirs and tell each other by the bypass how many sends they have
-//! taken. The requests that are left then go by the bypass, while the dialer tries to make and prove a new pair.
+//! Whatever ends a queue pair, both ends destroy theirs and tell each other by the bypass how many sends and
+//! packets they have taken. The requests that are left then go by the bypass, while the dialer tries to make and prove
+//! a new pair.
 //!
 //! ```text
 //! dialer                        acceptor
@@ -20,11 +21,11 @@ use super::abi::ibv_port_state::IBV_PORT_ACTIVE;
 use super::address::Address;
 use super::connection::Connection;
 use super::connector::Connector;
-use super::detour::{Halt, Head, Stage};
+use super::detour::{Head, Stage};
 use super::keys::Obstacle;
 use super::pairs::Pairs;
 use super::queues::QueuePair;
-use super::record::Record;
+use super::record::{Halt, Record};
 use super::replay::{self, violation};
 use super::shortage::{self, new_pair};
 use super::stall::{Remedy, Stall};
@@ -43,14 +44,15 @@ pub fn stranded(cause: &Error) -> Error {
 
 /// Destroys a queue pair that has been stopped, and tells the peer what has come.
 fn halt(pairs: &mut Pairs, ep: Endpoint) {
+    let taken = pairs.connection(ep).and_then(|connection| connection.pair.as_ref()?.taken());
     pairs.destroy_pair(ep);
-    if let Some(Connection { detour: Some(detour), bypass: Some(bypass), received, .. }) =
-        pairs.connections.get_mut(ep)
-    {
-        pairs.sends.end_proof(detour);
-        detour.stage = Stage::Halted;
-        bypass.send(&Record::Halted { received: *received, was_idle: detour.was_idle });
-    }
+    let Some(connection) = pairs.connections.get_mut(ep) else { return };
+    let (received, has_failed) = (connection.received, std::mem::take(&mut connection.has_device_failed));
+    let Some(detour) = &mut connection.detour else { return };
+    pairs.sends.end_proof(detour);
+    (detour.stage, detour.taken) = (Stage::Halted, taken);
+    let halt = Halt { received, taken, has_failed, was_idle: detour.was_idle };
+    connection.tell(&Record::Halted(halt));
 }
 
 pub struct Recovery {
@@ -111,7 +113,7 @@ impl Recovery {
     }
 
     fn on_record(&self, pairs: &mut Pairs, ep: Endpoint, record: Record) -> Result<()> {
-        if matches!(record, Record::Halted { .. }) {
+        if matches!(record, Record::Halted(_)) {
             pairs.interrupt(ep, Status::Io.because("the peer has given up its queue pair"));
         }
         let connection = pairs.connections.get_mut(ep).ok_or(Status::NotConnected)?;
@@ -147,8 +149,8 @@ impl Recovery {
             (Record::NeedsDevice, _) => {
                 replay::on_answer(&pairs.sends, connection, Err(Obstacle::NeedsDevice))?
             }
-            (Record::Halted { received, was_idle }, _) if is_ending => {
-                connection.detour.iter_mut().for_each(|it| it.theirs = Some(Halt { received, was_idle }));
+            (Record::Halted(halt), _) if is_ending => {
+                connection.detour.iter_mut().for_each(|it| it.theirs = Some(halt));
             }
             (Record::Wanted, Some(Stage::Idle)) => connection.wake(),
             (Record::Wanted, _) => {}
@@ -190,7 +192,7 @@ impl Recovery {
                 let is_idle = std::mem::take(&mut detour.was_idle) || theirs.was_idle;
                 detour.stage = if is_idle { Stage::Idle } else { Stage::Resting(now + detour.pause) };
                 connection.handshake.take_if(|_| is_idle);
-                replay::settle(connection, theirs.received)?;
+                replay::settle(&pairs.sends, connection, theirs)?;
             }
             Stage::Idle if !connection.requests.is_empty() => {
                 connection.wake();
@@ -275,7 +277,7 @@ fn look_for_stall(pairs: &mut Pairs, ep: Endpoint, now: Instant) {
     let timeout = pairs.device.tuning.failover_timeout.duration();
     match connection.stall.look(connection.retired(), bytes, timeout, now) {
         Remedy::Wait => {}
-        // Halting would fail it, while the device may yet get its answer.
+        // Halting would lose its result, while the device may yet get its answer.
         Remedy::Halt if has_atomic => {}
         Remedy::Halt => {
             let cause = format!("{} gets no answer within UCX_RC_FAILOVER_TIMEOUT", pairs.device.name);
@@ -326,6 +328,11 @@ fn resume(pairs: &mut Pairs, ep: Endpoint) {
     connection.handshake = None;
     connection.stall = Stall::new(connection.retired(), Instant::now());
     connection.bypass.iter().for_each(|bypass| bypass.set_carrying(true));
+    connection.restart_tally();
+    if connection.role == Role::Dialer {
+        // The write of its proof.
+        connection.tally.note(0);
+    }
     let reposted = pairs.sends.repost(connection);
     pairs.counters.resumptions.add(1);
     rucx_ucs::info!("{} carries a peer's traffic again", pairs.device.name);

@@ -10,8 +10,9 @@ use rucx_ucs::{Error, Result, Status};
 use super::connection::Connection;
 use super::detour::{Head, Stage};
 use super::device::Device;
+use super::fate::{Evidence, Fate, Reach};
 use super::keys::Obstacle;
-use super::record::{CHUNK, Record};
+use super::record::{CHUNK, Halt, Record};
 use super::request::Action;
 use super::send_queue::SendQueue;
 use crate::types::{Seq, Target};
@@ -20,14 +21,13 @@ pub fn violation() -> Error {
     Status::Io.because("the peer broke the protocol by which a rail resumes")
 }
 
-/// Notes that the peer has taken so many sends, and with them the writes that came before.
+/// Notes that the peer has taken so many sends.
 pub fn confirm(connection: &mut Connection, received: Seq) -> Result<()> {
-    let (mut is_delivered, mut next) = (false, Seq(connection.sent.0 + 1));
+    let mut next = Seq(connection.sent.0 + 1);
     for request in connection.requests.iter_mut().rev() {
-        match &mut request.action {
-            &mut Action::Send { ordinal, .. } if ordinal > received => next = ordinal,
-            send @ Action::Send { .. } => (*send, is_delivered) = (Action::Nothing, true),
-            write if is_delivered && write.transfer().is_some_and(|it| it.is_write()) => write.end(Ok(())),
+        match request.action {
+            Action::Send { ordinal, .. } if ordinal > received => next = ordinal,
+            Action::Send { .. } => request.action = Action::Nothing,
             _ => {}
         }
     }
@@ -37,19 +37,30 @@ pub fn confirm(connection: &mut Connection, received: Seq) -> Result<()> {
     }
 }
 
-/// Decides the fate of what the last queue pair was given, now that the peer's has gone too.
-pub fn settle(connection: &mut Connection, received: Seq) -> Result<()> {
+/// Leaves only what is still to do of what the last queue pair was given, now that the peer's has gone too.
+pub fn settle(sends: &SendQueue, connection: &mut Connection, theirs: Halt) -> Result<()> {
     let retired = connection.retired();
-    let Some(detour) = &mut connection.detour else { return Ok(()) };
+    let Connection { detour: Some(detour), requests, tally, .. } = connection else { return Ok(()) };
     let Some(posted) = detour.unsettled.take() else { return Ok(()) };
-    let doubtful = if detour.was_refused { 0 } else { posted.0.saturating_sub(retired.0) as usize };
-    for request in connection.requests.iter_mut().take(doubtful) {
-        if request.action.transfer().is_some_and(|transfer| transfer.is_atomic()) {
-            let cause = format!("the atomic may or may not have taken effect: {}", detour.cause);
-            request.action.end(Err(Status::EndpointTimeout.because(cause)));
+    let given = posted.0.saturating_sub(retired.0) as usize;
+    let evidence = Evidence {
+        mtu: tally.mtu,
+        packets: theirs.taken.and_then(|taken| tally.beyond(taken, detour.taken)),
+        received: theirs.received,
+        has_peer_failed: theirs.has_failed,
+        fault: detour.fault.as_ref(),
+    };
+    let mut reach = Reach::of(requests.iter().take(given).map(|request| &request.action), &evidence);
+    for request in requests.iter_mut().take(given) {
+        let (fate, fault) = (reach.pass(&request.action), detour.fault.take());
+        let Some(transfer) = request.action.transfer() else { continue };
+        match (fault.map(|fault| Err(fault.error)).or_else(|| fate.outcome(transfer, &detour.cause)), fate) {
+            (Some(outcome), _) => request.action.end(outcome),
+            (None, Fate::Stopped(written)) if transfer.is_write() => sends.skip(request, written),
+            (None, _) => {}
         }
     }
-    confirm(connection, received)
+    confirm(connection, theirs.received)
 }
 
 /// Retires what has ended, and sends what may go next.
@@ -93,17 +104,14 @@ fn forward_head(sends: &SendQueue, connection: &mut Connection, device: &Device)
         return Ok(false);
     };
     let Some(request) = requests.front_mut() else { return Ok(false) };
-    let Action::Transfer(_, at, transfer) = &request.action else { return Ok(false) };
-    // One that has begun is finished, so that a link which keeps failing cannot keep it from ever ending.
-    let is_left_to_device = matches!(detour.stage, Stage::Proven) && detour.done == 0;
-    if detour.head == Head::Nothing && detour.done < transfer.len() && !is_left_to_device {
-        let at = Target { address: at.address.offset(detour.done), ..*at };
-        let len = sends.memory(request, detour.done).len().min(CHUNK);
+    let &Action::Transfer(_, at, ref transfer) = &request.action else { return Ok(false) };
+    if detour.head == Head::Nothing && transfer.len() > 0 && !matches!(detour.stage, Stage::Proven) {
+        let len = sends.memory(request).len().min(CHUNK);
         let record = match transfer {
             _ if transfer.is_atomic() => None,
             _ if transfer.is_write() => {
                 let mut bytes = zeros(len)?;
-                sends.load(request, detour.done, &mut bytes).ok().map(|()| Record::Write { at, bytes })
+                sends.load(request, &mut bytes).ok().map(|()| Record::Write { at, bytes })
             }
             _ => Some(Record::Read { at, len }),
         };
@@ -111,7 +119,7 @@ fn forward_head(sends: &SendQueue, connection: &mut Connection, device: &Device)
             record.inspect(|record| bypass.send(record)).map_or(Head::Device, |_| Head::Answer(len));
     }
     let outcome = match detour.head {
-        Head::Nothing if detour.done == transfer.len() => Ok(()),
+        Head::Nothing if transfer.len() == 0 => Ok(()),
         Head::Device if Instant::now() - detour.since >= device.tuning.retry_time() => {
             Err(Status::Unreachable.because(format!(
                 "only the device can do that, and it does not reach the peer: {}",
@@ -121,7 +129,7 @@ fn forward_head(sends: &SendQueue, connection: &mut Connection, device: &Device)
         _ => return Ok(false),
     };
     request.action.end(outcome);
-    (detour.head, detour.done) = (Head::Nothing, 0);
+    detour.head = Head::Nothing;
     Ok(true)
 }
 
@@ -139,19 +147,19 @@ pub fn on_answer(
     };
     let stored = match answer {
         Ok(_) if transfer.is_write() => Ok(()),
-        Ok(bytes) if bytes.len() == len => sends.store(request, detour.done, &bytes),
+        Ok(bytes) if bytes.len() == len => sends.store(request, &bytes),
         Ok(_) => return Err(violation()),
         Err(obstacle) => Err(obstacle),
     };
-    (detour.head, detour.done) = match stored {
-        Ok(()) => (Head::Nothing, detour.done + len),
-        Err(Obstacle::NeedsDevice) => (Head::Device, 0),
+    detour.head = Head::Nothing;
+    match stored {
+        Ok(()) => sends.skip(request, len),
+        Err(Obstacle::NeedsDevice) => detour.head = Head::Device,
         Err(Obstacle::Refused) => {
             let cause = "the key is wrong or stale, or does not cover the access";
             request.action.end(Err(Status::InvalidAddr.because(cause)));
-            (Head::Nothing, 0)
         }
-    };
+    }
     Ok(())
 }
 

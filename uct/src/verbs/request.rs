@@ -43,15 +43,19 @@ impl Pieces {
         }
     }
 
-    /// The rest of the piece that holds the byte at `offset`. It is empty past the last.
-    pub fn rest(&self, mut offset: usize) -> Span {
-        for piece in self.all() {
-            match offset.checked_sub(piece.span.len()) {
-                Some(further) => offset = further,
-                None => return piece.span.skip(offset),
-            }
+    fn skip(&mut self, mut len: usize) {
+        let pieces = match self {
+            Pieces::One(piece) => std::slice::from_mut(piece),
+            Pieces::Many(pieces) => pieces,
+        };
+        for Piece { span, .. } in pieces {
+            (*span, len) = (span.skip(len), len.saturating_sub(span.len()));
         }
-        Span::EMPTY
+    }
+
+    /// The first piece that has bytes, if any has.
+    pub fn first(&self) -> Span {
+        self.all().iter().map(|piece| piece.span).find(|span| !span.is_empty()).unwrap_or(Span::EMPTY)
     }
 }
 
@@ -83,6 +87,16 @@ impl Transfer {
         }
     }
 
+    /// Leaves out the first `len` bytes of a read or a write. The caller moves those that are held.
+    pub fn skip(&mut self, len: usize) {
+        match self {
+            Transfer::Read(pieces) | Transfer::Write(pieces) => pieces.skip(len),
+            Transfer::ReadCopy(into) => *into = into.skip(len),
+            Transfer::WriteCopy(left) => *left = left.saturating_sub(len),
+            Transfer::FetchAdd(_) | Transfer::CompareSwap { .. } => {}
+        }
+    }
+
     pub fn is_write(&self) -> bool {
         matches!(self, Transfer::Write(_) | Transfer::WriteCopy(_))
     }
@@ -96,7 +110,9 @@ pub enum Action {
     /// An empty write.
     Nothing,
     /// A send that carries a frame of the bypass, which has its own way of making up for a loss.
-    Frame,
+    Frame {
+        len: u32,
+    },
     /// The `ordinal`th send, counting from 1. Its length and credits are set as it leaves the batch.
     Send {
         ordinal: Seq,
@@ -113,9 +129,19 @@ impl Action {
         if let Action::Transfer(.., transfer) = self { Some(transfer) } else { None }
     }
 
+    /// How many bytes it moves when it is posted.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self {
+            &Action::Send { len, .. } | &Action::Frame { len } => len as usize,
+            Action::Transfer(.., transfer) => transfer.len(),
+            Action::Nothing | Action::Ended(..) => 0,
+        }
+    }
+
     /// Whether nothing is lost with it.
     pub fn is_chore(&self) -> bool {
-        matches!(self, Action::Nothing | Action::Frame)
+        matches!(self, Action::Nothing | Action::Frame { .. })
     }
 
     /// Settles a transfer's outcome. Any other request is left as it is.

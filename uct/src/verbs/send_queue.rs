@@ -160,7 +160,7 @@ impl SendQueue {
         staged.wr_id = RequestName { ep: connection.ep, serial: connection.staged.0 as u32 }.pack();
         (staged.send_flags, staged.num_sge) = (0, (!matches!(request.held, Held::Nothing)).into());
         match &request.action {
-            Action::Send { .. } | Action::Frame => staged.opcode = IBV_WR_SEND_WITH_IMM,
+            Action::Send { .. } | Action::Frame { .. } => staged.opcode = IBV_WR_SEND_WITH_IMM,
             Action::Transfer(_, at, transfer) => describe(staged, &mut elements[index], *at, transfer),
             Action::Nothing | Action::Ended(..) => describe_empty_write(staged),
         }
@@ -252,7 +252,8 @@ impl SendQueue {
         if let Some(segment) = self.free.pop() {
             let len = self.pool.bytes(segment).copy_from(Bytes::of(frame));
             connection.usage.chores += 1;
-            self.stage(connection, Request { held: Held::Segment(segment), action: Action::Frame }, len);
+            let action = Action::Frame { len: len as u32 };
+            self.stage(connection, Request { held: Held::Segment(segment), action }, len);
         }
     }
 
@@ -366,7 +367,7 @@ impl SendQueue {
                     staged.imm_data = Envelope { to, credits: *credits, is_frame: false }.pack();
                     counters.sent_bytes.add(length as usize);
                 }
-                Action::Frame => staged.imm_data = Envelope { to, credits: 0, is_frame: true }.pack(),
+                Action::Frame { .. } => staged.imm_data = Envelope { to, credits: 0, is_frame: true }.pack(),
                 Action::Transfer(_, _, Transfer::WriteCopy(_)) => {}
                 _ => continue,
             }
@@ -409,15 +410,11 @@ impl SendQueue {
         self.free_completions += count;
         for index in 1..=count {
             let Some(mut request) = connection.requests.pop_front() else { break };
-            let len = match &request.action {
-                Action::Send { len, .. } => *len as usize,
-                Action::Transfer(.., transfer) => transfer.len(),
-                _ => 0,
-            };
             // The bypass has made up for it.
-            if matches!(request.action, Action::Frame) {
+            if matches!(request.action, Action::Frame { .. }) {
                 request.action = Action::Nothing;
             }
+            let len = request.action.len();
             self.stage(connection, request, len);
             if self.is_full() || index == count {
                 // Nothing may follow a gap, so after a failure the rest only finds the queue pair stopped.
@@ -436,13 +433,14 @@ impl SendQueue {
         while connection.requests.len() > later
             && let Some(Request { held, action }) = connection.requests.pop_front()
         {
+            connection.tally.note(action.len());
             match action {
                 Action::Transfer(token, _, transfer) => {
                     let result = Ok(self.take_result(held, &transfer));
                     self.completed.push_back(Completion { token, result });
                 }
                 Action::Ended(token, result) => self.report(token, result),
-                Action::Nothing | Action::Frame | Action::Send { .. } => {}
+                Action::Nothing | Action::Frame { .. } | Action::Send { .. } => {}
             }
             self.release(held);
         }
@@ -491,28 +489,40 @@ impl SendQueue {
         Ok(copy)
     }
 
-    /// Our memory for a read or a write, from `offset` to the end of the piece that holds that.
-    pub fn memory(&self, request: &Request, offset: usize) -> Span {
+    /// Our memory for a read or a write, up to the end of its first piece.
+    pub fn memory(&self, request: &Request) -> Span {
         match request.action.transfer() {
-            Some(Transfer::Read(pieces) | Transfer::Write(pieces)) => pieces.rest(offset),
-            Some(Transfer::ReadCopy(into)) => into.skip(offset),
-            Some(Transfer::WriteCopy(len)) => self.span(request.held).take(*len).skip(offset),
+            Some(Transfer::Read(pieces) | Transfer::Write(pieces)) => pieces.first(),
+            Some(Transfer::ReadCopy(into)) => *into,
+            Some(Transfer::WriteCopy(len)) => self.span(request.held).take(*len),
             _ => Span::EMPTY,
         }
     }
 
     /// Fills `bytes` from that memory.
-    pub fn load(&self, request: &Request, offset: usize, bytes: &mut [u8]) -> Result<(), Obstacle> {
-        let from = self.memory(request, offset).take(bytes.len());
+    pub fn load(&self, request: &Request, bytes: &mut [u8]) -> Result<(), Obstacle> {
+        let from = self.memory(request).take(bytes.len());
         // SAFETY: `bytes` is borrowed.
         unsafe { keys::copy(Span::of_mut(bytes).take(from.len()), from) }
     }
 
     /// Puts `bytes` into that memory, which is a read's.
-    pub fn store(&self, request: &Request, offset: usize, bytes: &[u8]) -> Result<(), Obstacle> {
-        let into = self.memory(request, offset).take(bytes.len());
+    pub fn store(&self, request: &Request, bytes: &[u8]) -> Result<(), Obstacle> {
+        let into = self.memory(request).take(bytes.len());
         // SAFETY: `post`'s caller vouched for the memory until the completion.
         unsafe { keys::copy(into, Span::of(bytes).take(into.len())) }
+    }
+
+    /// Cuts the first `len` bytes, which have been moved, off a read or a write that no device has.
+    pub fn skip(&self, request: &mut Request, len: usize) {
+        let memory = self.memory(request);
+        let Action::Transfer(_, at, transfer) = &mut request.action else { return };
+        if let Transfer::WriteCopy(_) = transfer {
+            // SAFETY: the bytes that it holds are ours, and the two parts may overlap.
+            unsafe { memory.copy_from(memory.skip(len)) };
+        }
+        transfer.skip(len);
+        at.address = at.address.offset(len);
     }
 
     /// Fails every request of a connection that has given up its queue pair. They keep their room until [`Self::reclaim`].

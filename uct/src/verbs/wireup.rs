@@ -88,7 +88,7 @@ impl Wireup {
         control: Option<&Arc<Control>>,
     ) -> Result<(usize, Bandwidth)> {
         let connection = pairs.connections.get_mut(ep).ok_or(Status::InvalidParam)?;
-        let pair = connection.pair.as_ref().ok_or(Status::NotConnected)?;
+        let pair = connection.pair.as_mut().ok_or(Status::NotConnected)?;
         let (ours, theirs) = (connection.ours, connection.ours.answer(offer)?);
         let link = (pair.inline, Bandwidth(ours.bandwidth().0.min(theirs.bandwidth().0)));
         connection.theirs = theirs;
@@ -120,6 +120,7 @@ impl Wireup {
     fn connected(&mut self, pairs: &mut Pairs, ep: Endpoint) {
         pairs.counters.connections.add(1);
         let Some(connection) = pairs.connections.get_mut(ep) else { return };
+        connection.restart_tally();
         if connection.control.is_none() {
             // It only posts, so the device's own retries cover the wait, and its error a peer that never connects.
             connection.phase = Phase::Open;
@@ -185,6 +186,7 @@ impl Wireup {
             }
             for (ep, connection) in pairs.connections.iter_mut() {
                 if shared.contains(&failed) || failed == Failed::Connection(connection.number) {
+                    connection.has_device_failed = true;
                     reported.push((ep, error.clone()));
                 }
             }

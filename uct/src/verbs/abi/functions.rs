@@ -38,6 +38,12 @@ library! {
     fn ibv_is_fork_initialized() -> c_uint;
 }
 
+// Apart, since only failover needs it, and can do without.
+library! {
+    Query, "libibverbs.so.1",
+    fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
+}
+
 library! {
     Cm, "librdmacm.so.1",
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
