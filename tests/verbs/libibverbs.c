@@ -29,7 +29,7 @@
  *   flap=N     and comes back after N seconds,
  *   again=N    only to go down again after each N more.
  *   atomics    Only atomics count for that.
- *   writes     Only writes that have data do.
+ *   transfers  Only reads and writes that have data do.
  *   unacked    The request at which it goes down has arrived. Only its acknowledgement, or a read's answer, is lost.
  *   unacked=N  The same for the next N packets of that queue pair, which may end in the middle of a write.
  *   frozen     Asked which sequence number it expects, it gives the first one of all.
@@ -346,7 +346,7 @@ static void count(struct pair *pair, struct request *request) {
     struct ibv_send_wr *wr = &request->wr;
     struct device *device = of(pair->qp.context);
     if (word(device, "atomics") && wr->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD) return;
-    if (word(device, "writes") && (wr->opcode != IBV_WR_RDMA_WRITE || !wr->num_sge)) return;
+    if (word(device, "transfers") && (wr->opcode == IBV_WR_SEND_WITH_IMM || !wr->num_sge)) return;
     long cut = number(device, "cut", -1), again = number(device, "again", 0), past = device->carried++ - cut;
     if (cut < 0 || past < 0 || (again ? past % again : past)) return;
     if (word(device, "unacked")) pair->unacked = number(device, "unacked", 0) ?: request->packets;

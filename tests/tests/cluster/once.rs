@@ -6,7 +6,7 @@ use crate::rig::assert_has_all;
 /// One rank's link goes down at its `cut`th write, but so many more packets arrive. Gives what that rank said.
 fn put_flags(rank: usize, cut: usize, packets: usize, words: &str) -> String {
     let mut devices = [(); 2].map(|()| format!("mlx5_0{words}"));
-    devices[rank] += &format!(",writes,cut={cut},unacked={packets}");
+    devices[rank] += &format!(",transfers,cut={cut},unacked={packets}");
     let said = hasty([&devices[0], &devices[1]]).run("flags", rank)[rank].clone();
     assert!(said.contains(LEFT), "{said}");
     said

@@ -273,6 +273,49 @@ fn puts_and_gets_go_straight_between_gpus() {
     on_any(|| assert!(put_and_get() == 2 || is_real_gpu()));
 }
 
+/// Runs `test` with a region of the second worker's, on a link that dies with the first read or write that has data.
+fn with_cut_link(test: impl FnOnce(&Pair, &RemoteKey) -> Option<u64>) {
+    with("dmabuf,cut=0,transfers,unacked=3", MODERN, || {
+        let watchful = [("RC_FAILOVER_TIMEOUT", "100ms")];
+        let owner = context(&watchful);
+        let pair = Pair::between(context(&watchful).worker().unwrap(), owner.worker().unwrap());
+        pair.settle();
+        let region = owner.register_gpu(on_device(&pattern(2, LARGE)), Access::all()).unwrap();
+        let seed = test(&pair, &RemoteKey::unpack(&region.packed_key()).unwrap()).unwrap_or(2);
+        assert_same(&region.into_buffer().to_vec().unwrap(), &pattern(seed, LARGE));
+        assert_eq!(logged("cut"), 1);
+    });
+}
+
+#[test]
+fn a_message_by_gpudirect_outlives_its_link() {
+    with_cut_link(|pair, _| {
+        pass_large(pair, 1);
+        assert_eq!([DIRECT, STAGED, PIPELINE].map(|by| sent_by(&pair.to_b, by)), [1, 0, 0]);
+        None
+    });
+}
+
+#[test]
+fn a_put_by_gpudirect_outlives_its_link() {
+    with_cut_link(|pair, key| {
+        pair.finish(pair.to_b.put(key, 0, on_device(&pattern(1, LARGE)))).unwrap();
+        pair.finish(pair.to_b.flush()).unwrap();
+        assert_eq!(sent_by(&pair.to_b, "rdma-zero-copy"), 1);
+        Some(1)
+    });
+}
+
+#[test]
+fn a_get_by_gpudirect_outlives_its_link() {
+    with_cut_link(|pair, key| {
+        let room = pair.finish(pair.to_b.get(key, 0, device_room(LARGE))).unwrap();
+        assert_same(&room.to_vec().unwrap(), &pattern(2, LARGE));
+        assert_eq!(sent_by(&pair.to_b, "rdma-zero-copy"), 1);
+        None
+    });
+}
+
 #[test]
 fn where_kernels_may_miss_a_write_a_receive_is_flushed_and_no_peer_writes() {
     with("dmabuf", "dma-buf flush", || {

@@ -3,7 +3,9 @@
 use rucx_ucs::config::{AnySetting, NameList, Setting};
 
 use crate::api::{Component, REG_GROWTH, REG_OVERHEAD};
+use crate::cuda::gpu;
 use crate::sys::NET_DEVICES;
+use crate::verbs::{Copier, Verbs};
 
 pub(crate) static WARN_INVALID_CONFIG: Setting<bool> = Setting::new(
     "WARN_INVALID_CONFIG",
@@ -33,12 +35,16 @@ pub(crate) static SHM_DEVICES: Setting<NameList> = Setting::new(
 pub(crate) const MEMORY_DEVICE: &str = "memory";
 pub(super) const ON_MEMORY_DEVICE: [&dyn Component; 2] = [&crate::shm::Shm, &crate::cma::CrossMemory];
 
+/// A transfer by GPUDirect whose rail fails is finished with the GPU's own copies.
+pub(super) const VERBS: Verbs =
+    Verbs(Copier { is_on_gpu: |memory| matches!(gpu::locate(memory), Ok(Some(_))), by_gpu: gpu::copy });
+
 static COMPONENTS: &[&dyn Component] = &[
     &crate::local::Local,
     &crate::shm::Shm,
     &crate::cma::CrossMemory,
     &crate::tcp::Tcp,
-    &crate::verbs::Verbs,
+    &VERBS,
     &crate::cuda::CudaCopy,
     &crate::cuda::CudaIpc,
 ];

@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn each_of_ucxs_rdma_transports_selects_verbs() {
-        let has_verbs = |list: &str| is_allowed(&crate::verbs::Verbs, "TLS", list);
+        let has_verbs = |list: &str| is_allowed(&super::super::components::VERBS, "TLS", list);
         for name in "rc rc_x dc dc_x dc_mlx5 ud ud_v ud_verbs ud_x ud_mlx5".split(' ') {
             assert!(has_verbs(&format!("{name},sm,self")), "{name}");
         }

@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::abi::*;
 use super::context::Context;
-use super::keys::Keys;
+use super::keys::{Copier, Keys};
 use super::library::Owned;
 use super::port::Port;
 use super::settings::{MAX_PIECES, Tuning};
@@ -47,13 +47,13 @@ impl Drop for Registered {
 
 /// Opens each device that `allowed` may name a port of. An error names the device, and its status is `NoDevice` only
 /// if `allowed` excludes it.
-pub fn open_all(allowed: &NameList, tuning: Tuning) -> Result<Vec<Result<Device>>> {
+pub fn open_all(allowed: &NameList, tuning: Tuning, copier: Copier) -> Result<Vec<Result<Device>>> {
     let open = |(name, context): (String, Result<Context>)| {
         let ports = context.as_ref().map_or(1, |context| context.limits.phys_port_cnt);
         if !(1..=ports).any(|port| is_allowed(allowed, &name, port)) {
             return Err(Status::NoDevice.because(format!("{name}: excluded by UCX_NET_DEVICES={allowed}")));
         }
-        let device = context.and_then(|context| Device::new(context, &name, allowed, tuning));
+        let device = context.and_then(|context| Device::new(context, &name, allowed, tuning, copier));
         device.map_err(|error| Status::Unsupported.because(format!("{name}: {error}")))
     };
     Ok(Context::open_all(tuning.fork_init)?.into_iter().map(open).collect())
@@ -64,7 +64,13 @@ pub fn is_allowed(allowed: &NameList, device: &str, port: u8) -> bool {
 }
 
 impl Device {
-    fn new(context: Context, name: &str, allowed: &NameList, tuning: Tuning) -> Result<Device> {
+    fn new(
+        context: Context,
+        name: &str,
+        allowed: &NameList,
+        tuning: Tuning,
+        copier: Copier,
+    ) -> Result<Device> {
         let limits = &context.limits;
         let mut port = Err(Status::NoDevice.into());
         for number in (1..=limits.phys_port_cnt).filter(|port| is_allowed(allowed, name, *port)) {
@@ -84,7 +90,7 @@ impl Device {
                 ibv_atomic_cap::IBV_ATOMIC_GLOB => Some(Coherence::Global),
                 _ => None,
             },
-            keys: Keys::default(),
+            keys: Keys::new(copier),
             warned_of_failover: Once::new(),
             context,
         })

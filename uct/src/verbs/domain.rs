@@ -12,6 +12,7 @@ use super::adapter::Adapter;
 use super::device::{self, Device, UserPinner};
 use super::gpu_direct::GpuDirect;
 use super::iface::VerbsIface;
+use super::keys::Copier;
 use super::library::Cm;
 use super::locality::Locality;
 use super::manager::Manager;
@@ -27,9 +28,10 @@ use crate::types::{Endpoint, FabricPort, GpuDistance, IfaceAttr, Role};
 /// Stands until the device is first used. These are UCX's defaults.
 const ESTIMATED_REG_COST: Cost = Cost { fixed: Seconds::nanos(16_000.0), per_byte: Seconds::nanos(0.06) };
 
-pub fn open_all(config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
+pub fn open_all(config: &Config, copier: Copier) -> Result<Vec<Arc<dyn MemoryDomain>>> {
     let allowed = config.get(&NET_DEVICES);
-    let found = device::open_all(&allowed, Tuning::read(config)).map_err(|error| unseen(&allowed, error))?;
+    let found =
+        device::open_all(&allowed, Tuning::read(config), copier).map_err(|error| unseen(&allowed, error))?;
     let (mut devices, mut reasons, mut status) = (Vec::new(), Vec::new(), Status::NoDevice);
     for device in found {
         match device {

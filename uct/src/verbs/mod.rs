@@ -47,9 +47,10 @@ use std::sync::{Arc, LazyLock};
 use rucx_ucs::Result;
 use rucx_ucs::config::{AnySetting, Config};
 
+pub(crate) use self::keys::Copier;
 use crate::api::{Component, MemoryDomain};
 
-pub(crate) struct Verbs;
+pub(crate) struct Verbs(pub Copier);
 
 impl Component for Verbs {
     fn name(&self) -> &'static str {
@@ -75,6 +76,6 @@ impl Component for Verbs {
     }
 
     fn open(&self, config: &Config) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-        domain::open_all(config)
+        domain::open_all(config, self.0)
     }
 }

@@ -19,7 +19,7 @@ use super::connection::{Connection, Phase};
 use super::counters::Counters;
 use super::detour::Detour;
 use super::device::Device;
-use super::keys::{self, Obstacle};
+use super::keys::Obstacle;
 use super::library::{Blank, check};
 use super::queues::{BATCH, Pool, Segment};
 use super::request::{Action, Held, Pieces, Request, Slot, Transfer};
@@ -503,14 +503,14 @@ impl SendQueue {
     pub fn load(&self, request: &Request, bytes: &mut [u8]) -> Result<(), Obstacle> {
         let from = self.memory(request).take(bytes.len());
         // SAFETY: `bytes` is borrowed.
-        unsafe { keys::copy(Span::of_mut(bytes).take(from.len()), from) }
+        unsafe { self.device.keys.copier.copy(Span::of_mut(bytes).take(from.len()), from) }
     }
 
     /// Puts `bytes` into that memory, which is a read's.
     pub fn store(&self, request: &Request, bytes: &[u8]) -> Result<(), Obstacle> {
         let into = self.memory(request).take(bytes.len());
         // SAFETY: `post`'s caller vouched for the memory until the completion.
-        unsafe { keys::copy(into, Span::of(bytes).take(into.len())) }
+        unsafe { self.device.keys.copier.copy(into, Span::of(bytes).take(into.len())) }
     }
 
     /// Cuts the first `len` bytes, which have been moved, off a read or a write that no device has.
