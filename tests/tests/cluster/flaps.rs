@@ -38,10 +38,13 @@ fn two_rails_may_fail_at_any_time_even_while_one_carries_the_other() {
 }
 
 #[test]
-fn a_link_may_die_for_good_at_each_of_a_jobs_first_requests() {
-    for cut in 1..=12 {
-        let device = format!("mlx5_0,cut={cut}{} mlx5_1", if cut % 2 == 0 { ",unacked" } else { "" });
-        let said = hasty([&device, "mlx5_0 mlx5_1"]).run("mixed", 2).concat();
+fn a_link_may_die_for_good_at_each_request_of_a_round() {
+    let whole = hasty(["mlx5_0 mlx5_1"; 2]);
+    whole.run("mixed", 1);
+    for cut in 1..=whole.logged("0 mlx5_0 (?:send|rdma)").len() {
+        let loss = ["", ",unacked", ",unacked=30"][cut % 3];
+        let device = format!("mlx5_0,cut={cut}{loss} mlx5_1");
+        let said = hasty([&device, "mlx5_0 mlx5_1"]).run("mixed", 3).concat();
         assert!(said.contains(LEFT) && !said.contains(RETURNED), "{cut}: {said}");
     }
 }

@@ -276,7 +276,8 @@ fn puts_and_gets_go_straight_between_gpus() {
 /// Runs `test` with a region of the second worker's, on a link that dies with the first read or write that has data.
 fn with_cut_link(test: impl FnOnce(&Pair, &RemoteKey) -> Option<u64>) {
     with("dmabuf,cut=0,transfers,unacked=3", MODERN, || {
-        let watchful = [("RC_FAILOVER_TIMEOUT", "100ms")];
+        // Whatever waited for the link would outlast the test.
+        let watchful = [("RC_FAILOVER_TIMEOUT", "100ms"), ("RC_TIMEOUT", "100s")];
         let owner = context(&watchful);
         let pair = Pair::between(context(&watchful).worker().unwrap(), owner.worker().unwrap());
         pair.settle();
