@@ -22,6 +22,8 @@
  *   strict     It refuses IBV_ACCESS_RELAXED_ORDERING, as an old library does.
  *   memlock    Regions, and send queues of mlx5's size, count against RLIMIT_MEMLOCK.
  *   pairs=N    It has room for N queue pairs in this process.
+ *   eagain     It says EAGAIN, and not ENOMEM, when it has no more.
+ *   undrained  It never says that a stopped queue pair is done with its receive buffers.
  *   lag        No work request ends inside its post.
  *   renumber   Once its link has been down, it has another LID. On RoCE, its address is then at index 2 of its table,
  *              and a version 1 entry that reaches nobody has taken index 0.
@@ -463,7 +465,8 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
     unsigned said[2];
     struct pair *pair = NULL;
-    for (lock(); !pair && read(context->async_fd, said, sizeof said) == sizeof said;) pair = pairs[said[1]];
+    for (lock(); !pair && read(context->async_fd, said, sizeof said) == sizeof said;)
+        if (said[0] != IBV_EVENT_QP_LAST_WQE_REACHED || !word(of(context), "undrained")) pair = pairs[said[1]];
     if (!pair) return unlock(), errno = EAGAIN, -1;
     *event = (struct ibv_async_event){.element.qp = &pair->qp, .event_type = said[0]};
     pair->unacknowledged_events++;
@@ -675,7 +678,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     size_t gathered = 16 * cap.max_send_sge, inlined = cap.max_inline_data + 4, bytes = 4096;
     size_t entry = (192 + (gathered > inlined ? gathered : inlined) + 63) / 64 * 64;
     while (bytes < entry * cap.max_send_wr) bytes *= 2;
-    if (of(pd->context)->pairs >= number(of(pd->context), "pairs", PAIRS) || !charge(pd->context, bytes)) return errno = ENOMEM, NULL;
+    if (of(pd->context)->pairs >= number(of(pd->context), "pairs", PAIRS) || !charge(pd->context, bytes))
+        return errno = word(of(pd->context), "eagain") ? EAGAIN : ENOMEM, NULL;
     lock(), of(pd->context)->pairs++;
     unsigned index = ++fabric->pairs;
     if (index >= PAIRS) die("too many queue pairs");

@@ -147,6 +147,22 @@ fn a_peer_that_is_stopped_while_its_link_dies_is_waited_for() {
     assert!(end(&cluster, ranks).contains(LEFT));
 }
 
+/// The survivor has destroyed its queue pair, and waits to hear what has come through the other.
+#[test]
+fn a_peer_that_dies_in_the_middle_of_a_failover_is_reported() {
+    let cluster = hasty(["mlx5_0 mlx5_1"; 2]);
+    let [mut survivor, mut victim] = cluster.start("mourn", 2);
+    survivor.wait_for_output("paused");
+    victim.signal(Signal::STOP);
+    cluster.raise("down.1.mlx5_0");
+    cluster.raise("go");
+    wait_until("the card has given up", || !cluster.logged("0 mlx5_0 destroy").is_empty());
+    assert!(!survivor.stdout().contains("lost:"), "{}", survivor.stdout());
+    victim.signal(Signal::KILL);
+    survivor.wait_for_output("lost: Connection reset");
+    assert!(!survivor.stdout().contains(LEFT), "{}", survivor.stdout());
+}
+
 #[test]
 fn a_close_waits_for_the_messages_that_no_device_has() {
     let cluster = hasty(["mlx5_0"; 2]);
@@ -182,6 +198,34 @@ fn a_peer_that_dials_waits_until_a_queue_pair_has_made_room() {
     let cluster = cramped();
     cluster.run_over_verbs("gather", 4);
     assert!(!cluster.logged("0 mlx5_0 destroy").is_empty());
+}
+
+/// The question is still unacknowledged when its answer comes by the socket, or else the room is slow to come.
+#[test]
+fn one_queue_pair_is_given_up_for_one_and_stays_so() {
+    for words in ["lag", "undrained", "eagain"] {
+        let cluster = Cluster::of([&format!("mlx5_0,pairs=6,{words}"), "mlx5_0"]);
+        let [said, _] = cluster.run("gather", 7);
+        let counts = ["over verbs", "given up for another peer's"].map(|text| said.matches(text).count());
+        assert_eq!((counts, cluster.logged("0 mlx5_0 create").len()), ([7, 1], 7), "{words}: {said}");
+    }
+}
+
+/// The peer agrees only after a put has been posted on a link that has died, and the card would never give up.
+#[test]
+fn a_queue_pair_that_is_being_given_up_does_not_wait_for_a_dead_link() {
+    let cluster = Cluster::of(["mlx5_0,pairs=2", "mlx5_0"]).env("FAKE_VERBS_HASTE", "0.001");
+    let cluster = cluster.env("UCX_RC_FAILOVER_TIMEOUT", "1s");
+    let mut ranks = cluster.start("yield", 3);
+    ranks[0].wait_for_output("paused");
+    ranks[1].signal(Signal::STOP);
+    cluster.raise("down.1.mlx5_0");
+    cluster.raise("go");
+    wait_until("the peer has been asked", || !cluster.logged("0 mlx5_0 unanswered").is_empty());
+    cluster.raise("put");
+    ranks[0].wait_for_output("posted");
+    ranks[1].signal(Signal::CONT);
+    assert_has_all(&end(&cluster, ranks), &["given up for another peer's"]);
 }
 
 /// For each of rank 0's first `count` queue pairs on a device, whether it has been destroyed.

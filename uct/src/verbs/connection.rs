@@ -195,11 +195,11 @@ impl Connection {
         }
     }
 
-    /// Whether a transfer that its queue pair was given before the detour has yet to end.
-    pub fn awaits_device(&self) -> bool {
+    /// The transfers that its queue pair was given before the detour, and that have yet to end.
+    pub fn given(&self) -> impl Iterator<Item = &Transfer> {
         let posted = self.detour.as_ref().and_then(|detour| detour.unsettled).unwrap_or(Seq(0));
-        let mut given = self.requests.iter().take(posted.0.saturating_sub(self.retired().0) as usize);
-        given.any(|request| request.action.transfer().is_some())
+        let given = self.requests.iter().take(posted.0.saturating_sub(self.retired().0) as usize);
+        given.filter_map(|request| request.action.transfer())
     }
 
     /// Takes its detour to `stage`, and gives the last.

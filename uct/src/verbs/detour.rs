@@ -16,7 +16,7 @@ use crate::types::Seq;
 pub enum Stage {
     /// It has agreed to give up its idle queue pair, which serves the peer until that has halted its own.
     Yielded,
-    /// The peer has agreed. The queue pair is stopped once the transfers that it was given have ended.
+    /// The peer has agreed. The queue pair is stopped once the transfers that it was given have ended, or had their time.
     Finishing,
     /// Its queue pair has been stopped. The device has until then to say that it is done with that.
     Draining(Instant),

@@ -147,6 +147,8 @@ impl Device {
         let cause = format!("cannot {action} for {}: {error}", self.name);
         match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
             (Some(libc::EFAULT), _) => Status::InvalidAddr.because(cause),
+            // Some providers say this when the device has no more of something.
+            (Some(libc::EAGAIN), _) => Status::NoMemory.because(cause),
             (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Status::NoMemory
                 .because(format!("{cause}; raise RLIMIT_MEMLOCK (ulimit -l), which is {}", Size(limit))),
             _ => Error::os(format_args!("{action} for {}", self.name), error),

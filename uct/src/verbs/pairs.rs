@@ -26,6 +26,7 @@ use super::queues::{BATCH, Completions, Segment};
 use super::receive_queue::ReceiveQueue;
 use super::record::Record;
 use super::send_queue::{RequestName, SendQueue};
+use super::usage::Unanswered;
 use crate::sys::{Interest, Registrar, Token};
 use crate::types::Endpoint;
 use crate::types::endpoints::Endpoints;
@@ -66,8 +67,8 @@ pub struct Pairs {
     pub failing: Vec<(Endpoint, Error)>,
     /// Connections whose end is still to be reported.
     pub ending: VecDeque<Endpoint>,
-    /// When a peer was last asked to give up its queue pair for a new one.
-    pub asked_for_room: Option<Instant>,
+    /// Set while peers have been asked to give up a queue pair for a new one.
+    pub unanswered: Option<Unanswered>,
     timer: Timer,
     is_ticking: bool,
     pub counters: Arc<Counters>,
@@ -96,7 +97,7 @@ impl Pairs {
             relaying: Vec::new(),
             failing: Vec::new(),
             ending: VecDeque::new(),
-            asked_for_room: None,
+            unanswered: None,
             timer: Timer::new()?,
             is_ticking: false,
             counters,
@@ -491,6 +492,12 @@ impl Pairs {
                 None => self.sends.reclaim(requests),
             }
         }
+    }
+
+    /// Whether a queue pair that has ended, or that we have given up, is about to be destroyed.
+    pub fn is_making_room(&self) -> bool {
+        let is_going = |it: &Connection| it.detour.as_ref().is_some_and(|detour| detour.was_idle);
+        self.draining.count() > 0 || self.connections.values().any(|it| it.pair.is_some() && is_going(it))
     }
 
     /// Whether nothing would be lost with it.

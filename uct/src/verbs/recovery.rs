@@ -27,6 +27,7 @@ use super::pairs::Pairs;
 use super::queues::QueuePair;
 use super::record::{Halt, Record};
 use super::replay::{self, violation};
+use super::request::Transfer;
 use super::shortage::{self, new_pair};
 use super::stall::{Remedy, Stall};
 use crate::sys::control::peer_gone;
@@ -172,12 +173,15 @@ impl Recovery {
         let (Some(connection), now) = (pairs.connections.get_mut(ep), Instant::now()) else {
             return Ok(false);
         };
-        let awaits_device = connection.awaits_device();
+        let awaits_device = connection.given().next().is_some();
+        let has_atomic = connection.given().any(Transfer::is_atomic);
+        let timeout = pairs.device.tuning.failover_timeout.duration();
         let (is_dialer, Some(detour)) = (connection.role == Role::Dialer, &mut connection.detour) else {
             return Ok(false);
         };
         match &detour.stage {
-            Stage::Finishing if !awaits_device => {
+            // A link may die meanwhile, and the bypass can finish all but an atomic.
+            Stage::Finishing if !awaits_device || !has_atomic && now - detour.since >= timeout => {
                 let cause = detour.cause.clone();
                 pairs.interrupt(ep, cause)
             }
@@ -194,7 +198,7 @@ impl Recovery {
                 connection.handshake.take_if(|_| is_idle);
                 replay::settle(&pairs.sends, connection, theirs)?;
             }
-            Stage::Idle if !connection.requests.is_empty() => {
+            Stage::Idle if connection.requests.iter().any(|request| !request.action.is_chore()) => {
                 connection.wake();
                 if !is_dialer {
                     connection.tell(&Record::Wanted);

@@ -20,31 +20,38 @@ use super::pairs::Pairs;
 use super::queues::QueuePair;
 use super::record::Record;
 use super::replay::violation;
-use super::usage::Question;
+use super::usage::{Question, Unanswered};
 use crate::types::Endpoint;
 
 /// A queue pair that has been used since this long ago is not given up for another.
 const IDLE: Duration = Duration::from_secs(1);
 /// How long a peer that keeps its queue pair is not asked again.
 const AFTER_REFUSAL: Duration = Duration::from_secs(5);
-/// How long a question may take to bring room: an answer, and the draining of the queue pair.
+/// How long a question goes unanswered before another peer is asked too.
+const TURN: Duration = Duration::from_millis(250);
+/// How long an answer is waited for, and then how long nobody is asked.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Makes a queue pair. `Busy` means that there is no room for one, but that there may be soon.
 pub fn new_pair(pairs: &mut Pairs) -> Result<QueuePair> {
-    let error = match QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared) {
-        Err(error) if error.status() == Status::NoMemory => error,
-        made => return made,
-    };
-    let now = Instant::now();
-    if ask_idlest(pairs, now) {
-        pairs.asked_for_room = Some(now);
+    match QueuePair::new(&pairs.device, &pairs.completions, &pairs.receives.shared) {
+        Err(error) if error.status() == Status::NoMemory => {
+            let may_come = pairs.is_making_room() || seek_room(pairs, Instant::now());
+            Err(if may_come { Status::Busy.because(error.to_string()) } else { error })
+        }
+        made => made.inspect(|_| pairs.unanswered = None),
     }
-    Err(if expects_room(pairs, now) { Status::Busy.because(error.to_string()) } else { error })
 }
 
-fn expects_room(pairs: &Pairs, now: Instant) -> bool {
-    pairs.asked_for_room.is_some_and(|asked| now - asked < PATIENCE)
+/// Asks a peer if that is due. False if no answer is worth waiting for.
+fn seek_room(pairs: &mut Pairs, now: Instant) -> bool {
+    pairs.unanswered.take_if(|asked| now - asked.first >= 2 * PATIENCE);
+    match pairs.unanswered {
+        Some(asked) if now - asked.first >= PATIENCE => return false,
+        Some(asked) if now - asked.last < TURN => {}
+        _ => ask_idlest(pairs, now),
+    }
+    pairs.unanswered.is_some()
 }
 
 fn is_idle(connection: &Connection, now: Instant) -> bool {
@@ -56,8 +63,7 @@ fn is_idle(connection: &Connection, now: Instant) -> bool {
         && !connection.is_doubted
 }
 
-/// False if there is nobody to ask.
-fn ask_idlest(pairs: &mut Pairs, now: Instant) -> bool {
+fn ask_idlest(pairs: &mut Pairs, now: Instant) {
     let may_ask = |it: &Connection| match it.usage.question {
         Question::Unasked => true,
         Question::Open => false,
@@ -67,13 +73,14 @@ fn ask_idlest(pairs: &mut Pairs, now: Instant) -> bool {
     let is_last = |it: &Connection| !it.bypass.as_ref().is_some_and(Bypass::has_other_rail);
     let idle = pairs.connections.iter_mut().map(|(_, it)| it).filter(|it| may_ask(it) && is_idle(it, now));
     let Some(idlest) = idle.min_by_key(|it| (is_last(it), it.usage.idle_since(it.staged))) else {
-        return false;
+        return;
     };
     idlest.set_question(Question::Open);
     idlest.tell(&Record::AskToYield);
     let ep = idlest.ep;
     pairs.watch(ep);
-    true
+    pairs.unanswered =
+        Some(Unanswered { first: pairs.unanswered.map_or(now, |asked| asked.first), last: now });
 }
 
 fn given_up() -> Error {
@@ -93,8 +100,9 @@ pub fn on_answer(pairs: &mut Pairs, ep: Endpoint, yields: bool) -> Result<()> {
     let connection = pairs.connections.get_mut(ep).filter(|it| it.usage.question == Question::Open);
     let (connection, now) = (connection.ok_or_else(violation)?, Instant::now());
     connection.set_question(if yields { Question::Unasked } else { Question::Refused(now) });
+    let is_awaited = pairs.unanswered.take().is_some_and(|asked| now - asked.first < PATIENCE);
     if !yields {
-        if expects_room(pairs, now) {
+        if is_awaited {
             ask_idlest(pairs, now);
         }
         return Ok(());

@@ -12,6 +12,13 @@ pub enum Question {
     Refused(Instant),
 }
 
+/// When an interface asked the first and the last of the questions that no answer has followed.
+#[derive(Clone, Copy)]
+pub struct Unanswered {
+    pub first: Instant,
+    pub last: Instant,
+}
+
 pub struct Usage {
     /// How many of the staged requests were empty writes or frames of the bypass, which are no use of it.
     pub chores: u64,
