@@ -24,7 +24,7 @@
  *   pairs=N    It has room for N queue pairs in this process.
  *   eagain     It says EAGAIN, and not ENOMEM, when it has no more.
  *   undrained  It never says that a stopped queue pair is done with its receive buffers.
- *   lag        No work request ends inside its post.
+ *   lag        No work request ends inside its post. With lag=N, an idle queue waits for N ms first.
  *   renumber   Once its link has been down, it has another LID. On RoCE, its address is then at index 2 of its table,
  *              and a version 1 entry that reaches nobody has taken index 0.
  *   cut=N      Its link goes down after N work requests,
@@ -431,7 +431,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
     int error = 0;
     for (lock(); wr && !(error = enqueue(pair, wr));) wr = wr->next;
     if (!word(of(qp->context), "lag")) work(pair);
-    else if (!pair->retry_at) pair->retry_at = card_clock(), pair->retries_left = pair->retries + 1;
+    else if (!pair->retry_at)
+        pair->retry_at = card_clock() + 1e-3 * number(of(qp->context), "lag", 0), pair->retries_left = pair->retries + 1;
     if (pair->retry_at && !has_thread) start_sending_again();
     return *bad = wr, unlock(), error;
 }

@@ -203,7 +203,7 @@ fn a_peer_that_dials_waits_until_a_queue_pair_has_made_room() {
 /// The question is still unacknowledged when its answer comes by the socket, or else the room is slow to come.
 #[test]
 fn one_queue_pair_is_given_up_for_one_and_stays_so() {
-    for words in ["lag", "undrained", "eagain"] {
+    for words in ["lag=100", "undrained", "eagain"] {
         let cluster = Cluster::of([&format!("mlx5_0,pairs=6,{words}"), "mlx5_0"]);
         let [said, _] = cluster.run("gather", 7);
         let counts = ["over verbs", "given up for another peer's"].map(|text| said.matches(text).count());

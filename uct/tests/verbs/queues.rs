@@ -147,7 +147,8 @@ fn a_port_going_down_is_counted_and_fails_the_atomic_that_is_under_way() {
     link("down");
     let outcome = nodes.run(ours, Work::FetchAdd(1), at);
     link("up");
-    assert_eq!(outcome.unwrap_err().status(), Status::EndpointTimeout);
+    // The peer's count shows that it never ran, so it has waited in vain for a new queue pair.
+    assert_eq!(outcome.unwrap_err().status(), Status::Unreachable);
     nodes.until(|all| all.iter().all(|node| node.file("events").contains("port active")).then_some(()));
     assert!(nodes.all[1].file("events").contains("1 port error"));
 }
