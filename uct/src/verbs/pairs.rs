@@ -20,11 +20,13 @@ use super::detour::Stage;
 use super::device::Device;
 use super::draining::{self, Draining, Stopped};
 use super::events::Mailbox;
+use super::fate::Fault;
 use super::probe::Verdict;
 use super::queues::{BATCH, Completions, Segment};
 use super::receive_queue::ReceiveQueue;
 use super::record::Record;
 use super::send_queue::{RequestName, SendQueue};
+use super::usage::Unanswered;
 use crate::sys::{Interest, Registrar, Token};
 use crate::types::Endpoint;
 use crate::types::endpoints::Endpoints;
@@ -65,8 +67,8 @@ pub struct Pairs {
     pub failing: Vec<(Endpoint, Error)>,
     /// Connections whose end is still to be reported.
     pub ending: VecDeque<Endpoint>,
-    /// When a peer was last asked to give up its queue pair for a new one.
-    pub asked_for_room: Option<Instant>,
+    /// Set while peers have been asked to give up a queue pair for a new one.
+    pub unanswered: Option<Unanswered>,
     timer: Timer,
     is_ticking: bool,
     pub counters: Arc<Counters>,
@@ -95,7 +97,7 @@ impl Pairs {
             relaying: Vec::new(),
             failing: Vec::new(),
             ending: VecDeque::new(),
-            asked_for_room: None,
+            unanswered: None,
             timer: Timer::new()?,
             is_ticking: false,
             counters,
@@ -245,15 +247,15 @@ impl Pairs {
         // A flush says nothing of the unsignalled requests before it.
         if is_first && status != IBV_WC_WR_FLUSH_ERR {
             self.sends.retire(connection, name, false);
-            // That is reported only once the peer has shown that it lives, since the kernel takes a dying process's
-            // keys away before its queue pairs.
-            if let Some(request) = connection.requests.front_mut().filter(|_| OWN_FAULTS.contains(&status)) {
-                request.action.end(Err(error.clone()));
-            }
         }
-        self.interrupt(name.ep, error);
-        if let Some(detour) = self.connections.get_mut(name.ep).and_then(|it| it.detour.as_mut()) {
-            detour.was_refused |= is_first && status == IBV_WC_REM_ACCESS_ERR;
+        self.interrupt(name.ep, error.clone());
+        // That is reported only once the peer has shown that it lives, since the kernel takes a dying process's keys
+        // away before its queue pairs.
+        if is_first
+            && OWN_FAULTS.contains(&status)
+            && let Some(detour) = self.connections.get_mut(name.ep).and_then(|it| it.detour.as_mut())
+        {
+            detour.fault = Some(Fault { error, is_refusal: status == IBV_WC_REM_ACCESS_ERR });
         }
     }
 
@@ -467,9 +469,8 @@ impl Pairs {
             self.handshaking.retain(|other| *other != ep);
             let Some(connection) = self.connections.get_mut(ep) else { continue };
             // Only destroying it is sure to make the device let go of a user's memory, and that cannot wait.
-            let must_drain = connection.control.is_some()
-                && !connection.is_drained
-                && !connection.has_zero_copy_requests();
+            let must_drain =
+                connection.bypass.is_some() && !connection.is_drained && !connection.has_zero_copy_requests();
             let requests = self.sends.abandon(connection, &error);
             if let (Some(bypass), Some(_)) = (connection.bypass.take(), connection.detour.take()) {
                 bypass.end();
@@ -491,6 +492,12 @@ impl Pairs {
                 None => self.sends.reclaim(requests),
             }
         }
+    }
+
+    /// Whether a queue pair that has ended, or that we have given up, is about to be destroyed.
+    pub fn is_making_room(&self) -> bool {
+        let is_going = |it: &Connection| it.detour.as_ref().is_some_and(|detour| detour.was_idle);
+        self.draining.count() > 0 || self.connections.values().any(|it| it.pair.is_some() && is_going(it))
     }
 
     /// Whether nothing would be lost with it.
