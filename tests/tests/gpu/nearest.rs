@@ -159,6 +159,36 @@ fn ranks_on_one_switch_take_its_cards_in_turn_and_stripe_over_both() {
     });
 }
 
+/// Puts a GPU's buffer in the peer's region and gets it back, and gives our cards that moved a share of that.
+fn cards_of_a_put_and_a_get(ours: usize, theirs: usize) -> Vec<usize> {
+    let (_own, data) = (OwnContext::on(ours), pattern(1, LARGE));
+    let (peer, log) = (Peer::on_gpu(theirs), Log::from_now());
+    succeed(peer.endpoint.put(&peer.region, 0, on_device(&data)));
+    assert_same(&succeed(peer.endpoint.get(&peer.region, 0, device_room(LARGE))).to_vec().unwrap(), &data);
+    assert_eq!(sent_by(&peer.endpoint, "rdma-zero-copy"), 2);
+    let shares = log.sums("0", "rdma");
+    peer.part();
+    shares.into_iter().filter(|(_, bytes)| *bytes > LARGE * 3 / 4).map(|(card, _)| card).collect()
+}
+
+#[test]
+fn puts_and_gets_between_gpus_are_striped_over_the_cards_of_their_switches() {
+    on(PciTree::Fours, || assert_eq!(cards_of_a_put_and_a_get(4, 2), [4, 5]));
+}
+
+#[test]
+fn puts_and_gets_leave_out_a_rail_that_is_further_from_either_gpu() {
+    on(PciTree::Pairs, || {
+        assert_eq!(cards_of_a_put_and_a_get(4, 2), [4]);
+        let (_own, peer) = (OwnContext::on(4), Peer::on_gpu(2));
+        let log = Log::from_now();
+        // The host's memory is as near to both of our cards, and is striped from its second use.
+        (0..4).fold(pattern(1, LARGE), |data, _| succeed(peer.endpoint.put(&peer.region, 0, data)));
+        assert_eq!(log.cards("0", "rdma"), [4]);
+        peer.part();
+    });
+}
+
 #[test]
 fn on_one_connection_each_buffer_takes_its_own_gpus_rail_or_is_staged() {
     on(PciTree::Fours, || {

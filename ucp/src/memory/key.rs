@@ -100,7 +100,12 @@ impl RemoteKey {
 
     /// The region's key on the owner's device with this label.
     pub(crate) fn device_key(&self, device: &str) -> Option<u32> {
-        Some(u32::from_le_bytes(self.0.packed.part_for(device)?.try_into().ok()?))
+        self.0.packed.part_for(device)?.first_chunk().copied().map(u32::from_le_bytes)
+    }
+
+    /// How many of the owner's devices are nearer to the region's GPU than this one.
+    pub(crate) fn nearer_devices(&self, device: &str) -> Option<u8> {
+        self.0.packed.part_for(device)?.get(size_of::<u32>()).copied()
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::cost::Cost;
 use rucx_ucs::{Error, Result, Status, identity, memcheck};
 use rucx_uct::registration::{self, Attributes};
-use rucx_uct::{Domain, GpuRole, Mapping, MemoryType, Placement, Span, gpu};
+use rucx_uct::{Domain, GpuRole, Mapping, MemoryType, PciAddress, Placement, Span, gpu};
 use rustix::mm::{Advice, madvise};
 
 use super::domains::Memory;
@@ -74,11 +74,10 @@ impl Region {
             let (mut region, part) = unsafe { GpuRegion::new(sharer, located, memory, backing.is_some()) }?;
             let keys = context.ifaces().filter_map(|iface| {
                 let keys = region.as_mut()?.pin(&context.gpu_registrations, context.domain(iface), access)?;
-                Some((keys, context.label(iface)))
+                let nearer = nearer_devices(context, iface, gpu::address_of(located.gpu));
+                Some((context.label(iface), [&keys.remote.to_le_bytes()[..], &[nearer]].concat()))
             });
-            transports.extend(
-                keys.take(MAX_DEVICES).map(|(keys, label)| (label, keys.remote.to_le_bytes().into())),
-            );
+            transports.extend(keys.take(MAX_DEVICES));
             let part = postcard::to_allocvec(&part).map_err(|_| Status::NoMemory)?;
             transports.push((GpuPart::NAME.into(), part));
             gpu = region.map(Box::new);
@@ -182,6 +181,16 @@ impl Drop for Region {
             drop(self.context.regions.remove(self.id));
         }
     }
+}
+
+/// How many devices are nearer to a GPU than that of `iface`.
+fn nearer_devices(context: &Memory, iface: IfaceId, gpu: Option<PciAddress>) -> u8 {
+    let latency = |domain: &Domain| {
+        domain.gpu_distances()?.iter().find(|it| Some(it.gpu) == gpu).map(|it| it.distance.latency.0)
+    };
+    let own = latency(context.domain(iface)).unwrap_or_default();
+    let nearer = context.domains().iter().filter(|other| latency(other).is_some_and(|other| other < own));
+    nearer.count().try_into().unwrap_or(u8::MAX)
 }
 
 fn pins(domain: &Arc<Domain>) -> bool {

@@ -208,7 +208,10 @@ impl Proto for Device {
             )];
         }
         let is_reached = key.op == Operation::PutGet
-            && matches!(key.remote, Remote::Registered | Remote::Allocated | Remote::Gpu);
+            && matches!(
+                key.remote,
+                Remote::Registered | Remote::Allocated | Remote::Gpu | Remote::GpuByOneRail
+            );
         let Some((rail, limits)) =
             lanes.rails.first().filter(|_| is_reached).and_then(|rail| Some((rail, rail.attr.transfers?)))
         else {

@@ -13,10 +13,11 @@ use rucx_uct::registration::Access;
 use rustc_hash::FxHashMap;
 
 use super::interface::{Proto, Reason, Release, Step};
+use crate::access::Access as Rights;
 use crate::conn::stripes::{self, Stripes};
-use crate::conn::{Cx, Rail, RdmaOp, Wants, ending, rdma, replies};
+use crate::conn::{Cx, Rail, Rails, RdmaOp, Wants, ending, rdma, replies};
 use crate::datatype::HeapBuf;
-use crate::memory::DeviceWork;
+use crate::memory::{DeviceWork, RemoteKey};
 use crate::request::{Op, Request, Rma};
 use crate::select::{
     Burst, Estimate, LaneModel, Local, Operation, Plan, Query, Registers, Registration, Remote, SelectKey,
@@ -46,12 +47,24 @@ fn row<'a>(Query { key, lanes, .. }: Query<'a>, rails: &'a [LaneModel]) -> Optio
     let settling = lanes.trip() * if key.burst == Burst::No { 0.0 } else { 2.0 };
     let (mut cost, mut speed) = (settling + Cost::fixed(rails.first()?.attr.latency) * 5.0, 0.0);
     for rail in rails {
-        let work = rail.attr.transfers?.pinned.cost;
+        let work = rail.transferring(key.gpu)?;
         (cost, speed) = (cost + Cost::fixed(work.fixed), speed + 1.0 / work.per_byte.0);
     }
     let (names, cost) =
         (rails.iter().map(|rail| rail.name.as_str()), Cost { per_byte: Seconds(1.0 / speed), ..cost });
-    Some(Estimate::new(ZERO_COPY, &names.collect::<Vec<_>>().join("+"), cost, Registers::Here(rails)))
+    let registers = if key.local == Local::Gpu { Registers::OnGpu(rails) } else { Registers::Here(rails) };
+    Some(Estimate::new(ZERO_COPY, &names.collect::<Vec<_>>().join("+"), cost, registers))
+}
+
+/// Whether the rails of a plan all serve the GPU's region of `key` as well as the first does. Only the key knows that.
+fn serve_alike(rails: &Rails, plan: Plan, key: &RemoteKey) -> bool {
+    let mut ranks = rails
+        .each()
+        .filter(|(slot, _)| plan.uses_rail(*slot))
+        .map(|(_, rail)| key.nearer_devices(&rail.theirs));
+    // The read that follows a stripe of a put needs the right.
+    let first = ranks.next().flatten().filter(|_| key.bounds().access.contains(Rights::REMOTE_READ));
+    first.is_some_and(|first| ranks.all(|rank| rank.is_some_and(|rank| rank <= first)))
 }
 
 impl Striped {
@@ -78,6 +91,9 @@ impl Striped {
         let rails = cx.link(conn).and_then(|link| link.rails.as_ref());
         if !rails.is_some_and(|rails| rails.each().any(|(slot, rail)| key_on(slot, rail).is_some())) {
             return Ok(Step::by_messages(selected));
+        }
+        if key.is_on_gpu() && !rails.is_some_and(|rails| serve_alike(rails, plan, &key)) {
+            return Ok(Step::Reselect(SelectKey { remote: Remote::GpuByOneRail, ..selected }));
         }
         let is_behind = cx.conns.get(conn).is_some_and(|conn| conn.one_sided.underway().all > 0);
         if !replies::settle_messages(cx, conn) || is_behind {
@@ -125,11 +141,16 @@ impl Proto for Striped {
     /// The first few rails together. The first alone is `rma_device`'s.
     fn estimate(query: Query<'_>) -> Vec<Estimate<'_>> {
         let (Query { key, lanes, .. }, least) = (query, query.tuning.zero_copy_from.given());
-        let is_reached = matches!(key.remote, Remote::Registered | Remote::Allocated);
-        if (key.op, key.local, is_reached) != (Operation::PutGet, Local::Contiguous, true) {
+        let is_reached = matches!(key.remote, Remote::Registered | Remote::Allocated | Remote::Gpu);
+        let is_direct =
+            key.local == Local::Contiguous || key.local == Local::Gpu && lanes.gpu_direct().is_ok();
+        if (key.op, is_direct, is_reached) != (Operation::PutGet, true, true) {
             return Vec::new();
         }
-        let rows = (2..=lanes.rails.len()).filter_map(|count| row(query, &lanes.rails[..count]));
+        // Stripes go by the speeds of the links, so a rail that is further from our GPU would hold the others up.
+        let distance = |rail: &LaneModel| rail.distance_from(key.gpu).latency.0;
+        let alike = lanes.rails.iter().take_while(|rail| distance(rail) <= distance(&lanes.rails[0])).count();
+        let rows = (2..=alike).filter_map(|count| row(query, &lanes.rails[..count]));
         rows.map(|row| row.from(least.map_or(0, |size| size.bytes()), "UCX_ZCOPY_THRESH")).collect()
     }
 

@@ -177,7 +177,8 @@ impl<'a> Query<'a> {
 
     /// Staging overlaps the messages, so the slower of the two sets the speed.
     fn staged(self, cost: Cost) -> Cost {
-        let ends = u8::from(self.key.local == Local::Gpu) + u8::from(self.key.remote == Remote::Gpu);
+        let ends = u8::from(self.key.local == Local::Gpu)
+            + u8::from(matches!(self.key.remote, Remote::Gpu | Remote::GpuByOneRail));
         self.lanes.gpu.as_ref().filter(|_| ends > 0).map_or(cost, |gpu| Cost {
             fixed: Seconds(cost.fixed.0 + gpu.staging.fixed.0 * f64::from(ends)),
             per_byte: Seconds(cost.per_byte.0.max(gpu.staging.per_byte.0)),

@@ -86,6 +86,8 @@ pub enum Remote {
     Outpaced,
     /// It is a GPU's, and can be mapped.
     Gpu,
+    /// It is a GPU's, and not all of the rails serve it as well as the first.
+    GpuByOneRail,
     /// It is the host's, and its sender's GPU can copy from it.
     Pinned,
     /// Its atomics are run by its owner's device.
@@ -207,7 +209,7 @@ impl SelectKey {
             (Stream, _) => ("stream", "stream send"),
             (Fetch, _) => ("rendezvous", "rendezvous receive"),
             (PutGet, Allocated) => ("allocated-memory", "put and get on allocated memory"),
-            (PutGet, Gpu) => ("gpu-memory", "put and get on device memory"),
+            (PutGet, Gpu | GpuByOneRail) => ("gpu-memory", "put and get on device memory"),
             (PutGet, _) => ("registered-memory", "put and get on registered memory"),
             (Atomic, Allocated) => ("allocated-atomic", "atomic on allocated memory"),
             (Atomic, _) => ("registered-atomic", "atomic on registered memory"),
@@ -222,6 +224,7 @@ impl SelectKey {
             (_, Unaided) => Some(("unaided", "when the sender cannot copy")),
             (_, Outpaced) => Some(("outpaced", "when messages have been quicker than direct copies")),
             (Fetch, Gpu) => Some(("from-gpu", "from a GPU's memory")),
+            (_, GpuByOneRail) => Some(("one-rail", "when only one rail is near its GPU")),
             (_, Pinned) => Some(("from-pinned", "from pinned memory")),
             (_, DeviceAtomics) => Some(("by-device", "that a device runs")),
             (_, Messages) => Some(("by-messages", "when only messages reach the peer's memory")),
