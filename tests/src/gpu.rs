@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use crate::process::{Process, run};
-use crate::setup::repository;
+use crate::setup::{repository, scratch};
 
 const INSIDE: &str = "RUCX_GPU_TEST";
 const LIMIT: Duration = Duration::from_secs(200);
@@ -59,6 +59,9 @@ fn run_apart(libraries: impl FnOnce() -> Option<OsString>, body: impl FnOnce()) 
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let mut again = Command::new(env::current_exe().expect("the test has a program"));
     again.args(["--exact", &name, "--include-ignored", "--nocapture"]).env(INSIDE, "1");
+    // The stand-in for libibverbs needs its folder until the process has ended, since workers close in the background.
+    let fabric = scratch();
+    again.env("FAKE_VERBS_DIR", fabric.path());
     let finished =
         Process::spawn(again.envs(libraries().map(|path| ("LD_LIBRARY_PATH", path))), LIMIT).succeed();
     assert!(finished.stdout.contains("1 passed"), "the test did not run: {finished}");

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use rucx_tests::{on_gpu_with_rdma, scratch};
+use rucx_tests::on_gpu_with_rdma;
 use rucx_ucp::{Access, Address, Atomic, Context, Endpoint, Region, RemoteKey, Status, Tag, Worker};
 
 use self::support::child::Child;
@@ -19,11 +19,10 @@ use self::support::{Transport, finish, progress_until, status, traffic};
 /// Gives `test` the stand-in's folder. The test's process is host 0, and its child is host 1.
 fn on_stand_in(test: impl FnOnce(&Path)) {
     on_gpu_with_rdma(|| {
-        let fresh = env::var_os("FAKE_VERBS_DIR").is_none().then(scratch);
+        let is_first = env::var_os("FAKE_VERBS_HOST").is_none();
         // SAFETY: no other thread is running.
         unsafe {
-            fresh.iter().for_each(|folder| env::set_var("FAKE_VERBS_DIR", folder.path()));
-            env::set_var("FAKE_VERBS_HOST", if fresh.is_some() { "0" } else { "1" });
+            env::set_var("FAKE_VERBS_HOST", if is_first { "0" } else { "1" });
             env::set_var("FAKE_VERBS", "mlx5_0");
         }
         test(Path::new(&env::var_os("FAKE_VERBS_DIR").unwrap()));

@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use rucx_tests::{PciTree, is_real_gpu, on_gpu_with_rdma, rucx, run, scratch};
+use rucx_tests::{PciTree, is_real_gpu, on_gpu_with_rdma, rucx, run};
 use rucx_ucp::{Access, Address, Context, Endpoint, RemoteKey, Tag, Worker};
 use rucx_ucs::tree;
 
@@ -20,14 +20,14 @@ fn on(hosts: PciTree, test: impl FnOnce()) {
         return eprintln!("skipped: it needs the stand-ins");
     }
     on_gpu_with_rdma(|| {
-        let fresh = env::var_os("STAND_IN_GPUS").is_none().then(scratch);
+        let is_first = env::var_os("STAND_IN_GPUS").is_none();
         let cards: Vec<_> = (0..8).map(|card| format!("mlx5_{card},dmabuf")).collect();
-        if let Some(folder) = &fresh {
-            ["sys.0", "sys.1"].into_iter().for_each(|sysfs| hosts.make(&folder.path().join(sysfs)));
-            set("FAKE_VERBS_DIR", folder.path().to_str().unwrap());
+        if is_first {
+            let folder = PathBuf::from(env::var_os("FAKE_VERBS_DIR").unwrap());
+            ["sys.0", "sys.1"].into_iter().for_each(|sysfs| hosts.make(&folder.join(sysfs)));
             set("LOCAL_RANK", "0");
         }
-        set("FAKE_VERBS_HOST", if fresh.is_some() { "0" } else { "1" });
+        set("FAKE_VERBS_HOST", if is_first { "0" } else { "1" });
         set("FAKE_VERBS", &cards.join(" "));
         set("STAND_IN_GPUS", "8");
         test();

@@ -5,7 +5,7 @@
 
 use std::{env, fs};
 
-use rucx_tests::{is_real_gpu, on_gpu_with_rdma, scratch};
+use rucx_tests::{is_real_gpu, on_gpu_with_rdma};
 use rucx_ucp::raw::{self, Data, Event, SendMode, Span, Started, UserData};
 use rucx_ucp::{Access, Config, Context, GpuBuffer, MemoryType, Pieces, RemoteKey, Status, Tag};
 use rustix::process::{Signal, getpid, kill_process};
@@ -47,11 +47,8 @@ pub fn with(device: &str, gpu: &str, test: impl FnOnce()) {
         return eprintln!("skipped: it needs the stand-ins");
     }
     on_gpu_with_rdma(|| {
-        // A child is on its parent's fabric.
-        let fresh = env::var_os("STAND_IN_GPU").is_none().then(scratch);
         // SAFETY: no other thread is running.
         unsafe {
-            fresh.iter().for_each(|folder| env::set_var("FAKE_VERBS_DIR", folder.path()));
             env::set_var("FAKE_VERBS", format!("mlx5_0,{device}"));
             env::set_var("STAND_IN_GPU", gpu);
         }
