@@ -335,6 +335,11 @@ fn the_wheel_works_for_one_user_and_says_what_a_space_prevents() {
 
 #[test]
 fn cargo_installs_the_command_from_git() {
+    // Cargo would take the crates that it has built from an earlier commit to be fresh.
+    let built = fs::read_dir(workshop().join("installs/debug/.fingerprint")).into_iter().flatten().flatten();
+    for entry in built.filter(|entry| entry.file_name().to_string_lossy().starts_with("rucx-")) {
+        fs::remove_dir_all(entry.path()).unwrap();
+    }
     let root = scratch();
     cargo(root.path(), &["install", "--git", &git_url(), "rucx", "--debug", "--root", "."]);
     assert_perf_runs(&root.path().join("bin/rucx"));
