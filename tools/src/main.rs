@@ -3,9 +3,11 @@
 mod chart;
 mod doctor;
 mod info;
+mod inspect;
 mod manuals;
 mod matrix;
 mod meeting;
+mod mpi_settings;
 mod output;
 mod partner;
 mod perf;
@@ -16,6 +18,7 @@ mod settings;
 mod snapshot;
 mod top;
 mod vfs;
+mod watchdog;
 
 use std::env;
 use std::ffi::OsString;

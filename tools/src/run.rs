@@ -13,11 +13,11 @@ use std::process::{Command, ExitCode};
 use rucx_ucs::identity::{Identity, Rank};
 use rucx_ucs::{Result, Status};
 
+use crate::mpi_settings::{CHOOSE_UCX, NO_LOCAL, bypasses, is_set};
 use crate::output;
 use crate::prefix::{Part, Prefix};
+use crate::watchdog::Watchdog;
 
-const OPEN_MPI_PML: &str = "OMPI_MCA_pml";
-const MPICH_NETMOD: &str = "MPIR_CVAR_CH4_NETMOD";
 /// The words that `spawn.c` puts before the command of a spawned process.
 const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
 /// Has `spawn_relay.h` say so if it cannot reach the children. It is for one rank, whose launcher is not on rucx.
@@ -25,22 +25,6 @@ const SPAWN_ADVICE: &str = "RUCX_SPAWN_ADVICE";
 const VALGRIND_OPTIONS: &str = "VALGRIND_OPTS";
 /// glibc passes over a longer entry of `LD_AUDIT` without a word.
 const LONGEST_AUDIT_PATH: usize = 254;
-
-/// A setting of an MPI: its value, and the variables that set it, of which we use the first.
-type MpiSetting = (&'static str, &'static [&'static str]);
-
-/// What makes each MPI send its messages through UCX. Open MPI declines a UCX that has neither InfiniBand nor a GPU
-/// unless it is told to take any. Its windows are left alone: Debian turns `osc/ucx` off for its wrong atomics.
-const CHOOSE_UCX: [MpiSetting; 4] = [
-    ("ucx", &[OPEN_MPI_PML]),
-    ("any", &["OMPI_MCA_pml_ucx_tls", "OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_osc_ucx_tls"]),
-    ("any", &["OMPI_MCA_pml_ucx_devices", "OMPI_MCA_opal_common_ucx_devices", "OMPI_MCA_osc_ucx_devices"]),
-    ("ucx", &[MPICH_NETMOD, "MPICH_CH4_NETMOD"]),
-];
-
-/// Makes MPICH treat every rank as being on another host.
-const NO_LOCAL: MpiSetting =
-    ("1", &["MPIR_CVAR_NOLOCAL", "MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"]);
 
 /// Run a program that was built for UCX, such as a rank of an MPI job, on rucx
 #[derive(clap::Args)]
@@ -50,6 +34,11 @@ pub struct Args {
     /// rank each
     #[arg(long)]
     all_traffic: bool,
+
+    /// Save snapshots with stacks in DIR when nothing has moved for TIME, such as 10m, or when the job is ended.
+    /// Read them with rucx doctor DIR
+    #[arg(long, num_args = 2, value_names = ["TIME", "DIR"], action = clap::ArgAction::Set)]
+    watchdog: Vec<OsString>,
 
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
@@ -84,12 +73,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::note(format_args!("{} {obstacle}", program.display()));
     }
 
-    let start = |program: &Path| Command::new(program).args(arguments).envs(variables.clone()).exec();
-    let mut error = start(program.as_ref());
+    let watchdog = if let [time, dir] = &args.watchdog[..] { Some(Watchdog::new(time, dir)?) } else { None };
+    let start = |program: &Path| {
+        let mut command = Command::new(program);
+        command.args(arguments).envs(variables.clone());
+        match &watchdog {
+            Some(watchdog) => command.spawn().map(|program| watchdog.watch(&program)),
+            None => Err(command.exec()),
+        }
+    };
+    let mut started = start(program.as_ref());
     // Open MPI looks in the working directory for a program that is not on the path.
-    if error.kind() == ErrorKind::NotFound && Path::new(program).is_file() {
-        error = start(&Path::new(".").join(program));
+    if started.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        && Path::new(program).is_file()
+    {
+        started = start(&Path::new(".").join(program));
     }
+    let error = match started {
+        Ok(ended) => return ended,
+        Err(error) => error,
+    };
     output::note(format_args!("cannot run {program:?}: {error}"));
     // A shell's statuses for the same two failures.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
@@ -127,31 +130,4 @@ fn spawn_prefix(prefix: &Prefix, args: &Args) -> OsString {
     let mut words = prefix.command().into_os_string();
     words.push(if args.all_traffic { " run --all-traffic --" } else { " run --" });
     words
-}
-
-fn is_set(names: &[&str], variable: impl Fn(&str) -> Option<OsString>) -> bool {
-    names.iter().any(|name| variable(name).is_some())
-}
-
-/// The ways in which the messages of a rank with these variables do not go through rucx.
-pub fn bypasses(variable: impl Fn(&str) -> Option<OsString> + Copy) -> Vec<String> {
-    let mut notes = Vec::new();
-    for name in [OPEN_MPI_PML, MPICH_NETMOD] {
-        let choice = variable(name).unwrap_or_default().to_string_lossy().into_owned();
-        let names_ucx = choice.trim_start_matches('^').split(',').any(|item| item.trim() == "ucx");
-        if !choice.is_empty() && names_ucx == choice.starts_with('^') {
-            notes.push(format!("{name}={choice} is set, so an MPI that reads it will not use rucx"));
-        }
-    }
-    // The launcher of MPICH 5 sets PMI_HOSTNAME. That of Debian's 4.0, which has no shared memory of
-    // its own, does not.
-    let shares_a_host = variable("MPI_LOCALNRANKS").is_some_and(|ranks| ranks != "1");
-    if is_set(&["PMI_HOSTNAME"], variable) && shares_a_host && !is_set(NO_LOCAL.1, variable) {
-        notes.push(
-            "this MPICH keeps messages between ranks on one host to itself; `rucx run --all-traffic` \
-             sends them through rucx too"
-                .to_owned(),
-        );
-    }
-    notes
 }

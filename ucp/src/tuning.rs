@@ -97,6 +97,11 @@ static LINGER: Setting<Seconds> = Setting::new(
     "How long destroying a worker, or exiting, waits for peers to take the data that was sent to them, and how \
      long closing an endpoint waits for a peer that has no room for it.",
 );
+static STALL_WARNING: Setting<Seconds> = Setting::new(
+    "STALL_WARNING",
+    "10m",
+    "How long an MPI's rank waits for another, with nothing moving, before it logs what it is waiting for.",
+);
 static PROTO_INFO: Setting<String> = Setting::new(
     "PROTO_INFO",
     "n",
@@ -117,6 +122,7 @@ pub static SETTINGS: &[&dyn AnySetting] = &[
     &TCP_PORT_RANGE,
     &CONNECT_TIMEOUT,
     &LINGER,
+    &STALL_WARNING,
     &PROTO_INFO,
 ];
 
@@ -135,6 +141,7 @@ pub(crate) struct Tuning {
     pub ports: PortRange,
     pub connect_timeout: Duration,
     pub linger: Duration,
+    pub stall_warning: Duration,
     /// Tables whose title contains this are printed.
     pub printed_tables: Option<String>,
 }
@@ -160,6 +167,7 @@ impl Tuning {
             ports: config.get(&TCP_PORT_RANGE),
             connect_timeout: config.get(&CONNECT_TIMEOUT).duration(),
             linger: config.get(&LINGER).duration(),
+            stall_warning: config.get(&STALL_WARNING).duration(),
             printed_tables: match Ternary::parse(&wanted) {
                 Some(Ternary::No | Ternary::Try) => None,
                 Some(Ternary::Yes) => Some(String::new()),

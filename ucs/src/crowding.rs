@@ -30,6 +30,11 @@ pub fn yield_and_count() -> bool {
     switches().preemptions > before
 }
 
+/// The processor time that the calling thread has used.
+pub fn time_running() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
 /// What the scheduler has given a thread so far.
 #[derive(Clone, Copy)]
 pub struct Usage {
@@ -46,11 +51,10 @@ impl Usage {
     /// The calling thread's, now.
     pub fn now() -> Usage {
         let switches = switches();
-        let running = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
         Usage {
             at: Instant::now(),
             thread: rustix::thread::gettid(),
-            running: running.try_into().unwrap_or_default(),
+            running: time_running(),
             sleeps: switches.sleeps,
             preemptions: switches.preemptions,
             queued: None,

@@ -85,7 +85,8 @@ impl Page {
             self.add("memory_bytes", "Memory held.", &labels.and("holder", holder), bytes);
         }
         for state in [State::Unused, State::Connecting, State::Connected, State::Closed, State::Failed] {
-            let count = worker.endpoints.iter().filter(|endpoint| endpoint.state == state).count();
+            let listed = worker.endpoints.iter().filter(|endpoint| endpoint.state == state).count();
+            let count = listed as u64 + if state == State::Unused { worker.unlisted_endpoints } else { 0 };
             self.add("endpoints", "Endpoints in a state.", &labels.and("state", state), count);
         }
         // A series for each endpoint would grow with the square of the job.

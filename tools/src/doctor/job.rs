@@ -1,12 +1,14 @@
 //! Sorts records into jobs, and works out what each process is doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::{Identity, Pid, Rank};
-use rucx_ucs::tree::snapshot::{Snapshot, State, Worker};
+use rucx_ucs::tree::snapshot::{
+    Communicator, Endpoint, Inspection, RankList, Snapshot, State, Thread, Traffic, Worker,
+};
 
-use crate::snapshot::{Interval, Record, Silence};
+use crate::snapshot::{Evidence, Gap, Interval, Record, Silence, words};
 
 /// A process that spends less than this on each call to progress is doing nothing else.
 const SPIN: Seconds = Seconds::nanos(50_000.0);
@@ -16,11 +18,17 @@ const BESIDE_SPINNING: f64 = 0.25;
 const ASLEEP: f64 = 0.01;
 
 /// A process that sleeps outside the library for less than this may only be reading a file.
-const LONG_IDLE: Seconds = Seconds(10.0);
+pub const LONG_IDLE: Seconds = Seconds(10.0);
 
 /// A place in [`Job::members`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MemberId(usize);
+
+impl MemberId {
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
 
 /// Processes that were launched together or have endpoints to one another, by rank.
 pub struct Job<'a> {
@@ -34,6 +42,12 @@ pub struct Member<'a> {
     pub now: Option<&'a Snapshot>,
     /// The one before, if that is long enough before.
     pub before: Option<&'a Snapshot>,
+    /// What was read out of it between the two.
+    pub inspection: Option<&'a Inspection>,
+    /// Why its answer could not be understood.
+    pub unreadable: Option<&'a str>,
+    /// True if some of its messages do not go through rucx.
+    pub is_bypassed: bool,
 }
 
 /// What a process did between two samples.
@@ -75,13 +89,23 @@ impl Condition {
         let moved = |(then, now): (&Worker, &Worker)| then.path != now.path || then.activity != now.activity;
         if both().any(|(then, now)| then.unavailable || now.unavailable) {
             return Condition::Unknown;
-        } else if first.workers.len() != last.workers.len() || both().any(moved) {
+        } else if first.workers.len() != last.workers.len() {
             return Condition::Communicating;
         }
         let calls: f64 =
             both().map(|(then, now)| now.progress_calls.saturating_sub(then.progress_calls) as f64).sum();
         let (elapsed, used) = (last.time.0 - first.time.0, last.cpu_time.0 - first.cpu_time.0);
-        if used >= ASLEEP * elapsed {
+        // Messages may arrive for a process that computes, and takes no notice of them.
+        let takes_part = |(then, now): (&Worker, &Worker)| {
+            let done = |worker: &Worker| {
+                let sent: Traffic = worker.endpoints.iter().map(Endpoint::total_sent).sum();
+                (sent, worker.progress_calls, worker.posted.count, worker.pending.count)
+            };
+            done(then) != done(now) || now.pending.count > 0 || now.unexpected.count <= then.unexpected.count
+        };
+        if both().any(|pair| moved(pair) && (used < ASLEEP * elapsed || takes_part(pair))) {
+            Condition::Communicating
+        } else if used >= ASLEEP * elapsed {
             let spinners = both().filter(|(then, now)| now.progress_calls > then.progress_calls).count();
             let spinning = (calls * SPIN.0).min((spinners as f64 + BESIDE_SPINNING) * elapsed);
             if used < spinning { Condition::Waiting } else { Condition::Computing }
@@ -106,8 +130,8 @@ fn key(process: &Identity) -> Key<'_> {
 
 impl<'a> Job<'a> {
     /// A peer of which there is no record is a member too.
-    pub fn group(records: &'a [Record]) -> Vec<Job<'a>> {
-        let mut records: Vec<_> = records.iter().collect();
+    pub fn group(evidence: &'a Evidence) -> Vec<Job<'a>> {
+        let mut records: Vec<_> = evidence.records.iter().collect();
         records.sort_by(|a, b| a.time().0.total_cmp(&b.time().0));
         // Each process's latest record and the newest that is long enough before: older ones are of another time.
         let mut spans = BTreeMap::new();
@@ -120,6 +144,12 @@ impl<'a> Job<'a> {
 
         let mut members: BTreeMap<Key, Member> =
             spans.iter().map(|(key, (first, last))| (*key, Member::seen(first, last))).collect();
+        let bypassed =
+            evidence.gaps.iter().filter(|gap| matches!(gap, Gap::Bypassed { .. })).filter_map(Gap::process);
+        let bypassed: BTreeSet<_> = bypassed.map(|process| (&*process.host, process.pid)).collect();
+        members
+            .iter_mut()
+            .for_each(|((_, host, pid), member)| member.is_bypassed = bypassed.contains(&(*host, *pid)));
         let (mut ties, mut launches) = (BTreeMap::<Key, Vec<Key>>::new(), BTreeMap::new());
         let mut tie = |a, b| {
             ties.entry(a).or_default().push(b);
@@ -133,8 +163,7 @@ impl<'a> Job<'a> {
             for endpoint in last.snapshot().into_iter().flat_map(Snapshot::endpoints) {
                 let Some(peer) = &endpoint.peer else { continue };
                 tie(own, key(peer));
-                let unseen = Member { process: peer, condition: Condition::Unknown, now: None, before: None };
-                let member = members.entry(key(peer)).or_insert(unseen);
+                let member = members.entry(key(peer)).or_insert_with(|| Member::unseen(peer));
                 if endpoint.state == State::Closed && !spans.contains_key(&key(peer)) {
                     member.condition = Condition::Ended;
                 }
@@ -155,6 +184,22 @@ impl<'a> Job<'a> {
 
     pub fn members(&self) -> impl Iterator<Item = (MemberId, &Member<'a>)> {
         self.members.iter().enumerate().map(|(index, member)| (MemberId(index), member))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = MemberId> + use<> {
+        (0..self.members.len()).map(MemberId)
+    }
+
+    pub fn processes<'b>(
+        &self,
+        ids: impl IntoIterator<Item = &'b MemberId>,
+    ) -> impl Iterator<Item = &'a Identity> {
+        ids.into_iter().map(|id| self[*id].process)
+    }
+
+    /// `ranks 0 and 2-63`
+    pub fn names(&self, ids: &[MemberId]) -> String {
+        words::names(self.processes(ids))
     }
 
     /// The latest snapshot of each member that has one.
@@ -199,15 +244,74 @@ impl<'a> Member<'a> {
         }
     }
 
-    /// True if it has ended, or has closed all its endpoints.
+    /// True if it has ended, has closed all its endpoints, or is in `MPI_Finalize`.
     pub fn is_finishing(&self) -> bool {
         let closed = |now: &Snapshot| !now.workers.is_empty() && now.workers.iter().all(|w| w.finishing);
-        self.condition == Condition::Ended || self.now.is_some_and(closed)
+        self.condition == Condition::Ended
+            || self.now.is_some_and(closed)
+            || self.mpi_call() == Some("MPI_Finalize")
+    }
+
+    pub fn is_mpi(&self) -> bool {
+        self.now.is_some_and(|now| now.mpi.is_some())
+    }
+
+    pub fn stacks(&self) -> &'a [Thread] {
+        self.inspection.map_or(&[], |inspection| &inspection.threads)
+    }
+
+    /// The MPI function that its stacks show it in.
+    pub fn mpi_call(&self) -> Option<&'a str> {
+        self.stacks().iter().find_map(|thread| thread.mpi_call.as_deref())
+    }
+
+    pub fn members_of(&self, communicator: Communicator) -> Option<&'a RankList> {
+        let known = self.inspection?.communicators.iter().find(|known| known.communicator == communicator);
+        known.map(|known| &known.members)
+    }
+
+    /// The time since it last called progress.
+    pub fn away_for(&self) -> Option<Seconds> {
+        self.now?.workers.iter().map(|worker| worker.since_progress.0).reduce(f64::min).map(Seconds)
+    }
+
+    /// For how long its calls to progress have found nothing.
+    pub fn waiting_for(&self) -> Option<Seconds> {
+        let time = |worker: &Worker| {
+            if worker.asleep { worker.since_progress.0 } else { 0.0 }.max(worker.waiting.current.0)
+        };
+        self.now?.workers.iter().map(time).reduce(f64::max).map(Seconds)
+    }
+
+    fn unseen(process: &'a Identity) -> Member<'a> {
+        let (condition, is_bypassed) = (Condition::Unknown, false);
+        Member {
+            process,
+            condition,
+            now: None,
+            before: None,
+            inspection: None,
+            unreadable: None,
+            is_bypassed,
+        }
     }
 
     fn seen(first: &'a Record, last: &'a Record) -> Member<'a> {
         let condition = Condition::between(first, last);
         let before = first.snapshot().filter(|_| condition != Condition::Unknown);
-        Member { process: last.process(), condition, now: last.snapshot(), before }
+        let unreadable =
+            if let Some(Silence::Unreadable(why)) = last.silence() { Some(&**why) } else { None };
+        let (now, inspection) = (last.snapshot(), last.inspection());
+        let mut member =
+            Member { condition, now, before, inspection, unreadable, ..Member::unseen(last.process()) };
+        // Open MPI makes progress while it waits for the others to finalize, but will send nothing more.
+        let has_operations = |worker: &Worker| worker.posted.count > 0 || worker.pending.count > 0;
+        if condition == Condition::Waiting
+            && member.mpi_call() == Some("MPI_Finalize")
+            && !now.is_some_and(|now| now.workers.iter().any(has_operations))
+        {
+            member.condition = Condition::Idle(member.waiting_for().unwrap_or_default());
+        }
+        member
     }
 }

@@ -1,57 +1,73 @@
 //! `rucx doctor`: says why a job is stuck or slow.
 
-mod bypass;
+mod collectives;
+mod differences;
+mod doing;
 mod job;
+mod pace;
+mod picture;
 mod remark;
+mod report;
 mod slow;
+mod stacks;
 mod stuck;
-mod tags;
 #[cfg(test)]
 mod tests;
+mod unseen;
 mod waits;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use rucx_ucs::identity::{Identity, Pid};
-use rucx_ucs::{Error, Result, Status};
-use serde::Serialize;
+use rucx_ucs::{Result, Status};
 
 pub use job::Condition;
 use job::Job;
 use remark::{Kind, Remark};
+use report::Report;
+use stacks::Frames;
+use waits::Waits;
 
 use crate::output;
-use crate::snapshot::{self, Interval, Record, SCOPE, Silence, Survey, words};
+use crate::snapshot::words::agree;
+use crate::snapshot::{Evidence, Interval, Reach, Source, Survey};
 
 const FOUND_SOMETHING: u8 = 1;
 const COULD_NOT_LOOK: u8 = 2;
 
-/// Say why a job is stuck or slow, and what to do
+/// Say why a job is stuck or slow, where, and what to do
 ///
-/// Looks twice at this user's rucx processes in this network namespace, or reads what rucx snapshot saved.
-/// Exits with 1 if there is a finding, 0 if there are only notes, and 2 if it could not look.
+/// Looks twice at this user's rucx processes in this network namespace, or on the hosts of --job or --hosts, or reads
+/// what rucx snapshot saved. Exits with 1 if there is a finding. Otherwise it exits with 2 if it could not see all of
+/// the job, and with 0 if it could.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only the jobs of these processes; or files, or directories of files, from rucx snapshot
-    #[arg(value_name = "PID|FILE")]
+    #[arg(value_name = "PID|FILE", conflicts_with_all = ["job", "hosts"])]
     subjects: Vec<PathBuf>,
     /// The time between the two looks, such as 5s or 200ms
     #[arg(short, long, default_value = "1s", value_name = "TIME")]
     interval: Interval,
+    /// When to read the stacks, which stops each thread for a moment
+    #[arg(long, default_value = "auto", value_name = "WHEN")]
+    stacks: When,
+    /// Show the frames of the MPI and of rucx too
+    #[arg(long)]
+    all_frames: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    reach: Reach,
 }
 
-#[derive(Serialize)]
-struct Report {
-    format: u32,
-    /// How many were looked at.
-    processes: usize,
-    findings: Vec<Remark>,
-    notes: Vec<Remark>,
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum When {
+    /// If some process has neither sent nor received between the two looks
+    Auto,
+    Always,
+    Never,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -64,81 +80,103 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn consult(args: &Args) -> Result<u8> {
     let pids: Vec<Pid> =
         args.subjects.iter().filter_map(|subject| subject.to_str()?.parse().ok().map(Pid)).collect();
-    let (report, scope) = if pids.len() == args.subjects.len() {
-        let mut survey = Survey::default();
-        let records = survey.sample_twice(args.interval)?;
-        let bypasses = bypass::examine(&pids);
-        // A process that is on UCX cannot be asked, and its note says why.
-        let is_noted = |pid: Pid| bypasses.iter().flat_map(|note| &note.processes).any(|it| it.pid == pid);
-        let chosen = pids.iter().map(|&pid| (pid, survey.identity_of(pid)));
-        let chosen = chosen.filter(|(pid, found)| found.is_ok() || !is_noted(*pid)).map(|(_, found)| found);
-        let chosen = chosen.collect::<Result<Vec<_>>>()?;
-        let mut report =
-            diagnose(if chosen.is_empty() && !pids.is_empty() { &[] } else { &records }, &chosen);
-        report.notes.extend(bypasses);
-        (report, SCOPE)
+    let (evidence, scope) = if pids.len() == args.subjects.len() {
+        look(args, &pids)?
     } else if pids.is_empty() {
-        let records =
-            args.subjects.iter().map(|path| snapshot::load(path)).collect::<Result<Vec<_>>>()?.concat();
-        if records.is_empty() {
+        let evidence = Evidence::load(&args.subjects)?;
+        if evidence == Evidence::default() {
             return Err(Status::NoElem.because("there is no snapshot in what was given"));
         }
-        (diagnose(&records, &[]), "in the snapshots")
+        (evidence, "in the snapshots".into())
     } else {
         return Err(
             Status::InvalidParam.because("give either pids or files; write a file named like a pid as ./123")
         );
     };
+    let report = diagnose(&evidence, if args.all_frames { Frames::All } else { Frames::Own });
     if args.json {
-        output::line(serde_json::to_string_pretty(&report).map_err(|error| Error::os("write JSON", error))?)?;
+        output::json(&report)?;
     } else {
-        let noun = if report.processes == 1 { "process" } else { "processes" };
+        let noun = agree(report.processes, "process", "processes");
         output::print(format_args!("Looked at {} rucx {noun} {scope}.\n{report}", report.processes))?;
     }
-    Ok(if report.findings.is_empty() { 0 } else { FOUND_SOMETHING })
-}
-
-/// Examines the jobs that `chosen` are in, or every job if it is empty.
-fn diagnose(records: &[Record], chosen: &[Identity]) -> Report {
-    let (mut remarks, mut processes) = (Vec::new(), 0);
-    for job in Job::group(records) {
-        if chosen.is_empty() || chosen.iter().any(|process| job.find(process).is_some()) {
-            let silent = |condition| matches!(condition, Condition::Stopped | Condition::Unresponsive);
-            processes +=
-                job.members().filter(|(_, member)| member.now.is_some() || silent(member.condition)).count();
-            remarks.extend(
-                stuck::examine(&job).into_iter().chain(slow::examine(&job)).chain(not_sampled(&job, records)),
-            );
-        }
-    }
-    remarks.sort_by_key(|remark| remark.kind);
-    let (findings, notes) = remarks.into_iter().partition(Remark::is_finding);
-    Report { format: 1, processes, findings, notes }
-}
-
-fn not_sampled(job: &Job, records: &[Record]) -> Option<Remark> {
-    let unknown = job.members().filter(|(_, member)| member.condition == Condition::Unknown);
-    let unknown: Vec<_> = unknown.map(|(_, member)| member.process).collect();
-    let unreadable = records.iter().find_map(|record| match record.silence()? {
-        Silence::Unreadable(why) if unknown.contains(&record.process()) => {
-            Some(format!("{}: {why}", record.process()))
-        }
-        _ => None,
-    });
-    let summary =
-        format!("without two samples of {}, a deadlock may have been missed", words::names(unknown.clone()));
-    (!unknown.is_empty()).then(|| {
-        Remark::new(Kind::NotSampled, summary, unknown).details(unreadable).remedy(
-            "Run rucx snapshot -o DIR on each host, in the job's network namespace, then rucx doctor DIR.",
-        )
+    Ok(match (report.findings.is_empty(), report.complete) {
+        (false, _) => FOUND_SOMETHING,
+        (true, false) => COULD_NOT_LOOK,
+        (true, true) => 0,
     })
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.findings.is_empty() && self.processes > 0 {
-            writeln!(f, "No findings.")?;
-        }
-        self.findings.iter().chain(&self.notes).try_for_each(|remark| write!(f, "\n{remark}"))
+/// The live evidence, and the words for where it came from.
+fn look(args: &Args, pids: &[Pid]) -> Result<(Evidence, String)> {
+    let mut source = args.reach.open()?;
+    let mut evidence = source.sample_twice(args.interval)?;
+    if let (Source::Here(survey), [_, ..]) = (&source, pids) {
+        keep_jobs_of(pids, survey, &mut evidence)?;
     }
+    let scope = source.scope();
+    let is_moving = |job: &Job| {
+        let is_no_cause =
+            |condition| matches!(condition, Condition::Communicating | Condition::Unknown | Condition::Ended);
+        job.members().all(|(_, member)| is_no_cause(member.condition))
+    };
+    if args.stacks == When::Always
+        || args.stacks == When::Auto && !Job::group(&evidence).iter().all(is_moving)
+    {
+        source.inspect(&mut evidence)?;
+    }
+    Ok((evidence, scope))
+}
+
+fn keep_jobs_of(pids: &[Pid], survey: &Survey, evidence: &mut Evidence) -> Result<()> {
+    evidence.gaps.retain(|gap| gap.process().is_some_and(|process| pids.contains(&process.pid)));
+    // A process that is on UCX cannot be asked, and its note says why.
+    let is_noted =
+        |pid: Pid| evidence.gaps.iter().any(|gap| gap.process().is_some_and(|process| process.pid == pid));
+    let chosen = pids.iter().map(|&pid| (pid, survey.identity_of(pid)));
+    let chosen = chosen.filter(|(pid, found)| found.is_ok() || !is_noted(*pid)).map(|(_, found)| found);
+    keep_jobs(&chosen.collect::<Result<Vec<_>>>()?, evidence);
+    Ok(())
+}
+
+fn keep_jobs(chosen: &[Identity], evidence: &mut Evidence) {
+    let mut jobs = Job::group(evidence);
+    jobs.retain(|job| chosen.iter().any(|process| job.find(process).is_some()));
+    let kept =
+        evidence.records.iter().filter(|record| jobs.iter().any(|job| job.find(record.process()).is_some()));
+    evidence.records = kept.cloned().collect();
+}
+
+fn diagnose(evidence: &Evidence, frames: Frames) -> Report {
+    let (mut remarks, mut processes) = (unseen::gaps(&evidence.gaps), 0);
+    let (mut picture, mut places) = (Vec::new(), Vec::new());
+    for job in Job::group(evidence) {
+        let silent = |condition| matches!(condition, Condition::Stopped | Condition::Unresponsive);
+        processes +=
+            job.members().filter(|(_, member)| member.now.is_some() || silent(member.condition)).count();
+        let waits = Waits::of(&job);
+        let hangs = stuck::examine(&waits);
+        // Whoever holds the job up now would pass for a straggler too.
+        if hangs.is_empty() {
+            remarks.extend(pace::straggler(&job));
+        }
+        remarks.extend(hangs.into_iter().chain(slow::examine(&job)).chain(pace::slow_links(&job)));
+        remarks.extend(
+            [differences::examine(&job), unseen::members(&job), stacks::obstacles(&job)]
+                .into_iter()
+                .flatten(),
+        );
+        picture.extend(picture::draw(&waits));
+        places.extend(stacks::group(&job, frames));
+    }
+    if processes == 0 && remarks.is_empty() {
+        remarks.push(
+            Remark::new(Kind::NotSampled, "there is no job here to look at".into(), [])
+                .remedy(unseen::LOOK_FURTHER),
+        );
+    }
+    remarks.sort_by_key(|remark| remark.kind);
+    let complete = !remarks.iter().any(|remark| remark.kind.is_unseen());
+    let (findings, notes) = remarks.into_iter().partition(Remark::is_finding);
+    Report { format: 1, processes, complete, findings, notes, waits: picture, stacks: places }
 }

@@ -18,6 +18,10 @@ pub enum Kind {
     WrongTag,
     WrongSource,
     NotProgressing,
+    WindowLock,
+    SkippedCollective,
+    MismatchedCollective,
+    DifferingRoots,
     Deadlock,
     GrowingQueue,
     LocalTcp,
@@ -25,12 +29,32 @@ pub enum Kind {
     ThrashingCache,
     // From here on they are notes.
     Pausing,
+    Busy,
+    Straggler,
+    SlowLink,
+    OverBudget,
+    // From here on they tell what could not be seen.
+    HostMissing,
     NotSampled,
+    OnUcx,
+    Bypassed,
+    // And from here on, they are about the job's circumstances.
+    NoStacks,
+    Differing,
     CmaRefused,
     LowMemlock,
     Oversubscribed,
-    OnUcx,
-    Bypassed,
+}
+
+impl Kind {
+    /// True for a note that says what holds the job back.
+    pub fn names_a_cause(self) -> bool {
+        (Kind::Pausing..Kind::HostMissing).contains(&self)
+    }
+
+    pub fn is_unseen(self) -> bool {
+        (Kind::HostMissing..Kind::NoStacks).contains(&self)
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -73,13 +97,18 @@ impl Remark {
 
 impl fmt::Display for Remark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}.", if self.is_finding() { "Finding" } else { "Note" }, plain(&self.summary))?;
+        let label = match (self.is_finding(), self.kind.is_unseen()) {
+            (true, _) => "Finding",
+            (_, true) => "Unseen",
+            _ => "Note",
+        };
+        writeln!(f, "{label}: {}.", plain(&self.summary))?;
         for detail in self.details.iter().take(DETAILS_SHOWN) {
             writeln!(f, "  - {}", plain(detail))?;
         }
         if self.details.len() > DETAILS_SHOWN {
             writeln!(f, "  - and {} more, which --json lists", self.details.len() - DETAILS_SHOWN)?;
         }
-        self.remedy.iter().try_for_each(|remedy| writeln!(f, "  {remedy}"))
+        self.remedy.iter().try_for_each(|remedy| writeln!(f, "  {}", plain(remedy)))
     }
 }

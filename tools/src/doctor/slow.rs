@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::Identity;
 use rucx_ucs::tree::snapshot::{Endpoint, Snapshot};
+use rucx_ucs::tree::tags;
 
 use super::job::Job;
 use super::remark::{Kind, Remark};
-use super::tags;
 use crate::snapshot::words;
 
 /// An unexpected queue that is shorter, or grows by less between samples, is ordinary.
@@ -16,6 +16,9 @@ const LONG_QUEUE: u64 = 1000;
 const GROWTH: u64 = 100;
 /// A cache that misses less often between samples costs too little to mention.
 const MANY_MISSES: u64 = 100;
+/// A sender that is refused room for less time is only being paced.
+const STALLED: Seconds = Seconds(1.0);
+const BUDGET: &str = "UCX_UNEXPECTED_BUDGET";
 const AMPLE_MEMLOCK: u64 = 64 << 20;
 
 pub fn examine(job: &Job) -> Vec<Remark> {
@@ -24,6 +27,7 @@ pub fn examine(job: &Job) -> Vec<Remark> {
         remarks.extend(growing_queues(before, now));
         remarks.extend(thrashing_caches(before, now));
     }
+    remarks.extend(over_budget(job));
     remarks.extend(local_tcp(job));
     remarks.extend(rdma_unused(job));
     remarks.extend(cma_refused(job));
@@ -57,6 +61,36 @@ fn growing_queues(before: &Snapshot, now: &Snapshot) -> impl Iterator<Item = Rem
                 "Receive these messages sooner, or pace the sender with an occasional synchronous send.",
             ),
         )
+    })
+}
+
+fn over_budget(job: &Job) -> Option<Remark> {
+    let (mut senders, mut receivers) = (Vec::new(), BTreeSet::new());
+    for snapshot in job.snapshots() {
+        let pending = snapshot.workers.iter().flat_map(|worker| &worker.pending.oldest);
+        for entry in pending.filter(|entry| entry.stage == "awaiting-credit" && entry.age >= STALLED) {
+            senders.push(&snapshot.process);
+            receivers.extend(entry.peer.as_ref().and_then(|peer| job.find(peer)));
+        }
+    }
+    let receivers = Vec::from_iter(receivers);
+    let details = receivers.iter().filter_map(|id| {
+        let now = job[*id].now?;
+        let count: u64 = now.workers.iter().map(|worker| worker.unexpected.count).sum();
+        let budget = &now.config.iter().find(|setting| setting.name == BUDGET)?.value;
+        Some(format!(
+            "{} holds {count} messages that it has not received, with {BUDGET}={budget}",
+            now.process
+        ))
+    });
+    let summary = format!(
+        "{} cannot send, since {BUDGET} is spent at {}",
+        words::names(senders),
+        job.names(&receivers)
+    );
+    let remedy = format!("Post the receives sooner, or raise {BUDGET} there.");
+    (!receivers.is_empty()).then(|| {
+        Remark::new(Kind::OverBudget, summary, job.processes(&receivers)).details(details).remedy(remedy)
     })
 }
 

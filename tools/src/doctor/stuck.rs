@@ -2,27 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rucx_ucs::cost::Seconds;
 use rucx_ucs::tree::snapshot::{Entry, State};
+use rucx_ucs::tree::tags;
 
+use super::collectives;
+use super::doing::{Doing, Party};
 use super::job::{Condition, Job, MemberId};
 use super::remark::{Kind, Remark};
-use super::tags;
 use super::waits::{Wait, Waits};
 use crate::snapshot::words;
 
-pub fn examine(job: &Job) -> Vec<Remark> {
-    let waits = Waits::of(job);
+/// A rank that computes while others wait for it is named after the first time, and is a finding after the second.
+const BUSY: Seconds = Seconds(3.0);
+const TOO_BUSY: Seconds = Seconds(600.0);
+const PIDS_SHOWN: usize = 16;
+
+pub fn examine(waits: &Waits) -> Vec<Remark> {
+    let job = waits.job;
     let mut remarks = lost_peers(job);
-    remarks.extend(frozen(job, &waits));
+    remarks.extend(frozen(job, waits));
 
     let (stuck, mut mismatched) = (waits.stuck(|id| job[id].is_gone()), BTreeSet::new());
+    let awaited: BTreeSet<_> = waits.all().filter_map(Wait::named).collect();
     // Whoever also waits for a rank that has gone may be in a cycle only of receives posted ahead.
-    let own_cycles = cycles(
-        job,
-        &waits,
-        waits.stuck(|id| job[id].is_gone() && waits.all().all(|wait| wait.named() != Some(id))),
-        Traffic::Own,
-    );
+    let own_cycles =
+        cycles(waits, &waits.stuck(|id| job[id].is_gone() && !awaited.contains(&id)), Traffic::Own);
     // Messages from others pile up behind any fault, so the source is suspected only if nothing else is wrong.
     let is_lost = |id: MemberId| {
         job[id].is_gone() && (job[id].condition == Condition::Ended || !job[id].is_finishing())
@@ -38,23 +43,34 @@ pub fn examine(job: &Job) -> Vec<Remark> {
         }
     }
 
+    // Ranks that have gone ahead into a barrier are victims, so the program's own messages come first.
+    let (mut in_collectives, mut explained) = (Vec::new(), BTreeSet::new());
+    if own_cycles.is_empty() && mismatched.is_empty() {
+        match collectives::locked_out(waits) {
+            Some(remark) => return remarks.into_iter().chain([remark]).collect(),
+            None => (in_collectives, explained) = collectives::examine(waits),
+        }
+    }
+
     let inert = |id: MemberId| matches!(job[id].condition, Condition::Idle(_) | Condition::Ended);
     // A rank that has gone ahead into MPI_Finalize is not to blame for a mismatch.
-    let suspect = |id: &MemberId| inert(*id) && (mismatched.is_empty() || !job[*id].is_finishing());
+    let suspect = |id: &MemberId| {
+        inert(*id) && !explained.contains(id) && (mismatched.is_empty() || !job[*id].is_finishing())
+    };
     let (held_up, mut by_absentee) = (waits.stuck(inert), BTreeMap::<MemberId, Vec<&Wait>>::new());
     for wait in waits.all().filter(|wait| held_up.contains(&wait.waiter)) {
         if let Some(absentee) = wait.named().filter(suspect) {
             by_absentee.entry(absentee).or_default().push(wait);
         }
     }
-    remarks.extend(by_absentee.iter().map(|(absentee, waits)| absent(job, *absentee, waits)));
+    remarks.extend(by_absentee.iter().map(|(absentee, held)| absent(waits, *absentee, held)));
+    remarks.extend(busy(waits));
 
-    // Ranks that have gone ahead into a barrier are victims, so the program's own messages come first.
-    if !own_cycles.is_empty() {
-        remarks.extend(own_cycles);
+    if !own_cycles.is_empty() || !in_collectives.is_empty() {
+        remarks.extend(own_cycles.into_iter().chain(in_collectives));
     } else if mismatched.is_empty() {
         let stuck = waits.stuck(|id| job[id].is_gone() && !by_absentee.contains_key(&id));
-        remarks.extend(deadlocks(job, &waits, stuck));
+        remarks.extend(deadlocks(waits, &stuck));
     }
     remarks
 }
@@ -98,20 +114,16 @@ fn frozen(job: &Job, waits: &Waits) -> Vec<Remark> {
         };
         let pids: Vec<_> = processes().map(|process| process.pid.0.to_string()).collect();
         let remedy = match (condition, processes().all(|process| process.host == frozen[0].process.host)) {
-            (Condition::Stopped, true) => {
+            (Condition::Stopped, true) if pids.len() <= PIDS_SHOWN => {
                 format!("Continue it in its debugger, or with kill -CONT {}.", pids.join(" "))
             }
-            (Condition::Stopped, false) => "Continue each in its debugger, or with kill -CONT.".into(),
+            (Condition::Stopped, _) => "Continue each in its debugger, or with kill -CONT.".into(),
             _ => "Check whether its cgroup is frozen, its host is swapping, or it is out of descriptors."
                 .into(),
         };
         let held_up =
             waits.all().filter(|wait| wait.named().is_some_and(|id| job[id].condition == condition));
-        remarks.push(
-            Remark::new(kind, summary, processes())
-                .details(held_up.map(|wait| wait.describe(job)))
-                .remedy(remedy),
-        );
+        remarks.push(Remark::new(kind, summary, processes()).details(waits.describe(held_up)).remedy(remedy));
     }
     remarks
 }
@@ -123,7 +135,7 @@ fn mismatch(job: &Job, wait: &Wait) -> Option<Remark> {
     }
     let difference = |message: &Entry| match (wait.envelope(), tags::decode(wait.mpi, message)) {
         (Some(wanted), Some(got))
-            if wanted.communicator == got.communicator && !wanted.collective && !got.collective =>
+            if wanted.communicator == got.communicator && wanted.collective.or(got.collective).is_none() =>
         {
             let same_source = wanted.source.is_none() || wanted.source == got.source;
             match (same_source, wanted.tag.is_none() || wanted.tag == got.tag) {
@@ -158,19 +170,24 @@ fn mismatch(job: &Job, wait: &Wait) -> Option<Remark> {
     )
 }
 
-fn absent(job: &Job, absentee: MemberId, waits: &[&Wait]) -> Remark {
+fn absent(waits: &Waits, absentee: MemberId, held: &[&Wait]) -> Remark {
+    let job = waits.job;
     let process = job[absentee].process;
     let remark = match job[absentee].condition {
+        _ if Doing::of(waits, absentee).0 == Doing::Call("MPI_Finalize") => Remark::new(
+            Kind::NotProgressing,
+            format!("{process} is in MPI_Finalize, and others still wait for it"),
+            [process],
+        )
+        .remedy("It has skipped a send or a receive that they expect. Look for a branch or an early return."),
         Condition::Idle(away) => {
             let kind = if job[absentee].is_gone() { Kind::NotProgressing } else { Kind::Pausing };
             let summary = format!(
                 "{process} is asleep outside the library, which it last called {} ago",
                 words::time(away)
             );
-            Remark::new(kind, summary, [process]).remedy(format!(
-                "See what holds it (a lock, a file, input, or an early MPI_Finalize): gdb -p {} -batch -ex bt.",
-                process.pid.0
-            ))
+            Remark::new(kind, summary, [process])
+                .remedy("See from its stack what holds it, such as a lock, a file or input.")
         }
         _ => Remark::new(
             Kind::DeadPeer,
@@ -179,7 +196,38 @@ fn absent(job: &Job, absentee: MemberId, waits: &[&Wait]) -> Remark {
         )
         .remedy("Look at that process's output: it failed, or it left before sending all that is expected."),
     };
-    remark.details(waits.iter().map(|wait| wait.describe(job)))
+    remark.details(waits.describe(held.iter().copied()))
+}
+
+/// Ranks that run their own code while others can do nothing without them. A long step looks the same as an endless one.
+fn busy(waits: &Waits) -> Option<Remark> {
+    let job = waits.job;
+    let is_busy =
+        |id: MemberId| job[id].condition == Condition::Computing && job[id].away_for() >= Some(BUSY);
+    let held_up = waits.stuck(|id| job[id].condition == Condition::Computing);
+    let is_long =
+        |wait: &&Wait| held_up.contains(&wait.waiter) && wait.entry.age >= BUSY && !wait.is_guessed();
+    let direct: Vec<_> =
+        waits.all().filter(is_long).filter(|wait| wait.named().is_some_and(is_busy)).collect();
+    let party =
+        Party::among(waits, direct.iter().filter_map(|wait| wait.named()).collect::<BTreeSet<_>>()).pop()?;
+    let is_too_long = party.time >= Some(TOO_BUSY) && direct.iter().any(|wait| wait.entry.age >= TOO_BUSY);
+    let held_up = Vec::from_iter(held_up);
+    let summary = format!(
+        "{}, and {} {}",
+        party.sentence(waits),
+        words::agree(party.members.len(), "holds up", "hold up"),
+        job.names(&held_up)
+    );
+    Some(
+        Remark::new(
+            if is_too_long { Kind::NotProgressing } else { Kind::Busy },
+            summary,
+            job.processes(&party.members),
+        )
+        .details(waits.describe(direct))
+        .remedy("If no step should take so long, look for an endless loop where the stack points."),
+    )
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -189,23 +237,18 @@ enum Traffic {
     All,
 }
 
-fn cycles(job: &Job, waits: &Waits, mut stuck: BTreeSet<MemberId>, traffic: Traffic) -> Vec<Remark> {
-    let mut remarks = Vec::new();
-    for start in stuck.clone() {
-        let usable = |wait: &Wait| {
-            stuck.contains(&wait.waiter)
-                && (traffic == Traffic::All || !wait.envelope().is_some_and(|envelope| envelope.collective))
-        };
-        if let Some(cycle) = waits.cycle(start, usable) {
-            cycle.iter().for_each(|wait| _ = stuck.remove(&wait.waiter));
-            remarks.push(cycle_of(job, &cycle));
-        }
-    }
-    remarks
+fn is_collective(wait: &Wait) -> bool {
+    wait.envelope().is_some_and(|envelope| envelope.collective.is_some())
 }
 
-fn deadlocks(job: &Job, waits: &Waits, stuck: BTreeSet<MemberId>) -> Vec<Remark> {
-    let mut remarks = cycles(job, waits, stuck.clone(), Traffic::All);
+fn cycles(waits: &Waits, stuck: &BTreeSet<MemberId>, traffic: Traffic) -> Vec<Remark> {
+    let usable =
+        |wait: &Wait| stuck.contains(&wait.waiter) && (traffic == Traffic::All || !is_collective(wait));
+    waits.cycles(usable).iter().map(|cycle| cycle_of(waits, cycle)).collect()
+}
+
+fn deadlocks(waits: &Waits, stuck: &BTreeSet<MemberId>) -> Vec<Remark> {
+    let (job, mut remarks) = (waits.job, cycles(waits, stuck, Traffic::All));
     if !remarks.is_empty() {
         return remarks;
     }
@@ -216,15 +259,13 @@ fn deadlocks(job: &Job, waits: &Waits, stuck: BTreeSet<MemberId>) -> Vec<Remark>
         let everyone = job.members().map(|(_, member)| member.process);
         let remark =
             Remark::new(Kind::Deadlock, "every rank is waiting, and none is sending".into(), everyone);
-        remarks.push(
-            remark.details(waits.all().map(|wait| wait.describe(job))).remedy("One of them must send first."),
-        );
+        remarks.push(remark.details(waits.describe(waits.all())).remedy("One of them must send first."));
     }
     remarks
 }
 
-fn cycle_of(job: &Job, cycle: &[Wait]) -> Remark {
-    let processes = || cycle.iter().map(|wait| job[wait.waiter].process);
+fn cycle_of(waits: &Waits, cycle: &[Wait]) -> Remark {
+    let processes = || cycle.iter().map(|wait| waits.job[wait.waiter].process);
     let names = words::names(processes());
     let (summary, remedy) = if cycle.len() == 1 {
         (
@@ -236,7 +277,7 @@ fn cycle_of(job: &Job, cycle: &[Wait]) -> Remark {
             format!("{names} wait on one another in a cycle: all are sending, and none is receiving"),
             "A large or synchronous send ends only when it is received. Post the receives first, or use MPI_Sendrecv.",
         )
-    } else if cycle.iter().any(|wait| wait.envelope().is_some_and(|envelope| envelope.collective)) {
+    } else if cycle.iter().any(is_collective) {
         (
             format!("{names} wait on one another in a cycle"),
             "Check that all ranks enter the same collectives in the same order, and that every receive has a send.",
@@ -247,7 +288,5 @@ fn cycle_of(job: &Job, cycle: &[Wait]) -> Remark {
             "Let one of them send first, or use MPI_Sendrecv or MPI_Irecv.",
         )
     };
-    Remark::new(Kind::Deadlock, summary, processes())
-        .details(cycle.iter().map(|wait| wait.describe(job)))
-        .remedy(remedy)
+    Remark::new(Kind::Deadlock, summary, processes()).details(waits.describe(cycle)).remedy(remedy)
 }

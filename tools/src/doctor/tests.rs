@@ -7,6 +7,7 @@ use rucx_ucs::tree::snapshot::{
 };
 
 use super::*;
+use crate::snapshot::{Record, Silence};
 
 const WORLD: u64 = 0;
 const WORLD_COLLECTIVE: u64 = 1;
@@ -109,7 +110,11 @@ fn records(job: impl IntoIterator<Item = Samples>) -> Vec<Record> {
 }
 
 fn report(job: impl IntoIterator<Item = Samples>) -> Report {
-    diagnose(&records(job), &[])
+    judge(records(job))
+}
+
+fn judge(records: Vec<Record>) -> Report {
+    diagnose(&Evidence { records, gaps: Vec::new() }, Frames::Own)
 }
 
 fn blamed(remarks: &[Remark]) -> Vec<(Kind, Vec<u32>)> {
@@ -131,7 +136,7 @@ fn a_cycle_is_found_whatever_the_other_ranks_do() {
     ];
     assert_eq!(findings(job), [(Kind::Deadlock, vec![1, 2])]);
     let skipped_barrier = [waiting(0).receiving(WORLD_COLLECTIVE, 1, 1), waiting(1).receiving(WORLD, 0, 5)];
-    assert_eq!(findings(skipped_barrier), [(Kind::Deadlock, vec![0, 1])]);
+    assert_eq!(findings(skipped_barrier), [(Kind::SkippedCollective, vec![1])]);
     assert_eq!(findings([waiting(0).receiving(WORLD, 0, 1)]), [(Kind::Deadlock, vec![0])]);
     assert_eq!(
         findings([0, 1].map(|number| waiting(number).receiving_from_anyone())),
@@ -142,7 +147,7 @@ fn a_cycle_is_found_whatever_the_other_ranks_do() {
 #[test]
 fn being_stuck_needs_two_samples_and_no_movement() {
     let cycle = || [waiting(0).sending(1), waiting(1).sending(0)];
-    let once = diagnose(&records(cycle()).into_iter().step_by(2).collect::<Vec<_>>(), &[]);
+    let once = judge(records(cycle()).into_iter().step_by(2).collect());
     assert_eq!((blamed(&once.findings), blamed(&once.notes)), (vec![], vec![(Kind::NotSampled, vec![0, 1])]));
     assert_eq!(findings(cycle().map(|samples| samples.then(|now| now.workers[0].activity = 1))), []);
 }
@@ -242,7 +247,7 @@ fn an_awaited_rank_is_blamed_only_if_it_cannot_be_working() {
     ] {
         let mut job = records([waiting(0).receiving(WORLD, 1, 1)]);
         job.extend([0.0, 1.0].map(|time| Record::silent(rank(1), JobId(0), Seconds(time), silence.clone())));
-        assert_eq!(blamed(&diagnose(&job, &[]).findings), [(kind, vec![1])]);
+        assert_eq!(blamed(&judge(job).findings), [(kind, vec![1])]);
     }
 }
 
@@ -265,8 +270,11 @@ fn jobs_with_equal_ranks_are_kept_apart() {
     let both = records(
         [0, 1].map(|number| waiting(number).receiving(WORLD, 1 - number, 1)).into_iter().chain(other),
     );
-    assert_eq!(diagnose(&both, &[]).findings[0].processes, [rank(0), rank(1)]);
-    assert!(diagnose(&both, &[both[4].process().clone()]).findings.is_empty());
+    assert_eq!(judge(both.clone()).findings[0].processes, [rank(0), rank(1)]);
+    let (chosen, mut evidence) = (both[4].process().clone(), Evidence { records: both, gaps: Vec::new() });
+    keep_jobs(&[chosen], &mut evidence);
+    let healthy = judge(evidence.records);
+    assert!(healthy.findings.is_empty() && healthy.processes == 2);
 }
 
 #[test]

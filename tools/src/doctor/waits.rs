@@ -5,12 +5,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use petgraph::graph::{DiGraph, NodeIndex};
+use rucx_ucs::cost::Seconds;
 use rucx_ucs::tree::plain;
-use rucx_ucs::tree::snapshot::{Entry, Mpi, Snapshot, Worker};
+use rucx_ucs::tree::snapshot::{Communicator, Entry, Mpi, Snapshot, Worker};
+use rucx_ucs::tree::tags::{self, Collective, Envelope};
 
 use super::job::{Condition, Job, MemberId};
-use super::tags::{self, Communicator, Envelope};
 use crate::snapshot::words;
+
+/// More operations than this are told by kind, and not one by one.
+const TOLD_APART: usize = 8;
 
 /// An operation that another process must end.
 #[derive(Clone, Copy)]
@@ -42,6 +47,15 @@ impl Wait<'_> {
         tags::decode(self.mpi, self.entry)
     }
 
+    pub fn is_guessed(&self) -> bool {
+        matches!(self.awaited, Awaited::Guessed(_))
+    }
+
+    /// Its name, if this is a part of a collective that the waiter cannot leave before it has ended.
+    pub fn blocking_collective(&self) -> Option<&'static str> {
+        if let Collective::Blocking(name) = self.envelope()?.collective? { Some(name) } else { None }
+    }
+
     pub fn is_posted_receive(&self) -> bool {
         self.entry.mask.is_some()
     }
@@ -53,12 +67,7 @@ impl Wait<'_> {
             Awaited::Guessed(member) => format!("{}, at a guess", words::name(job[member].process)),
             Awaited::Anyone => "anyone".into(),
         };
-        let size = words::bytes(self.entry.size);
-        let action = match self.entry.operation.as_str() {
-            "receive" => format!("to receive {size} from"),
-            "send" => format!("to send {size} to"),
-            operation => format!("for its {} of {size} with", plain(operation)),
-        };
+        let action = self.action();
         let tag = tags::describe(self.mpi, self.entry).map(|tag| format!(" ({tag})")).unwrap_or_default();
         format!(
             "{} has waited {} {action} {other}{tag}",
@@ -66,11 +75,29 @@ impl Wait<'_> {
             words::time(self.entry.age)
         )
     }
+
+    fn action(&self) -> String {
+        let size = words::bytes(self.entry.size);
+        match self.entry.operation.as_str() {
+            "receive" => format!("to receive {size} from"),
+            "send" => format!("to send {size} to"),
+            operation => format!("for its {} of {size} with", plain(operation)),
+        }
+    }
+}
+
+/// Sets of members in which each waits, in the end, for each.
+pub struct Knots(Vec<usize>);
+
+impl Knots {
+    pub fn are_tied(&self, a: MemberId, b: MemberId) -> bool {
+        self.0[a.index()] == self.0[b.index()]
+    }
 }
 
 /// The operations of each member that is waiting.
 pub struct Waits<'a> {
-    job: &'a Job<'a>,
+    pub job: &'a Job<'a>,
     by_waiter: BTreeMap<MemberId, Vec<Wait<'a>>>,
 }
 
@@ -84,6 +111,60 @@ impl<'a> Waits<'a> {
 
     pub fn all(&self) -> impl Iterator<Item = &Wait<'a>> {
         self.by_waiter.values().flatten()
+    }
+
+    pub fn of_member(&self, id: MemberId) -> &[Wait<'a>] {
+        self.by_waiter.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    /// A line for each of a few operations, or for each kind among many.
+    pub fn describe<'b>(&self, waits: impl IntoIterator<Item = &'b Wait<'b>>) -> Vec<String> {
+        let waits: Vec<_> = waits.into_iter().collect();
+        if waits.len() <= TOLD_APART {
+            return waits.iter().map(|wait| wait.describe(self.job)).collect();
+        }
+        let mut kinds = BTreeMap::<_, Vec<&Wait>>::new();
+        for wait in waits {
+            let tag = wait.envelope().map(|envelope| format!(" ({})", Envelope { source: None, ..envelope }));
+            kinds.entry((wait.action(), tag.unwrap_or_default())).or_default().push(wait);
+        }
+        let mut kinds = Vec::from_iter(kinds);
+        kinds.sort_by_key(|(_, alike)| usize::MAX - alike.len());
+        let lines = kinds.into_iter().map(|((action, tag), alike)| {
+            let waiters = Vec::from_iter(alike.iter().map(|wait| wait.waiter).collect::<BTreeSet<_>>());
+            let awaited: Vec<_> = alike.iter().filter_map(|wait| wait.named()).collect();
+            let others = if awaited.is_empty() { "anyone".into() } else { self.job.names(&awaited) };
+            let time = alike.iter().map(|wait| wait.entry.age.0).fold(f64::INFINITY, f64::min);
+            let (names, have) = (self.job.names(&waiters), words::agree(waiters.len(), "has", "have"));
+            format!("{names} {have} waited {} {action} {others}{tag}", words::time(Seconds(time)))
+        });
+        lines.collect()
+    }
+
+    /// The knots that the waits form which `usable` accepts.
+    pub fn knots(&self, usable: impl Fn(&Wait) -> bool) -> Knots {
+        let (mut graph, count) = (DiGraph::<(), ()>::new(), self.job.ids().count());
+        (0..count).for_each(|_| _ = graph.add_node(()));
+        let node = |id: MemberId| NodeIndex::new(id.index());
+        let edges = self
+            .all()
+            .filter(|wait| usable(wait))
+            .filter_map(|wait| Some((node(wait.waiter), node(wait.named()?))));
+        graph.extend_with_edges(edges);
+        let mut knots = vec![0; count];
+        for (number, knot) in petgraph::algo::kosaraju_scc(&graph).into_iter().enumerate() {
+            knot.into_iter().for_each(|node| knots[node.index()] = number);
+        }
+        Knots(knots)
+    }
+
+    /// One cycle from each knot of the waits that `usable` accepts.
+    pub fn cycles(&self, usable: impl Fn(&Wait) -> bool) -> Vec<Vec<Wait<'a>>> {
+        let (knots, mut tried) = (self.knots(&usable), BTreeSet::new());
+        let is_inside =
+            |wait: &Wait| usable(wait) && wait.named().is_some_and(|id| knots.are_tied(wait.waiter, id));
+        let starts = self.by_waiter.keys().filter(|id| tried.insert(knots.0[id.index()]));
+        starts.filter_map(|start| self.cycle(*start, is_inside)).collect()
     }
 
     /// The waiting members that can never go on, supposing that those for which `halted` holds never do.
@@ -107,7 +188,7 @@ impl<'a> Waits<'a> {
     }
 
     /// A shortest cycle through `start` of the waits that `usable` accepts.
-    pub fn cycle(&self, start: MemberId, usable: impl Fn(&Wait) -> bool) -> Option<Vec<Wait<'a>>> {
+    fn cycle(&self, start: MemberId, usable: impl Fn(&Wait) -> bool) -> Option<Vec<Wait<'a>>> {
         let (mut reached_by, mut frontier) = (BTreeMap::new(), VecDeque::from([start]));
         while !reached_by.contains_key(&start) {
             let waits = self.by_waiter.get(&frontier.pop_front()?).into_iter().flatten();
@@ -144,7 +225,7 @@ fn operations<'a>(job: &Job, waiter: MemberId, snapshot: &'a Snapshot) -> Vec<Wa
         for entry in worker.pending.oldest.iter().chain(&worker.posted.oldest) {
             let awaited = match &entry.peer {
                 Some(peer) => job.find(peer).map(Awaited::Known),
-                None => sender(job, snapshot.mpi, worker, entry),
+                None => sender(job, waiter, snapshot.mpi, worker, entry),
             };
             waits.push(Wait {
                 waiter,
@@ -159,9 +240,18 @@ fn operations<'a>(job: &Job, waiter: MemberId, snapshot: &'a Snapshot) -> Vec<Wa
 }
 
 /// Who a posted receive is for.
-fn sender(job: &Job, mpi: Option<Mpi>, worker: &Worker, receive: &Entry) -> Option<Awaited> {
+fn sender(
+    job: &Job,
+    waiter: MemberId,
+    mpi: Option<Mpi>,
+    worker: &Worker,
+    receive: &Entry,
+) -> Option<Awaited> {
     let wanted = tags::decode(mpi, receive)?;
     let source = wanted.source?;
+    if let Some(members) = job[waiter].members_of(wanted.communicator) {
+        return job.with_rank(members.get(source)?).map(Awaited::Known);
+    }
     // A message that came over an endpoint shows who has that rank in that communicator.
     let same_sender = |message: &&Entry| {
         tags::decode(mpi, message)

@@ -13,7 +13,11 @@ use rucx_ucs::tree::snapshot::State;
 use rucx_ucs::tree::{self, Client, Listing};
 use rucx_ucs::{Result, Status};
 
-use super::{Record, Silence};
+use super::bypass;
+use super::evidence::Evidence;
+use super::record::{Record, Silence};
+use super::selection::Selection;
+use crate::inspect::{Inspector, Trace};
 
 /// Which processes a survey can see.
 pub const SCOPE: &str = "of this user in this network namespace";
@@ -40,23 +44,90 @@ impl FromStr for Interval {
     }
 }
 
+/// How much a sample holds. The names are the requests to an agent.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Depth {
+    /// What the processes say of themselves.
+    Counters,
+    /// That, and the processes whose messages do not go through rucx.
+    Bypasses,
+    /// What they say, and their stacks.
+    Stacks,
+}
+
 /// Keeps its connections from one sample to the next.
 #[derive(Default)]
 pub struct Survey {
     clients: BTreeMap<Listing, Client>,
     /// Every process met, by the pid that we see.
     met: BTreeMap<Pid, Identity>,
+    selection: Selection,
+    /// Set once it keeps to the processes that it has.
+    is_closed: bool,
+    inspector: Inspector,
 }
 
 impl Survey {
+    pub fn of(selection: Selection) -> Survey {
+        Survey { selection, ..Survey::default() }
+    }
+
+    pub fn take(&mut self, depth: Depth) -> Result<Evidence> {
+        let mut evidence = Evidence { records: self.sample()?, gaps: Vec::new() };
+        match depth {
+            Depth::Counters => {}
+            Depth::Bypasses => {
+                evidence.gaps =
+                    self.selection.pids().into_iter().filter_map(bypass::gaps).flatten().collect();
+            }
+            Depth::Stacks => {
+                let traces = self.trace(&evidence.records);
+                evidence.records = self.sample()?;
+                Survey::attach(&traces, &mut evidence.records);
+            }
+        }
+        Ok(evidence)
+    }
+
+    /// Leaves all other processes alone from now on.
+    pub fn keep_to(&mut self, records: &[Record]) {
+        let kept: BTreeSet<_> = records.iter().map(|record| (record.process().pid, record.job())).collect();
+        self.clients.retain(|listing, _| kept.contains(&(listing.pid, listing.job)));
+        self.is_closed = true;
+    }
+
+    /// Traces the live processes, of which `records` are the latest sample.
+    pub fn trace(&mut self, records: &[Record]) -> Vec<(Identity, Trace)> {
+        let subjects = self.clients.iter().filter_map(|(listing, client)| {
+            let record =
+                records.iter().find(|it| (it.process().pid, it.job()) == (listing.pid, listing.job))?;
+            Some((record.process().clone(), (client.pid(), record.snapshot())))
+        });
+        let (processes, subjects): (Vec<_>, Vec<_>) = subjects.unzip();
+        processes.into_iter().zip(self.inspector.trace(&subjects)).collect()
+    }
+
+    pub fn attach(traces: &[(Identity, Trace)], records: &mut [Record]) {
+        for record in records.iter_mut().filter(|record| record.silence() != Some(&Silence::Ended)) {
+            if let Some((_, trace)) = traces.iter().find(|(process, _)| process == record.process()) {
+                record.attach(trace.resolve());
+            }
+        }
+    }
+
     /// A record of each process, and of each local peer that has ended.
-    pub fn sample(&mut self) -> Result<Vec<Record>> {
+    fn sample(&mut self) -> Result<Vec<Record>> {
         let mut records = Vec::new();
-        for listing in tree::discover()? {
-            if self.clients.contains_key(&listing) {
+        let selected = (!matches!(self.selection, Selection::All)).then(|| self.selection.pids());
+        let is_selected = |pid| selected.as_ref().is_none_or(|pids| pids.contains(&pid));
+        for listing in if self.is_closed { Vec::new() } else { tree::discover()? } {
+            // Each rank may have a watchdog, and all of those must not call on all ranks.
+            let is_stranger = matches!(self.selection, Selection::Family(_)) && !is_selected(listing.pid);
+            if is_stranger || self.clients.contains_key(&listing) {
                 continue;
             }
             match Client::connect(listing) {
+                Ok(client) if !is_selected(client.pid()) => {}
                 Ok(client) => {
                     self.met.insert(client.pid(), listing.identity());
                     self.clients.insert(listing, client);
@@ -78,15 +149,6 @@ impl Survey {
         self.clients.retain(|_, _| ended.next() != Some(true));
         records.extend(answers);
         records.extend(self.ended_peers(&records));
-        Ok(records)
-    }
-
-    pub fn sample_twice(&mut self, interval: Interval) -> Result<Vec<Record>> {
-        let mut records = self.sample()?;
-        if !records.is_empty() {
-            thread::sleep(interval.0);
-            records.extend(self.sample()?);
-        }
         Ok(records)
     }
 

@@ -13,10 +13,10 @@ use ratatui::widgets::TableState;
 use rucx_ucs::{Error, Result};
 
 use crate::output;
-use crate::snapshot::{Interval, Survey};
+use crate::snapshot::{Depth, Evidence, Interval, Reach, Source};
 use rates::Rates;
 
-/// Watch ranks, rates, queues and who talks to whom
+/// Watch ranks, rates, waiting, queues and who talks to whom
 ///
 /// The arrow keys choose a process and q quits. Without a terminal it prints one screen and ends.
 #[derive(clap::Args)]
@@ -27,29 +27,32 @@ pub struct Args {
     /// Print one screen as text, and end
     #[arg(long)]
     once: bool,
+    #[command(flatten)]
+    reach: Reach,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut survey = Survey::default();
+    let mut source = args.reach.open()?;
     if args.once || !io::stdout().is_terminal() {
-        let before = survey.sample()?;
+        let before = source.take(Depth::Counters)?;
         std::thread::sleep(args.interval.0);
-        output::print(view::as_text(&Rates::between(&before, &survey.sample()?)))?;
+        let now = source.take(Depth::Counters)?;
+        output::print(view::as_text(&Rates::between(&before, &now, source.scope())))?;
     } else {
         let watched = ratatui::try_init()
             .map_err(terminal_error)
-            .and_then(|mut terminal| watch(&mut terminal, survey, args.interval));
+            .and_then(|mut terminal| watch(&mut terminal, source, args.interval));
         ratatui::restore();
         watched?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn watch(terminal: &mut DefaultTerminal, mut survey: Survey, interval: Interval) -> Result<()> {
-    let (mut before, mut cursor) = (Vec::new(), TableState::new());
+fn watch(terminal: &mut DefaultTerminal, mut source: Source, interval: Interval) -> Result<()> {
+    let (mut before, mut cursor) = (Evidence::default(), TableState::new());
     loop {
-        let now = survey.sample()?;
-        let (rates, next) = (Rates::between(&before, &now), Instant::now() + interval.0);
+        let now = source.take(Depth::Counters)?;
+        let (rates, next) = (Rates::between(&before, &now, source.scope()), Instant::now() + interval.0);
         before = now;
         while let Some(left) = next.checked_duration_since(Instant::now()) {
             terminal.draw(|frame| view::draw(frame, &rates, &mut cursor)).map_err(terminal_error)?;

@@ -6,9 +6,13 @@ use rucx_ucs::identity::Identity;
 use rucx_ucs::tree::snapshot::{Snapshot, Traffic, Worker};
 
 use crate::doctor::Condition;
-use crate::snapshot::{Record, Silence};
+use crate::snapshot::{Evidence, Gap, Silence};
 
 pub struct Rates {
+    /// Which processes were looked for.
+    pub scope: String,
+    /// The hosts that gave no answer, and why.
+    pub missing: Vec<String>,
     /// By job and rank.
     pub processes: Vec<Process>,
     /// Busiest first.
@@ -21,6 +25,8 @@ pub struct Process {
     pub condition: Condition,
     /// The share of one core.
     pub cpu: f64,
+    /// The share of its time that it waited in the library.
+    pub waiting: f64,
     pub per_second: Traffic,
     /// Posted, unexpected and pending.
     pub queues: [u64; 3],
@@ -36,18 +42,33 @@ pub struct Flow {
 }
 
 impl Rates {
-    pub fn between(before: &[Record], now: &[Record]) -> Rates {
-        let mut now: Vec<_> = now.iter().filter(|record| record.silence() != Some(&Silence::Ended)).collect();
-        now.sort_by_key(|record| (record.job(), record.process().rank, record.process().pid));
-        let mut rates = Rates { processes: Vec::new(), flows: Vec::new() };
+    pub fn between(before: &Evidence, now: &Evidence, scope: String) -> Rates {
+        let missing = now.gaps.iter().filter_map(|gap| match gap {
+            Gap::Host { host, cause } => Some(format!("{host} is missing: {cause}")),
+            _ => None,
+        });
+        let mut rates = Rates { scope, missing: missing.collect(), processes: Vec::new(), flows: Vec::new() };
+        let before: HashMap<_, _> = before
+            .records
+            .iter()
+            .map(|record| ((&record.process().host, record.process().pid, record.job()), record))
+            .collect();
+        let mut now: Vec<_> =
+            now.records.iter().filter(|record| record.silence() != Some(&Silence::Ended)).collect();
+        // One job may have another id on each host, so those with ranks are then put in the order of their ranks.
+        let is_one_host = now.windows(2).all(|pair| pair[0].process().host == pair[1].process().host);
+        now.sort_by_key(|record| {
+            (is_one_host.then(|| record.job()), record.process().rank, record.process().pid)
+        });
         for record in now {
-            let earlier =
-                before.iter().find(|earlier| earlier.process() == record.process()).unwrap_or(record);
+            let key = (&record.process().host, record.process().pid, record.job());
+            let earlier = before.get(&key).copied().unwrap_or(record);
             let mut process = Process {
                 identity: record.process().clone(),
                 command: String::new(),
                 condition: Condition::between(earlier, record),
                 cpu: 0.0,
+                waiting: 0.0,
                 per_second: Traffic::default(),
                 queues: [0; 3],
             };
@@ -57,6 +78,8 @@ impl Rates {
                 let flows = flows(then, now);
                 process.command = now.command.join(" ");
                 process.cpu = per_second(then, now, now.cpu_time.0 - then.cpu_time.0);
+                process.waiting =
+                    if process.condition == Condition::Waiting { 1.0 } else { waiting(then, now) };
                 process.per_second = flows.iter().map(|flow| flow.per_second).sum();
                 process.queues =
                     [total(|w| w.posted.count), total(|w| w.unexpected.count), total(|w| w.pending.count)];
@@ -74,6 +97,16 @@ impl Rates {
 fn per_second(then: &Snapshot, now: &Snapshot, change: f64) -> f64 {
     let elapsed = now.time.0 - then.time.0;
     if elapsed > 0.0 { change.max(0.0) / elapsed } else { 0.0 }
+}
+
+/// That of the worker that waited most.
+fn waiting(then: &Snapshot, now: &Snapshot) -> f64 {
+    let waited = now.workers.iter().filter_map(|worker| {
+        let earlier =
+            then.workers.iter().find(|earlier| earlier.path == worker.path && !earlier.unavailable)?;
+        Some(worker.waiting.total.0 - earlier.waiting.total.0)
+    });
+    per_second(then, now, waited.fold(0.0, f64::max)).min(1.0)
 }
 
 fn flows(then: &Snapshot, now: &Snapshot) -> Vec<Flow> {

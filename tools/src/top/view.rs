@@ -11,21 +11,24 @@ use rucx_ucs::tree::plain;
 
 use super::rates::{Flow, Process, Rates};
 use crate::doctor::Condition;
-use crate::snapshot::{SCOPE, words};
+use crate::snapshot::words;
 
 /// A table's title and its header.
 const HEADING: u16 = 2;
-const TEXT_WIDTH: u16 = 132;
+const TEXT_WIDTH: u16 = 150;
+const MOST_MISSING: usize = 8;
 const MOST_ROWS: usize = 4096;
 
 /// A name, a width, and whether it holds a number.
 type Column = (&'static str, Constraint, bool);
 
-const PROCESSES: [Column; 10] = [
+const PROCESSES: [Column; 12] = [
     ("RANK", Length(5), true),
+    ("HOST", Length(12), false),
     ("PID", Length(7), true),
     ("STATE", Length(13), false),
     ("CPU", Length(5), true),
+    ("WAIT", Length(5), true),
     ("MSG/S", Length(9), true),
     ("SENT/S", Length(10), true),
     ("POSTED", Length(6), true),
@@ -45,11 +48,16 @@ const FLOWS: [Column; 6] = [
 
 pub fn draw(frame: &mut Frame, rates: &Rates, cursor: &mut TableState) {
     let needed = height(rates.processes.len()) + 1;
-    let room = frame.area().height;
+    let [missing, rest] = Layout::vertical([Length(missing_height(rates)), Fill(1)]).areas(frame.area());
+    frame.render_widget(
+        Text::from_iter(rates.missing.iter().map(|line| plain(line))).style(Color::Red),
+        missing,
+    );
+    let room = rest.height;
     let upper = needed.min(room.saturating_sub(height(rates.flows.len())).max(room / 2));
-    let [upper, lower] = Layout::vertical([Length(upper), Fill(1)]).areas(frame.area());
+    let [upper, lower] = Layout::vertical([Length(upper), Fill(1)]).areas(rest);
 
-    let title = format!("Processes {SCOPE}: {} ", rates.processes.len());
+    let title = format!("Processes {}: {} ", rates.scope, rates.processes.len());
     let rows = rates
         .processes
         .iter()
@@ -74,13 +82,20 @@ pub fn draw(frame: &mut Frame, rates: &Rates, cursor: &mut TableState) {
 
 /// The screen, as tall as it needs to be.
 pub fn as_text(rates: &Rates) -> String {
-    let screen = TestBackend::new(TEXT_WIDTH, height(rates.processes.len()) + 1 + height(rates.flows.len()));
+    let screen = TestBackend::new(
+        TEXT_WIDTH,
+        missing_height(rates) + height(rates.processes.len()) + 1 + height(rates.flows.len()),
+    );
     let Ok(mut terminal) = Terminal::new(screen);
     let Ok(frame) = terminal.draw(|frame| draw(frame, rates, &mut TableState::new()));
     let lines = frame.buffer.content.chunks(TEXT_WIDTH.into());
     lines
         .map(|cells| cells.iter().map(|cell| cell.symbol()).collect::<String>().trim_end().to_owned() + "\n")
         .collect()
+}
+
+fn missing_height(rates: &Rates) -> u16 {
+    rates.missing.len().min(MOST_MISSING) as u16
 }
 
 fn height(rows: usize) -> u16 {
@@ -116,13 +131,15 @@ fn state(condition: Condition) -> (&'static str, Color) {
     }
 }
 
-fn process_cells(process: &Process) -> [String; 10] {
+fn process_cells(process: &Process) -> [String; 12] {
     let [posted, unexpected, pending] = process.queues.map(|length| length.to_string());
     [
         process.identity.rank.map_or("-".into(), |rank| rank.0.to_string()),
+        process.identity.host.clone(),
         process.identity.pid.0.to_string(),
         state(process.condition).0.into(),
         format!("{:.0}%", process.cpu * 100.0),
+        format!("{:.0}%", process.waiting * 100.0),
         process.per_second.messages.to_string(),
         words::bytes(process.per_second.bytes),
         posted,
@@ -150,7 +167,7 @@ mod tests {
     use rucx_ucs::tree::snapshot::{Endpoint, Snapshot, Traffic, Worker};
 
     use super::*;
-    use crate::snapshot::Record;
+    use crate::snapshot::{Evidence, Record};
 
     fn rates() -> Rates {
         let rank = |rank| Identity { host: "node".into(), pid: Pid(70 + rank), rank: Some(Rank(rank)) };
@@ -159,11 +176,12 @@ mod tests {
             (endpoint.peer, endpoint.lanes) = (Some(rank(1)), vec!["shm/memory".into()]);
             endpoint.sent.insert("copy".into(), Traffic { messages, bytes: messages << 10 });
             (worker.activity, worker.unexpected.count, worker.endpoints) = (messages, 50, vec![endpoint]);
+            worker.waiting.total = Seconds(time / 4.0);
             let mut snapshot = Snapshot::new(rank(0), Seconds(time));
             (snapshot.command, snapshot.workers) = (vec!["app\u{1b}[2J".into()], vec![worker]);
-            [Record::Answered(Box::new(snapshot))]
+            Evidence { records: vec![Record::Answered(Box::new(snapshot))], gaps: Vec::new() }
         });
-        Rates::between(&before, &now)
+        Rates::between(&before, &now, "here".into())
     }
 
     #[test]
@@ -171,7 +189,7 @@ mod tests {
         let text = as_text(&rates());
         let lines: Vec<_> =
             text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-        assert_eq!(lines[2], "0 70 communicating 0% 200 200 KiB 0 50 0 app\\u{1b}[2J");
+        assert_eq!(lines[2], "0 node 70 communicating 0% 25% 200 200 KiB 0 50 0 app\\u{1b}[2J");
         assert_eq!(lines[6], "rank 0 (node:70) rank 1 (node:71) 200 200 KiB 500 KiB shm/memory");
     }
 

@@ -13,7 +13,7 @@ use super::context::Context;
 use super::entered::{Entered, Sleeper};
 use crate::memory::{RemoteKey, inherited};
 use crate::ops::rma;
-use crate::report::WorkerReport;
+use crate::report::{StallAlarm, WorkerReport};
 use crate::types::{Armed, ConnId, EndpointId, ThreadMode};
 use crate::wire::{self, Address};
 use crate::worker::{self, AsyncProgress, Driver, NAP, Shared, WakeupFd, sleep_on};
@@ -25,6 +25,7 @@ pub struct Worker {
     turns: Option<Box<Turns>>,
     context: Context,
     event_fd: OnceLock<WakeupFd>,
+    stall_alarm: StallAlarm,
     _async_progress: AsyncProgress,
     _report: Arc<WorkerReport>,
 }
@@ -49,6 +50,7 @@ impl Worker {
             turns,
             context: context.clone(),
             event_fd: OnceLock::new(),
+            stall_alarm: StallAlarm::after(context.0.selector.tuning.stall_warning),
             _async_progress,
             _report,
         })
@@ -102,6 +104,10 @@ impl Worker {
     #[inline(never)]
     pub fn idle(&self) -> usize {
         let taken = self.enter().with_state(|driver| {
+            if let Some(waited) = driver.idle.take_waited() {
+                driver.waiting.add(waited, &driver.state.cx);
+                self.stall_alarm.check(driver);
+            }
             let action = driver.idle.take_action();
             (action, action.naps && driver.arm_transports() && driver.state.waiting_events() == 0)
         });

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use rucx_ucs::identity::Identity;
-use rucx_ucs::tree::snapshot::{self, Rejection, State, Traffic};
+use rucx_ucs::tree::snapshot::{self, Rejection, State, Traffic, UNUSED_ENDPOINTS};
 use rucx_ucs::tree::{Dir, plain};
 
 use crate::conn::{Connection, Endpoint, endpoints};
@@ -66,8 +66,17 @@ pub(super) fn describe_all(driver: &Driver, dir: &mut Dir) {
     }
 }
 
-pub(super) fn summarize_all(driver: &Driver) -> Vec<snapshot::Endpoint> {
-    Name::all(driver).filter_map(|name| with_view(driver, name, |view| view.summarize())).collect()
+/// With the number of unused ones that it leaves out.
+pub(super) fn summarize_all(driver: &Driver) -> (Vec<snapshot::Endpoint>, u64) {
+    let (mut listed, mut unused) = (Vec::new(), 0);
+    for name in Name::all(driver) {
+        let is_unused = View::of(driver, name).is_none_or(|view| view.state == State::Unused);
+        unused += usize::from(is_unused);
+        if !is_unused || unused <= UNUSED_ENDPOINTS {
+            listed.extend(with_view(driver, name, |view| view.summarize()));
+        }
+    }
+    (listed, unused.saturating_sub(UNUSED_ENDPOINTS) as u64)
 }
 
 fn with_view<T>(driver: &Driver, name: Name, look: impl FnOnce(View<'_>) -> T) -> Option<T> {
@@ -150,6 +159,7 @@ impl<'a> View<'a> {
         (summary.name, summary.peer, summary.state) =
             (self.name.to_string(), self.identity().cloned(), self.state);
         summary.error = peer.error().map(ToString::to_string);
+        summary.received = Traffic { messages: peer.received.messages, bytes: peer.received.bytes };
         summary.lanes = peer.lanes.iter().map(ToString::to_string).collect();
         let rejected = peer.rejected.iter().cloned();
         summary.rejected = rejected.map(|r| Rejection { transport: r.transport, reason: r.reason }).collect();

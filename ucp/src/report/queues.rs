@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rucx_ucs::clock::Stamp;
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::tree::snapshot::{Bits, Entry, QUEUE_ENTRIES, Queue};
 
+use crate::conn::endpoints;
 use crate::matching::Body;
 use crate::ops::State;
 use crate::request::{Op, Request, Rma, Stage};
@@ -47,6 +49,23 @@ pub(super) fn unexpected(Driver { state, .. }: &Driver) -> Queue {
     queue
 }
 
+/// A digest of all that changes when data moves, so that the fast path needs no counter for it.
+pub(super) fn activity(driver: &Driver, queue_lengths: [u64; 3]) -> u64 {
+    let mut digest = DefaultHasher::new();
+    queue_lengths.hash(&mut digest);
+    driver.state.cx.conns.iter().for_each(|(id, conn)| {
+        (endpoints::sent_on(&driver.state.cx, id), conn.received.messages).hash(&mut digest)
+    });
+    driver.state.cx.requests.iter().map(|(_, request)| request.done).sum::<usize>().hash(&mut digest);
+    // Copies between processes, and by devices, show in no counter of ours until they end.
+    driver
+        .state
+        .is_copying()
+        .then_some((driver.state.cx.signals.progress_calls(), driver.takeovers))
+        .hash(&mut digest);
+    u64::from(digest.finish() as u32)
+}
+
 fn requests(state: &State, wanted: fn(&Request) -> bool) -> Queue {
     let (mut queue, mut oldest, now) = (Queue::default(), BinaryHeap::new(), Stamp::read());
     let all = || state.cx.requests.iter().chain(state.cx.requests.in_use());
@@ -73,7 +92,7 @@ fn requests(state: &State, wanted: fn(&Request) -> bool) -> Queue {
     queue
 }
 
-fn request_entry(state: &State, id: RequestId, request: &Request) -> Entry {
+pub(super) fn request_entry(state: &State, id: RequestId, request: &Request) -> Entry {
     let operation = match &request.op {
         Op::TagSend { .. } => "send",
         Op::TagReceive { .. } | Op::TakeIn { .. } => "receive",

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,8 +11,7 @@ use rucx_ucs::tree::snapshot::{self, Snapshot};
 use rucx_ucs::tree::{self, Dir, Published, Source, escape, plain};
 use rucx_uct::IfaceReport;
 
-use super::{endpoint, queues};
-use crate::conn::endpoints;
+use super::{endpoint, queues, waiting};
 use crate::types::ThreadMode;
 use crate::worker::{Driver, Shared};
 
@@ -132,8 +130,10 @@ fn summarize(driver: &Driver) -> snapshot::Worker {
     worker.posted = queues::posted(driver);
     worker.unexpected = queues::unexpected(driver);
     worker.pending = queues::pending(driver);
-    worker.activity =
-        activity(driver, [&worker.posted, &worker.unexpected, &worker.pending].map(|queue| queue.count));
+    worker.activity = queues::activity(
+        driver,
+        [&worker.posted, &worker.unexpected, &worker.pending].map(|queue| queue.count),
+    );
     for sent in driver.state.cx.counters.sent_by_closed.traffic() {
         worker.sent_by_closed.insert(
             sent.protocol.name().into(),
@@ -141,25 +141,12 @@ fn summarize(driver: &Driver) -> snapshot::Worker {
         );
     }
     worker.memory = memory(driver);
-    worker.endpoints = endpoint::summarize_all(driver);
+    (worker.endpoints, worker.unlisted_endpoints) = endpoint::summarize_all(driver);
+    for domain in driver.state.cx.memory.domains() {
+        worker.devices.extend(domain.devices().iter().map(|device| format!("{}/{device}", domain.name())));
+    }
+    worker.waiting = waiting::summarize(driver);
     worker
-}
-
-/// A digest of all that changes when data moves, so that the fast path needs no counter for it.
-fn activity(driver: &Driver, queue_lengths: [u64; 3]) -> u64 {
-    let mut digest = DefaultHasher::new();
-    queue_lengths.hash(&mut digest);
-    driver.state.cx.conns.iter().for_each(|(id, conn)| {
-        (endpoints::sent_on(&driver.state.cx, id), conn.received.messages).hash(&mut digest)
-    });
-    driver.state.cx.requests.iter().map(|(_, request)| request.done).sum::<usize>().hash(&mut digest);
-    // Copies between processes, and by devices, show in no counter of ours until they end.
-    driver
-        .state
-        .is_copying()
-        .then_some((driver.state.cx.signals.progress_calls(), driver.takeovers))
-        .hash(&mut digest);
-    u64::from(digest.finish() as u32)
 }
 
 fn memory(driver: &Driver) -> BTreeMap<String, u64> {

@@ -11,6 +11,7 @@ use rucx_uct::{Poller, Ready};
 
 use super::idle::Idle;
 use super::progress::{self, Inbound};
+use super::waiting::Waiting;
 use super::wakeup::Wakeup;
 use crate::conn::{Cx, Ifaces};
 use crate::context;
@@ -36,6 +37,7 @@ pub(crate) struct Driver {
     pub(super) is_unwatched: bool,
     pub last_progress: Stamp,
     pub takeovers: u64,
+    pub waiting: Box<Waiting>,
 }
 
 /// What a progress call did.
@@ -97,6 +99,7 @@ impl Driver {
             is_unwatched: false,
             last_progress: Stamp::now(),
             takeovers: 0,
+            waiting: Box::new(Waiting::new()),
         })
     }
 

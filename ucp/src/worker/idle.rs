@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::crowding::{Usage, yield_and_count};
 
+use super::waiting::Stopwatch;
+
 /// The clock is read once in this many empty progress calls.
 const CALLS_PER_LOOK: u32 = 16;
 /// The same while nobody has wanted the core. A reading takes as long as three calls.
@@ -77,6 +79,7 @@ pub(crate) struct Idle {
     was_crowded: bool,
     naps_until: Instant,
     next: IdleAction,
+    stopwatch: Stopwatch,
 }
 
 impl Default for Idle {
@@ -97,6 +100,7 @@ impl Default for Idle {
             was_crowded: false,
             naps_until: now,
             next: IdleAction::default(),
+            stopwatch: Stopwatch::default(),
         }
     }
 }
@@ -125,11 +129,15 @@ impl Idle {
     }
 
     fn look_at(&mut self, now: Instant) -> IdleAction {
-        if now - std::mem::replace(&mut self.last_look, now) >= SPINNING * self.calls_per_look {
+        let gap = now - std::mem::replace(&mut self.last_look, now);
+        if gap >= SPINNING * self.calls_per_look {
             self.spinning_since = now;
         }
         if self.empty_calls == self.calls_per_look {
             (self.since, self.quiet_since) = (now, now);
+            self.stopwatch.begin_wait();
+        } else {
+            self.stopwatch.note_gap(gap, self.calls_per_look, self.empty_calls);
         }
         self.calls_per_look = match (now < self.naps_until, self.patience < LONGEST_SPIN) {
             (true, _) => CALLS_PER_NAPPING_LOOK,
@@ -181,7 +189,17 @@ impl Idle {
 
     /// Whether the last look found that nothing had happened for a while.
     pub fn is_quiet(&self) -> bool {
-        self.last_look - self.quiet_since >= QUIET
+        self.quiet_for() >= QUIET
+    }
+
+    /// For how long nothing had happened at the last look.
+    pub fn quiet_for(&self) -> Duration {
+        self.last_look - self.quiet_since
+    }
+
+    /// The waiting that has gathered, once there is enough to account for.
+    pub fn take_waited(&mut self) -> Option<Duration> {
+        self.stopwatch.take_sample()
     }
 
     /// True, and starts the wait anew, if such a round has not been made lately.

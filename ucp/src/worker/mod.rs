@@ -10,6 +10,7 @@ mod process;
 pub(crate) mod progress;
 mod shared;
 mod shutdown;
+mod waiting;
 mod wakeup;
 
 pub(crate) use self::async_progress::AsyncProgress;
@@ -21,4 +22,5 @@ pub(crate) use self::idle::NAP;
 pub(crate) use self::process::{enlist, remind_of_idle_mappings};
 pub(crate) use self::shared::Shared;
 pub(crate) use self::shutdown::shut_down;
+pub(crate) use self::waiting::Cause;
 pub(crate) use self::wakeup::{WakeupFd, sleep_on};

@@ -4,8 +4,10 @@
 //! find this one with [`discover`] and put questions to it through a [`Client`].
 
 pub mod snapshot;
+pub mod tags;
 
 mod client;
+mod inspection;
 mod listing;
 mod name;
 mod node;
@@ -18,7 +20,7 @@ pub use client::Client;
 pub use listing::{Listing, discover};
 pub use name::{escape, plain};
 pub use node::{Dir, Node};
-pub use process::{LOG_LEVEL_FILE, SNAPSHOT_FILE, config_lines};
+pub use process::{LOG_LEVEL_FILE, SNAPSHOT_FILE, config_lines, loaded_mpi};
 pub use registry::{Published, Source, list, publish, read};
 #[cfg(feature = "fuzz")]
 pub use server::fuzz_question;

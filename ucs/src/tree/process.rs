@@ -132,7 +132,8 @@ fn clock(id: ClockId) -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }
 
-fn loaded_mpi() -> Option<Mpi> {
+/// The MPI that this process has loaded, if its tags are understood.
+pub fn loaded_mpi() -> Option<Mpi> {
     let maps = fs::read("/proc/self/maps").ok()?;
     String::from_utf8_lossy(&maps).lines().find_map(|line| match line.rsplit('/').next()? {
         file if file.starts_with("libmpi.so.40") => Some(Mpi::OpenMpi),

@@ -7,8 +7,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::inspection::{Communicator, Frame, Inspection, Membership, RankList, Thread};
 use crate::cost::Seconds;
-use crate::identity::Identity;
+use crate::identity::{Identity, Rank};
 use crate::log::Event;
 
 /// The version of the format that this build writes and reads.
@@ -16,6 +17,9 @@ pub const FORMAT: u32 = 1;
 
 /// How many of its oldest entries a [`Queue`] shows.
 pub const QUEUE_ENTRIES: usize = 100;
+
+/// How many of its unused endpoints a [`Worker`] lists. An MPI may make one for each rank of the job.
+pub const UNUSED_ENDPOINTS: usize = 32;
 
 /// A process at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +67,9 @@ pub struct Snapshot {
     /// Its workers.
     #[serde(default)]
     pub workers: Vec<Worker>,
+    /// What a tool read out of it just before. The process itself leaves this out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inspection: Option<Inspection>,
 }
 
 impl Snapshot {
@@ -84,6 +91,7 @@ impl Snapshot {
             events: Vec::new(),
             caches: Vec::new(),
             workers: Vec::new(),
+            inspection: None,
         }
     }
 
@@ -166,8 +174,48 @@ pub struct Worker {
     pub memory: BTreeMap<String, u64>,
     /// What the endpoints that it has closed had sent, by protocol.
     pub sent_by_closed: BTreeMap<String, Traffic>,
-    /// Its endpoints.
+    /// Its endpoints, but only the first [`UNUSED_ENDPOINTS`] of those that are unused.
     pub endpoints: Vec<Endpoint>,
+    /// How many more are unused.
+    pub unlisted_endpoints: u64,
+    /// What its interfaces use, as `transport/device`.
+    pub devices: Vec<String>,
+    /// How long it has spun with nothing to do.
+    pub waiting: Waiting,
+}
+
+/// The time that a worker's owner has spent calling progress in vain.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// The worker's age.
+    pub over: Seconds,
+    /// How much of that it has waited.
+    pub total: Seconds,
+    /// The part of about the last minute that it has waited, from 0 to 1.
+    pub recent_share: f64,
+    /// For how long its latest calls have found nothing.
+    pub current: Seconds,
+    /// What it has waited for most, and for how long. It is sampled, every few milliseconds of waiting.
+    pub causes: Vec<(Awaited, Seconds)>,
+}
+
+/// What a worker has waited for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Awaited {
+    /// A message that had not been sent.
+    Sender {
+        /// The communicator of the receive.
+        communicator: Communicator,
+        /// The sender's rank in it.
+        source: Rank,
+    },
+    /// A peer that had yet to receive, or to answer.
+    Peer(Identity),
+    /// Data that was on its way from a peer.
+    Transfer(Identity),
 }
 
 /// Totals of a queue, and the oldest [`QUEUE_ENTRIES`] of it.
@@ -289,6 +337,8 @@ pub struct Endpoint {
     pub rejected: Vec<Rejection>,
     /// What it has sent, by protocol.
     pub sent: BTreeMap<String, Traffic>,
+    /// What has come from the peer's worker, over this endpoint or another.
+    pub received: Traffic,
 }
 
 impl Endpoint {

@@ -1,0 +1,76 @@
+//! What the doctor could not see, and how to let it.
+
+use std::collections::BTreeMap;
+
+use rucx_ucs::identity::{Identity, Rank};
+
+use super::job::{Condition, Job};
+use super::remark::{Kind, Remark};
+use crate::snapshot::Gap;
+use crate::snapshot::words::{self, agree};
+
+pub const LOOK_FURTHER: &str = "Look at every host, with rucx doctor --job ID or --hosts A,B. \
+    In a container, run it inside. A process with UCX_VFS_ENABLE=n is hidden.";
+
+/// The members of which there are not two samples, and the ranks of which nothing is known at all.
+pub fn members(job: &Job) -> Option<Remark> {
+    let unknown =
+        job.members().map(|(_, member)| member).filter(|member| member.condition == Condition::Unknown);
+    let unknown: Vec<_> = unknown.collect();
+    let known: Vec<_> = job.members().filter_map(|(_, member)| member.process.rank).collect();
+    // Outside MPI, the launcher's other processes need not use rucx.
+    let size = job.snapshots().filter(|now| now.mpi.is_some()).filter_map(|now| now.ranks).max().unwrap_or(0);
+    let mut ranks: Vec<_> =
+        (0..size.min(1 << 24)).map(Rank).filter(|rank| known.binary_search(rank).is_err()).collect();
+    let names = match (&unknown[..], &ranks[..]) {
+        ([], []) => return None,
+        (_, []) => words::names(unknown.iter().map(|member| member.process)),
+        _ => {
+            ranks.extend(unknown.iter().filter_map(|member| member.process.rank));
+            ranks.sort();
+            words::ranks(&ranks)
+        }
+    };
+    let mut hosts: Vec<_> = unknown.iter().map(|member| member.process.host.clone()).collect();
+    hosts.sort();
+    hosts.dedup();
+    let hosts = (!hosts.is_empty()).then(|| format!("on {}", words::list(hosts)));
+    let unreadable =
+        unknown.iter().filter_map(|member| Some(format!("{}: {}", member.process, member.unreadable?)));
+    let summary = format!("without two samples of {names}, a fault may have been missed");
+    let remark = Remark::new(Kind::NotSampled, summary, unknown.iter().map(|member| member.process));
+    Some(remark.details(hosts.into_iter().chain(unreadable)).remedy(LOOK_FURTHER))
+}
+
+pub fn gaps(gaps: &[Gap]) -> Vec<Remark> {
+    let (mut hosts, mut by_cause) = (BTreeMap::new(), BTreeMap::<_, Vec<&Identity>>::new());
+    for gap in gaps {
+        match gap {
+            Gap::Host { host, cause } => _ = hosts.insert(host, cause),
+            Gap::OnUcx { process, library } => {
+                let cause = format!("some processes have loaded UCX ({library}), and not rucx");
+                by_cause.entry((Kind::OnUcx, cause)).or_default().push(process);
+            }
+            Gap::Bypassed { process, cause } => {
+                by_cause.entry((Kind::Bypassed, cause.clone())).or_default().push(process)
+            }
+        }
+    }
+    let remarks = by_cause.into_iter().map(|((kind, cause), processes)| {
+        Remark::new(kind, cause, processes.iter().copied()).details([words::names(processes)]).remedy(match kind {
+            Kind::OnUcx => "Start each rank with rucx run. LD_LIBRARY_PATH is not enough for a program that has an RPATH.",
+            _ => "Those messages cannot be seen until the job is started again with that changed.",
+        })
+    });
+    let names = words::list(hosts.keys().map(|host| host.to_string()).collect());
+    let missing = (!hosts.is_empty()).then(|| {
+        Remark::new(
+            Kind::HostMissing,
+            format!("{} {names} gave no snapshots", agree(hosts.len(), "host", "hosts")),
+            [],
+        )
+        .details(hosts.iter().map(|(host, cause)| format!("{host}: {cause}")))
+        .remedy("A host that is down or hung may itself be the fault. If it is only slow, raise --timeout.")
+    });
+    missing.into_iter().chain(remarks).collect()
+}

@@ -1,0 +1,176 @@
+//! How long a worker's owner spins with nothing to do, and for whom.
+//!
+//! All of it is done in progress calls that found nothing, so no message pays for it. Nothing here allocates.
+
+use std::time::{Duration, Instant};
+
+use rucx_ucs::identity::Rank;
+use rucx_ucs::tree::snapshot::{Bits, Communicator, Mpi};
+use rucx_ucs::tree::tags::Envelope;
+use rucx_ucs::{crowding, tree};
+
+use crate::conn::Cx;
+use crate::request::{Op, Request, Stage};
+use crate::types::{ConnId, RequestId};
+
+/// A caller that uses more of the processor for each call to progress is computing between them.
+const SPIN: Duration = Duration::from_micros(50);
+/// Each time that so much waiting has gathered, it is put down to whatever is then awaited.
+const SAMPLE: Duration = Duration::from_millis(4);
+/// A larger pool of requests takes too long to search.
+const LARGEST_POOL: usize = 512 << 10;
+/// The time over which the recent share is averaged.
+const MEMORY: Duration = Duration::from_secs(60);
+const CAUSES: usize = 16;
+
+/// Measures the gaps between an idle worker's looks at the clock.
+#[derive(Default)]
+pub(super) struct Stopwatch {
+    unsampled: Duration,
+    /// The thread's processor time and the count of empty calls, at the last long gap of this wait.
+    mark: Option<(Duration, u32)>,
+}
+
+impl Stopwatch {
+    pub fn begin_wait(&mut self) {
+        self.mark = None;
+    }
+
+    /// The last `calls` of this wait's `empty_calls` have taken `gap`.
+    pub fn note_gap(&mut self, gap: Duration, calls: u32, empty_calls: u32) {
+        if gap < SPIN * calls || self.was_off_core(empty_calls) {
+            self.unsampled += gap;
+        }
+    }
+
+    /// A long gap is waiting too if the thread slept through it, or another had its core.
+    #[cold]
+    fn was_off_core(&mut self, empty_calls: u32) -> bool {
+        let used = crowding::time_running();
+        self.mark.replace((used, empty_calls)).is_some_and(|(used_before, calls_before)| {
+            used.saturating_sub(used_before) < SPIN * empty_calls.wrapping_sub(calls_before)
+        })
+    }
+
+    pub fn take_sample(&mut self) -> Option<Duration> {
+        (self.unsampled >= SAMPLE).then(|| std::mem::take(&mut self.unsampled))
+    }
+}
+
+/// What a wait is put down to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// A message that this rank of an MPI's communicator has yet to send.
+    Sender(Communicator, Rank),
+    /// A peer that has yet to receive, or to answer.
+    Peer(ConnId),
+    /// Data that is on its way from a peer.
+    Transfer(ConnId),
+}
+
+/// The account of a worker's waiting.
+pub(crate) struct Waiting {
+    pub mpi: Option<Mpi>,
+    pub opened: Instant,
+    pub total: Duration,
+    /// The seconds of waiting, each weighted by how recent it was at that moment.
+    recent: (f64, Instant),
+    /// The greatest causes. A new one takes the place of the least.
+    causes: [Option<(Cause, Duration)>; CAUSES],
+}
+
+impl Waiting {
+    pub fn new() -> Waiting {
+        let opened = Instant::now();
+        let (mpi, total) = (tree::loaded_mpi(), Duration::ZERO);
+        Waiting { mpi, opened, total, recent: (0.0, opened), causes: [None; CAUSES] }
+    }
+
+    pub fn add(&mut self, waited: Duration, cx: &Cx) {
+        self.add_at(Instant::now(), waited, self.awaited(cx).map(|(_, cause)| cause));
+    }
+
+    fn add_at(&mut self, now: Instant, waited: Duration, cause: Option<Cause>) {
+        self.total += waited;
+        self.recent = (self.recent.0 * weight(now - self.recent.1) + waited.as_secs_f64(), now);
+        let Some(cause) = cause else { return };
+        if let Some((_, time)) = self.causes.iter_mut().flatten().find(|(known, _)| *known == cause) {
+            *time += waited;
+        } else if let Some(least) = self.causes.iter_mut().min_by_key(|slot| slot.map(|(_, time)| time)) {
+            *least = Some((cause, waited));
+        }
+    }
+
+    /// A receive whose data is on its way, or else the newest operation that names another process. Older ones are
+    /// likelier to have been posted ahead.
+    pub fn awaited(&self, cx: &Cx) -> Option<(RequestId, Cause)> {
+        if cx.requests.bytes_held() > LARGEST_POOL {
+            return None;
+        }
+        let named = cx.requests.iter().filter_map(|(id, request)| Some((id, self.cause(cx, request)?)));
+        named.max_by_key(|(id, cause)| (matches!(cause, Cause::Transfer(_)), *id))
+    }
+
+    fn cause(&self, cx: &Cx, request: &Request) -> Option<Cause> {
+        let conn = cx.endpoints.get(request.endpoint).map_or(request.conn, |endpoint| endpoint.conn);
+        match (&request.op, request.stage) {
+            (Op::TagReceive { mask }, Stage::Posted) => {
+                let wanted = Envelope::decode(self.mpi?, Bits(request.label().tag?.0), Some(Bits(mask.0)))?;
+                Some(Cause::Sender(wanted.communicator, wanted.source?))
+            }
+            _ if cx.conns.get(conn).is_none() => None,
+            (Op::TagReceive { .. }, _) => Some(Cause::Transfer(conn)),
+            _ => Some(Cause::Peer(conn)),
+        }
+    }
+
+    pub fn causes(&self) -> impl Iterator<Item = (Cause, Duration)> {
+        self.causes.iter().flatten().copied()
+    }
+
+    /// The part of about the last minute that went on waiting, from 0 to 1.
+    pub fn recent_share(&self, now: Instant) -> f64 {
+        let whole = MEMORY.as_secs_f64() * (1.0 - weight(now - self.opened));
+        if whole > 0.0 { (self.recent.0 * weight(now - self.recent.1) / whole).min(1.0) } else { 0.0 }
+    }
+}
+
+fn weight(age: Duration) -> f64 {
+    (-age.div_duration_f64(MEMORY)).exp()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_share_follows_the_last_minutes_and_the_greatest_cause_is_kept() {
+        let (mut waiting, second) = (Waiting::new(), Duration::from_secs(1));
+        let start = waiting.opened;
+        for step in 1..=600 {
+            let cause = Cause::Peer(ConnId(if step % 2 == 0 { 0 } else { step.into() }));
+            waiting.add_at(start + step * second, second / 2, Some(cause));
+        }
+        assert!((waiting.recent_share(start + 600 * second) - 0.5).abs() < 0.01);
+        assert!(waiting.recent_share(start + 900 * second) < 0.01);
+        let greatest = waiting.causes().max_by_key(|(_, time)| *time);
+        assert!(greatest == Some((Cause::Peer(ConnId(0)), 150 * second)));
+    }
+
+    #[test]
+    fn computing_between_calls_is_not_waiting_and_sleeping_is() {
+        let gathered = |between: fn()| {
+            let mut stopwatch = Stopwatch::default();
+            for calls in 1..=3 {
+                between();
+                stopwatch.note_gap(SAMPLE, 1, 100 * calls);
+            }
+            stopwatch.take_sample()
+        };
+        let compute = || {
+            let start = crowding::time_running();
+            while crowding::time_running() - start < 200 * SPIN {}
+        };
+        assert_eq!([gathered(compute), gathered(|| ())], [None, Some(2 * SAMPLE)]);
+    }
+}
