@@ -17,6 +17,7 @@ nextest = RUCX_PREFIX=$(1) PATH=$$PATH:/usr/sbin:/sbin:$(PEERS)/prometheus/usr/b
 # A test is in QUICK unless one of the other three names it.
 INSTALLS := binary(installs)
 ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | binary(ucc) | binary(many_hosts) | \
+    binary(doctor) & test(/^(hosts|pace|python)::/) | \
     binary(consumers) & not test(/^quick::/) | \
     package(rucx-tests) & test(/valgrind|old_glibc|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
 SLOW := binary(gpu) | binary(cluster) & test(/^flaps::/) | binary(faults) & test(/^(workload|floods|churn|storms)::/)
@@ -79,6 +80,7 @@ test-simulation: test-build
 # The C cases run on this build too, since link-time optimisation decides what it exports.
 test-release: test-build test-prefix
 	tests/bin/consumers ucc
+	tests/bin/peers --also lammps hpcc slurmctld slurmd slurm-client
 	$(call nextest,$(TEST_PREFIX),lo,$(ON_RELEASE) | binary(c_api))
 
 test-instructions: peers test-prefix

@@ -31,6 +31,8 @@ pub struct Job<'a> {
     rucx: Option<PathBuf>,
     tuned: bool,
     on_rucx: bool,
+    options: Vec<OsString>,
+    wrapper: Vec<OsString>,
     spawned: usize,
     directory: Option<PathBuf>,
     environment: Vec<(OsString, OsString)>,
@@ -50,6 +52,8 @@ impl<'a> Job<'a> {
             rucx: None,
             tuned: true,
             on_rucx: true,
+            options: Vec::new(),
+            wrapper: Vec::new(),
             spawned: 0,
             directory: None,
             environment: Vec::new(),
@@ -96,6 +100,16 @@ impl<'a> Job<'a> {
         Self { on_rucx: false, ..self }
     }
 
+    /// Gives `rucx run` further options.
+    pub fn options(self, options: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        Self { options: options.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Puts a command between `rucx run` and the program.
+    pub fn wrapped_in(self, wrapper: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        Self { wrapper: wrapper.into_iter().map(Into::into).collect(), ..self }
+    }
+
     /// Says how many more processes the ranks start with `MPI_Comm_spawn`. rucx must serve those too.
     pub fn spawning(self, spawned: usize) -> Self {
         Self { spawned, ..self }
@@ -127,9 +141,11 @@ impl<'a> Job<'a> {
             // Open MPI's windows go through rucx too, but for those of `MPI_Win_allocate_shared`.
             command.env("UCX_TLS", self.transport.tls()).env("OMPI_MCA_osc", "ucx,sm");
         }
+        words.extend(self.options);
         if !self.on_rucx {
             words.clear();
         }
+        words.extend(self.wrapper);
         words.extend(program.into_iter().map(|word| word.as_ref().into()));
         if self.hosts.is_empty() {
             command.arg(self.ranks.to_string()).args(&words);

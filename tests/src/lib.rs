@@ -9,7 +9,7 @@
 //! | run a test file of `rucx matrix` | [`run_matrix`] |
 //! | run NIXL, UCXX, Dask or UCC | [`consumers_python`], [`python_program`], [`ucc_environment`] |
 //! | give processes separate networks | [`Host`] |
-//! | look at a running job | [`Watched`], [`Mount`] |
+//! | look at a running job | [`Watched`], [`Mount`], [`Diagnosis`] |
 //! | give a process a CUDA driver | [`on_gpu`], [`with_driver`] |
 //! | make up a host's cards and GPUs | [`PciTree`] |
 //! | leave a test out where a tool is missing | [`skip`] |
@@ -17,6 +17,7 @@
 //! Every function panics, with the output of the process concerned, when something goes wrong.
 
 mod consumers;
+mod diagnosis;
 mod evidence;
 mod gpu;
 mod job;
@@ -29,6 +30,7 @@ mod sysfs;
 mod watched;
 
 pub use consumers::{consumers_python, python_program, ucc_environment};
+pub use diagnosis::Diagnosis;
 pub use evidence::{Evidence, Transport};
 pub use gpu::{driver_path, is_real_gpu, on_gpu, on_gpu_with_rdma, with_driver};
 pub use job::{Job, RunningJob};

@@ -23,6 +23,8 @@ pub fn loopback_only(program: impl AsRef<OsStr>) -> Command {
 pub struct Host {
     /// Keeps the namespace alive until its input closes.
     keeper: Child,
+    /// Whether it has a host name of its own.
+    is_named: bool,
 }
 
 impl Host {
@@ -33,25 +35,45 @@ impl Host {
 
     /// A host with only loopback.
     pub fn alone() -> Self {
+        Self::kept_by(&["cat"])
+    }
+
+    fn kept_by(keeper: &[&str]) -> Self {
         let keeper = Command::new(repository().join("tests/bin/lo"))
-            .arg("cat")
+            .args(keeper)
             .stdin(Stdio::piped())
             .spawn()
             .expect("cannot start tests/bin/lo");
         let name = format!("/proc/{}/comm", keeper.id());
         wait_until("a network namespace exists", || std::fs::read(&name).is_ok_and(|name| name == b"cat\n"));
-        Self { keeper }
+        Self { keeper, is_named: false }
     }
 
     /// The guest that `tests/bin/rdma-tests` boots, which has RDMA devices and no way out.
     pub fn guest() -> Self {
         assert!(std::env::var_os("RDMA_VM_RAILS").is_some(), "run this test with `make test-rdma`");
-        Self { keeper: Command::new("cat").stdin(Stdio::piped()).spawn().expect("cannot start cat") }
+        Self {
+            keeper: Command::new("cat").stdin(Stdio::piped()).spawn().expect("cannot start cat"),
+            is_named: false,
+        }
     }
 
     /// Two hosts joined by a veth pair.
     pub fn pair() -> [Self; 2] {
-        let hosts = [Self::alone(), Self::alone()];
+        Self::join([Self::alone(), Self::alone()])
+    }
+
+    /// The same with host names of their own, so that the tools take them for two machines.
+    pub fn named_pair(names: [&str; 2]) -> [Self; 2] {
+        Self::join(names.map(|name| {
+            let mut host =
+                Self::kept_by(&["unshare", "--uts", "sh", "-c", r#"hostname "$0" && exec cat"#, name]);
+            host.is_named = true;
+            host
+        }))
+    }
+
+    fn join(hosts: [Self; 2]) -> [Self; 2] {
         let (device, other) = (Self::DEVICE, hosts[1].keeper.id());
         hosts[0].ip(&format!("link add {device} type veth peer name {device} netns {other}"));
         for (host, address) in hosts.iter().zip(Self::ADDRESSES) {
@@ -67,6 +89,7 @@ impl Host {
     /// A command that runs on this host, as the very process that is spawned.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");
+        command.args(self.is_named.then(|| format!("--uts=/proc/{}/ns/uts", self.keeper.id())));
         command.arg(format!("--net=/proc/{}/ns/net", self.keeper.id())).arg(program);
         command
     }

@@ -99,7 +99,8 @@ impl Process {
         finished
     }
 
-    fn has_ended(&mut self) -> bool {
+    /// Whether it has ended.
+    pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().expect("cannot wait for a child").is_some()
     }
 

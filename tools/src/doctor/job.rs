@@ -95,7 +95,7 @@ impl Condition {
         let calls: f64 =
             both().map(|(then, now)| now.progress_calls.saturating_sub(then.progress_calls) as f64).sum();
         let (elapsed, used) = (last.time.0 - first.time.0, last.cpu_time.0 - first.cpu_time.0);
-        // Messages may arrive for a process that computes, and takes no notice of them.
+        // Messages may arrive for a process that is away, and takes no notice of them.
         let takes_part = |(then, now): (&Worker, &Worker)| {
             let done = |worker: &Worker| {
                 let sent: Traffic = worker.endpoints.iter().map(Endpoint::total_sent).sum();
@@ -103,7 +103,7 @@ impl Condition {
             };
             done(then) != done(now) || now.pending.count > 0 || now.unexpected.count <= then.unexpected.count
         };
-        if both().any(|pair| moved(pair) && (used < ASLEEP * elapsed || takes_part(pair))) {
+        if both().any(|pair| moved(pair) && takes_part(pair)) {
             Condition::Communicating
         } else if used >= ASLEEP * elapsed {
             let spinners = both().filter(|(then, now)| now.progress_calls > then.progress_calls).count();

@@ -76,6 +76,7 @@ pub fn straggler(job: &Job) -> Option<Remark> {
     let is_straggler = |id: MemberId| {
         (blamed.contains(&None) || blamed.contains(&Some(id)))
             && !job[id].is_gone()
+            && !job[id].is_finishing()
             && job[id].condition != Condition::Unknown
     };
     let slow: Vec<_> = seldom.iter().filter(|(id, _)| is_straggler(*id)).collect();

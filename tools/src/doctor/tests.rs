@@ -3,7 +3,8 @@
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::Rank;
 use rucx_ucs::tree::snapshot::{
-    Bits, Cache, Endpoint, Entry, JobId, Mpi, Queue, Rejection, Snapshot, State, Worker,
+    Awaited, Bits, Cache, Communicator, Endpoint, Entry, JobId, Mpi, Queue, Rejection, Snapshot, State,
+    Thread, Worker,
 };
 
 use super::*;
@@ -12,6 +13,8 @@ use crate::snapshot::{Record, Silence};
 const WORLD: u64 = 0;
 const WORLD_COLLECTIVE: u64 = 1;
 const SPLIT: u64 = 0x30;
+const BARRIER: u64 = 1;
+const ALLREDUCE: u64 = 14;
 
 fn rank(rank: u32) -> Identity {
     Identity { host: "node".into(), pid: Pid(100 + rank), rank: Some(Rank(rank)) }
@@ -330,4 +333,128 @@ fn a_thread_that_computes_beside_one_that_spins_is_not_waiting() {
         job::Condition::between(&records[0], &records[1])
     };
     assert_eq!([1.0, 2.0].map(condition), [job::Condition::Waiting, job::Condition::Computing]);
+}
+
+fn in_call(mut samples: Samples, call: &str) -> Samples {
+    let threads = vec![Thread { frames: Vec::new(), mpi_call: Some(call.into()) }];
+    samples.0[1].inspection.get_or_insert_default().threads = threads;
+    samples
+}
+
+fn for_long(samples: Samples, seconds: f64) -> Samples {
+    samples.with(|worker| worker.posted.oldest.iter_mut().for_each(|entry| entry.age = Seconds(seconds)))
+}
+
+#[test]
+fn a_barrier_that_waits_for_a_hang_elsewhere_is_not_blamed() {
+    let job = [
+        waiting(0).receiving(WORLD_COLLECTIVE, 2, BARRIER),
+        waiting(1).receiving(WORLD_COLLECTIVE, 0, BARRIER),
+        waiting(2).receiving(SPLIT | 1, 3, ALLREDUCE),
+        waiting(3).receiving(SPLIT | 1, 2, BARRIER),
+    ];
+    let report = report(job);
+    assert!(
+        matches!(&blamed(&report.findings)[..], [(Kind::MismatchedCollective, ranks)] if ranks[0] >= 2),
+        "{report}"
+    );
+}
+
+#[test]
+fn a_rank_with_nothing_posted_is_blamed_only_if_it_cannot_be_polling() {
+    let job = |seconds, other| [for_long(waiting(0).receiving(WORLD_COLLECTIVE, 1, BARRIER), seconds), other];
+    let skipped = [(Kind::SkippedCollective, vec![1])];
+    assert_eq!(
+        [findings(job(2.0, waiting(1))), findings(job(60.0, in_call(waiting(1), "MPI_Iprobe")))],
+        [[], []]
+    );
+    for (seconds, other) in
+        [(60.0, waiting(1)), (2.0, in_call(waiting(1), "MPI_Finalize")), (2.0, finalizing(1))]
+    {
+        assert_eq!(findings(job(seconds, other)), skipped);
+    }
+}
+
+#[test]
+fn a_lock_is_no_finding_while_its_holder_may_be_running() {
+    let barrier = || for_long(waiting(1).receiving(WORLD_COLLECTIVE, 0, BARRIER), 5.0);
+    let job = |third| [in_call(waiting(0), "MPI_Win_lock"), barrier(), third];
+    assert_eq!(findings(job(computing(2))), []);
+    assert_eq!(findings(job(in_call(waiting(2), "MPI_Win_lock"))), [(Kind::WindowLock, vec![1])]);
+}
+
+#[test]
+fn a_long_computation_is_a_note_and_in_the_end_a_finding() {
+    let after = |seconds| {
+        let busy = computing(1).with(|worker| worker.since_progress = Seconds(seconds));
+        let report = report([for_long(waiting(0).receiving(WORLD, 1, 1), seconds), busy]);
+        (report.to_string().contains("No findings"), blamed(&report.findings), blamed(&report.notes))
+    };
+    assert_eq!(after(1.0), (true, vec![], vec![]));
+    assert_eq!(after(13.0), (false, vec![], vec![(Kind::Busy, vec![1])]));
+    assert_eq!(after(900.0), (false, vec![(Kind::NotProgressing, vec![1])], vec![]));
+}
+
+#[test]
+fn a_straggler_hardly_waits_and_is_waited_for() {
+    let waits = |number, share: f64, awaited| {
+        waiting(number).then(|now| {
+            let cause = Awaited::Sender { communicator: Communicator::WORLD, source: Rank(awaited) };
+            let account = &mut now.workers[0].waiting;
+            (account.over, account.total, account.recent_share) =
+                (Seconds(100.0), Seconds(100.0 * share), share);
+            (account.causes, now.workers[0].activity) = (vec![(cause, Seconds(100.0 * share))], 1);
+        })
+    };
+    let slow = report([waits(0, 0.9, 2), waits(1, 0.9, 0), waits(2, 0.0, 0)]);
+    assert_eq!(blamed(&slow.notes), [(Kind::Straggler, vec![2])]);
+    assert!(slow.to_string().contains("costs the job 60% of"), "{slow}");
+    let taking_turns = [waits(0, 0.7, 1), waits(1, 0.3, 0)];
+    let beside_a_loner = [waits(0, 0.5, 1), waits(1, 0.5, 0), waits(2, 0.0, 0)];
+    assert_eq!([blamed(&report(taking_turns).notes), blamed(&report(beside_a_loner).notes)], [[], []]);
+}
+
+#[test]
+fn other_versions_and_devices_are_listed() {
+    let with = |number, version: &'static str, device: &'static str| {
+        computing(number)
+            .then(|now| (now.version, now.workers[0].devices) = (version.into(), vec![device.into()]))
+    };
+    let report = report([
+        with(0, "1", "verbs/a"),
+        with(1, "2", "verbs/a"),
+        with(2, "1", "tcp/b"),
+        with(3, "1", "verbs/a"),
+    ]);
+    assert_eq!(blamed(&report.notes), [(Kind::Differing, vec![1, 2])]);
+    assert!(report.to_string().contains(r#"version is "1" on ranks 0, 2 and 3; "2" on rank 1"#), "{report}");
+}
+
+#[test]
+fn ranks_that_left_no_trace_are_missed() {
+    let report = report([computing(0).then(|now| now.ranks = Some(64))]);
+    let text = report.to_string();
+    assert!(!report.complete && text.contains("ranks 1-63") && !text.contains("No findings"), "{text}");
+}
+
+#[test]
+fn the_answer_for_ten_thousand_ranks_fits_a_screen() {
+    const RANKS: u32 = 10_000;
+    let skipped = |number| match number {
+        1 => in_call(waiting(1).receiving(WORLD, 0, 3), "MPI_Recv"),
+        _ => waiting(number).receiving(WORLD_COLLECTIVE, (number / 2).max(1), ALLREDUCE),
+    };
+    let ring = |number| waiting(number).sending((number + 1) % RANKS);
+    let pairs = |number| waiting(number).sending(number ^ 1);
+    for (job, phrase) in [
+        (
+            skipped as fn(u32) -> Samples,
+            "ranks 0 and 2-9999 are in MPI_Allreduce on MPI_COMM_WORLD; rank 1 is not",
+        ),
+        (ring, "ranks 0-9999 have waited 0.0 s to send 0 B to ranks 0-9999"),
+        (pairs, "And 4998 more of this kind, about ranks 4-9999"),
+    ] {
+        let text = report((0..RANKS).map(job)).to_string();
+        assert!(text.contains(phrase) && text.lines().count() <= 24, "{text}");
+    }
 }

@@ -79,7 +79,7 @@ impl Binary {
             })
             .collect();
         // Of several names for one function, the last is used. That is the one with the fewest underscores in front.
-        symbols.sort_by_key(|symbol| {
+        symbols.sort_by_cached_key(|symbol| {
             let underscores = symbol.name.bytes().take_while(|byte| *byte == b'_').count();
             (symbol.addresses.start, usize::MAX - underscores)
         });

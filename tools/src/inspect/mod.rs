@@ -41,6 +41,7 @@ pub struct Trace {
 
 struct Traced {
     tid: Tid,
+    inner_tid: Tid,
     calls: Calls,
     mpi_call: Option<String>,
 }
@@ -100,7 +101,10 @@ impl Trace {
     fn read_threads(&mut self, threads: &Threads) {
         for (index, tid) in threads.ids().into_iter().enumerate() {
             match threads.unwind(tid) {
-                Ok(calls) => self.threads.push(Traced { tid, mpi_call: calls.mpi_call(), calls }),
+                Ok(calls) => {
+                    let inner_tid = threads.inner_id(tid).unwrap_or(tid);
+                    self.threads.push(Traced { tid, inner_tid, mpi_call: calls.mpi_call(), calls });
+                }
                 Err(error) if index == 0 => self.obstacle = Some(refusal(&error.into())),
                 // It has ended meanwhile.
                 Err(_) => {}
@@ -120,7 +124,7 @@ impl Trace {
     pub fn resolve(&self) -> Inspection {
         let mut threads = Vec::new();
         for (index, traced) in self.threads.iter().enumerate() {
-            let python = self.python.iter().find(|python| python.tid == Some(traced.tid));
+            let python = self.python.iter().find(|python| python.tid == Some(traced.inner_tid));
             let is_communicating = traced.mpi_call.is_some() || traced.calls.is_in_rucx();
             if index == 0 || is_communicating || python.is_some_and(PythonThread::runs_own_code) {
                 // Python's frames stand for the interpreter's, and for all that called it.
@@ -133,7 +137,7 @@ impl Trace {
             }
         }
         let is_apart =
-            |python: &&PythonThread| self.threads.iter().all(|traced| Some(traced.tid) != python.tid);
+            |python: &&PythonThread| self.threads.iter().all(|traced| Some(traced.inner_tid) != python.tid);
         let apart = self.python.iter().filter(is_apart).filter(|python| python.runs_own_code());
         threads.extend(apart.map(|python| Thread { frames: python.frames.clone(), mpi_call: None }));
         Inspection { threads, communicators: self.communicators.clone(), obstacle: self.obstacle.clone() }

@@ -80,6 +80,13 @@ impl Threads {
         ids.map(Tid::from_raw).take(MOST_THREADS).collect()
     }
 
+    /// The id by which the process itself knows a thread, which is another in a container.
+    pub fn inner_id(&self, tid: Tid) -> Option<Tid> {
+        let status = fs::read_to_string(self.folder().join(tid.to_string()).join("status")).ok()?;
+        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+        ids.split_whitespace().last()?.parse().ok().map(Tid::from_raw)
+    }
+
     pub fn unwind(&self, tid: Tid) -> nix::Result<Calls> {
         let Capture { registers, stack } =
             Capture::of(&self.folder().join(tid.to_string()), tid, self.space.memory())?;

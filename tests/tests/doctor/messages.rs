@@ -1,37 +1,21 @@
-//! `rucx doctor`, `snapshot` and `top` on real MPI jobs, with nothing mounted.
+//! Faults in a program's own messages, ranks that have stopped or died, and traffic that cannot be seen.
 
 use std::time::Duration;
 
 use rucx_tests::Transport::{Shm, Tcp};
-use rucx_tests::{Finished, Host, Job, Mpi, Process, Watched, run, scratch, wait_until};
+use rucx_tests::{Diagnosis, Finished, Host, Job, Mpi, Process, Watched, run, scratch, wait_until};
 use rustix::process::Signal;
-use serde_json::Value;
+
+use crate::finding;
 
 fn doctor(host: &Host, arguments: &[&str]) -> Finished {
     Process::spawn(host.rucx().args(["doctor", "-i", "300ms"]).args(arguments), Duration::from_secs(60))
         .wait()
 }
 
-/// The kind of each finding and the ranks that it blames. The exit status must agree.
-fn findings(host: &Host, arguments: &[&str]) -> Vec<(String, Vec<u64>)> {
-    let finished = doctor(host, &[&["--json"], arguments].concat());
-    let report: Value = serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
-    let findings = report["findings"].as_array().unwrap();
-    assert_eq!(finished.status.code(), Some(i32::from(!findings.is_empty())), "{finished}");
-    let rank = |process: &Value| process["rank"].as_u64().unwrap();
-    let ranks = |finding: &Value| finding["processes"].as_array().unwrap().iter().map(rank).collect();
-    findings.iter().map(|finding| (finding["kind"].as_str().unwrap().into(), ranks(finding))).collect()
-}
-
-/// Waits until the job has got into its trouble. The first finding must be the right one, and stand alone.
 fn assert_diagnosis(host: &Host, kind: &str, ranks: &[u64], phrases: &[&str]) {
-    let mut found = Vec::new();
-    wait_until("the doctor has a finding", || {
-        found = findings(host, &[]);
-        !found.is_empty()
-    });
+    finding(host, &[], kind, ranks);
     let told = doctor(host, &[]);
-    assert_eq!(found, [(kind.into(), ranks.into())], "{told}");
     assert!(phrases.iter().all(|phrase| told.stdout.contains(phrase)), "expected {phrases:?} in: {told}");
 }
 
@@ -54,7 +38,8 @@ fn three_rank_cycle(mpi: Mpi) {
         run(host.rucx().args(["snapshot", "-i", "300ms", "-o"]).arg(saved.path()).args(pids));
     }
     drop(job);
-    assert_eq!(findings(&host, &[saved.path().to_str().unwrap()]), [("deadlock".into(), vec![0, 1, 2])]);
+    let told = Diagnosis::by(host.rucx(), &[saved.path().to_str().unwrap()]);
+    assert_eq!(told.findings(), [("deadlock", vec![0, 1, 2])], "{told}");
 }
 
 fn wrong_tag(mpi: Mpi) {
@@ -92,30 +77,17 @@ fn healthy_job(mpi: Mpi) {
     });
     let told = doctor(&host, &[&job.pids[0].to_string()]);
     assert!(told.status.success() && told.stdout.contains("4 rucx processes"), "{told}");
-    assert_eq!(findings(&host, &[]), []);
+    assert!(
+        told.stdout.contains("Who waits for whom:") && told.stdout.contains("waiting for rank 3"),
+        "{told}"
+    );
+    assert_eq!(Diagnosis::by(host.rucx(), &[]).findings(), []);
     job.release();
 }
 
-macro_rules! suite {
-    ($($name:ident: $mpi:ident;)*) => {$(
-        mod $name {
-            suite!(@tests $mpi: head_to_head_sends three_rank_cycle wrong_tag stopped_rank forced_tcp healthy_job);
-        }
-    )*};
-    (@tests $mpi:ident: $($test:ident)*) => {$(
-        #[test]
-        fn $test() {
-            if rucx_tests::Mpi::$mpi.is_available() {
-                super::$test(rucx_tests::Mpi::$mpi);
-            }
-        }
-    )*};
-}
-
-suite! {
-    mpich4: Mpich4;
-    openmpi4: OpenMpi4;
-}
+under_each!([mpich4: Mpich4, openmpi4: OpenMpi4] [
+    head_to_head_sends, three_rank_cycle, wrong_tag, stopped_rank, forced_tcp, healthy_job,
+]);
 
 /// Their tags are laid out by other releases.
 #[test]
@@ -137,8 +109,7 @@ fn a_killed_rank_is_named() {
 
 /// The pids in the note of this kind, if there is one.
 fn noted(host: &Host, arguments: &[&str], kind: &str) -> Vec<u64> {
-    let finished = doctor(host, &[&["--json"], arguments].concat());
-    let report: Value = serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
+    let Diagnosis { report, .. } = Diagnosis::by(host.rucx(), arguments);
     let notes = report["notes"].as_array().unwrap().iter().filter(|note| note["kind"] == kind);
     let processes = notes.flat_map(|note| note["processes"].as_array().unwrap());
     processes.map(|process| process["pid"].as_u64().unwrap()).collect()
@@ -169,6 +140,9 @@ fn mpich5_on_its_own_transport_is_pointed_out() {
         let job = Watched::launch(job, Mpi::Mpich5, "resting", 2);
         let _all_traffic = Watched::start(&all, Mpi::Mpich5, Shm, "resting", 2);
         assert_eq!(noted(&own, &[], "bypassed"), sorted_pids(&job));
+        let told = doctor(&own, &[]);
+        assert!(told.status.code() == Some(2) && !told.stdout.contains("No findings"), "{told}");
+        assert!(told.stdout.contains("--all-traffic"), "{told}");
         assert!(noted(&all, &[], "bypassed").is_empty() && noted(&all, &[], "on_ucx").is_empty());
     }
 }
@@ -189,7 +163,7 @@ fn top_shows_who_talks_to_whom() {
 fn what_cannot_be_looked_at_is_an_error_not_a_finding() {
     let host = Host::alone();
     let nothing = doctor(&host, &[]);
-    assert!(nothing.status.success() && nothing.stdout.contains("0 rucx processes"), "{nothing}");
+    assert!(nothing.status.code() == Some(2) && nothing.stdout.contains("0 rucx processes"), "{nothing}");
     let ours = std::process::id().to_string();
     for (subject, cause) in [(&*ours, "is not a rucx process"), ("Cargo.toml", "as a snapshot")] {
         let refused = doctor(&host, &[subject]);

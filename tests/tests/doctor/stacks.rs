@@ -1,0 +1,61 @@
+//! How stacks are shown, and what is left when they cannot be read.
+
+use std::time::Duration;
+
+use rucx_tests::{Diagnosis, Host, Mpi, Process};
+
+use crate::{finding, hang, job, note};
+
+#[test]
+fn the_insides_of_the_libraries_are_hidden_unless_asked_for() {
+    let host = Host::alone();
+    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "mismatch", 3);
+    finding(&host, &[], "mismatched_collective", &[2]);
+    let say = |options: &[&str]| {
+        let mut doctor = host.rucx();
+        Process::spawn(doctor.args(["doctor", "-i", "300ms"]).args(options), Duration::from_secs(120)).wait()
+    };
+    let brief = say(&[]);
+    let stacks = brief.stdout.split_once("Where they are:\n").unwrap_or_else(|| panic!("{brief}")).1;
+    let starts: Vec<_> =
+        stacks.lines().map(|line| line.trim().split([':', '/', '(']).next().unwrap().trim()).collect();
+    assert_eq!(
+        starts,
+        ["ranks 0 and 1", "MPI_Allreduce", "sum at", "main at", "rank 2", "MPI_Barrier", "main at"],
+        "{brief}"
+    );
+    let whole = say(&["--all-frames"]);
+    assert!(whole.stdout.contains(" in libmpich.so"), "{whole}");
+}
+
+/// A process that lacks the capabilities of another may not trace it.
+#[test]
+fn where_the_kernel_refuses_it_says_so_and_gives_the_rest() {
+    let host = Host::alone();
+    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "mismatch", 3);
+    let powerless = || {
+        let mut command = host.command("setpriv");
+        command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(rucx_tests::prefix().join("bin/rucx"));
+        command
+    };
+    let told = Diagnosis::once(powerless, &[], |it| !it.findings().is_empty());
+    assert_eq!(
+        (told.findings(), told.note("no_stacks")),
+        (vec![("mismatched_collective", vec![2])], Some(vec![0, 1, 2]))
+    );
+    told.assert_says(&["the kernel "]);
+}
+
+#[test]
+fn a_rank_with_other_settings_is_listed() {
+    let host = Host::alone();
+    let job = job(Mpi::Mpich4, &host).wrapped_in([
+        "sh",
+        "-c",
+        r#"[ $PMI_RANK != 1 ] || export UCX_RNDV_THRESH=4K; exec "$0""#,
+    ]);
+    let job = rucx_tests::Watched::launch(job, Mpi::Mpich4, "resting", 3);
+    note(&host, "differing", &[1])
+        .assert_says(&[r#"UCX_RNDV_THRESH is \"auto\" on ranks 0 and 2; \"4K\" on rank 1"#]);
+    job.release();
+}
