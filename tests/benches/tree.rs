@@ -1,5 +1,5 @@
 //! What the tree costs the reader and the job. `make bench-tree` runs it, and fails if a target is missed.
-//! `ARGS` picks among `processes`, `job` and `read`.
+//! `ARGS` picks among `processes`, `job`, `read` and `doctor`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -10,18 +10,25 @@ use std::time::{Duration, Instant};
 
 use rucx_tests::Transport::Shm;
 use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, run, scratch};
+use serde_json::{Value, json};
 
 const PROCESSES: usize = 64;
 const LIMIT: Duration = Duration::from_secs(120);
 const WINDOW: Duration = Duration::from_millis(100);
 const READ_PAIRS: usize = 100;
+const MANY_RANKS: u32 = 10_000;
+const RANKS_PER_HOST: u32 = 100;
 
 /// Prints its figure, and says whether that meets the target.
 type Benchmark = fn(&Host) -> bool;
 
 fn main() -> ExitCode {
-    let all: [(&str, Benchmark); 3] =
-        [("processes", separate_processes), ("job", one_job), ("read", read_while_busy)];
+    let all: [(&str, Benchmark); 4] = [
+        ("processes", separate_processes),
+        ("job", one_job),
+        ("read", read_while_busy),
+        ("doctor", many_ranks),
+    ];
     let asked: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let chosen = all.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name));
     let missed = chosen.filter(|(_, benchmark)| !benchmark(&Host::alone())).count();
@@ -55,6 +62,49 @@ fn walk(what: &str, mount: &Mount, filter: &[&str]) -> bool {
     let (seconds, files) = (start.elapsed().as_secs_f64(), found.matches('\0').count());
     println!("find and cat over {PROCESSES} {what}, {files} files: {seconds:.2} s (target: under 2 s)");
     seconds < 2.0
+}
+
+/// The snapshots of a real job in which one rank skips a collective, copied for many ranks. Each is connected to its
+/// partners in a butterfly, and lists as many unused endpoints as a snapshot can.
+fn many_ranks(host: &Host) -> bool {
+    let job =
+        Watched::launch(Job::new(Mpi::Mpich4, Shm).on(host).env("HANG", "receive"), Mpi::Mpich4, "hangs", 2);
+    sleep(10 * WINDOW);
+    let real: Vec<Value> =
+        run(host.rucx().arg("snapshot")).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    drop(job);
+    let identity = |rank: u32| json!({"host": format!("node{}", rank / RANKS_PER_HOST), "pid": 1000 + rank, "rank": rank});
+    let copy = |sample: &Value, rank: u32| {
+        let mut sample = sample.clone();
+        (sample["process"], sample["ranks"]) = (identity(rank), MANY_RANKS.into());
+        let endpoints = &mut sample["workers"][0]["endpoints"];
+        let used =
+            endpoints.as_array().unwrap().iter().find(|it| it["state"] == "connected").unwrap().clone();
+        let partners = (0..14).map(|bit| rank ^ 1 << bit).filter(|peer| *peer < MANY_RANKS).map(|peer| {
+            let mut endpoint = used.clone();
+            endpoint["peer"] = identity(peer);
+            endpoint
+        });
+        *endpoints =
+            partners.chain((0..32).map(|peer| json!({"peer": identity(peer), "state": "unused"}))).collect();
+        format!("{sample}\n")
+    };
+    let folder = scratch();
+    for first in (0..MANY_RANKS).step_by(RANKS_PER_HOST as usize) {
+        let lines = (first..first + RANKS_PER_HOST).flat_map(|rank| {
+            let models = real.iter().filter(move |sample| sample["process"]["rank"] == u32::from(rank == 1));
+            models.map(move |sample| copy(sample, rank))
+        });
+        fs::write(folder.path().join(format!("{first}.json")), lines.collect::<String>()).unwrap();
+    }
+    let start = Instant::now();
+    let told = Process::spawn(host.rucx().arg("doctor").arg(folder.path()), LIMIT).wait();
+    let (seconds, lines) = (start.elapsed().as_secs_f64(), told.stdout.lines().count());
+    assert!(told.stdout.contains("ranks 0 and 2-9999 are in MPI_Allreduce"), "{told}");
+    println!(
+        "rucx doctor on the snapshots of {MANY_RANKS} ranks, {lines} lines: {seconds:.2} s (target: under 10 s)"
+    );
+    seconds < 10.0
 }
 
 /// Short windows with and without a read alternate, because the rate drifts by far more than the difference.

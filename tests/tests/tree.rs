@@ -280,7 +280,8 @@ fn other_users_are_refused() {
     assert!(listing.stderr.contains("Permission denied"), "{listing}");
 
     let rucx = public.path().join("rucx");
-    assert!(run(nobody().arg(rucx).arg("doctor")).contains("Looked at 0 rucx processes"));
+    let told = Process::spawn(nobody().arg(rucx).arg("doctor"), std::time::Duration::from_secs(60)).wait();
+    assert!(told.status.code() == Some(2) && told.stdout.contains("Looked at 0 rucx processes"), "{told}");
 
     // The tools leave other users' processes alone, so the process's own check needs a plainer reader.
     let sockets = run(host.command("cat").arg("/proc/self/net/unix"));

@@ -131,7 +131,8 @@ impl<'a> Slurm<'a> {
         let (dir, [first, second]) = (folder.path().display(), Host::ADDRESSES);
         let config = format!(
             "ClusterName=test\nSlurmctldHost=n1({first})\nSlurmUser=root\nAuthType=auth/none\nCredType=cred/none\n\
-             ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nSelectType=select/cons_tres\nMessageTimeout=60\n\
+             ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMessageTimeout=60\n\
+             SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\n\
              SlurmdParameters=config_overrides\nMailProg=/bin/true\nStateSaveLocation={dir}/state\n\
              SlurmdSpoolDir={dir}/spool-%n\nSlurmctldPidFile={dir}/controller.pid\nSlurmdPidFile={dir}/%n.pid\n\
              NodeName=n1 NodeAddr={first} CPUs=4\nNodeName=n2 NodeAddr={second} CPUs=4\n\

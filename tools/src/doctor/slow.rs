@@ -67,10 +67,19 @@ fn growing_queues(before: &Snapshot, now: &Snapshot) -> impl Iterator<Item = Rem
 fn over_budget(job: &Job) -> Option<Remark> {
     let (mut senders, mut receivers) = (Vec::new(), BTreeSet::new());
     for snapshot in job.snapshots() {
-        let pending = snapshot.workers.iter().flat_map(|worker| &worker.pending.oldest);
-        for entry in pending.filter(|entry| entry.stage == "awaiting-credit" && entry.age >= STALLED) {
-            senders.push(&snapshot.process);
-            receivers.extend(entry.peer.as_ref().and_then(|peer| job.find(peer)));
+        for worker in &snapshot.workers {
+            let refusing = worker.endpoints.iter().filter(|endpoint| endpoint.is_refused);
+            for peer in refusing.filter_map(|endpoint| endpoint.peer.as_ref()) {
+                if worker
+                    .pending
+                    .oldest
+                    .iter()
+                    .any(|entry| entry.peer.as_ref() == Some(peer) && entry.age >= STALLED)
+                {
+                    senders.push(&snapshot.process);
+                    receivers.extend(job.find(peer));
+                }
+            }
         }
     }
     let receivers = Vec::from_iter(receivers);

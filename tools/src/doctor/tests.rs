@@ -458,3 +458,38 @@ fn the_answer_for_ten_thousand_ranks_fits_a_screen() {
         assert!(text.contains(phrase) && text.lines().count() <= 24, "{text}");
     }
 }
+
+/// Whether all that `old` says is in `new` too.
+fn is_within(old: &serde_json::Value, new: &serde_json::Value) -> bool {
+    use serde_json::Value::{Array, Number, Object};
+    match (old, new) {
+        (Object(old), Object(new)) => {
+            old.iter().all(|(name, old)| new.get(name).is_some_and(|new| is_within(old, new)))
+        }
+        (Array(old), Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(old, new)| is_within(old, new))
+        }
+        // Reading a number may change its last bit.
+        (Number(old), Number(new)) => {
+            old.as_f64().zip(new.as_f64()).is_some_and(|(old, new)| (old - new).abs() < 1e-6)
+        }
+        _ => old == new,
+    }
+}
+
+/// The file is from before snapshots had stacks or an account of waiting. It must never be written anew.
+#[test]
+fn an_early_snapshot_of_format_1_opens_whole() {
+    let text = include_str!("early_snapshots.json");
+    let evidence = Evidence::parse(text).unwrap();
+    let rewritten = evidence.to_lines().unwrap();
+    assert_eq!(rewritten.lines().count(), 4);
+    for (old, new) in text.lines().zip(rewritten.lines()) {
+        assert!(is_within(&serde_json::from_str(old).unwrap(), &serde_json::from_str(new).unwrap()), "{new}");
+    }
+    let report = judge(evidence.records);
+    assert_eq!(
+        (blamed(&report.findings), report.complete),
+        (vec![(Kind::MismatchedCollective, vec![1])], true)
+    );
+}

@@ -160,6 +160,7 @@ impl<'a> View<'a> {
             (self.name.to_string(), self.identity().cloned(), self.state);
         summary.error = peer.error().map(ToString::to_string);
         summary.received = Traffic { messages: peer.received.messages, bytes: peer.received.bytes };
+        summary.is_refused = peer.credit.is_refused();
         summary.lanes = peer.lanes.iter().map(ToString::to_string).collect();
         let rejected = peer.rejected.iter().cloned();
         summary.rejected = rejected.map(|r| Rejection { transport: r.transport, reason: r.reason }).collect();

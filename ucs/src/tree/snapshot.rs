@@ -339,6 +339,8 @@ pub struct Endpoint {
     pub sent: BTreeMap<String, Traffic>,
     /// What has come from the peer's worker, over this endpoint or another.
     pub received: Traffic,
+    /// True while the peer refuses messages, because its budget for unexpected ones is spent.
+    pub is_refused: bool,
 }
 
 impl Endpoint {
