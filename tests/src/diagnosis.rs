@@ -67,7 +67,11 @@ impl Diagnosis {
             fs::read_to_string(repository().join("tests/programs").join(file)).expect("no such program");
         let line =
             1 + source.lines().position(|line| line.ends_with(comment)).expect("no line has that comment");
-        let is_there = |frame: &Value| frame["line"] == line && text(&frame["file"]).ends_with(file);
+        let is_there = |frame: &Value| {
+            // A function that Dask has pickled keeps its lines, and loses its file.
+            frame["line"] == line
+                && [file, "<dynamic-code>"].iter().any(|end| text(&frame["file"]).ends_with(end))
+        };
         items(&self.report["stacks"]).find(|stack| items(&stack["frames"]).any(is_there)).map(ranks)
     }
 

@@ -29,9 +29,10 @@ fn assert_skip_is_traced(told: &Diagnosis) {
     assert_eq!(told.at("hangs.c", "the sum"), Some(vec![0, 1]), "{told}");
 }
 
-/// The host of rank 1 is missing, so nothing can be proven.
+/// The host of rank 1 is missing. Whether the rest proves the fault depends on who rank 0 waits for.
 fn assert_second_host_is_missed(told: &Diagnosis, name: &str) {
-    assert!(told.findings().is_empty() && !told.is_complete() && told.report["processes"] == 2, "{told}");
+    assert!(!told.is_complete() && told.report["processes"] == 2, "{told}");
+    assert!(told.findings().iter().all(|finding| *finding == ("skipped_collective", vec![2])), "{told}");
     told.assert_says(&[
         &format!("host {name} gave no snapshots"),
         &format!("{name}: it did not answer within"),

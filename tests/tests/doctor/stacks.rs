@@ -17,11 +17,13 @@ fn the_insides_of_the_libraries_are_hidden_unless_asked_for() {
     };
     let brief = say(&[]);
     let stacks = brief.stdout.split_once("Where they are:\n").unwrap_or_else(|| panic!("{brief}")).1;
-    let starts: Vec<_> =
-        stacks.lines().map(|line| line.trim().split([':', '/', '(']).next().unwrap().trim()).collect();
+    let starts: Vec<_> = stacks
+        .lines()
+        .map(|line| line.trim().split(" at ").next().unwrap().split(" (").next().unwrap())
+        .collect();
     assert_eq!(
         starts,
-        ["ranks 0 and 1", "MPI_Allreduce", "sum at", "main at", "rank 2", "MPI_Barrier", "main at"],
+        ["ranks 0 and 1", "MPI_Allreduce", "sum", "main", "rank 2", "MPI_Barrier", "main"],
         "{brief}"
     );
     let whole = say(&["--all-frames"]);

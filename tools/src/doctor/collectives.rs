@@ -49,8 +49,15 @@ pub fn examine(waits: &Waits) -> (Vec<Remark>, BTreeSet<MemberId>) {
         };
         let at_fault =
             blocking.iter().filter_map(|wait| wait.named().filter(|other| is_at_fault(wait, *other)));
-        let (inside, outside): (BTreeSet<_>, BTreeSet<_>) =
-            at_fault.partition(|id| party.members.binary_search(id).is_ok());
+        let is_inside = |id: &MemberId| party.members.binary_search(id).is_ok();
+        let (mut inside, mut outside): (BTreeSet<_>, BTreeSet<_>) = at_fault.partition(is_inside);
+        // A guess proves no cycle, and may stand for a rank that has left.
+        if blocking.iter().any(|wait| wait.is_guessed()) {
+            inside.clear();
+            if meeting.communicator == Communicator::WORLD && !ROOTED.contains(&meeting.call) {
+                outside.extend(job.ids().filter(|id| is_finalizing(*id)));
+            }
+        }
         if party.members.iter().chain(&outside).any(|id| explained.contains(id)) {
             continue;
         }

@@ -375,6 +375,18 @@ fn a_rank_with_nothing_posted_is_blamed_only_if_it_cannot_be_polling() {
     }
 }
 
+/// MPICH runs a part of the collective among the ranks of each host, where rank 1 stands for the job's rank 2.
+#[test]
+fn a_wrong_guess_does_not_hide_the_rank_that_has_left() {
+    let (on_host, leaders) = (0b011, 0b101);
+    let job = [
+        waiting(0).receiving(on_host, 1, ALLREDUCE),
+        waiting(1).receiving(leaders, 0, ALLREDUCE),
+        finalizing(2),
+    ];
+    assert_eq!(findings(job), [(Kind::SkippedCollective, vec![2])]);
+}
+
 #[test]
 fn a_lock_is_no_finding_while_its_holder_may_be_running() {
     let barrier = || for_long(waiting(1).receiving(WORLD_COLLECTIVE, 0, BARRIER), 5.0);

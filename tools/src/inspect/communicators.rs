@@ -120,12 +120,17 @@ fn mpich_5(space: &Space, object: &[u8], context: u32) -> Option<Group> {
     })
 }
 
-/// The ids follow a mutex, and the map of ranks is near the end.
+/// The ids follow a mutex, and the map of ranks is near the end. It is followed by a second, which only an
+/// intercommunicator uses.
 fn mpich_4(space: &Space, object: &[u8], context: u32) -> Option<Group> {
+    const NO_MAP: i32 = 11;
     let ids = (8..160).step_by(4).find(|at| int_in(object, *at) == Some((context << 16 | context) as i32))?;
     let (size, own_place) = (int_in(object, ids + 4)?, int_in(object, ids + 8)?);
-    let is_map = |map: &&[u8]| matches!([0, 4, 8].map(|at| int_in(map, at)), [Some(0..10), Some(0), Some(n)] if n == size);
-    let map = object.windows(40).step_by(8).rfind(is_map)?;
+    let is_map = |map: &&[u8]| {
+        let fields = [0, 4, 8, 40].map(|at| int_in(map, at));
+        matches!(fields, [Some(0..10), Some(0), Some(ranks), Some(NO_MAP)] if ranks == size)
+    };
+    let map = object.windows(44).step_by(8).rfind(is_map)?;
     let [mode, first, step, block] = [0, 12, 16, 20].map(|at| i64::from(int_in(map, at).unwrap_or(0)));
     // The modes come in pairs, which differ only in how they find a rank's address.
     Group::new(size, own_place, |place| match mode / 2 {

@@ -105,7 +105,7 @@ impl Worker {
     pub fn idle(&self) -> usize {
         let taken = self.enter().with_state(|driver| {
             if let Some(waited) = driver.idle.take_waited() {
-                driver.waiting.add(waited, &driver.state.cx);
+                driver.waiting.add(waited, &mut driver.state);
                 self.stall_alarm.check(driver);
             }
             let action = driver.idle.take_action();

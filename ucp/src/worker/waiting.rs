@@ -10,6 +10,7 @@ use rucx_ucs::tree::tags::Envelope;
 use rucx_ucs::{crowding, tree};
 
 use crate::conn::Cx;
+use crate::ops::State;
 use crate::request::{Op, Request, Stage};
 use crate::types::{ConnId, RequestId};
 
@@ -86,8 +87,11 @@ impl Waiting {
         Waiting { mpi, opened, total, recent: (0.0, opened), causes: [None; CAUSES] }
     }
 
-    pub fn add(&mut self, waited: Duration, cx: &Cx) {
-        self.add_at(Instant::now(), waited, self.awaited(cx).map(|(_, cause)| cause));
+    pub fn add(&mut self, waited: Duration, state: &mut State) {
+        if is_searchable(&state.cx) {
+            state.with_all_open();
+        }
+        self.add_at(Instant::now(), waited, self.awaited(&state.cx).map(|(_, cause)| cause));
     }
 
     fn add_at(&mut self, now: Instant, waited: Duration, cause: Option<Cause>) {
@@ -104,7 +108,7 @@ impl Waiting {
     /// A receive whose data is on its way, or else the newest operation that names another process. Older ones are
     /// likelier to have been posted ahead.
     pub fn awaited(&self, cx: &Cx) -> Option<(RequestId, Cause)> {
-        if cx.requests.bytes_held() > LARGEST_POOL {
+        if !is_searchable(cx) {
             return None;
         }
         let named = cx.requests.iter().filter_map(|(id, request)| Some((id, self.cause(cx, request)?)));
@@ -133,6 +137,10 @@ impl Waiting {
         let whole = MEMORY.as_secs_f64() * (1.0 - weight(now - self.opened));
         if whole > 0.0 { (self.recent.0 * weight(now - self.recent.1) / whole).min(1.0) } else { 0.0 }
     }
+}
+
+fn is_searchable(cx: &Cx) -> bool {
+    cx.requests.bytes_held() <= LARGEST_POOL
 }
 
 fn weight(age: Duration) -> f64 {
