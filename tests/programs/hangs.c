@@ -1,6 +1,7 @@
 // Everyday hangs, of which the variable HANG chooses one. The last rank is at fault unless a case says otherwise.
 // The tests find a line's number by the comment at its end.
 #include <string.h>
+#include <sys/epoll.h>
 
 #include "watched.h"
 
@@ -64,6 +65,11 @@ int main(void) {
         hold_lock_into_barrier();
     } else if (is("spin")) {
         if (is_last) compute(); // the loop
+        sum(MPI_COMM_WORLD);
+    } else if (is("sleep")) {
+        // The call returns only if it is interrupted.
+        struct epoll_event event;
+        if (is_last) CHECK(epoll_wait(epoll_create1(0), &event, 1, -1) > 0); // the sleep
         sum(MPI_COMM_WORLD);
     } else if (is("flood")) {
         // Rank 0 sends more than the last one has room for, until that is released and receives it.

@@ -280,7 +280,7 @@ fn other_users_are_refused() {
     assert!(listing.stderr.contains("Permission denied"), "{listing}");
 
     let rucx = public.path().join("rucx");
-    let told = Process::spawn(nobody().arg(rucx).arg("doctor"), std::time::Duration::from_secs(60)).wait();
+    let told = Process::spawn(nobody().arg(rucx).arg("doctor"), Duration::from_secs(60)).wait();
     assert!(told.status.code() == Some(2) && told.stdout.contains("Looked at 0 rucx processes"), "{told}");
 
     // The tools leave other users' processes alone, so the process's own check needs a plainer reader.

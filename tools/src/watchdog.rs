@@ -200,3 +200,23 @@ fn pass_on(status: WaitStatus) -> ExitCode {
     }
     ExitCode::from(128 + number as u8)
 }
+
+#[cfg(test)]
+mod tests {
+    use rucx_ucs::tree::snapshot::{Mpi, Snapshot, Worker};
+
+    use super::*;
+
+    #[test]
+    fn a_server_that_has_only_posted_receives_is_not_at_work() {
+        let is_at_work = |(mpi, pending)| {
+            let (mut snapshot, mut worker) =
+                (Snapshot::new(Identity::ours().clone(), Seconds(0.0)), Worker::default());
+            (worker.posted.count, worker.pending.count) = (8, pending);
+            (snapshot.mpi, snapshot.workers) = (mpi, vec![worker]);
+            let last = Evidence { records: vec![Record::Answered(Box::new(snapshot))], gaps: Vec::new() };
+            Look { first: Vec::new(), traces: Vec::new(), last }.is_at_work()
+        };
+        assert_eq!([(None, 0), (None, 1), (Some(Mpi::Mpich), 0)].map(is_at_work), [false, true, true]);
+    }
+}

@@ -55,7 +55,7 @@ fn a_link_that_is_far_slower_than_its_like_is_named() {
 fn look_often(host: &Host, start: impl Fn() -> RunningJob) -> Vec<Diagnosis> {
     let (mut running, mut looks) = (start(), Vec::new());
     while looks.len() < LOOKS {
-        let told = Diagnosis::by(host.rucx(), &["--stacks", "always"]);
+        let told = Diagnosis::by(host.rucx(), &[]);
         assert_eq!(told.findings(), [], "{told}");
         if told.report["processes"] == 2 && told.is_complete() {
             looks.push(told);

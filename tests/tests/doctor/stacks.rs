@@ -30,6 +30,21 @@ fn the_insides_of_the_libraries_are_hidden_unless_asked_for() {
     assert!(whole.stdout.contains(" in libmpich.so"), "{whole}");
 }
 
+#[test]
+fn a_sleep_that_a_stop_would_interrupt_goes_on() {
+    let host = Host::alone();
+    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "sleep", 2);
+    Diagnosis::once(
+        || host.rucx(),
+        &["--stacks", "never"],
+        |it| it.note("pausing").is_some() || !it.findings().is_empty(),
+    );
+    for _ in 0..2 {
+        let told = Diagnosis::by(host.rucx(), &[]);
+        assert_eq!(told.at("hangs.c", "the sleep"), Some(vec![1]), "{told}");
+    }
+}
+
 /// A process that lacks the capabilities of another may not trace it.
 #[test]
 fn where_the_kernel_refuses_it_says_so_and_gives_the_rest() {
