@@ -65,6 +65,8 @@ pub(crate) struct Idle {
     empty_calls: u32,
     /// A power of two.
     calls_per_look: u32,
+    /// The same, or fewer while the stopwatch wants that.
+    calls_per_reading: u32,
     since: Instant,
     /// The first look after the last work.
     quiet_since: Instant,
@@ -89,6 +91,7 @@ impl Default for Idle {
         Idle {
             empty_calls: 0,
             calls_per_look: CALLS_PER_LOOK,
+            calls_per_reading: CALLS_PER_LOOK,
             since: now,
             quiet_since: now,
             spinning_since: now,
@@ -100,7 +103,7 @@ impl Default for Idle {
             was_crowded: false,
             naps_until: now,
             next: IdleAction::default(),
-            stopwatch: Stopwatch::default(),
+            stopwatch: Stopwatch::new(now),
         }
     }
 }
@@ -115,13 +118,16 @@ impl Idle {
     #[inline(always)]
     pub fn note_nothing(&mut self) -> bool {
         self.empty_calls = self.empty_calls.wrapping_add(1);
-        self.empty_calls & (self.calls_per_look - 1) == 0 && self.look()
+        self.empty_calls & (self.calls_per_reading - 1) == 0 && self.look()
     }
 
     #[inline(never)]
     fn look(&mut self) -> bool {
-        self.next = self.look_at(Instant::now());
-        self.next != IdleAction::default()
+        let (now, is_due) = (Instant::now(), self.empty_calls & (self.calls_per_look - 1) == 0);
+        self.stopwatch.read(now, self.empty_calls, self.calls_per_reading);
+        self.next = if is_due { self.look_at(now) } else { IdleAction::default() };
+        self.calls_per_reading = self.calls_per_look.min(self.stopwatch.most_calls_per_reading());
+        self.next != IdleAction::default() || self.stopwatch.has_sample()
     }
 
     pub fn take_action(&mut self) -> IdleAction {
@@ -129,15 +135,11 @@ impl Idle {
     }
 
     fn look_at(&mut self, now: Instant) -> IdleAction {
-        let gap = now - std::mem::replace(&mut self.last_look, now);
-        if gap >= SPINNING * self.calls_per_look {
+        if now - std::mem::replace(&mut self.last_look, now) >= SPINNING * self.calls_per_look {
             self.spinning_since = now;
         }
         if self.empty_calls == self.calls_per_look {
             (self.since, self.quiet_since) = (now, now);
-            self.stopwatch.begin_wait();
-        } else {
-            self.stopwatch.note_gap(gap, self.calls_per_look, self.empty_calls);
         }
         self.calls_per_look = match (now < self.naps_until, self.patience < LONGEST_SPIN) {
             (true, _) => CALLS_PER_NAPPING_LOOK,

@@ -24,24 +24,39 @@ const LARGEST_POOL: usize = 512 << 10;
 const MEMORY: Duration = Duration::from_secs(60);
 const CAUSES: usize = 16;
 
-/// Measures the gaps between an idle worker's looks at the clock.
-#[derive(Default)]
+/// An MPI that yields in each call makes few calls in a whole wait, and the time before the first reading is lost. So
+/// after a long gap, the next few readings are this close together.
+const CALLS_PER_CLOSE_READING: u32 = 4;
+const CLOSE_READINGS: u8 = 16;
+
+/// Measures the gaps between an idle worker's readings of the clock.
 pub(super) struct Stopwatch {
+    last_reading: Instant,
+    close_readings: u8,
     unsampled: Duration,
     /// The thread's processor time and the count of empty calls, at the last long gap of this wait.
     mark: Option<(Duration, u32)>,
 }
 
 impl Stopwatch {
-    pub fn begin_wait(&mut self) {
-        self.mark = None;
+    pub fn new(now: Instant) -> Stopwatch {
+        Stopwatch { last_reading: now, close_readings: 0, unsampled: Duration::ZERO, mark: None }
     }
 
-    /// The last `calls` of this wait's `empty_calls` have taken `gap`.
-    pub fn note_gap(&mut self, gap: Duration, calls: u32, empty_calls: u32) {
-        if gap < SPIN * calls || self.was_off_core(empty_calls) {
+    /// The last reading was `calls` before this one, unless those are all of this wait's `empty_calls`.
+    pub fn read(&mut self, now: Instant, empty_calls: u32, calls: u32) {
+        let gap = now - std::mem::replace(&mut self.last_reading, now);
+        let is_long = gap >= SPIN * calls;
+        self.close_readings = if is_long { CLOSE_READINGS } else { self.close_readings.saturating_sub(1) };
+        if empty_calls == calls {
+            self.mark = None;
+        } else if !is_long || self.was_off_core(empty_calls) {
             self.unsampled += gap;
         }
+    }
+
+    pub fn most_calls_per_reading(&self) -> u32 {
+        if self.close_readings > 0 { CALLS_PER_CLOSE_READING } else { u32::MAX }
     }
 
     /// A long gap is waiting too if the thread slept through it, or another had its core.
@@ -53,8 +68,12 @@ impl Stopwatch {
         })
     }
 
+    pub fn has_sample(&self) -> bool {
+        self.unsampled >= SAMPLE
+    }
+
     pub fn take_sample(&mut self) -> Option<Duration> {
-        (self.unsampled >= SAMPLE).then(|| std::mem::take(&mut self.unsampled))
+        self.has_sample().then(|| std::mem::take(&mut self.unsampled))
     }
 }
 
@@ -168,10 +187,11 @@ mod tests {
     #[test]
     fn computing_between_calls_is_not_waiting_and_sleeping_is() {
         let gathered = |between: fn()| {
-            let mut stopwatch = Stopwatch::default();
+            let start = Instant::now();
+            let mut stopwatch = Stopwatch::new(start);
             for calls in 1..=3 {
                 between();
-                stopwatch.note_gap(SAMPLE, 1, 100 * calls);
+                stopwatch.read(start + calls * SAMPLE, 100 * calls, 1);
             }
             stopwatch.take_sample()
         };
