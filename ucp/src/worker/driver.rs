@@ -87,11 +87,12 @@ impl Driver {
             ifaces,
             Allowance::find(),
         );
+        let waiting = Box::new(Waiting::new());
         Ok(Driver {
             state: State::new(cx),
             wireup,
             wakeup: Wakeup::new(signal),
-            idle: Idle::default(),
+            idle: Idle::under(waiting.mpi),
             inbound: Inbound::default(),
             poller,
             ready: Vec::new(),
@@ -99,7 +100,7 @@ impl Driver {
             is_unwatched: false,
             last_progress: Stamp::now(),
             takeovers: 0,
-            waiting: Box::new(Waiting::new()),
+            waiting,
         })
     }
 

@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use rucx_ucs::crowding::{Usage, yield_and_count};
+use rucx_ucs::tree::snapshot::Mpi;
 
 use super::waiting::Stopwatch;
 
@@ -103,12 +104,16 @@ impl Default for Idle {
             was_crowded: false,
             naps_until: now,
             next: IdleAction::default(),
-            stopwatch: Stopwatch::new(now),
+            stopwatch: Stopwatch::new(now, None),
         }
     }
 }
 
 impl Idle {
+    pub fn under(mpi: Option<Mpi>) -> Idle {
+        Idle { stopwatch: Stopwatch::new(Instant::now(), mpi), ..Idle::default() }
+    }
+
     #[inline(always)]
     pub fn note_work(&mut self) {
         self.empty_calls = 0;

@@ -24,23 +24,34 @@ const LARGEST_POOL: usize = 512 << 10;
 const MEMORY: Duration = Duration::from_secs(60);
 const CAUSES: usize = 16;
 
-/// An MPI that yields in each call makes few calls in a whole wait, and the time before the first reading is lost. So
-/// after a long gap, the next few readings are this close together.
+/// Open MPI may yield in each call. It then makes few calls in a whole wait, and the time before the first reading is
+/// lost. So after a long gap, its next few readings are this close together.
 const CALLS_PER_CLOSE_READING: u32 = 4;
 const CLOSE_READINGS: u8 = 16;
 
 /// Measures the gaps between an idle worker's readings of the clock.
 pub(super) struct Stopwatch {
     last_reading: Instant,
+    may_yield: bool,
     close_readings: u8,
     unsampled: Duration,
-    /// The thread's processor time and the count of empty calls, at the last long gap of this wait.
+    /// Long gaps, which are judged together because that takes a system call.
+    unjudged: Duration,
+    /// The thread's processor time and the count of empty calls, when this wait's gaps were last judged.
     mark: Option<(Duration, u32)>,
 }
 
 impl Stopwatch {
-    pub fn new(now: Instant) -> Stopwatch {
-        Stopwatch { last_reading: now, close_readings: 0, unsampled: Duration::ZERO, mark: None }
+    pub fn new(now: Instant, mpi: Option<Mpi>) -> Stopwatch {
+        let may_yield = mpi == Some(Mpi::OpenMpi);
+        Stopwatch {
+            last_reading: now,
+            may_yield,
+            close_readings: 0,
+            unsampled: Duration::ZERO,
+            unjudged: Duration::ZERO,
+            mark: None,
+        }
     }
 
     /// The last reading was `calls` before this one, unless those are all of this wait's `empty_calls`.
@@ -49,14 +60,21 @@ impl Stopwatch {
         let is_long = gap >= SPIN * calls;
         self.close_readings = if is_long { CLOSE_READINGS } else { self.close_readings.saturating_sub(1) };
         if empty_calls == calls {
-            self.mark = None;
-        } else if !is_long || self.was_off_core(empty_calls) {
+            (self.mark, self.unjudged) = (None, Duration::ZERO);
+        } else if !is_long {
             self.unsampled += gap;
+        } else if self.unjudged + gap < SAMPLE {
+            self.unjudged += gap;
+        } else {
+            let gaps = std::mem::take(&mut self.unjudged) + gap;
+            if self.was_off_core(empty_calls) {
+                self.unsampled += gaps;
+            }
         }
     }
 
     pub fn most_calls_per_reading(&self) -> u32 {
-        if self.close_readings > 0 { CALLS_PER_CLOSE_READING } else { u32::MAX }
+        if self.may_yield && self.close_readings > 0 { CALLS_PER_CLOSE_READING } else { u32::MAX }
     }
 
     /// A long gap is waiting too if the thread slept through it, or another had its core.
@@ -107,7 +125,8 @@ impl Waiting {
     }
 
     pub fn add(&mut self, waited: Duration, state: &mut State) {
-        if is_searchable(&state.cx) {
+        // Only an MPI's posted receives name a sender.
+        if self.mpi.is_some() && is_searchable(&state.cx) {
             state.with_all_open();
         }
         self.add_at(Instant::now(), waited, self.awaited(&state.cx).map(|(_, cause)| cause));
@@ -188,7 +207,7 @@ mod tests {
     fn computing_between_calls_is_not_waiting_and_sleeping_is() {
         let gathered = |between: fn()| {
             let start = Instant::now();
-            let mut stopwatch = Stopwatch::new(start);
+            let mut stopwatch = Stopwatch::new(start, None);
             for calls in 1..=3 {
                 between();
                 stopwatch.read(start + calls * SAMPLE, 100 * calls, 1);
