@@ -11,6 +11,7 @@ use rucx_uct::{Poller, Ready};
 
 use super::idle::Idle;
 use super::progress::{self, Inbound};
+use super::waiting::Waiting;
 use super::wakeup::Wakeup;
 use crate::conn::{Cx, Ifaces};
 use crate::context;
@@ -36,6 +37,7 @@ pub(crate) struct Driver {
     pub(super) is_unwatched: bool,
     pub last_progress: Stamp,
     pub takeovers: u64,
+    pub waiting: Box<Waiting>,
 }
 
 /// What a progress call did.
@@ -85,11 +87,12 @@ impl Driver {
             ifaces,
             Allowance::find(),
         );
+        let waiting = Box::new(Waiting::new());
         Ok(Driver {
             state: State::new(cx),
             wireup,
             wakeup: Wakeup::new(signal),
-            idle: Idle::default(),
+            idle: Idle::under(waiting.mpi),
             inbound: Inbound::default(),
             poller,
             ready: Vec::new(),
@@ -97,6 +100,7 @@ impl Driver {
             is_unwatched: false,
             last_progress: Stamp::now(),
             takeovers: 0,
+            waiting,
         })
     }
 

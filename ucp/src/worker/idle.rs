@@ -7,6 +7,9 @@
 use std::time::{Duration, Instant};
 
 use rucx_ucs::crowding::{Usage, yield_and_count};
+use rucx_ucs::tree::snapshot::Mpi;
+
+use super::waiting::Stopwatch;
 
 /// The clock is read once in this many empty progress calls.
 const CALLS_PER_LOOK: u32 = 16;
@@ -63,6 +66,8 @@ pub(crate) struct Idle {
     empty_calls: u32,
     /// A power of two.
     calls_per_look: u32,
+    /// The same, or fewer while the stopwatch wants that.
+    calls_per_reading: u32,
     since: Instant,
     /// The first look after the last work.
     quiet_since: Instant,
@@ -77,6 +82,7 @@ pub(crate) struct Idle {
     was_crowded: bool,
     naps_until: Instant,
     next: IdleAction,
+    stopwatch: Stopwatch,
 }
 
 impl Default for Idle {
@@ -86,6 +92,7 @@ impl Default for Idle {
         Idle {
             empty_calls: 0,
             calls_per_look: CALLS_PER_LOOK,
+            calls_per_reading: CALLS_PER_LOOK,
             since: now,
             quiet_since: now,
             spinning_since: now,
@@ -97,11 +104,16 @@ impl Default for Idle {
             was_crowded: false,
             naps_until: now,
             next: IdleAction::default(),
+            stopwatch: Stopwatch::new(now, None),
         }
     }
 }
 
 impl Idle {
+    pub fn under(mpi: Option<Mpi>) -> Idle {
+        Idle { stopwatch: Stopwatch::new(Instant::now(), mpi), ..Idle::default() }
+    }
+
     #[inline(always)]
     pub fn note_work(&mut self) {
         self.empty_calls = 0;
@@ -111,13 +123,16 @@ impl Idle {
     #[inline(always)]
     pub fn note_nothing(&mut self) -> bool {
         self.empty_calls = self.empty_calls.wrapping_add(1);
-        self.empty_calls & (self.calls_per_look - 1) == 0 && self.look()
+        self.empty_calls & (self.calls_per_reading - 1) == 0 && self.look()
     }
 
     #[inline(never)]
     fn look(&mut self) -> bool {
-        self.next = self.look_at(Instant::now());
-        self.next != IdleAction::default()
+        let (now, is_due) = (Instant::now(), self.empty_calls & (self.calls_per_look - 1) == 0);
+        self.stopwatch.read(now, self.empty_calls, self.calls_per_reading);
+        self.next = if is_due { self.look_at(now) } else { IdleAction::default() };
+        self.calls_per_reading = self.calls_per_look.min(self.stopwatch.most_calls_per_reading());
+        self.next != IdleAction::default() || self.stopwatch.has_sample()
     }
 
     pub fn take_action(&mut self) -> IdleAction {
@@ -181,7 +196,17 @@ impl Idle {
 
     /// Whether the last look found that nothing had happened for a while.
     pub fn is_quiet(&self) -> bool {
-        self.last_look - self.quiet_since >= QUIET
+        self.quiet_for() >= QUIET
+    }
+
+    /// For how long nothing had happened at the last look.
+    pub fn quiet_for(&self) -> Duration {
+        self.last_look - self.quiet_since
+    }
+
+    /// The waiting that has gathered, once there is enough to account for.
+    pub fn take_waited(&mut self) -> Option<Duration> {
+        self.stopwatch.take_sample()
     }
 
     /// True, and starts the wait anew, if such a round has not been made lately.
