@@ -25,6 +25,17 @@ pub(super) fn prefetch_read(line: *const u8) {
     }
 }
 
+/// Keeps later loads from starting before what is above has run. Reading the clock does not, so a load that is to be
+/// timed could be over by then.
+#[inline(always)]
+pub(super) fn hold_back_loads() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a fence changes no memory and cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
+}
+
 /// Copying past the processor's caches, with the widest stores that it has.
 #[cfg(target_arch = "x86_64")]
 pub(super) mod streaming {

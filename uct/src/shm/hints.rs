@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::cache::hold_back_loads;
 use crate::types::{Bytes, BytesMut};
 
 /// What a peer has sent without waiting for anything from us.
@@ -67,19 +68,28 @@ pub(super) fn hang_back() {
 pub(super) struct Distance {
     /// Rises with each quick trip, and falls further with each slow one, which costs more than a quick one saves.
     nearness: i8,
+    /// The least time between two readings of the clock. Any one may be held up by the stores of a copy.
+    reading: Option<Duration>,
 }
 
 impl Distance {
-    /// A trip takes about 25 ns within a group of cores, and over 100 ns between two.
-    const NEAR: Duration = Duration::from_nanos(60);
+    /// Timed so, a trip takes 40 to 70 ns within a group of cores, and over 120 ns between two. It must seldom be taken
+    /// for far by mistake: a block that has once been written past the caches stays slow to write through them.
+    const NEAR: Duration = Duration::from_nanos(85);
     const CERTAIN: i8 = 4;
 
     /// Runs `load`, which reads a word and says whether the peer has written it since the last time.
     pub fn time(&mut self, stores: Stores, load: impl FnOnce() -> bool) {
-        let readings = (stores == Stores::ByDistance).then(|| (Instant::now(), Instant::now()));
+        let now = || (Instant::now(), hold_back_loads()).0;
+        let readings = (stores == Stores::ByDistance).then(|| (now(), now()));
         if let (true, Some((before, start))) = (load(), readings) {
-            self.note(start.elapsed().saturating_sub(start - before));
+            self.note_readings(start - before, start.elapsed());
         }
+    }
+
+    fn note_readings(&mut self, without_trip: Duration, with_trip: Duration) {
+        let reading = *self.reading.insert(self.reading.unwrap_or(Duration::MAX).min(without_trip));
+        self.note(with_trip.saturating_sub(reading));
     }
 
     fn note(&mut self, trip: Duration) {
@@ -138,8 +148,17 @@ mod tests {
             trips.iter().for_each(|nanos| distance.note(Duration::from_nanos(*nanos)));
             distance.resolve(Stores::ByDistance) == Stores::Streaming
         };
-        assert!(!streams_after(&[25; 100]) && !streams_after(&[5000]));
+        assert!(!streams_after(&[70; 100]) && !streams_after(&[5000]));
         assert!(streams_after(&[120; 7]) && streams_after(&[20]));
         assert!(streams_after(&[120, 25].repeat(20)), "half of the peers are far");
+    }
+
+    #[test]
+    fn a_clock_that_is_held_up_does_not_make_far_cores_look_near() {
+        let mut distance = Distance::default();
+        for without_trip in [30].into_iter().chain([250; 20]) {
+            distance.note_readings(Duration::from_nanos(without_trip), Duration::from_nanos(160));
+        }
+        assert!(distance.resolve(Stores::ByDistance) == Stores::Streaming);
     }
 }
