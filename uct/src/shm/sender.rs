@@ -192,7 +192,7 @@ impl Sender {
         if let Some((_, total)) = start {
             // The receiver starts on the first piece while we copy the second, unless it has others to read.
             let pieces = if self.lease.is_deep() { 1 } else { 4 };
-            self.piece = (total / pieces).clamp(SHORTEST_PIECE, BLOCK / 2).next_power_of_two();
+            self.piece = (total / pieces).clamp(pool.shortest_piece(total), BLOCK / 2).next_power_of_two();
             let is_cached = pool.stores() == Stores::Cached;
             self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
         }

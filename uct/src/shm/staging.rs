@@ -109,6 +109,12 @@ impl Pool {
         BLOCKS - self.cut - self.free_blocks() >= UNCROWDED
     }
 
+    /// How short the pieces of a message of `total` bytes may be. A piece in a block starts in the middle of a page of
+    /// memory, and a copy gathers speed anew in each page, so there a piece of one page loses more than it gains.
+    pub fn shortest_piece(&self, total: usize) -> usize {
+        if total <= PAGE || self.is_crowded() { PAGE } else { 2 * PAGE }
+    }
+
     fn free_blocks(&self) -> usize {
         self.rotation.len() + self.reserve.len()
     }
