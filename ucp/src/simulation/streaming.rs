@@ -1,10 +1,10 @@
-//! That a receiver which lags behind a stream still gets its messages straight into their receives.
+//! That messages and gets which come in numbers are not handled one by one.
 
 use rucx_uct::sim::Spec;
 
 use super::model::Way;
 use super::setup::Setup;
-use super::world::World;
+use super::world::{Form, World};
 use crate::types::SendMode;
 
 const OUT: Way = Way(0, 1);
@@ -44,5 +44,22 @@ fn a_round_with_no_receive_to_end_takes_all_that_has_come() {
     world.turn(OUT.1);
     assert!(world.buffered(OUT.1) >= MESSAGES * LEN);
     (0..MESSAGES).for_each(|_| world.receive(OUT.back(), LEN));
+    world.finish();
+}
+
+#[test]
+fn the_gets_of_a_list_ask_in_one_message() {
+    let mut world = World::new(&Setup::new([Spec::shm()]), 2, "a list of gets".into());
+    world.area_len = LEN;
+    world.get(OUT, 0, LEN, Form::Single);
+    world.run();
+    let messages = |world: &World| {
+        let sent = world.network.lanes()[OUT.0].counters();
+        sent.short.calls + sent.inline.calls + sent.copy.calls
+    };
+    let before = messages(&world);
+    world.get(OUT, 0, LEN, Form::List);
+    world.turn(OUT.0);
+    assert_eq!(messages(&world) - before, 1);
     world.finish();
 }
