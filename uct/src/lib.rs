@@ -40,5 +40,5 @@ pub use types::{
     Backlog, Bond, Bytes, BytesMut, Coherence, Completion, Endpoint, FabricPort, Found, GpuDistance, Header,
     Health, IfaceAttr, Link, Loan, MAX_CMA_IOV, MAX_IOV, MAX_SHORT, MemoryType, Method, Offer, Packet,
     Partition, Path, PciAddress, PciDistance, PeerToken, Piece, Polled, Posted, RailIndex, Reach,
-    RemoteAddress, Role, Sent, Seq, Side, Span, Target, TransferAttr, TransferToken, Work,
+    RemoteAddress, Role, Sent, Seq, Side, SocketName, Span, Target, TransferAttr, TransferToken, Work,
 };

@@ -11,4 +11,5 @@ mod once;
 mod outages;
 mod reach;
 mod registration;
+mod renewal;
 mod rig;

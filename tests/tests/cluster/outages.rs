@@ -5,10 +5,10 @@ use rustix::process::Signal;
 
 use crate::rig::{Cluster, assert_has_all};
 
-const SOCKET_LOST: &str = "socket has timed out";
+pub const SOCKET_LOST: &str = "socket has timed out";
 
 /// A socket times out after 5 s at the soonest.
-fn impatient() -> Cluster {
+pub fn impatient() -> Cluster {
     Cluster::alike("mlx5_0").env("UCX_TCP_PARTITION_TIMEOUT", "1s")
 }
 
@@ -61,17 +61,18 @@ fn losing_the_ip_network_loses_no_peer_whose_device_answers() {
     }
 }
 
-/// Only one kernel gives up on the socket, and resets it once the other's packets arrive again.
+/// Only one kernel gives up on the socket, and resets it once the other's packets arrive again. It is the
+/// acceptor's, since a dialer might bring a new socket before the reset.
 #[test]
 fn a_reset_that_follows_an_outage_is_no_death() {
-    let cluster = Cluster::alike("mlx5_0").wrap(0, "env UCX_TCP_PARTITION_TIMEOUT=1s");
-    let cluster = cluster.wrap(1, "env UCX_TCP_PARTITION_TIMEOUT=12s");
+    let cluster = Cluster::alike("mlx5_0").wrap(1, "env UCX_TCP_PARTITION_TIMEOUT=1s");
+    let cluster = cluster.wrap(0, "env UCX_TCP_PARTITION_TIMEOUT=12s");
     let mut ranks = cluster.start("pause", 1);
     ranks[0].wait_for_output("paused");
     cluster.set_ip_network(false);
-    ranks[0].wait_for_output(SOCKET_LOST);
-    cluster.set_ip_network(true);
     ranks[1].wait_for_output(SOCKET_LOST);
+    cluster.set_ip_network(true);
+    ranks[0].wait_for_output(SOCKET_LOST);
     cluster.raise("go");
     for rank in ranks {
         rank.succeed();

@@ -1,6 +1,7 @@
 //! The lanes of an open connection, and the tables that they give.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rucx_uct::Method;
@@ -12,8 +13,8 @@ use crate::select::{
     Burst, INLINE, LaneModel, LaneSet, MAPPED, Operation, Plan, Races, Remote, SelectKey, Selector, Table,
     Tables,
 };
-use crate::types::Protocol;
-use crate::wire::MAX_RAILS;
+use crate::types::{Protocol, WorkerId};
+use crate::wire::{MAX_RAILS, Secret};
 
 ids! {
     /// One piece of work for a device.
@@ -36,6 +37,16 @@ pub(crate) struct Rails {
     pub(super) slots: [Option<Rail>; MAX_RAILS],
     /// The other end of a worker's rail to itself.
     pub far_end: Option<Lane>,
+    /// Only the side that has dialled by IP has one.
+    pub way_back: Option<WayBack>,
+}
+
+/// How the peer is dialled again if the rails outlive their socket.
+#[derive(Clone, Copy)]
+pub(crate) struct WayBack {
+    pub at: SocketAddr,
+    pub worker: WorkerId,
+    pub secret: Secret,
 }
 
 impl Rails {

@@ -38,7 +38,7 @@ pub use self::events::SHORT_MESSAGE;
 pub(crate) use self::events::{QueuedEvent, Short};
 pub(crate) use self::ifaces::{Ifaces, Lane};
 pub(crate) use self::inflow::{Inflow, Payload, Sink};
-pub(crate) use self::link::{Link, Rail, Rails};
+pub(crate) use self::link::{Link, Rail, Rails, WayBack};
 pub(crate) use self::one_sided::{MAX_REPLY, REPLY_WINDOW};
 pub(crate) use self::rdma_op::RdmaOp;
 pub(crate) use self::send_queue::Turn;

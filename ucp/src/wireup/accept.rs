@@ -15,6 +15,7 @@ use crate::types::{ConnId, Rejection, WorkerId};
 use crate::wire::Secret;
 
 pub(crate) fn on_knock(connector: &mut Connector, to: WorkerId, secret: Secret, control: Arc<Control>) {
+    control.watch_for_partition(&connector.site.context.config);
     match check_caller(connector, to, secret, &control) {
         Ok(()) => connector.handshakes.send_and_await(control, &Frame::Proceed, Step::Expected),
         Err(error) => frame::refuse(&control, &error),

@@ -16,7 +16,7 @@ use super::routes::{Route, Site, Via};
 use super::shortage::{Outlook, Relief, Shortage};
 use super::trial::Trial;
 use super::{acceptor, descriptors, fallback, lanes, ports};
-use crate::conn::{Cx, Lane};
+use crate::conn::{Cx, Lane, WayBack};
 use crate::types::{ConnId, IfaceId};
 use crate::wire::{Address, Places};
 
@@ -54,6 +54,15 @@ struct Dial {
     waited: Duration,
     /// How many connections the worker had given up by the last pause.
     suspended: u64,
+}
+
+impl Dial {
+    /// The worker's own port, at the IP address that has answered. A listener may be gone by the time that it is needed.
+    fn way_back(&self, control: &Control) -> Option<WayBack> {
+        let ((_, mut at), contents) = (control.addresses()?, self.address.contents());
+        at.set_port(contents.port?);
+        Some(WayBack { at, worker: contents.profile.worker, secret: contents.secret })
+    }
 }
 
 /// Starts to connect. `Status::Busy` means that a Unix socket's backlog is full.
@@ -440,6 +449,9 @@ impl Connector {
             return cx.fail(id, error);
         }
         trial.establish(cx, self.site.distance_of(cx, id));
+        if let Some(rails) = cx.link_mut(id).and_then(|link| link.rails.as_mut()) {
+            rails.way_back = self.dials.get(&id).and_then(|dial| dial.way_back(control));
+        }
         if let Some(pairing) = self.dials.get(&id).and_then(|dial| dial.pairing.as_ref()) {
             fallback::check_rails(cx, id, pairing);
         }

@@ -85,7 +85,7 @@ pub(crate) enum Frame {
         address: Vec<u8>,
         link: LinkId,
     },
-    /// Asks whether the acceptor is reading, before any descriptor is passed to it.
+    /// Asks whether the acceptor is reading, before any descriptor is passed to it or a socket is renewed.
     Knock {
         to: WorkerId,
         secret: Secret,
@@ -113,6 +113,10 @@ pub(crate) enum Frame {
     },
     /// In place of `Rails`: the acceptor is making room for a queue pair, and awaits another `Hello`.
     Busy,
+    /// In place of `Hello`, after `Proceed`: this socket replaces that of a connection over RDMA.
+    Renew {
+        name: Vec<u8>,
+    },
 }
 
 /// Tells the other end why it is turned away, if it is still there.

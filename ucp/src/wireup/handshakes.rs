@@ -55,7 +55,7 @@ pub(crate) enum Step {
     Admitted { peer: ConnId },
     /// The first words of whoever has been accepted.
     Unidentified { socket: ListenerId },
-    /// The `Hello` of a dialer that has knocked.
+    /// The `Hello` or `Renew` of a dialer that has knocked.
     Expected,
     /// The `Hello` of a client that we have accepted, here or on another socket.
     Invited { peer: ConnId, link: LinkId },
@@ -63,6 +63,10 @@ pub(crate) enum Step {
     Lending(Box<Answer>),
     /// The dialer's word on the rails that we have answered. A listener's client has a `link`.
     Answered { trial: Trial, dialer: WorkerId, link: Option<LinkId> },
+    /// To be connected to a peer whose socket has timed out, and then say `Knock`.
+    Redialling { peer: ConnId },
+    /// The answer to that.
+    Renewing { peer: ConnId },
 }
 
 impl Step {
@@ -75,6 +79,8 @@ impl Step {
             | Step::Calling { peer, .. }
             | Step::Requested { peer }
             | Step::Admitted { peer }
+            | Step::Redialling { peer }
+            | Step::Renewing { peer }
             | Step::Invited { peer, .. } => Some(peer),
             Step::Lending(ref answer) => Some(answer.peer),
             Step::Offered { ref trial, .. }
@@ -107,7 +113,11 @@ impl Step {
     }
 
     pub fn is_connecting(&self) -> bool {
-        matches!(self, Step::Connecting { .. } | Step::Calling { .. })
+        matches!(self, Step::Connecting { .. } | Step::Calling { .. } | Step::Redialling { .. })
+    }
+
+    fn is_renewal(&self) -> bool {
+        matches!(self, Step::Redialling { .. } | Step::Renewing { .. })
     }
 }
 
@@ -129,6 +139,7 @@ pub(crate) struct Handshakes {
     unidentified: BTreeSet<(Option<Instant>, HandshakeId)>,
     invitations: BTreeMap<LinkId, ConnId>,
     by_loans: BTreeSet<(Instant, HandshakeId)>,
+    renewals: usize,
     events: Registrar,
     /// Those to look at without waiting for their sockets, and those that have failed.
     pub begun: VecDeque<HandshakeId>,
@@ -148,6 +159,7 @@ impl Handshakes {
             unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
             by_loans: BTreeSet::new(),
+            renewals: 0,
             events,
             timer,
             begun: VecDeque::new(),
@@ -157,8 +169,9 @@ impl Handshakes {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+    /// Whether any is worth a system call in each round of progress. Renewals go on for as long as an outage does.
+    pub fn is_any_urgent(&self) -> bool {
+        self.all.len() > self.renewals
     }
 
     /// Has each looked at without waiting for its socket.
@@ -259,12 +272,14 @@ impl Handshakes {
             _ => {}
         }
         self.by_loans.extend(handshake.loans_since.map(|since| (since, id)));
+        self.renewals += usize::from(handshake.step.is_renewal());
         Ok(self.all.insert(handshake))
     }
 
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
+        self.renewals -= usize::from(handshake.step.is_renewal());
         if let Some(since) = handshake.loans_since {
             self.by_loans.remove(&(since, id));
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Interest, Poller, Ready, Source, Token};
+use rucx_uct::{Interest, Poller, Ready, SocketName, Source, Token};
 
 use super::acceptor::{self, Acceptor, MAX_UNIDENTIFIED};
 use super::comeback::Comebacks;
@@ -15,12 +15,13 @@ use super::dial::{self, Connector};
 use super::frame::{self, Frame};
 use super::handshakes::{Handshake, HandshakeId, Handshakes, Step};
 use super::listener::{self, ConnectionRequest};
+use super::renewal::{self, Renewals};
 use super::routes::{Distance, Site, Via};
 use super::{accept, forecast};
 use crate::conn::{Cx, QueuedEvent};
 use crate::context;
 use crate::select::Tables;
-use crate::types::{ConnId, EndpointId, EndpointOptions, ListenerId, Resource};
+use crate::types::{ConnId, EndpointId, EndpointOptions, IfaceId, ListenerId, Resource};
 use crate::wire::Address;
 
 const ACCEPTOR: Source = Source(253);
@@ -31,6 +32,7 @@ pub(crate) struct Wireup {
     pub(super) connector: Connector,
     acceptor: Acceptor,
     comebacks: Comebacks,
+    renewals: Renewals,
     /// Those that wait for the owner, each with an event that says so.
     clients: VecDeque<(ListenerId, ConnectionRequest)>,
 }
@@ -44,7 +46,13 @@ impl Wireup {
             Site { context: context.clone(), address },
             Handshakes::new(poller.registrar(HANDSHAKES), timer),
         );
-        Ok(Wireup { connector, acceptor, comebacks: Comebacks::default(), clients: VecDeque::new() })
+        Ok(Wireup {
+            connector,
+            acceptor,
+            comebacks: Comebacks::default(),
+            renewals: Renewals::default(),
+            clients: VecDeque::new(),
+        })
     }
 
     pub fn address(&self) -> &Address {
@@ -52,7 +60,7 @@ impl Wireup {
     }
 
     pub fn is_active(&self) -> bool {
-        !self.connector.handshakes.is_empty()
+        self.connector.handshakes.is_any_urgent()
     }
 
     pub fn is_dialling(&self, id: ConnId) -> bool {
@@ -147,6 +155,14 @@ impl Wireup {
         }
     }
 
+    /// Follows an event of that interface's.
+    #[inline]
+    pub fn note_lost_sockets(&mut self, cx: &mut Cx, iface: IfaceId) {
+        while let Some((peer, name)) = cx.ifaces.rma(iface).and_then(|device| device.next_lost_socket()) {
+            self.renewals.note_lost(cx, &mut self.connector.handshakes, ConnId(peer.0), name);
+        }
+    }
+
     pub fn on_ready(&mut self, cx: &mut Cx, event: Ready) {
         let handshakes = &mut self.connector.handshakes;
         match event.source {
@@ -175,6 +191,7 @@ impl Wireup {
         }
         self.connector.resume(cx, now);
         self.comebacks.on_timer(cx, &mut self.connector.handshakes, now);
+        self.renewals.on_timer(cx, &mut self.connector.handshakes, now);
         if let Some((at, _)) = self.connector.handshakes.first_deadline() {
             self.connector.handshakes.schedule(at);
         }
@@ -234,6 +251,7 @@ impl Wireup {
             Step::Calling { peer, client_id } => {
                 listener::request_admission(connector, cx, peer, client_id, control)
             }
+            Step::Redialling { peer } => renewal::knock(cx, &mut connector.handshakes, peer, control),
             _ => {}
         }
     }
@@ -314,6 +332,8 @@ impl Wireup {
                 accept::on_hello(connector, cx, hello, Some(peer), reader, control)
             }
             (Step::Lending(answer), Frame::Borrowed) => accept::on_borrowed(connector, cx, *answer, &control),
+            (Step::Renewing { peer }, Frame::Proceed) => self.renewals.on_proceed(cx, peer, &control),
+            (Step::Expected, Frame::Renew { name }) => renewal::on_renew(cx, &SocketName(name), &control),
             (step, _) => {
                 self.on_failure(cx, step, Status::Unreachable.because("it is not what we were calling"))
             }
@@ -338,6 +358,7 @@ impl Wireup {
             }
             Step::Lending(answer) => accept::forget_caller(&mut self.connector, cx, answer.peer, error),
             Step::Unidentified { .. } => self.connector.handshakes.note_stray(&error),
+            Step::Redialling { .. } | Step::Renewing { .. } => renewal::note_failure(&error),
             // The other end closes these once it has a connection by another socket.
             Step::Admitted { .. } | Step::Expected => {}
         }

@@ -25,6 +25,7 @@ mod lone_rail;
 mod machine;
 mod pairing;
 mod ports;
+mod renewal;
 mod routes;
 mod shortage;
 mod trial;

@@ -225,8 +225,12 @@ impl Driver {
             self.wakeup.hold(true);
         }
         for event in ready.drain(..) {
-            match self.state.cx.ifaces.am(IfaceId(event.source.0)) {
-                Some(am) => am.on_ready(event),
+            let iface = IfaceId(event.source.0);
+            match self.state.cx.ifaces.am(iface) {
+                Some(am) => {
+                    am.on_ready(event);
+                    self.wireup.note_lost_sockets(&mut self.state.cx, iface);
+                }
                 None => self.wireup.on_ready(&mut self.state.cx, event),
             }
             self.settle();

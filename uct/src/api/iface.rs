@@ -9,8 +9,8 @@ use rucx_ucs::{Result, Status};
 use crate::sys::{Attachment, Control, Ready};
 use crate::types::{
     Backlog, Bond, Bytes, BytesMut, Completion, Endpoint, Header, Health, IfaceAttr, Link, Loan, Method,
-    Offer, Packet, PeerToken, Polled, Posted, RailIndex, RemoteAddress, Role, Sent, Seq, Side, Target,
-    TransferToken, Work,
+    Offer, Packet, PeerToken, Polled, Posted, RailIndex, RemoteAddress, Role, Sent, Seq, Side, SocketName,
+    Target, TransferToken, Work,
 };
 
 /// An open interface.
@@ -208,6 +208,17 @@ pub trait Rma {
 
     /// Makes such an endpoint a further rail beside the one that carries messages. Each then outlives its own link.
     fn join(&mut self, _ep: Endpoint, _bond: &Bond, _rail: RailIndex) {}
+
+    /// The next connection that has outlived its socket. One is reported after each loss, by [`Am::on_ready`].
+    fn next_lost_socket(&mut self) -> Option<(PeerToken, SocketName)> {
+        None
+    }
+
+    /// Gives a connection a new socket. It does no harm if the peer closes that instead of doing likewise.
+    /// `Status::NotConnected` means that there is no such connection here.
+    fn renew_socket(&mut self, _name: &SocketName, _control: &Arc<Control>) -> Result<()> {
+        Err(Status::NotConnected.into())
+    }
 
     /// Unpins the interface's own buffers if it has no endpoint, so that another device can have the room.
     fn release_if_unused(&mut self) {}

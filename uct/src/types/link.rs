@@ -42,6 +42,10 @@ pub struct Link {
 #[derive(Clone)]
 pub struct Bond(pub(crate) Arc<dyn Any + Send + Sync>);
 
+/// Names a connection at both of its ends, so that each can give it a new socket.
+#[derive(Clone, Debug)]
+pub struct SocketName(pub Vec<u8>);
+
 /// A rail's place among those to one peer, which is the same at both ends. The first carries the messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RailIndex(pub u8);

@@ -15,7 +15,7 @@ mod port;
 mod transfer;
 
 pub use attr::{Coherence, IfaceAttr, MAX_CMA_IOV, MAX_IOV, Path, Reach, TransferAttr};
-pub use link::{Bond, Endpoint, Health, Link, Offer, RailIndex, Role, Side};
+pub use link::{Bond, Endpoint, Health, Link, Offer, RailIndex, Role, Side, SocketName};
 pub(crate) use loan::Lender;
 pub use loan::Loan;
 pub use memory_type::MemoryType;

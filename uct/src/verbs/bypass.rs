@@ -58,6 +58,19 @@ struct Socket {
 }
 
 impl Socket {
+    fn new(control: &Arc<Control>, (events, token): (Registrar, Token), path: Path) -> Socket {
+        Socket {
+            control: control.clone(),
+            events,
+            token,
+            path,
+            input: Vec::new(),
+            output: Vec::new(),
+            waits_for_room: false,
+            is_unsettled: false,
+        }
+    }
+
     fn flush(&mut self, stream: &Stream, until: u64) -> Result<()> {
         while !self.output.is_empty() || stream.has_frame(&self.path, until) {
             if self.output.is_empty() {
@@ -197,24 +210,15 @@ pub struct Bypass {
 }
 
 impl Bypass {
-    /// The first rail's. `control` is registered with `events` under `token`. A full send queue `holds` so many bytes.
+    /// The first rail's. `control` is registered as `watch` says. A full send queue `holds` so many bytes.
     pub fn new(
         control: &Arc<Control>,
-        (events, token): (Registrar, Token),
+        watch: (Registrar, Token),
         mailbox: &Arc<Mailbox>,
         ep: Endpoint,
         holds: usize,
     ) -> Bypass {
-        let socket = Socket {
-            control: control.clone(),
-            events,
-            token,
-            path: Path::default(),
-            input: Vec::new(),
-            output: Vec::new(),
-            waits_for_room: false,
-            is_unsettled: false,
-        };
+        let socket = Socket::new(control, watch, Path::default());
         let shared = Shared { socket: Some(socket), allowance: holds, ..Shared::default() };
         let shared = Arc::new(Mutex::new(shared));
         Bypass::enter(shared, RailIndex(0), mailbox, ep)
@@ -301,9 +305,10 @@ impl Bypass {
         !self.shared.lock().is_settled()
     }
 
-    pub fn has_path(&self) -> bool {
-        let shared = self.shared.lock();
-        shared.socket.is_some() || shared.chosen().is_some()
+    /// Whether it has a path, or may get one. The first rail waits for a new socket for as long as the peer may be silent.
+    pub fn may_have_path(&self) -> bool {
+        let mut shared = self.shared.lock();
+        shared.rail(RailIndex(0)).is_some() || shared.chosen().is_some()
     }
 
     /// Whether this rail has a frame to carry.
@@ -326,10 +331,10 @@ impl Bypass {
         self.change(|shared| shared.take_from_rail(self.rail, frame));
     }
 
-    /// Reads the socket, and writes what waited for room. An error is the socket's end.
-    pub fn serve_socket(&self) -> Result<()> {
+    /// Reads the socket, and writes what waited for room. True if anything has come. An error is the socket's end.
+    pub fn serve_socket(&self) -> Result<bool> {
         let mut shared = self.shared.lock();
-        let Some(socket) = &mut shared.socket else { return Ok(()) };
+        let Some(socket) = &mut shared.socket else { return Ok(false) };
         // Most reads find only wake-ups, and those must not cost a peer a buffer.
         let mut first = [0; 256];
         let len = socket.control.read(&mut first)?;
@@ -349,7 +354,7 @@ impl Bypass {
             outcome = outcome.and_then(|()| shared.take_from_socket());
         }
         shared.settle(outcome);
-        Ok(())
+        Ok(len > 0)
     }
 
     /// Makes the peer's end of the socket readable, unless it is in the middle of a frame.
@@ -359,11 +364,19 @@ impl Bypass {
         }
     }
 
-    /// Goes on with the rails alone. Each is called, since one that is not carrying may have no way left.
+    /// Goes on with the rails alone.
     pub fn lose_socket(&self) {
-        let mut shared = self.shared.lock();
-        shared.socket = None;
-        shared.rails.iter().flatten().for_each(Rail::call);
+        self.shared.lock().socket = None;
+    }
+
+    /// Goes on from the oldest byte that is unacknowledged. A frame leaves at once, to show that we have the socket.
+    pub fn renew_socket(&self, control: &Arc<Control>, watch: (Registrar, Token)) {
+        let mut path = Path::default();
+        path.owes_acknowledgement = true;
+        self.change(|shared| {
+            shared.socket = Some(Socket::new(control, watch, path));
+            Ok(())
+        });
     }
 
     /// Sends what is overdue on every path. False once nothing is on its way, so that it needs no more ticks.

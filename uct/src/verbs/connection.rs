@@ -31,6 +31,16 @@ pub enum Phase {
     Failed,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketState {
+    /// The peer has it too, so its being closed is the peer's end.
+    Shared,
+    /// It has timed out.
+    Lost,
+    /// It replaces one that has timed out, and nothing has come on it yet.
+    Renewed,
+}
+
 pub struct Connection {
     pub ep: Endpoint,
     pub peer: PeerToken,
@@ -50,9 +60,9 @@ pub struct Connection {
     /// Whether the interface has it listed as one whose messages take the bypass.
     pub is_rerouted: bool,
     pub control: Option<Arc<Control>>,
-    /// Whether the socket has fallen silent, so that the peer's device is asked instead; and whether it has ended.
+    /// Whether the socket has fallen silent, so that the peer's device is asked instead.
     pub is_doubted: bool,
-    pub has_lost_socket: bool,
+    pub socket: SocketState,
     pub probe: Option<Probe>,
     pub handshake: Option<Handshake>,
     pub ours: Address,
@@ -118,7 +128,7 @@ impl Connection {
             is_rerouted: false,
             control: None,
             is_doubted: false,
-            has_lost_socket: false,
+            socket: SocketState::Shared,
             probe: None,
             handshake: None,
             ours,
@@ -172,6 +182,12 @@ impl Connection {
     pub fn note_received(&mut self, credits: u32) {
         self.received.0 += 1;
         self.credits = self.credits.saturating_add(credits);
+    }
+
+    pub fn note_socket_heard(&mut self) {
+        if std::mem::replace(&mut self.socket, SocketState::Shared) == SocketState::Renewed {
+            rucx_ucs::info!("a peer has a socket again");
+        }
     }
 
     pub fn tell(&self, record: &Record) {

@@ -9,7 +9,7 @@ use rucx_ucs::{Result, Status};
 use zerocopy::IntoBytes;
 
 use super::adapter::Adapter;
-use super::connection::{Connection, Phase};
+use super::connection::{Connection, Phase, SocketState};
 use super::detour::Stage;
 use super::liveness::{Liveness, ended_in_outage};
 use super::pairs::{COMPLETIONS, Pairs, TICK};
@@ -21,7 +21,7 @@ use crate::api::{Am, Cma, Iface, Map, Rma};
 use crate::sys::{Control, Ready, Registrar};
 use crate::types::{
     Backlog, Bond, Bytes, BytesMut, Completion, Endpoint, Header, Health, IfaceAttr, Link, Method, Offer,
-    Packet, PeerToken, Polled, Posted, RailIndex, Role, Sent, Seq, Target, TransferToken, Work,
+    Packet, PeerToken, Polled, Posted, RailIndex, Role, Sent, Seq, SocketName, Target, TransferToken, Work,
 };
 
 /// How long an interface that is dropped waits for its last sends to be acknowledged.
@@ -124,7 +124,7 @@ impl Iface for VerbsIface {
     fn is_alive(&self, ep: Endpoint) -> bool {
         self.connection(ep).is_some_and(|connection| {
             let may_live = |control: &Control| {
-                connection.has_lost_socket || control.is_open() || ended_in_outage(control)
+                connection.socket != SocketState::Shared || control.is_open() || ended_in_outage(control)
             };
             connection.phase != Phase::Failed && connection.control.as_deref().is_none_or(may_live)
         })
@@ -315,6 +315,16 @@ impl Rma for VerbsIface {
         if let Some(Live { traffic, wireup, .. }) = &mut self.live {
             wireup.join(&mut traffic.pairs, ep, bond, rail);
         }
+    }
+
+    fn next_lost_socket(&mut self) -> Option<(PeerToken, SocketName)> {
+        let Live { traffic, liveness, .. } = self.live.as_mut()?;
+        liveness.next_lost_socket(&traffic.pairs)
+    }
+
+    fn renew_socket(&mut self, name: &SocketName, control: &Arc<Control>) -> Result<()> {
+        let Live { traffic, liveness, .. } = self.live.as_mut().ok_or(Status::NotConnected)?;
+        liveness.renew_socket(&mut traffic.pairs, name, control)
     }
 
     fn release_if_unused(&mut self) {

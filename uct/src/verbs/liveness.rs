@@ -1,20 +1,24 @@
 //! Deciding whether a peer is still there.
 //!
 //! Its socket says so first, since an idle queue pair notices nothing. But the socket often crosses a management
-//! network, so one that only falls silent proves no death. The peer's device is then asked instead, again and again.
+//! network, so one that only falls silent proves no death. The peer's device is then asked instead, again and again,
+//! until the layer above has brought a new socket and the peer has spoken on that.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Error, Status};
+use rucx_ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, IntoBytes};
 
+use super::address::Address;
 use super::bypass::Bypass;
-use super::connection::{Connection, Phase};
+use super::connection::{Connection, Phase, SocketState};
 use super::pairs::Pairs;
 use super::probe::Probe;
 use super::recovery::{Recovery, stranded};
-use crate::sys::Control;
 use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged};
-use crate::types::Endpoint;
+use crate::sys::{Control, Interest, Token};
+use crate::types::{Endpoint, PeerToken, Role, SocketName};
 
 /// The socket has all but one of this many parts of `UCX_TCP_PARTITION_TIMEOUT`, and the device the last. A
 /// flap may begin just before the socket's first probe, so with fewer parts one of 20 s could outlast its last.
@@ -27,6 +31,22 @@ pub struct Liveness {
     short: Duration,
     /// The connections whose sockets are silent, and when each one's device last answered.
     doubted: Vec<(Endpoint, Option<Instant>)>,
+    /// Those whose sockets have timed out, until the layer above has heard of that.
+    lost: Vec<Endpoint>,
+}
+
+/// The addresses of its first queue pairs, the dialer's first. They have random parts, so no later connection has them.
+fn name_of(connection: &Connection) -> SocketName {
+    let ends = match connection.role {
+        Role::Dialer => [connection.ours, connection.theirs],
+        Role::Acceptor => [connection.theirs, connection.ours],
+    };
+    SocketName(ends.as_bytes().to_vec())
+}
+
+fn find_named(pairs: &Pairs, name: &SocketName) -> Option<Endpoint> {
+    let is_it = |ep: &Endpoint| pairs.connection(*ep).is_some_and(|it| name_of(it).0 == name.0);
+    <[Address; 2]>::read_from_bytes(&name.0).ok()?.iter().map(Address::endpoint).find(is_it)
 }
 
 /// Whether a socket that has ended had been going unanswered. A peer's kernel that has given up on it during an
@@ -42,6 +62,7 @@ impl Liveness {
             long: partition_timeout - short,
             short: short.max(Duration::from_secs(1)),
             doubted: Vec::new(),
+            lost: Vec::new(),
         }
     }
 
@@ -57,10 +78,19 @@ impl Liveness {
         if pairs.poll_all() {
             pairs.reap_failed();
         }
-        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.has_lost_socket) else { return };
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.socket != SocketState::Lost)
+        else {
+            return;
+        };
         let (Some(control), Some(bypass)) = (&connection.control, &connection.bypass) else { return };
-        let Err(error) = bypass.serve_socket() else { return };
-        let is_closed = error.status() == Status::ConnectionReset && !ended_in_outage(control);
+        let error = match bypass.serve_socket() {
+            Ok(true) => return connection.note_socket_heard(),
+            Ok(false) => return,
+            Err(error) => error,
+        };
+        let is_closed = connection.socket == SocketState::Shared
+            && error.status() == Status::ConnectionReset
+            && !ended_in_outage(control);
         if is_closed || connection.phase != Phase::Open {
             // What has come by the bypass is delivered first.
             recovery.serve(pairs, ep);
@@ -68,16 +98,39 @@ impl Liveness {
         }
         pairs.events.remove(&**control);
         bypass.lose_socket();
-        connection.has_lost_socket = true;
+        connection.socket = SocketState::Lost;
         rucx_ucs::info!("a peer's socket has timed out; {} now checks that it lives", pairs.device.name);
+        self.lost.push(ep);
         self.doubt(pairs, ep);
+    }
+
+    pub fn next_lost_socket(&mut self, pairs: &Pairs) -> Option<(PeerToken, SocketName)> {
+        let connection = std::iter::from_fn(|| self.lost.pop()).find_map(|ep| pairs.connection(ep))?;
+        Some((connection.peer, name_of(connection)))
+    }
+
+    /// The old socket need not have timed out at this end.
+    pub fn renew_socket(&self, pairs: &mut Pairs, name: &SocketName, control: &Arc<Control>) -> Result<()> {
+        let Some(Connection { ep, control: Some(old), bypass: Some(bypass), socket, .. }) =
+            find_named(pairs, name).and_then(|ep| pairs.connections.get_mut(ep))
+        else {
+            return Err(Status::NotConnected.into());
+        };
+        let token = Token(ep.0.into());
+        pairs.events.add(&**control, token, Interest::Read)?;
+        pairs.events.remove(&**old);
+        (*old, *socket) = (control.clone(), SocketState::Renewed);
+        self.watch(control);
+        bypass.renew_socket(control, (pairs.events.clone(), token));
+        Ok(())
     }
 
     /// Only credits tell that the peer has read, and they come late. So it is woken once for
     /// whatever is new, and for as long as it holds all our credits.
     pub fn wake_peer(&mut self, pairs: &mut Pairs, ep: Endpoint) -> bool {
         // A peer whose socket has gone is woken by its own ticks.
-        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| !it.has_lost_socket) else {
+        let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.socket != SocketState::Lost)
+        else {
             return false;
         };
         let is_new = std::mem::replace(&mut connection.woken_at, connection.staged) != connection.staged;
@@ -132,7 +185,7 @@ impl Liveness {
             return false;
         };
         let is_silent = |control: &Control| is_partitioned(control, self.long);
-        if !connection.has_lost_socket && !connection.control.as_deref().is_some_and(is_silent) {
+        if connection.socket == SocketState::Shared && !connection.control.as_deref().is_some_and(is_silent) {
             (connection.is_doubted, connection.probe) = (false, None);
             return false;
         }

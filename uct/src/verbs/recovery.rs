@@ -104,7 +104,7 @@ impl Recovery {
             match detour.stage {
                 Stage::Proven if is_answered => resume(pairs, ep),
                 Stage::Proven | Stage::Answered => {}
-                _ if !bypass.has_path() => return Err(stranded(&detour.cause)),
+                _ if !bypass.may_have_path() => return Err(stranded(&detour.cause)),
                 _ => {}
             }
         }
