@@ -6,6 +6,7 @@
 #[path = "../../../ucp/tests/support/mod.rs"]
 mod support;
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs};
@@ -15,6 +16,8 @@ use rucx_ucp::{Access, Address, Atomic, Context, Endpoint, Region, RemoteKey, St
 
 use self::support::child::Child;
 use self::support::{Transport, finish, progress_until, status, traffic};
+use crate::confine::{become_ordinary_user, cap_descriptors};
+use crate::congestion::{LOW_LIMIT, congest};
 
 /// Gives `test` the stand-in's folder. The test's process is host 0, and its child is host 1.
 fn on_stand_in(test: impl FnOnce(&Path)) {
@@ -91,6 +94,26 @@ fn a_dialers_stale_key_costs_one_device_atomic_beside_shared_memory() {
 #[test]
 fn an_acceptors_stale_key_costs_one_device_atomic_beside_shared_memory() {
     count_on_the_same_host(true);
+}
+
+#[test]
+fn a_stale_key_costs_one_device_atomic_when_no_descriptor_can_be_passed() {
+    on_stand_in(|folder| {
+        // Another user may be unable to load the stand-in, and must be able to use its folder.
+        let _loaded = with_device_atomics();
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
+        for entry in fs::read_dir(folder).unwrap() {
+            fs::set_permissions(entry.unwrap().path(), fs::Permissions::from_mode(0o777)).unwrap();
+        }
+        become_ordinary_user();
+        let _in_flight = congest();
+        cap_descriptors(LOW_LIMIT);
+        let [owner, caller] = [(); 2].map(|()| with_device_atomics());
+        let (_region, keys) = regions(&owner);
+        let endpoint = caller.connect(owner.address()).unwrap();
+        count_among_stale_atomics(&endpoint, keys);
+        assert_eq!(lane_of(&endpoint), "shm");
+    });
 }
 
 #[test]

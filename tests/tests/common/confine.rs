@@ -67,7 +67,7 @@ pub fn drop_privileges() {
 }
 
 /// The kernel counts descriptors in flight by user, so root becomes a user that no other process is.
-#[allow(dead_code, reason = "only the fault tests do")]
+#[allow(dead_code, reason = "not all tests do")]
 pub fn become_ordinary_user() {
     // SAFETY: it has no preconditions. It fails, and nothing changes, for all but the machine's root.
     unsafe { libc::setuid(1_000_000 + std::process::id()) };

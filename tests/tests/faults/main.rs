@@ -5,6 +5,8 @@ mod support;
 
 #[path = "../common/confine.rs"]
 mod confine;
+#[path = "../common/congestion.rs"]
+mod congestion;
 mod guest;
 #[path = "../common/process.rs"]
 mod process;

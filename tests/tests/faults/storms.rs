@@ -1,20 +1,15 @@
 //! Many callers at once, with few descriptors.
 
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rucx_ucp::{Address, Endpoint, EndpointOptions, Status, Tag, Worker};
 use rustix::io::Errno;
-use rustix::net::{
-    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
-    SocketType, connect, sendmsg, socket_with,
-};
-use rustix::process::{DumpableBehavior, Resource, set_dumpable_behavior};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::confine::{become_ordinary_user, cap_descriptors, limit, use_up_descriptors};
+use crate::confine::{become_ordinary_user, cap_descriptors, use_up_descriptors};
+use crate::congestion::{LOW_LIMIT, congest, pass_descriptor};
 use crate::process::{Peer, alone, await_death};
 use crate::support::{Transport, deadline, finish, status};
 use crate::talk::{echo, failure, lanes, listen, meet, ping, ping_each_protocol, worker, worker_with};
@@ -94,26 +89,6 @@ fn accepted_clients_do_not_wait_for_the_descriptors_that_they_hold() {
     let refusals: Vec<_> = sends.into_iter().filter_map(|send| finish(send).err()).collect();
     assert!((1..CLIENTS).contains(&refusals.len()), "{refusals:?}");
     assert!(refusals.iter().all(|refusal| refusal.error.status() == Status::Rejected), "{refusals:?}");
-}
-
-/// Passes a descriptor that nobody reads.
-fn pass_descriptor(socket: &UnixStream) -> Result<(), Errno> {
-    let (stdin, mut space) = (std::io::stdin(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))]);
-    let (descriptors, mut extra) = ([stdin.as_fd(); 8], SendAncillaryBuffer::new(&mut space));
-    assert!(extra.push(SendAncillaryMessage::ScmRights(&descriptors)));
-    sendmsg(socket, &[IoSlice::new(b"x")], &mut extra, SendFlags::DONTWAIT).map(drop)
-}
-
-/// A limit that is low enough for the user's other processes not to notice when it is reached.
-const LOW_LIMIT: usize = 128;
-
-/// Does what peers do that are stopped in the middle of their handshakes, until the result is dropped.
-fn congest() -> (UnixStream, UnixStream) {
-    limit(Resource::Nofile, LOW_LIMIT);
-    let pair = UnixStream::pair().unwrap();
-    let refusal = std::iter::repeat_with(|| pass_descriptor(&pair.0)).find_map(Result::err);
-    assert_eq!(refusal, Some(Errno::TOOMANYREFS));
-    pair
 }
 
 /// A stopped process, and the addresses of its workers.

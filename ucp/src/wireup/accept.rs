@@ -260,13 +260,12 @@ fn prepare_answer(
 }
 
 fn welcome(connector: &mut Connector, cx: &mut Cx, mut answer: Answer, control: &Arc<Control>) -> Result<()> {
+    let door = lone_rail::find_offer(&mut answer.theirs);
     let joined = lanes::join(cx, answer.peer, &answer.ours, answer.theirs, Some(control))?;
-    // A socket can go only where the segments are passed, since it cannot be lent.
-    let rail = lanes::lone_rail_of(&joined).filter(|_| !answer.descriptors.is_empty());
-    if let Some(socket) = rail.and_then(|rail| lone_rail::open_socket(cx, rail)) {
-        let (offers, descriptors) = frame::pack(vec![socket]);
-        answer.offers.extend(offers);
-        answer.descriptors.extend(descriptors);
+    if let Some((rail, door)) = lanes::lone_rail_of(&joined).zip(door)
+        && let Ok(called) = lone_rail::call(cx, rail, &door).inspect_err(lone_rail::note_failure)
+    {
+        answer.offers.extend(frame::pack(vec![called]).0);
     }
     if let Err(error) = (Frame::Welcome { offers: answer.offers }).send(control, &answer.descriptors) {
         // Closing a joined lane shuts the socket.

@@ -11,6 +11,7 @@ use socket2::{SockAddr, Socket};
 
 use super::frame::{self, Frame, Hello, LinkId, NamedOffer, RailOffer, Reader};
 use super::handshakes::{Handshakes, Step};
+use super::lone_rail::{self, Door};
 use super::pairing::{History, Pairing};
 use super::routes::{Route, Site, Via};
 use super::shortage::{Outlook, Relief, Shortage};
@@ -326,14 +327,19 @@ impl Connector {
         if route.lends {
             self.handshakes.admit_loan()?;
         }
-        let (offered, offers) = lanes::make_offers(cx, &self.site, id, route.iface, Role::Dialer, control)?;
+        let (offered, mut offers) =
+            lanes::make_offers(cx, &self.site, id, route.iface, Role::Dialer, control)?;
+        let has_rail = offered.iter().any(|lane| lanes::is_device(cx, lane.iface));
+        let opened = has_rail.then(Door::open).and_then(|it| it.inspect_err(lone_rail::note_failure).ok());
+        let (door, offer) = opened.unzip();
+        offers.extend(offer);
         let (offers, ours) = frame::pack(offers);
         let (lent, passed) = if route.lends { (ours, Vec::new()) } else { (Vec::new(), ours) };
         let sent = descriptors::lend(&lent).and_then(|loans| {
             Frame::Hello(Hello { offers, loans, ..self.hello(cx, id)? }).send(control, &passed)
         });
         sent.inspect_err(|_| cx.ifaces.close(offered.iter().copied()))?;
-        Ok(Step::Greeted { peer: id, route, offered, lent })
+        Ok(Step::Greeted { peer: id, route, offered, lent, door })
     }
 
     /// Offers the next pairs of devices. `None` if there are no more.
@@ -492,13 +498,21 @@ impl Connector {
         &mut self,
         cx: &mut Cx,
         id: ConnId,
-        ours: &[Lane],
-        theirs: Vec<NamedOffer>,
+        (ours, door): (&[Lane], Option<Door>),
+        mut theirs: Vec<NamedOffer>,
         control: &Arc<Control>,
     ) {
+        let door = lone_rail::find_offer(&mut theirs).and(door);
         // The peer may have sent messages already, so no other route can take this one's place.
         match lanes::join(cx, id, ours, theirs, Some(control)) {
-            Ok(joined) => {
+            Ok(mut joined) => {
+                if let Some((rail, door)) = lanes::lone_rail_of(&joined).zip(door)
+                    && let Err(error) = door.let_in(cx, rail)
+                {
+                    joined.retain(|it| it.lane != rail);
+                    cx.ifaces.close([rail]);
+                    lanes::reject(cx, id, rail.iface, error.to_string());
+                }
                 lanes::establish(cx, id, joined, self.site.distance_of(cx, id));
                 fallback::check_transport(&self.site, cx, id);
             }

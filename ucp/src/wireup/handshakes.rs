@@ -11,6 +11,7 @@ use rucx_uct::{Control, Interest, Registrar, Token};
 
 use super::descriptors::{MAX_DESCRIPTORS, count_free};
 use super::frame::{Frame, LinkId, NamedOffer, PackedOffer, Reader};
+use super::lone_rail::Door;
 use super::routes::Route;
 use super::trial::Trial;
 use crate::collections::{Slab, ids};
@@ -38,7 +39,7 @@ pub(crate) enum Step {
     /// The answer to `Knock`.
     Knocked { peer: ConnId, route: Route },
     /// The answer to `Hello`. What it has lent stays open until then.
-    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>> },
+    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>>, door: Option<Door> },
     /// The answer to a `Hello` that offers rails.
     Offered { trial: Trial, route: Route },
     /// Its deadline, at which to ask after the rails again. The pause until then grows.

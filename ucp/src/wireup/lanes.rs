@@ -7,7 +7,7 @@ use rucx_ucs::{Result, Status};
 use rucx_uct::{Control, GpuRole, IfaceAttr, Offer, PeerToken, Reach, Role};
 
 use super::frame::NamedOffer;
-use super::lone_rail;
+use super::lone_rail::{self, Door};
 use super::routes::{Distance, Site};
 use crate::conn::{Cx, Lane, Link, Rails, Wants};
 use crate::select::{GpuModel, LaneModel, LaneSet};
@@ -149,7 +149,6 @@ pub(crate) fn join(
     control: Option<&Arc<Control>>,
 ) -> Result<Vec<Joined>> {
     let (mut joined, mut slots) = (Vec::new(), 0..MAX_RAILS);
-    let mut socket = lone_rail::find_socket(&mut theirs);
     for &lane in ours {
         let (transport, is_device) = (cx.memory.domain(lane.iface).component(), is_device(cx, lane.iface));
         let offer =
@@ -159,11 +158,7 @@ pub(crate) fn join(
         let offer = offer.ok_or_else(|| Status::Unreachable.because("the peer could not open it"));
         // Only one interface can read the socket.
         let control = control.filter(|_| joined.is_empty() || !is_device);
-        let mut connected = offer.and_then(|(_, offer)| connect(cx, lane, offer, control));
-        if let Some(socket) = socket.take_if(|_| is_device && !joined.is_empty()) {
-            connected = connected.and_then(|it| lone_rail::take_socket(cx, lane, &socket).map(|()| it));
-        }
-        match connected {
+        match offer.and_then(|(_, offer)| connect(cx, lane, offer, control)) {
             Ok(connected) => joined.push(Joined { rail, ..connected }),
             Err(error) if joined.is_empty() => {
                 cx.ifaces.close(ours.iter().copied());
@@ -255,8 +250,9 @@ pub(super) fn connect_to_self(cx: &mut Cx, id: ConnId) -> Result<()> {
     let link = device.connect(far, ours, None).and_then(|_| device.connect(ep, theirs, None));
     let (near, far) = (Lane { iface, ep }, Lane { iface, ep: far });
     let give_sockets = |cx: &mut Cx| {
-        let socket = lone_rail::open_socket(cx, far).and_then(|(_, mut offer)| offer.fds.pop());
-        socket.map_or(Ok(()), |socket| lone_rail::take_socket(cx, near, &socket))
+        let called =
+            Door::open().and_then(|(door, (_, offer))| lone_rail::call(cx, far, &offer).map(|_| door));
+        called.inspect_err(lone_rail::note_failure).map_or(Ok(()), |door| door.let_in(cx, near))
     };
     let (_, model) = link
         .and_then(|link| model(cx, iface, link.device, link.attr))

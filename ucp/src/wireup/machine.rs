@@ -273,8 +273,8 @@ impl Wireup {
                     Err(error) => self.on_failure(cx, step, error),
                 }
             }
-            (Step::Greeted { peer, offered, .. }, Frame::Welcome { offers }) => {
-                connector.on_welcome(cx, peer, &offered, reader.attach_descriptors(offers), &control)
+            (Step::Greeted { peer, offered, door, .. }, Frame::Welcome { offers }) => {
+                connector.on_welcome(cx, peer, (&offered, door), reader.attach_descriptors(offers), &control)
             }
             (Step::Offered { mut trial, route }, Frame::Rails { answers }) => {
                 trial.connect(cx, answers);
