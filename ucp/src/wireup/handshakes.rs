@@ -11,6 +11,7 @@ use rucx_uct::{Control, Interest, Registrar, Token};
 
 use super::descriptors::{MAX_DESCRIPTORS, count_free};
 use super::frame::{Frame, LinkId, NamedOffer, PackedOffer, Reader};
+use super::lone_rail::Door;
 use super::routes::Route;
 use super::trial::Trial;
 use crate::collections::{Slab, ids};
@@ -38,7 +39,7 @@ pub(crate) enum Step {
     /// The answer to `Knock`.
     Knocked { peer: ConnId, route: Route },
     /// The answer to `Hello`. What it has lent stays open until then.
-    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>> },
+    Greeted { peer: ConnId, route: Route, offered: Vec<Lane>, lent: Vec<Arc<Fd>>, door: Option<Door> },
     /// The answer to a `Hello` that offers rails.
     Offered { trial: Trial, route: Route },
     /// Its deadline, at which to ask after the rails again. The pause until then grows.
@@ -55,7 +56,7 @@ pub(crate) enum Step {
     Admitted { peer: ConnId },
     /// The first words of whoever has been accepted.
     Unidentified { socket: ListenerId },
-    /// The `Hello` of a dialer that has knocked.
+    /// The `Hello` or `Renew` of a dialer that has knocked.
     Expected,
     /// The `Hello` of a client that we have accepted, here or on another socket.
     Invited { peer: ConnId, link: LinkId },
@@ -63,6 +64,10 @@ pub(crate) enum Step {
     Lending(Box<Answer>),
     /// The dialer's word on the rails that we have answered. A listener's client has a `link`.
     Answered { trial: Trial, dialer: WorkerId, link: Option<LinkId> },
+    /// To be connected to a peer whose socket has timed out, and then say `Knock`.
+    Redialling { peer: ConnId },
+    /// The answer to that.
+    Renewing { peer: ConnId },
 }
 
 impl Step {
@@ -75,6 +80,8 @@ impl Step {
             | Step::Calling { peer, .. }
             | Step::Requested { peer }
             | Step::Admitted { peer }
+            | Step::Redialling { peer }
+            | Step::Renewing { peer }
             | Step::Invited { peer, .. } => Some(peer),
             Step::Lending(ref answer) => Some(answer.peer),
             Step::Offered { ref trial, .. }
@@ -107,7 +114,11 @@ impl Step {
     }
 
     pub fn is_connecting(&self) -> bool {
-        matches!(self, Step::Connecting { .. } | Step::Calling { .. })
+        matches!(self, Step::Connecting { .. } | Step::Calling { .. } | Step::Redialling { .. })
+    }
+
+    fn is_renewal(&self) -> bool {
+        matches!(self, Step::Redialling { .. } | Step::Renewing { .. })
     }
 }
 
@@ -129,6 +140,7 @@ pub(crate) struct Handshakes {
     unidentified: BTreeSet<(Option<Instant>, HandshakeId)>,
     invitations: BTreeMap<LinkId, ConnId>,
     by_loans: BTreeSet<(Instant, HandshakeId)>,
+    renewals: usize,
     events: Registrar,
     /// Those to look at without waiting for their sockets, and those that have failed.
     pub begun: VecDeque<HandshakeId>,
@@ -148,6 +160,7 @@ impl Handshakes {
             unidentified: BTreeSet::new(),
             invitations: BTreeMap::new(),
             by_loans: BTreeSet::new(),
+            renewals: 0,
             events,
             timer,
             begun: VecDeque::new(),
@@ -157,8 +170,9 @@ impl Handshakes {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+    /// Whether any is worth a system call in each round of progress. Renewals go on for as long as an outage does.
+    pub fn is_any_urgent(&self) -> bool {
+        self.all.len() > self.renewals
     }
 
     /// Has each looked at without waiting for its socket.
@@ -259,12 +273,14 @@ impl Handshakes {
             _ => {}
         }
         self.by_loans.extend(handshake.loans_since.map(|since| (since, id)));
+        self.renewals += usize::from(handshake.step.is_renewal());
         Ok(self.all.insert(handshake))
     }
 
     pub fn remove(&mut self, id: HandshakeId) -> Option<Handshake> {
         let handshake = self.all.remove(id)?;
         self.events.remove(&*handshake.control);
+        self.renewals -= usize::from(handshake.step.is_renewal());
         if let Some(since) = handshake.loans_since {
             self.by_loans.remove(&(since, id));
         }
