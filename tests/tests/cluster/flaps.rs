@@ -51,7 +51,7 @@ fn a_link_may_die_for_good_at_each_request_of_a_round() {
 
 const FLAP: Duration = Duration::from_secs(20);
 
-/// The flap begins `idle` after the peers have last heard from each other. If it `is_busy`, they send 7 s into it, when
+/// The flap begins `idle` after the peers have last heard from each other. If it `is_busy`, they send 6 s into it, when
 /// the kernel's growing pauses would have it try just before the flap ends and then not for 13 s.
 fn survive(cluster: Cluster, idle: Duration, is_busy: bool) -> String {
     let mut ranks = cluster.start("pause", 2);
@@ -59,11 +59,11 @@ fn survive(cluster: Cluster, idle: Duration, is_busy: bool) -> String {
     sleep(idle);
     cluster.set_ip_network(false);
     cluster.raise("down.1.mlx5_0");
-    sleep(FLAP * 7 / 20);
+    sleep(FLAP * 6 / 20);
     if is_busy {
         cluster.raise("go");
     }
-    sleep(FLAP * 13 / 20);
+    sleep(FLAP * 14 / 20);
     cluster.lower("down.1.mlx5_0");
     cluster.set_ip_network(true);
     if !is_busy {
@@ -74,30 +74,43 @@ fn survive(cluster: Cluster, idle: Duration, is_busy: bool) -> String {
     ranks.map(|rank| said(&rank.succeed())).concat()
 }
 
-/// Linux has that from 6.15. An older kernel may wait too long before it sends again.
-fn caps_retransmission_pauses() -> bool {
-    std::path::Path::new("/proc/sys/net/ipv4/tcp_rto_max_ms").exists()
-}
-
 /// Each begins shortly before its socket's first probe would have left, which leaves it the least time. All wait at once.
-#[test]
-fn a_flap_of_20_seconds_that_takes_the_socket_too_loses_no_peer() {
+fn survive_each_flap(alike: fn(&str) -> Cluster) {
     let (tcp, verbs) = (Duration::from_millis(5500), Duration::from_millis(4500));
-    let over_tcp = |is_busy| assert!(survive(Cluster::alike(""), tcp, is_busy).contains("over tcp"));
-    let over_verbs =
-        |is_busy| assert!(survive(Cluster::alike("mlx5_0"), verbs, is_busy).contains("over verbs"));
+    let over_tcp = |is_busy| assert!(survive(alike(""), tcp, is_busy).contains("over tcp"));
+    let over_verbs = |is_busy| assert!(survive(alike("mlx5_0"), verbs, is_busy).contains("over verbs"));
     scope(|scope| {
         scope.spawn(|| over_tcp(false));
         scope.spawn(|| over_verbs(false));
         scope.spawn(|| over_verbs(true));
-        if !caps_retransmission_pauses() {
-            return eprintln!("skipped: the cases that need Linux 6.15");
-        }
         scope.spawn(|| over_tcp(true));
         scope.spawn(|| {
             // The card gives up its queue pair at once, as one may whose port loses its address.
-            let cluster = Cluster::alike("mlx5_0").env("FAKE_VERBS_HASTE", "1000");
+            let cluster = alike("mlx5_0").env("FAKE_VERBS_HASTE", "1000");
             assert!(survive(cluster, verbs, true).contains(LEFT));
         });
     });
+}
+
+#[test]
+fn a_flap_of_20_seconds_that_takes_the_socket_too_loses_no_peer() {
+    survive_each_flap(Cluster::alike);
+}
+
+#[test]
+fn a_flap_of_20_seconds_loses_no_peer_of_a_kernel_that_keeps_backing_off() {
+    survive_each_flap(|devices| Cluster::alike(devices).uncapped());
+}
+
+#[test]
+fn a_kernel_that_keeps_backing_off_still_loses_a_peer_that_is_cut_off() {
+    for devices in ["", "mlx5_0"] {
+        let cluster = Cluster::alike(devices).uncapped().env("UCX_TCP_PARTITION_TIMEOUT", "3s");
+        let [mut survivor, _victim] = cluster.start("mourn", 1);
+        survivor.wait_for_output("paused");
+        cluster.set_ip_network(false);
+        cluster.raise("down.1.mlx5_0");
+        cluster.raise("go");
+        survivor.wait_for_output("lost: Endpoint timeout");
+    }
 }

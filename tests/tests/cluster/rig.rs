@@ -56,6 +56,12 @@ impl Cluster {
         self.wrap(0, &wrapper).wrap(1, &wrapper)
     }
 
+    /// Has both hosts' kernels back off between retransmissions as Linux does before 6.15.
+    pub fn uncapped(self) -> Cluster {
+        let library = build("tests/programs/cluster/uncapped.c", &["-shared", "-fPIC"]);
+        self.env("LD_PRELOAD", library.to_str().unwrap())
+    }
+
     /// Runs one host's programs under a command, such as `prlimit --memlock=8388608`.
     pub fn wrap(mut self, host: usize, wrapper: &str) -> Cluster {
         self.wrappers[host].extend(wrapper.split(' ').map(String::from));

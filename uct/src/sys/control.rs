@@ -9,17 +9,22 @@ use nix::sys::socket::sockopt::PeerCredentials;
 use rucx_ucs::config::Config;
 use rucx_ucs::fork::Fd;
 use rucx_ucs::identity::Pid;
+use rucx_ucs::sync::Mutex;
 use rucx_ucs::{Error, Result, Status, descriptors};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::Socket;
 
-use super::socket::{PARTITION_TIMEOUT, keep_alive};
+use super::knock::Knocker;
+use super::socket::{PARTITION_TIMEOUT, caps_pauses, keep_alive, silence};
 
 /// A connected, non-blocking stream socket, Unix or TCP.
 #[derive(Debug)]
-pub struct Control(Fd<Socket>);
+pub struct Control {
+    socket: Fd<Socket>,
+    knocker: Mutex<Knocker>,
+}
 
 /// Who is behind a Unix socket, in this process's namespaces.
 #[derive(Clone, Copy, Debug)]
@@ -33,12 +38,12 @@ pub struct Credentials {
 impl Control {
     /// Takes over a non-blocking, close-on-exec socket, whose number may change.
     pub fn new(socket: Socket) -> Control {
-        Control(Fd::new(descriptors::place(socket.into()).into()))
+        Control { socket: Fd::new(descriptors::place(socket.into()).into()), knocker: Mutex::default() }
     }
 
     /// The socket itself.
     pub fn socket(&self) -> &Socket {
-        &self.0
+        &self.socket
     }
 
     /// Our address and the peer's, if this is an IP socket.
@@ -49,7 +54,7 @@ impl Control {
             at.set_ip(at.ip().to_canonical());
             Some(at)
         };
-        Some((plain(self.0.local_addr().ok()?)?, plain(self.0.peer_addr().ok()?)?))
+        Some((plain(self.socket.local_addr().ok()?)?, plain(self.socket.peer_addr().ok()?)?))
     }
 
     /// Who made the other end of a Unix socket.
@@ -69,7 +74,17 @@ impl Control {
             let timeout = config.get(&PARTITION_TIMEOUT).duration();
             keep_alive(self, timeout);
             // A handshake never fills a window, so this cannot condemn a peer that is only stopped.
-            let _ = self.0.set_tcp_user_timeout(Some(timeout.min(Duration::from_millis(i32::MAX as u64))));
+            let _ =
+                self.socket.set_tcp_user_timeout(Some(timeout.min(Duration::from_millis(i32::MAX as u64))));
+        }
+    }
+
+    /// Whether the peer's kernel has ignored us for `timeout`. It is to be asked every half second while data waits.
+    pub(crate) fn is_cut_off(&self, timeout: Duration) -> bool {
+        match silence(self) {
+            None => false,
+            Some(silence) if caps_pauses(self) => silence >= timeout,
+            Some(silence) => self.knocker.lock().is_lost(silence, timeout, || self.addresses()),
         }
     }
 
@@ -103,7 +118,7 @@ impl Control {
 
 impl AsFd for Control {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 

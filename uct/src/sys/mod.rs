@@ -8,6 +8,7 @@ pub(crate) mod processor;
 pub(crate) mod slot;
 pub(crate) mod socket;
 
+mod knock;
 mod network;
 mod poller;
 

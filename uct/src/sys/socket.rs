@@ -69,8 +69,20 @@ fn queued(control: &impl AsFd, request: libc::Ioctl) -> usize {
     bytes as usize
 }
 
+/// Whether this kernel lets [`keep_alive`] cap the pauses between its tries.
+pub(super) fn caps_pauses(control: &impl AsFd) -> bool {
+    let (fd, mut cap, mut len) = (control.as_fd().as_raw_fd(), 0 as libc::c_int, 4);
+    // SAFETY: the kernel writes at most one int.
+    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw mut cap).cast(), &mut len) == 0 }
+}
+
 /// Whether the peer's kernel has ignored us for `timeout`. Keep-alive does not run while data waits.
 pub fn is_partitioned(control: &impl AsFd, timeout: Duration) -> bool {
+    silence(control).is_some_and(|silence| silence >= timeout)
+}
+
+/// How long ago the peer's kernel last answered, if it has been ignoring us since.
+pub(super) fn silence(control: &impl AsFd) -> Option<Duration> {
     // SAFETY: the struct is plain integers, and the kernel writes at most `len` bytes of it.
     let info = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
@@ -81,7 +93,7 @@ pub fn is_partitioned(control: &impl AsFd, timeout: Duration) -> bool {
     };
     // One may simply be on its way.
     let unanswered = info.tcpi_retransmits.max(info.tcpi_probes) >= 2;
-    unanswered && u128::from(info.tcpi_last_ack_recv) >= timeout.as_millis()
+    unanswered.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
 }
 
 /// Sends `parts`, which need not hold still, and says how many bytes the kernel took.

@@ -13,7 +13,7 @@ use super::input::{Input, Stream, Yield};
 use super::output::{Output, Round, Spares};
 use super::routes::Routes;
 use crate::api::{Am, Cma, Iface, Map, Rma};
-use crate::sys::socket::{is_partitioned, keep_alive, unacknowledged, unsent};
+use crate::sys::socket::{keep_alive, unacknowledged, unsent};
 use crate::sys::{Control, Interest, Ready, Registrar, Token};
 use crate::types::endpoints::Endpoints;
 use crate::types::{
@@ -238,7 +238,7 @@ impl TcpIface {
             let Some(connection) = self.endpoints.connection(ep).filter(|c| c.distant) else { continue };
             if connection.output.is_buffering() || unacknowledged(&connection.socket) > 0 {
                 owed = true;
-                if is_partitioned(&connection.socket, timeout) {
+                if connection.socket.is_cut_off(timeout) {
                     // What has arrived is still read; then the end of file reports this cause.
                     connection.output.broken = Some(Errno::TIMEDOUT);
                     let _ = connection.socket.socket().shutdown(Shutdown::Read);

@@ -89,7 +89,7 @@ impl Liveness {
         // Only a later call can find that a wake-up stays unanswered.
         let is_unread = is_new || unacknowledged(&**control) > 0;
         // Unanswered wake-ups suspend the socket's keep-alive.
-        if is_partitioned(&**control, self.long) {
+        if control.is_cut_off(self.long) {
             self.doubt(pairs, ep);
         }
         is_unread
@@ -113,7 +113,7 @@ impl Liveness {
             if let Some(Connection { ep, control: Some(control), bypass: Some(bypass), .. }) =
                 pairs.connection(pairs.watched[index])
                 && bypass.is_socket_unsettled()
-                && is_partitioned(&**control, self.long)
+                && control.is_cut_off(self.long)
             {
                 self.doubt(pairs, *ep);
             }
@@ -131,7 +131,7 @@ impl Liveness {
         let Some(connection) = pairs.connections.get_mut(ep).filter(|it| it.error.is_none()) else {
             return false;
         };
-        let is_silent = |control: &Control| is_partitioned(control, self.long);
+        let is_silent = |control: &Control| control.is_cut_off(self.long);
         if !connection.has_lost_socket && !connection.control.as_deref().is_some_and(is_silent) {
             (connection.is_doubted, connection.probe) = (false, None);
             return false;
