@@ -35,9 +35,11 @@
  *   unacked    The request at which it goes down has arrived. Only its acknowledgement, or a read's answer, is lost.
  *   unacked=N  The same for the next N packets of that queue pair, which may end in the middle of a write.
  *   frozen     Asked which sequence number it expects, it gives the first one of all.
+ *   miscount=N Once it has taken a packet, it gives one that is N too high.
  *
  * A link is also down while the directory has a file down.HOST.DEVICE. Each line of verbs.log is the host, the device,
- * what happened and an amount.
+ * what happened and an amount. A queue pair with no shared receive queue is "bare": it takes no messages, only its making
+ * is logged, and its requests do not count towards a cut.
  *
  * Like a card, it checks keys, rights, addresses, partitions, sequence numbers and the depth of each queue; and it
  * sends again until its retries are spent. What a card would answer with a fault ends the process. Work is done inside
@@ -103,7 +105,7 @@ static struct fabric {
         long mtu, taken; /* In bytes, and in packets. */
         uint16_t partition;
         struct ibv_ah_attr path;
-        bool has_received;
+        bool has_received, is_bare;
     } qp[PAIRS];
     struct region {
         unsigned key, port, access;
@@ -181,6 +183,10 @@ static void note(struct ibv_context *context, const char *what, size_t amount) {
     dprintf(log_fd, "%d %s %s %zu\n", host, context ? context->device->name : "-", what, amount);
 }
 
+static void note_pair(struct pair *pair, const char *what, size_t amount) {
+    if (!fabric->qp[pair->qp.qp_num].is_bare) note(pair->qp.context, what, amount);
+}
+
 /* Opens a file under the directory, making its parents. One that does not block is a FIFO. */
 static int open_under(int flags, const char *format, ...) {
     char path[512];
@@ -226,7 +232,7 @@ static void raise_event(struct end *end, enum ibv_event_type kind) {
 }
 
 static void enter_error(struct end *end) {
-    if (end->state != IBV_QPS_ERR) raise_event(end, IBV_EVENT_QP_LAST_WQE_REACHED);
+    if (end->state != IBV_QPS_ERR && !end->is_bare) raise_event(end, IBV_EVENT_QP_LAST_WQE_REACHED);
     end->state = IBV_QPS_ERR;
 }
 
@@ -315,13 +321,13 @@ static enum ibv_wc_status carry(struct pair *pair, struct request *request, bool
     if (had + fresh < request->packets && wr->opcode != IBV_WR_RDMA_WRITE) return IBV_WC_RETRY_EXC_ERR;
     if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
         enum ibv_wc_status status = apply_atomic(far, wr, local);
-        return far->taken += !status, note(pair->qp.context, "atomic", 8), status;
+        return far->taken += !status, note_pair(pair, "atomic", 8), status;
     }
     struct ibv_wc arrival = {.opcode = IBV_WC_RECV, .byte_len = remote.iov_len, .qp_num = near->peer,
                              .wc_flags = IBV_WC_WITH_IMM, .imm_data = wr->imm_data};
     if (is_send) {
         struct receives *srq = &fabric->srq[far->srq];
-        if (srq->head == srq->tail) return IBV_WC_RNR_RETRY_EXC_ERR;
+        if (far->is_bare || srq->head == srq->tail) return IBV_WC_RNR_RETRY_EXC_ERR;
         struct receive buffer = srq->entries[srq->head++ % RECEIVES];
         if (buffer.into.length < remote.iov_len) return refuse(far, IBV_WC_REM_INV_REQ_ERR);
         if (!allows(far, buffer.into.lkey, buffer.into.addr, buffer.into.length, IBV_ACCESS_LOCAL_WRITE))
@@ -338,7 +344,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct request *request, bool
     __auto_type copy = is_outward ? process_vm_writev : process_vm_readv;
     if (remote.iov_len && copy(far->pid, local, wr->num_sge, &remote, 1, 0) != (ssize_t)remote.iov_len)
         return errno == ESRCH ? IBV_WC_RETRY_EXC_ERR : refuse(far, IBV_WC_REM_ACCESS_ERR);
-    far->taken += fresh, note(pair->qp.context, is_send ? "send" : "rdma", remote.iov_len);
+    far->taken += fresh, note_pair(pair, is_send ? "send" : "rdma", remote.iov_len);
     if (is_send) far->has_received = true, complete(far->cq, arrival, 0);
     return IBV_WC_SUCCESS;
 }
@@ -347,6 +353,7 @@ static enum ibv_wc_status carry(struct pair *pair, struct request *request, bool
 static void count(struct pair *pair, struct request *request) {
     struct ibv_send_wr *wr = &request->wr;
     struct device *device = of(pair->qp.context);
+    if (fabric->qp[pair->qp.qp_num].is_bare) return;
     if (word(device, "atomics") && wr->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD) return;
     if (word(device, "transfers") && (wr->opcode == IBV_WR_SEND_WITH_IMM || !wr->num_sge)) return;
     long cut = number(device, "cut", -1), again = number(device, "again", 0), past = device->carried++ - cut;
@@ -376,7 +383,7 @@ static void work(struct pair *pair) {
             return;
         }
         if (status == IBV_WC_RETRY_EXC_ERR && !is_spent) {
-            if (!pair->retry_at) pair->retries_left = pair->retries, note(pair->qp.context, "unanswered", 0);
+            if (!pair->retry_at) pair->retries_left = pair->retries, note_pair(pair, "unanswered", 0);
             if (!pair->retry_at || is_due) pair->retry_at = card_clock() + pair->timeout;
             pair->retries_left -= is_due;
             return;
@@ -673,7 +680,6 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *shap
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) {
     struct ibv_qp_cap cap = shape->cap;
-    if (!shape->srq) return errno = EOPNOTSUPP, NULL;
     if (cap.max_send_sge > PIECES) return errno = EINVAL, NULL;
     if (cap.max_inline_data > number(of(pd->context), "inline", MOST_INLINE)) return NULL;
     size_t gathered = 16 * cap.max_send_sge, inlined = cap.max_inline_data + 4, bytes = 4096;
@@ -685,10 +691,12 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *shape) 
     unsigned index = ++fabric->pairs;
     if (index >= PAIRS) die("too many queue pairs");
     fabric->qp[index] = (struct end){.pid = getpid(), .heartbeat = &host, .mtu = 256, .port = of(pd->context)->port, .cq = shape->recv_cq->handle,
-                                     .events = ((struct context *)pd->context)->events, .srq = shape->srq->handle};
+                                     .events = ((struct context *)pd->context)->events, .srq = shape->srq ? shape->srq->handle : 0,
+                                     .is_bare = !shape->srq};
     pairs[index] = MAKE(struct pair, {.context = pd->context, .pd = pd, .send_cq = shape->send_cq, .qp_num = index}, cap, bytes,
                         calloc(cap.max_send_wr, sizeof(struct request)));
     unlock();
+    if (!shape->srq) return note(pd->context, "bare", bytes), &pairs[index]->qp;
     note(pd->context, "pair", bytes), note(pd->context, "create", index);
     note(pd->context, "heap", sizeof(struct pair) + cap.max_send_wr * sizeof(struct request));
     return &pairs[index]->qp;
@@ -710,7 +718,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int mask) {
     if (!is_transition(end->state, to->qp_state, mask)) return EINVAL;
     if (mask & IBV_QP_AV && !to->ah_attr.is_global && fabric->port[device->port].needs_header) return EINVAL;
     if (mask & IBV_QP_AV && word(device, "noroute")) return ETIMEDOUT;
-    if (mask & IBV_QP_AV) note(qp->context, "traffic-class", to->ah_attr.grh.traffic_class);
+    if (mask & IBV_QP_AV) note_pair(pair, "traffic-class", to->ah_attr.grh.traffic_class);
     if (mask & IBV_QP_RNR_RETRY && to->rnr_retry != 7) die("a limit on waiting for receive buffers is not modelled");
     lock();
     if (mask & IBV_QP_PKEY_INDEX) end->partition = partition(device, to->pkey_index), end->access = to->qp_access_flags;
@@ -728,7 +736,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int mask) {
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *shape) {
     struct end *end = &fabric->qp[qp->qp_num];
     if (mask != IBV_QP_RQ_PSN) die("only the expected sequence number can be asked for");
-    lock(), attr->rq_psn = (end->first_received + (word(of(qp->context), "frozen") ? 0 : end->taken)) % (1 << 24);
+    lock();
+    long counted = word(of(qp->context), "frozen") || !end->taken ? 0 : end->taken + number(of(qp->context), "miscount", 0);
+    attr->rq_psn = (end->first_received + counted) % (1 << 24);
     return unlock(), 0;
 }
 
@@ -743,7 +753,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
         lost += cq->entries[at % COMPLETIONS].wc.qp_num == qp->qp_num && !cq->entries[at % COMPLETIONS].frees;
     end->state = IBV_QPS_ERR, pairs[qp->qp_num] = NULL, pinned -= pair->pinned, of(qp->context)->pairs--;
     unlock();
-    note(qp->context, "destroy-losing", lost), note(qp->context, "destroy", qp->qp_num);
+    note_pair(pair, "destroy-losing", lost), note_pair(pair, "destroy", qp->qp_num);
     return free(pair->requests), free(pair), 0;
 }
 

@@ -85,6 +85,7 @@ fn uct() {
         "verbs/library.rs",
         "verbs/manager.rs",
         "verbs/queues.rs",
+        "verbs/rehearsal.rs",
         "verbs/send_queue.rs",
     ];
     assert_layered("uct/src", Rules { order, transports: &transports, unsafe_files, ..Rules::default() });

@@ -27,6 +27,21 @@ fn puts_that_a_device_has_not_counted_fail_and_are_not_written_again() {
     }
 }
 
+/// Each number would lie among the packets that are under way.
+#[test]
+fn a_card_that_miscounts_is_found_out_before_a_put_depends_on_it() {
+    for (rank, word) in
+        [(0, "miscount=1"), (1, "miscount=1"), (0, "miscount=-1"), (1, "miscount=-1"), (1, "frozen")]
+    {
+        let mut devices = [(); 2].map(|()| format!("mlx5_0,{word}"));
+        devices[rank] = "mlx5_0,transfers,cut=0,unacked=40".into();
+        let said = hasty([&devices[0], &devices[1]]).run("flags", rank);
+        assert_has_all(&said[rank], &[LEFT, "puts: Endpoint timeout"]);
+        assert_has_all(&said[1 - rank], &["in doubt will fail: it counted 7 packets as"]);
+        assert!(!said[rank].contains("in doubt will fail"), "{}", said[rank]);
+    }
+}
+
 #[test]
 fn a_devices_atomic_is_tried_again_only_if_it_is_known_not_to_have_run() {
     let cases = [

@@ -1,7 +1,7 @@
 //! An open RDMA device, and pinning memory for it.
 
 use std::io;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 
 use rucx_ucs::config::{NameList, Size};
 use rucx_ucs::{Error, Result, Status};
@@ -25,6 +25,8 @@ pub struct Device {
     pub max_registration: u64,
     pub atomics: Option<Coherence>,
     pub keys: Keys,
+    /// Whether it has proven that it counts packets exactly, or why not.
+    pub count_proof: OnceLock<Result<()>>,
     warned_of_failover: Once,
     pub context: Context,
 }
@@ -91,6 +93,7 @@ impl Device {
                 _ => None,
             },
             keys: Keys::new(copier),
+            count_proof: OnceLock::new(),
             warned_of_failover: Once::new(),
             context,
         })
@@ -104,6 +107,11 @@ impl Device {
     /// It asks the device, which is slow.
     pub fn port_now(&self) -> Result<ibv_port_attr> {
         self.context.port(self.port.number)
+    }
+
+    /// Whether what it says of a stopped queue pair's packets may be passed on.
+    pub fn counts_packets(&self) -> bool {
+        matches!(self.count_proof.get(), Some(Ok(())))
     }
 
     /// All that a peer may be allowed to do.

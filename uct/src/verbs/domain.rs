@@ -18,6 +18,7 @@ use super::library::Cm;
 use super::locality::Locality;
 use super::manager::Manager;
 use super::port::mtu_bytes;
+use super::rehearsal::prove_count;
 use super::settings::Tuning;
 use super::topology;
 use crate::api::{DomainAttr, DomainFlags, GpuPinner, MemoryDomain, MemoryTypes, Transport};
@@ -141,6 +142,13 @@ impl MemoryDomain for VerbsDomain {
     }
 
     fn open_iface(self: Arc<Self>, events: Registrar) -> Result<Transport> {
+        // It waits for the device, so it is not left to the first connection, which is made under the worker's lock.
+        let device = &self.adapter.device;
+        device.count_proof.get_or_init(|| {
+            prove_count(device).inspect_err(|why| {
+                rucx_ucs::info!("puts to {} that a failover leaves in doubt will fail: {why}", device.name)
+            })
+        });
         Ok(Transport::Am(Box::new(VerbsIface::new(self.adapter.clone(), events))))
     }
 
@@ -186,6 +194,14 @@ impl MemoryDomain for VerbsDomain {
                 None => "estimated".into(),
                 Some(Ok(_)) => "measured".into(),
                 Some(Err(error)) => format!("estimated: {error}"),
+            },
+        );
+        dir.file(
+            "packet_count",
+            match self.adapter.device.count_proof.get() {
+                None => "untried".into(),
+                Some(Ok(())) => "proven".into(),
+                Some(Err(why)) => format!("not trusted: {why}"),
             },
         );
         dir.dir("port", |dir| {

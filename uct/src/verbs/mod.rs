@@ -30,6 +30,7 @@ mod queues;
 mod receive_queue;
 mod record;
 mod recovery;
+mod rehearsal;
 mod replay;
 mod request;
 mod send_queue;

@@ -84,8 +84,11 @@ pub struct Completions {
 impl Completions {
     /// Has room for every receive and every work request, since a failure completes the unsignalled ones too.
     pub fn new(device: &Device) -> Result<Completions> {
-        let (ibv, context) = (device.context.ibv, device.context.handle.raw());
-        let len = (device.tuning.receive_queue + device.tuning.completions) as i32;
+        Completions::with_room(device, device.tuning.receive_queue + device.tuning.completions)
+    }
+
+    pub fn with_room(device: &Device, len: usize) -> Result<Completions> {
+        let (ibv, context, len) = (device.context.ibv, device.context.handle.raw(), len as i32);
         // SAFETY: the objects are new, and the fields drop in the reverse order of their making.
         unsafe {
             let channel = Owned::new((ibv.ibv_create_comp_channel)(context), ibv.ibv_destroy_comp_channel)
@@ -195,7 +198,7 @@ pub struct QueuePair {
     pub mtu: Mtu,
     first_received: u32,
     /// What it was made from, which must outlive it.
-    _parts: (Arc<Completions>, Arc<Owned<ibv_srq>>, Arc<Device>),
+    _parts: (Arc<Completions>, Option<Arc<Owned<ibv_srq>>>, Arc<Device>),
 }
 
 impl QueuePair {
@@ -204,17 +207,37 @@ impl QueuePair {
         completions: &Arc<Completions>,
         receives: &SharedReceives,
     ) -> Result<QueuePair> {
-        let (ibv, mut inline) = (device.context.ibv, device.tuning.inline as u32);
+        let tuning = &device.tuning;
+        QueuePair::make(device, completions, Some(receives), tuning.send_queue, tuning.inline as u32)
+    }
+
+    /// One that takes no messages, and has room for `depth` requests.
+    pub fn bare(device: &Arc<Device>, completions: &Arc<Completions>, depth: usize) -> Result<QueuePair> {
+        QueuePair::make(device, completions, None, depth, 0)
+    }
+
+    fn make(
+        device: &Arc<Device>,
+        completions: &Arc<Completions>,
+        receives: Option<&SharedReceives>,
+        depth: usize,
+        mut inline: u32,
+    ) -> Result<QueuePair> {
+        let ibv = device.context.ibv;
         // A device does not say how much it takes inline, except by refusing more, and bnxt_re then sets no `errno`.
         let (queue, granted) = loop {
             let mut shape = ibv_qp_init_attr {
                 send_cq: completions.queue.raw(),
                 recv_cq: completions.queue.raw(),
-                srq: receives.queue.raw(),
+                srq: receives.map_or(null_mut(), |receives| receives.queue.raw()),
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Blank::blank()
             };
-            shape.cap.max_send_wr = device.tuning.send_queue as u32;
+            if receives.is_none() {
+                // Some providers refuse an empty receive queue.
+                (shape.cap.max_recv_wr, shape.cap.max_recv_sge) = (1, 1);
+            }
+            shape.cap.max_send_wr = depth as u32;
             shape.cap.max_send_sge = device.max_pieces as u32;
             shape.cap.max_inline_data = inline;
             // SAFETY: the queue is new, and keeps its parts alive.
@@ -231,7 +254,7 @@ impl QueuePair {
         };
         // SAFETY: the queue is alive.
         let number = QpNumber(unsafe { (*queue.raw()).qp_num });
-        let parts = (completions.clone(), receives.queue.clone(), device.clone());
+        let parts = (completions.clone(), receives.map(|receives| receives.queue.clone()), device.clone());
         let (inline, mtu) = (granted as usize, Mtu::default());
         let pair = QueuePair { ibv, queue, number, inline, mtu, first_received: 0, _parts: parts };
         let initial = ibv_qp_attr {

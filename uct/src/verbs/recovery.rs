@@ -46,6 +46,7 @@ pub fn stranded(cause: &Error) -> Error {
 /// Destroys a queue pair that has been stopped, and tells the peer what has come.
 fn halt(pairs: &mut Pairs, ep: Endpoint) {
     let taken = pairs.connection(ep).and_then(|connection| connection.pair.as_ref()?.taken());
+    let taken = taken.filter(|_| pairs.device.counts_packets());
     pairs.destroy_pair(ep);
     let Some(connection) = pairs.connections.get_mut(ep) else { return };
     let (received, has_failed) = (connection.received, std::mem::take(&mut connection.has_device_failed));

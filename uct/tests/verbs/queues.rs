@@ -91,6 +91,12 @@ fn many_peers_share_the_smallest_queues() {
 
 #[test]
 #[ignore = "runs in the RDMA guest"]
+fn the_device_proves_that_it_counts_packets() {
+    assert_eq!(Nodes::new(&[]).all[0].file("packet_count"), "proven");
+}
+
+#[test]
+#[ignore = "runs in the RDMA guest"]
 fn the_cost_of_registering_is_measured_only_on_request() {
     let nodes = Nodes::new(&[]);
     let (node, estimate) = (&nodes.all[0], nodes.all[0].domain.query().unwrap().reg_cost);
