@@ -8,6 +8,7 @@ pub mod crowding;
 pub mod descriptors;
 pub mod eventfd;
 pub mod fork;
+pub mod futex;
 pub mod identity;
 pub mod lock;
 pub mod log;

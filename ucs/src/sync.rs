@@ -1,14 +1,15 @@
-//! `parking_lot`'s mutexes, with ThreadSanitizer told of each hand-over.
+//! Mutexes, with ThreadSanitizer told of each hand-over.
 #![allow(unsafe_code)]
 
-use std::sync::PoisonError;
+use std::num::NonZeroUsize;
 // The loom models compile `turns` with another one under this name.
 pub(crate) use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
-use parking_lot::RawThreadId;
-use parking_lot::lock_api::{self, RawMutex, RawMutexTimed};
+use lock_api::{GetThreadId, RawMutex, RawMutexTimed};
 
+use crate::futex::FutexMutex;
+use crate::sys::this_thread;
 use crate::tsan;
 
 /// Excludes other threads.
@@ -16,13 +17,12 @@ pub type Mutex<T> = lock_api::Mutex<AnnotatedMutex, T>;
 /// A hold on a [`Mutex`].
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, AnnotatedMutex, T>;
 /// A mutex that its holder may lock again.
-pub(crate) type ReentrantMutex<T> = lock_api::ReentrantMutex<AnnotatedMutex, RawThreadId, T>;
+pub(crate) type ReentrantMutex<T> = lock_api::ReentrantMutex<AnnotatedMutex, ThisThread, T>;
 /// A hold on a [`ReentrantMutex`].
-pub(crate) type ReentrantMutexGuard<'a, T> =
-    lock_api::ReentrantMutexGuard<'a, AnnotatedMutex, RawThreadId, T>;
+pub(crate) type ReentrantMutexGuard<'a, T> = lock_api::ReentrantMutexGuard<'a, AnnotatedMutex, ThisThread, T>;
 
 /// The raw mutex under those.
-pub struct AnnotatedMutex(parking_lot::RawMutex);
+pub struct AnnotatedMutex(FutexMutex);
 
 impl AnnotatedMutex {
     #[inline(always)]
@@ -73,40 +73,16 @@ unsafe impl RawMutexTimed for AnnotatedMutex {
     }
 }
 
-/// A condition variable for a [`Mutex`].
-///
-/// It is not `parking_lot`'s, which lists its waiters in a global table. A forked child would inherit the entry of a
-/// thread that always waits, and the entry's memory would go to the child's next thread.
-#[derive(Default)]
-pub struct Condvar {
-    /// Held from before a waiter lets go of its mutex until it sleeps, so that it misses no notice.
-    turn: std::sync::Mutex<()>,
-    changed: std::sync::Condvar,
-}
+/// Tells the holders of a [`ReentrantMutex`] apart.
+pub(crate) struct ThisThread;
 
-impl Condvar {
-    /// Wakes every waiter.
-    pub fn notify_all(&self) {
-        let _turn = self.turn.lock();
-        self.changed.notify_all();
-    }
+// SAFETY: no two living threads have the same number.
+unsafe impl GetThreadId for ThisThread {
+    const INIT: Self = ThisThread;
 
-    /// Waits, with the mutex let go, while `is_due` holds, and for at most `patience`.
-    pub fn wait_while<T>(
-        &self,
-        guard: &mut MutexGuard<'_, T>,
-        is_due: impl Fn(&T) -> bool,
-        patience: Option<Duration>,
-    ) {
-        let deadline = patience.map(|patience| Instant::now() + patience);
-        while is_due(guard) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-            MutexGuard::unlocked(guard, move || match deadline {
-                Some(deadline) => {
-                    drop(self.changed.wait_timeout(turn, deadline.saturating_duration_since(Instant::now())))
-                }
-                None => drop(self.changed.wait(turn)),
-            });
-        }
+    #[inline]
+    fn nonzero_thread_id(&self) -> NonZeroUsize {
+        // SAFETY: it is an address.
+        unsafe { NonZeroUsize::new_unchecked(this_thread()) }
     }
 }

@@ -10,8 +10,9 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::time::Instant;
 
-use parking_lot::RawMutex;
-use parking_lot::lock_api::{RawMutex as _, RawMutexTimed};
+use lock_api::{RawMutex, RawMutexTimed};
+
+use crate::futex::FutexMutex;
 
 /// The function of this name and type, if the program has it. Stable Rust has no weak `extern`.
 macro_rules! weak {
@@ -138,7 +139,7 @@ fn replace_checked(is_checked: bool) -> bool {
 ///
 /// It does not order one owner after another. That is the program's duty, and a lapse must still be reported.
 pub struct StandIn {
-    mutex: RawMutex,
+    mutex: FutexMutex,
     /// Only their addresses are used.
     left_by_owner: u8,
     left_by_remote: u8,

@@ -15,6 +15,7 @@ fn ucs() {
         "sys",
         "rare",
         "memcheck",
+        "futex",
         "tsan",
         "sync",
         "thread",
@@ -41,6 +42,7 @@ fn ucs() {
     ];
     let unsafe_files = &[
         "fork.rs",
+        "futex.rs",
         "lock.rs",
         "memcheck.rs",
         "rare.rs",

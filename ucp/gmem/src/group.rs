@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::Mutex;
 use rucx_ucp::{raw, settings};
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::tree::{self, Dir, Published, Source};
 use rucx_ucs::{Error, Result, Status, service};
 

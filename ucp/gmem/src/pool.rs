@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use std::os::fd::OwnedFd;
 use std::thread::{self, ThreadId};
 
-use parking_lot::Mutex;
 use rucx_ucp::raw::Span;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Error, Result, Status};
 
 use crate::address::Layout;

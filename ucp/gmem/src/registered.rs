@@ -6,9 +6,9 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
 use rucx_ucp::raw::{Pinned, Span};
 use rucx_ucs::fork::Epoch;
+use rucx_ucs::futex::{Mutex, MutexGuard};
 use rucx_ucs::{Result, Status};
 
 use crate::address::can_be_private;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::{fmt, slice};
 
-use parking_lot::Mutex;
 use rucx_ucp::raw::Span;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Result, Status};
 
 use crate::address::Layout;

@@ -1,6 +1,6 @@
 //! The fetch of an active message's body, which can be undone.
 
-use parking_lot::Mutex;
+use rucx_ucs::futex::Mutex;
 
 use super::arrivals::{Body, Head, Unfetched};
 use super::driver::Inside;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Error, Status};
 use slotmap::SlotMap;
 

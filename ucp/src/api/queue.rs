@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Error, Result};
 use slotmap::SlotMap;
 

@@ -10,8 +10,8 @@ use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
 use rucx_ucs::fork::{Epoch, Fd};
+use rucx_ucs::futex::{Condvar, Mutex};
 use rucx_ucs::{Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -125,7 +125,7 @@ struct Flag {
 impl Wake for Flag {
     fn wake(self: Arc<Self>) {
         *self.is_raised.lock() = true;
-        self.changed.notify_one();
+        self.changed.notify_all();
     }
 }
 
@@ -142,11 +142,9 @@ impl Condition {
 
     /// Sleeps until it is notified or `deadline` passes. It is for one thread at a time.
     pub fn sleep(&self, deadline: Option<Instant>) {
-        let (mut is_raised, is_low) = (self.0.is_raised.lock(), |is_raised: &mut bool| !*is_raised);
-        match deadline {
-            Some(deadline) => _ = self.0.changed.wait_while_until(&mut is_raised, is_low, deadline),
-            None => self.0.changed.wait_while(&mut is_raised, is_low),
-        }
+        let patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let mut is_raised = self.0.is_raised.lock();
+        self.0.changed.wait_while(&mut is_raised, |is_raised| !is_raised, patience);
         *is_raised = false;
     }
 }

@@ -13,8 +13,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::service::{Handler, Watch};
 use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::RwLock;
+use rucx_ucs::futex::RwLock;
 use rucx_uct::Span;
 use rucx_uct::registration::Holder;
 

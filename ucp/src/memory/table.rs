@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use rucx_ucs::futex::RwLock;
 use rucx_ucs::sync::Mutex;
 use rucx_ucs::tsan::Checking;
 use rucx_ucs::{Result, Status, memcheck};

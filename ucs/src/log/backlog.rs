@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use super::record::Record;
 use crate::fork::PerProcess;
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::futex::Condvar;
+use crate::sync::{Mutex, MutexGuard};
 use crate::{lock_list, sys, thread};
 
 /// Bounds the memory that an output which is stuck can cost.

@@ -13,8 +13,8 @@ mod share;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rucx_ucp::raw::{MemoryType, Pinned, Span};
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::tree::{self, Published};
 use rucx_ucs::{Error, Result, Status};
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rucx_ucp::raw::{
     Address, CloseMode, EndpointId, EndpointInfo, EndpointOptions, RemoteKey, Resource, UserData,
 };
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::identity::Place;
 use rucx_ucs::{Result, Status};
 

@@ -6,8 +6,8 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rucx_ucp::raw::{Context, Entered, Event, Started, ThreadMode, UserData, Worker};
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Error, Result};
 use slotmap::{Key, KeyData, SlotMap, new_key_type};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
+use rucx_ucs::futex::{Mutex, RwLock};
 use rucx_ucs::identity::Place;
 use rucx_ucs::tree::{Dir, Source};
 use rucx_ucs::{Error, Result};

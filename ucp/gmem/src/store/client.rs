@@ -9,8 +9,8 @@ use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rucx_ucs::fork::Fd;
+use rucx_ucs::futex::Mutex;
 use rucx_ucs::{Error, Result, Status, service};
 use serde::de::DeserializeOwned;
 

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use rucx_ucs::futex::{Condvar, Mutex};
 use rucx_ucs::{Error, Result, Status};
 
 use super::client::{Client, Listener, Subscription};
@@ -71,8 +71,8 @@ impl<T> Watch<T> {
     fn next_notice(&self, timeout: Duration) -> Result<Vec<u8>> {
         self.subscription.client().check_ours().and(limits::check_timeout(timeout))?;
         let mut waiting = self.queue.waiting.lock();
-        let is_quiet = |waiting: &mut Waiting| waiting.notices.is_empty() && waiting.end.is_none();
-        self.queue.changed.wait_while_for(&mut waiting, is_quiet, timeout);
+        let is_quiet = |waiting: &Waiting| waiting.notices.is_empty() && waiting.end.is_none();
+        self.queue.changed.wait_while(&mut waiting, is_quiet, Some(timeout));
         let quiet =
             || Status::TimedOut.because(format!("nothing that is watched happened within {timeout:?}"));
         waiting.pop().ok_or_else(|| waiting.end.clone().unwrap_or_else(quiet))
