@@ -15,6 +15,7 @@ fn ucs() {
         "sys",
         "rare",
         "memcheck",
+        "futex",
         "tsan",
         "sync",
         "thread",
@@ -41,6 +42,7 @@ fn ucs() {
     ];
     let unsafe_files = &[
         "fork.rs",
+        "futex.rs",
         "lock.rs",
         "memcheck.rs",
         "rare.rs",
@@ -85,6 +87,7 @@ fn uct() {
         "verbs/library.rs",
         "verbs/manager.rs",
         "verbs/queues.rs",
+        "verbs/rehearsal.rs",
         "verbs/send_queue.rs",
     ];
     assert_layered("uct/src", Rules { order, transports: &transports, unsafe_files, ..Rules::default() });
