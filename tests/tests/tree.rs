@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -159,6 +159,32 @@ fn queues_peers_and_settings_of_a_job_that_started_first() {
 
     let payload = attempt(Command::new("grep").args(["-r", "only the ranks may know"]).arg(mount.root()));
     assert!(payload.status.code() == Some(1) && payload.stderr.is_empty(), "{payload}");
+    job.release();
+}
+
+#[test]
+fn after_a_walk_files_are_renewed_and_an_open_one_keeps_its_text() {
+    let host = Host::alone();
+    let (mount, job) = (Mount::start(&host), backlog(&host));
+    let process = mount.of(job.pids[0]);
+    let (snapshot, level) = (process.join("snapshot.json"), process.join("ucs/global_opts/log_level"));
+    let time = |text: &str| serde_json::from_str::<Snapshot>(text).unwrap().time;
+    let walk = || run(Command::new("find").arg(mount.root()).args(["-type", "f", "-exec", "cat", "{}", "+"]));
+    assert!(walk().contains("receive tag=0x00000001000003e8"));
+    for word in ["DEBUG\n", "INFO\n", "DEBUG\n"] {
+        fs::write(&level, word.to_lowercase()).unwrap();
+        assert_eq!(read(&level), word);
+    }
+
+    let (mut open, mut text) = (fs::File::open(&snapshot).unwrap(), String::new());
+    let size = open.metadata().unwrap().len();
+    open.by_ref().take(100).read_to_string(&mut text).unwrap();
+    let later = time(&read(&snapshot));
+    wait_until("the snapshot is renewed", || time(&read(&snapshot)) > later);
+    walk();
+    open.read_to_string(&mut text).unwrap();
+    assert!(text.len() as u64 == size && time(&text) <= later, "{text}");
+    drop(open);
     job.release();
 }
 

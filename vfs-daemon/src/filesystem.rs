@@ -2,24 +2,29 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use parking_lot::Mutex;
 use rucx_ucs::identity::Pid;
-use rucx_ucs::tree::{Dir, Node};
+use rucx_ucs::tree::Node;
 use rucx_ucs::{Error, Status};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::inodes::{Inodes, Item};
+use crate::inodes::{Inodes, Item, Place};
 use crate::metrics;
+use crate::page_filler::Text;
 use crate::process_list::ProcessList;
+use crate::sight::{Extent, FILE_LIFE, Sight};
 use crate::subject::{Asker, Subject};
 
 const HOST: &str = "host";
@@ -27,10 +32,12 @@ const METRICS: &str = "metrics";
 
 /// How long the kernel may believe that a process's directory exists.
 const PROCESS_LIFE: Duration = Duration::from_millis(500);
-/// The same for a directory inside one: long enough for `cat` to follow `find`. Its entries are asked for each time.
+/// The same for a directory or a link inside one: long enough for `cat` to follow `find`. Listings do not rely on it.
 const DIRECTORY_LIFE: Duration = Duration::from_secs(5);
-/// Files go when their directory does, and their text is never cached.
-const FILE_LIFE: Duration = Duration::from_secs(60);
+/// An inode never changes.
+const ATTRIBUTE_LIFE: Duration = Duration::from_secs(3600);
+/// A reader that lists directories sends its next request sooner than a sleeping thread wakes.
+const LINGER: Duration = Duration::from_micros(50);
 
 type Answer<T> = Result<T, Errno>;
 
@@ -40,27 +47,35 @@ struct State {
     host: Arc<Subject>,
     process_list: Mutex<ProcessList>,
     inodes: Mutex<Inodes>,
-    /// What each open file or directory held when it was last read from its start.
-    open: Mutex<HashMap<FileHandle, Contents>>,
+    /// What each open directory held when it was last read from its start.
+    open: Mutex<HashMap<FileHandle, Option<Entries>>>,
     last_handle: AtomicU64,
+    /// The latest, and the time until which they may be shown.
+    metrics: Mutex<Option<(Item, Instant)>>,
+    to_fill: Sender<Text>,
+    device: Arc<OnceLock<OwnedFd>>,
     owner: (u32, u32),
     started: SystemTime,
 }
 
-enum Contents {
-    Unread,
-    Text(String),
-    Entries(Vec<(String, Item)>),
+struct Entries {
+    items: Vec<(String, Item)>,
+    /// When the texts are too old.
+    until: Instant,
 }
 
 impl Filesystem {
-    pub fn new() -> io::Result<Filesystem> {
+    /// `device` is to be set once the tree is mounted.
+    pub fn new(to_fill: Sender<Text>, device: Arc<OnceLock<OwnedFd>>) -> io::Result<Filesystem> {
         Ok(Filesystem(Arc::new(State {
             host: Arc::new(Subject::start(None)?),
             process_list: Mutex::default(),
             inodes: Mutex::default(),
             open: Mutex::default(),
             last_handle: AtomicU64::new(0),
+            metrics: Mutex::default(),
+            to_fill,
+            device,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             started: SystemTime::now(),
         })))
@@ -70,56 +85,83 @@ impl Filesystem {
         self.0.inodes.lock().get(number)
     }
 
-    /// Puts `question` to the subject that `item` belongs to, perhaps twice, then runs `finish` with the answer.
+    /// Puts `question` to the subject of `place`, perhaps twice, then runs `finish` with the answer.
     fn ask<T>(
         &self,
-        item: Option<Item>,
-        question: impl Fn(&mut Asker, &Weak<Subject>, &str) -> Answer<T> + Send + 'static,
-        finish: impl FnOnce(&State, Answer<T>) + Send + 'static,
+        place: Place,
+        question: impl Fn(&mut Asker, &str) -> rucx_ucs::Result<T> + Send + 'static,
+        finish: impl FnOnce(&State, Place, Answer<T>) + Send + 'static,
     ) {
-        if let Some(Item::Inner { subject, path, .. }) = item
-            && let Some(live) = subject.upgrade()
-        {
-            if let Some(answer) = live.try_ask(|asker| question(asker, &subject, &path)) {
-                return finish(&self.0, answer);
-            }
-            let state = self.0.clone();
-            live.ask(move |asker| finish(&state, question(asker, &subject, &path)));
-        } else {
-            finish(&self.0, Err(Errno::ENOENT));
+        let Some(subject) = place.subject.upgrade() else {
+            return finish(&self.0, place, Err(Errno::ENOENT));
+        };
+        if let Some(answer) = subject.try_ask(|asker| question(asker, &place.path)) {
+            return finish(&self.0, place, answer.map_err(errno));
+        }
+        let state = self.0.clone();
+        subject.ask(move |asker| {
+            let answer = question(asker, &place.path).map_err(errno);
+            finish(&state, place, answer)
+        });
+    }
+
+    /// The same, unless a fresh answer is at hand.
+    fn look(
+        &self,
+        place: Place,
+        question: fn(&mut Asker, &str) -> rucx_ucs::Result<Sight>,
+        finish: impl FnOnce(&State, Place, Answer<Sight>) + Send + 'static,
+    ) {
+        match place.subject.upgrade().and_then(|subject| subject.recall(&place.path)) {
+            Some(sight) => finish(&self.0, place, Ok(sight)),
+            None => self.ask(place, question, finish),
         }
     }
 
-    fn opened(&self, reply: ReplyOpen, flags: FopenFlags) {
-        let handle = FileHandle(self.0.last_handle.fetch_add(1, Relaxed));
-        self.0.open.lock().insert(handle, Contents::Unread);
-        reply.opened(handle, flags);
+    /// Stays awake until the kernel has a request, or for [`LINGER`].
+    fn linger(&self) {
+        let (Some(device), start) = (self.0.device.get(), Instant::now()) else { return };
+        let is_quiet =
+            || poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
+        while is_quiet() && start.elapsed() < LINGER {
+            thread::yield_now();
+        }
     }
 
-    fn must_ask(&self, handle: FileHandle, offset: u64) -> bool {
-        offset == 0 || matches!(self.0.open.lock().get(&handle), Some(Contents::Unread))
+    fn look_up_metrics(&self, reply: ReplyEntry) {
+        let fresh = self.0.metrics.lock().clone().filter(|(_, until)| Instant::now() < *until);
+        if let Some(fresh) = fresh {
+            return self.0.send_entry(Ok(fresh), reply);
+        }
+        let state = self.0.clone();
+        // If no thread starts, the reply is dropped, which the reader sees as EIO.
+        let _ = thread::Builder::new().spawn(move || {
+            let item = Item::metrics(Some(&metrics::gather(&state.process_list)));
+            let fresh = state.metrics.lock().insert((item, Instant::now() + FILE_LIFE)).clone();
+            state.send_entry(Ok(fresh), reply);
+        });
     }
 }
 
 impl State {
-    fn attributes(&self, item: &Item) -> (Duration, FileAttr) {
-        let (life, perm) = match item.kind() {
-            FileType::Directory if matches!(item, Item::Inner { path, .. } if path.is_empty()) => {
-                (PROCESS_LIFE, 0o500)
-            }
-            FileType::Directory => (DIRECTORY_LIFE, 0o500),
-            FileType::Symlink => (FILE_LIFE, 0o777),
-            _ => (FILE_LIFE, if item.is_writable() { 0o600 } else { 0o400 }),
+    fn attributes(&self, item: &Item) -> FileAttr {
+        let perm = match item.kind {
+            FileType::Directory => 0o500,
+            FileType::Symlink => 0o777,
+            _ if item.is_writable() => 0o600,
+            _ => 0o400,
         };
-        let attributes = FileAttr {
-            ino: item.number(),
-            size: 0,
-            blocks: 0,
+        let size = item.text.as_ref().map_or(0, |text| text.len() as u64);
+        FileAttr {
+            ino: item.number,
+            size,
+            // With fewer, `cp` and `tar` would take the file for a hole.
+            blocks: size.div_ceil(512),
             atime: self.started,
             mtime: self.started,
             ctime: self.started,
             crtime: self.started,
-            kind: item.kind(),
+            kind: item.kind,
             perm,
             // Tells `find` that the count of subdirectories is unknown.
             nlink: 1,
@@ -128,63 +170,73 @@ impl State {
             rdev: 0,
             blksize: 4096,
             flags: 0,
-        };
-        (life, attributes)
+        }
     }
 
-    fn top_entries(&self) -> Vec<(String, Item)> {
+    fn top_entries(&self) -> Entries {
         let mut process_list = self.process_list.lock();
         process_list.refresh();
         let processes =
             process_list.processes.iter().map(|(pid, subject)| (pid.0.to_string(), Item::top_of(subject)));
-        processes.chain([(HOST.into(), Item::top_of(&self.host)), (METRICS.into(), Item::Metrics)]).collect()
+        let others = [(HOST.into(), Item::top_of(&self.host)), (METRICS.into(), Item::metrics(None))];
+        Entries { items: processes.chain(others).collect(), until: Instant::now() }
     }
 
     fn top_entry(&self, name: &str) -> Answer<Item> {
-        match name {
-            HOST => return Ok(Item::top_of(&self.host)),
-            METRICS => return Ok(Item::Metrics),
-            _ => {}
+        if name == HOST {
+            return Ok(Item::top_of(&self.host));
         }
         let pid =
             name.parse().ok().filter(|pid: &u32| pid.to_string() == name).map(Pid).ok_or(Errno::ENOENT)?;
-        let mut process_list = self.process_list.lock();
-        process_list.refresh();
-        process_list.processes.get(&pid).map(Item::top_of).ok_or(Errno::ENOENT)
+        self.process_list.lock().get(pid, PROCESS_LIFE).map(Item::top_of).ok_or(Errno::ENOENT)
     }
 
-    fn send_entry(&self, item: Answer<Item>, reply: ReplyEntry) {
-        match item {
-            Ok(item) => {
+    /// A reader that walks a process gets it in one answer. One that goes on to the next finds that fetched already.
+    fn read_ahead(&self, listed: &Place) {
+        let Some(subject) = listed.subject.upgrade() else { return };
+        if subject.count_listing() {
+            subject.fetch_whole();
+        }
+        if listed.path.is_empty()
+            && let [Some(previous), next] = self.process_list.lock().neighbours(&subject)
+            && previous.is_walked()
+        {
+            [subject].into_iter().chain(next).for_each(|subject| subject.fetch_whole());
+        }
+    }
+
+    fn send_entry(&self, found: Answer<(Item, Instant)>, reply: ReplyEntry) {
+        match found {
+            Ok((item, until)) => {
                 self.inodes.lock().remember(&item);
-                let (life, attributes) = self.attributes(&item);
-                reply.entry(&life, &attributes, Generation(0));
+                let attributes = self.attributes(&item);
+                reply.entry_with_ttls(&ATTRIBUTE_LIFE, &name_life(&item, until), &attributes, Generation(0));
             }
             Err(errno) => reply.error(errno),
         }
     }
 
     /// Does nothing if the handle has been closed meanwhile.
-    fn keep(&self, handle: FileHandle, contents: Contents) {
-        self.open.lock().entry(handle).and_modify(|kept| *kept = contents);
-    }
-
-    fn send_text(&self, handle: FileHandle, offset: u64, size: u32, reply: ReplyData) {
-        let open = self.open.lock();
-        let Some(Contents::Text(text)) = open.get(&handle) else { return reply.error(Errno::EBADF) };
-        let rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
-        let part = rest[..rest.len().min(size as usize)].to_vec();
-        drop(open);
-        reply.data(&part);
+    fn keep(&self, handle: FileHandle, entries: Entries) {
+        self.open.lock().entry(handle).and_modify(|kept| *kept = Some(entries));
     }
 
     fn send_entries(&self, directory: &Item, handle: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
-        if let Some(Contents::Entries(entries)) = self.open.lock().get(&handle) {
-            let dots = [(".", directory), ("..", &Item::Root)];
-            let all = dots.into_iter().chain(entries.iter().map(|(name, item)| (name.as_str(), item)));
+        if let Some(Some(Entries { items, until })) = self.open.lock().get(&handle) {
+            let root = Item::ROOT;
+            let dots = [(".", directory), ("..", &root)];
+            let all = dots.into_iter().chain(items.iter().map(|(name, item)| (name.as_str(), item)));
             for (next, (name, item)) in (1..).zip(all).skip(offset as usize) {
-                let (life, attributes) = self.attributes(item);
-                if reply.add(attributes.ino, next, name, &life, &attributes, Generation(0)) {
+                let (life, attributes) = (name_life(item, *until), self.attributes(item));
+                if reply.add_with_ttls(
+                    item.number,
+                    next,
+                    name,
+                    &ATTRIBUTE_LIFE,
+                    &life,
+                    &attributes,
+                    Generation(0),
+                ) {
                     break;
                 }
                 // The kernel takes no reference to the dots.
@@ -192,20 +244,26 @@ impl State {
                     self.inodes.lock().remember(item);
                 }
             }
+            // By the time that it asks for more than there is, the kernel has made the inodes.
+            if offset as usize == dots.len() + items.len() {
+                let kept = items.iter().filter(|(_, item)| !item.is_writable());
+                let texts = kept.filter_map(|(_, item)| Some((item.number, item.text.clone()?)));
+                texts.filter(|(_, text)| !text.is_empty()).for_each(|text| drop(self.to_fill.send(text)));
+            }
         }
         reply.ok();
     }
 
-    fn link_target(&self, path: &str, node: Node) -> Answer<String> {
-        match node {
-            Node::Link(target) => Ok(target),
+    fn link_target(&self, path: &str, sight: &Sight) -> Answer<String> {
+        match sight.tree.get(path).ok_or(Errno::ENOENT)? {
+            Node::Link(target) => Ok(target.clone()),
             Node::Peer(peer) => {
                 let mut process_list = self.process_list.lock();
-                if process_list.find(&peer).is_none() {
+                if process_list.find(peer).is_none() {
                     process_list.refresh();
                 }
                 let to_root = "../".repeat(path.split('/').count());
-                Ok(format!("{to_root}{}", process_list.find(&peer).unwrap_or(peer.pid).0))
+                Ok(format!("{to_root}{}", process_list.find(peer).unwrap_or(peer.pid).0))
             }
             _ => Err(Errno::EINVAL),
         }
@@ -222,17 +280,22 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let Some(name) = name.to_str().map(String::from) else { return reply.error(Errno::ENOENT) };
-        if parent == INodeNo::ROOT {
-            return self.0.send_entry(self.0.top_entry(&name), reply);
+        let Some(name) = name.to_str() else { return reply.error(Errno::ENOENT) };
+        if parent == INodeNo::ROOT && name == METRICS {
+            return self.look_up_metrics(reply);
+        } else if parent == INodeNo::ROOT {
+            return self.0.send_entry(self.0.top_entry(name).map(|item| (item, Instant::now())), reply);
         }
-        let question = move |asker: &mut Asker, subject: &Weak<Subject>, parent: &str| {
-            let path = join(parent, &name);
-            let tree = asker.list(&path).map_err(errno)?;
-            let node = tree.get(&path).ok_or(Errno::ENOENT)?;
-            Ok(Item::inner(subject, path, node))
+        let Some(parent) = self.item(parent).and_then(|item| item.place) else {
+            return reply.error(Errno::ENOENT);
         };
-        self.ask(self.item(parent), question, |state, item| state.send_entry(item, reply));
+        self.look(parent.child(name), Asker::entry, |state, place, sight| {
+            let found = sight.and_then(|sight| {
+                let node = sight.tree.get(&place.path).ok_or(Errno::ENOENT)?;
+                Ok((Item::inner(place, node, sight.extent != Extent::Names), sight.until))
+            });
+            state.send_entry(found, reply)
+        });
     }
 
     fn forget(&self, _: &Request, number: INodeNo, times: u64) {
@@ -241,7 +304,7 @@ impl fuser::Filesystem for Filesystem {
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         match self.item(number).map(|item| self.0.attributes(&item)) {
-            Some((life, attributes)) => reply.attr(&life, &attributes),
+            Some(attributes) => reply.attr(&ATTRIBUTE_LIFE, &attributes),
             None => reply.error(Errno::ENOENT),
         }
     }
@@ -274,61 +337,38 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
-        let question = |asker: &mut Asker, _: &Weak<Subject>, path: &str| {
-            let node = asker.list(path).map_err(errno)?.get(path).cloned().ok_or(Errno::ENOENT)?;
-            Ok((path.to_owned(), node))
+        let Some(place) = self.item(number).and_then(|item| item.place) else {
+            return reply.error(Errno::ENOENT);
         };
-        self.ask(self.item(number), question, |state, link| {
-            match link.and_then(|(path, node)| state.link_target(&path, node)) {
+        self.look(place, Asker::names, |state, place, sight| {
+            match sight.and_then(|sight| state.link_target(&place.path, &sight)) {
                 Ok(target) => reply.data(target.as_bytes()),
                 Err(errno) => reply.error(errno),
             }
         });
     }
 
-    fn open(&self, _: &Request, number: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        // File modes do not stop root.
-        if flags.acc_mode() != OpenAccMode::O_RDONLY
-            && !self.item(number).is_some_and(|item| item.is_writable())
-        {
-            return reply.error(Errno::EACCES);
-        }
-        self.opened(reply, FopenFlags::FOPEN_DIRECT_IO);
+    /// This answer makes the kernel open and close every file without asking.
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        reply.error(Errno::ENOSYS);
     }
 
     fn read(
         &self,
         _: &Request,
         number: INodeNo,
-        handle: FileHandle,
+        _: FileHandle,
         offset: u64,
         size: u32,
         _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        if !self.must_ask(handle, offset) {
-            return self.0.send_text(handle, offset, size, reply);
-        }
-        let finish = move |state: &State, text: Answer<String>| match text {
-            Ok(text) => {
-                state.keep(handle, Contents::Text(text));
-                state.send_text(handle, offset, size, reply);
-            }
-            Err(errno) => reply.error(errno),
+        let Some(text) = self.item(number).and_then(|item| item.text) else {
+            return reply.error(Errno::ENOENT);
         };
-        let item = self.item(number);
-        if let Some(Item::Metrics) = item {
-            let state = self.0.clone();
-            // If no thread starts, the reply is dropped, which the reader sees as EIO.
-            let _ = thread::Builder::new()
-                .spawn(move || finish(&state, Ok(metrics::gather(&state.process_list))));
-            return;
-        }
-        let question = |asker: &mut Asker, _: &Weak<Subject>, path: &str| {
-            asker.read(path).map_err(errno)?.text(path).map(String::from).ok_or(Errno::ENOENT)
-        };
-        self.ask(item, question, finish);
+        let rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
+        reply.data(&rest[..rest.len().min(size as usize)]);
     }
 
     fn write(
@@ -343,31 +383,24 @@ impl fuser::Filesystem for Filesystem {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        // File modes do not stop root.
+        let Some(place) = self.item(number).and_then(|item| item.place).filter(Place::is_writable) else {
+            return reply.error(Errno::EACCES);
+        };
+        place.subject.upgrade().inspect(|subject| subject.count_write());
         let (text, length) = (String::from_utf8_lossy(data).into_owned(), data.len() as u32);
-        let question =
-            move |asker: &mut Asker, _: &Weak<Subject>, path: &str| asker.write(path, &text).map_err(errno);
-        self.ask(self.item(number), question, move |_, written| match written {
+        let question = move |asker: &mut Asker, path: &str| asker.write(path, &text);
+        self.ask(place, question, move |_, _, written| match written {
             Ok(()) => reply.written(length),
             Err(errno) => reply.error(errno),
         });
     }
 
-    fn release(
-        &self,
-        _: &Request,
-        _: INodeNo,
-        handle: FileHandle,
-        _: OpenFlags,
-        _: Option<LockOwner>,
-        _: bool,
-        reply: ReplyEmpty,
-    ) {
-        self.0.open.lock().remove(&handle);
-        reply.ok();
-    }
-
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.opened(reply, FopenFlags::empty());
+        let handle = FileHandle(self.0.last_handle.fetch_add(1, Relaxed));
+        self.0.open.lock().insert(handle, None);
+        reply.opened(handle, FopenFlags::empty());
+        self.linger();
     }
 
     fn readdirplus(
@@ -379,45 +412,48 @@ impl fuser::Filesystem for Filesystem {
         reply: ReplyDirectoryPlus,
     ) {
         let Some(directory) = self.item(number) else { return reply.error(Errno::ENOENT) };
-        if !self.must_ask(handle, offset) {
-            return self.0.send_entries(&directory, handle, offset, reply);
+        if offset > 0 && matches!(self.0.open.lock().get(&handle), Some(Some(_))) {
+            self.0.send_entries(&directory, handle, offset, reply);
+            return self.linger();
         }
-        let item = Some(directory.clone());
+        let place = directory.place.clone();
         let finish = move |state: &State, entries| match entries {
             Ok(entries) => {
-                state.keep(handle, Contents::Entries(entries));
+                state.keep(handle, entries);
                 state.send_entries(&directory, handle, offset, reply);
             }
             Err(errno) => reply.error(errno),
         };
-        if number == INodeNo::ROOT {
-            return finish(&self.0, Ok(self.0.top_entries()));
-        }
-        let question = |asker: &mut Asker, subject: &Weak<Subject>, path: &str| {
-            let tree = asker.list(path).map_err(errno)?;
-            let entries = directory_at(&tree, path).ok_or(Errno::ENOENT)?.entries();
-            Ok(entries
-                .map(|(name, node)| (name.into(), Item::inner(subject, join(path, name), node)))
-                .collect())
-        };
-        self.ask(item, question, finish);
+        let Some(place) = place else { return finish(&self.0, Ok(self.0.top_entries())) };
+        self.0.read_ahead(&place);
+        self.look(place, Asker::names, |state, place, sight| {
+            finish(state, sight.and_then(|sight| entries_at(&place, &sight)))
+        });
+        self.linger();
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.0.open.lock().remove(&handle);
         reply.ok();
+        self.linger();
     }
 }
 
-fn directory_at<'a>(tree: &'a Dir, path: &str) -> Option<&'a Dir> {
-    match tree.get(path) {
-        Some(Node::Dir(directory)) => Some(directory),
-        _ => path.is_empty().then_some(tree),
-    }
+fn entries_at(place: &Place, sight: &Sight) -> Answer<Entries> {
+    let entries = sight.directory(&place.path).ok_or(Errno::ENOENT)?.entries();
+    let has_text = sight.extent == Extent::Whole;
+    let items = entries.map(|(name, node)| (name.into(), Item::inner(place.child(name), node, has_text)));
+    Ok(Entries { items: items.collect(), until: sight.until })
 }
 
-fn join(parent: &str, name: &str) -> String {
-    if parent.is_empty() { name.into() } else { format!("{parent}/{name}") }
+/// How long the kernel may take a name to stand for `item`, whose text may be shown `until` then.
+fn name_life(item: &Item, until: Instant) -> Duration {
+    match item.kind {
+        FileType::RegularFile if item.text.is_none() || item.is_writable() => Duration::ZERO,
+        FileType::RegularFile => until.saturating_duration_since(Instant::now()),
+        _ if item.place.as_ref().is_some_and(|place| place.path.is_empty()) => PROCESS_LIFE,
+        _ => DIRECTORY_LIFE,
+    }
 }
 
 fn errno(error: Error) -> Errno {

@@ -1,4 +1,7 @@
 //! What the kernel's inode numbers stand for.
+//!
+//! Each text that a file has had is an inode of its own. The kernel can therefore cache it, open it without asking, and
+//! never mix two texts in one read.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -11,55 +14,68 @@ use crate::subject::Subject;
 
 /// Something in the mount.
 #[derive(Clone)]
-pub(crate) enum Item {
-    Root,
-    Metrics,
-    /// At `path` in a subject's tree, which is empty for its top.
-    Inner {
-        subject: Weak<Subject>,
-        path: String,
-        kind: FileType,
-    },
+pub(crate) struct Item {
+    pub number: INodeNo,
+    pub kind: FileType,
+    /// Absent for the root and the metrics.
+    pub place: Option<Place>,
+    /// Absent for a file that has only been listed, which the kernel must look up before it uses it.
+    pub text: Option<Arc<str>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub subject: Weak<Subject>,
+    /// In the subject's tree, and empty for its top.
+    pub path: String,
 }
 
 impl Item {
+    pub const ROOT: Item = Item { number: INodeNo::ROOT, kind: FileType::Directory, place: None, text: None };
+
+    pub fn metrics(text: Option<&str>) -> Item {
+        Item::new(FileType::RegularFile, None, text)
+    }
+
     pub fn top_of(subject: &Arc<Subject>) -> Item {
-        Item::Inner { subject: Arc::downgrade(subject), path: String::new(), kind: FileType::Directory }
+        Item::new(
+            FileType::Directory,
+            Some(Place { subject: Arc::downgrade(subject), path: String::new() }),
+            None,
+        )
     }
 
-    pub fn inner(subject: &Weak<Subject>, path: String, node: &Node) -> Item {
-        let kind = match node {
-            Node::Dir(_) => FileType::Directory,
-            Node::File(_) => FileType::RegularFile,
-            Node::Link(_) | Node::Peer(_) => FileType::Symlink,
-        };
-        Item::Inner { subject: subject.clone(), path, kind }
-    }
-
-    pub fn kind(&self) -> FileType {
-        match self {
-            Item::Root => FileType::Directory,
-            Item::Metrics => FileType::RegularFile,
-            Item::Inner { kind, .. } => *kind,
+    pub fn inner(place: Place, node: &Node, has_text: bool) -> Item {
+        match node {
+            Node::Dir(_) => Item::new(FileType::Directory, Some(place), None),
+            Node::File(text) => Item::new(FileType::RegularFile, Some(place), has_text.then_some(text)),
+            Node::Link(_) | Node::Peer(_) => Item::new(FileType::Symlink, Some(place), None),
         }
+    }
+
+    /// A process that reuses a pid gets other numbers, since our `Weak` keeps the old subject's address taken.
+    fn new(kind: FileType, place: Option<Place>, text: Option<&str>) -> Item {
+        let mut hasher = DefaultHasher::new();
+        (kind, text, place.as_ref().map(|place| (place.subject.as_ptr(), &place.path))).hash(&mut hasher);
+        // A write leaves its bytes in the kernel's copy, so that inode must not come back.
+        let writable = place.as_ref().filter(|place| place.is_writable());
+        writable.and_then(|place| place.subject.upgrade()).map(|subject| subject.writes()).hash(&mut hasher);
+        Item { number: INodeNo(hasher.finish().max(2)), kind, place, text: text.map(Arc::from) }
     }
 
     pub fn is_writable(&self) -> bool {
-        matches!(self, Item::Inner { path, .. } if path == LOG_LEVEL_FILE)
+        self.place.as_ref().is_some_and(Place::is_writable)
+    }
+}
+
+impl Place {
+    pub fn child(&self, name: &str) -> Place {
+        let path = if self.path.is_empty() { name.into() } else { format!("{}/{name}", self.path) };
+        Place { subject: self.subject.clone(), path }
     }
 
-    /// The same for as long as the item exists. A process that reuses a pid gets other numbers,
-    /// since our `Weak` keeps the old subject's address taken.
-    pub fn number(&self) -> INodeNo {
-        match self {
-            Item::Root => INodeNo::ROOT,
-            Item::Metrics => INodeNo(2),
-            Item::Inner { subject, path, kind } => {
-                let mut hasher = DefaultHasher::new();
-                (subject.as_ptr(), path, kind).hash(&mut hasher);
-                INodeNo(hasher.finish().max(3))
-            }
-        }
+    pub fn is_writable(&self) -> bool {
+        self.path == LOG_LEVEL_FILE
     }
 }
 
@@ -70,14 +86,14 @@ pub(crate) struct Inodes(HashMap<INodeNo, (Item, u64)>);
 impl Inodes {
     pub fn get(&self, number: INodeNo) -> Option<Item> {
         if number == INodeNo::ROOT {
-            Some(Item::Root)
+            Some(Item::ROOT)
         } else {
             self.0.get(&number).map(|(item, _)| item.clone())
         }
     }
 
     pub fn remember(&mut self, item: &Item) {
-        self.0.entry(item.number()).or_insert_with(|| (item.clone(), 0)).1 += 1;
+        self.0.entry(item.number).or_insert_with(|| (item.clone(), 0)).1 += 1;
     }
 
     pub fn forget(&mut self, number: INodeNo, times: u64) {

@@ -7,7 +7,9 @@ mod filesystem;
 mod inodes;
 mod metrics;
 mod mount;
+mod page_filler;
 mod process_list;
+mod sight;
 mod subject;
 
 pub use mount::{Daemon, MountPoint};

@@ -2,10 +2,12 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
-use std::process::Command;
+use std::process::{self, Command};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use fuser::{Config, MountOption, Session};
 use rucx_ucs::{Error, Result, Status};
@@ -14,6 +16,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use crate::filesystem::Filesystem;
+use crate::page_filler;
 
 const NAME: &str = "rucx";
 const DEVICE: &str = "/dev/fuse";
@@ -76,11 +79,14 @@ impl MountPoint {
             MountOption::Subtype(NAME.into()),
             MountOption::DefaultPermissions,
             MountOption::NoAtime,
-            // The kernel faults in and pins all the buffer that a read may fill: 128 KiB for each file that `cat` opens.
-            MountOption::CUSTOM("max_read=4096".into()),
         ];
         config.mount_options.extend(options.iter().cloned().map(MountOption::CUSTOM));
-        let session = Filesystem::new().and_then(|filesystem| Session::new(filesystem, &this.0, &config));
+        let ((to_fill, texts), device) = (mpsc::channel(), Arc::new(OnceLock::new()));
+        let session = Filesystem::new(to_fill, device.clone()).and_then(|filesystem| {
+            let session = Session::new(filesystem, &this.0, &config)?;
+            let _ = device.set(session.as_fd().try_clone_to_owned()?);
+            page_filler::start(session.notifier(), texts).map(|()| session)
+        });
         session.map(|session| Some(Daemon(session))).map_err(|error| {
             let remedy = if error.kind() == ErrorKind::NotFound {
                 "; install fusermount3 (package fuse3)"
@@ -140,6 +146,12 @@ impl Daemon {
     /// Answers readers until the tree is unmounted.
     pub fn run(self) -> Result<()> {
         self.0.run().map_err(|error| Error::os("serve the mount", error))
+    }
+
+    /// Ends the process from another thread, once nothing in it waits for an answer of its own.
+    pub fn exit(status: i32) -> ! {
+        let _no_more = page_filler::FILLING.lock();
+        process::exit(status)
     }
 }
 

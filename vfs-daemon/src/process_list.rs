@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rucx_ucs::Status;
 use rucx_ucs::identity::{Identity, Pid};
@@ -15,12 +16,14 @@ pub(crate) struct ProcessList {
     pub processes: BTreeMap<Pid, Arc<Subject>>,
     /// Sockets of other users, which are not tried twice.
     foreign: HashSet<Listing>,
+    refreshed: Option<Instant>,
 }
 
 impl ProcessList {
     /// Waits for no process.
     pub fn refresh(&mut self) {
         let Ok(listed) = tree::discover() else { return };
+        self.refreshed = Some(Instant::now());
         let mut new: HashSet<Listing> = listed.into_iter().collect();
         self.foreign.retain(|listing| new.remove(listing));
         self.processes.retain(|_, subject| subject.listing.is_some_and(|listing| new.remove(&listing)));
@@ -35,6 +38,21 @@ impl ProcessList {
                 Err(_) => {}
             }
         }
+    }
+
+    /// A process that was there within `age` is taken to be there still, since a refresh reads the table of all sockets.
+    pub fn get(&mut self, pid: Pid, age: Duration) -> Option<&Arc<Subject>> {
+        if !self.processes.contains_key(&pid) || self.refreshed.is_none_or(|time| time.elapsed() >= age) {
+            self.refresh();
+        }
+        self.processes.get(&pid)
+    }
+
+    /// The processes that are listed just before and just after `subject`.
+    pub fn neighbours(&self, subject: &Subject) -> [Option<Arc<Subject>>; 2] {
+        let Some(pid) = subject.pid else { return [None, None] };
+        [self.processes.range(..pid).next_back(), self.processes.range(pid..).nth(1)]
+            .map(|found| found.map(|(_, subject)| subject.clone()))
     }
 
     /// The pid that we see for a process that calls itself `peer`.
