@@ -4,15 +4,20 @@
 
 #include "check.h"
 
-// Starts MPI and returns the rank. Each rank says "rank R is pid P" once all have started.
-static inline int start(void) {
+// Returns the rank. Each rank says "rank R is pid P" once all have got here.
+static inline int greet(void) {
     int rank;
-    MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Barrier(MPI_COMM_WORLD);
     printf("rank %d is pid %d\n", rank, (int)getpid());
     fflush(stdout);
     return rank;
+}
+
+// Starts MPI, and greets.
+static inline int start(void) {
+    MPI_Init(NULL, NULL);
+    return greet();
 }
 
 // The test makes this file, in the working directory, when it has seen enough.

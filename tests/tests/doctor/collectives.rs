@@ -58,6 +58,12 @@ fn a_deadlock_in_one_half_is_found_while_the_other_computes(mpi: Mpi) {
     finding(&host, &[], "deadlock", &[1, 3]).assert_says(&["from rank 3 (tag 5, communicator 0x"]);
 }
 
+fn ranks_that_probe_for_one_another_are_found(mpi: Mpi) {
+    let host = Host::alone();
+    let _job = hang(job(mpi, &host), mpi, "probe", 2);
+    finding(&host, &[], "deadlock", &[0, 1]).assert_says(&[" in MPI_Probe"]);
+}
+
 fn a_lock_that_is_held_into_a_barrier_is_found(mpi: Mpi) {
     let host = Host::alone();
     let _job = hang(job(mpi, &host), mpi, "lock", 3);
@@ -88,6 +94,7 @@ under_each!([mpich4: Mpich4, openmpi4: OpenMpi4, mpich5: Mpich5, openmpi5: OpenM
     a_collective_on_the_wrong_communicator_is_found,
     differing_roots_are_found,
     a_deadlock_in_one_half_is_found_while_the_other_computes,
+    ranks_that_probe_for_one_another_are_found,
     a_lock_that_is_held_into_a_barrier_is_found,
     a_rank_that_spins_in_its_own_code_is_named,
     a_sender_that_the_budget_stalls_names_the_setting,

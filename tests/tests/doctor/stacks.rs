@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rucx_tests::{Diagnosis, Host, Mpi, Process};
+use rucx_tests::{Diagnosis, Host, Mpi, Process, Watched, run};
 
 use crate::{finding, hang, job, note};
 
@@ -45,6 +45,29 @@ fn a_sleep_that_a_stop_would_interrupt_goes_on() {
     }
 }
 
+/// Only on this processor can a wait be started again that a thread has entered just before its stop.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn an_event_loop_is_never_interrupted() {
+    let host = Host::alone();
+    let job = Watched::launch(job(Mpi::Mpich4, &host).env("LOOPS", "4"), Mpi::Mpich4, "threads", 1);
+    for _ in 0..15 {
+        assert!(run(host.rucx().args(["snapshot", "-i", "100ms"])).contains("threads.c"));
+    }
+    job.release();
+}
+
+#[test]
+fn a_sleeper_is_a_finding_once_it_has_been_seen_to_sleep_for_long() {
+    let host = Host::alone();
+    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "sleep", 2);
+    let told = finding(&host, &[], "not_progressing", &[1]);
+    assert!(
+        told.to_string().contains("a rank is asleep while others wait for it; watching for 10 s"),
+        "{told}"
+    );
+}
+
 /// A process that lacks the capabilities of another may not trace it.
 #[test]
 fn where_the_kernel_refuses_it_says_so_and_gives_the_rest() {
@@ -71,7 +94,7 @@ fn a_rank_with_other_settings_is_listed() {
         "-c",
         r#"[ $PMI_RANK != 1 ] || export UCX_RNDV_THRESH=4K; exec "$0""#,
     ]);
-    let job = rucx_tests::Watched::launch(job, Mpi::Mpich4, "resting", 3);
+    let job = Watched::launch(job, Mpi::Mpich4, "resting", 3);
     note(&host, "differing", &[1])
         .assert_says(&[r#"UCX_RNDV_THRESH is \"auto\" on ranks 0 and 2; \"4K\" on rank 1"#]);
     job.release();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rucx_ucs::cost::Seconds;
-use rucx_ucs::tree::snapshot::{Communicator, Snapshot};
+use rucx_ucs::tree::snapshot::{Communicator, Mpi, Snapshot};
 use rucx_ucs::tree::tags::{self, Collective};
 
 use super::doing::{Doing, Meeting, Party};
@@ -14,16 +14,11 @@ use crate::snapshot::words::agree;
 
 const ROOTED: [&str; 6] =
     ["MPI_Bcast", "MPI_Reduce", "MPI_Gather", "MPI_Gatherv", "MPI_Scatter", "MPI_Scatterv"];
-/// These wait for other ranks, and post nothing.
-const UNPOSTED: [&str; 7] = [
-    "MPI_Probe",
-    "MPI_Mprobe",
-    "MPI_Win_fence",
-    "MPI_Win_wait",
-    "MPI_Win_start",
-    "MPI_Win_complete",
-    "MPI_Win_free",
-];
+/// These wait for a message, and post nothing.
+pub const PROBES: [&str; 2] = ["MPI_Probe", "MPI_Mprobe"];
+/// These wait for other ranks at a window, and post nothing.
+const UNPOSTED: [&str; 5] =
+    ["MPI_Win_fence", "MPI_Win_wait", "MPI_Win_start", "MPI_Win_complete", "MPI_Win_free"];
 /// An MPI may take a lock only when the first operation has to end.
 const AFTER_LOCKING: [&str; 2] = ["MPI_Win_unlock", "MPI_Win_flush"];
 /// Ranks that contend for a lock do not keep all the others waiting for so long.
@@ -32,12 +27,15 @@ const LOCKED_OUT: Seconds = Seconds(2.0);
 /// A remark for each collective that is at the root of a hang, and the members that those account for.
 pub fn examine(waits: &Waits) -> (Vec<Remark>, BTreeSet<MemberId>) {
     let job = waits.job;
-    let is_finalizing =
-        |id: MemberId| job[id].is_gone() && job[id].is_finishing() && job[id].condition != Condition::Ended;
+    let is_finalizing = |id: MemberId| job[id].is_finalizing();
     let stuck = waits.stuck(is_finalizing);
     let knots = waits.knots(|wait| stuck.contains(&wait.waiter));
     let (mut remarks, mut explained) = (Vec::new(), BTreeSet::new());
-    for party in Party::among(waits, stuck.iter().copied()) {
+    let parties = Party::among(waits, stuck.iter().copied());
+    // An MPI builds one collective from two, so those that wait for a rank which is in none come first.
+    for (is_first_round, party) in
+        [true, false].into_iter().flat_map(|round| parties.iter().map(move |party| (round, party)))
+    {
         let Doing::Collective(meeting) = party.doing else { continue };
         let all_waits = party.members.iter().flat_map(|id| waits.of_member(*id));
         let blocking: Vec<_> = all_waits.filter(|wait| wait.blocking_collective().is_some()).collect();
@@ -58,15 +56,19 @@ pub fn examine(waits: &Waits) -> (Vec<Remark>, BTreeSet<MemberId>) {
                 outside.extend(job.ids().filter(|id| is_finalizing(*id)));
             }
         }
-        if party.members.iter().chain(&outside).any(|id| explained.contains(id)) {
+        let is_in_none =
+            |id: &MemberId| waits.of_member(*id).iter().all(|wait| wait.blocking_collective().is_none());
+        if is_first_round && !outside.iter().any(is_in_none)
+            || party.members.iter().chain(&outside).any(|id| explained.contains(id))
+        {
             continue;
         }
         let remark = if !outside.is_empty() {
             let absent = with_their_like(waits, meeting, &outside);
             explained.extend(absent.iter().flat_map(|party| &party.members));
-            not_joined(waits, &party, meeting, &absent)
+            not_joined(waits, party, meeting, &absent)
         } else if !inside.is_empty() {
-            disagreeing(waits, &party, meeting).details(waits.describe(blocking))
+            disagreeing(waits, party, meeting).details(waits.describe(blocking))
         } else {
             continue;
         };
@@ -81,7 +83,7 @@ fn waits_for_nobody(waits: &Waits, id: MemberId, awaited_by: &Wait) -> bool {
     let member = &waits.job[id];
     match (waits.of_member(id), member.mpi_call()) {
         _ if member.is_bypassed => false,
-        ([], Some(call)) => UNPOSTED.contains(&call),
+        ([], Some(call)) => PROBES.contains(&call) || UNPOSTED.contains(&call),
         ([], None) => member.stacks().is_empty() && awaited_by.entry.age >= LONG_IDLE,
         (own, _) => own.iter().all(|wait| wait.named().is_none()),
     }
@@ -171,7 +173,14 @@ pub fn locked_out(waits: &Waits) -> Option<Remark> {
         (Condition::Waiting | Condition::Communicating, Some(call)) if call.starts_with("MPI_Win_lock") => {
             true
         }
-        (Condition::Waiting, Some(call)) => AFTER_LOCKING.iter().any(|start| call.starts_with(start)),
+        (Condition::Waiting, Some(call)) => {
+            // Open MPI's windows may not use rucx, and then a rank that is busy with one only seems to wait.
+            let may_be_busy = |now: &Snapshot| {
+                now.mpi == Some(Mpi::OpenMpi) && now.workers.iter().all(|worker| worker.pending.count == 0)
+            };
+            AFTER_LOCKING.iter().any(|start| call.starts_with(start))
+                && !job[*id].now.is_some_and(may_be_busy)
+        }
         _ => false,
     };
     let (wanting, others): (Vec<_>, Vec<_>) = job.ids().partition(wants_lock);

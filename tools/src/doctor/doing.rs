@@ -49,7 +49,10 @@ impl<'a> Doing<'a> {
             return (Doing::Collective(Meeting { call, communicator, members }), Some(wait.entry.age));
         }
         let wait = waits.of_member(id).iter().min_by(newest);
-        let waited = wait.map(|wait| wait.entry.age).or(member.waiting_for());
+        // An operation may be far older than the wait for it.
+        let quiet = member.waiting_for().filter(|time| time.0 > 0.0);
+        let waited = wait.map(|wait| wait.entry.age.0).into_iter().chain(quiet.map(|time| time.0));
+        let waited = waited.reduce(f64::min).map(Seconds);
         match (member.condition, member.mpi_call(), wait.map(|wait| &*wait.entry.operation)) {
             (Condition::Waiting, Some(call), _) => (Doing::Call(call), waited),
             (Condition::Waiting, _, Some("receive")) => (Doing::Call("a receive"), waited),

@@ -252,6 +252,11 @@ impl<'a> Member<'a> {
             || self.mpi_call() == Some("MPI_Finalize")
     }
 
+    /// True if it is in `MPI_Finalize`, and will send nothing more.
+    pub fn is_finalizing(&self) -> bool {
+        self.is_gone() && self.is_finishing() && self.condition != Condition::Ended
+    }
+
     pub fn is_mpi(&self) -> bool {
         self.now.is_some_and(|now| now.mpi.is_some())
     }

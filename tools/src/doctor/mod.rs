@@ -16,21 +16,24 @@ mod tests;
 mod unseen;
 mod waits;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::{Identity, Pid};
 use rucx_ucs::{Result, Status};
 
 pub use job::Condition;
-use job::Job;
+use job::{Job, LONG_IDLE};
 use remark::{Kind, Remark};
 use report::Report;
 use stacks::Frames;
 use waits::Waits;
 
 use crate::output;
-use crate::snapshot::words::agree;
+use crate::snapshot::words::{self, agree};
 use crate::snapshot::{Evidence, Interval, Reach, Source, Survey};
 
 const FOUND_SOMETHING: u8 = 1;
@@ -87,7 +90,8 @@ fn consult(args: &Args) -> Result<u8> {
         if evidence == Evidence::default() {
             return Err(Status::NoElem.because("there is no snapshot in what was given"));
         }
-        (evidence, "in the snapshots".into())
+        let scope = format!("in the snapshots, taken {} ago", age_of(&evidence));
+        (evidence, scope)
     } else {
         return Err(
             Status::InvalidParam.because("give either pids or files; write a file named like a pid as ./123")
@@ -107,12 +111,36 @@ fn consult(args: &Args) -> Result<u8> {
     })
 }
 
+/// `9 h`, or `9 h to 170 h` for a directory that has gathered the snapshots of several runs.
+fn age_of(evidence: &Evidence) -> String {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    let ages = || evidence.records.iter().map(|record| (now - record.time().0).max(0.0));
+    let [least, most] =
+        [f64::min, f64::max].map(|pick| words::time(Seconds(ages().reduce(pick).unwrap_or(0.0))));
+    if least == most { least } else { format!("{least} to {most}") }
+}
+
 /// The live evidence, and the words for where it came from.
 fn look(args: &Args, pids: &[Pid]) -> Result<(Evidence, String)> {
     let mut source = args.reach.open()?;
-    let mut evidence = source.sample_twice(args.interval)?;
-    if let (Source::Here(survey), [_, ..]) = (&source, pids) {
-        keep_jobs_of(pids, survey, &mut evidence)?;
+    let mut sample = |interval| -> Result<Evidence> {
+        let mut evidence = source.sample_twice(interval)?;
+        if let (Source::Here(survey), [_, ..]) = (&source, pids) {
+            keep_jobs_of(pids, survey, &mut evidence)?;
+        }
+        Ok(evidence)
+    };
+    let mut evidence = sample(args.interval)?;
+    // A rank that has computed for long and now writes a file looks like one that has slept all that time.
+    let long = Interval(LONG_IDLE.duration());
+    if args.interval.0 < long.0
+        && Job::group(&evidence).iter().any(|job| stuck::has_awaited_sleeper(&Waits::of(job)))
+    {
+        output::note(format_args!(
+            "a rank is asleep while others wait for it; watching for {}",
+            words::time(LONG_IDLE)
+        ));
+        evidence = sample(long)?;
     }
     let scope = source.scope();
     let is_moving = |job: &Job| {
@@ -129,13 +157,15 @@ fn look(args: &Args, pids: &[Pid]) -> Result<(Evidence, String)> {
 }
 
 fn keep_jobs_of(pids: &[Pid], survey: &Survey, evidence: &mut Evidence) -> Result<()> {
-    evidence.gaps.retain(|gap| gap.process().is_some_and(|process| pids.contains(&process.pid)));
     // A process that is on UCX cannot be asked, and its note says why.
     let is_noted =
         |pid: Pid| evidence.gaps.iter().any(|gap| gap.process().is_some_and(|process| process.pid == pid));
     let chosen = pids.iter().map(|&pid| (pid, survey.identity_of(pid)));
     let chosen = chosen.filter(|(pid, found)| found.is_ok() || !is_noted(*pid)).map(|(_, found)| found);
     keep_jobs(&chosen.collect::<Result<Vec<_>>>()?, evidence);
+    let kept: BTreeSet<_> =
+        evidence.records.iter().map(|record| record.process().pid).chain(pids.iter().copied()).collect();
+    evidence.gaps.retain(|gap| gap.process().is_some_and(|process| kept.contains(&process.pid)));
     Ok(())
 }
 
@@ -159,6 +189,9 @@ fn diagnose(evidence: &Evidence, frames: Frames) -> Report {
         // Whoever holds the job up now would pass for a straggler too.
         if hangs.is_empty() {
             remarks.extend(pace::straggler(&job));
+        }
+        if !hangs.iter().any(Remark::is_finding) {
+            remarks.extend(unseen::unexplained(&waits));
         }
         remarks.extend(hangs.into_iter().chain(slow::examine(&job)).chain(pace::slow_links(&job)));
         remarks.extend(

@@ -1,10 +1,10 @@
 //! Stragglers and slow links, from each worker's own account of its waiting.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::Identity;
-use rucx_ucs::tree::snapshot::{Awaited, Communicator, Waiting};
+use rucx_ucs::tree::snapshot::{Awaited, Communicator, Snapshot, Waiting};
 
 use super::job::{Condition, Job, Member, MemberId};
 use super::remark::{Kind, Remark};
@@ -22,6 +22,8 @@ const BLAMED: f64 = 0.25;
 const ENOUGH_BYTES: u64 = 1 << 20;
 const ENOUGH_TIME: Seconds = Seconds(1.0);
 const FAR_SLOWER: f64 = 5.0;
+/// Messages of this mean size are waited for while they move. Shorter ones are there at once.
+const BULK: u64 = 16 << 10;
 
 /// That of the worker that waits most.
 fn account<'a>(member: &Member<'a>) -> Option<&'a Waiting> {
@@ -65,16 +67,22 @@ pub fn straggler(job: &Job) -> Option<Remark> {
     let usual = accounts.get(accounts.len().checked_sub(1)? / 2)?.1.recent_share;
     let (others, seldom) =
         accounts.split_at(accounts.partition_point(|it| it.1.recent_share >= HARDLY * usual));
-    // `None` stands for a rank of some other communicator, which may be any.
+    // An error is a member that blames a rank of some other communicator, which may be any that sends to it.
     let blamed = others.iter().flat_map(|(id, waiting)| {
         let causes = waiting.causes.iter().filter(|(cause, _)| !matches!(cause, Awaited::Transfer(_)));
         causes
             .filter(|(_, time)| time.0 >= BLAMED * waiting.total.0)
-            .map(|(cause, _)| resolve(job, *id, cause))
+            .map(|(cause, _)| resolve(job, *id, cause).ok_or(*id))
     });
-    let blamed: std::collections::BTreeSet<_> = blamed.collect();
+    let blamed: BTreeSet<_> = blamed.collect();
+    let may_be_meant = |id: MemberId| {
+        let sent_to =
+            job[id].now.into_iter().flat_map(Snapshot::endpoints).filter(|it| it.total_sent().messages > 0);
+        let mut sent_to = sent_to.filter_map(|endpoint| job.find(endpoint.peer.as_ref()?));
+        !matches!(job[id].condition, Condition::Idle(_)) && sent_to.any(|other| blamed.contains(&Err(other)))
+    };
     let is_straggler = |id: MemberId| {
-        (blamed.contains(&None) || blamed.contains(&Some(id)))
+        (blamed.contains(&Ok(id)) || may_be_meant(id))
             && !job[id].is_gone()
             && !job[id].is_finishing()
             && job[id].condition != Condition::Unknown
@@ -124,7 +132,8 @@ impl Link<'_> {
     }
 }
 
-/// Links are alike if they use the same transports, and are both within a host or both between hosts.
+/// Links are alike if they use the same transports, are both within a host or both between hosts, and both carry
+/// long messages or both short ones.
 pub fn slow_links(job: &Job) -> Option<Remark> {
     let mut classes = BTreeMap::<_, Vec<Link>>::new();
     for snapshot in job.snapshots() {
@@ -139,17 +148,20 @@ pub fn slow_links(job: &Job) -> Option<Remark> {
                     causes.find(|(cause, _)| matches!(cause, Awaited::Transfer(from) if from == peer));
                 let transports: Vec<_> =
                     endpoint.lanes.iter().filter_map(|lane| lane.split('/').next()).collect();
-                classes.entry((transports, peer.host == snapshot.process.host)).or_default().push(Link {
-                    ends: [peer, &snapshot.process],
-                    bytes: endpoint.received.bytes,
-                    in_transit: in_transit.map_or(Seconds(0.0), |(_, time)| *time),
-                    waited: worker.waiting.total,
-                });
+                let is_bulk = endpoint.received.bytes / endpoint.received.messages.max(1) >= BULK;
+                classes.entry((transports, peer.host == snapshot.process.host, is_bulk)).or_default().push(
+                    Link {
+                        ends: [peer, &snapshot.process],
+                        bytes: endpoint.received.bytes,
+                        in_transit: in_transit.map_or(Seconds(0.0), |(_, time)| *time),
+                        waited: worker.waiting.total,
+                    },
+                );
             }
         }
     }
     let (mut ends, mut details) = (Vec::new(), Vec::new());
-    for ((transports, _), mut links) in classes {
+    for ((transports, ..), mut links) in classes {
         links.sort_by(|a, b| b.seconds_per_byte().total_cmp(&a.seconds_per_byte()));
         let usual = links[links.len() / 2].seconds_per_byte();
         let is_slow = |link: &&Link| {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::doing::{Doing, Party};
 use super::job::MemberId;
 use super::pace;
-use super::waits::{Wait, Waits};
+use super::waits::{Wait, Waits, strangers};
 use crate::snapshot::words::agree;
 
 /// So few that wait in like calls get a line each, unless they are in one collective.
@@ -45,7 +45,7 @@ fn line(waits: &Waits, party: &Party) -> String {
         named.iter().copied().filter(|id| party.members.binary_search(id).is_err()).collect();
     let whom = match (&open[..], named.is_empty(), &others[..]) {
         ([], ..) => return sentence,
-        (_, true, _) => "anyone".into(),
+        (_, true, _) => strangers(open.iter().copied()),
         (_, _, []) => agree(party.members.len(), "itself", "one another").into(),
         _ => job.names(&others),
     };

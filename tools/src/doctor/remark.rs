@@ -38,6 +38,7 @@ pub enum Kind {
     NotSampled,
     OnUcx,
     Bypassed,
+    Unexplained,
     // And from here on, they are about the job's circumstances.
     NoStacks,
     Differing,

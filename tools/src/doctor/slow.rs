@@ -40,7 +40,9 @@ fn growing_queues(before: &Snapshot, now: &Snapshot) -> impl Iterator<Item = Rem
     now.workers.iter().filter_map(|worker| {
         let then = &before.workers.iter().find(|then| then.path == worker.path)?.unexpected;
         let queue = &worker.unexpected;
-        if queue.count < LONG_QUEUE || queue.count.saturating_sub(then.count) < GROWTH {
+        // The root of a gather may hold a message from every rank.
+        let long = LONG_QUEUE.max(2 * u64::from(now.ranks.unwrap_or(0)));
+        if queue.count < long || queue.count.saturating_sub(then.count) < GROWTH {
             return None;
         }
         let summary = format!(

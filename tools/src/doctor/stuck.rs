@@ -75,6 +75,13 @@ pub fn examine(waits: &Waits) -> Vec<Remark> {
     remarks
 }
 
+/// Whether a finding could rest on a sleep that has been seen only from one sample to the next.
+pub fn has_awaited_sleeper(waits: &Waits) -> bool {
+    waits.all().filter_map(Wait::named).map(|id| &waits.job[id]).any(|member| {
+        matches!(member.condition, Condition::Idle(_)) && member.is_gone() && !member.is_finishing()
+    })
+}
+
 fn lost_peers(job: &Job) -> Vec<Remark> {
     let mut lost = BTreeMap::<Option<MemberId>, Vec<_>>::new();
     for snapshot in job.snapshots() {
@@ -130,7 +137,7 @@ fn frozen(job: &Job, waits: &Waits) -> Vec<Remark> {
 
 /// A message that `wait` would have received, but for its tag or but for its source.
 fn mismatch(job: &Job, wait: &Wait) -> Option<Remark> {
-    if !wait.is_posted_receive() {
+    if !wait.is_posted_receive() || wait.is_ahead {
         return None;
     }
     let difference = |message: &Entry| match (wait.envelope(), tags::decode(wait.mpi, message)) {
@@ -253,13 +260,25 @@ fn deadlocks(waits: &Waits, stuck: &BTreeSet<MemberId>) -> Vec<Remark> {
         return remarks;
     }
     // A server may wait for anyone for ever, but the ranks of an MPI job have only each other.
-    let waiters: BTreeSet<_> =
-        waits.all().filter(|wait| wait.mpi.is_some()).map(|wait| wait.waiter).collect();
-    if job.members().all(|(id, _)| stuck.contains(&id) && waiters.contains(&id)) {
-        let everyone = job.members().map(|(_, member)| member.process);
-        let remark =
-            Remark::new(Kind::Deadlock, "every rank is waiting, and none is sending".into(), everyone);
-        remarks.push(remark.details(waits.describe(waits.all())).remedy("One of them must send first."));
+    let is_waiter = |id: &MemberId| {
+        let is_probing = job[*id].mpi_call().is_some_and(|call| collectives::PROBES.contains(&call));
+        stuck.contains(id) && (is_probing || waits.of_member(*id).iter().any(|wait| wait.mpi.is_some()))
+    };
+    let (waiters, others): (Vec<_>, Vec<_>) = job.ids().partition(is_waiter);
+    if !waiters.is_empty() && others.iter().all(|id| job[*id].is_finalizing()) {
+        let (summary, remedy) = match others.len() {
+            0 => ("every rank is waiting, and none is sending".into(), "One of them must send first."),
+            count => (
+                format!(
+                    "{} {} in MPI_Finalize, and every other rank waits for a message",
+                    job.names(&others),
+                    words::agree(count, "is", "are")
+                ),
+                "A send is missing. Look for a branch or an early return that skips it.",
+            ),
+        };
+        let remark = Remark::new(Kind::Deadlock, summary, job.members().map(|(_, member)| member.process));
+        remarks.push(remark.details(waits.describe(waits.all())).remedy(remedy));
     }
     remarks
 }

@@ -1,19 +1,20 @@
 //! Jobs made of snapshots, for the cases that a real one shows only by luck.
 
-use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::Rank;
 use rucx_ucs::tree::snapshot::{
     Awaited, Bits, Cache, Communicator, Endpoint, Entry, JobId, Mpi, Queue, Rejection, Snapshot, State,
-    Thread, Worker,
+    Thread, Traffic, Worker,
 };
 
 use super::*;
-use crate::snapshot::{Record, Silence};
+use crate::snapshot::{Gap, Record, Silence};
 
 const WORLD: u64 = 0;
 const WORLD_COLLECTIVE: u64 = 1;
 const SPLIT: u64 = 0x30;
 const BARRIER: u64 = 1;
+const BCAST: u64 = 2;
+const REDUCE: u64 = 11;
 const ALLREDUCE: u64 = 14;
 
 fn rank(rank: u32) -> Identity {
@@ -424,6 +425,112 @@ fn a_straggler_hardly_waits_and_is_waited_for() {
     let taking_turns = [waits(0, 0.7, 1), waits(1, 0.3, 0)];
     let beside_a_loner = [waits(0, 0.5, 1), waits(1, 0.5, 0), waits(2, 0.0, 0)];
     assert_eq!([blamed(&report(taking_turns).notes), blamed(&report(beside_a_loner).notes)], [[], []]);
+}
+
+#[test]
+fn ranks_that_probe_for_what_nobody_sends_are_in_a_deadlock() {
+    let probing = |number| in_call(waiting(number), "MPI_Mprobe");
+    for other in [probing(1), finalizing(1)] {
+        assert_eq!(findings([probing(0), other]), [(Kind::Deadlock, vec![0, 1])]);
+    }
+    for other in [computing(1), in_call(waiting(1), "MPI_Iprobe")] {
+        assert_eq!(findings([probing(0), other]), []);
+    }
+}
+
+#[test]
+fn a_long_wait_that_only_a_stack_could_explain_is_not_cleared() {
+    let after = |seconds| {
+        let pair = [0, 1].map(|number| for_long(waiting(number).receiving(SPLIT, 1 - number, 1), seconds));
+        let report = report(pair.into_iter().chain([computing(2)]));
+        (report.complete, blamed(&report.notes))
+    };
+    assert_eq!([after(2.0), after(13.0)], [(true, vec![]), (false, vec![(Kind::Unexplained, vec![0, 1])])]);
+}
+
+#[test]
+fn a_rank_with_unseen_traffic_may_be_waiting_for_that() {
+    let gaps =
+        [0, 1].map(|number| Gap::Bypassed { process: rank(number), cause: "its own way".into() }).into();
+    let records = records([0, 1].map(|number| waiting(number).receiving(WORLD, 1 - number, 1)));
+    let report = diagnose(&Evidence { records, gaps }, Frames::Own);
+    assert_eq!((blamed(&report.findings), report.complete), (vec![], false));
+}
+
+#[test]
+fn receives_posted_ahead_do_not_take_the_blame_for_a_collective() {
+    let ahead = |number: u32, awaited| {
+        let rank = waiting(number).receiving(WORLD, 1 - number, 1).holding(WORLD, 1 - number, 2, 1 - number);
+        rank.receiving(WORLD_COLLECTIVE, awaited, ALLREDUCE)
+    };
+    let job = [ahead(0, 2), ahead(1, 0), waiting(2).receiving(WORLD, 0, 4)];
+    assert_eq!(findings(job), [(Kind::SkippedCollective, vec![2])]);
+}
+
+#[test]
+fn the_two_halves_of_one_collective_are_no_mismatch() {
+    let in_bcast = |number| waiting(number).receiving(WORLD_COLLECTIVE, 0, BCAST);
+    let root = waiting(0).receiving(WORLD_COLLECTIVE, 3, REDUCE);
+    let job = [root, in_bcast(1), in_bcast(2), waiting(3).receiving(WORLD, 1, 4)];
+    assert_eq!(findings(job), [(Kind::SkippedCollective, vec![3])]);
+}
+
+#[test]
+fn a_flush_under_open_mpi_wants_a_lock_only_if_rucx_carries_it() {
+    let job = |flusher| {
+        let others = waiting(1).with(|worker| worker.waiting.current = Seconds(5.0));
+        [in_call(flusher, "MPI_Win_flush"), others].map(|rank| rank.then(|now| now.mpi = Some(Mpi::OpenMpi)))
+    };
+    assert_eq!(findings(job(waiting(0))), []);
+    assert_eq!(findings(job(waiting(0).sending(1))), [(Kind::WindowLock, vec![1])]);
+}
+
+#[test]
+fn a_wait_is_no_longer_than_the_quiet_and_names_a_rank_that_was_not_seen() {
+    let rank = for_long(waiting(0).receiving(WORLD, 5, 1), 3600.0);
+    let text = report([rank.with(|worker| worker.waiting.current = Seconds(20.0))]).to_string();
+    assert!(text.contains("rank 0 has been in a receive for 20 s, waiting for rank 5"), "{text}");
+}
+
+#[test]
+fn on_another_communicator_a_straggler_must_have_sent_to_those_that_wait() {
+    let notes = |sent| {
+        let account = |rank: Samples, share: f64| {
+            rank.then(move |now| {
+                let cause = Awaited::Sender { communicator: Communicator(7), source: Rank(0) };
+                let account = &mut now.workers[0].waiting;
+                (account.over, account.total, account.recent_share) =
+                    (Seconds(100.0), Seconds(100.0 * share), share);
+                account.causes = vec![(cause, account.total)];
+            })
+        };
+        let third = computing(2).connected(0, |endpoint| {
+            endpoint.sent.insert("eager".into(), Traffic { messages: sent, bytes: sent });
+        });
+        blamed(&report([account(waiting(0), 0.9), account(waiting(1), 0.9), account(third, 0.0)]).notes)
+    };
+    assert_eq!([notes(0), notes(9)], [vec![], vec![(Kind::Straggler, vec![2])]]);
+}
+
+#[test]
+fn a_link_is_compared_only_with_those_that_carry_like_messages() {
+    let notes = |messages_back| {
+        let receives = |number: u32, messages| {
+            computing(number).connected(1 - number, |it| it.received = Traffic { messages, bytes: 1 << 30 })
+        };
+        let waits = receives(0, 100).with(|worker| {
+            worker.waiting.total = Seconds(2.0);
+            worker.waiting.causes = vec![(Awaited::Transfer(rank(1)), Seconds(2.0))];
+        });
+        blamed(&report([waits, receives(1, messages_back)]).notes)
+    };
+    assert_eq!([notes(1 << 20), notes(100)], [vec![], vec![(Kind::SlowLink, vec![0, 1])]]);
+}
+
+#[test]
+fn the_root_of_a_large_gather_has_no_growing_queue() {
+    let root = computing(0).then(|now| (now.ranks, now.workers[0].unexpected.count) = (Some(10_000), 9_999));
+    assert_eq!(findings([root]), []);
 }
 
 #[test]

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use rucx_ucs::identity::{Identity, Rank};
 
-use super::job::{Condition, Job};
+use super::doing::{Doing, Party};
+use super::job::{Condition, Job, LONG_IDLE, MemberId};
 use super::remark::{Kind, Remark};
+use super::waits::{Wait, Waits};
 use crate::snapshot::Gap;
 use crate::snapshot::words::{self, agree};
 
@@ -40,6 +42,27 @@ pub fn members(job: &Job) -> Option<Remark> {
     let summary = format!("without two samples of {names}, a fault may have been missed");
     let remark = Remark::new(Kind::NotSampled, summary, unknown.iter().map(|member| member.process));
     Some(remark.details(hosts.into_iter().chain(unreadable)).remedy(LOOK_FURTHER))
+}
+
+/// The ranks that have waited long for something that only their stacks could tell.
+pub fn unexplained(waits: &Waits) -> Option<Remark> {
+    let job = waits.job;
+    let is_obscure = |id: &MemberId| {
+        let (member, own) = (&job[*id], waits.of_member(*id));
+        member.condition == Condition::Waiting
+            && member.is_mpi()
+            && member.stacks().is_empty()
+            && (own.is_empty() || own.iter().any(Wait::is_guessed))
+            && Doing::of(waits, *id).1 >= Some(LONG_IDLE)
+    };
+    let obscure: Vec<_> = job.ids().filter(is_obscure).collect();
+    let summary = format!("without stacks, it cannot tell what holds up {}", job.names(&obscure));
+    let details = Party::among(waits, obscure.iter().copied()).into_iter().map(|party| party.sentence(waits));
+    (!obscure.is_empty()).then(|| {
+        Remark::new(Kind::Unexplained, summary, job.processes(&obscure))
+            .details(details)
+            .remedy("Let it read the stacks: run it as root, or start the ranks with rucx run --watchdog.")
+    })
 }
 
 pub fn gaps(gaps: &[Gap]) -> Vec<Remark> {

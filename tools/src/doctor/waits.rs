@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use rucx_ucs::cost::Seconds;
+use rucx_ucs::identity::Rank;
 use rucx_ucs::tree::plain;
 use rucx_ucs::tree::snapshot::{Communicator, Entry, Mpi, Snapshot, Worker};
 use rucx_ucs::tree::tags::{self, Collective, Envelope};
@@ -25,6 +26,8 @@ pub struct Wait<'a> {
     pub entry: &'a Entry,
     pub mpi: Option<Mpi>,
     pub awaited: Awaited,
+    /// True if the waiter is in a blocking collective, and has started this before.
+    pub is_ahead: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +50,12 @@ impl Wait<'_> {
         tags::decode(self.mpi, self.entry)
     }
 
+    /// The rank that it waits for, if that is no member because nothing was seen of it.
+    pub fn unseen_rank(&self) -> Option<Rank> {
+        let is_open = self.awaited == Awaited::Anyone && self.is_posted_receive();
+        self.envelope().filter(|envelope| is_open && envelope.communicator == Communicator::WORLD)?.source
+    }
+
     pub fn is_guessed(&self) -> bool {
         matches!(self.awaited, Awaited::Guessed(_))
     }
@@ -65,7 +74,7 @@ impl Wait<'_> {
         let other = match self.awaited {
             Awaited::Known(member) => words::name(job[member].process),
             Awaited::Guessed(member) => format!("{}, at a guess", words::name(job[member].process)),
-            Awaited::Anyone => "anyone".into(),
+            Awaited::Anyone => strangers([self]),
         };
         let action = self.action();
         let tag = tags::describe(self.mpi, self.entry).map(|tag| format!(" ({tag})")).unwrap_or_default();
@@ -133,7 +142,8 @@ impl<'a> Waits<'a> {
         let lines = kinds.into_iter().map(|((action, tag), alike)| {
             let waiters = Vec::from_iter(alike.iter().map(|wait| wait.waiter).collect::<BTreeSet<_>>());
             let awaited: Vec<_> = alike.iter().filter_map(|wait| wait.named()).collect();
-            let others = if awaited.is_empty() { "anyone".into() } else { self.job.names(&awaited) };
+            let others =
+                if awaited.is_empty() { strangers(alike.iter().copied()) } else { self.job.names(&awaited) };
             let time = alike.iter().map(|wait| wait.entry.age.0).fold(f64::INFINITY, f64::min);
             let (names, have) = (self.job.names(&waiters), words::agree(waiters.len(), "has", "have"));
             format!("{names} {have} waited {} {action} {others}{tag}", words::time(Seconds(time)))
@@ -148,7 +158,7 @@ impl<'a> Waits<'a> {
         let node = |id: MemberId| NodeIndex::new(id.index());
         let edges = self
             .all()
-            .filter(|wait| usable(wait))
+            .filter(|wait| !wait.is_ahead && usable(wait))
             .filter_map(|wait| Some((node(wait.waiter), node(wait.named()?))));
         graph.extend_with_edges(edges);
         let mut knots = vec![0; count];
@@ -161,8 +171,9 @@ impl<'a> Waits<'a> {
     /// One cycle from each knot of the waits that `usable` accepts.
     pub fn cycles(&self, usable: impl Fn(&Wait) -> bool) -> Vec<Vec<Wait<'a>>> {
         let (knots, mut tried) = (self.knots(&usable), BTreeSet::new());
-        let is_inside =
-            |wait: &Wait| usable(wait) && wait.named().is_some_and(|id| knots.are_tied(wait.waiter, id));
+        let is_inside = |wait: &Wait| {
+            !wait.is_ahead && usable(wait) && wait.named().is_some_and(|id| knots.are_tied(wait.waiter, id))
+        };
         let starts = self.by_waiter.keys().filter(|id| tried.insert(knots.0[id.index()]));
         starts.filter_map(|start| self.cycle(*start, is_inside)).collect()
     }
@@ -171,7 +182,9 @@ impl<'a> Waits<'a> {
     pub fn stuck(&self, halted: impl Fn(MemberId) -> bool) -> BTreeSet<MemberId> {
         let mut stuck: BTreeSet<_> = self.by_waiter.keys().copied().collect();
         let members = self.job.members().map(|(id, _)| id);
-        let mut can_run: Vec<_> = members.filter(|id| !stuck.contains(id) && !halted(*id)).collect();
+        let mut can_run: Vec<_> = members
+            .filter(|id| if stuck.contains(id) { self.may_wait_unseen(*id) } else { !halted(*id) })
+            .collect();
         if can_run.is_empty() && self.job.seems_whole(self.all().filter_map(|wait| wait.envelope()?.source)) {
             return stuck;
         }
@@ -207,6 +220,12 @@ impl<'a> Waits<'a> {
         Some(cycle)
     }
 
+    /// What rucx holds for it may have been posted ahead, while it is busy with messages that take another way.
+    fn may_wait_unseen(&self, member: MemberId) -> bool {
+        self.job[member].is_bypassed
+            && self.of_member(member).iter().all(|wait| wait.blocking_collective().is_none())
+    }
+
     /// With nothing posted it may be probing, and a guess may be wrong.
     fn anyone_could_help(&self, member: MemberId) -> bool {
         let waits = &self.by_waiter[&member];
@@ -217,6 +236,12 @@ impl<'a> Waits<'a> {
                     || wait.worker.pending.is_cut()
             })
     }
+}
+
+/// Whom `waits` are for, of which none names a member.
+pub fn strangers<'a>(waits: impl IntoIterator<Item = &'a Wait<'a>>) -> String {
+    let ranks: BTreeSet<_> = waits.into_iter().filter_map(Wait::unseen_rank).collect();
+    if ranks.is_empty() { "anyone".into() } else { words::ranks(&Vec::from_iter(ranks)) }
 }
 
 fn operations<'a>(job: &Job, waiter: MemberId, snapshot: &'a Snapshot) -> Vec<Wait<'a>> {
@@ -233,8 +258,12 @@ fn operations<'a>(job: &Job, waiter: MemberId, snapshot: &'a Snapshot) -> Vec<Wa
                 entry,
                 mpi: snapshot.mpi,
                 awaited: awaited.unwrap_or(Awaited::Anyone),
+                is_ahead: false,
             });
         }
+    }
+    if waits.iter().any(|wait| wait.blocking_collective().is_some()) {
+        waits.iter_mut().for_each(|wait| wait.is_ahead = wait.blocking_collective().is_none());
     }
     waits
 }
