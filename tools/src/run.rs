@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::{self, Command, ExitCode};
 
 use rucx_ucs::identity::{Identity, Rank};
 use rucx_ucs::{Result, Status};
@@ -16,7 +16,7 @@ use rucx_ucs::{Result, Status};
 use crate::mpi_settings::{CHOOSE_UCX, NO_LOCAL, bypasses, is_set};
 use crate::output;
 use crate::prefix::{Part, Prefix};
-use crate::watchdog::Watchdog;
+use crate::watchdog::{self, Watchdog};
 
 /// The words that `spawn.c` puts before the command of a spawned process.
 const SPAWN_PREFIX: &str = "RUCX_SPAWN_PREFIX";
@@ -40,6 +40,10 @@ pub struct Args {
     #[arg(long, num_args = 2, value_names = ["TIME", "DIR"], action = clap::ArgAction::Set)]
     watchdog: Vec<OsString>,
 
+    /// End with this process, which is the parent and a watchdog
+    #[arg(long, hide = true, conflicts_with = "watchdog")]
+    watched_by: Option<i32>,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -48,6 +52,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().ok_or(Status::InvalidParam)?;
     let prefix = Prefix::find()?;
+    if let [time, dir] = &args.watchdog[..] {
+        let mut watched = Command::new(prefix.command());
+        watched.args(["run", "--watched-by", &process::id().to_string()]);
+        watched.args(args.all_traffic.then_some("--all-traffic")).arg("--").args(&args.command);
+        return Watchdog::new(time, dir)?.watch(&mut watched);
+    }
+    args.watched_by.map_or(Ok(()), watchdog::end_with)?;
     let mut variables = vec![
         loader_list("LD_AUDIT", &prefix.file(Part::Audit))?,
         loader_list("LD_PRELOAD", &prefix.file(Part::Spawn))?,
@@ -73,26 +84,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::note(format_args!("{} {obstacle}", program.display()));
     }
 
-    let watchdog = if let [time, dir] = &args.watchdog[..] { Some(Watchdog::new(time, dir)?) } else { None };
-    let start = |program: &Path| {
-        let mut command = Command::new(program);
-        command.args(arguments).envs(variables.clone());
-        match &watchdog {
-            Some(watchdog) => command.spawn().map(|program| watchdog.watch(&program)),
-            None => Err(command.exec()),
-        }
-    };
-    let mut started = start(program.as_ref());
+    let start = |program: &Path| Command::new(program).args(arguments).envs(variables.clone()).exec();
+    let mut error = start(program.as_ref());
     // Open MPI looks in the working directory for a program that is not on the path.
-    if started.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-        && Path::new(program).is_file()
-    {
-        started = start(&Path::new(".").join(program));
+    if error.kind() == ErrorKind::NotFound && Path::new(program).is_file() {
+        error = start(&Path::new(".").join(program));
     }
-    let error = match started {
-        Ok(ended) => return ended,
-        Err(error) => error,
-    };
     output::note(format_args!("cannot run {program:?}: {error}"));
     // A shell's statuses for the same two failures.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))

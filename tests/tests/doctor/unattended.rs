@@ -78,6 +78,42 @@ fn the_watchdog_saves_a_process_that_is_told_to_end() {
 }
 
 #[test]
+fn the_watchdog_watches_on_after_a_signal_that_the_program_ignores() {
+    let (host, night, folder) = (Host::alone(), scratch(), scratch());
+    let (dir, program) = (night.path().to_str().unwrap(), Mpi::Mpich4.compile("hangs", folder.path()));
+    let script = r#"trap "" HUP; kill -HUP $PPID; exec "$0""#;
+    let mut command = host.rucx();
+    command.args(["run", "--watchdog", "1s", dir, "sh", "-c", script]).arg(program);
+    let process = Process::spawn(command.env("HANG", "spin").current_dir(&folder), LIMIT);
+    wait_until("it tells of the stall", || process.stderr().contains("has moved no message for "));
+    assert_eq!(saved(night.path()), 1);
+    fs::write(folder.path().join("go"), "").unwrap();
+    process.succeed();
+    assert_eq!(saved(night.path()), 0);
+}
+
+#[test]
+fn signals_to_the_watchdog_reach_the_program_and_its_crash_is_passed_on() {
+    let night = scratch();
+    let start = |script: &str| {
+        let mut command = rucx();
+        Process::spawn(
+            command.args(["run", "--watchdog", "10m"]).arg(night.path()).args(["sh", "-c", script]),
+            LIMIT,
+        )
+    };
+    assert_eq!(start("ulimit -c 0; kill -SEGV $$").wait().status.signal(), Some(Signal::SEGV.as_raw()));
+    let handler = start(r#"trap "exit 5" USR1; kill -USR1 $PPID; while :; do sleep 0.1; done"#);
+    assert_eq!(handler.wait().status.code(), Some(5));
+    let mut killed = start("echo $$; kill -KILL $PPID; exec sleep 600");
+    killed.wait_for_output("\n");
+    let stat = format!("/proc/{}/stat", killed.stdout().trim());
+    wait_until("the program ends too", || {
+        fs::read_to_string(&stat).ok().is_none_or(|stat| stat.contains(") Z "))
+    });
+}
+
+#[test]
 fn the_watchdog_passes_the_status_on_and_refuses_bad_options() {
     let night = scratch();
     let run = |time: &str, dir: &Path, program: &[&str]| {

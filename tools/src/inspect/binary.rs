@@ -14,7 +14,7 @@ use object::{Object, ObjectSection, ObjectSymbol, ReadCache, ReadRef};
 use rucx_ucs::tree::snapshot::Frame;
 
 /// How the names begin of the libraries that are not the user's business.
-const INTERNAL: [&str; 21] = [
+const INTERNAL: [&str; 19] = [
     "libmpi",
     "libopen-pal",
     "libopen-rte",
@@ -34,8 +34,6 @@ const INTERNAL: [&str; 21] = [
     "libpthread",
     "ld-",
     "[vdso]",
-    "libpython",
-    "python",
 ];
 
 pub type Bytes = Rc<[u8]>;
@@ -108,11 +106,11 @@ impl Binary {
     }
 
     pub fn is_internal(&self) -> bool {
-        INTERNAL.iter().any(|start| self.name.starts_with(start))
+        self.is_python() || INTERNAL.iter().any(|start| self.name.starts_with(start))
     }
 
     pub fn is_python(&self) -> bool {
-        self.name.trim_start_matches("lib").starts_with("python")
+        is_python(&self.name)
     }
 
     pub fn symbol_at(&self, address: u64) -> Option<&str> {
@@ -160,5 +158,19 @@ impl Binary {
                 .ok()
         };
         self.debug_information.get_or_init(load).as_ref()
+    }
+}
+
+fn is_python(name: &str) -> bool {
+    let version = name.trim_start_matches("lib").strip_prefix("python");
+    version.is_some_and(|version| version.bytes().next().is_none_or(|first| first.is_ascii_digit()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_program_is_not_python_for_the_start_of_its_name() {
+        let names = ["python", "python3.11", "libpython3.12.so.1.0", "python_bridge"];
+        assert_eq!(names.map(super::is_python), [true, true, true, false]);
     }
 }

@@ -31,6 +31,28 @@ const RESUMED: &[libc::c_long] = &[
     libc::SYS_select,
 ];
 
+/// Waits that a stop makes fail before they have done anything.
+#[cfg(target_arch = "x86_64")]
+const INTERRUPTED: &[libc::c_long] = &[
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_io_getevents,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+];
+
 #[derive(Clone, Copy, Default)]
 pub struct Registers {
     pub instruction: u64,
@@ -81,6 +103,7 @@ impl Capture {
         };
         match asleep(task) {
             Some((call, registers)) if call >= 0 && !RESUMED.contains(&call) => Ok(with_stack(registers)),
+            Some((_, registers)) if waits_for_a_device(task) => Ok(with_stack(registers)),
             sleep => while_stopped(tid, with_stack)
                 .or_else(|error| sleep.map(|(_, registers)| with_stack(registers)).ok_or(error)),
         }
@@ -98,6 +121,22 @@ fn asleep(task: &Path) -> Option<(libc::c_long, Registers)> {
     Some((call.parse().ok()?, registers))
 }
 
+/// Such a thread cannot stop.
+fn waits_for_a_device(task: &Path) -> bool {
+    let stat = fs::read(task.join("stat")).unwrap_or_default();
+    matches!(stat.rsplit(|byte| *byte == b')').next(), Some([b' ', b'D', ..]))
+}
+
+/// A running thread may enter a wait just before it stops. This has the kernel start that wait again, unless a handler
+/// of the program's own runs first.
+#[cfg(target_arch = "x86_64")]
+fn undo_interruption(tid: Tid, registers: libc::user_regs_struct) {
+    const ERESTARTNOHAND: i64 = 514;
+    if registers.rax as i64 == -i64::from(libc::EINTR) && INTERRUPTED.contains(&(registers.orig_rax as _)) {
+        let _ = ptrace::setregs(tid, libc::user_regs_struct { rax: -ERESTARTNOHAND as u64, ..registers });
+    }
+}
+
 /// The tracer is a thread of its own, because the kernel lets the tracee go when that ends: even one that has not
 /// stopped yet, and with any signal that it was about to take.
 fn while_stopped<T: Send>(tid: Tid, read: impl FnOnce(Registers) -> T + Send) -> nix::Result<T> {
@@ -113,6 +152,8 @@ fn while_stopped<T: Send>(tid: Tid, read: impl FnOnce(Registers) -> T + Send) ->
                 registers => break registers?,
             }
         };
+        #[cfg(target_arch = "x86_64")]
+        undo_interruption(tid, registers);
         let result = read(Registers::of(registers));
         if ptrace::getsiginfo(tid).is_ok_and(|stop| stop.si_code >> 8 == libc::PTRACE_EVENT_STOP) {
             let _ = ptrace::detach(tid, None);

@@ -8,6 +8,7 @@ mod python;
 mod space;
 
 use std::io::{self, ErrorKind};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -23,6 +24,20 @@ use space::{Binaries, Space};
 /// same one so many times, so far apart, is said to be in it.
 const LOOKS_AT_WINDOWS: usize = 12;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(5);
+
+/// Inspects each process, and gives up after `patience`: a library on a dead mount would hold the reader for ever.
+pub fn within(patience: Duration, processes: Vec<(Pid, Option<Snapshot>)>) -> Vec<Inspection> {
+    let ((done, inspections), count) = (mpsc::channel(), processes.len());
+    let _ = thread::Builder::new().spawn(move || {
+        let processes: Vec<_> = processes.iter().map(|(pid, snapshot)| (*pid, snapshot.as_ref())).collect();
+        done.send(Inspector::default().trace(&processes).iter().map(Trace::resolve).collect())
+    });
+    inspections.recv_timeout(patience).unwrap_or_else(|_| {
+        let obstacle =
+            Some("reading them did not end; a file that it has mapped may be on a dead mount".into());
+        vec![Inspection { obstacle, ..Inspection::default() }; count]
+    })
+}
 
 /// Keeps what it has read of programs and libraries.
 #[derive(Default)]

@@ -34,7 +34,8 @@ impl FromStr for HostName {
 pub fn by_ssh(HostName(host): &HostName, rucx: &str) -> Result<Command> {
     let rucx = shlex::try_quote(rucx).map_err(|error| Status::InvalidParam.because(error.to_string()))?;
     let mut ssh = Command::new("ssh");
-    ssh.args(["-T", "-x", "-o", "BatchMode=yes", "--", host]).arg(format!("{rucx} snapshot --agent"));
+    ssh.args(["-T", "-x", "-o", "BatchMode=yes", "-o", "ClearAllForwardings=yes", "--", host])
+        .arg(format!("{rucx} snapshot --agent"));
     Ok(ssh)
 }
 

@@ -81,8 +81,10 @@ impl Source {
         if let Source::Here(survey) = self {
             survey.keep_to(&evidence.records);
         }
-        let newer = self.take(Depth::Stacks)?.records;
-        evidence.renew(newer, "its host did not answer in time; raise --timeout");
+        let Evidence { records, mut gaps } = self.take(Depth::Stacks)?;
+        evidence.renew(records, "it has ended, or its host has stopped answering");
+        gaps.retain(|gap| !evidence.gaps.contains(gap));
+        evidence.gaps.extend(gaps);
         Ok(())
     }
 

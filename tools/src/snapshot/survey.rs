@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use rucx_ucs::config::Value;
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::{Identity, Pid};
-use rucx_ucs::tree::snapshot::State;
+use rucx_ucs::tree::snapshot::{Inspection, Snapshot, State};
 use rucx_ucs::tree::{self, Client, Listing};
 use rucx_ucs::{Result, Status};
 
@@ -17,12 +17,14 @@ use super::bypass;
 use super::evidence::Evidence;
 use super::record::{Record, Silence};
 use super::selection::Selection;
-use crate::inspect::{Inspector, Trace};
+use crate::inspect::{self, Inspector, Trace};
 
 /// Which processes a survey can see.
 pub const SCOPE: &str = "of this user in this network namespace";
 
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Enough for the debug information of a large program.
+const INSPECTION_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The time between samples.
 #[derive(Clone, Copy)]
@@ -81,9 +83,14 @@ impl Survey {
                     self.selection.pids().into_iter().filter_map(bypass::gaps).flatten().collect();
             }
             Depth::Stacks => {
-                let traces = self.trace(&evidence.records);
+                let (processes, subjects): (Vec<_>, Vec<_>) = self
+                    .subjects(&evidence.records)
+                    .map(|(process, (pid, now))| (process, (pid, now.cloned())))
+                    .unzip();
+                let inspections = inspect::within(INSPECTION_PATIENCE, subjects);
                 evidence.records = self.sample()?;
-                Survey::attach(&traces, &mut evidence.records);
+                let inspections: Vec<_> = processes.into_iter().zip(inspections).collect();
+                Survey::attach(&inspections, Clone::clone, &mut evidence.records);
             }
         }
         Ok(evidence)
@@ -98,19 +105,25 @@ impl Survey {
 
     /// Traces the live processes, of which `records` are the latest sample.
     pub fn trace(&mut self, records: &[Record]) -> Vec<(Identity, Trace)> {
-        let subjects = self.clients.iter().filter_map(|(listing, client)| {
-            let record =
-                records.iter().find(|it| (it.process().pid, it.job()) == (listing.pid, listing.job))?;
-            Some((record.process().clone(), (client.pid(), record.snapshot())))
-        });
-        let (processes, subjects): (Vec<_>, Vec<_>) = subjects.unzip();
+        let (processes, subjects): (Vec<_>, Vec<_>) = self.subjects(records).unzip();
         processes.into_iter().zip(self.inspector.trace(&subjects)).collect()
     }
 
-    pub fn attach(traces: &[(Identity, Trace)], records: &mut [Record]) {
+    fn subjects<'a>(
+        &self,
+        records: &'a [Record],
+    ) -> impl Iterator<Item = (Identity, (Pid, Option<&'a Snapshot>))> {
+        self.clients.iter().filter_map(|(listing, client)| {
+            let record =
+                records.iter().find(|it| (it.process().pid, it.job()) == (listing.pid, listing.job))?;
+            Some((record.process().clone(), (client.pid(), record.snapshot())))
+        })
+    }
+
+    pub fn attach<T>(read: &[(Identity, T)], resolve: fn(&T) -> Inspection, records: &mut [Record]) {
         for record in records.iter_mut().filter(|record| record.silence() != Some(&Silence::Ended)) {
-            if let Some((_, trace)) = traces.iter().find(|(process, _)| process == record.process()) {
-                record.attach(trace.resolve());
+            if let Some((_, read)) = read.iter().find(|(process, _)| process == record.process()) {
+                record.attach(resolve(read));
             }
         }
     }
