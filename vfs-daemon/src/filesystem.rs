@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
@@ -18,12 +17,12 @@ use parking_lot::Mutex;
 use rucx_ucs::identity::Pid;
 use rucx_ucs::tree::Node;
 use rucx_ucs::{Error, Status};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::inodes::{Inodes, Item, Place};
 use crate::metrics;
 use crate::page_filler::Text;
 use crate::process_list::ProcessList;
+use crate::read_ahead::{AHEAD, ReadAhead};
 use crate::sight::{Extent, FILE_LIFE, Sight};
 use crate::subject::{Asker, Subject};
 
@@ -36,8 +35,6 @@ const PROCESS_LIFE: Duration = Duration::from_millis(500);
 const DIRECTORY_LIFE: Duration = Duration::from_secs(5);
 /// An inode never changes.
 const ATTRIBUTE_LIFE: Duration = Duration::from_secs(3600);
-/// A reader that lists directories sends its next request sooner than a sleeping thread wakes.
-const LINGER: Duration = Duration::from_micros(50);
 
 type Answer<T> = Result<T, Errno>;
 
@@ -53,7 +50,7 @@ struct State {
     /// The latest, and the time until which they may be shown.
     metrics: Mutex<Option<(Item, Instant)>>,
     to_fill: Sender<Text>,
-    device: Arc<OnceLock<OwnedFd>>,
+    ahead: ReadAhead,
     owner: (u32, u32),
     started: SystemTime,
 }
@@ -65,8 +62,7 @@ struct Entries {
 }
 
 impl Filesystem {
-    /// `device` is to be set once the tree is mounted.
-    pub fn new(to_fill: Sender<Text>, device: Arc<OnceLock<OwnedFd>>) -> io::Result<Filesystem> {
+    pub fn new(to_fill: Sender<Text>) -> io::Result<Filesystem> {
         Ok(Filesystem(Arc::new(State {
             host: Arc::new(Subject::start(None)?),
             process_list: Mutex::default(),
@@ -75,7 +71,7 @@ impl Filesystem {
             last_handle: AtomicU64::new(0),
             metrics: Mutex::default(),
             to_fill,
-            device,
+            ahead: ReadAhead::start()?,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             started: SystemTime::now(),
         })))
@@ -115,16 +111,6 @@ impl Filesystem {
         match place.subject.upgrade().and_then(|subject| subject.recall(&place.path)) {
             Some(sight) => finish(&self.0, place, Ok(sight)),
             None => self.ask(place, question, finish),
-        }
-    }
-
-    /// Stays awake until the kernel has a request, or for [`LINGER`].
-    fn linger(&self) {
-        let (Some(device), start) = (self.0.device.get(), Instant::now()) else { return };
-        let is_quiet =
-            || poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
-        while is_quiet() && start.elapsed() < LINGER {
-            thread::yield_now();
         }
     }
 
@@ -176,6 +162,7 @@ impl State {
     fn top_entries(&self) -> Entries {
         let mut process_list = self.process_list.lock();
         process_list.refresh();
+        self.inodes.lock().drop_texts_of_the_ended();
         let processes =
             process_list.processes.iter().map(|(pid, subject)| (pid.0.to_string(), Item::top_of(subject)));
         let others = [(HOST.into(), Item::top_of(&self.host)), (METRICS.into(), Item::metrics(None))];
@@ -194,14 +181,16 @@ impl State {
     /// A reader that walks a process gets it in one answer. One that goes on to the next finds that fetched already.
     fn read_ahead(&self, listed: &Place) {
         let Some(subject) = listed.subject.upgrade() else { return };
+        self.ahead.count_listing();
         if subject.count_listing() {
             subject.fetch_whole();
         }
         if listed.path.is_empty()
-            && let [Some(previous), next] = self.process_list.lock().neighbours(&subject)
+            && let Some((previous, next)) = self.process_list.lock().around(&subject, AHEAD)
             && previous.is_walked()
         {
-            [subject].into_iter().chain(next).for_each(|subject| subject.fetch_whole());
+            subject.fetch_whole();
+            self.ahead.plan(next);
         }
     }
 
@@ -400,7 +389,6 @@ impl fuser::Filesystem for Filesystem {
         let handle = FileHandle(self.0.last_handle.fetch_add(1, Relaxed));
         self.0.open.lock().insert(handle, None);
         reply.opened(handle, FopenFlags::empty());
-        self.linger();
     }
 
     fn readdirplus(
@@ -413,8 +401,7 @@ impl fuser::Filesystem for Filesystem {
     ) {
         let Some(directory) = self.item(number) else { return reply.error(Errno::ENOENT) };
         if offset > 0 && matches!(self.0.open.lock().get(&handle), Some(Some(_))) {
-            self.0.send_entries(&directory, handle, offset, reply);
-            return self.linger();
+            return self.0.send_entries(&directory, handle, offset, reply);
         }
         let place = directory.place.clone();
         let finish = move |state: &State, entries| match entries {
@@ -429,13 +416,11 @@ impl fuser::Filesystem for Filesystem {
         self.look(place, Asker::names, |state, place, sight| {
             finish(state, sight.and_then(|sight| entries_at(&place, &sight)))
         });
-        self.linger();
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.0.open.lock().remove(&handle);
         reply.ok();
-        self.linger();
     }
 }
 

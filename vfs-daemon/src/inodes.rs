@@ -96,6 +96,13 @@ impl Inodes {
         self.0.entry(item.number).or_insert_with(|| (item.clone(), 0)).1 += 1;
     }
 
+    /// The kernel keeps an ended process's inodes until it is short of memory.
+    pub fn drop_texts_of_the_ended(&mut self) {
+        for (item, _) in self.0.values_mut() {
+            item.text.take_if(|_| item.place.as_ref().is_some_and(|place| place.subject.strong_count() == 0));
+        }
+    }
+
     pub fn forget(&mut self, number: INodeNo, times: u64) {
         if let Some((_, held)) = self.0.get_mut(&number) {
             *held = held.saturating_sub(times);

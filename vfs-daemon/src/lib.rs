@@ -9,6 +9,7 @@ mod metrics;
 mod mount;
 mod page_filler;
 mod process_list;
+mod read_ahead;
 mod sight;
 mod subject;
 

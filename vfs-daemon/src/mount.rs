@@ -2,12 +2,11 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::ErrorKind;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
 use std::process::{self, Command};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::mpsc;
 
 use fuser::{Config, MountOption, Session};
 use rucx_ucs::{Error, Result, Status};
@@ -81,10 +80,9 @@ impl MountPoint {
             MountOption::NoAtime,
         ];
         config.mount_options.extend(options.iter().cloned().map(MountOption::CUSTOM));
-        let ((to_fill, texts), device) = (mpsc::channel(), Arc::new(OnceLock::new()));
-        let session = Filesystem::new(to_fill, device.clone()).and_then(|filesystem| {
+        let (to_fill, texts) = mpsc::channel();
+        let session = Filesystem::new(to_fill).and_then(|filesystem| {
             let session = Session::new(filesystem, &this.0, &config)?;
-            let _ = device.set(session.as_fd().try_clone_to_owned()?);
             page_filler::start(session.notifier(), texts).map(|()| session)
         });
         session.map(|session| Some(Daemon(session))).map_err(|error| {

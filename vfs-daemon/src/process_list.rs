@@ -48,11 +48,11 @@ impl ProcessList {
         self.processes.get(&pid)
     }
 
-    /// The processes that are listed just before and just after `subject`.
-    pub fn neighbours(&self, subject: &Subject) -> [Option<Arc<Subject>>; 2] {
-        let Some(pid) = subject.pid else { return [None, None] };
-        [self.processes.range(..pid).next_back(), self.processes.range(pid..).nth(1)]
-            .map(|found| found.map(|(_, subject)| subject.clone()))
+    /// The process that is listed just before `subject`, and up to `count` that are listed after it.
+    pub fn around(&self, subject: &Subject, count: usize) -> Option<(Arc<Subject>, Vec<Arc<Subject>>)> {
+        let (_, previous) = self.processes.range(..subject.pid?).next_back()?;
+        let next = self.processes.range(subject.pid?..).skip(1).take(count);
+        Some((previous.clone(), next.map(|(_, subject)| subject.clone()).collect()))
     }
 
     /// The pid that we see for a process that calls itself `peer`.
