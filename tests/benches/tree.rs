@@ -1,5 +1,5 @@
 //! What the tree costs the reader and the job. `make bench-tree` runs it, and fails if a target is missed.
-//! `ARGS` picks among `processes`, `job`, `read` and `doctor`.
+//! `ARGS` picks among `processes`, `job`, `read`, `doctor` and `pause`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,13 +9,14 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rucx_tests::Transport::Shm;
-use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, run, scratch};
+use rucx_tests::{Host, Job, Mount, Mpi, Process, Watched, python_program, run, scratch};
 use serde_json::{Value, json};
 
 const PROCESSES: usize = 64;
 const LIMIT: Duration = Duration::from_secs(120);
 const WINDOW: Duration = Duration::from_millis(100);
 const READ_PAIRS: usize = 100;
+const LOOKS: usize = 10;
 const MANY_RANKS: u32 = 10_000;
 const RANKS_PER_HOST: u32 = 100;
 
@@ -23,11 +24,12 @@ const RANKS_PER_HOST: u32 = 100;
 type Benchmark = fn(&Host) -> bool;
 
 fn main() -> ExitCode {
-    let all: [(&str, Benchmark); 4] = [
+    let all: [(&str, Benchmark); 5] = [
         ("processes", separate_processes),
         ("job", one_job),
         ("read", read_while_busy),
         ("doctor", many_ranks),
+        ("pause", pauses),
     ];
     let asked: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let chosen = all.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name));
@@ -44,9 +46,9 @@ fn separate_processes(host: &Host) -> bool {
     walk("separate processes", &mount, &[])
 }
 
-/// Each rank has an endpoint to every other, and so five times the files.
+/// Each rank has a connection to every other, and so five times the files.
 fn one_job(host: &Host) -> bool {
-    let (mount, job) = (Mount::start(host), Watched::start(host, Mpi::Mpich4, Shm, "resting", PROCESSES));
+    let (mount, job) = (Mount::start(host), Watched::start(host, Mpi::Mpich4, Shm, "connected", PROCESSES));
     let snapshots = ["-maxdepth", "2", "-name", "snapshot.json"];
     let met = walk("ranks, snapshots only", &mount, &snapshots) & walk("ranks", &mount, &[]);
     job.release();
@@ -105,6 +107,43 @@ fn many_ranks(host: &Host) -> bool {
         "rucx doctor on the snapshots of {MANY_RANKS} ranks, {lines} lines: {seconds:.2} s (target: under 10 s)"
     );
     seconds < 10.0
+}
+
+/// The longest time for which a polling thread stands still while its stacks are read, whatever the cause.
+fn pauses(host: &Host) -> bool {
+    let look = || {
+        (0..LOOKS)
+            .for_each(|_| assert!(run(host.rucx().args(["snapshot", "-i", "100ms"])).contains("\"line\":")))
+    };
+    let in_c = |sleepers| {
+        let job = Watched::launch(
+            Job::new(Mpi::Mpich4, Shm).on(host).env("SLEEPERS", sleepers),
+            Mpi::Mpich4,
+            "threads",
+            2,
+        );
+        look();
+        job.release()
+    };
+    let in_python = || {
+        let folder = scratch();
+        let job = Job::new(Mpi::Mpich4, Shm).on(host).ranks(2).limit(LIMIT).directory(folder.path().into());
+        let mut job = job.spawn(["python", python_program("pauses").to_str().unwrap()]);
+        job.process.wait_for_output("polling");
+        look();
+        fs::write(folder.path().join("go"), "").unwrap();
+        job.succeed()
+    };
+    let all = [("one thread", in_c("0")), ("501 threads", in_c("500")), ("Python", in_python())];
+    let met = all.map(|(what, finished)| {
+        let pause = finished.stdout.lines().find_map(|line| line.strip_prefix("longest pause ")).unwrap();
+        let pause = 1e3 * pause.parse::<f64>().unwrap();
+        println!(
+            "the longest pause in {LOOKS} looks at the stacks of {what}: {pause:.1} ms (target: under 100 ms)"
+        );
+        pause < 100.0
+    });
+    met == [true; 3]
 }
 
 /// Short windows with and without a read alternate, because the rate drifts by far more than the difference.

@@ -5,7 +5,7 @@
 
 #include "watched.h"
 
-enum { LARGE = 1 << 18, BURST = 10000 };
+enum { LARGE = 1 << 18 };
 static int rank, size, is_last, value, in[LARGE];
 
 static void __attribute__((noinline)) compute(void) {
@@ -34,14 +34,6 @@ static void hold_lock_into_barrier(void) {
     if (is_last) MPI_Barrier(MPI_COMM_WORLD);
     MPI_Barrier(MPI_COMM_WORLD);
     MPI_Win_unlock(0, window);
-}
-
-// Leaves the library with room for many requests.
-static void burst(void) {
-    static MPI_Request requests[BURST];
-    for (int i = 0; i < BURST; i++) MPI_Irecv(in + i, 1, MPI_INT, rank, 8, MPI_COMM_WORLD, requests + i);
-    for (int i = 0; i < BURST; i++) MPI_Send(&value, 1, MPI_INT, rank, 8, MPI_COMM_WORLD);
-    for (int i = 0; i < BURST; i++) MPI_Wait(requests + i, MPI_STATUS_IGNORE);
 }
 
 static int is(const char *name) { return strcmp(getenv("HANG"), name) == 0; }
@@ -91,15 +83,10 @@ int main(void) {
     } else {
         // A server, which waits for anyone while the other ranks compute.
         CHECK(is("server"));
-        MPI_Request standing = MPI_REQUEST_NULL;
-        if (rank == 0 && size > 2) MPI_Irecv(in, 1, MPI_INT, 1, 9, MPI_COMM_WORLD, &standing);
-        if (rank == 1) burst();
         if (rank == 0) MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         if (rank == 1) MPI_Recv(&value, 1, MPI_INT, size - 1, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         compute();
         for (int to = 0; is_last && to < 2; to++) MPI_Send(&value, 1, MPI_INT, to, 7, MPI_COMM_WORLD);
-        if (rank == 1 && size > 2) MPI_Send(&value, 1, MPI_INT, 0, 9, MPI_COMM_WORLD);
-        MPI_Wait(&standing, MPI_STATUS_IGNORE);
     }
     CHECK(MPI_Finalize() == MPI_SUCCESS); // the end
     return 0;

@@ -1,4 +1,4 @@
-// Polls the MPI beside other threads, and at the end prints its longest pause. The variable SLEEPERS is the number of
+// Rank 0 polls the MPI beside other threads, and at the end prints its longest pause. The variable SLEEPERS is the number of
 // threads that sleep, and LOOPS that of event loops, which fail if a wait is interrupted.
 #include <pthread.h>
 #include <sys/epoll.h>
@@ -33,9 +33,12 @@ static void spawn(const char *variable, void *(*work)(void *)) {
 }
 
 int main(void) {
+    if (start() != 0) {
+        while (!released()) sleep(1);
+        return finish();
+    }
     spawn("SLEEPERS", sleeper);
     spawn("LOOPS", event_loop);
-    start();
     double longest = 0;
     for (double last = now(); !released();) {
         int found;

@@ -50,7 +50,7 @@ fn a_sleep_that_a_stop_would_interrupt_goes_on() {
 #[test]
 fn an_event_loop_is_never_interrupted() {
     let host = Host::alone();
-    let job = Watched::launch(job(Mpi::Mpich4, &host).env("LOOPS", "4"), Mpi::Mpich4, "threads", 1);
+    let job = Watched::launch(job(Mpi::Mpich4, &host).env("LOOPS", "4"), Mpi::Mpich4, "threads", 2);
     for _ in 0..15 {
         assert!(run(host.rucx().args(["snapshot", "-i", "100ms"])).contains("threads.c"));
     }
