@@ -123,37 +123,32 @@ fn age_of(evidence: &Evidence) -> String {
 /// The live evidence, and the words for where it came from.
 fn look(args: &Args, pids: &[Pid]) -> Result<(Evidence, String)> {
     let mut source = args.reach.open()?;
-    let mut sample = |interval| -> Result<Evidence> {
-        let mut evidence = source.sample_twice(interval)?;
-        if let (Source::Here(survey), [_, ..]) = (&source, pids) {
-            keep_jobs_of(pids, survey, &mut evidence)?;
-        }
-        Ok(evidence)
-    };
-    let mut evidence = sample(args.interval)?;
+    let found = look_once(&mut source, args.interval, args.stacks, pids)?;
     // A rank that has computed for long and now writes a file looks like one that has slept all that time.
     let long = Interval(LONG_IDLE.duration());
-    if args.interval.0 < long.0
-        && Job::group(&evidence).iter().any(|job| stuck::has_awaited_sleeper(&Waits::of(job)))
-    {
-        output::note(format_args!(
-            "a rank is asleep while others wait for it; watching for {}",
-            words::time(LONG_IDLE)
-        ));
-        evidence = sample(long)?;
+    let has_sleeper = |job: &Job| stuck::has_awaited_sleeper(&Waits::of(job));
+    if args.interval.0 < long.0 && Job::group(&found).iter().any(has_sleeper) {
+        let time = words::time(LONG_IDLE);
+        output::note(format_args!("a rank is asleep while others wait for it; watching for {time}"));
+        return Ok((look_once(&mut source, long, args.stacks, pids)?, source.scope()));
     }
-    let scope = source.scope();
+    Ok((found, source.scope()))
+}
+
+fn look_once(source: &mut Source, interval: Interval, stacks: When, pids: &[Pid]) -> Result<Evidence> {
+    let mut evidence = source.sample_twice(interval)?;
+    if let (Source::Here(survey), [_, ..]) = (&*source, pids) {
+        keep_jobs_of(pids, survey, &mut evidence)?;
+    }
     let is_moving = |job: &Job| {
         let is_no_cause =
             |condition| matches!(condition, Condition::Communicating | Condition::Unknown | Condition::Ended);
         job.members().all(|(_, member)| is_no_cause(member.condition))
     };
-    if args.stacks == When::Always
-        || args.stacks == When::Auto && !Job::group(&evidence).iter().all(is_moving)
-    {
+    if stacks == When::Always || stacks == When::Auto && !Job::group(&evidence).iter().all(is_moving) {
         source.inspect(&mut evidence)?;
     }
-    Ok((evidence, scope))
+    Ok(evidence)
 }
 
 fn keep_jobs_of(pids: &[Pid], survey: &Survey, evidence: &mut Evidence) -> Result<()> {
