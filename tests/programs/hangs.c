@@ -61,6 +61,8 @@ int main(void) {
         MPI_Comm ours = half();
         if (rank % 2) MPI_Recv(&value, 1, MPI_INT, rank / 2, 5, ours, MPI_STATUS_IGNORE);
         compute();
+    } else if (is("probe")) {
+        MPI_Probe((rank + 1) % size, 4, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else if (is("lock")) {
         hold_lock_into_barrier();
     } else if (is("spin")) {

@@ -7,7 +7,10 @@ mod filesystem;
 mod inodes;
 mod metrics;
 mod mount;
+mod page_filler;
 mod process_list;
+mod read_ahead;
+mod sight;
 mod subject;
 
 pub use mount::{Daemon, MountPoint};
