@@ -27,6 +27,9 @@ const BYTES_AT_ONCE: usize = 256 << 10;
 const _: () = assert!(MESSAGES_AT_ONCE <= MAX_CMA_IOV);
 /// In an exchange of bursts the sender has our messages to copy, so its help saves only this share of a message's time.
 const SAVED_IN_EXCHANGE: f64 = 1.0 / 32.0;
+/// What a message of a stream counts as, in calls by each side. Up to a core's cache, a direct copy is at best as quick
+/// as shared memory, and takes twice as long if the programs write and read the data.
+const CALLS_IN_STREAM: f64 = 2.0;
 
 #[derive(Default)]
 pub(crate) struct Shared(Transfers);
@@ -52,8 +55,8 @@ fn row(query: Query<'_>, protocol: Protocol) -> Estimate<'_> {
             // Several messages share a system call. But a stream one way keeps both sides in short calls, which the
             // two copies through shared memory beat for as long as a message stays in a core's cache.
             let is_one_way = (key.op, key.burst) == (Operation::Tag, Burst::Yes);
-            let start =
-                if is_one_way { Cost::fixed((read.cost + write.unwrap_or(read).cost).fixed) } else { least };
+            let calls = Cost::fixed((read.cost + write.unwrap_or(read).cost).fixed);
+            let start = if is_one_way { calls * CALLS_IN_STREAM } else { least };
             let cost = Cost { per_byte: read.cost.per_byte, ..trip * 2.0 + start };
             let helped = Cost {
                 per_byte: Seconds(cost.per_byte.0 * (1.0 - SAVED_IN_EXCHANGE)),
