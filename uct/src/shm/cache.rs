@@ -36,12 +36,12 @@ pub(super) fn hold_back_loads() {
     }
 }
 
-/// Copying past the processor's caches, with the widest stores that it has.
+/// Copying line by line with the processor's widest stores, past its caches if `STREAMS`, and otherwise into them.
 #[cfg(target_arch = "x86_64")]
-pub(super) mod streaming {
+pub(super) mod lines {
     use std::arch::x86_64::{
-        __m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128, _mm256_loadu_si256,
-        _mm256_stream_si256,
+        __m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_store_si128, _mm_stream_si128, _mm256_loadu_si256,
+        _mm256_store_si256, _mm256_stream_si256,
     };
 
     use super::CACHE_LINE;
@@ -51,18 +51,23 @@ pub(super) mod streaming {
     type CopyLines = unsafe fn(*mut u8, *const u8, usize);
 
     /// As [`BytesMut::gather`].
-    pub fn gather(into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
-        // SAFETY: the types vouch for the memory, and the processor has the instructions.
-        unsafe { gather_with(widest(), into.span(), Bytes::spans(parts), skip) };
+    pub fn gather<const STREAMS: bool>(into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
+        // SAFETY: the types vouch for the memory, and the processor has the instructions. The fence orders streamed
+        // lines before whatever announces them.
+        unsafe {
+            gather_with(widest::<STREAMS>(), into.span(), Bytes::spans(parts), skip);
+            if STREAMS {
+                _mm_sfence();
+            }
+        }
     }
 
-    fn widest() -> CopyLines {
-        if is_x86_feature_detected!("avx") { by_32_bytes } else { by_16_bytes }
+    fn widest<const STREAMS: bool>() -> CopyLines {
+        if is_x86_feature_detected!("avx") { by_32_bytes::<STREAMS> } else { by_16_bytes::<STREAMS> }
     }
 
     unsafe fn gather_with(copy_lines: CopyLines, mut into: Span, parts: &[Span], mut skip: usize) {
-        // SAFETY: each copy stays within `into` and one part, and the streamed lines are aligned. The fence orders
-        // them before whatever announces them.
+        // SAFETY: each copy stays within `into` and one part, and the whole lines are aligned.
         unsafe {
             for part in parts {
                 let mut from = part.skip(skip).take(into.len());
@@ -74,31 +79,36 @@ pub(super) mod streaming {
                 into.skip(lines * CACHE_LINE).copy_from(from.skip(lines * CACHE_LINE));
                 into = into.skip(from.len());
             }
-            _mm_sfence();
         }
     }
 
-    unsafe fn by_16_bytes(to: *mut u8, from: *const u8, lines: usize) {
+    unsafe fn by_16_bytes<const STREAMS: bool>(to: *mut u8, from: *const u8, lines: usize) {
         let (to, from) = (to.cast::<__m128i>(), from.cast::<__m128i>());
         for line in 0..lines {
             // SAFETY: the line lies within both, and `to` is aligned.
             unsafe {
                 let words = [0, 1, 2, 3].map(|word| (word, _mm_loadu_si128(from.add(4 * line + word))));
-                words.into_iter().for_each(|(word, value)| _mm_stream_si128(to.add(4 * line + word), value));
+                let store = if STREAMS { _mm_stream_si128 } else { _mm_store_si128 };
+                words.into_iter().for_each(|(word, value)| store(to.add(4 * line + word), value));
             }
         }
     }
 
     #[target_feature(enable = "avx")]
-    unsafe fn by_32_bytes(to: *mut u8, from: *const u8, lines: usize) {
+    unsafe fn by_32_bytes<const STREAMS: bool>(to: *mut u8, from: *const u8, lines: usize) {
         let (to, from) = (to.cast::<__m256i>(), from.cast::<__m256i>());
         for line in 0..lines {
             // SAFETY: the line lies within both, and `to` is aligned.
             unsafe {
                 let (low, high) =
                     (_mm256_loadu_si256(from.add(2 * line)), _mm256_loadu_si256(from.add(2 * line + 1)));
-                _mm256_stream_si256(to.add(2 * line), low);
-                _mm256_stream_si256(to.add(2 * line + 1), high);
+                if STREAMS {
+                    _mm256_stream_si256(to.add(2 * line), low);
+                    _mm256_stream_si256(to.add(2 * line + 1), high);
+                } else {
+                    _mm256_store_si256(to.add(2 * line), low);
+                    _mm256_store_si256(to.add(2 * line + 1), high);
+                }
             }
         }
     }
@@ -112,11 +122,16 @@ pub(super) mod streaming {
             let bytes: Vec<u8> = (0..3000u32).map(|at| (at % 251) as u8 + 1).collect();
             let cases = (0..70).flat_map(|start| [(start, 7, 0), (start, 700, 3), (start, 100, 901)]);
             for (start, cut, skip) in cases {
-                for copy_lines in [by_16_bytes, widest()] {
+                for copy_lines in
+                    [by_16_bytes::<true>, by_16_bytes::<false>, widest::<true>(), widest::<false>()]
+                {
                     let (mut room, len) = (vec![0; 2100], 1900 + start);
                     let parts = [Span::of(&bytes[..cut]), Span::EMPTY, Span::of(&bytes[cut..])];
                     // SAFETY: both are slices.
-                    unsafe { gather_with(copy_lines, Span::of_mut(&mut room[start..][..len]), &parts, skip) };
+                    unsafe {
+                        gather_with(copy_lines, Span::of_mut(&mut room[start..][..len]), &parts, skip);
+                        _mm_sfence();
+                    }
                     assert_eq!(room[start..][..len], bytes[skip..][..len]);
                     assert!(room[..start].iter().chain(&room[start + len..]).all(|byte| *byte == 0));
                 }

@@ -1,5 +1,7 @@
 //! Sparing cache lines their trips between two cores.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::cache::hold_back_loads;
@@ -68,39 +70,44 @@ pub(super) fn hang_back() {
 pub(super) struct Distance {
     /// Rises with each quick trip, and falls further with each slow one, which costs more than a quick one saves.
     nearness: i8,
-    /// The least time between two readings of the clock. Any one may be held up by the stores of a copy.
-    reading: Option<Duration>,
+    /// How many more trips go untimed.
+    rest: u8,
 }
 
 impl Distance {
-    /// Timed so, a trip takes 40 to 70 ns within a group of cores, and over 120 ns between two. It must seldom be taken
-    /// for far by mistake: a block that has once been written past the caches stays slow to write through them.
-    const NEAR: Duration = Duration::from_nanos(85);
+    /// A trip takes 30 to 70 ns within a group of cores, and about 130 ns between two.
+    const NEAR: Duration = Duration::from_nanos(95);
     const CERTAIN: i8 = 4;
+    /// A timing takes as long as copying a page, so few are made while they agree.
+    const REST: u8 = 7;
 
     /// Runs `load`, which reads a word and says whether the peer has written it since the last time.
     pub fn time(&mut self, stores: Stores, load: impl FnOnce() -> bool) {
-        let now = || (Instant::now(), hold_back_loads()).0;
-        let readings = (stores == Stores::ByDistance).then(|| (now(), now()));
-        if let (true, Some((before, start))) = (load(), readings) {
-            self.note_readings(start - before, start.elapsed());
+        let is_timed = stores == Stores::ByDistance && self.is_due();
+        let readings = is_timed.then(|| {
+            // The stores of a copy would hold up a reading, and the load could run ahead of one.
+            fence(SeqCst);
+            [(); 2].map(|()| (Instant::now(), hold_back_loads()).0)
+        });
+        if let (true, Some([before, start])) = (load(), readings) {
+            self.note(start.elapsed().saturating_sub(start - before));
         }
     }
 
-    fn note_readings(&mut self, without_trip: Duration, with_trip: Duration) {
-        let reading = *self.reading.insert(self.reading.unwrap_or(Duration::MAX).min(without_trip));
-        self.note(with_trip.saturating_sub(reading));
+    fn is_due(&mut self) -> bool {
+        self.rest.checked_sub(1).map(|rest| self.rest = rest).is_none()
     }
 
     fn note(&mut self, trip: Duration) {
         let vote = if trip < Distance::NEAR { 1 } else { -2 };
         self.nearness = (self.nearness + vote).clamp(-Distance::CERTAIN, Distance::CERTAIN);
+        self.rest = if self.nearness.abs() == Distance::CERTAIN { Distance::REST } else { 0 };
     }
 
     #[inline(always)]
     pub fn resolve(&self, stores: Stores) -> Stores {
         match stores {
-            Stores::ByDistance if self.nearness > 0 => Stores::Cached,
+            Stores::ByDistance if self.nearness > 0 => Stores::Allocating,
             Stores::ByDistance => Stores::Streaming,
             chosen => chosen,
         }
@@ -110,15 +117,20 @@ impl Distance {
 /// How a payload is written for another core to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stores {
+    /// By the C library's copy.
     Cached,
+    /// Into the caches for certain. On AMD's processors that copy leaves out lines that are not in them yet, so a block
+    /// that has once dropped out would pass through memory for good.
+    Allocating,
     /// Past the caches, so that no line has to be taken from the other core first.
     Streaming,
-    /// Streaming, unless the other cores are near.
+    /// Streaming, or allocating while the other cores are near.
     ByDistance,
 }
 
 impl Stores {
     /// The fence after streaming stores costs more than this many bytes save.
+    #[cfg(target_arch = "x86_64")]
     const STREAMED_FROM: usize = 400;
 
     /// AMD's cores lie in groups that share no cache, and a line is slow to take from another group.
@@ -129,9 +141,12 @@ impl Stores {
     /// Fills `into` from `parts`, leaving out their first `skip` bytes.
     #[inline(always)]
     pub fn gather(self, into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
-        if self == Stores::Streaming && into.len() >= Stores::STREAMED_FROM {
-            #[cfg(target_arch = "x86_64")]
-            return super::cache::streaming::gather(into, parts, skip);
+        #[cfg(target_arch = "x86_64")]
+        match self {
+            _ if into.len() < Stores::STREAMED_FROM => {}
+            Stores::Streaming => return super::cache::lines::gather::<true>(into, parts, skip),
+            Stores::Allocating => return super::cache::lines::gather::<false>(into, parts, skip),
+            Stores::Cached | Stores::ByDistance => {}
         }
         into.gather(parts, skip);
     }
@@ -154,11 +169,13 @@ mod tests {
     }
 
     #[test]
-    fn a_clock_that_is_held_up_does_not_make_far_cores_look_near() {
+    fn few_trips_are_timed_until_one_disagrees() {
         let mut distance = Distance::default();
-        for without_trip in [30].into_iter().chain([250; 20]) {
-            distance.note_readings(Duration::from_nanos(without_trip), Duration::from_nanos(160));
-        }
-        assert!(distance.resolve(Stores::ByDistance) == Stores::Streaming);
+        let mut timed_of = |trips: usize, nanos| {
+            let mut is_timed = || distance.is_due().then(|| distance.note(Duration::from_nanos(nanos)));
+            (0..trips).filter(|_| is_timed().is_some()).count()
+        };
+        assert_eq!([timed_of(2, 120), timed_of(80, 120)], [2, 10]);
+        assert_eq!([timed_of(7, 30), timed_of(8, 30), timed_of(80, 30)], [0, 8, 10]);
     }
 }

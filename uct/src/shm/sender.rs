@@ -150,7 +150,7 @@ impl Sender {
     /// Whether a payload is better written straight into a draft. Only a copy can use streaming stores.
     pub fn prefers_draft(&mut self, pool: &mut Pool) -> bool {
         self.reclaim(pool);
-        !self.is_stopped && pool.stores() == Stores::Cached
+        !self.is_stopped && pool.stores() != Stores::Streaming
     }
 
     /// `send_staged` for the bytes at `range` of our pool, which lie in `draft`.
@@ -193,7 +193,7 @@ impl Sender {
             // The receiver starts on the first piece while we copy the second, unless it has others to read.
             let pieces = if self.lease.is_deep() { 1 } else { 4 };
             self.piece = (total / pieces).clamp(pool.shortest_piece(total), BLOCK / 2).next_power_of_two();
-            let is_cached = pool.stores() == Stores::Cached;
+            let is_cached = pool.stores() != Stores::Streaming;
             self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
         }
         let (available, mut sent) = (Bytes::total(parts), None);

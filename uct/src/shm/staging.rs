@@ -135,7 +135,7 @@ impl Pool {
     fn take(&mut self, unit: Unit, len: usize) -> Option<Offset> {
         if unit == Unit::Block {
             // Long pieces that are written past the caches gain more from having few pages to look up.
-            let is_in_turn = len <= PAGE || self.stores() == Stores::Cached;
+            let is_in_turn = len <= PAGE || self.stores() != Stores::Streaming;
             let next = if is_in_turn { self.rotation.pop_front() } else { self.rotation.pop_back() };
             return next.or_else(|| self.reserve.pop());
         }
