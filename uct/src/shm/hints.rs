@@ -75,21 +75,26 @@ pub(super) struct Distance {
 }
 
 impl Distance {
-    /// A trip takes 30 to 70 ns within a group of cores, and about 130 ns between two.
-    const NEAR: Duration = Duration::from_nanos(95);
+    /// A trip takes 30 to 60 ns within a group of cores, and about 130 ns between two.
+    const NEAR: Duration = Duration::from_nanos(80);
     const CERTAIN: i8 = 4;
     /// A timing takes as long as copying a page, so few are made while they agree.
     const REST: u8 = 7;
 
     /// Runs `load`, which reads a word and says whether the peer has written it since the last time.
     pub fn time(&mut self, stores: Stores, load: impl FnOnce() -> bool) {
-        let is_timed = stores == Stores::ByDistance && self.is_due();
-        let readings = is_timed.then(|| {
-            // The stores of a copy would hold up a reading, and the load could run ahead of one.
-            fence(SeqCst);
-            [(); 2].map(|()| (Instant::now(), hold_back_loads()).0)
-        });
-        if let (true, Some([before, start])) = (load(), readings) {
+        if stores != Stores::ByDistance {
+            return _ = load();
+        }
+        if !self.is_due() {
+            // The processor guesses this way when a timing is due too, and would fetch the line before that.
+            hold_back_loads();
+            return _ = load();
+        }
+        // The stores of a copy would hold up a reading, and the load could run ahead of one.
+        fence(SeqCst);
+        let [before, start] = [(); 2].map(|()| (Instant::now(), hold_back_loads()).0);
+        if load() {
             self.note(start.elapsed().saturating_sub(start - before));
         }
     }
