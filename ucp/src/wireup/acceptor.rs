@@ -10,11 +10,12 @@ use rucx_ucs::identity::{self, Identity, Place};
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Control, Interest, Network, Reach, Registrar, Token};
 use rustix::io::Errno;
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket};
 
 use super::handshakes::{Handshakes, Step};
 use super::routes::MAX_LINKS;
 use super::shortage::Relief;
+use super::sockets::bind;
 use super::{descriptors, frame, ports};
 use crate::collections::{Id, Slab};
 use crate::conn::Cx;
@@ -46,28 +47,9 @@ struct Listening {
     has_complained: bool,
 }
 
-/// A non-blocking, close-on-exec stream socket.
-pub(crate) fn socket(domain: Domain) -> io::Result<Socket> {
-    rucx_ucs::descriptors::with_room(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
-}
-
 /// An abstract name, so that nothing outlives the process.
 pub(crate) fn unix_address(worker: WorkerId) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0rucx.worker.{:016x}", worker.0))
-}
-
-pub(crate) fn bind(at: &SockAddr) -> io::Result<Socket> {
-    let socket = socket(at.domain())?;
-    if at.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    // A port that a server has just left is otherwise taken for a minute. Both the old socket and the new must
-    // allow that, but one that does so too early may be given a port that another is about to listen on.
-    socket.set_reuse_address(at.as_socket().is_some_and(|at| at.port() != 0))?;
-    socket.bind(at)?;
-    socket.set_reuse_address(true)?;
-    socket.listen(i32::MAX)?;
-    Ok(socket)
 }
 
 /// Opens the sockets that a worker's transports need, and gives the address that leads to them.

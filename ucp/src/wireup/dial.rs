@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Control, Role};
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 
 use super::frame::{self, Frame, Hello, LinkId, NamedOffer, RailOffer, Reader};
 use super::handshakes::{Handshakes, Step};
@@ -16,7 +16,7 @@ use super::pairing::{History, Pairing};
 use super::routes::{Route, Site, Via};
 use super::shortage::{Outlook, Relief, Shortage};
 use super::trial::Trial;
-use super::{acceptor, descriptors, fallback, lanes, ports};
+use super::{acceptor, descriptors, fallback, lanes, ports, sockets};
 use crate::conn::{Cx, Lane, WayBack};
 use crate::types::{ConnId, IfaceId};
 use crate::wire::{Address, Places};
@@ -64,31 +64,6 @@ impl Dial {
         at.set_port(contents.port?);
         Some(WayBack { at, worker: contents.profile.worker, secret: contents.secret })
     }
-}
-
-/// Starts to connect. `Status::Busy` means that a Unix socket's backlog is full.
-pub(crate) fn start_connecting(socket: &Socket, to: &SockAddr) -> Result<()> {
-    match socket.connect(to) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock && to.is_unix() => {
-            Err(Status::Busy.because("its backlog is full"))
-        }
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(connect_error(error)),
-        _ => Ok(()),
-    }
-}
-
-pub(crate) fn has_connected(control: &Control) -> Result<bool> {
-    match control.socket().take_error() {
-        Ok(None) => Ok(control.socket().peer_addr().is_ok()),
-        Ok(Some(error)) | Err(error) => Err(connect_error(error)),
-    }
-}
-
-/// A client expects to find no listener at times, and tells that from a host that cannot be reached.
-fn connect_error(error: io::Error) -> Error {
-    let is_refused = error.kind() == io::ErrorKind::ConnectionRefused;
-    let error = Error::os("connect", error);
-    if is_refused { Status::NotConnected.because(error.to_string()) } else { error }
 }
 
 /// Owns the handshakes too, since it starts and counts them.
@@ -240,9 +215,9 @@ impl Connector {
             return Err(Status::NoResource.because("idle connections have yet to free their descriptors"));
         }
         let open = |to: io::Result<SockAddr>| {
-            let opened = to.and_then(|to| Ok((Control::new(acceptor::socket(to.domain())?), to)));
+            let opened = to.and_then(|to| Ok((Control::new(sockets::socket(to.domain())?), to)));
             let (control, to) = opened.map_err(|error| Error::os("open a socket", error))?;
-            start_connecting(control.socket(), &to).map(|()| Arc::new(control))
+            sockets::start_connecting(control.socket(), &to).map(|()| Arc::new(control))
         };
         let control = match route.via {
             Via::Unix => open(acceptor::unix_address(dial.address.worker_id()))?,

@@ -13,10 +13,10 @@ use rucx_ucs::{Error, Result, Status, identity};
 use rucx_uct::Control;
 use socket2::SockAddr;
 
-use super::dial::{self, Connector};
+use super::dial::Connector;
 use super::frame::{Frame, LinkId, Reader};
 use super::handshakes::Step;
-use super::{acceptor, ports};
+use super::{ports, sockets};
 use crate::conn::{Connection, Cx, endpoints};
 use crate::types::{ConnId, EndpointId, EndpointOptions};
 use crate::wire::Address;
@@ -76,7 +76,7 @@ pub(super) fn call(
     cx.check_running()?;
     let to = SockAddr::from(at);
     let control =
-        Control::new(acceptor::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?);
+        Control::new(sockets::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?);
     if let Some(local) = options.local_address {
         let bound =
             control.socket().set_reuse_address(true).and_then(|()| control.socket().bind(&local.into()));
@@ -86,7 +86,7 @@ pub(super) fn call(
     let step = Step::Calling { peer: id, client_id: options.client_id };
     let ep = endpoints::claim(cx, id, options).inspect_err(|error| cx.fail(id, error.clone()))?;
     let (started, deadline) =
-        (dial::start_connecting(control.socket(), &to), Instant::now() + cx.tuning().connect_timeout);
+        (sockets::start_connecting(control.socket(), &to), Instant::now() + cx.tuning().connect_timeout);
     started
         .and_then(|()| connector.handshakes.begin(Arc::new(control), step, Some(deadline)))
         .unwrap_or_else(|error| cx.fail(id, error));

@@ -14,7 +14,7 @@ use rucx_uct::{Control, Offer, PeerToken};
 use socket2::{Domain, SockAddr, Socket};
 
 use super::frame::NamedOffer;
-use super::{acceptor, dial};
+use super::sockets;
 use crate::conn::{Cx, Lane};
 
 /// It names no connection. The rail's end must not end one, whose last messages may still be waiting in the other lane.
@@ -32,7 +32,7 @@ pub(crate) struct Door(Fd<Socket>);
 impl Door {
     pub fn open() -> Result<(Door, NamedOffer)> {
         let name = identity::random()?.to_le_bytes();
-        let socket = address(name).and_then(|at| acceptor::bind(&at));
+        let socket = address(name).and_then(|at| sockets::bind(&at));
         let door = Door(Fd::new(socket.map_err(|error| Error::os("listen on a Unix socket", error))?));
         Ok((door, (NAME.into(), Offer { bytes: name.into(), fds: Vec::new() })))
     }
@@ -59,9 +59,9 @@ pub(super) fn find_offer(offers: &mut Vec<NamedOffer>) -> Option<Offer> {
 /// Gives the acceptor's half its socket, and makes the answer that says so.
 pub(super) fn call(cx: &mut Cx, rail: Lane, door: &Offer) -> Result<NamedOffer> {
     let name = door.bytes[..].try_into().map_err(|_| Status::InvalidParam)?;
-    let opened = address(name).and_then(|to| Ok((Control::new(acceptor::socket(Domain::UNIX)?), to)));
+    let opened = address(name).and_then(|to| Ok((Control::new(sockets::socket(Domain::UNIX)?), to)));
     let (control, to) = opened.map_err(|error| Error::os("open a socket", error))?;
-    dial::start_connecting(control.socket(), &to)?;
+    sockets::start_connecting(control.socket(), &to)?;
     if !control.credentials()?.same_user {
         return Err(Status::Unreachable.because("the peer belongs to another user"));
     }

@@ -9,7 +9,7 @@ use rucx_ucs::timer::Timer;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Interest, Poller, Ready, SocketName, Source, Token};
 
-use super::acceptor::{self, Acceptor, MAX_UNIDENTIFIED};
+use super::acceptor::{Acceptor, MAX_UNIDENTIFIED};
 use super::comeback::Comebacks;
 use super::dial::{self, Connector};
 use super::frame::{self, Frame};
@@ -17,7 +17,7 @@ use super::handshakes::{Handshake, HandshakeId, Handshakes, Step};
 use super::listener::{self, ConnectionRequest};
 use super::renewal::{self, Renewals};
 use super::routes::{Distance, Site, Via};
-use super::{accept, forecast};
+use super::{accept, forecast, sockets};
 use crate::conn::{Cx, QueuedEvent};
 use crate::context;
 use crate::select::Tables;
@@ -86,7 +86,7 @@ impl Wireup {
 
     pub fn listen(&mut self, at: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         let bound =
-            acceptor::bind(&at.into()).and_then(|socket| Ok((socket.local_addr()?.as_socket(), socket)));
+            sockets::bind(&at.into()).and_then(|socket| Ok((socket.local_addr()?.as_socket(), socket)));
         let (local, socket) = bound.map_err(|error| Error::os(format_args!("listen at {at}"), error))?;
         Ok((self.acceptor.add(socket, true)?, local.unwrap_or(at)))
     }
@@ -219,7 +219,7 @@ impl Wireup {
         let is_connecting = handshakes.get(id).is_some_and(|it| it.step.is_connecting());
         let Some((control, reader)) = handshakes.input(id) else { return };
         let news = match is_connecting {
-            true => dial::has_connected(control).map(|has| has.then_some(None)),
+            true => sockets::has_connected(control).map(|has| has.then_some(None)),
             false => reader.read(control).map(|frame| frame.map(Some)),
         };
         let Some((news, handshake)) = news.transpose().and_then(|news| Some((news, handshakes.remove(id)?)))

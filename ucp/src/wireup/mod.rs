@@ -28,6 +28,7 @@ mod ports;
 mod renewal;
 mod routes;
 mod shortage;
+mod sockets;
 mod trial;
 
 pub use self::listener::ConnectionRequest;

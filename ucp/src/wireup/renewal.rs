@@ -14,7 +14,7 @@ use socket2::SockAddr;
 use super::descriptors::count_free;
 use super::frame::Frame;
 use super::handshakes::{Handshakes, Step};
-use super::{acceptor, dial};
+use super::sockets;
 use crate::conn::{Cx, WayBack};
 use crate::types::ConnId;
 
@@ -85,9 +85,9 @@ impl Renewals {
 
 fn connect(cx: &Cx, peer: ConnId) -> Result<Arc<Control>> {
     let to = SockAddr::from(way_back(cx, peer).ok_or(Status::NotConnected)?.at);
-    let socket = acceptor::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?;
+    let socket = sockets::socket(to.domain()).map_err(|error| Error::os("open a socket", error))?;
     let control = Control::new(socket);
-    dial::start_connecting(control.socket(), &to).map(|()| Arc::new(control))
+    sockets::start_connecting(control.socket(), &to).map(|()| Arc::new(control))
 }
 
 pub(super) fn knock(cx: &Cx, handshakes: &mut Handshakes, peer: ConnId, control: Arc<Control>) {
