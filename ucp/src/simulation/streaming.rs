@@ -4,6 +4,7 @@ use rucx_uct::sim::Spec;
 
 use super::model::Way;
 use super::setup::Setup;
+use super::story::Fault;
 use super::world::{Form, World};
 use crate::types::SendMode;
 
@@ -47,9 +48,9 @@ fn a_round_with_no_receive_to_end_takes_all_that_has_come() {
     world.finish();
 }
 
-#[test]
-fn the_gets_of_a_list_ask_in_one_message() {
-    let mut world = World::new(&Setup::new([Spec::shm()]), 2, "a list of gets".into());
+/// A get with nothing ahead of it asks at once, so these wait behind a put that has no room.
+fn messages_for_waiting_gets(gets: &[Form]) -> usize {
+    let mut world = World::new(&Setup::new([Spec::shm()]), 2, "gets that wait".into());
     world.area_len = LEN;
     world.get(OUT, 0, LEN, Form::Single);
     world.run();
@@ -57,9 +58,20 @@ fn the_gets_of_a_list_ask_in_one_message() {
         let sent = world.network.lanes()[OUT.0].counters();
         sent.short.calls + sent.inline.calls + sent.copy.calls
     };
+    world.suffer(Fault::Full(OUT));
+    world.put(OUT, 0, LEN, Form::Single);
+    gets.iter().for_each(|form| world.get(OUT, 0, LEN, *form));
     let before = messages(&world);
-    world.get(OUT, 0, LEN, Form::List);
-    world.turn(OUT.0);
-    assert_eq!(messages(&world) - before, 1);
+    world.unblock();
+    world.run();
+    let sent = messages(&world) - before;
     world.finish();
+    sent
+}
+
+#[test]
+fn gets_that_wait_together_ask_in_one_message() {
+    let counts = [&[Form::Single][..], &[Form::Single; 8], &[Form::List]].map(messages_for_waiting_gets);
+    // The put, the gets, and after a list the flush that ends it.
+    assert_eq!(counts, [2, 2, 3]);
 }

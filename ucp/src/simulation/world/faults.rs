@@ -8,7 +8,7 @@ use crate::simulation::story::{Entry, Fault};
 use crate::simulation::worker::Worker;
 use crate::types::*;
 
-use super::{PAUSE, Side, World};
+use super::{Form, PAUSE, Side, World};
 
 impl World {
     /// Changes the lanes of a worker to a peer for good.

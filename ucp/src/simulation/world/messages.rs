@@ -9,7 +9,7 @@ use crate::proto::eager;
 use crate::simulation::buffer::{TestBuffer, data};
 use crate::simulation::model::{Kind, NUMBER, Way};
 use crate::types::*;
-use crate::wire::{AmLabel, Message};
+use crate::wire::{AmLabel, Message, Word};
 
 use super::World;
 
