@@ -5,7 +5,7 @@
 
 #include "watched.h"
 
-enum { LARGE = 1 << 18 };
+enum { LARGE = 1 << 18, STANDING = 8000 };
 static int rank, size, is_last, value, in[LARGE];
 
 static void __attribute__((noinline)) compute(void) {
@@ -81,12 +81,17 @@ int main(void) {
             if (is_last) MPI_Recv(in, 256, MPI_INT, 0, 6, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         }
     } else {
-        // A server, which waits for anyone while the other ranks compute.
+        // Rank 0 is a server, which waits for anyone, and rank 1 waits for the last. Each holds standing receives of the
+        // other kind, and so many that its pool of requests is large.
         CHECK(is("server"));
-        if (rank == 0) MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        if (rank == 1) MPI_Recv(&value, 1, MPI_INT, size - 1, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        static MPI_Request standing[STANDING];
+        int sources[] = {MPI_ANY_SOURCE, size - 1};
+        if (rank < 2) {
+            for (int i = 0; i < STANDING; i++)
+                MPI_Irecv(in + i, 1, MPI_INT, sources[1 - rank], 8, MPI_COMM_WORLD, standing + i);
+            MPI_Recv(&value, 1, MPI_INT, sources[rank], 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        }
         compute();
-        for (int to = 0; is_last && to < 2; to++) MPI_Send(&value, 1, MPI_INT, to, 7, MPI_COMM_WORLD);
     }
     CHECK(MPI_Finalize() == MPI_SUCCESS); // the end
     return 0;

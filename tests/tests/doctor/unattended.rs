@@ -17,7 +17,7 @@ fn saved(dir: &Path) -> usize {
     files.filter(|file| file.extension().is_some_and(|end| end == "json")).count()
 }
 
-/// Rank 0 waits for anyone and rank 1 for rank 2, from the same moment.
+/// Rank 0 waits for anyone and rank 1 for rank 2, from the same moment, both with many standing receives.
 fn a_stalled_rank_logs_once_and_a_server_does_not(mpi: Mpi) {
     let host = Host::alone();
     let job = hang(job(mpi, &host).env("UCX_STALL_WARNING", "500ms"), mpi, "server", 3);

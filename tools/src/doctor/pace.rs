@@ -47,10 +47,10 @@ pub fn waiting_of(job: &Job, members: &[MemberId]) -> Option<(f64, Option<Member
     let accounts: Vec<_> = members.iter().filter_map(|id| Some((*id, account(&job[*id])?))).collect();
     let mut by_awaited = BTreeMap::<MemberId, f64>::new();
     for (id, waiting) in &accounts {
-        for (other, time) in
-            waiting.causes.iter().filter_map(|(cause, time)| Some((resolve(job, *id, cause)?, time)))
+        for (other, share) in
+            waiting.recent_causes.iter().filter_map(|(cause, share)| Some((resolve(job, *id, cause)?, share)))
         {
-            *by_awaited.entry(other).or_default() += time.0;
+            *by_awaited.entry(other).or_default() += share;
         }
     }
     let share = accounts.iter().map(|(_, waiting)| waiting.recent_share).sum::<f64>() / accounts.len() as f64;
@@ -69,9 +69,9 @@ pub fn straggler(job: &Job) -> Option<Remark> {
         accounts.split_at(accounts.partition_point(|it| it.1.recent_share >= HARDLY * usual));
     // An error is a member that blames a rank of some other communicator, which may be any that sends to it.
     let blamed = others.iter().flat_map(|(id, waiting)| {
-        let causes = waiting.causes.iter().filter(|(cause, _)| !matches!(cause, Awaited::Transfer(_)));
+        let causes = waiting.recent_causes.iter().filter(|(cause, _)| !matches!(cause, Awaited::Transfer(_)));
         causes
-            .filter(|(_, time)| time.0 >= BLAMED * waiting.total.0)
+            .filter(|(_, share)| *share >= BLAMED * waiting.recent_share)
             .map(|(cause, _)| resolve(job, *id, cause).ok_or(*id))
     });
     let blamed: BTreeSet<_> = blamed.collect();

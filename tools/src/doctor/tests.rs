@@ -416,7 +416,10 @@ fn a_straggler_hardly_waits_and_is_waited_for() {
             let account = &mut now.workers[0].waiting;
             (account.over, account.total, account.recent_share) =
                 (Seconds(100.0), Seconds(100.0 * share), share);
-            (account.causes, now.workers[0].activity) = (vec![(cause, Seconds(100.0 * share))], 1);
+            // Over its whole life it has waited for somebody else.
+            let earlier = Awaited::Sender { communicator: Communicator::WORLD, source: Rank(0) };
+            account.causes = vec![(earlier, account.total)];
+            (account.recent_causes, now.workers[0].activity) = (vec![(cause, share)], 1);
         })
     };
     let slow = report([waits(0, 0.9, 2), waits(1, 0.9, 0), waits(2, 0.0, 0)]);
@@ -501,7 +504,7 @@ fn on_another_communicator_a_straggler_must_have_sent_to_those_that_wait() {
                 let account = &mut now.workers[0].waiting;
                 (account.over, account.total, account.recent_share) =
                     (Seconds(100.0), Seconds(100.0 * share), share);
-                account.causes = vec![(cause, account.total)];
+                account.recent_causes = vec![(cause, share)];
             })
         };
         let third = computing(2).connected(0, |endpoint| {

@@ -23,6 +23,9 @@ pub(super) fn summarize(driver: &Driver) -> snapshot::Waiting {
     (summary.recent_share, summary.current) = (account.recent_share(now), seconds(driver.idle.quiet_for()));
     let causes = account.causes().filter_map(|(cause, time)| Some((awaited(driver, cause)?, seconds(time))));
     summary.causes = causes.collect();
+    let recent =
+        account.recent_causes(now).filter_map(|(cause, share)| Some((awaited(driver, cause)?, share)));
+    summary.recent_causes = recent.collect();
     summary
 }
 

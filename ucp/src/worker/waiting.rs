@@ -2,8 +2,10 @@
 //!
 //! All of it is done in progress calls that found nothing, so no message pays for it. Nothing here allocates.
 
+use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use rucx_ucs::clock::Stamp;
 use rucx_ucs::identity::Rank;
 use rucx_ucs::tree::snapshot::{Bits, Communicator, Mpi};
 use rucx_ucs::tree::tags::Envelope;
@@ -18,8 +20,8 @@ use crate::types::{ConnId, RequestId};
 const SPIN: Duration = Duration::from_micros(50);
 /// Each time that so much waiting has gathered, it is put down to whatever is then awaited.
 const SAMPLE: Duration = Duration::from_millis(4);
-/// A larger pool of requests takes too long to search.
-const LARGEST_POOL: usize = 512 << 10;
+/// So much of the pool of requests may be searched for each sample. A larger one is searched that much more seldom.
+const SEARCHED_PER_SAMPLE: usize = 512 << 10;
 /// The time over which the recent share is averaged.
 const MEMORY: Duration = Duration::from_secs(60);
 const CAUSES: usize = 16;
@@ -106,6 +108,15 @@ pub(crate) enum Cause {
     Transfer(ConnId),
 }
 
+/// The waiting that has been put down to one cause.
+#[derive(Clone, Copy)]
+struct Blame {
+    cause: Cause,
+    total: Duration,
+    /// Seconds, weighted as the account's `recent` ones are.
+    recent: f64,
+}
+
 /// The account of a worker's waiting.
 pub(crate) struct Waiting {
     pub mpi: Option<Mpi>,
@@ -113,72 +124,108 @@ pub(crate) struct Waiting {
     pub total: Duration,
     /// The seconds of waiting, each weighted by how recent it was at that moment.
     recent: (f64, Instant),
-    /// The greatest causes. A new one takes the place of the least.
-    causes: [Option<(Cause, Duration)>; CAUSES],
+    /// What has been waited since the requests were last searched for a cause.
+    unblamed: Duration,
+    /// The greatest causes of late. A new one takes the place of the least.
+    causes: [Option<Blame>; CAUSES],
 }
 
 impl Waiting {
     pub fn new() -> Waiting {
         let opened = Instant::now();
         let (mpi, total) = (tree::loaded_mpi(), Duration::ZERO);
-        Waiting { mpi, opened, total, recent: (0.0, opened), causes: [None; CAUSES] }
+        Waiting { mpi, opened, total, recent: (0.0, opened), unblamed: total, causes: [None; CAUSES] }
     }
 
     pub fn add(&mut self, waited: Duration, state: &mut State) {
+        self.add_at(Instant::now(), waited);
+        if !self.is_search_due(state.cx.requests.bytes_held()) {
+            return;
+        }
         // Only an MPI's posted receives name a sender.
-        if self.mpi.is_some() && is_searchable(&state.cx) {
+        if self.mpi.is_some() {
             state.with_all_open();
         }
-        self.add_at(Instant::now(), waited, self.awaited(&state.cx).map(|(_, cause)| cause));
+        self.blame(self.awaited(&state.cx).map(|(_, cause)| cause));
     }
 
-    fn add_at(&mut self, now: Instant, waited: Duration, cause: Option<Cause>) {
+    fn add_at(&mut self, now: Instant, waited: Duration) {
+        let fading = weight(now - self.recent.1);
         self.total += waited;
-        self.recent = (self.recent.0 * weight(now - self.recent.1) + waited.as_secs_f64(), now);
+        self.unblamed += waited;
+        self.recent = (self.recent.0 * fading + waited.as_secs_f64(), now);
+        self.causes.iter_mut().flatten().for_each(|blame| blame.recent *= fading);
+    }
+
+    fn is_search_due(&self, pool_bytes: usize) -> bool {
+        self.unblamed.div_duration_f64(SAMPLE) >= (pool_bytes / SEARCHED_PER_SAMPLE) as f64
+    }
+
+    fn blame(&mut self, cause: Option<Cause>) {
+        let waited = std::mem::take(&mut self.unblamed);
         let Some(cause) = cause else { return };
-        if let Some((_, time)) = self.causes.iter_mut().flatten().find(|(known, _)| *known == cause) {
-            *time += waited;
-        } else if let Some(least) = self.causes.iter_mut().min_by_key(|slot| slot.map(|(_, time)| time)) {
-            *least = Some((cause, waited));
+        let recent = |slot: &Option<Blame>| slot.map_or(-1.0, |blame| blame.recent);
+        if let Some(known) = self.causes.iter_mut().flatten().find(|known| known.cause == cause) {
+            known.total += waited;
+            known.recent += waited.as_secs_f64();
+        } else if let Some(least) = self.causes.iter_mut().min_by(|a, b| recent(a).total_cmp(&recent(b))) {
+            *least = Some(Blame { cause, total: waited, recent: waited.as_secs_f64() });
         }
     }
 
     /// A receive whose data is on its way, or else the newest operation that names another process. Older ones are
-    /// likelier to have been posted ahead.
+    /// likelier to have been posted ahead, as is a named receive that one from any source has followed.
     pub fn awaited(&self, cx: &Cx) -> Option<(RequestId, Cause)> {
-        if !is_searchable(cx) {
-            return None;
+        let (now, mut named, mut receive) = (Stamp::read(), None, None);
+        for (id, request) in cx.requests.iter() {
+            // Ids wrap round, so they only order the requests of one tick.
+            let newness = (Reverse(request.since.age_at(now)), id);
+            if let Some(wanted) = self.wanted(request) {
+                let cause = wanted.source.map(|source| Cause::Sender(wanted.communicator, source));
+                receive = receive.into_iter().chain([(newness, cause)]).max_by_key(|it| it.0);
+            } else if let Some(cause) = connected_cause(cx, request) {
+                let order = (matches!(cause, Cause::Transfer(_)), newness);
+                named = named.into_iter().chain([(order, cause)]).max_by_key(|it| it.0);
+            }
         }
-        let named = cx.requests.iter().filter_map(|(id, request)| Some((id, self.cause(cx, request)?)));
-        named.max_by_key(|(id, cause)| (matches!(cause, Cause::Transfer(_)), *id))
+        let receive = receive.and_then(|(newness, cause)| Some(((false, newness), cause?)));
+        named.into_iter().chain(receive).max_by_key(|it| it.0).map(|((_, (_, id)), cause)| (id, cause))
     }
 
-    fn cause(&self, cx: &Cx, request: &Request) -> Option<Cause> {
-        let conn = cx.endpoints.get(request.endpoint).map_or(request.conn, |endpoint| endpoint.conn);
-        match (&request.op, request.stage) {
-            (Op::TagReceive { mask }, Stage::Posted) => {
-                let wanted = Envelope::decode(self.mpi?, Bits(request.label().tag?.0), Some(Bits(mask.0)))?;
-                Some(Cause::Sender(wanted.communicator, wanted.source?))
-            }
-            _ if cx.conns.get(conn).is_none() => None,
-            (Op::TagReceive { .. }, _) => Some(Cause::Transfer(conn)),
-            _ => Some(Cause::Peer(conn)),
-        }
+    /// What an MPI's posted receive asks for.
+    fn wanted(&self, request: &Request) -> Option<Envelope> {
+        let (Op::TagReceive { mask }, Stage::Posted) = (&request.op, request.stage) else { return None };
+        Envelope::decode(self.mpi?, Bits(request.label().tag?.0), Some(Bits(mask.0)))
     }
 
     pub fn causes(&self) -> impl Iterator<Item = (Cause, Duration)> {
-        self.causes.iter().flatten().copied()
+        self.causes.iter().flatten().map(|blame| (blame.cause, blame.total))
+    }
+
+    /// Each cause's part of the recent share.
+    pub fn recent_causes(&self, now: Instant) -> impl Iterator<Item = (Cause, f64)> {
+        self.causes.iter().flatten().map(move |blame| (blame.cause, self.share(blame.recent, now)))
     }
 
     /// The part of about the last minute that went on waiting, from 0 to 1.
     pub fn recent_share(&self, now: Instant) -> f64 {
+        self.share(self.recent.0, now)
+    }
+
+    fn share(&self, recent: f64, now: Instant) -> f64 {
         let whole = MEMORY.as_secs_f64() * (1.0 - weight(now - self.opened));
-        if whole > 0.0 { (self.recent.0 * weight(now - self.recent.1) / whole).min(1.0) } else { 0.0 }
+        if whole > 0.0 { (recent * weight(now - self.recent.1) / whole).min(1.0) } else { 0.0 }
     }
 }
 
-fn is_searchable(cx: &Cx) -> bool {
-    cx.requests.bytes_held() <= LARGEST_POOL
+fn connected_cause(cx: &Cx, request: &Request) -> Option<Cause> {
+    let conn = cx.endpoints.get(request.endpoint).map_or(request.conn, |endpoint| endpoint.conn);
+    match (&request.op, request.stage) {
+        (Op::TagReceive { .. }, Stage::Posted) => None,
+        _ if cx.conns.get(conn).is_none() => None,
+        (Op::TagReceive { .. }, _) => Some(Cause::Transfer(conn)),
+        _ => Some(Cause::Peer(conn)),
+    }
 }
 
 fn weight(age: Duration) -> f64 {
@@ -195,12 +242,40 @@ mod tests {
         let start = waiting.opened;
         for step in 1..=600 {
             let cause = Cause::Peer(ConnId(if step % 2 == 0 { 0 } else { step.into() }));
-            waiting.add_at(start + step * second, second / 2, Some(cause));
+            waiting.add_at(start + step * second, second / 2);
+            waiting.blame(Some(cause));
         }
         assert!((waiting.recent_share(start + 600 * second) - 0.5).abs() < 0.01);
         assert!(waiting.recent_share(start + 900 * second) < 0.01);
         let greatest = waiting.causes().max_by_key(|(_, time)| *time);
         assert!(greatest == Some((Cause::Peer(ConnId(0)), 150 * second)));
+    }
+
+    #[test]
+    fn a_cause_that_comes_late_soon_outweighs_hours_of_others() {
+        let (mut waiting, second) = (Waiting::new(), Duration::from_secs(1));
+        let (start, late, hours) = (waiting.opened, Cause::Peer(ConnId(99)), 36_000);
+        for step in 1..=hours + 60 {
+            let is_late = step > hours && step % 4 != 0;
+            waiting.add_at(start + step * second, second / 2);
+            waiting.blame(Some(if is_late { late } else { Cause::Peer(ConnId((step % 26).into())) }));
+        }
+        let now = start + (hours + 60) * second;
+        let (cause, share) = waiting.recent_causes(now).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+        assert!(cause == late && share > waiting.recent_share(now) / 3.0, "{share}");
+    }
+
+    #[test]
+    fn a_large_pool_is_searched_more_seldom_and_no_waiting_is_lost() {
+        let (mut waiting, mut searches) = (Waiting::new(), 0);
+        for step in 1..=80 {
+            waiting.add_at(waiting.opened + step * SAMPLE, SAMPLE);
+            if waiting.is_search_due(8 * SEARCHED_PER_SAMPLE) {
+                waiting.blame(Some(Cause::Peer(ConnId(0))));
+                searches += 1;
+            }
+        }
+        assert_eq!((searches, waiting.causes().map(|(_, time)| time).sum()), (10, 80 * SAMPLE));
     }
 
     #[test]

@@ -199,6 +199,8 @@ pub struct Waiting {
     pub current: Seconds,
     /// What it has waited for most, and for how long. It is sampled, every few milliseconds of waiting.
     pub causes: Vec<(Awaited, Seconds)>,
+    /// The same causes, each with its part of `recent_share`.
+    pub recent_causes: Vec<(Awaited, f64)>,
 }
 
 /// What a worker has waited for.
