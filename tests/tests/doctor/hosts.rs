@@ -16,6 +16,15 @@ use crate::hang;
 const NAMES: [&str; 2] = ["n1", "007"];
 const LIMIT: Duration = Duration::from_secs(400);
 
+/// sshd and Slurm set a login's groups, which the user namespace of an ordinary user's tests forbids.
+fn can_change_user() -> bool {
+    let is_denied = fs::read_to_string("/proc/self/setgroups").is_ok_and(|it| it.trim() == "deny");
+    if is_denied {
+        eprintln!("skipped: sshd and Slurm need the real root user");
+    }
+    !is_denied
+}
+
 fn has_finding(diagnosis: &Diagnosis) -> bool {
     !diagnosis.findings().is_empty()
 }
@@ -90,6 +99,9 @@ impl Ssh {
 
 #[test]
 fn ssh_gathers_every_host_and_names_one_that_does_not_answer() {
+    if !can_change_user() {
+        return;
+    }
     let hosts = Host::named_pair(NAMES);
     let mut ssh = Ssh::start(&hosts);
     let _job =
@@ -178,6 +190,9 @@ impl Drop for Slurm<'_> {
 
 #[test]
 fn slurm_gathers_one_job_and_its_watchdog_saves_it_when_it_is_cancelled() {
+    if !can_change_user() {
+        return;
+    }
     let (hosts, night) = (Host::named_pair(["n1", "n2"]), scratch());
     let mut slurm = Slurm::start(&hosts);
     let (rucx, dir) = (prefix().join("bin/rucx"), night.path().to_str().unwrap());
