@@ -70,7 +70,7 @@ impl<'a> Job<'a> {
         Self { host: Some(host), ..self }
     }
 
-    /// Deals the ranks out to these hosts in turn. Only MPICH's ranks can reach their launcher from there.
+    /// Deals the ranks out to these hosts in turn. Open MPI's need their launcher to listen on the cable.
     pub fn across(self, hosts: &'a [Host]) -> Self {
         Self { hosts, ..self }
     }

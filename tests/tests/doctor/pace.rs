@@ -26,19 +26,14 @@ fn a_straggler_is_named_with_its_cost(mpi: Mpi) {
     job.release();
 }
 
-under_each!([mpich4: Mpich4, openmpi4: OpenMpi4] [a_straggler_is_named_with_its_cost]);
-
-#[test]
-fn a_link_that_is_far_slower_than_its_like_is_named() {
+fn a_link_that_is_far_slower_than_its_like_is_named(mpi: Mpi) {
     let hosts = Host::named_pair(["a", "b"]);
     let shape = format!("qdisc add dev {} root tbf rate 20mbit burst 64k latency 100ms", Host::DEVICE);
     run(hosts[0].command("tc").args(shape.split(' ')));
-    let job = Watched::launch(
-        Job::new(Mpi::Mpich4, Tcp).across(&hosts).env("SLOW", "link"),
-        Mpi::Mpich4,
-        "uneven",
-        2,
-    );
+    // Open MPI's ranks reach their launcher over the cable.
+    let job = Job::new(mpi, Tcp).on(&hosts[0]).across(&hosts).env("SLOW", "link");
+    let job = job.env("PMIX_MCA_ptl_base_if_include", Host::DEVICE);
+    let job = Watched::launch(job.env("PMIX_MCA_ptl_base_remote_connections", "1"), mpi, "uneven", 2);
     wait_until("the doctor names the link", || {
         let saved = scratch();
         hosts.iter().for_each(|host| {
@@ -50,6 +45,11 @@ fn a_link_that_is_far_slower_than_its_like_is_named() {
     });
     job.release();
 }
+
+under_each!([mpich4: Mpich4, openmpi4: OpenMpi4] [
+    a_straggler_is_named_with_its_cost,
+    a_link_that_is_far_slower_than_its_like_is_named,
+]);
 
 /// Looks at a job of two ranks, which is started again whenever it has ended. Returns the looks that saw both.
 fn look_often(host: &Host, start: impl Fn() -> RunningJob) -> Vec<Diagnosis> {
@@ -69,15 +69,26 @@ fn look_often(host: &Host, start: impl Fn() -> RunningJob) -> Vec<Diagnosis> {
 mod healthy {
     use super::*;
 
-    #[test]
-    fn ranks_that_take_turns_at_being_slow() {
+    fn looks_at_uneven(mpi: Mpi, slow: &str) -> Vec<Diagnosis> {
         let (host, folder) = (Host::alone(), scratch());
-        let program = Mpi::Mpich4.compile("uneven", folder.path());
-        let job = || job(Mpi::Mpich4, &host).env("SLOW", "turns").directory(folder.path().into()).limit(LONG);
-        for told in look_often(&host, || job().spawn([&program])) {
+        let program = mpi.compile("uneven", folder.path());
+        let job = || job(mpi, &host).env("SLOW", slow).directory(folder.path().into()).limit(LONG);
+        look_often(&host, || job().spawn([&program]))
+    }
+
+    fn ranks_that_take_turns_at_being_slow(mpi: Mpi) {
+        for told in looks_at_uneven(mpi, "turns") {
             assert_eq!(told.note("straggler"), None, "{told}");
         }
     }
+
+    fn a_steadily_imbalanced_job(mpi: Mpi) {
+        for told in looks_at_uneven(mpi, "last") {
+            assert!(told.note("straggler").is_none_or(|ranks| ranks == [1]), "{told}");
+        }
+    }
+
+    under_each!([mpich4: Mpich4, openmpi4: OpenMpi4] [ranks_that_take_turns_at_being_slow, a_steadily_imbalanced_job]);
 
     #[test]
     fn lammps() {

@@ -57,10 +57,9 @@ fn an_event_loop_is_never_interrupted() {
     job.release();
 }
 
-#[test]
-fn a_sleeper_is_a_finding_once_it_has_been_seen_to_sleep_for_long() {
+fn a_sleeper_is_a_finding_once_it_has_been_seen_to_sleep_for_long(mpi: Mpi) {
     let host = Host::alone();
-    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "sleep", 2);
+    let _job = hang(job(mpi, &host), mpi, "sleep", 2);
     let told = finding(&host, &[], "not_progressing", &[1]);
     assert!(
         told.to_string().contains("a rank is asleep while others wait for it; watching for 10 s"),
@@ -69,10 +68,9 @@ fn a_sleeper_is_a_finding_once_it_has_been_seen_to_sleep_for_long() {
 }
 
 /// A process that lacks the capabilities of another may not trace it.
-#[test]
-fn where_the_kernel_refuses_it_says_so_and_gives_the_rest() {
+fn where_the_kernel_refuses_it_says_so_and_gives_the_rest(mpi: Mpi) {
     let host = Host::alone();
-    let _job = hang(job(Mpi::Mpich4, &host), Mpi::Mpich4, "mismatch", 3);
+    let _job = hang(job(mpi, &host), mpi, "mismatch", 3);
     let powerless = || {
         let mut command = host.command("setpriv");
         command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(rucx_tests::prefix().join("bin/rucx"));
@@ -86,16 +84,21 @@ fn where_the_kernel_refuses_it_says_so_and_gives_the_rest() {
     told.assert_says(&["the kernel "]);
 }
 
-#[test]
-fn a_rank_with_other_settings_is_listed() {
+fn a_rank_with_other_settings_is_listed(mpi: Mpi) {
     let host = Host::alone();
-    let job = job(Mpi::Mpich4, &host).wrapped_in([
+    let job = job(mpi, &host).wrapped_in([
         "sh",
         "-c",
-        r#"[ $PMI_RANK != 1 ] || export UCX_RNDV_THRESH=4K; exec "$0""#,
+        r#"[ ${PMI_RANK-$OMPI_COMM_WORLD_RANK} != 1 ] || export UCX_RNDV_THRESH=4K; exec "$0""#,
     ]);
-    let job = Watched::launch(job, Mpi::Mpich4, "resting", 3);
+    let job = Watched::launch(job, mpi, "resting", 3);
     note(&host, "differing", &[1])
         .assert_says(&[r#"UCX_RNDV_THRESH is \"auto\" on ranks 0 and 2; \"4K\" on rank 1"#]);
     job.release();
 }
+
+under_each!([mpich4: Mpich4, openmpi4: OpenMpi4] [
+    a_sleeper_is_a_finding_once_it_has_been_seen_to_sleep_for_long,
+    where_the_kernel_refuses_it_says_so_and_gives_the_rest,
+    a_rank_with_other_settings_is_listed,
+]);
