@@ -189,6 +189,23 @@ fn after_a_walk_files_are_renewed_and_an_open_one_keeps_its_text() {
 }
 
 #[test]
+fn a_text_that_processes_share_outlives_the_first_to_show_it() {
+    let host = Host::alone();
+    let (mount, first, second) = (Mount::start(&host), backlog(&host), backlog(&host));
+    let ending = mount.of(first.pids[0]);
+    let shown = ending.join("version").metadata().unwrap();
+    let (mut open, mut text) =
+        (fs::File::open(mount.of(second.pids[0]).join("version")).unwrap(), String::new());
+    assert_eq!(open.metadata().unwrap().ino(), shown.ino());
+    first.release();
+    wait_until("the first job has gone", || !entries(mount.root()).contains(&ending));
+    open.read_to_string(&mut text).unwrap();
+    assert!(text.contains(env!("CARGO_PKG_VERSION")), "{text}");
+    drop(open);
+    second.release();
+}
+
+#[test]
 fn only_the_log_level_can_be_written() {
     let host = Host::alone();
     let (mount, job) = (Mount::start(&host), backlog(&host));

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
@@ -20,7 +19,6 @@ use rucx_ucs::{Error, Status};
 
 use crate::inodes::{Inodes, Item, Place};
 use crate::metrics;
-use crate::page_filler::Text;
 use crate::process_list::ProcessList;
 use crate::read_ahead::{AHEAD, ReadAhead};
 use crate::sight::{Extent, FILE_LIFE, Sight};
@@ -35,6 +33,8 @@ const PROCESS_LIFE: Duration = Duration::from_millis(500);
 const DIRECTORY_LIFE: Duration = Duration::from_secs(5);
 /// An inode never changes.
 const ATTRIBUTE_LIFE: Duration = Duration::from_secs(3600);
+/// The kernel allocates this much for each request for a listing, however short that is.
+const LARGEST_TRANSFER: u32 = 8192;
 
 type Answer<T> = Result<T, Errno>;
 
@@ -49,7 +49,6 @@ struct State {
     last_handle: AtomicU64,
     /// The latest, and the time until which they may be shown.
     metrics: Mutex<Option<(Item, Instant)>>,
-    to_fill: Sender<Text>,
     ahead: ReadAhead,
     owner: (u32, u32),
     started: SystemTime,
@@ -62,7 +61,7 @@ struct Entries {
 }
 
 impl Filesystem {
-    pub fn new(to_fill: Sender<Text>) -> io::Result<Filesystem> {
+    pub fn new() -> io::Result<Filesystem> {
         Ok(Filesystem(Arc::new(State {
             host: Arc::new(Subject::start(None)?),
             process_list: Mutex::default(),
@@ -70,7 +69,6 @@ impl Filesystem {
             open: Mutex::default(),
             last_handle: AtomicU64::new(0),
             metrics: Mutex::default(),
-            to_fill,
             ahead: ReadAhead::start()?,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             started: SystemTime::now(),
@@ -233,12 +231,6 @@ impl State {
                     self.inodes.lock().remember(item);
                 }
             }
-            // By the time that it asks for more than there is, the kernel has made the inodes.
-            if offset as usize == dots.len() + items.len() {
-                let kept = items.iter().filter(|(_, item)| !item.is_writable());
-                let texts = kept.filter_map(|(_, item)| Some((item.number, item.text.clone()?)));
-                texts.filter(|(_, text)| !text.is_empty()).for_each(|text| drop(self.to_fill.send(text)));
-            }
         }
         reply.ok();
     }
@@ -261,6 +253,8 @@ impl State {
 
 impl fuser::Filesystem for Filesystem {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // These fail only if the kernel's own limits are lower.
+        let _ = (config.set_max_readahead(LARGEST_TRANSFER), config.set_max_write(LARGEST_TRANSFER));
         // Without parallel lookups, one that waits for a stopped process would hold up its neighbours.
         let wanted = InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_PARALLEL_DIROPS;
         config
@@ -342,6 +336,8 @@ impl fuser::Filesystem for Filesystem {
         reply.error(Errno::ENOSYS);
     }
 
+    /// Texts are never pushed into the kernel's cache. A push waits, unkillably, for any read of the same page, and so a
+    /// daemon that was killed just then would hang with its reader.
     fn read(
         &self,
         _: &Request,

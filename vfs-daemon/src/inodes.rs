@@ -1,7 +1,7 @@
 //! What the kernel's inode numbers stand for.
 //!
-//! Each text that a file has had is an inode of its own. The kernel can therefore cache it, open it without asking, and
-//! never mix two texts in one read.
+//! Each text is an inode of its own, shared by all the read-only files that have it. The kernel can therefore open it
+//! without asking, read it once for all of them, and never mix two texts in one read.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -56,7 +56,9 @@ impl Item {
     /// A process that reuses a pid gets other numbers, since our `Weak` keeps the old subject's address taken.
     fn new(kind: FileType, place: Option<Place>, text: Option<&str>) -> Item {
         let mut hasher = DefaultHasher::new();
-        (kind, text, place.as_ref().map(|place| (place.subject.as_ptr(), &place.path))).hash(&mut hasher);
+        let own = place.as_ref().filter(|place| text.is_none() || place.is_writable());
+        (kind, text, place.is_some(), own.map(|place| (place.subject.as_ptr(), &place.path)))
+            .hash(&mut hasher);
         // A write leaves its bytes in the kernel's copy, so that inode must not come back.
         let writable = place.as_ref().filter(|place| place.is_writable());
         writable.and_then(|place| place.subject.upgrade()).map(|subject| subject.writes()).hash(&mut hasher);
@@ -79,34 +81,52 @@ impl Place {
     }
 }
 
-/// The items that the kernel holds, each with how often it has been told of it.
+/// The items that the kernel holds.
 #[derive(Default)]
-pub(crate) struct Inodes(HashMap<INodeNo, (Item, u64)>);
+pub(crate) struct Inodes(HashMap<INodeNo, Held>);
+
+struct Held {
+    item: Item,
+    /// How often the kernel has been told of it.
+    times: u64,
+    /// Those that have shown its text.
+    subjects: Vec<Weak<Subject>>,
+}
 
 impl Inodes {
     pub fn get(&self, number: INodeNo) -> Option<Item> {
         if number == INodeNo::ROOT {
             Some(Item::ROOT)
         } else {
-            self.0.get(&number).map(|(item, _)| item.clone())
+            self.0.get(&number).map(|held| held.item.clone())
         }
     }
 
     pub fn remember(&mut self, item: &Item) {
-        self.0.entry(item.number).or_insert_with(|| (item.clone(), 0)).1 += 1;
+        let new = || Held { item: item.clone(), times: 0, subjects: Vec::new() };
+        let held = self.0.entry(item.number).or_insert_with(new);
+        held.times += 1;
+        let Some(text) = &item.text else { return };
+        held.item.text.get_or_insert_with(|| text.clone());
+        if let Some(Place { subject, .. }) = &item.place
+            && !held.subjects.iter().rev().any(|known| known.ptr_eq(subject))
+        {
+            held.subjects.push(subject.clone());
+        }
     }
 
     /// The kernel keeps an ended process's inodes until it is short of memory.
     pub fn drop_texts_of_the_ended(&mut self) {
-        for (item, _) in self.0.values_mut() {
-            item.text.take_if(|_| item.place.as_ref().is_some_and(|place| place.subject.strong_count() == 0));
+        for held in self.0.values_mut().filter(|held| held.item.place.is_some()) {
+            held.subjects.retain(|subject| subject.strong_count() > 0);
+            held.item.text.take_if(|_| held.subjects.is_empty());
         }
     }
 
     pub fn forget(&mut self, number: INodeNo, times: u64) {
-        if let Some((_, held)) = self.0.get_mut(&number) {
-            *held = held.saturating_sub(times);
-            if *held == 0 {
+        if let Some(held) = self.0.get_mut(&number) {
+            held.times = held.times.saturating_sub(times);
+            if held.times == 0 {
                 self.0.remove(&number);
             }
         }

@@ -7,7 +7,6 @@ mod filesystem;
 mod inodes;
 mod metrics;
 mod mount;
-mod page_filler;
 mod process_list;
 mod read_ahead;
 mod sight;

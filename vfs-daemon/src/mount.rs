@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
 use std::process::{self, Command};
-use std::sync::mpsc;
 
 use fuser::{Config, MountOption, Session};
 use rucx_ucs::{Error, Result, Status};
@@ -15,7 +14,6 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use crate::filesystem::Filesystem;
-use crate::page_filler;
 
 const NAME: &str = "rucx";
 const DEVICE: &str = "/dev/fuse";
@@ -80,11 +78,7 @@ impl MountPoint {
             MountOption::NoAtime,
         ];
         config.mount_options.extend(options.iter().cloned().map(MountOption::CUSTOM));
-        let (to_fill, texts) = mpsc::channel();
-        let session = Filesystem::new(to_fill).and_then(|filesystem| {
-            let session = Session::new(filesystem, &this.0, &config)?;
-            page_filler::start(session.notifier(), texts).map(|()| session)
-        });
+        let session = Filesystem::new().and_then(|filesystem| Session::new(filesystem, &this.0, &config));
         session.map(|session| Some(Daemon(session))).map_err(|error| {
             let remedy = if error.kind() == ErrorKind::NotFound {
                 "; install fusermount3 (package fuse3)"
@@ -146,9 +140,8 @@ impl Daemon {
         self.0.run().map_err(|error| Error::os("serve the mount", error))
     }
 
-    /// Ends the process from another thread, once nothing in it waits for an answer of its own.
+    /// Ends the process from another thread.
     pub fn exit(status: i32) -> ! {
-        let _no_more = page_filler::FILLING.lock();
         process::exit(status)
     }
 }
