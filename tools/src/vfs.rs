@@ -9,7 +9,7 @@ use std::{env, io, thread};
 
 use rucx_ucs::{Error, Result, Status, tree};
 use rucx_uct::{COMPONENTS_DIR, Domains};
-use rucx_vfs_daemon::{Daemon, MountPoint};
+use rucx_vfs_daemon::MountPoint;
 
 use crate::output;
 
@@ -75,7 +75,7 @@ fn serve(point: &MountPoint, args: &Args) -> Result<()> {
     let Some(daemon) = point.mount(&args.options)? else { return Ok(()) };
     let mounted = MountPoint::new(point.path())?;
     // Open files would keep the daemon running after the unmount, so it does not wait for them.
-    let stop = move || Daemon::exit(mounted.unmount().map_err(output::note).map_or(1, |_| 0));
+    let stop = move || std::process::exit(mounted.unmount().map_err(output::note).map_or(1, |_| 0));
     ctrlc::set_handler(stop).map_err(|error| Error::os("catch signals", io::Error::other(error)))?;
     if args.verbose {
         output::note(format_args!("mounted {}", point.path().display()));

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
-use std::process::{self, Command};
+use std::process::Command;
 
 use fuser::{Config, MountOption, Session};
 use rucx_ucs::{Error, Result, Status};
@@ -138,11 +138,6 @@ impl Daemon {
     /// Answers readers until the tree is unmounted.
     pub fn run(self) -> Result<()> {
         self.0.run().map_err(|error| Error::os("serve the mount", error))
-    }
-
-    /// Ends the process from another thread.
-    pub fn exit(status: i32) -> ! {
-        process::exit(status)
     }
 }
 

@@ -84,12 +84,14 @@ impl Distance {
     /// Runs `load`, which reads a word and says whether the peer has written it since the last time.
     pub fn time(&mut self, stores: Stores, load: impl FnOnce() -> bool) {
         if stores != Stores::ByDistance {
-            return _ = load();
+            load();
+            return;
         }
         if !self.is_due() {
             // The processor guesses this way when a timing is due too, and would fetch the line before that.
             hold_back_loads();
-            return _ = load();
+            load();
+            return;
         }
         // The stores of a copy would hold up a reading, and the load could run ahead of one.
         fence(SeqCst);
