@@ -160,7 +160,7 @@ impl State {
     fn top_entries(&self) -> Entries {
         let mut process_list = self.process_list.lock();
         process_list.refresh();
-        self.inodes.lock().drop_texts_of_the_ended();
+        self.sweep(&mut process_list);
         let processes =
             process_list.processes.iter().map(|(pid, subject)| (pid.0.to_string(), Item::top_of(subject)));
         let others = [(HOST.into(), Item::top_of(&self.host)), (METRICS.into(), Item::metrics(None))];
@@ -173,7 +173,16 @@ impl State {
         }
         let pid =
             name.parse().ok().filter(|pid: &u32| pid.to_string() == name).map(Pid).ok_or(Errno::ENOENT)?;
-        self.process_list.lock().get(pid, PROCESS_LIFE).map(Item::top_of).ok_or(Errno::ENOENT)
+        let mut process_list = self.process_list.lock();
+        let found = process_list.get(pid, PROCESS_LIFE).map(Item::top_of);
+        self.sweep(&mut process_list);
+        found.ok_or(Errno::ENOENT)
+    }
+
+    fn sweep(&self, process_list: &mut ProcessList) {
+        if process_list.take_has_shrunk() {
+            self.inodes.lock().drop_texts_of_the_ended();
+        }
     }
 
     /// A reader that walks a process gets it in one answer. One that goes on to the next finds that fetched already.
@@ -213,6 +222,7 @@ impl State {
             let root = Item::ROOT;
             let dots = [(".", directory), ("..", &root)];
             let all = dots.into_iter().chain(items.iter().map(|(name, item)| (name.as_str(), item)));
+            let mut inodes = self.inodes.lock();
             for (next, (name, item)) in (1..).zip(all).skip(offset as usize) {
                 let (life, attributes) = (name_life(item, *until), self.attributes(item));
                 if reply.add_with_ttls(
@@ -228,7 +238,7 @@ impl State {
                 }
                 // The kernel takes no reference to the dots.
                 if next > dots.len() as u64 {
-                    self.inodes.lock().remember(item);
+                    inodes.remember(item);
                 }
             }
         }

@@ -72,7 +72,7 @@ impl Item {
 
 impl Place {
     pub fn child(&self, name: &str) -> Place {
-        let path = if self.path.is_empty() { name.into() } else { format!("{}/{name}", self.path) };
+        let path = if self.path.is_empty() { name.into() } else { [&self.path, name].join("/") };
         Place { subject: self.subject.clone(), path }
     }
 

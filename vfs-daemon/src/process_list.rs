@@ -17,6 +17,7 @@ pub(crate) struct ProcessList {
     /// Sockets of other users, which are not tried twice.
     foreign: HashSet<Listing>,
     refreshed: Option<Instant>,
+    has_shrunk: bool,
 }
 
 impl ProcessList {
@@ -26,7 +27,9 @@ impl ProcessList {
         self.refreshed = Some(Instant::now());
         let mut new: HashSet<Listing> = listed.into_iter().collect();
         self.foreign.retain(|listing| new.remove(listing));
+        let before = self.processes.len();
         self.processes.retain(|_, subject| subject.listing.is_some_and(|listing| new.remove(&listing)));
+        self.has_shrunk |= self.processes.len() < before;
         for listing in new {
             match Client::connect(listing) {
                 Ok(client) => {
@@ -40,9 +43,16 @@ impl ProcessList {
         }
     }
 
-    /// A process that was there within `age` is taken to be there still, since a refresh reads the table of all sockets.
+    /// Whether a process has gone since the last call.
+    pub fn take_has_shrunk(&mut self) -> bool {
+        std::mem::take(&mut self.has_shrunk)
+    }
+
+    /// A process that was there within `age`, or whose answer to a walk is still fresh, is taken to be there still.
+    /// A refresh reads the table of all sockets.
     pub fn get(&mut self, pid: Pid, age: Duration) -> Option<&Arc<Subject>> {
-        if !self.processes.contains_key(&pid) || self.refreshed.is_none_or(|time| time.elapsed() >= age) {
+        let is_fresh = self.refreshed.is_some_and(|time| time.elapsed() < age);
+        if self.processes.get(&pid).is_none_or(|subject| !is_fresh && subject.recall("").is_none()) {
             self.refresh();
         }
         self.processes.get(&pid)

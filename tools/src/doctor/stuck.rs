@@ -77,9 +77,13 @@ pub fn examine(waits: &Waits) -> Vec<Remark> {
 
 /// Whether a finding could rest on a sleep that has been seen only from one sample to the next.
 pub fn has_awaited_sleeper(waits: &Waits) -> bool {
-    waits.all().filter_map(Wait::named).map(|id| &waits.job[id]).any(|member| {
-        matches!(member.condition, Condition::Idle(_)) && member.is_gone() && !member.is_finishing()
-    })
+    let job = waits.job;
+    let sleeps = |id: MemberId| {
+        matches!(job[id].condition, Condition::Idle(_)) && job[id].is_gone() && !job[id].is_finishing()
+    };
+    // A rank that waits for anyone names no sleeper, but is stuck only if that never wakes.
+    let if_they_wake = || waits.stuck(|id| job[id].is_gone() && !(sleeps(id) && job[id].is_mpi()));
+    waits.all().filter_map(Wait::named).any(sleeps) || waits.stuck(|id| job[id].is_gone()) != if_they_wake()
 }
 
 fn lost_peers(job: &Job) -> Vec<Remark> {

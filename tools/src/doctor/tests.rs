@@ -131,6 +131,16 @@ fn findings(job: impl IntoIterator<Item = Samples>) -> Vec<(Kind, Vec<u32>)> {
 }
 
 #[test]
+fn a_sleeper_is_watched_for_longer_if_a_rank_waits_for_anyone() {
+    let is_watched = |third: Samples| {
+        let job = [waiting(0).receiving_from_anyone(), idle(1, 20.0), third];
+        let evidence = Evidence { records: records(job), gaps: Vec::new() };
+        Job::group(&evidence).iter().any(|job| stuck::has_awaited_sleeper(&Waits::of(job)))
+    };
+    assert_eq!([finalizing(2), computing(2)].map(is_watched), [true, false]);
+}
+
+#[test]
 fn a_cycle_is_found_whatever_the_other_ranks_do() {
     let job = [
         waiting(0).receiving(WORLD_COLLECTIVE, 1, 1),

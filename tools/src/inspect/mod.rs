@@ -129,7 +129,12 @@ impl Trace {
 
     fn confirm_window_calls(&mut self, threads: &Threads) {
         for traced in self.threads.iter_mut().filter(|traced| traced.is_at_window()) {
-            if threads.unwind(traced.tid).is_ok_and(|calls| calls.mpi_call() != traced.mpi_call) {
+            // A stack that breaks off shows nothing.
+            let has_left = |calls: Calls| match calls.mpi_call() {
+                None => calls.are_whole() || !traced.calls.are_whole(),
+                call => call != traced.mpi_call,
+            };
+            if threads.unwind(traced.tid).is_ok_and(has_left) {
                 traced.mpi_call = None;
             }
         }

@@ -13,6 +13,8 @@ use super::space::{Space, word_in};
 
 const DEEPEST: usize = 256;
 const MOST_THREADS: usize = 512;
+/// A thread that is not stopped may wake while its stack is copied, and one that is may be in code with no tables.
+const TRIES: usize = 4;
 
 /// An address in a binary.
 pub struct Place {
@@ -27,6 +29,16 @@ impl Calls {
     /// The outermost MPI function, by its name in C.
     pub fn mpi_call(&self) -> Option<String> {
         self.0.iter().rev().find_map(|place| mpi_name(place.binary.symbol_at(place.address)?))
+    }
+
+    /// Whether they reach back to the C library's start of a thread, which for the main one `_start` has called.
+    pub fn are_whole(&self) -> bool {
+        let is_in_libc =
+            |place: &Place| ["libc.", "libc-"].iter().any(|it| place.binary.name.starts_with(it));
+        match &self.0[..] {
+            [_, .., second, first] => is_in_libc(second) || is_in_libc(first),
+            _ => false,
+        }
     }
 
     pub fn is_in_rucx(&self) -> bool {
@@ -87,7 +99,22 @@ impl Threads {
         ids.split_whitespace().last()?.parse().ok().map(Tid::from_raw)
     }
 
+    /// The first stack that is whole, or else the longest of a few.
     pub fn unwind(&self, tid: Tid) -> nix::Result<Calls> {
+        let mut best = self.unwind_once(tid)?;
+        for _ in 1..TRIES {
+            if best.are_whole() {
+                break;
+            }
+            let Ok(calls) = self.unwind_once(tid) else { break };
+            if calls.are_whole() || calls.0.len() > best.0.len() {
+                best = calls;
+            }
+        }
+        Ok(best)
+    }
+
+    fn unwind_once(&self, tid: Tid) -> nix::Result<Calls> {
         let Capture { registers, stack } =
             Capture::of(&self.folder().join(tid.to_string()), tid, self.space.memory())?;
         let mut read = |address: u64| {
