@@ -20,7 +20,8 @@ ON_RELEASE := binary(matrix) | binary(ucx_perftest) | binary(gpu_programs) | bin
     binary(doctor) & test(/^(hosts|pace|python)::/) | \
     binary(consumers) & not test(/^quick::/) | \
     package(rucx-tests) & test(/valgrind|old_glibc|mpi4py|mpich5|openmpi5|the_newer_mpis|on_ucx_and_on_rucx/)
-SLOW := binary(gpu) | binary(cluster) & test(/^flaps::/) | binary(faults) & test(/^(workload|floods|churn|storms)::/)
+SLOW := binary(gpu) | binary(cluster) & test(/^(flaps|renewal)::/) | binary(doctor) & test(/a_sleeper|an_event_loop/) | \
+    binary(faults) & test(/^(workload|floods|churn|storms)::/)
 QUICK := not ($(INSTALLS) | $(ON_RELEASE) | $(SLOW))
 
 test: lint test-doc test-quick test-quick-user test-quick-rdma

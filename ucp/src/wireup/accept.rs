@@ -31,6 +31,11 @@ pub(crate) fn on_hello(
     reader: Reader,
     control: Arc<Control>,
 ) {
+    // A dial that ours crossed may have waited in the backlog until that connection was given up. TCP would still take
+    // a welcome, and the socket's end would then pass for the peer's.
+    if invited.is_none() && hello.link.is_none() && !control.is_open() {
+        return;
+    }
     let id = match identify(connector, cx, &hello, invited, &control) {
         Ok(id) => id,
         Err(error) => {
