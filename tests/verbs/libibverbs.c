@@ -73,7 +73,7 @@
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova2
 
-enum { HOSTS = 8, DEVICES = 16, QUEUES = 512, PAIRS = 4096, REGIONS = 16384 };
+enum { HOSTS = 8, DEVICES = 16, QUEUES = 1024, PAIRS = 4096, REGIONS = 16384 };
 enum { COMPLETIONS = 8192, RECEIVES = 4096, PIECES = 30, MOST_INLINE = 828, FULL_MEMBER = 0x8000 };
 
 /* What all the processes see. */
