@@ -28,7 +28,9 @@ const HANDED_OVER: u32 = 4;
 
 /// A thread that progresses in a loop would otherwise take the lock back each time, before a sleeper has woken.
 const FAIR_WAIT: Duration = Duration::from_micros(500);
-const SPINS: u32 = 100;
+/// A waiter looks so many times before it sleeps. After the first few it yields, since the holder may need its core.
+const LOOKS: u32 = 10;
+const SPINNING_LOOKS: u32 = 3;
 
 /// May return early.
 fn sleep_while_equal(word: &AtomicU32, value: u32, deadline: Option<Instant>) {
@@ -59,17 +61,29 @@ impl FutexMutex {
         self.wait_until(None);
     }
 
-    #[cold]
-    fn wait_until(&self, deadline: Option<Instant>) -> bool {
-        for _ in 0..SPINS {
+    /// Tries for it a few times, unless others are asleep. It is then left as `mark`.
+    fn linger(&self, mark: u32) -> bool {
+        for look in 1..=LOOKS {
             match self.0.load(Relaxed) {
-                FREE if self.take(FREE, LOCKED) => return true,
-                FREE | LOCKED => std::hint::spin_loop(),
+                FREE if self.take(FREE, mark) => return true,
+                FREE | LOCKED if look <= SPINNING_LOOKS => {
+                    (0..1 << look).for_each(|_| std::hint::spin_loop())
+                }
+                FREE | LOCKED => std::thread::yield_now(),
                 _ => break,
             }
         }
+        false
+    }
+
+    #[cold]
+    fn wait_until(&self, deadline: Option<Instant>) -> bool {
         let (start, mut has_slept) = (Instant::now(), false);
         loop {
+            // A thread that has slept may have had the wake-up that others wait for.
+            if self.linger(if has_slept { AWAITED } else { LOCKED }) {
+                return true;
+            }
             let seen = self.0.load(Relaxed);
             if seen == FREE || seen == HANDED_OVER && has_slept {
                 if self.take(seen, AWAITED) {
