@@ -108,15 +108,22 @@ fn without_lines(processes: Vec<Peer>) {
     processes.into_iter().for_each(Peer::detach);
 }
 
+/// What becomes of idle connections when descriptors run short.
+#[derive(PartialEq)]
+enum Connections {
+    Kept,
+    GivenUp,
+}
+
 /// Connects to each, and returns once each has received a message.
-fn greet(worker: &Worker, addresses: &[Address]) -> Vec<(Endpoint, rucx_ucp::Result<()>)> {
+fn greet(worker: &Worker, addresses: &[Address], idle: Connections) -> Vec<Endpoint> {
     let endpoints: Vec<_> = addresses.iter().map(|address| worker.connect(address).unwrap()).collect();
+    if idle == Connections::Kept {
+        endpoints.iter().for_each(|endpoint| drop(endpoint.failure()));
+    }
     let sends: Vec<_> = endpoints.iter().map(|endpoint| endpoint.send_sync(HELLO, "greeting")).collect();
+    sends.into_iter().for_each(|send| _ = finish(send).unwrap());
     endpoints
-        .into_iter()
-        .zip(sends)
-        .map(|(endpoint, send)| (endpoint, finish(send).map(drop).map_err(Into::into)))
-        .collect()
 }
 
 fn resident() -> usize {
@@ -164,11 +171,10 @@ fn many_peers(report: &mut Report, peers: usize) {
     timings(&hub);
     control.line.hear();
     let (held, before, start) = (Holdings::now(), resident(), Instant::now());
-    let greeted = greet(hub.worker(), &addresses);
+    let greeted = greet(hub.worker(), &addresses, Connections::Kept);
     let taken = start.elapsed().as_secs_f64();
-    greeted.iter().for_each(|(_, sent)| sent.clone().unwrap());
     let each = (resident() - before) as f64 / peers as f64 / 1024.0;
-    assert!(greeted.iter().all(|(endpoint, _)| endpoint.info().unwrap().lanes[0].transport == "shm"));
+    assert!(greeted.iter().all(|endpoint| endpoint.info().unwrap().lanes[0].transport == "shm"));
     let round = |_| -> [[f64; 2]; 2] {
         control.line.tell(b"again");
         [serde_json::from_slice(&control.line.hear()).unwrap(), timings(&hub)]
@@ -201,16 +207,9 @@ fn many_peers(report: &mut Report, peers: usize) {
 fn past_the_limit() {
     let (processes, addresses) = idle_workers(Transport::Cma, DESCRIPTORS as usize + 76);
     without_lines(processes);
-    let greeted = greet(&worker(), &addresses);
-    let errors: Vec<_> =
-        greeted.iter().filter_map(|(_, sent)| sent.as_ref().err().map(ToString::to_string)).collect();
-    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("RLIMIT_NOFILE")), "{errors:#?}");
-    println!(
-        "{} of {} peers fit; each of the others: {}",
-        greeted.len() - errors.len(),
-        greeted.len(),
-        errors[0]
-    );
+    let start = Instant::now();
+    let peers = greet(&worker(), &addresses, Connections::GivenUp).len();
+    println!("{peers} peers, more than there are descriptors: {:.2} s", start.elapsed().as_secs_f64());
 }
 
 /// What a peer on another host costs. It has no target.
@@ -219,10 +218,9 @@ fn tcp_peers() {
     let (processes, addresses) = idle_workers(Transport::Tcp, PEERS + 1);
     without_lines(processes);
     let worker = Transport::Tcp.context().worker().unwrap();
-    let _first = greet(&worker, &addresses[..1]);
+    let _first = greet(&worker, &addresses[..1], Connections::Kept);
     let (held, before) = (Holdings::now(), resident());
-    let greeted = greet(&worker, &addresses[1..]);
-    greeted.iter().for_each(|(_, sent)| sent.clone().unwrap());
+    let _greeted = greet(&worker, &addresses[1..], Connections::Kept);
     let each = (resident() - before) as f64 / PEERS as f64 / 1024.0;
     let descriptors = Holdings::now().descriptors - held.descriptors;
     println!("{PEERS} idle TCP peers: {each:.1} KiB resident for each, and {descriptors} descriptors in all");
