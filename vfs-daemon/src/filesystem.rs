@@ -18,6 +18,7 @@ use rucx_ucs::tree::Node;
 use rucx_ucs::{Error, Status};
 
 use crate::inodes::{Inodes, Item, Place};
+use crate::linger::Requests;
 use crate::metrics;
 use crate::process_list::ProcessList;
 use crate::read_ahead::{AHEAD, ReadAhead};
@@ -50,6 +51,7 @@ struct State {
     /// The latest, and the time until which they may be shown.
     metrics: Mutex<Option<(Item, Instant)>>,
     ahead: ReadAhead,
+    requests: Requests,
     owner: (u32, u32),
     started: SystemTime,
 }
@@ -61,7 +63,7 @@ struct Entries {
 }
 
 impl Filesystem {
-    pub fn new() -> io::Result<Filesystem> {
+    pub fn new(requests: Requests) -> io::Result<Filesystem> {
         Ok(Filesystem(Arc::new(State {
             host: Arc::new(Subject::start(None)?),
             process_list: Mutex::default(),
@@ -70,6 +72,7 @@ impl Filesystem {
             last_handle: AtomicU64::new(0),
             metrics: Mutex::default(),
             ahead: ReadAhead::start()?,
+            requests,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             started: SystemTime::now(),
         })))
@@ -110,6 +113,26 @@ impl Filesystem {
             Some(sight) => finish(&self.0, place, Ok(sight)),
             None => self.ask(place, question, finish),
         }
+    }
+
+    fn list(&self, number: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectoryPlus) {
+        let Some(directory) = self.item(number) else { return reply.error(Errno::ENOENT) };
+        if offset > 0 && matches!(self.0.open.lock().get(&handle), Some(Some(_))) {
+            return self.0.send_entries(&directory, handle, offset, reply);
+        }
+        let place = directory.place.clone();
+        let finish = move |state: &State, entries| match entries {
+            Ok(entries) => {
+                state.keep(handle, entries);
+                state.send_entries(&directory, handle, offset, reply);
+            }
+            Err(errno) => reply.error(errno),
+        };
+        let Some(place) = place else { return finish(&self.0, Ok(self.0.top_entries())) };
+        self.0.read_ahead(&place);
+        self.look(place, Asker::names, |state, place, sight| {
+            finish(state, sight.and_then(|sight| entries_at(&place, &sight)))
+        });
     }
 
     fn look_up_metrics(&self, reply: ReplyEntry) {
@@ -395,6 +418,7 @@ impl fuser::Filesystem for Filesystem {
         let handle = FileHandle(self.0.last_handle.fetch_add(1, Relaxed));
         self.0.open.lock().insert(handle, None);
         reply.opened(handle, FopenFlags::empty());
+        self.0.requests.linger();
     }
 
     fn readdirplus(
@@ -405,28 +429,14 @@ impl fuser::Filesystem for Filesystem {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let Some(directory) = self.item(number) else { return reply.error(Errno::ENOENT) };
-        if offset > 0 && matches!(self.0.open.lock().get(&handle), Some(Some(_))) {
-            return self.0.send_entries(&directory, handle, offset, reply);
-        }
-        let place = directory.place.clone();
-        let finish = move |state: &State, entries| match entries {
-            Ok(entries) => {
-                state.keep(handle, entries);
-                state.send_entries(&directory, handle, offset, reply);
-            }
-            Err(errno) => reply.error(errno),
-        };
-        let Some(place) = place else { return finish(&self.0, Ok(self.0.top_entries())) };
-        self.0.read_ahead(&place);
-        self.look(place, Asker::names, |state, place, sight| {
-            finish(state, sight.and_then(|sight| entries_at(&place, &sight)))
-        });
+        self.list(number, handle, offset, reply);
+        self.0.requests.linger();
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.0.open.lock().remove(&handle);
         reply.ok();
+        self.0.requests.linger();
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod filesystem;
 mod inodes;
+mod linger;
 mod metrics;
 mod mount;
 mod process_list;

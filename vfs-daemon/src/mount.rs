@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
@@ -14,6 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use crate::filesystem::Filesystem;
+use crate::linger::Requests;
 
 const NAME: &str = "rucx";
 const DEVICE: &str = "/dev/fuse";
@@ -78,8 +80,12 @@ impl MountPoint {
             MountOption::NoAtime,
         ];
         config.mount_options.extend(options.iter().cloned().map(MountOption::CUSTOM));
-        let session = Filesystem::new().and_then(|filesystem| Session::new(filesystem, &this.0, &config));
-        session.map(|session| Some(Daemon(session))).map_err(|error| {
+        let start = || {
+            let requests = Requests::default();
+            let session = Session::new(Filesystem::new(requests.clone())?, &this.0, &config)?;
+            requests.come_from(session.as_fd()).map(|()| Some(Daemon(session)))
+        };
+        start().map_err(|error| {
             let remedy = if error.kind() == ErrorKind::NotFound {
                 "; install fusermount3 (package fuse3)"
             } else {

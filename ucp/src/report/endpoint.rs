@@ -1,5 +1,6 @@
 //! `ep/<id>/` in a worker's directory.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -8,6 +9,7 @@ use rucx_ucs::tree::snapshot::{self, Rejection, State, Traffic, UNUSED_ENDPOINTS
 use rucx_ucs::tree::{Dir, plain};
 
 use crate::conn::{Connection, Endpoint, endpoints};
+use crate::select::Tables;
 use crate::types::{ConnId, EndpointId};
 use crate::worker::Driver;
 
@@ -61,8 +63,19 @@ pub(super) fn describe_all(driver: &Driver, dir: &mut Dir) {
         None | Some("") => Name::all(driver).collect(),
         Some(name) => Name::parse(name).into_iter().collect(),
     };
+    let mut printed = PrintedTables::default();
     for name in names {
-        with_view(driver, name, |view| dir.dir(&name.to_string(), |dir| view.describe(dir)));
+        with_view(driver, name, |view| dir.dir(&name.to_string(), |dir| view.describe(dir, &mut printed)));
+    }
+}
+
+/// Most endpoints share their tables, and printing those takes longer than all the rest of a description.
+#[derive(Default)]
+struct PrintedTables(HashMap<*const Tables, String>);
+
+impl PrintedTables {
+    fn of(&mut self, tables: &Tables) -> &str {
+        self.0.entry(tables).or_insert_with(|| tables.all().iter().map(ToString::to_string).collect())
     }
 }
 
@@ -112,7 +125,7 @@ impl<'a> View<'a> {
         self.peer.profile.as_ref().map(|profile| &profile.identity)
     }
 
-    fn describe(&self, dir: &mut Dir) {
+    fn describe(&self, dir: &mut Dir, printed: &mut PrintedTables) {
         let peer = self.peer;
         dir.file("peer_name", peer);
         dir.file("state", self.state);
@@ -144,9 +157,7 @@ impl<'a> View<'a> {
             lines(peer.rejected.iter().map(|r| format!("{}: {}", r.transport, r.reason)))
         });
         if let Some(link) = &peer.link {
-            dir.file_with("protocols", || {
-                link.tables().all().iter().map(ToString::to_string).collect::<String>()
-            });
+            dir.file_with("protocols", || printed.of(link.tables()));
         }
         if let Some((local, remote)) = peer.sockets {
             dir.dir("local_address", |dir| describe_socket(local, dir));
