@@ -97,7 +97,7 @@ impl Driver {
     }
 
     /// Progresses until `check` gives a value or the deadline passes, sleeping when nothing happens.
-    #[inline]
+    #[inline(always)]
     pub fn block<T>(
         &self,
         topic: Topic,

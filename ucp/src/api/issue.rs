@@ -13,7 +13,6 @@ use super::mode::Mode;
 use super::op::{Fetch, Operation, Plain, Read, Receive, Transfer};
 use super::place::Place;
 use super::request::{Request, StartOptions};
-use super::slots::Ending;
 use super::unread::{Origin, Undo};
 use super::wakers::Topic;
 use super::word::Word;
@@ -214,19 +213,25 @@ pub fn receive_without_undo<B: Sink, O: Filling<B>, M: Mode>(
 /// # Safety
 /// The caller must not unwind before it has returned.
 #[inline(always)]
-pub unsafe fn receive_and_wait(driver: &Driver, call: Incoming<'_>, buffer: &mut impl Sink) -> Ending {
-    let inside = driver.enter();
+pub unsafe fn receive_and_wait<B: Sink, O: Filling<B>>(
+    driver: &Driver,
+    call: Incoming<'_>,
+    buffer: B,
+) -> O::Output {
+    let (inside, mut operation) = (driver.enter(), O::new(buffer));
     let user_data = match inside.slots().reserve(true, None) {
         Ok(user_data) => user_data,
-        Err(error) => return error.into(),
+        Err(error) => return operation.finish(error.into()),
     };
     // SAFETY: the buffer is borrowed until the operation has ended.
-    let started = unsafe { start_receive(&inside, call, buffer, user_data) };
+    let started = unsafe { start_receive(&inside, call, operation.buffer(), user_data) };
     driver.note_use();
     match started {
         Ok(Started::Pending(request)) => inside.slots().set_request(user_data, request),
-        Ok(Started::Done(outcome)) => return inside.slots().end_at_once(user_data, outcome.into()),
-        Err(error) => return inside.slots().end_at_once(user_data, error.into()),
+        Ok(Started::Done(outcome)) => {
+            return operation.finish(inside.slots().end_at_once(user_data, outcome.into()));
+        }
+        Err(error) => return operation.finish(inside.slots().end_at_once(user_data, error.into())),
     }
     drop(inside);
     driver.block(
@@ -235,7 +240,13 @@ pub unsafe fn receive_and_wait(driver: &Driver, call: Incoming<'_>, buffer: &mut
         #[inline(always)]
         |inside| inside.slots().has_ended(user_data).then_some(()),
     );
-    driver.enter().slots().take(user_data).expect("it has ended")
+    let inside = driver.enter();
+    let mut slots = inside.slots();
+    // Apart, so that a success stays in registers.
+    match slots.take_success(user_data) {
+        Some(ending) => operation.finish(ending),
+        None => operation.finish(slots.take(user_data).expect("it has ended")),
+    }
 }
 
 /// # Safety

@@ -279,11 +279,9 @@ pub fn receive_blocking<O: Filling<Waited>, M: Mode>(
     call: Incoming<'_>,
     into: &mut [u8],
 ) -> O::Output {
-    let mut operation = O::new(Waited(Span::of_mut(into)));
     // SAFETY: it does not unwind.
-    let ending = without_unwinding(
+    without_unwinding(
         #[inline(always)]
-        || unsafe { issue::receive_and_wait(driver, call, operation.buffer()) },
-    );
-    operation.finish(ending)
+        || unsafe { issue::receive_and_wait::<_, O>(driver, call, Waited(Span::of_mut(into))) },
+    )
 }

@@ -192,15 +192,19 @@ impl Slots {
     /// Frees the slot if its operation has ended.
     #[inline(always)]
     pub fn take(&mut self, user_data: UserData) -> Option<Ending> {
-        let state = &mut self.all[user_data.0].state;
-        match *state {
-            State::Succeeded(success) => {
-                mem::forget(mem::take(state));
-                Some(self.recycle(user_data, Outcome::from(success).into()))
-            }
+        match self.all[user_data.0].state {
             State::Ended(_) => self.take_outcome(user_data),
-            _ => None,
+            _ => self.take_success(user_data),
         }
+    }
+
+    /// The same, if it has had the commonest end.
+    #[inline(always)]
+    pub fn take_success(&mut self, user_data: UserData) -> Option<Ending> {
+        let state = &mut self.all[user_data.0].state;
+        let State::Succeeded(success) = *state else { return None };
+        mem::forget(mem::take(state));
+        Some(self.recycle(user_data, Outcome::from(success).into()))
     }
 
     #[inline(never)]

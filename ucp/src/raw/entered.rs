@@ -330,7 +330,12 @@ impl<'a> Entered<'a> {
         let next = self.with_state(
             #[inline(always)]
             |Driver { state, .. }| {
-                let kept = std::iter::from_fn(|| state.take_success()).find(|success| !absorb(success));
+                let kept = loop {
+                    match state.take_success() {
+                        Some(success) if absorb(&success) => {}
+                        kept => break kept,
+                    }
+                };
                 if state.waiting_events() != 0 {
                     return kept.map_or(Next::Other, Next::Success);
                 }
