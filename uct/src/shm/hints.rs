@@ -102,7 +102,9 @@ impl Distance {
     }
 
     fn is_due(&mut self) -> bool {
-        self.rest.checked_sub(1).map(|rest| self.rest = rest).is_none()
+        let is_due = self.rest == 0;
+        self.rest = self.rest.saturating_sub(1);
+        is_due
     }
 
     fn note(&mut self, trip: Duration) {
@@ -136,9 +138,9 @@ pub(super) enum Stores {
 }
 
 impl Stores {
-    /// The fence after streaming stores costs more than this many bytes save.
+    /// A shorter copy is left to the C library. The fence after streaming stores would cost more than they save.
     #[cfg(target_arch = "x86_64")]
-    const STREAMED_FROM: usize = 400;
+    const BY_LINES_FROM: usize = 400;
 
     /// AMD's cores lie in groups that share no cache, and a line is slow to take from another group.
     pub fn best_here() -> Stores {
@@ -150,7 +152,7 @@ impl Stores {
     pub fn gather(self, into: BytesMut<'_>, parts: &[Bytes<'_>], skip: usize) {
         #[cfg(target_arch = "x86_64")]
         match self {
-            _ if into.len() < Stores::STREAMED_FROM => {}
+            _ if into.len() < Stores::BY_LINES_FROM => {}
             Stores::Streaming => return super::cache::lines::gather::<true>(into, parts, skip),
             Stores::Allocating => return super::cache::lines::gather::<false>(into, parts, skip),
             Stores::Cached | Stores::ByDistance => {}

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use super::cache::{CACHE_LINE, prefetch_write};
 use super::drafts::Draft;
-use super::hints::Stores;
 use super::hold;
 use super::layout::{Channel, MappedChannel, WorkerSegment};
 use super::record::{IN_RECORD, Label, MAX_IN_CELL, MAX_INLINE};
@@ -150,7 +149,7 @@ impl Sender {
     /// Whether a payload is better written straight into a draft. Only a copy can use streaming stores.
     pub fn prefers_draft(&mut self, pool: &mut Pool) -> bool {
         self.reclaim(pool);
-        !self.is_stopped && pool.stores() != Stores::Streaming
+        !self.is_stopped && !pool.is_streamed()
     }
 
     /// `send_staged` for the bytes at `range` of our pool, which lie in `draft`.
@@ -193,8 +192,7 @@ impl Sender {
             // The receiver starts on the first piece while we copy the second, unless it has others to read.
             let pieces = if self.lease.is_deep() { 1 } else { 4 };
             self.piece = (total / pieces).clamp(pool.shortest_piece(total), BLOCK / 2).next_power_of_two();
-            let is_cached = pool.stores() != Stores::Streaming;
-            self.cold = 0..if is_cached { total.min(WARMED) } else { 0 };
+            self.cold = 0..if pool.is_streamed() { 0 } else { total.min(WARMED) };
         }
         let (available, mut sent) = (Bytes::total(parts), None);
         while start.is_some() || sent.unwrap_or(0) < available {

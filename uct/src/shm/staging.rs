@@ -98,6 +98,12 @@ impl Pool {
         self.distance.resolve(self.stores)
     }
 
+    /// Whether it is now written past the caches.
+    #[inline(always)]
+    pub fn is_streamed(&self) -> bool {
+        self.stores() == Stores::Streaming
+    }
+
     /// See [`Distance::time`].
     #[inline(always)]
     pub fn time_trip(&mut self, load: impl FnOnce() -> bool) {
@@ -135,7 +141,7 @@ impl Pool {
     fn take(&mut self, unit: Unit, len: usize) -> Option<Offset> {
         if unit == Unit::Block {
             // Long pieces that are written past the caches gain more from having few pages to look up.
-            let is_in_turn = len <= PAGE || self.stores() != Stores::Streaming;
+            let is_in_turn = len <= PAGE || !self.is_streamed();
             let next = if is_in_turn { self.rotation.pop_front() } else { self.rotation.pop_back() };
             return next.or_else(|| self.reserve.pop());
         }
