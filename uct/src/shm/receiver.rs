@@ -250,8 +250,9 @@ impl Receiver {
         }?;
         let (found, expected) =
             if label.continues() { (Found::More, self.owed) } else { (Found::Message, total) };
-        (packet.found, packet.total) = (found, total);
         self.owed = expected.checked_sub(packet.part.len()).ok_or(Corrupt)?;
+        let is_short = (found, words.len(), self.owed) == (Found::Message, 1, 0);
+        (packet.found, packet.total) = (if is_short { Found::Short } else { found }, total);
         self.pool_bytes += packet.part.len();
         // The batch ends with such a message, since the next would likely be copied for want of a receive.
         if self.has_lent && self.owed == 0 {

@@ -188,52 +188,79 @@ impl Sender {
         if self.is_stopped || self.stalled_at.is_some_and(|at| at == self.producer.consumed(&*self.channel)) {
             return None;
         }
+        let mut piece = self.piece;
         if let Some((_, total)) = start {
-            // The receiver starts on the first piece while we copy the second, unless it has others to read.
-            let pieces = if self.lease.is_deep() { 1 } else { 4 };
-            self.piece = (total / pieces).clamp(pool.shortest_piece(total), BLOCK / 2).next_power_of_two();
-            self.cold = 0..if pool.is_streamed() { 0 } else { total.min(WARMED) };
+            piece = self.lease.piece_for(pool, total);
+            (self.piece, self.cold) = (piece, 0..if pool.is_streamed() { 0 } else { total.min(WARMED) });
         }
-        let (available, mut sent) = (Bytes::total(parts), None);
-        while start.is_some() || sent.unwrap_or(0) < available {
-            let done = sent.unwrap_or(0);
-            let len = self.piece.min(available - done);
-            let (words, total, label) = Label::of_piece(start);
-            let mut room = self.lease.room_for(pool, len);
-            if room != Room::Held {
-                self.reclaim(pool);
-                room = self.lease.room_for(pool, len);
-            }
-            // The peer has all of its share on loan, and the borrower may be waiting for what we send.
-            if room == Room::Full && self.lease.is_read(self.producer.last_consumed()) {
-                room = Room::InRecord;
-            }
-            let is_in_record = room == Room::InRecord;
-            let carried = if is_in_record { len.min(SHORTEST_PIECE) } else { 0 };
-            let len = if is_in_record { carried } else { len };
-            let channel = &*self.channel;
-            let cells = self.producer.length_of(8 * (3 + words.len()) + carried);
-            let Some(cell) = (room != Room::Full).then(|| self.producer.reserve(channel, cells)).flatten()
-            else {
+        let (available, mut done) = (Bytes::total(parts), 0);
+        let mut sent = None;
+        while start.is_some() || done < available {
+            let len = piece.min(available - done);
+            let Some(taken) = self.send_piece(start.take(), (parts, done), len, pool, staging) else {
                 self.stalled_at = Some(self.producer.last_consumed());
                 return sent;
             };
-            let offset = self.lease.reserve(pool, room, len, len == total);
-            if let Some(offset) = offset {
-                pool.stores().gather(staging.skip(offset).take(len), parts, done);
-            }
-            let rest = write_piece(channel.body(cell, cells), words, total, offset.unwrap_or(IN_RECORD), len);
-            if is_in_record {
-                BytesMut::of_words(rest).take(len).gather(parts, done);
-            }
-            self.publish(cells, if self.lease.is_urgent(pool, self.piece) { label.urgent() } else { label });
-            if !is_in_record {
-                self.lease.hold_until(self.producer.head());
-            }
-            (start, sent) = (None, Some(done + len));
+            done += taken;
+            sent = Some(done);
         }
         self.stalled_at = None;
         sent
+    }
+
+    /// Sends up to `len` bytes of `parts`, from `done` on, and says how many. `None` if there is no room.
+    #[inline(always)]
+    fn send_piece(
+        &mut self,
+        start: Option<(&Header, usize)>,
+        (parts, done): (&[Bytes<'_>], usize),
+        len: usize,
+        pool: &mut Pool,
+        staging: BytesMut<'_>,
+    ) -> Option<usize> {
+        let room = if self.lease.is_short_of(len) { self.find_room(pool, len) } else { Room::Held };
+        match room {
+            Room::Full => return None,
+            Room::InRecord => return self.send_in_record(start, (parts, done), len.min(SHORTEST_PIECE)),
+            Room::Held | Room::New(_) => {}
+        }
+        let (channel, (words, total, label)) = (&*self.channel, Label::of_piece(start));
+        let cells = self.producer.length_of(8 * (3 + words.len()));
+        let cell = self.producer.reserve(channel, cells)?;
+        let offset = self.lease.reserve(pool, room, len, len == total)?;
+        pool.stores().gather(staging.skip(offset).take(len), parts, done);
+        write_piece(channel.body(cell, cells), words, total, offset, len);
+        self.publish(cells, if self.lease.is_urgent(pool, self.piece) { label.urgent() } else { label });
+        self.lease.hold_until(self.producer.head());
+        Some(len)
+    }
+
+    #[inline(never)]
+    fn find_room(&mut self, pool: &mut Pool, len: usize) -> Room {
+        self.reclaim(pool);
+        match self.lease.room_for(pool, len) {
+            // The peer has all of its share on loan, and the borrower may be waiting for what we send.
+            Room::Full if self.lease.is_read(self.producer.last_consumed()) => Room::InRecord,
+            room => room,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_in_record(
+        &mut self,
+        start: Option<(&Header, usize)>,
+        (parts, done): (&[Bytes<'_>], usize),
+        len: usize,
+    ) -> Option<usize> {
+        let (channel, (words, total, label)) = (&*self.channel, Label::of_piece(start));
+        let cells = self.producer.length_of(8 * (3 + words.len()) + len);
+        let cell = self.producer.reserve(channel, cells)?;
+        let rest = write_piece(channel.body(cell, cells), words, total, IN_RECORD, len);
+        BytesMut::of_words(rest).take(len).gather(parts, done);
+        // The pool is short, so what the peer holds of it is wanted back.
+        self.publish(cells, label.urgent());
+        Some(len)
     }
 
     #[inline(always)]

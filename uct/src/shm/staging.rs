@@ -115,12 +115,6 @@ impl Pool {
         BLOCKS - self.cut - self.free_blocks() >= UNCROWDED
     }
 
-    /// How short the pieces of a message of `total` bytes may be. A piece in a block starts in the middle of a page of
-    /// memory, and a copy gathers speed anew in each page, so there a piece of one page loses more than it gains.
-    pub fn shortest_piece(&self, total: usize) -> usize {
-        if total <= PAGE || self.is_crowded() { PAGE } else { 2 * PAGE }
-    }
-
     fn free_blocks(&self) -> usize {
         self.rotation.len() + self.reserve.len()
     }
@@ -197,6 +191,20 @@ impl Lease {
         self.room < len.max(1)
     }
 
+    /// The length of the pieces of a message of `total` bytes.
+    #[inline(always)]
+    pub fn piece_for(&self, pool: &Pool, total: usize) -> usize {
+        if total <= PAGE {
+            return PAGE;
+        }
+        // The receiver starts on the first piece while we copy the second, unless it has over a block to read already.
+        let pieces = if self.blocks > 2 { 1 } else { 4 };
+        // A piece in a block starts in the middle of a page of memory, and a copy gathers speed anew in each page. So
+        // there a piece of one page loses more than it gains.
+        let shortest = if pool.is_crowded() { PAGE } else { 2 * PAGE };
+        (total / pieces).clamp(shortest, BLOCK / 2).next_power_of_two()
+    }
+
     #[inline]
     pub fn room_for(&self, pool: &Pool, len: usize) -> Room {
         if self.is_short_of(len) { self.new_room_for(pool, len) } else { Room::Held }
@@ -230,6 +238,7 @@ impl Lease {
     }
 
     /// Takes the `room` that has just been found for `len` bytes, and gives its offset if it is in the pool.
+    #[inline(always)]
     pub fn reserve(&mut self, pool: &mut Pool, room: Room, len: usize, is_whole: bool) -> Option<usize> {
         match room {
             Room::Held => {}
@@ -277,11 +286,6 @@ impl Lease {
         if let Some(newest) = self.held.back_mut() {
             newest.until = position;
         }
-    }
-
-    /// Whether the peer had more than a whole block to read when we last looked.
-    pub fn is_deep(&self) -> bool {
-        self.blocks > 2
     }
 
     /// Whether no unread record points into it.
