@@ -203,7 +203,7 @@ pub(crate) fn note_buffered(cx: &mut Cx, id: ConnId, sent: Sent) {
 }
 
 /// Accounts for a part of the message that ends at `end` of the request.
-#[inline(always)]
+#[inline]
 pub(crate) fn note_sent(cx: &mut Cx, id: RequestId, sent: Sent, end: usize, method: Method) {
     let Some(request) = cx.requests.get_mut(id) else { return };
     let (conn_id, Some(conn)) = (request.conn, cx.conns.get_mut(request.conn)) else { return };
@@ -233,19 +233,24 @@ pub(crate) fn note_sent(cx: &mut Cx, id: RequestId, sent: Sent, end: usize, meth
 /// Ends a request once the transport has let go of all up to `seq`.
 #[inline(always)]
 pub(crate) fn complete_after(cx: &mut Cx, conn_id: ConnId, id: RequestId, seq: Option<Seq>) {
-    let (Some(seq), Some(conn), Some(request)) = (seq, cx.conns.get_mut(conn_id), cx.requests.get_mut(id))
-    else {
+    let (Some(seq), Some(_), Some(request)) = (seq, cx.conns.get(conn_id), cx.requests.get_mut(id)) else {
         return ending::complete(cx, id);
     };
     request.stage = Stage::Buffered;
-    let is_awaited = matches!(request.marks.place, Place::Open | Place::Stalled);
-    match try_push(&mut conn.queue.buffered, (seq, id)) {
-        Ok(()) if is_awaited => ledger::move_to(cx, id, Place::Nowhere),
-        Ok(()) => {}
-        Err(error) => {
-            cx.fail(conn_id, error.clone());
-            ending::abort(cx, id, error);
-        }
+    if matches!(request.marks.place, Place::Open | Place::Stalled) {
+        ledger::move_to(cx, id, Place::Nowhere);
+    }
+    await_flushed(cx, conn_id, id, seq);
+}
+
+/// The same for a request that is [`Stage::Buffered`] and on no list.
+#[inline(always)]
+pub(crate) fn await_flushed(cx: &mut Cx, conn_id: ConnId, id: RequestId, seq: Seq) {
+    if let Some(Err(error)) =
+        cx.conns.get_mut(conn_id).map(|conn| try_push(&mut conn.queue.buffered, (seq, id)))
+    {
+        cx.fail(conn_id, error.clone());
+        ending::abort(cx, id, error);
     }
 }
 

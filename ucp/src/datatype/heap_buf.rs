@@ -32,12 +32,12 @@ impl HeapBuf {
     }
 
     /// Room for a payload. It holds whatever the heap did, so it must be filled before it is read or handed on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unfilled(len: usize) -> Result<HeapBuf> {
         HeapBuf::allocate(len, alloc::alloc)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_of(bytes: Bytes<'_>) -> Result<HeapBuf> {
         let mut copy = HeapBuf::unfilled(bytes.len())?;
         copy.room().copy_from(bytes);

@@ -17,7 +17,11 @@ use crate::types::*;
 use crate::wire::{AmLabel, MAX_AM_HEADER, Message};
 
 /// What the transport took of a message.
-pub(super) type Begun = (Sent, Method);
+pub(super) struct Begun {
+    conn: ConnId,
+    sent: Sent,
+    method: Method,
+}
 
 #[inline(always)]
 fn tag_key(mode: SendMode, buffer: &Buffer, link: &Link, registrations: &Registrations) -> SelectKey {
@@ -77,7 +81,7 @@ pub(super) fn at_once(
         conn.credit.spend(price);
     }
     endpoint.sent.add(plan.protocol, buffer.len());
-    Some((sent, method))
+    Some(Begun { conn: endpoint.conn, sent, method })
 }
 
 /// Makes a request, unless all of the message has `begun` and is safe. There must be room for one.
@@ -90,18 +94,15 @@ pub(super) fn follow_up(
     user_data: UserData,
     op: impl FnOnce() -> Result<Op>,
 ) -> Result<Started> {
-    let (sent, method) = match begun {
-        Some((Sent { bytes, buffered: None, .. }, _)) if bytes == total => {
-            return Ok(Started::done(buffer.len()));
-        }
-        Some((sent @ Sent { bytes, is_corked: true, .. }, _)) if bytes == total => {
-            send::note_buffered(cx, cx.endpoint(ep)?.conn, sent);
-            return Ok(Started::done(buffer.len()));
-        }
-        Some(begun) => begun,
-        None => return send::enqueue(cx, ep, user_data, op()?, buffer).map(Started::Pending),
+    let Some(Begun { conn, sent, method }) = begun else {
+        let id = send::enqueue(cx, ep, user_data, op()?, buffer)?;
+        return Ok(Started::Pending(id));
     };
-    let conn = cx.endpoint(ep)?.conn;
+    let is_whole = sent.bytes == total;
+    if is_whole && (sent.buffered.is_none() || sent.is_corked) {
+        send::note_buffered(cx, conn, sent);
+        return Ok(Started::done(buffer.len()));
+    }
     // Half a message cannot be taken back.
     let op = match op() {
         Ok(op) => op,
@@ -111,8 +112,17 @@ pub(super) fn follow_up(
         }
     };
     let (id, request) = cx.requests.add(user_data, op, buffer, (conn, ep))?;
-    request.stage = Stage::Sending;
-    send::note_sent(cx, id, sent, total, method);
+    match sent.buffered.filter(|_| is_whole) {
+        Some(seq) => {
+            (request.done, request.stage) = (total, Stage::Buffered);
+            send::await_flushed(cx, conn, id, seq);
+            send::note_buffered(cx, conn, sent);
+        }
+        None => {
+            request.stage = Stage::Sending;
+            send::note_sent(cx, id, sent, total, method);
+        }
+    }
     Ok(Started::Pending(id))
 }
 
@@ -189,8 +199,15 @@ pub(crate) fn active(
         #[inline(always)]
         |link, registrations, _| am_key(delivery, buffer, link, registrations),
     );
-    let op = || Ok(Op::AmSend { label, delivery, header: HeapBuf::copy_of(header)? });
-    follow_up(cx, ep, (begun, buffer.len().saturating_add(header.len())), buffer, user_data, op)
+    follow_up(
+        cx,
+        ep,
+        (begun, buffer.len().saturating_add(header.len())),
+        buffer,
+        user_data,
+        #[inline(always)]
+        || Ok(Op::AmSend { label, delivery, header: HeapBuf::copy_of(header)? }),
+    )
 }
 
 pub(crate) fn stream(

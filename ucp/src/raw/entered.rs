@@ -67,8 +67,8 @@ impl Brief {
 
 /// Keeps `call` out of its caller, whose first step then needs none of its registers.
 #[inline(never)]
-fn apart<T>(call: impl FnOnce() -> T) -> T {
-    call()
+fn apart<A, T>(argument: A, call: impl FnOnce(A) -> T) -> T {
+    call(argument)
 }
 
 pub(super) fn finish((user_data, mut outcome, buffer): (UserData, Outcome, Buffer)) -> (UserData, Outcome) {
@@ -192,21 +192,24 @@ impl<'a> Entered<'a> {
     ) -> Result<Started> {
         let mut stored = None;
         let wide = &mut stored;
-        apart(
-            #[inline(always)]
-            move || {
-                let mut buffer = match data {
-                    // SAFETY: the caller's promise.
-                    Data::Bytes(span) if !gpu::may_be_loaded() => unsafe { Plain::new(span) }.into(),
-                    data => match examine(data) {
-                        Ok(examined) => examined,
-                        Err(error) => return Brief::store(wide, Err(error)),
-                    },
-                };
-                self.start_briefly(&mut buffer, wide, call)
-            },
-        )
-        .widen(stored)
+        // The same steps are compiled twice, so that a plain buffer pays for no other kind.
+        let brief = match data {
+            Data::Bytes(span) if !gpu::may_be_loaded() => apart(
+                span,
+                #[inline(always)]
+                // SAFETY: the caller's promise.
+                move |span| self.start_briefly(&mut unsafe { Plain::new(span) }.into(), wide, call),
+            ),
+            data => apart(
+                data,
+                #[inline(always)]
+                move |data| match examine(data) {
+                    Ok(mut buffer) => self.start_briefly(&mut buffer, wide, call),
+                    Err(error) => Brief::store(wide, Err(error)),
+                },
+            ),
+        };
+        brief.widen(stored)
     }
 
     /// That, for a send.
