@@ -36,6 +36,18 @@ static void hold_lock_into_barrier(void) {
     MPI_Win_unlock(0, window);
 }
 
+// Rank 0 waits for the last to end an access that it never starts.
+static void wait_at_window(void) {
+    MPI_Win window;
+    MPI_Group world, last;
+    MPI_Win_create(in, 64, sizeof *in, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Comm_group(MPI_COMM_WORLD, &world);
+    MPI_Group_incl(world, 1, (int[]){size - 1}, &last);
+    if (rank != 0) compute();
+    MPI_Win_post(last, 0, window);
+    MPI_Win_wait(window);
+}
+
 static int is(const char *name) { return strcmp(getenv("HANG"), name) == 0; }
 
 int main(void) {
@@ -44,6 +56,10 @@ int main(void) {
     is_last = rank == size - 1;
     if (is("skip")) {
         if (!is_last) sum(MPI_COMM_WORLD);
+    } else if (is("nonblocking")) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        if (!is_last) MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE); // the wait
     } else if (is("receive")) {
         if (is_last) MPI_Recv(&value, 1, MPI_INT, 0, 4, MPI_COMM_WORLD, MPI_STATUS_IGNORE); // the receive
         sum(MPI_COMM_WORLD);
@@ -65,6 +81,8 @@ int main(void) {
         MPI_Probe((rank + 1) % size, 4, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else if (is("lock")) {
         hold_lock_into_barrier();
+    } else if (is("window")) {
+        wait_at_window();
     } else if (is("spin")) {
         if (is_last) compute(); // the loop
         sum(MPI_COMM_WORLD);

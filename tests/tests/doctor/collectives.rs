@@ -16,6 +16,14 @@ fn a_skipped_collective_is_traced_to_its_line(mpi: Mpi) {
     assert_eq!(places, [Some(vec![0, 1]), Some(vec![2])], "{told}");
 }
 
+fn a_skipped_nonblocking_collective_is_traced_to_its_wait(mpi: Mpi) {
+    let host = Host::alone();
+    let _job = hang(job(mpi, &host), mpi, "nonblocking", 3);
+    let told = finding(&host, &[], "not_progressing", &[2]);
+    told.assert_says(&["(a collective on MPI_COMM_WORLD)", "It has skipped a collective"]);
+    assert_eq!(told.at("hangs.c", "the wait"), Some(vec![0, 1]), "{told}");
+}
+
 fn a_rank_that_receives_instead_is_named(mpi: Mpi) {
     let host = Host::alone();
     let _job = hang(job(mpi, &host), mpi, "receive", 3);
@@ -71,6 +79,18 @@ fn a_lock_that_is_held_into_a_barrier_is_found(mpi: Mpi) {
         .assert_says(&["ranks 0 and 1 wait for a window's lock", "MPI_Win_unlock"]);
 }
 
+#[test]
+fn open_mpis_own_windows_hide_no_lock_and_are_not_cleared() {
+    let (mpi, hosts) = (Mpi::OpenMpi4, [Host::alone(), Host::alone()]);
+    let locked = hang(job(mpi, &hosts[0]).with_defaults(), mpi, "lock", 3);
+    finding(&hosts[0], &[], "window_lock", &[2]);
+    drop(locked);
+    let _waiting = hang(job(mpi, &hosts[1]).with_defaults(), mpi, "window", 2);
+    let told = note(&hosts[1], "bypassed", &[0]);
+    told.assert_says(&["--mca osc ucx,sm"]);
+    assert!(!told.is_complete(), "{told}");
+}
+
 fn a_rank_that_spins_in_its_own_code_is_named(mpi: Mpi) {
     let host = Host::alone();
     let job = hang(job(mpi, &host), mpi, "spin", 3);
@@ -89,6 +109,7 @@ fn a_sender_that_the_budget_stalls_names_the_setting(mpi: Mpi) {
 
 under_each!([mpich4: Mpich4, openmpi4: OpenMpi4, mpich5: Mpich5, openmpi5: OpenMpi5] [
     a_skipped_collective_is_traced_to_its_line,
+    a_skipped_nonblocking_collective_is_traced_to_its_wait,
     a_rank_that_receives_instead_is_named,
     mismatched_collectives_are_told_by_their_tags_alone,
     a_collective_on_the_wrong_communicator_is_found,

@@ -97,6 +97,11 @@ impl Ssh {
     }
 }
 
+/// The hosts of the three ranks on a screen of `top`.
+fn hosts_on(screen: &str) -> Vec<&str> {
+    screen.lines().skip(2).take(3).filter_map(|line| line.split_whitespace().nth(1)).collect()
+}
+
 #[test]
 fn ssh_gathers_every_host_and_names_one_that_does_not_answer() {
     if !can_change_user() {
@@ -113,9 +118,7 @@ fn ssh_gathers_every_host_and_names_one_that_does_not_answer() {
     assert_eq!((alone.findings(), alone.note("not_sampled")), (vec![], Some(vec![1])), "{alone}");
 
     let screen = run(ssh.rucx(&hosts[0]).arg("top").args(all));
-    let placed: Vec<_> =
-        screen.lines().skip(2).take(3).filter_map(|line| line.split_whitespace().nth(1)).collect();
-    assert_eq!(placed, ["n1", "007", "n1"], "{screen}");
+    assert_eq!(hosts_on(&screen), ["n1", "007", "n1"], "{screen}");
 
     let saved = scratch();
     run(ssh.rucx(&hosts[0]).arg("snapshot").args(all).arg("-o").arg(saved.path()));
@@ -215,6 +218,11 @@ fn slurm_gathers_one_job_and_its_watchdog_saves_it_when_it_is_cancelled() {
     let told = Diagnosis::once(|| slurm.command(&rucx), &["--job", &id, "--timeout", "60s"], has_finding);
     assert_skip_is_traced(&told);
     assert_eq!(told.report["processes"], 3, "{told}");
+    let screen = run(slurm.command(&rucx).args(["top", "--job", &id, "--timeout", "60s"]));
+    assert_eq!(hosts_on(&screen), ["n1", "n2", "n1"], "{screen}");
+    let saved = scratch();
+    run(slurm.command(&rucx).args(["snapshot", "--job", &id, "--timeout", "60s", "-o"]).arg(saved.path()));
+    assert_skip_is_traced(&Diagnosis::by(hosts[0].rucx(), &[saved.path().to_str().unwrap()]));
     let refused = Process::spawn(slurm.command(&rucx).args(["doctor", "--job", "999"]), LIMIT).wait();
     assert!(refused.status.code() == Some(2) && refused.stderr.contains("Invalid job id"), "{refused}");
 

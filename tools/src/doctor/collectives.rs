@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rucx_ucs::cost::Seconds;
-use rucx_ucs::tree::snapshot::{Communicator, Mpi, Snapshot};
+use rucx_ucs::tree::snapshot::{Communicator, Snapshot};
 use rucx_ucs::tree::tags::{self, Collective};
 
 use super::doing::{Doing, Meeting, Party};
@@ -174,12 +174,7 @@ pub fn locked_out(waits: &Waits) -> Option<Remark> {
             true
         }
         (Condition::Waiting, Some(call)) => {
-            // Open MPI's windows may not use rucx, and then a rank that is busy with one only seems to wait.
-            let may_be_busy = |now: &Snapshot| {
-                now.mpi == Some(Mpi::OpenMpi) && now.workers.iter().all(|worker| worker.pending.count == 0)
-            };
-            AFTER_LOCKING.iter().any(|start| call.starts_with(start))
-                && !job[*id].now.is_some_and(may_be_busy)
+            AFTER_LOCKING.iter().any(|start| call.starts_with(start)) && !job[*id].may_bypass_at_windows()
         }
         _ => false,
     };

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rucx_ucs::cost::Seconds;
 use rucx_ucs::identity::{Identity, Pid, Rank};
 use rucx_ucs::tree::snapshot::{
-    Communicator, Endpoint, Inspection, RankList, Snapshot, State, Thread, Traffic, Worker,
+    Communicator, Endpoint, Inspection, Mpi, RankList, Snapshot, State, Thread, Traffic, Worker,
 };
 
 use crate::snapshot::{Evidence, Gap, Interval, Record, Silence, words};
@@ -255,6 +255,13 @@ impl<'a> Member<'a> {
     /// True if it is in `MPI_Finalize`, and will send nothing more.
     pub fn is_finalizing(&self) -> bool {
         self.is_gone() && self.is_finishing() && self.condition != Condition::Ended
+    }
+
+    /// Open MPI's windows may not use rucx, and then a rank that is busy with one only seems to wait.
+    pub fn may_bypass_at_windows(&self) -> bool {
+        self.now.is_some_and(|now| {
+            now.mpi == Some(Mpi::OpenMpi) && now.workers.iter().all(|worker| worker.pending.count == 0)
+        })
     }
 
     pub fn is_mpi(&self) -> bool {

@@ -186,7 +186,7 @@ fn diagnose(evidence: &Evidence, frames: Frames) -> Report {
             remarks.extend(pace::straggler(&job));
         }
         if !hangs.iter().any(Remark::is_finding) {
-            remarks.extend(unseen::unexplained(&waits));
+            remarks.extend(unseen::unexplained(&waits).into_iter().chain(unseen::windows(&job)));
         }
         remarks.extend(hangs.into_iter().chain(slow::examine(&job)).chain(pace::slow_links(&job)));
         remarks.extend(

@@ -184,13 +184,15 @@ fn mismatch(job: &Job, wait: &Wait) -> Option<Remark> {
 fn absent(waits: &Waits, absentee: MemberId, held: &[&Wait]) -> Remark {
     let job = waits.job;
     let process = job[absentee].process;
+    let is_collective = |wait: &&Wait| wait.envelope().is_some_and(|it| it.collective.is_some());
+    let skipped = if held.iter().any(is_collective) { "a collective" } else { "a send or a receive" };
     let remark = match job[absentee].condition {
         _ if Doing::of(waits, absentee).0 == Doing::Call("MPI_Finalize") => Remark::new(
             Kind::NotProgressing,
             format!("{process} is in MPI_Finalize, and others still wait for it"),
             [process],
         )
-        .remedy("It has skipped a send or a receive that they expect. Look for a branch or an early return."),
+        .remedy(format!("It has skipped {skipped} that they expect. Look for a branch or an early return.")),
         Condition::Idle(away) => {
             let kind = if job[absentee].is_gone() { Kind::NotProgressing } else { Kind::Pausing };
             let summary = format!(

@@ -65,6 +65,22 @@ pub fn unexplained(waits: &Waits) -> Option<Remark> {
     })
 }
 
+/// The ranks of Open MPI that wait at a window with nothing under way in rucx. Its windows have other ways.
+pub fn windows(job: &Job) -> Option<Remark> {
+    let is_at_window = |id: &MemberId| {
+        let member = &job[*id];
+        member.condition == Condition::Waiting
+            && member.mpi_call().is_some_and(|call| call.starts_with("MPI_Win_"))
+            && member.may_bypass_at_windows()
+    };
+    let waiting: Vec<_> = job.ids().filter(is_at_window).collect();
+    let summary = format!("the traffic of a window may bypass rucx, and may hold up {}", job.names(&waiting));
+    (!waiting.is_empty()).then(|| {
+        Remark::new(Kind::Bypassed, summary, job.processes(&waiting))
+            .remedy("Open MPI sends that through rucx only if the job is started with --mca osc ucx,sm.")
+    })
+}
+
 pub fn gaps(gaps: &[Gap]) -> Vec<Remark> {
     let (mut hosts, mut by_cause) = (BTreeMap::new(), BTreeMap::<_, Vec<&Identity>>::new());
     for gap in gaps {
