@@ -67,7 +67,9 @@ fn short_active_messages_keep_their_place_among_long_ones(transport: Transport) 
 #[test]
 fn a_burst_is_copied_once_from_a_shorter_length_than_a_lone_message_is() {
     const BOTH: &str = "rendezvous-both";
-    let pair = warm_pair(Transport::Cma);
+    // The measured start differs by machine, and a long one puts the pipeline between these lengths.
+    let pair = Pair::with(Transport::Cma, &[("CMA_START", "0.7us")]);
+    pair.settle();
     let tables = pair.to_b.protocols().unwrap();
     let copied_once_from = |burst| {
         let table =
@@ -87,16 +89,23 @@ fn a_burst_is_copied_once_from_a_shorter_length_than_a_lone_message_is() {
         }
         traffic(&pair.to_b).get(BOTH).copied().unwrap_or(0) - before
     };
+    // One send stays open, since the service thread may end each of the others before the next.
+    let of_burst = |size: usize| {
+        let open = pair.to_b.send(Tag(100), vec![0u8; lone]);
+        let count = copied_once(100, size);
+        pair.finish(pair.b.recv(Tag(100), vec![0u8; lone])).unwrap();
+        pair.finish(open).unwrap();
+        count
+    };
     let (short, long) = (in_exchange.midpoint(in_burst), in_burst.midpoint(lone));
-    assert_eq!([copied_once(1, long), copied_once(100, short)], [0, 0]);
-    assert!(copied_once(100, long) > 80);
+    assert_eq!([copied_once(1, long), of_burst(short), of_burst(long)], [0, 0, 100]);
     copied_once(1, long);
     assert_eq!(copied_once(1, long), 0);
 
     let answer = pair.a.recv(Tag(0), vec![0u8; short]);
     pair.finish(pair.to_a().send(Tag(0), pattern(0, short))).unwrap();
     pair.finish(answer).unwrap();
-    assert!(copied_once(100, short) > 50);
+    assert_eq!(of_burst(short), 100);
 }
 
 fn each_flush_answers_for_its_own_put(transport: Transport) {
