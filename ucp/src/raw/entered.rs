@@ -71,6 +71,16 @@ fn apart<A, T>(argument: A, call: impl FnOnce(A) -> T) -> T {
     call(argument)
 }
 
+/// Whether the program has been given all that has come. Its reply is then prepared for.
+#[inline(always)]
+fn is_drained(state: &mut State) -> bool {
+    let is_drained = state.waiting_events() == 0;
+    if is_drained {
+        state.cx.ifaces.expect_reply();
+    }
+    is_drained
+}
+
 pub(super) fn finish((user_data, mut outcome, buffer): (UserData, Outcome, Buffer)) -> (UserData, Outcome) {
     buffer.finish(&mut outcome);
     (user_data, outcome)
@@ -333,17 +343,12 @@ impl<'a> Entered<'a> {
         let next = self.with_state(
             #[inline(always)]
             |Driver { state, .. }| {
-                let kept = loop {
-                    match state.take_success() {
-                        Some(success) if absorb(&success) => {}
-                        kept => break kept,
+                while let Some(success) = state.take_success() {
+                    if !absorb(&success) {
+                        return if is_drained(state) { Next::Last(success) } else { Next::Success(success) };
                     }
-                };
-                if state.waiting_events() != 0 {
-                    return kept.map_or(Next::Other, Next::Success);
                 }
-                state.cx.ifaces.expect_reply();
-                kept.map_or(Next::Nothing, Next::Last)
+                if is_drained(state) { Next::Nothing } else { Next::Other }
             },
         );
         next.unwrap_or(Next::Nothing)
