@@ -462,6 +462,18 @@ fn a_long_wait_that_only_a_stack_could_explain_is_not_cleared() {
 }
 
 #[test]
+fn ranks_that_only_test_for_a_message_are_stuck_only_after_long() {
+    let after = |call, seconds| {
+        findings(
+            [0, 1].map(|number| in_call(for_long(waiting(number).receiving_from_anyone(), seconds), call)),
+        )
+    };
+    let deadlock = vec![(Kind::Deadlock, vec![0, 1])];
+    assert_eq!(after("MPI_Testany", 0.8), []);
+    assert_eq!([after("MPI_Testany", 13.0), after("MPI_Recv", 0.8)], [deadlock.clone(), deadlock]);
+}
+
+#[test]
 fn a_rank_with_unseen_traffic_may_be_waiting_for_that() {
     let gaps =
         [0, 1].map(|number| Gap::Bypassed { process: rank(number), cause: "its own way".into() }).into();

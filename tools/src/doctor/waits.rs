@@ -12,7 +12,7 @@ use rucx_ucs::tree::plain;
 use rucx_ucs::tree::snapshot::{Communicator, Entry, Mpi, Snapshot, Worker};
 use rucx_ucs::tree::tags::{self, Collective, Envelope};
 
-use super::job::{Condition, Job, MemberId};
+use super::job::{Condition, Job, LONG_IDLE, MemberId};
 use crate::snapshot::words;
 
 /// More operations than this are told by kind, and not one by one.
@@ -183,7 +183,13 @@ impl<'a> Waits<'a> {
         let mut stuck: BTreeSet<_> = self.by_waiter.keys().copied().collect();
         let members = self.job.members().map(|(id, _)| id);
         let mut can_run: Vec<_> = members
-            .filter(|id| if stuck.contains(id) { self.may_wait_unseen(*id) } else { !halted(*id) })
+            .filter(|id| {
+                if stuck.contains(id) {
+                    self.may_wait_unseen(*id) || self.may_only_poll(*id)
+                } else {
+                    !halted(*id)
+                }
+            })
             .collect();
         if can_run.is_empty() && self.job.seems_whole(self.all().filter_map(|wait| wait.envelope()?.source)) {
             return stuck;
@@ -218,6 +224,17 @@ impl<'a> Waits<'a> {
         let mut cycle: Vec<_> = std::iter::successors(Some(reached_by[&start]), before).collect();
         cycle.reverse();
         Some(cycle)
+    }
+
+    /// A rank that is in no blocking call may be computing between its tests, until it has waited for long.
+    fn may_only_poll(&self, id: MemberId) -> bool {
+        let member = &self.job[id];
+        let is_test =
+            |call: &str| call.starts_with("MPI_Test") || ["MPI_Iprobe", "MPI_Improbe"].contains(&call);
+        member.is_mpi()
+            && !member.stacks().is_empty()
+            && member.mpi_call().is_none_or(is_test)
+            && self.of_member(id).iter().any(|wait| wait.entry.age < LONG_IDLE)
     }
 
     /// What rucx holds for it may have been posted ahead, while it is busy with messages that take another way.
